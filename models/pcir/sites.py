@@ -1,0 +1,10 @@
+"""Site names. A site is a hospital or scanner: what the paper calls an environment."""
+
+import unicodedata
+
+DEFAULT_SITE = "default"
+
+
+def site_name(given: str | None) -> str:
+    """The one spelling of a site, so that "Utrecht " and "utrecht" are the same place."""
+    return unicodedata.normalize("NFC", (given or "").strip().casefold()) or DEFAULT_SITE
