@@ -172,7 +172,7 @@ def _ink_to_srgb(image: Image.Image) -> Image.Image:
             io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB"), "CMYK", "RGB"
         )
     except ImageCms.PyCMSError:
-        # Programs that convert RGB by formula often leave its profile in, which says nothing of ink.
+        # Programs that convert by formula often leave the RGB profile in. It says nothing of ink.
         return image
     return transform.apply(image)
 

@@ -1,0 +1,155 @@
+"""A folder of images, whose subfolders may name their site, label, slide, patient or split."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pcir.data.files import image_in
+from pcir.data.rows import Dataset, Row
+from pcir.data.spellings import LABELS, SPLIT_WORDS, label_word, parse_label, parse_split
+from pcir.errors import InputError
+from pcir.images import IMAGE_SUFFIXES
+from pcir.sites import site_name
+
+_SKIP = "_"
+_LEVELS = ("site", "label", "slide", "patient", "split", _SKIP)
+_GUESSED_ORDER = ("split", "site", "label")
+_SYSTEM_NAMES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+
+Parts = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Listing:
+    folders: list[str]
+    images: list[str]
+    others: int
+
+
+def open_folder(root: Path, layout: str | None) -> Dataset:
+    """Read `root` by `layout`, such as "site/slide/label", or else by what its folders are called."""
+    folders: list[Parts] = []
+    images = others = 0
+    for parts, listing in _walk(root):
+        images, others = images + len(listing.images), others + listing.others
+        if listing.images:
+            folders.append(parts)
+    if not images:
+        raise InputError(
+            f"{root} holds no PNG, JPEG, TIFF, WebP or BMP files. "
+            "Give a folder of patches, or a manifest file."
+        )
+    levels = (
+        _guess_levels(root, folders) if layout is None else _given_levels(root, folders, layout)
+    )
+    facts = {parts: _facts(root, parts, levels) for parts in folders}
+    absolute = root.absolute()
+
+    def rows() -> Iterator[Row]:
+        for parts in folders:
+            for name in _list(absolute.joinpath(*parts)).images:
+                path = "/".join((*parts, name))
+                yield Row(_printable(path), image_in(absolute, path), *facts[parts])
+
+    description = (
+        f"{root}: a folder of {images:,} {'image' if images == 1 else 'images'}, "
+        f"read as {'/'.join([*levels, 'image'])}"
+    )
+    return Dataset(description + (f"; other files passed over: {others:,}" if others else ""), rows)
+
+
+def _list(folder: Path) -> _Listing:
+    folders, images, others = [], [], 0
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                name = entry.name.casefold()
+                if name.startswith(".") or name in _SYSTEM_NAMES:
+                    continue
+                if entry.is_dir():
+                    folders.append(entry.name)
+                elif name[name.rfind(".") :] in IMAGE_SUFFIXES:
+                    images.append(entry.name)
+                else:
+                    others += 1
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+    return _Listing(sorted(folders), sorted(images), others)
+
+
+def _walk(
+    folder: Path, parts: Parts = (), above: tuple[Path, ...] = ()
+) -> Iterator[tuple[Parts, _Listing]]:
+    real = folder.resolve()
+    if real in above:  # Links are followed, but not in a circle.
+        return
+    listing = _list(folder)
+    yield parts, listing
+    for name in listing.folders:
+        yield from _walk(folder / name, (*parts, name), (*above, real))
+
+
+def _guess_levels(root: Path, folders: Sequence[Parts]) -> list[str]:
+    levels = []
+    for depth in range(max(map(len, folders))):
+        names = sorted({parts[depth] for parts in folders if len(parts) > depth})
+        kinds = {_kind(name): name for name in reversed(names)}
+        if len(kinds) > 1:
+            found = " and ".join(f'"{name}" looks like a {kind}' for kind, name in kinds.items())
+            raise InputError(
+                f"{root}: among folders of one level, {found}. Rename them, or say what each "
+                "level is, as in --layout site/label, with _ for a level that means nothing."
+            )
+        levels.extend(kinds)
+    if levels != [level for level in _GUESSED_ORDER if level in levels]:
+        raise InputError(
+            f'{root}: the folder "{"/".join(max(folders, key=len))}" is not [site/][label/]. Say '
+            "what each level is, as in --layout site/slide/label, with _ for one that means nothing."
+        )
+    return levels
+
+
+def _kind(name: str) -> str:
+    if label_word(name) in LABELS:
+        return "label"
+    return "split" if parse_split(name) in SPLIT_WORDS else "site"
+
+
+def _given_levels(root: Path, folders: Sequence[Parts], layout: str) -> list[str]:
+    words = [word.strip() for word in layout.casefold().replace("\\", "/").split("/") if word]
+    levels = words[:-1] if words[-1:] == ["image"] else words
+    for level in levels:
+        if level not in _LEVELS or (level != _SKIP and levels.count(level) > 1):
+            raise InputError(
+                f'--layout {layout}: "{level}" is unknown or repeated. Join site, label, slide, '
+                "patient and split with /, with _ for a level that means nothing."
+            )
+    shallowest = min(folders, key=len)
+    if len(shallowest) < len(levels):
+        raise InputError(
+            f"{root.joinpath(*shallowest)} holds images at depth {len(shallowest)}, but --layout "
+            f"{layout} puts them at depth {len(levels)}. Move them, or change the layout."
+        )
+    return levels
+
+
+def _facts(
+    root: Path, parts: Parts, levels: Sequence[str]
+) -> tuple[str, bool | None, str | None, str | None, str | None]:
+    names = dict(zip(levels, map(_printable, parts), strict=False))
+    try:
+        label = parse_label(names.get("label", ""))
+    except InputError:
+        raise InputError(
+            f'{root.joinpath(*parts)}: label "{names["label"]}" is neither normal nor anomalous. '
+            "Call the folder normal, tumor or unlabelled, or change --layout."
+        ) from None
+    patient, slide = names.get("patient"), names.get("slide")
+    split = parse_split(names.get("split", ""))
+    return site_name(names.get("site")), label, slide or patient, patient, split
+
+
+def _printable(name: str) -> str:
+    """A file's name may not be UTF-8, which every table of results must be."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -1,0 +1,55 @@
+"""Tell what kind of DATA a path is."""
+
+import os
+from pathlib import Path
+
+from pcir.data.files import image_in
+from pcir.data.folders import open_folder
+from pcir.data.manifests import open_manifest
+from pcir.data.rows import Dataset, Row
+from pcir.errors import InputError
+from pcir.images import IMAGE_SUFFIXES
+
+_SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide"})
+
+
+def open_data(data: str | os.PathLike[str], *, layout: str | None = None) -> Dataset:
+    """Open a manifest, a folder, a single image or a known data set.
+
+    Everything but the images is checked here. A row whose image is missing is still a row.
+
+    Args:
+        data: Its path.
+        layout: What each level of a folder means, such as "site/slide/label".
+
+    Raises:
+        InputError: With the file, the line, the value and the cure.
+    """
+    if not os.fspath(data):
+        raise InputError("DATA is empty. Give a manifest, a folder or an image.")
+    path = Path(os.path.expanduser(data))  # noqa: PTH111 - Path's own raises for an unknown user.
+    try:
+        return _open(path, layout)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+
+
+def _open(path: Path, layout: str | None) -> Dataset:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a manifest, a folder or an image.")
+    if layout is not None:
+        if not path.is_dir():
+            raise InputError(f"--layout describes a folder, and {path} is a file. Leave it out.")
+        return open_folder(path, layout)
+    if path.is_dir():
+        return open_folder(path, None)
+    if not path.is_file():
+        raise InputError(
+            f"{path} is a pipe or a device, and DATA is read twice. Save it to a file."
+        )
+    if path.suffix.casefold() in _SLIDE_SUFFIXES:
+        raise InputError(f"{path} is a whole slide. Cut it into patches first.")
+    if path.suffix.casefold() in IMAGE_SUFFIXES:
+        row = Row(str(path), image_in(path.absolute().parent, path.name))
+        return Dataset(f"{path}: a single image", lambda: iter([row]))
+    return open_manifest(path)
