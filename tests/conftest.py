@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from pcir.synthetic import write_synthetic
+from tests.toy import SIDE, write_toy_bundle
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -14,3 +17,16 @@ def real_data():
     if not folder:
         pytest.skip("PCIR_TEST_DATA does not name a folder of real tissue")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def synthetic_manifest(tmp_path_factory):
+    """Two hospitals of 24 slides, each with 8 normal patches and an anomalous one."""
+    manifest = tmp_path_factory.mktemp("synthetic") / "train.csv"
+    hospitals = ["synthetic-a", "synthetic-b"]
+    return write_synthetic(manifest, hospitals, slides=24, normal=8, anomalous=1, side=SIDE)
+
+
+@pytest.fixture(scope="session")
+def toy_bundle(tmp_path_factory, synthetic_manifest):
+    return write_toy_bundle(tmp_path_factory.mktemp("toy") / "bundle", synthetic_manifest)

@@ -1,0 +1,172 @@
+"""The bundle: a folder that holds one model whole, written atomically and checked on load."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
+from pcir.calibration import Calibration
+from pcir.card import model_card
+from pcir.errors import BundleError, InputError
+from pcir.metadata import FORMAT_VERSION, Metadata
+
+INDEX = "bundle.json"
+GRAPH = "scorer.onnx"
+WEIGHTS = "weights.safetensors"
+CALIBRATION = "calibration.safetensors"
+CARD = "MODEL_CARD.md"
+
+_CURE = "Copy the bundle again, or train a new one."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    metadata: Metadata
+    calibration: Calibration
+
+    @property
+    def model(self) -> str:
+        """The graph's hash, which names the model in answers, records and metrics."""
+        return self.metadata.files[GRAPH]
+
+    def read(self, name: str) -> bytes:
+        """One file, checked again in case the folder has been replaced since it was opened."""
+        return _read_checked(self.path, name, self.metadata)
+
+    def contents(self) -> dict[str, bytes]:
+        """The files to carry into a bundle that is derived from this one."""
+        return {name: self.read(name) for name in self.metadata.files.keys() - {CALIBRATION, CARD}}
+
+    def describe(self) -> dict[str, Any]:
+        """What `pcir inspect` prints and `/v1/model` answers."""
+        rate = self.metadata.false_alarm_rate
+        sites = {
+            name: {
+                "patches": len(profile.scores),
+                "slides": len(set(profile.slides.tolist()) - {-1}),
+                "threshold": profile.threshold(rate),
+            }
+            for name, profile in self.calibration.sites.items()
+        }
+        return {
+            "model": self.model,
+            **self.metadata.model_dump(mode="json"),
+            "threshold": self.calibration.pooled.threshold(rate),
+            "sites": sites,
+        }
+
+
+def open_bundle(path: str | os.PathLike[str]) -> Bundle:
+    folder = Path(path)
+    metadata = _read_index(folder)
+    for name in metadata.files.keys() | {GRAPH}:
+        _read_checked(folder, name, metadata)
+    try:
+        calibration = Calibration.from_bytes(_read_checked(folder, CALIBRATION, metadata))
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise BundleError(f"{folder / CALIBRATION} is not a calibration. {_CURE}") from error
+    return Bundle(folder, metadata, calibration)
+
+
+def check_destination(path: str | os.PathLike[str]) -> Path:
+    """Refuse a place that cannot take a bundle, before any time is spent on making one."""
+    folder = Path(path).resolve()
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        if not (folder / INDEX).is_file():
+            raise InputError(f"{path} exists and is not a bundle. Choose another --out.")
+        _refuse_foreign_files(folder)
+    parent = next(parent for parent in folder.parents if parent.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{path} cannot be written: {parent} is not a writable folder.")
+    return folder
+
+
+def write_bundle(
+    path: str | os.PathLike[str],
+    metadata: Metadata,
+    calibration: Calibration,
+    contents: Mapping[str, bytes],
+) -> Bundle:
+    """Write a bundle with `contents` (the graph, the weights), in place of any that is there."""
+    folder = check_destination(path)
+    files = {**contents, CALIBRATION: calibration.to_bytes()}
+    files[CARD] = model_card(metadata, calibration).encode()
+    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items())}
+    metadata = metadata.model_copy(update={"files": hashes, "format_version": FORMAT_VERSION})
+    files[INDEX] = metadata.model_dump_json(indent=2).encode()
+
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.draft")
+    previous = draft.with_suffix(".previous")
+    draft.mkdir(parents=True)
+    try:
+        for name, data in files.items():
+            with (draft / name).open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        if folder.exists():
+            folder.rename(previous)
+        draft.rename(folder)
+    finally:
+        if previous.exists() and not folder.exists():
+            previous.rename(folder)
+        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(previous, ignore_errors=True)
+    return Bundle(Path(path), metadata, calibration)
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    """Replacing a bundle deletes its folder, which must not take the user's own files along."""
+    ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, CARD}
+    try:
+        ours |= _read_index(folder).files.keys()
+    except BundleError:
+        pass  # A damaged bundle may be replaced.
+    foreign = sorted(f.name for f in folder.iterdir() if f.name not in ours and f.name[0] != ".")
+    if foreign:
+        raise InputError(
+            f"{folder} holds {foreign[0]}, which is no part of the bundle and would be lost. "
+            "Move it, or choose another --out."
+        )
+
+
+def _read_index(folder: Path) -> Metadata:
+    index = folder / INDEX
+    try:
+        stored = json.loads(index.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        found = f"it has no {INDEX}" if folder.is_dir() else "there is no such folder"
+        raise BundleError(f"{folder} is not a bundle: {found}. `pcir train` makes one.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise BundleError(f"{index} cannot be read: {error}. {_CURE}") from error
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise BundleError(
+            f"{folder} has bundle format {version}, and this pcir reads up to {FORMAT_VERSION}. "
+            "Upgrade pcir."
+        )
+    try:
+        return Metadata.model_validate(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise BundleError(f"{index} is damaged at {where!r}: {fault['msg']}. {_CURE}") from None
+
+
+def _read_checked(folder: Path, name: str, metadata: Metadata) -> bytes:
+    try:
+        data = (folder / name).read_bytes()
+    except OSError as error:
+        raise BundleError(f"{folder / name} cannot be read: {error.strerror}. {_CURE}") from error
+    if hashlib.sha256(data).hexdigest() != metadata.files.get(name):
+        raise BundleError(f"{folder / name} is damaged: its SHA-256 is not {INDEX}'s. {_CURE}")
+    return data

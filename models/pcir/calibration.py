@@ -1,0 +1,134 @@
+"""Everything about a model that is measured on normal patches: thresholds and drift references.
+
+It lives outside the graph, so that a site can be added without torch and without a new export.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from pcir.drift.reference import Floats, Lens, Reference
+from pcir.errors import InputError
+
+
+def patches_needed(false_alarm_rate: float) -> int:
+    """The fewest calibration scores whose smallest p-value, 1 / (n + 1), is within the rate."""
+    if not 0 < false_alarm_rate < 1:
+        raise InputError(
+            f"The false-alarm rate is {false_alarm_rate}. Use a value between 0 and 1."
+        )
+    return math.ceil(1 / false_alarm_rate - 1 - 1e-9)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One site's normal patches, or all the training sites' together.
+
+    Attributes:
+        scores: Of patches that the detector was not fitted on, ascending.
+        slides: The number of each score's slide, or -1 where that is unknown.
+    """
+
+    scores: NDArray[np.float32]
+    slides: NDArray[np.int32]
+    reference: Reference
+
+    def p_value(self, score: float) -> float:
+        at_least = len(self.scores) - int(self.scores.searchsorted(np.float32(score)))
+        return (1 + at_least) / (len(self.scores) + 1)
+
+    def threshold(self, false_alarm_rate: float) -> float:
+        """The score above which a patch is flagged."""
+        allowed = math.floor(false_alarm_rate * (len(self.scores) + 1) + 1e-9)
+        return float(self.scores[-allowed]) if allowed else math.inf
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.scores.tobytes() + self.reference.mean.tobytes()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A bundle's profiles.
+
+    Attributes:
+        pooled: The training sites together. It serves every site without a profile of its own,
+            and stays as it is when a site is added.
+        training: Each training site's drift reference, by which unknown sites are judged.
+    """
+
+    lens: Lens
+    pooled: Profile
+    training: Mapping[str, Reference]
+    sites: Mapping[str, Profile]
+
+    def of(self, site: str) -> Profile:
+        return self.sites.get(site, self.pooled)
+
+    def check_rate(self, false_alarm_rate: float) -> None:
+        needed = patches_needed(false_alarm_rate)
+        for name, profile in [("The model", self.pooled), *self.sites.items()]:
+            if len(profile.scores) < needed:
+                raise InputError(
+                    f"{name} is calibrated on {len(profile.scores)} patches, and a false-alarm "
+                    f"rate of {false_alarm_rate:g} needs {needed}. Calibrate on more, or use a "
+                    "higher rate."
+                )
+
+    def to_bytes(self) -> bytes:
+        names = json.dumps({"training": list(self.training), "sites": list(self.sites)})
+        tensors = {"names": np.frombuffer(names.encode(), np.uint8)}
+        tensors |= _flatten("lens", self.lens) | _flatten("pooled", self.pooled)
+        for number, reference in enumerate(self.training.values()):
+            tensors |= _flatten(f"training.{number}", reference)
+        for number, profile in enumerate(self.sites.values()):
+            tensors |= _flatten(f"sites.{number}", profile)
+        return safetensors.numpy.save(tensors)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        tensors = safetensors.numpy.load(data)
+        names = json.loads(tensors["names"].tobytes())
+
+        def each(group: str, kind: type) -> dict[str, Any]:
+            return {
+                name: _restore(f"{group}.{number}", kind, tensors)
+                for number, name in enumerate(names[group])
+            }
+
+        return cls(
+            lens=_restore("lens", Lens, tensors),
+            pooled=_restore("pooled", Profile, tensors),
+            training=each("training", Reference),
+            sites=each("sites", Profile),
+        )
+
+
+def _flatten(prefix: str, record: Any) -> dict[str, NDArray[Any]]:
+    tensors = {}
+    for field in fields(record):
+        name, value = f"{prefix}.{field.name}", getattr(record, field.name)
+        if field.type is Reference:
+            tensors |= _flatten(name, value)
+        else:
+            tensors[name] = np.array(value, order="C")
+    return tensors
+
+
+def _restore(prefix: str, kind: type, tensors: Mapping[str, Floats]) -> Any:
+    values = {}
+    for field in fields(kind):
+        name = f"{prefix}.{field.name}"
+        if field.type is Reference:
+            values[field.name] = _restore(name, Reference, tensors)
+        else:
+            values[field.name] = tensors[name] if tensors[name].ndim else tensors[name].item()
+    return kind(**values)

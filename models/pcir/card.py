@@ -1,0 +1,52 @@
+"""The model card that travels in every bundle."""
+
+from pcir.calibration import Calibration
+from pcir.metadata import Metadata
+
+
+def model_card(metadata: Metadata, calibration: Calibration) -> str:
+    data, rate, side = metadata.data, metadata.false_alarm_rate, metadata.input_size
+    resolution = f"{metadata.mpp:g} µm a pixel" if metadata.mpp else "an unrecorded resolution"
+    training = "\n".join(
+        f"| {site} | {counts.fitted} | {counts.held_out} | {counts.slides or 'unknown'} |"
+        for site, counts in data.sites.items()
+    )
+    thresholds = "\n".join(
+        f"| {site} | {len(profile.scores)} | {profile.threshold(rate):.5g} |"
+        for site, profile in [*calibration.sites.items(), ("any other", calibration.pooled)]
+    )
+    options = "\n".join(f"| {name} | {value} |" for name, value in metadata.options.items())
+    return f"""\
+# {metadata.detector} anomaly detector
+
+It scores {side}×{side} patches at {resolution}, in {metadata.precision.upper()}; higher is more \
+anomalous. This is research software, not a medical device.
+
+## Does it work?
+
+{metadata.check.message}
+
+## Training data
+
+{data.normal} normal rows ({data.unlabelled} of them unlabelled) and {data.anomalous} anomalous \
+ones, of which {data.known_anomalies} were used as known anomalies.
+
+| Site | Patches fitted | Patches held out | Slides |
+|---|---|---|---|
+{training}
+
+## Thresholds
+
+They flag {rate:.1%} of normal patches on average over slides like the calibration ones, not on \
+each slide. A threshold does not travel: run `pcir calibrate` for each new site.
+
+| Site | Calibration patches | Threshold |
+|---|---|---|
+{thresholds}
+
+## Options
+
+| Option | Value |
+|---|---|
+{options}
+"""

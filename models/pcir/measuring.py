@@ -1,0 +1,120 @@
+"""Runs rows through a graph, and makes a calibration of what comes out."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcir.calibration import Calibration, Profile, patches_needed
+from pcir.data import Row
+from pcir.drift.reference import Lens, Reference
+from pcir.errors import InputError, PcirError
+from pcir.patches import Patch, read_patch
+from pcir.runtimes import Runtime
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """A column for each thing known of some tissue patches."""
+
+    sites: NDArray[np.str_]
+    slides: NDArray[np.str_]  # Empty where unknown.
+    scores: NDArray[np.float32]
+    embeddings: NDArray[np.float32]
+    looks: NDArray[np.float32]
+    dark_shares: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, chosen: Any) -> Self:
+        return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
+
+    def __add__(self, other: Self) -> Self:
+        if not other:
+            return self
+        pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+        return type(self)(*map(np.concatenate, pairs))
+
+    def slide_numbers(self) -> NDArray[np.int32]:
+        """Slide ids may identify patients and repeat across sites: number them, -1 if unknown."""
+        pairs = np.stack([self.sites, self.slides], axis=1)
+        numbers = np.unique(pairs, axis=0, return_inverse=True)[1]
+        return np.where(self.slides == "", -1, numbers.ravel()).astype(np.int32)
+
+
+def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
+    """Unreadable images are reported and skipped, and bare glass is left out."""
+    records = []
+    tissue = ((row, patch) for row in rows if (patch := _tissue_patch(row, side)))
+    while batch := list(islice(tissue, runtime.max_batch)):
+        outputs = runtime.run(np.stack([patch.pixels for _, patch in batch]))
+        if not np.isfinite(outputs.score).all():
+            raise PcirError(f"The model gave a score that is not finite near {batch[0][0].path}.")
+        for (row, patch), score, embedding in zip(batch, *outputs[:2], strict=True):
+            look, dark_share = patch.appearance.look, patch.appearance.dark_share
+            records.append((row.site, row.slide or "", score, embedding, look, dark_share))
+    columns = zip(*records, strict=True) if records else [()] * len(fields(Measurements))
+    return Measurements(*map(np.array, columns))
+
+
+def fit_calibration(
+    held_out: Measurements, fitted: Measurements, false_alarm_rate: float
+) -> Calibration:
+    """Thresholds from the held-out normals alone; drift references from every slide."""
+    require_patches(len(held_out), false_alarm_rate, "The training data")
+    normals = held_out + fitted
+    lens = Lens.fit(normals.embeddings)
+    pooled = _profile(held_out, _reference(lens, normals))
+    training = {
+        site: _reference(lens, normals[normals.sites == site]).borrowing(pooled.reference)
+        for site in sorted(set(normals.sites.tolist()))
+    }
+    sites = {
+        site: _profile(own, reference)
+        for site, reference in training.items()
+        if len(own := held_out[held_out.sites == site]) >= patches_needed(false_alarm_rate)
+    }
+    return Calibration(lens, pooled, training, sites)
+
+
+def with_sites(calibration: Calibration, normals: Mapping[str, Measurements]) -> Calibration:
+    """The calibration with these sites' profiles added or replaced, and all else as it was."""
+    lens, lender = calibration.lens, calibration.pooled.reference
+    added = {
+        site: _profile(own, _reference(lens, own).borrowing(lender))
+        for site, own in normals.items()
+    }
+    return replace(calibration, sites={**calibration.sites, **added})
+
+
+def require_patches(found: int, false_alarm_rate: float, source: str) -> None:
+    if found < (needed := patches_needed(false_alarm_rate)):
+        raise InputError(
+            f"{source} leaves {found} normal tissue patches for calibration, and a false-alarm "
+            f"rate of {false_alarm_rate:g} needs at least {needed}. Add patches, or use a higher "
+            "--false-alarm-rate."
+        )
+
+
+def _tissue_patch(row: Row, side: int) -> Patch | None:
+    patch = read_patch(row.image, side)
+    if not isinstance(patch, Patch):
+        log.warning("Skipped %s: %s", row.path, patch)
+        return None
+    return None if patch.appearance.is_background else patch
+
+
+def _reference(lens: Lens, normals: Measurements) -> Reference:
+    return Reference.fit(lens.view(normals.looks, normals.embeddings), normals.slide_numbers())
+
+
+def _profile(normals: Measurements, reference: Reference) -> Profile:
+    ordered = normals[np.argsort(normals.scores)]
+    return Profile(ordered.scores, ordered.slide_numbers(), reference)

@@ -1,0 +1,150 @@
+"""The one scorer behind Python calls, evaluation, REST and jobs."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from pcir.bundle import Bundle
+from pcir.data import Row
+from pcir.drift import Monitor
+from pcir.errors import ImageError, InputError
+from pcir.images import MAX_SIDE, ImageSource
+from pcir.patches import Patch, read_patch
+from pcir.results import Result
+from pcir.runtimes import Runtime
+from pcir.sites import site_name
+
+
+class Prepared(NamedTuple):
+    """A decoded patch, or why there is none, with what its caller said and asked."""
+
+    row: Row
+    patch: Patch | ImageError
+    heatmap: bool = False
+
+
+class Scored(NamedTuple):
+    """A result, and for an `ok` patch what it adds to a drift `Window`."""
+
+    result: Result
+    observation: NDArray[np.floating] | None = None
+
+
+class Scorer:
+    """Scores patches with one bundle; safe to share between threads. `pcir.load` makes one.
+
+    `score` and `describe` are the public methods. The others are the stages of `score`, apart
+    so that the server and the batch engine can run them on different threads.
+    """
+
+    def __init__(
+        self, bundle: Bundle, runtime: Runtime, false_alarm_rate: float | None = None
+    ) -> None:
+        if false_alarm_rate is None:
+            false_alarm_rate = bundle.metadata.false_alarm_rate
+        bundle.calibration.check_rate(false_alarm_rate)
+        self.bundle = bundle
+        self.runtime = runtime
+        self.false_alarm_rate = false_alarm_rate
+        self.monitor = Monitor(bundle.model, bundle.calibration, false_alarm_rate)
+
+    def score(
+        self,
+        images: Iterable[ImageSource],
+        site: str | None = None,
+        *,
+        slide: str | None = None,
+        heatmap: bool = False,
+    ) -> list[Result]:
+        """One result for each path, encoded file, PIL image or uint8 array, in order.
+
+        An image that cannot be read gives a `rejected` result, not an exception.
+        """
+        if isinstance(images, str | bytes | os.PathLike | Image) or _is_one_array(images):
+            raise InputError("score() takes a sequence of images. For one, use score([image]).")
+        rows = (
+            Row(_name(image, index), image, site_name(site), slide=slide)
+            for index, image in enumerate(images)
+        )
+        return [scored.result for _, scored in self.stream(rows, heatmap=heatmap)]
+
+    def describe(self) -> dict[str, Any]:
+        """What `pcir inspect` prints."""
+        return self.bundle.describe()
+
+    def stream(
+        self, rows: Iterable[Row], *, heatmap: bool = False
+    ) -> Iterator[tuple[Prepared, Scored]]:
+        prepared = (self.prepare(row, heatmap=heatmap) for row in rows)
+        while batch := list(islice(prepared, self.runtime.max_batch)):
+            yield from zip(batch, self.assess(batch), strict=True)
+
+    def prepare(self, row: Row, *, heatmap: bool = False, max_side: int = MAX_SIDE) -> Prepared:
+        side = self.bundle.metadata.input_size
+        return Prepared(row, read_patch(row.image, side, max_side=max_side), heatmap)
+
+    def assess(self, batch: Sequence[Prepared]) -> list[Scored]:
+        """Run at most `runtime.max_batch` patches, of any sites, through graph and calibration."""
+        patches = [item.patch for item in batch if isinstance(item.patch, Patch)]
+        measured = self._measure(patches)
+        return [
+            self._judge(item, item.patch, *next(measured))
+            if isinstance(item.patch, Patch)
+            else Scored(self._result(item.row, status="rejected", message=str(item.patch)))
+            for item in batch
+        ]
+
+    def _measure(self, patches: Sequence[Patch]) -> Iterator[tuple[float, Any, Any]]:
+        scores, embeddings, maps = self.runtime.run(np.stack([patch.pixels for patch in patches]))
+        looks = np.stack([patch.appearance.look for patch in patches])
+        views = self.bundle.calibration.lens.view(looks, embeddings)
+        for index, score in enumerate(scores.tolist()):
+            yield score, views[index], None if maps is None else maps[index]
+
+    def _judge(
+        self,
+        item: Prepared,
+        patch: Patch,
+        score: float,
+        view: NDArray[np.floating],
+        heatmap: NDArray[np.float32] | None,
+    ) -> Scored:
+        if not np.isfinite(score):
+            message = f"the model gave a score of {score}"
+            return Scored(self._result(item.row, status="rejected", message=message))
+        is_tissue = not patch.appearance.is_background
+        p_value = self.bundle.calibration.of(item.row.site).p_value(score)
+        is_anomaly = is_tissue and p_value <= self.false_alarm_rate
+        result = self._result(
+            item.row,
+            status="ok" if is_tissue else "background",
+            score=score,
+            p_value=p_value,
+            is_anomaly=is_anomaly,
+            message=patch.message,
+            heatmap=heatmap.tolist() if item.heatmap and heatmap is not None else None,
+        )
+        return Scored(result, np.append(view, is_anomaly) if is_tissue else None)
+
+    def _result(self, row: Row, **fields: Any) -> Result:
+        calibrated = row.site in self.bundle.calibration.sites
+        return Result(
+            name=row.path, site=row.site, slide=row.slide, calibrated=calibrated, **fields
+        )
+
+
+def _name(image: ImageSource, index: int) -> str:
+    return Path(image).name if isinstance(image, str | os.PathLike) else str(index)
+
+
+def _is_one_array(images: object) -> bool:
+    """H×W or H×W×C, which would otherwise be scored row by row."""
+    return isinstance(images, np.ndarray) and (
+        images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)
+    )
