@@ -28,7 +28,7 @@ class _Listing:
 
 
 def open_folder(root: Path, layout: str | None) -> Dataset:
-    """Read `root` by `layout`, such as "site/slide/label", or else by what its folders are called."""
+    """Read `root` by `layout`, such as "site/slide/label", or else by its folders' names."""
     folders: list[Parts] = []
     images = others = 0
     for parts, listing in _walk(root):
@@ -57,6 +57,11 @@ def open_folder(root: Path, layout: str | None) -> Dataset:
         f"read as {'/'.join([*levels, 'image'])}"
     )
     return Dataset(description + (f"; other files passed over: {others:,}" if others else ""), rows)
+
+
+def count_images(root: Path) -> int:
+    """How many image files are under a folder, which need not exist."""
+    return sum(len(listing.images) for _, listing in _walk(root)) if root.is_dir() else 0
 
 
 def _list(folder: Path) -> _Listing:
@@ -105,7 +110,7 @@ def _guess_levels(root: Path, folders: Sequence[Parts]) -> list[str]:
     if levels != [level for level in _GUESSED_ORDER if level in levels]:
         raise InputError(
             f'{root}: the folder "{"/".join(max(folders, key=len))}" is not [site/][label/]. Say '
-            "what each level is, as in --layout site/slide/label, with _ for one that means nothing."
+            "what each level is, as in --layout site/slide/label, with _ for a level to skip."
         )
     return levels
 

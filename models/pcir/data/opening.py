@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from pcir.data import camelyon17, patch_camelyon, waterbirds
 from pcir.data.files import image_in
 from pcir.data.folders import open_folder
 from pcir.data.manifests import open_manifest
@@ -10,6 +11,13 @@ from pcir.data.rows import Dataset, Row
 from pcir.errors import InputError
 from pcir.images import IMAGE_SUFFIXES
 
+# Each gives None for a path that is not its data set.
+_PUBLISHED = (
+    camelyon17.open_folder,
+    camelyon17.open_shards,
+    patch_camelyon.open_files,
+    waterbirds.open_folder,
+)
 _SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide"})
 
 
@@ -41,6 +49,9 @@ def _open(path: Path, layout: str | None) -> Dataset:
         if not path.is_dir():
             raise InputError(f"--layout describes a folder, and {path} is a file. Leave it out.")
         return open_folder(path, layout)
+    for open_published in _PUBLISHED:
+        if dataset := open_published(path):
+            return dataset
     if path.is_dir():
         return open_folder(path, None)
     if not path.is_file():
