@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from PIL import Image
 from PIL.BmpImagePlugin import BmpImageFile
+from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
@@ -44,6 +45,8 @@ def open_header(file: BinaryIO) -> Header:
             raise ImageError("the PNG is truncated or damaged: it has no header")
         return Header(struct.unpack(">II", start[16:]), partial(_decode_png, file))
     image = _open(_decoder_for(start), file)
+    if isinstance(image, TiffImageFile):
+        _check_tiff(image)
     return Header(image.size, partial(_only_picture, image))
 
 
@@ -69,6 +72,21 @@ def _open(decoder: type[ImageFile], file: BinaryIO) -> ImageFile:
         raise ImageError(
             f"the {decoder.format} is truncated, damaged or of an unsupported kind ({error})"
         ) from error
+
+
+def _check_tiff(image: TiffImageFile) -> None:
+    """Refuse the kinds of TIFF that Pillow opens and then decodes wrongly without a word."""
+    tags = image.tag_v2
+    if 2 in tags.get(Tag.SampleFormat, ()):
+        raise ImageError("the TIFF's pixels are signed, so their scale would be a guess")
+    if tags.get(Tag.PlanarConfiguration) == 2 and tags.get(Tag.SamplesPerPixel, 1) > 1:
+        grey = tags.get(Tag.PhotometricInterpretation, 0) in {0, 1}
+        raw_and_deep = tags.get(Tag.Compression, 1) == 1 and 16 in tags[Tag.BitsPerSample]
+        if grey or raw_and_deep:
+            raise ImageError(
+                f"the TIFF holds separate {'grey' if grey else 'uncompressed 16-bit'} planes, "
+                "which are not supported. Save it as interleaved RGB, or as PNG"
+            )
 
 
 def _only_picture(image: ImageFile) -> Image.Image:

@@ -44,6 +44,8 @@ def read_image(source: ImageSource, *, max_side: int = MAX_SIDE) -> NDArray[np.u
         if isinstance(source, bytes | bytearray | memoryview):
             return _decode(io.BytesIO(source), max_side)
         if isinstance(source, str | os.PathLike):
+            if "\0" in os.fspath(source):
+                raise FileNotFoundError
             with Path(source).open("rb") as file:
                 return _decode(file, max_side)
         if isinstance(source, np.ndarray):

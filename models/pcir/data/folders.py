@@ -96,7 +96,7 @@ def _walk(
 
 
 def _guess_levels(root: Path, folders: Sequence[Parts]) -> list[str]:
-    levels = []
+    levels: list[str] = []
     for depth in range(max(map(len, folders))):
         names = sorted({parts[depth] for parts in folders if len(parts) > depth})
         kinds = {_kind(name): name for name in reversed(names)}
@@ -108,8 +108,9 @@ def _guess_levels(root: Path, folders: Sequence[Parts]) -> list[str]:
             )
         levels.extend(kinds)
     if levels != [level for level in _GUESSED_ORDER if level in levels]:
+        deepest = max(folders, key=len)
         raise InputError(
-            f'{root}: the folder "{"/".join(max(folders, key=len))}" is not [site/][label/]. Say '
+            f'{root}: the folder "{"/".join(deepest)}" is not [site/][label/]. Say '
             "what each level is, as in --layout site/slide/label, with _ for a level to skip."
         )
     return levels

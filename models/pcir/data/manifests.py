@@ -80,13 +80,14 @@ def _rows(table: Table, columns: dict[str, int], folder: Path) -> Iterator[Row]:
     path_heading = _clean(table.header[path_at])
     # Position -1 is the empty cell that is added to every record.
     facts_at = [columns.get(field, -1) for field in ("site", "label", "slide", "patient", "split")]
+    sites: dict[str, str] = {}
     for number, record in table.records(list(columns.values())):
         cells = [*record, *[""] * (width - len(record)), ""]
         path = _clean(cells[path_at])
         facts = [cells[index] for index in facts_at]
         if not path and not any(map(_clean, facts)):
             continue
-        if path == path_heading or (cells[0].startswith("# ") and not any(cells[1:])):
+        if path == path_heading or (cells[0].startswith(("# ", "```")) and not any(cells[1:])):
             continue  # The header of a file joined on, or a comment.
         try:
             if len(record) > width and any(map(_clean, record[width:])):
@@ -96,6 +97,7 @@ def _rows(table: Table, columns: dict[str, int], folder: Path) -> Iterator[Row]:
                 )
             _check_path(path)
             row = Row(path, image_in(folder, path), *_parse_facts(*facts))
+            _check_spelling(row.site, sites)
         except InputError as error:
             raise InputError(f"{table.place} {number}: {error}") from None
         yield row
@@ -107,6 +109,22 @@ def _check_path(path: str) -> None:
     if "\n" in path or "\r" in path:
         raise InputError(f"path {path[:80]!r} runs over several lines. Check its quotation marks.")
     _check_calculated(path)
+
+
+def _check_spelling(site: str, sites: dict[str, str]) -> None:
+    """A slip of punctuation would make a second hospital, and the penalty would believe it."""
+    if (first := sites.setdefault(_unpunctuated(site), site)) != site:
+        raise InputError(
+            f'site "{site}" is spelled almost like "{first}" above. '
+            "Spell them alike if they are one site, and further apart if they are two."
+        )
+
+
+@lru_cache(maxsize=1024)
+def _unpunctuated(site: str) -> str:
+    mark = r"[ ._'\u2019-]"
+    # Marks between digits stay, as "1-11" and "11-1" are not one place.
+    return re.sub(rf"(?<!\d){mark}|{mark}(?!\d)", "", unicodedata.normalize("NFKC", site))
 
 
 def _check_calculated(cell: str) -> None:

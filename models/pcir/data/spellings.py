@@ -1,6 +1,7 @@
 """The ways in which people write labels, splits and identifiers."""
 
 import re
+import unicodedata
 
 from pcir.errors import InputError
 
@@ -23,8 +24,8 @@ LABELS: dict[str, bool | None] = {
 
 def label_word(text: str) -> str:
     """The spelling under which `LABELS` would hold this text."""
-    word = re.sub(r"(?<=[a-z])[ _-](?=[a-z])", "", text.casefold())
-    return re.sub(r"^([01])[.,]0+$", r"\1", word)
+    word = re.sub(r"(?<=[a-z])[ _-](?=[a-z])", "", unicodedata.normalize("NFKC", text).casefold())
+    return re.sub(r"^([01])([.,]0+)?(e\+?0+)?$", r"\1", word)
 
 
 def parse_label(text: str) -> bool | None:
@@ -42,6 +43,8 @@ def parse_name(text: str, column: str) -> str | None:
     """A site, slide, patient or split as it was written, leading zeros and all."""
     if text.casefold() in _MISSING or text == "None":
         return None
+    if "\n" in text or "\r" in text:
+        raise InputError(f"{column} {text[:80]!r} runs over several lines. Keep it to one.")
     if re.fullmatch(r"\d[.,]\d+E\+\d+", text):
         raise InputError(
             f'{column} "{text}" is a long number that a spreadsheet has rounded. '

@@ -35,11 +35,11 @@ def open_folder(path: Path) -> Dataset | None:
     groups = Counter((row.label, row.site) for row in dataset if row.split == "train")
     if groups.total() != OFFICIAL_COUNTS["train"] or groups == _OFFICIAL_TRAINING:
         return dataset
-    found = ", ".join(
+    counts = ", ".join(
         f"{groups[bird, site]:,} {'water' if bird else 'land'}birds on {site} for {expected:,}"
         for (bird, site), expected in _OFFICIAL_TRAINING.items()
     )
-    note = f"the training groups differ from the official ones: {found}"
+    note = f"the training groups differ from the official ones: {counts}"
     return replace(dataset, description=f"{dataset.description}; {note}")
 
 
