@@ -57,5 +57,5 @@ def write_toy_bundle(folder, manifest, seed=0):
         check=Check(verdict="unchecked", message="A toy, which nobody has checked."),
         versions={},
     )
-    calibration = fit_calibration(normals, normals[:0], 0.05)
+    calibration = fit_calibration(normals, normals[:0], normals[:0], 0.05)
     return write_bundle(folder, metadata, calibration, {GRAPH: graph}).path

@@ -6,6 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -127,10 +128,8 @@ def write_bundle(
 def _refuse_foreign_files(folder: Path) -> None:
     """Replacing a bundle deletes its folder, which must not take the user's own files along."""
     ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, CARD}
-    try:
+    with suppress(BundleError):  # A damaged bundle may be replaced.
         ours |= _read_index(folder).files.keys()
-    except BundleError:
-        pass  # A damaged bundle may be replaced.
     foreign = sorted(f.name for f in folder.iterdir() if f.name not in ours and f.name[0] != ".")
     if foreign:
         raise InputError(

@@ -1,7 +1,7 @@
 """Runs rows through a graph, and makes a calibration of what comes out."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any, Self
@@ -65,7 +65,7 @@ def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
 
 
 def fit_calibration(
-    held_out: Measurements, fitted: Measurements, false_alarm_rate: float
+    held_out: Measurements, fitted: Measurements, anomalies: Measurements, false_alarm_rate: float
 ) -> Calibration:
     """Thresholds from the held-out normals alone; drift references from every slide."""
     require_patches(len(held_out), false_alarm_rate, "The training data")
@@ -84,14 +84,10 @@ def fit_calibration(
     return Calibration(lens, pooled, training, sites)
 
 
-def with_sites(calibration: Calibration, normals: Mapping[str, Measurements]) -> Calibration:
-    """The calibration with these sites' profiles added or replaced, and all else as it was."""
-    lens, lender = calibration.lens, calibration.pooled.reference
-    added = {
-        site: _profile(own, _reference(lens, own).borrowing(lender))
-        for site, own in normals.items()
-    }
-    return replace(calibration, sites={**calibration.sites, **added})
+def with_site(calibration: Calibration, site: str, normals: Measurements) -> Calibration:
+    """The calibration with this site's profile added or replaced, and all else as it was."""
+    reference = _reference(calibration.lens, normals).borrowing(calibration.pooled.reference)
+    return replace(calibration, sites={**calibration.sites, site: _profile(normals, reference)})
 
 
 def require_patches(found: int, false_alarm_rate: float, source: str) -> None:

@@ -29,7 +29,6 @@ class DataCounts(Record):
     anomalous: int
     known_anomalies: int = 0
     unreadable: int = 0
-    background: int = 0
     sites: dict[str, SiteCounts]
 
 

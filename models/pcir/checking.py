@@ -1,0 +1,49 @@
+"""A detector can run cleanly and see nothing. This says so, by comparing it with counting pixels."""
+
+import numpy as np
+
+from pcir.measuring import Measurements
+from pcir.metadata import Check
+from pcir.metrics import auroc
+
+MIN_ANOMALIES = 10
+
+
+def beats_baseline(model: float, baseline: float) -> bool:
+    """A baseline below chance sets no bar, so the model must be clear of chance as well."""
+    return model > max(baseline, 0.55)
+
+
+def check_against_baseline(
+    normals: Measurements, anomalies: Measurements, *, used_anomalies: bool
+) -> Check:
+    """Both sets must be ones that the detector was not fitted on."""
+    if len(anomalies) < MIN_ANOMALIES:
+        return Check(
+            verdict="unchecked",
+            message=f"This model is unchecked: the data had {len(anomalies)} anomalous patches "
+            f"that it had not learnt from, and a check needs {MIN_ANOMALIES}. Run "
+            "`pcir evaluate` on labelled patches before relying on it.",
+        )
+    both = normals + anomalies
+    labels = np.arange(len(both)) >= len(normals)
+    model, baseline = auroc(both.scores, labels), auroc(both.dark_shares, labels)
+    figures = (
+        f"AUROC {model:.2f} against {baseline:.2f} for the share of dark pixels, on "
+        f"{len(normals)} normal and {len(anomalies)} anomalous patches that it was not fitted on."
+    )
+    if beats_baseline(model, baseline):
+        message = f"This model beats the trivial baseline: {figures}"
+        return Check(
+            verdict="beats_baseline", message=message, auroc=model, baseline_auroc=baseline
+        )
+    first_try = (
+        "more --known-anomalies" if used_anomalies else "region-knn with --known-anomalies 32"
+    )
+    return Check(
+        verdict="fails_baseline",
+        message=f"This model does NOT beat the trivial baseline and chance: {figures} Do not rely "
+        f"on it. Try {first_try}, another --input-size, or a pathology encoder as --backbone.",
+        auroc=model,
+        baseline_auroc=baseline,
+    )

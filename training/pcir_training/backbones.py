@@ -1,0 +1,149 @@
+"""Pretrained networks from timm, cut down to the stages that a detector reads."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read on import.
+
+import timm
+import torch
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from pcir.errors import InputError, PcirError
+
+log = logging.getLogger(__name__)
+
+_HUB_FILE = "model.safetensors"
+
+
+class Standardise(nn.Module):
+    """From images between 0 and 1 to what a network was pretrained on."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: Any, side: int | None) -> None:
+        super().__init__()
+        self.side = side
+        self.register_buffer("mean", torch.tensor(config.mean).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(config.std).view(3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.side and self.side != images.shape[-1]:
+            images = interpolate(images, (self.side, self.side), mode="bilinear")
+        return (images - self.mean) / self.std
+
+
+class Trunk(nn.Module):
+    """Images from 0 to 1 in, one N×C×h×w map for each stage out."""
+
+    def __init__(self, standardise: Standardise, network: Any) -> None:
+        super().__init__()
+        self.standardise = standardise
+        self.network = network
+        self.channels: list[int] = network.feature_info.channels()
+        self.layers: list[str] = network.feature_info.module_name()
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return list(self.network(self.standardise(images)))
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """A timm architecture, its weights and the input size.
+
+    Attributes:
+        restoring: Load no weights, because a bundle's are about to replace them.
+    """
+
+    name: str
+    side: int
+    weights: Path | None = None
+    restoring: bool = False
+
+    def trunk(self, stages: Sequence[int], *, pretrained: bool = True) -> Trunk:
+        """Stages 1 to 4 are a ResNet's: strides 4 to 32, or the quarters of a transformer."""
+        config = self._config()
+        arguments, side = self._arguments(stages)
+        if pretrained and not self.restoring:
+            network = self._load(self.weights or _download(config.hf_hub_id), arguments)
+        else:
+            network = timm.create_model(self.name, **arguments)
+        return Trunk(Standardise(config, side), network)
+
+    def _config(self) -> Any:
+        try:
+            config = timm.models.get_pretrained_cfg(self.name)
+        except RuntimeError:
+            config = None
+        if config is None:
+            raise InputError(
+                f'timm has no backbone "{self.name}". Name an architecture, such as resnet18, '
+                "resnet50 or vit_small_patch14_dinov2, and give your own weights with --weights."
+            )
+        return config
+
+    def _arguments(self, stages: Sequence[int]) -> tuple[dict[str, Any], int | None]:
+        with torch.device("meta"):
+            whole: Any = timm.create_model(self.name)
+        strides = [stage["reduction"] for stage in getattr(whole, "feature_info", [])]
+        if not strides:
+            raise InputError(f"The backbone {self.name} has no feature maps. Choose another.")
+        if len(set(strides)) > 1:
+            nearest = [min(strides, key=lambda s: abs(s - 2 ** (stage + 1))) for stage in stages]
+            indices = [len(strides) - 1 - strides[::-1].index(stride) for stride in nearest]
+            cell = max(strides) if self._config().fixed_input_size else None
+        else:
+            indices = [max(len(strides) * stage // 4 - 1, 0) for stage in stages]
+            cell = strides[0]
+        arguments: dict[str, Any] = {"features_only": True, "out_indices": indices}
+        side = cell and -(-self.side // cell) * cell  # Transformers take whole cells only.
+        if self._config().fixed_input_size:
+            arguments["img_size"] = side
+        return arguments, side
+
+    def _load(self, file: Path, arguments: dict[str, Any]) -> nn.Module:
+        if not file.is_file():
+            raise InputError(f"--weights {file}: there is no such file.")
+        with torch.random.fork_rng(devices=[]):
+            blank = timm.create_model(self.name, num_classes=0, **arguments)
+        try:
+            network = timm.create_model(
+                self.name,
+                pretrained=True,
+                pretrained_cfg_overlay={"file": str(file), "custom_load": False},
+                num_classes=0,
+                **arguments,
+            )
+        except Exception as error:  # timm, torch and safetensors each raise their own kinds.
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise InputError(f"{file} does not hold weights for {self.name}: {cause}") from error
+        # timm lets missing weights pass, which would leave a random network without a word.
+        for (name, loaded), initial in zip(
+            network.named_parameters(), blank.parameters(), strict=True
+        ):
+            if loaded.ndim > 1 and loaded.any() and torch.equal(loaded, initial):
+                raise InputError(f"{file} does not hold weights for {self.name}: it lacks {name}.")
+        return network
+
+
+def _download(repository: str | None) -> Path:
+    if not repository:
+        raise InputError("This backbone has no published weights. Give some with --weights FILE.")
+    if isinstance(cached := try_to_load_from_cache(repository, _HUB_FILE), str):
+        return Path(cached)
+    log.warning("Downloading the backbone's weights, %s, from huggingface.co.", repository)
+    try:
+        return Path(hf_hub_download(repository, _HUB_FILE))
+    except Exception as error:  # The hub's client raises several unrelated kinds when offline.
+        raise PcirError(
+            f"The weights of {repository} could not be downloaded ({type(error).__name__}). On a "
+            f"connected machine, fetch https://huggingface.co/{repository}/resolve/main/"
+            f"{_HUB_FILE}, bring it here, and add --weights {_HUB_FILE}."
+        ) from error

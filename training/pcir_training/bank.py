@@ -1,0 +1,45 @@
+"""A bounded store of vectors that is searched inside the exported graph."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def sample_rows(chunks: Iterable[Tensor], size: int) -> Tensor:
+    """A uniform sample of at most `size` rows from a stream, in memory that stays flat."""
+    rows, tickets = torch.empty(0), torch.empty(0)
+    for chunk in chunks:
+        rows = torch.cat([rows.to(chunk), chunk])
+        tickets = torch.cat([tickets, torch.rand(len(chunk))])
+        if len(rows) > 2 * size:
+            tickets, kept = tickets.topk(size)
+            rows = rows[kept]
+    return rows[tickets.topk(min(size, len(rows))).indices]
+
+
+class Bank(nn.Module):
+    vectors: Tensor  # M × D
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self.register_buffer("vectors", torch.empty(0, 0))
+
+    def __len__(self) -> int:
+        return self.vectors.shape[0]
+
+    def fill(self, chunks: Iterable[Tensor]) -> None:
+        self.vectors = sample_rows(chunks, self.capacity).contiguous()
+
+    def forward(self, queries: Tensor, k: int) -> Tensor:
+        """Squared distances from each query (… × D) to its k nearest, ascending (… × k)."""
+        # Expanding the square keeps a queries × bank × channels tensor from ever existing.
+        closeness = queries @ (2 * self.vectors).T - self.vectors.square().sum(dim=1)
+        nearest = closeness.topk(min(k, len(self)), dim=-1).values
+        return (queries.square().sum(dim=-1, keepdim=True) - nearest).clamp(min=0)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        self.vectors = self.vectors.new_empty(state[f"{prefix}vectors"].shape)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)

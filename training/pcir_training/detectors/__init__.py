@@ -1,0 +1,49 @@
+"""The registry of detectors. A detector's module, and so anomalib, loads only when it is chosen."""
+
+import warnings
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pcir.errors import InputError
+
+if TYPE_CHECKING:
+    from pcir_training.detectors.base import Detector
+
+
+class Entry(NamedTuple):
+    module: str
+    name: str
+    defaults: dict[str, Any]
+
+    def load(self) -> "type[Detector]":
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # anomalib's own.
+            module = import_module(f"{__name__}.{self.module}")
+        detector: type[Detector] = getattr(module, self.name)
+        return detector
+
+
+def _recipe(
+    optimizer: str, learning_rate: float, *, batch: int, epochs: int, weight: float
+) -> dict[str, Any]:
+    return {
+        "optimizer": optimizer,
+        "learning_rate": learning_rate,
+        "batch_size": batch,
+        "epochs": epochs,
+        "pcir_weight": weight,
+    }
+
+
+DEFAULT_DETECTOR = "region-knn"
+DETECTORS = {
+    "region-knn": Entry(
+        "region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, epochs=2, weight=0.1)
+    ),
+    "stfpm": Entry("stfpm", "Stfpm", _recipe("sgd", 1e-2, batch=32, epochs=5, weight=1)),
+}
+
+
+def registered(name: str) -> Entry:
+    if name not in DETECTORS:
+        raise InputError(f'There is no detector "{name}". Choose from: {", ".join(DETECTORS)}.')
+    return DETECTORS[name]

@@ -1,0 +1,57 @@
+"""STFPM (Wang et al., 2021): a student learns a frozen teacher's features on normal tissue only."""
+
+import torch
+from anomalib.models.components import TimmFeatureExtractor
+from anomalib.models.image.stfpm.torch_model import STFPMModel
+from torch import Tensor
+from torch.nn.functional import interpolate, normalize
+
+from pcir_training.backbones import Backbone
+from pcir_training.detectors.base import Detector, Scores, Step
+from pcir_training.options import Options
+
+STAGES = (1, 2, 3)
+
+
+class Stfpm(Detector):
+    def __init__(self, backbone: Backbone, site_count: int) -> None:
+        super().__init__(backbone, site_count)
+        teacher, student = backbone.trunk(STAGES).eval(), backbone.trunk(STAGES, pretrained=False)
+        # Given a name, anomalib would download its own teacher. Given a network, it makes the
+        # student of that same network, so the student is replaced.
+        self.pair = STFPMModel(teacher.layers, teacher.network)
+        self.pair.student_model = TimmFeatureExtractor(
+            student.network, student.layers, requires_grad=True
+        )
+        self.standardise = teacher.standardise
+
+    def compare(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The student's maps (N×C×h×w) and 1 − cos to the teacher's (N×h×w), for each stage."""
+        images = self.standardise(images)
+        taught = self.pair.teacher_model(images).values()
+        learnt = list(self.pair.student_model(images).values())
+        pairs = zip(taught, learnt, strict=True)
+        return learnt, [1 - (normalize(t) * normalize(s)).sum(dim=1) for t, s in pairs]
+
+    def step(self, images: Tensor, sites: Tensor) -> Step:
+        learnt, distances = self.compare(images)
+        return Step(_total(distances).mean(), learnt, sites, penalty_scale=1 / len(images))
+
+    def forward(self, images: Tensor) -> Scores:
+        learnt, distances = self.compare(images)
+        maps = [interpolate(d[:, None], distances[0].shape[1:], mode="bilinear") for d in distances]
+        embedding = normalize(learnt[-1].mean(dim=(2, 3)))
+        return Scores(_total(distances), embedding, torch.cat(maps, dim=1).sum(dim=1))
+
+    def optimizer(self, options: Options) -> torch.optim.Optimizer:
+        """The paper's SGD rate and decay are for a loss that is summed over the batch."""
+        optimizer = super().optimizer(options)
+        if options.optimizer == "sgd":
+            for group in optimizer.param_groups:
+                group["lr"] *= options.batch_size
+                group["weight_decay"] /= options.batch_size
+        return optimizer
+
+
+def _total(distances: list[Tensor]) -> Tensor:
+    return torch.stack([d.mean(dim=(1, 2)) for d in distances]).sum(dim=0)

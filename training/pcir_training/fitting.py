@@ -1,0 +1,72 @@
+"""From a plan to a trained detector."""
+
+import logging
+
+import torch
+
+from pcir.errors import InputError
+from pcir_training.backbones import Backbone
+from pcir_training.batches import Images
+from pcir_training.detectors import registered
+from pcir_training.detectors.base import Detector
+from pcir_training.loop import run_loop
+from pcir_training.options import Options
+from pcir_training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+MAX_NATIVE_SIDE = 224
+MAX_SUMMARISED = 4096  # Patches that closed forms and banks are drawn from.
+
+
+def input_side(plan: Plan, options: Options) -> int:
+    """--input-size, or else the nearest size to the patches' own that the detector takes."""
+    multiple = registered(options.detector).load().side_multiple
+    if options.input_size is None:
+        side = min(max(plan.native_side, 32), MAX_NATIVE_SIDE)
+        return -(-side // multiple) * multiple
+    if options.input_size % multiple:
+        raise InputError(
+            f"--input-size is {options.input_size}, and {options.detector} needs a multiple of "
+            f"{multiple}."
+        )
+    return options.input_size
+
+
+def fit_detector(plan: Plan, options: Options) -> Detector:
+    """The trained detector, in eval mode and on the training device."""
+    device, side = choose_device(options.device), input_side(plan, options)
+    kind = registered(options.detector).load()
+    if options.known_anomalies and not kind.uses_known_anomalies:
+        raise InputError(f"{options.detector} cannot use --known-anomalies. Use region-knn.")
+    if len(plan.sites) == 1 and options.pcir_weight:
+        log.warning(
+            "The data has one site, so %s. Add a `site` column if it has more.",
+            "PCIR acts only between it and stain-simulated copies of it"
+            if kind.simulates_sites
+            else "the PCIR penalty is zero and this is the unregularised baseline",
+        )
+    torch.manual_seed(options.seed)
+    detector = kind(Backbone(options.backbone, side, options.weights), len(plan.sites))
+    normals = Images(plan.fitted[:MAX_SUMMARISED], side, device, "Summarising normal patches")
+    with torch.no_grad():
+        detector.to(device).eval().begin(normals)
+    if options.pcir_weight or not kind.has_closed_form:
+        run_loop(detector, plan.fitted, side, options, device)
+    torch.manual_seed(options.seed)
+    with torch.no_grad():
+        anomalies = Images(plan.known, side, device, "Summarising known anomalies")
+        detector.to(device).eval().finish(normals, anomalies)
+    return detector
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"--device is {name}, but torch finds {torch.cuda.device_count()} CUDA devices. "
+            "Use --device cpu."
+        )
+    return device

@@ -1,0 +1,67 @@
+"""The options of a training run, and where each value comes from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from pcir.errors import InputError
+from pcir_training.detectors import DEFAULT_DETECTOR, registered
+
+
+class Options(BaseModel):
+    """Those without a default here take the detector's, from its line in the registry."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    detector: str
+    pcir_weight: float = Field(ge=0)
+    epochs: int = Field(ge=1)
+    batch_size: int = Field(ge=4)
+    optimizer: Literal["sgd", "adam", "adamw"]
+    learning_rate: float = Field(gt=0)
+    backbone: str = "resnet18"
+    weights: Path | None = None
+    input_size: int | None = Field(default=None, ge=32, le=1024)
+    known_anomalies: int = Field(default=0, ge=0)
+    max_patches: int | None = Field(default=None, ge=1)
+    mpp: float | None = Field(default=None, ge=0.05, le=50)
+    false_alarm_rate: float = Field(default=0.05, gt=0, lt=1)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    layout: str | None = None
+    split: str | None = None
+
+
+def resolve_options(given: Mapping[str, Any]) -> Options:
+    """What the caller gave, over the `config` file, over the detector's defaults."""
+    chosen = {name: value for name, value in given.items() if value is not None}
+    if config := chosen.pop("config", None):
+        chosen = _read_config(Path(config)) | chosen
+    detector = str(chosen.setdefault("detector", DEFAULT_DETECTOR))
+    try:
+        return Options.model_validate({**registered(detector).defaults, **chosen})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0]).replace("_", "-")
+        if fault["type"] == "extra_forbidden":
+            known = ", ".join(Options.model_fields).replace("_", "-")
+            raise InputError(f'There is no option "{name}". Choose from: {known}.') from None
+        raise InputError(f"--{name} is {fault['input']!r}. {fault['msg']}.") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        stored = yaml.safe_load(path.read_bytes()) or {}
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML or JSON: {error}") from error
+    if not isinstance(stored, dict):
+        raise InputError(f'{path} does not hold options. Write one a line, such as "epochs: 5".')
+    options = {str(k).replace("-", "_"): value for k, value in stored.items() if value is not None}
+    if "weights" in options:
+        options["weights"] = path.parent / str(options["weights"])
+    return options

@@ -1,0 +1,166 @@
+"""Decides which of DATA's rows a run fits on, calibrates on, and is checked on."""
+
+import logging
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pcir.calibration import patches_needed
+from pcir.checking import MIN_ANOMALIES
+from pcir.data import Row
+from pcir.errors import ImageError, InputError
+from pcir.images import read_image
+from pcir.metadata import DataCounts, SiteCounts
+from pcir.progress import track
+from pcir.sampling import grouped, spread
+from pcir_training.options import Options
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_SHARE = 0.25
+MAX_HELD_OUT = 1000  # For each site.
+MAX_CHECKED = 400
+MIN_FITTED = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Readable rows, each list in an order that is spread over sites and slides.
+
+    Attributes:
+        held_out: Normal rows for the threshold. They share no patient with `fitted` or `known`.
+        known: Anomalous rows that the detector may learn from.
+        unseen: Anomalous rows that the finished model is checked on.
+        native_side: The commonest size of patch.
+    """
+
+    fitted: list[Row]
+    held_out: list[Row]
+    known: list[Row]
+    unseen: list[Row]
+    native_side: int
+    counts: DataCounts
+
+    @property
+    def sites(self) -> list[str]:
+        return sorted({row.site for row in self.fitted})
+
+
+def make_plan(data: Iterable[Row], options: Options) -> Plan:
+    rows = list(data)
+    normal_rows = [row for row in rows if not row.label]
+    anomalous_rows = spread((row for row in rows if row.label), options.seed)
+    unlabelled = sum(row.label is None for row in rows)
+    log.info(
+        "%d normal rows (%d of them unlabelled); %d anomalous rows are left out of the fit.",
+        *(len(normal_rows), unlabelled, len(anomalous_rows)),
+    )
+    reader = _Reader()
+    normals = reader.take(spread(normal_rows, options.seed), options.max_patches)
+    fitted, held_out = _hold_out(normals, options)
+
+    reserved = _groups(held_out)
+    known = reader.take(
+        [row for row in anomalous_rows if row.group not in reserved], options.known_anomalies
+    )
+    if len(known) < options.known_anomalies:
+        log.warning(
+            "--known-anomalies is %d, but only %d anomalous rows are readable and outside the "
+            "slides held out for calibration.",
+            *(options.known_anomalies, len(known)),
+        )
+    seen, used = _groups(fitted + known), set(map(id, known))
+    unused = [row for row in anomalous_rows if id(row) not in used]
+    apart = [row for row in unused if row.group not in seen]
+    if len(apart) < MIN_ANOMALIES <= len(unused):
+        log.warning("The model is checked on anomalies from slides that it learnt from.")
+        apart = unused
+    unseen = reader.take(apart, MAX_CHECKED)
+    counts = DataCounts(
+        normal=len(normal_rows),
+        unlabelled=unlabelled,
+        anomalous=len(anomalous_rows),
+        known_anomalies=len(known),
+        unreadable=reader.unreadable,
+        sites={
+            site: SiteCounts(
+                fitted=sum(row.site == site for row in fitted),
+                held_out=sum(row.site == site for row in held_out),
+                slides=len({row.slide for row in normals if row.site == site and row.slide}),
+            )
+            for site in sorted({row.site for row in normals})
+        },
+    )
+    return Plan(fitted, held_out, known, unseen, reader.sides.most_common(1)[0][0], counts)
+
+
+class _Reader:
+    """Opens each chosen image once, so that a bad one is found before the run and not in it."""
+
+    def __init__(self) -> None:
+        self.sides: Counter[int] = Counter()
+        self.unreadable = 0
+
+    def take(self, rows: list[Row], limit: int | None) -> list[Row]:
+        taken: list[Row] = []
+        for row in track(rows, "Reading", min(len(rows), limit or len(rows))):
+            if len(taken) == limit:
+                break
+            try:
+                self.sides[min(read_image(row.image).shape[:2])] += 1
+                taken.append(row)
+            except ImageError as error:
+                log.warning("Skipped %s: %s", row.path, error)
+                self.unreadable += 1
+        return taken
+
+
+def _hold_out(normals: list[Row], options: Options) -> tuple[list[Row], list[Row]]:
+    needed = patches_needed(options.false_alarm_rate)
+    if len(normals) < needed + MIN_FITTED:
+        raise InputError(
+            f"There are {len(normals)} readable normal patches to train on. A false-alarm rate of "
+            f"{options.false_alarm_rate:g} needs {needed} for calibration and {MIN_FITTED} more "
+            "to fit, and a useful model some hundreds."
+        )
+    fitted, held_out = _split(normals, needed, options.seed, whole_slides=True)
+    if len(held_out) < needed or len(fitted) < MIN_FITTED:
+        log.warning(
+            "There are too few slides to hold whole ones out, so the threshold comes from patches "
+            "of the fitted slides. Expect more false alarms than promised on new slides."
+        )
+        fitted, held_out = _split(normals, needed, options.seed, whole_slides=False)
+    by_site = grouped(held_out, lambda row: row.site)
+    held_out = [row for site in by_site for row in site[: max(MAX_HELD_OUT, needed)]]
+    return fitted, spread(held_out, options.seed)
+
+
+def _split(
+    normals: list[Row], needed: int, seed: int, *, whole_slides: bool
+) -> tuple[list[Row], list[Row]]:
+    def unit(row: Row) -> str | int:
+        return row.group if whole_slides and row.group else id(row)
+
+    held: set[str | int] = set()
+    for site in grouped(normals, lambda row: row.site):
+        units = grouped(site, unit)
+        random.Random(seed).shuffle(units)
+        unit_quota = min(HELD_OUT_SHARE * len(units), MAX_HELD_OUT)
+        patch_quota = math.ceil(needed * len(site) / len(normals))
+        taken = [rows for rows in units if unit(rows[0]) in held]  # A patient of two sites.
+        patches = sum(map(len, taken))
+        free = [rows for rows in units if unit(rows[0]) not in held]
+        while len(free) > 1 and (len(taken) < unit_quota or patches < patch_quota):
+            taken.append(free.pop())
+            patches += len(taken[-1])
+        held.update(unit(rows[0]) for rows in taken)
+    return (
+        [row for row in normals if unit(row) not in held],
+        [row for row in normals if unit(row) in held],
+    )
+
+
+def _groups(rows: list[Row]) -> set[str]:
+    return {row.group for row in rows if row.group}
