@@ -1,0 +1,3 @@
+from pcir_cli.main import main
+
+main()

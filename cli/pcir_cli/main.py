@@ -1,0 +1,74 @@
+"""Registers the commands, and turns errors into a message and an exit status."""
+
+import errno
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from pcir_cli.calibrate import calibrate
+from pcir_cli.evaluate import evaluate
+from pcir_cli.inspect import inspect
+from pcir_cli.train import train
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+app.command()(train)
+app.command()(evaluate)
+app.command()(calibrate)
+app.command()(inspect)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"pcir {version('pcir')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _pcir(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Anomaly detection for histology that holds up at a hospital it has never seen.
+
+    Research software, not a medical device.
+    """
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each line, since a progress bar swaps it to stay below the log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        typer.echo(prefix + self.format(record), file=sys.stderr)
+
+
+def main() -> None:
+    for package in ("pcir", "pcir_training", "pcir_cli"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_StandardError()], False
+        logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="pcir")
+    except OSError as error:
+        item = f"{error.filename}: " if error.filename else ""
+        typer.echo(f"Error: {item}{error.strerror or error}", err=True)
+        bad_paths = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EACCES)
+        sys.exit(2 if error.errno in bad_paths else 1)
+    except Exception as error:
+        from pcir.errors import PcirError
+
+        if not isinstance(error, PcirError):
+            raise
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_status)

@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from pcir_cli.arguments import Data, Layout, OutBundle, Split
+
+
+def train(
+    context: typer.Context,
+    data: Data,
+    out: OutBundle,
+    detector: Annotated[
+        str | None,
+        Option(
+            help="region-knn (the default), stfpm, reverse-distillation, cfa, mean-shift, csi or "
+            "red-panda."
+        ),
+    ] = None,
+    pcir_weight: Annotated[
+        str | None, Option(metavar="W", help="The penalty's weight; 0 is the baseline.")
+    ] = None,
+    known_anomalies: Annotated[
+        int | None, Option(metavar="N", help="Learn from up to N of DATA's anomalous rows.")
+    ] = None,
+    max_patches: Annotated[
+        int | None, Option(metavar="N", help="Use at most N normal patches, calibration included.")
+    ] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="Default: the detector's.")] = None,
+    backbone: Annotated[str | None, Option(help="A timm model. Default: resnet18.")] = None,
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="The backbone's weights, instead of a download.")
+    ] = None,
+    input_size: Annotated[
+        int | None, Option(metavar="PX", help="Default: the patches' own, up to 224.")
+    ] = None,
+    mpp: Annotated[float | None, Option(help="µm a pixel of DATA's patches.")] = None,
+    false_alarm_rate: Annotated[
+        float | None, Option(help="The share of normal patches to flag. Default: 0.05.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same model.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="Options as YAML or JSON; flags override it.")
+    ] = None,
+    layout: Layout = None,
+    split: Split = None,
+) -> None:
+    """Train a detector on DATA's normal patches and write its bundle."""
+    import pcir_training
+
+    bundle = pcir_training.train(**context.params)
+    typer.echo(f"Wrote {bundle}", err=True)
