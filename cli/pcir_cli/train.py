@@ -41,6 +41,9 @@ def train(
     ] = None,
     seed: Annotated[int | None, Option(help="The same seed gives the same model.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="The paper's options, such as camelyon17-stfpm.")
+    ] = None,
     config: Annotated[
         Path | None, Option(metavar="FILE", help="Options as YAML or JSON; flags override it.")
     ] = None,

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pcir.errors import InputError
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
+from pcir_training.presets import preset
 
 
 class Options(BaseModel):
@@ -17,6 +18,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     detector: str
+    preset: str | None = None
     pcir_weight: float = Field(ge=0)
     epochs: int = Field(ge=1)
     batch_size: int = Field(ge=4)
@@ -36,10 +38,12 @@ class Options(BaseModel):
 
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
-    """What the caller gave, over the `config` file, over the detector's defaults."""
+    """What the caller gave, over the `config` file, over the preset, over the detector's defaults."""
     chosen = {name: value for name, value in given.items() if value is not None}
     if config := chosen.pop("config", None):
         chosen = _read_config(Path(config)) | chosen
+    if "preset" in chosen:
+        chosen = preset(str(chosen["preset"])) | chosen
     detector = str(chosen.setdefault("detector", DEFAULT_DETECTOR))
     try:
         return Options.model_validate({**registered(detector).defaults, **chosen})
