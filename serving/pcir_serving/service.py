@@ -1,0 +1,43 @@
+"""The BentoML service, for `pcir serve`, `bentoml serve` and `bentoml build` alike."""
+
+from typing import Any
+
+import bentoml
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pcir_serving.app import create_app
+from pcir_serving.logs import log_to_stderr
+from pcir_serving.settings import Settings
+
+app = create_app()
+_settings = Settings.of()
+
+
+class _MountedAppOnly(bentoml.Service[Any]):
+    """BentoML runs the workers and their lifetimes. Requests go straight to the mounted app.
+
+    BentoML's own routes would otherwise come first or fill the gaps: a page that loads a tag
+    manager, metrics labelled by raw path, errors in other formats. Its tracing and timeout
+    middleware, which no setting removes, also cost a good part of a small model's time.
+    """
+
+    def to_asgi(self, is_main: bool = True) -> ASGIApp:
+        log_to_stderr()
+        bento: ASGIApp = super().to_asgi(is_main)
+
+        async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+            await (bento if scope["type"] == "lifespan" else app)(scope, receive, send)
+
+        return dispatch
+
+
+@bentoml.service(
+    name="pcir",
+    service_class=_MountedAppOnly,
+    workers=_settings.workers,
+    http={"host": _settings.host, "port": _settings.port},
+    metrics={"enabled": False},
+)
+@bentoml.asgi_app(app)
+class Pcir:
+    """Anomaly detection for histology. Settings come from the PCIR_* variables."""

@@ -1,0 +1,1 @@
+"""What workers share and what outlives them, in a SQL database."""
