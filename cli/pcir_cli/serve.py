@@ -6,17 +6,16 @@ from typing import Annotated, Any
 import typer
 
 
-def _option(name: str, meaning: str, panel: str | None = None) -> Any:
-    return typer.Option(envvar=f"PCIR_{name.upper()}", help=meaning, rich_help_panel=panel)
-
-
-def _limit(name: str, meaning: str) -> Any:
-    return _option(name, meaning, "Limits")
+def _option(name: str, meaning: str) -> Any:
+    return typer.Option(envvar=f"PCIR_{name.upper()}", help=meaning)
 
 
 def serve(
     bundle: Annotated[
-        Path, typer.Argument(envvar="PCIR_BUNDLE", help="The folder that `pcir train` wrote.")
+        Path,
+        typer.Argument(
+            envvar="PCIR_BUNDLE", metavar="BUNDLE", help="A folder that `pcir train` wrote."
+        ),
     ],
     host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("port", "The port to listen on.")] = 3000,
@@ -31,23 +30,23 @@ def serve(
     false_alarm_rate: Annotated[
         float | None, _option("false_alarm_rate", "Overrides the bundle's.")
     ] = None,
-    max_request_mib: Annotated[float, _limit("max_request_mib", "A request's body.")] = 64,
+    max_request_mib: Annotated[float, _option("max_request_mib", "A request's body.")] = 64,
     max_request_patches: Annotated[
-        int, _limit("max_request_patches", "Patches in a request.")
+        int, _option("max_request_patches", "Patches in a request.")
     ] = 1024,
     max_request_megapixels: Annotated[
-        float, _limit("max_request_megapixels", "A request's patches together.")
+        float, _option("max_request_megapixels", "A request's patches together.")
     ] = 128,
-    max_side: Annotated[int, _limit("max_side", "A patch's width and height, in pixels.")] = 4096,
-    max_sites: Annotated[int, _limit("max_sites", "Sites monitored for drift.")] = 256,
+    max_side: Annotated[int, _option("max_side", "A patch's width and height, in pixels.")] = 4096,
+    max_sites: Annotated[int, _option("max_sites", "Sites monitored for drift.")] = 256,
     max_queue_mib: Annotated[
-        float, _limit("max_queue_mib", "Bodies that a worker holds before it answers 429.")
+        float, _option("max_queue_mib", "Bodies that a worker holds before it answers 429.")
     ] = 128,
     max_queue_patches: Annotated[
-        int, _limit("max_queue_patches", "Patches that a worker holds before it answers 429.")
+        int, _option("max_queue_patches", "Patches that a worker holds before it answers 429.")
     ] = 2048,
     max_upload_seconds: Annotated[
-        float, _limit("max_upload_seconds", "Time for a body to arrive.")
+        float, _option("max_upload_seconds", "Time for a body to arrive.")
     ] = 60,
 ) -> None:
     """Score patches over REST, and watch each site for drift."""

@@ -2,18 +2,20 @@
 
 import logging
 
-# BentoML gives these handlers of its own, which write to standard output.
-_THEIRS = ("bentoml", "circus", "uvicorn.error")
+_LEVELS = {
+    "pcir": logging.INFO,
+    "pcir_serving": logging.INFO,
+    "bentoml": logging.WARNING,
+    "circus": logging.WARNING,
+    "uvicorn.error": logging.WARNING,
+    "python_multipart": logging.CRITICAL,  # It quotes a bad form's bytes; the caller is told.
+}
 
 
 def log_to_stderr() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
-    for name in _THEIRS:
-        theirs = logging.getLogger(name)
-        theirs.handlers.clear()
-        theirs.propagate = True
-        theirs.setLevel(logging.WARNING)
-    for name in ("pcir", "pcir_serving"):
-        logging.getLogger(name).setLevel(logging.INFO)
-    # It logs the offending bytes of a bad form, of which the caller is told anyway.
-    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+    for name, level in _LEVELS.items():
+        logger = logging.getLogger(name)
+        logger.handlers.clear()  # BentoML's own write to standard output.
+        logger.propagate = True
+        logger.setLevel(level)

@@ -13,7 +13,7 @@ app = create_app()
 _settings = Settings.of()
 
 
-class _MountedAppOnly(bentoml.Service[Any]):
+class _MountedAppOnly(bentoml.Service[Any]):  # type: ignore[misc]  # Exported lazily, untyped.
     """BentoML runs the workers and their lifetimes. Requests go straight to the mounted app.
 
     BentoML's own routes would otherwise come first or fill the gaps: a page that loads a tag

@@ -1,0 +1,102 @@
+"""How the tests talk to a server."""
+
+import io
+import socket
+import time
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from pcir_serving.launch import running_server
+
+PATIENCE = 60
+
+
+@contextmanager
+def serving(bundle, *options, env=None):
+    with running_server(bundle, *options, env=env) as server, connect(server.url) as client:
+        yield server, client
+
+
+def connect(url):
+    """Each request has a new connection, which any worker may take."""
+    limits = httpx.Limits(max_keepalive_connections=0)
+    return httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE, limits=limits)
+
+
+def encode(pixels, kind="PNG"):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind)
+    return file.getvalue()
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def post(client, body, headers=None, **query):
+    return client.post("/v1/score", content=body, headers=headers, params=query)
+
+
+def post_form(client, images, **query):
+    files = [("images", (f"{index}.png", image)) for index, image in enumerate(images)]
+    return client.post("/v1/score", files=files, params=query)
+
+
+def answer(response):
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def problem(response, status, code):
+    """The problem's detail, once its form is checked."""
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/problem+json"
+    body = response.json()
+    assert (body["status"], body["code"]) == (status, code)
+    return body["detail"]
+
+
+def drift(client, site):
+    return answer(client.get(f"/v1/drift/{site}"))
+
+
+def samples(client, name, **labels):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return [
+        sample
+        for family in families
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+
+
+def metric(client, name, **labels):
+    return sum(sample.value for sample in samples(client, name, **labels))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+
+
+@contextmanager
+def begun_upload(client, start, length, site="default"):
+    """A socket on which a request has sent only the `start` of its body."""
+    address = client.base_url.host, client.base_url.port
+    with socket.create_connection(address, PATIENCE) as connection:
+        head = f"POST /v1/score?site={site} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}"
+        connection.sendall(head.encode() + b"\r\n\r\n" + start)
+        yield connection
+
+
+def status_from(connection):
+    with connection.makefile("rb") as file:
+        return int(file.readline().split()[1])

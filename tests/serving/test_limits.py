@@ -1,0 +1,120 @@
+import struct
+
+import numpy as np
+import pytest
+
+from pcir_serving.admission import Capacity
+from pcir_serving.problems import Overloaded
+from pcir_serving.settings import MIB, Settings
+from tests.serving.calls import (
+    answer,
+    begun_upload,
+    encode,
+    eventually,
+    metric,
+    npy,
+    post,
+    post_form,
+    problem,
+    samples,
+    serving,
+    status_from,
+)
+
+
+@pytest.fixture(scope="module")
+def tight(toy_bundle):
+    options = ["--max-request-mib=1", "--max-request-patches=10", "--max-request-megapixels=0.1"]
+    env = {"PCIR_MAX_SIDE": "200", "PCIR_MAX_SITES": "3", "PCIR_MAX_UPLOAD_SECONDS": "2"}
+    with serving(toy_bundle, *options, env=env) as (_, client):
+        yield client
+
+
+def black(count, side):
+    return np.zeros((count, side, side, 3), np.uint8)
+
+
+def claiming_to_be(width, height):
+    png = encode(black(1, 8)[0])
+    return png[:16] + struct.pack(">II", width, height) + png[24:]
+
+
+def test_the_default_limits(client):
+    assert len(answer(post(client, npy(black(1024, 1))))["results"]) == 1024
+    problem(post(client, npy(black(1025, 1))), 413, "too_many_patches")
+    # These files hold no such pixels, so only their headers can have been read.
+    assert "4097×8" in problem(post(client, claiming_to_be(4097, 8)), 413, "too_many_pixels")
+    problem(post_form(client, [claiming_to_be(4096, 4096)] * 8), 413, "too_many_pixels")
+
+
+def test_a_body_declared_too_large_is_refused_unread(client):
+    with begun_upload(client, b"", 64 * MIB + 1) as connection:
+        assert status_from(connection) == 413
+
+
+def test_a_body_of_undeclared_size_is_cut_off(tight):
+    chunks = (bytes(2**16) for _ in range(17))
+    assert "1 MiB" in problem(post(tight, chunks), 413, "too_many_bytes")
+
+
+def test_patches_are_counted_while_a_form_is_read(tight, normals):
+    assert len(answer(post_form(tight, [encode(normals[0])] * 10))["results"]) == 10
+    parts = b'--b\r\nContent-Disposition: form-data; name="images"\r\n\r\nx\r\n' * 11
+    unfinished = post(tight, parts, {"Content-Type": "multipart/form-data; boundary=b"})
+    problem(unfinished, 413, "too_many_patches")
+
+
+def test_pixels_are_limited_for_a_patch_and_for_a_request(tight, normals):
+    problem(post(tight, npy(black(1, 201))), 413, "too_many_pixels")
+    assert "0.12 megapixels" in problem(post(tight, npy(black(3, 200))), 413, "too_many_pixels")
+    results = answer(post_form(tight, [claiming_to_be(9000, 9000), encode(normals[0])]))["results"]
+    assert [result["status"] for result in results] == ["rejected", "ok"]
+    assert "limit of 200" in results[0]["message"]
+
+
+def test_slow_and_broken_uploads_give_back_their_room(tight, normals):
+    with begun_upload(tight, bytes(100), 1000):
+        pass
+    with begun_upload(tight, bytes(100), 1000) as stalled:
+        answer(post(tight, encode(normals[0])))
+        assert status_from(stalled) == 408
+    eventually(lambda: metric(tight, "pcir_queue_bytes") == 0)
+    assert not samples(tight, "pcir_requests_total", code="500")
+
+
+def test_past_the_limit_a_site_is_scored_but_not_monitored(tight, normals):
+    image = encode(normals[0])
+    bodies = [answer(post(tight, image, site=site)) for site in ["default", "b", "c", "d", "e"]]
+    assert {body["results"][0]["status"] for body in bodies} == {"ok"}
+    assert [body["drift"]["state"] for body in bodies] == ["warming_up"] * 3 + ["unavailable"] * 2
+    assert "not monitored" in bodies[-1]["drift"]["message"]
+    labels = {sample.labels["site"] for sample in samples(tight, "pcir_patches_total")}
+    assert labels == {"default", "b", "c", "OTHER"}
+
+    tight.delete("/v1/drift/c")
+    assert answer(post(tight, image, site="f"))["drift"]["patches"] == 1
+    monitored = [report["site"] for report in answer(tight.get("/v1/drift"))["sites"]]
+    assert monitored == ["b", "default", "f"]
+
+
+def test_a_full_queue_answers_429_at_once_and_then_recovers(toy_bundle, normals):
+    image = encode(normals[0])
+    with serving(toy_bundle, "--max-queue-mib=1", "--max-request-mib=1") as (_, client):
+        with begun_upload(client, bytes(MIB - 1), MIB):
+            eventually(lambda: metric(client, "pcir_queue_bytes") == MIB - 1)
+            refused = post(client, image)
+            problem(refused, 429, "overloaded")
+            assert refused.headers["retry-after"] == "1"
+            with begun_upload(client, b"", len(image)) as unsent:
+                assert status_from(unsent) == 429
+            assert metric(client, "pcir_rejections_total", reason="overloaded") == 2
+        eventually(lambda: post(client, image).status_code == 200)
+
+
+def test_the_queue_is_bounded_by_patches_and_always_fits_one_request():
+    capacity = Capacity(Settings(max_queue_patches=4, max_request_patches=10))
+    for _ in range(2):
+        with capacity.claim() as first, capacity.claim() as second:
+            first.grow(patches=10)
+            with pytest.raises(Overloaded):
+                second.grow(patches=1)
