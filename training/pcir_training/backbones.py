@@ -77,6 +77,27 @@ class Backbone:
             network = timm.create_model(self.name, **arguments)
         return Trunk(Standardise(config, side), network)
 
+    def require_maps(self, detector: str) -> None:
+        """Refuse a network, such as Swin, whose maps have their channels last."""
+        if getattr(self._outline(), "output_fmt", "NCHW") != "NCHW":
+            raise InputError(
+                f"{detector} cannot read the channels-last maps of the backbone {self.name}. "
+                "Choose a convolutional network, such as resnet18, or a plain ViT."
+            )
+
+    def require_resnet(self, detector: str) -> None:
+        if not isinstance(self._outline(), timm.models.ResNet):
+            raise InputError(
+                f"{detector} needs a ResNet, and the backbone {self.name} is not one. Choose "
+                "resnet18, resnet34, resnet50 or wide_resnet50_2."
+            )
+
+    def _outline(self) -> Any:
+        """The whole network, with no memory behind its weights."""
+        self._config()  # Refuses an unknown name.
+        with torch.device("meta"):
+            return timm.create_model(self.name)
+
     def _config(self) -> Any:
         try:
             config = timm.models.get_pretrained_cfg(self.name)
@@ -90,9 +111,7 @@ class Backbone:
         return config
 
     def _arguments(self, stages: Sequence[int]) -> tuple[dict[str, Any], int | None]:
-        with torch.device("meta"):
-            whole: Any = timm.create_model(self.name)
-        strides = [stage["reduction"] for stage in getattr(whole, "feature_info", [])]
+        strides = [stage["reduction"] for stage in getattr(self._outline(), "feature_info", [])]
         if not strides:
             raise InputError(f"The backbone {self.name} has no feature maps. Choose another.")
         if len(set(strides)) > 1:

@@ -40,6 +40,19 @@ DETECTORS = {
         "region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, epochs=2, weight=0.1)
     ),
     "stfpm": Entry("stfpm", "Stfpm", _recipe("sgd", 1e-2, batch=32, epochs=5, weight=1)),
+    "reverse-distillation": Entry(
+        "reverse_distillation",
+        "ReverseDistillation",
+        _recipe("adam", 5e-3, batch=32, epochs=5, weight=10),
+    ),
+    "cfa": Entry("cfa", "Cfa", _recipe("adamw", 1e-4, batch=16, epochs=2, weight=100)),
+    "mean-shift": Entry(
+        "mean_shift", "MeanShift", _recipe("adam", 1e-5, batch=32, epochs=2, weight=10)
+    ),
+    "csi": Entry("csi", "Csi", _recipe("adam", 1e-3, batch=16, epochs=5, weight=1)),
+    "red-panda": Entry(
+        "red_panda", "RedPanda", _recipe("adam", 1e-4, batch=32, epochs=3, weight=1)
+    ),
 }
 
 

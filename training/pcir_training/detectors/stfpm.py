@@ -4,10 +4,10 @@ import torch
 from anomalib.models.components import TimmFeatureExtractor
 from anomalib.models.image.stfpm.torch_model import STFPMModel
 from torch import Tensor
-from torch.nn.functional import interpolate, normalize
 
 from pcir_training.backbones import Backbone
 from pcir_training.detectors.base import Detector, Scores, Step
+from pcir_training.features import Sketch, cosine_distance, sum_stages
 from pcir_training.options import Options
 
 STAGES = (1, 2, 3)
@@ -16,6 +16,7 @@ STAGES = (1, 2, 3)
 class Stfpm(Detector):
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
+        backbone.require_resnet("stfpm")
         teacher, student = backbone.trunk(STAGES).eval(), backbone.trunk(STAGES, pretrained=False)
         # Given a name, anomalib would download its own teacher. Given a network, it makes the
         # student of that same network, so the student is replaced.
@@ -24,14 +25,14 @@ class Stfpm(Detector):
             student.network, student.layers, requires_grad=True
         )
         self.standardise = teacher.standardise
+        self.sketch = Sketch(teacher.channels[-1])
 
     def compare(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The student's maps (N×C×h×w) and 1 − cos to the teacher's (N×h×w), for each stage."""
         images = self.standardise(images)
         taught = self.pair.teacher_model(images).values()
         learnt = list(self.pair.student_model(images).values())
-        pairs = zip(taught, learnt, strict=True)
-        return learnt, [1 - (normalize(t) * normalize(s)).sum(dim=1) for t, s in pairs]
+        return learnt, [cosine_distance(t, s) for t, s in zip(taught, learnt, strict=True)]
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
         learnt, distances = self.compare(images)
@@ -39,9 +40,8 @@ class Stfpm(Detector):
 
     def forward(self, images: Tensor) -> Scores:
         learnt, distances = self.compare(images)
-        maps = [interpolate(d[:, None], distances[0].shape[1:], mode="bilinear") for d in distances]
-        embedding = normalize(learnt[-1].mean(dim=(2, 3)))
-        return Scores(_total(distances), embedding, torch.cat(maps, dim=1).sum(dim=1))
+        embedding = self.sketch(learnt[-1].mean(dim=(2, 3)))
+        return Scores(_total(distances), embedding, sum_stages(distances))
 
     def optimizer(self, options: Options) -> torch.optim.Optimizer:
         """The paper's SGD rate and decay are for a loss that is summed over the batch."""

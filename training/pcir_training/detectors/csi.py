@@ -1,0 +1,61 @@
+"""CSI (Tack et al., 2020): contrast each image with other images and with its shifted copies."""
+
+import logging
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+
+from pcir_training.augment import crop, flip, grey, jitter_colour, permute_tiles, sometimes
+from pcir_training.backbones import Backbone
+from pcir_training.bank import Bank
+from pcir_training.contrastive import nt_xent
+from pcir_training.detectors.base import Detector, Scores, Step
+
+log = logging.getLogger(__name__)
+
+TEMPERATURE = 0.5
+SHIFTS = 4
+
+
+class Csi(Detector):
+    def __init__(self, backbone: Backbone, site_count: int) -> None:
+        super().__init__(backbone, site_count)
+        backbone.require_maps("csi")
+        if backbone.weights:
+            log.warning("csi trains from scratch, so --weights %s is not used.", backbone.weights)
+        self.trunk = backbone.trunk([4], pretrained=False)
+        (width,) = self.trunk.channels
+        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 128))
+        self.shift_head = nn.Linear(width, SHIFTS)
+        self.normals = Bank(4096)
+
+    def pool(self, images: Tensor) -> Tensor:  # N × C
+        maps: Tensor = self.trunk(images)[0]
+        return maps.mean(dim=(2, 3))
+
+    def step(self, images: Tensor, sites: Tensor) -> Step:
+        shifted = permute_tiles(sometimes(torch.cat([images, images]), flip, 0.5))
+        by_view = shifted.unflatten(0, (SHIFTS, 2, -1)).transpose(0, 1).flatten(0, 2)
+        features = self.pool(_view(by_view))  # (2 views × 4 shifts × N) × C
+        shifts = torch.arange(SHIFTS, device=sites.device).repeat_interleave(len(sites)).repeat(2)
+        z = self.head(features)
+        loss = nt_xent(z, TEMPERATURE) + cross_entropy(self.shift_head(features).float(), shifts)
+        # Shifted copies stand for anomalies, and PCIR asks for invariance among normals only.
+        return Step(loss, [z[shifts == 0]], sites.repeat(2))
+
+    def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
+        self.normals.fill(normalize(self.head(self.pool(x))) for x in normals)
+
+    def forward(self, images: Tensor) -> Scores:
+        z = self.head(self.pool(images))
+        direction = normalize(z)
+        cosine = 1 - self.normals(direction, 1)[:, 0] / 2  # Of the nearest unit vector.
+        return Scores(-cosine * z.float().norm(dim=1), direction)
+
+
+def _view(images: Tensor) -> Tensor:
+    """Crops keep over half of each side, and so the seams that tell the shifts apart."""
+    images = sometimes(sometimes(images, jitter_colour, 0.8), grey, 0.2)
+    return crop(images, area=(0.54, 1))

@@ -1,0 +1,62 @@
+"""MeanShift (Reiss and Hoshen, 2021): contrastive fine-tuning about the centre of normal tissue."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pcir_training.augment import blur, crop, flip, grey, jitter_colour, sometimes
+from pcir_training.backbones import Backbone
+from pcir_training.bank import Bank
+from pcir_training.contrastive import nt_xent
+from pcir_training.detectors.base import Detector, Scores, Step
+from pcir_training.features import Sketch, root
+
+TEMPERATURE = 0.25
+NEIGHBOURS = 2
+
+
+class MeanShift(Detector):
+    centre: Tensor
+
+    def __init__(self, backbone: Backbone, site_count: int) -> None:
+        super().__init__(backbone, site_count)
+        backbone.require_maps("mean-shift")
+        self.trunk = backbone.trunk([4]).eval()
+        self.register_buffer("centre", torch.zeros(self.trunk.channels))
+        self.normals = Bank(4096)
+        self.sketch = Sketch(*self.trunk.channels)
+
+    def encode(self, images: Tensor) -> Tensor:  # N × C, unit
+        return normalize(self.trunk(images)[0].mean(dim=(2, 3)))
+
+    def begin(self, normals: Iterable[Tensor]) -> None:
+        self.centre = torch.cat([self.encode(x) for x in normals]).mean(dim=0)
+
+    def step(self, images: Tensor, sites: Tensor) -> Step:
+        z = self.encode(_view(torch.cat([images, images]))).float()
+        angular = (z - normalize(self.centre, dim=0)).square().sum(dim=1).mean()
+        return Step(nt_xent(z - self.centre, TEMPERATURE) + angular, [z], sites.repeat(2))
+
+    def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
+        self.normals.fill(self.encode(x) for x in normals)
+
+    def forward(self, images: Tensor) -> Scores:
+        z = self.encode(images)
+        return Scores(root(self.normals(z, NEIGHBOURS)).mean(dim=1), self.sketch(z))
+
+    def train(self, mode: bool = True) -> Self:
+        """The weights train, but batch norm keeps the statistics that the centre was found with."""
+        super().train(mode)
+        self.trunk.eval()
+        return self
+
+
+def _view(images: Tensor) -> Tensor:
+    images = sometimes(crop(images, area=(0.2, 1)), jitter_colour, 0.8)
+    images = sometimes(images, grey, 0.2)
+    images = sometimes(images, partial(blur, sigma=(0.1 / 224, 2 / 224)), 0.5)
+    return sometimes(images, flip, 0.5)
