@@ -10,6 +10,7 @@ import typer
 from pcir_cli.calibrate import calibrate
 from pcir_cli.evaluate import evaluate
 from pcir_cli.inspect import inspect
+from pcir_cli.score import score
 from pcir_cli.train import train
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command()(train)
 app.command()(evaluate)
 app.command()(calibrate)
+app.command()(score)
 app.command()(inspect)
 
 

@@ -1,0 +1,114 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from pcir_cli.arguments import Bundle, Data, FalseAlarmRate, Layout, Runtime, Split
+from pcir_cli.tables import echo_table
+
+if TYPE_CHECKING:
+    from pcir.batch import Summary
+    from pcir.data import Dataset
+
+
+def score(
+    bundle: Bundle,
+    data: Data,
+    out: Annotated[str, Option(metavar="FILE", help="A .csv or .parquet file, or its URL.")],
+    site: Annotated[str | None, Option(help="The site of every row, whatever DATA says.")] = None,
+    heatmaps: Annotated[
+        str | None, Option(metavar="FOLDER", help="Also write each patch's heat map as a PNG.")
+    ] = None,
+    false_alarm_rate: FalseAlarmRate = None,
+    runtime: Runtime = "auto",
+    layout: Layout = None,
+    split: Split = None,
+    work: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Where unfinished work is kept. Default: beside --out."),
+    ] = None,
+) -> None:
+    """Score every row of DATA. If it is interrupted, the same command resumes."""
+    from pcir import load
+    from pcir.batch import score_dataset
+
+    _refuse_overlap(data, out, heatmaps)
+    scorer = load(bundle, runtime=runtime, false_alarm_rate=false_alarm_rate)
+    dataset = _open(data, layout, split, site)
+    typer.echo(dataset.description, err=True)
+    with _progress_bar() as progress:
+        summary = score_dataset(
+            scorer, dataset, out, work=work, heatmaps=heatmaps, progress=progress
+        )
+    _echo_summary(summary, out)
+
+
+def _open(data: str, layout: str | None, split: str | None, site: str | None) -> "Dataset":
+    from pcir.data import Dataset, open_data, select_split
+    from pcir.sites import site_name
+
+    dataset = select_split(open_data(data, layout=layout), split or "all", default="rest")
+    if site is None:
+        return dataset
+    name = site_name(site)
+    return Dataset(
+        f"{dataset.description}; all as site {name}",
+        lambda: (replace(row, site=name) for row in dataset),
+    )
+
+
+def _refuse_overlap(data: str, out: str, heatmaps: str | None) -> None:
+    from pcir.data.urls import locate
+    from pcir.errors import InputError
+
+    source, table = locate(data).resolve(), locate(out).resolve()
+    if source == table:
+        raise InputError(f"--out {table} is DATA itself, which would be lost. Choose another.")
+    if heatmaps is not None:
+        folder = locate(heatmaps).resolve()
+        if Path(str(folder)).is_relative_to(str(source)):
+            raise InputError(
+                f"--heatmaps {folder} is inside DATA, where the pictures would be taken for "
+                "patches. Choose a folder outside it."
+            )
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from pcir.progress import console
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Scoring", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _echo_summary(summary: "Summary", out: str) -> None:
+    from pcir.data.urls import locate
+
+    rows = [["site", "ok", "background", "rejected", "flagged", "calibrated", "drift"]]
+    for name, site in summary.sites.items():
+        share = f" ({site.flagged / site.ok:.1%})" if site.ok else ""
+        causes = f" ({', '.join(site.drift.causes)})" if site.drift.causes else ""
+        counts = [f"{count:,}" for count in (site.ok, site.background, site.rejected)]
+        own = "yes" if site.calibrated else "no"
+        rows.append([name, *counts, f"{site.flagged:,}{share}", own, site.drift.state + causes])
+    echo_table(rows)
+    resumed = f", {summary.resumed:,} of them from an interrupted run" if summary.resumed else ""
+    noun = "row" if summary.rows == 1 else "rows"
+    typer.echo(f"Wrote {summary.rows:,} {noun} to {locate(out)}{resumed}.")
+    if any(site.rejected for site in summary.sites.values()):
+        typer.echo('The column "message" says why each rejected patch could not be scored.')
+    if not all(site.calibrated for site in summary.sites.values()):
+        typer.echo(
+            "At a site that is not calibrated, the false-alarm rate may not hold. "
+            "Name a known site with --site, or add one with `pcir calibrate`."
+        )

@@ -1,0 +1,6 @@
+"""The batch engine: any DATA to a table of results, in a run that can be stopped and resumed."""
+
+from pcir.batch.engine import Cancelled, score_dataset
+from pcir.batch.summary import Summary
+
+__all__ = ["Cancelled", "Summary", "score_dataset"]

@@ -1,0 +1,67 @@
+"""The unit of work: consecutive rows, under a name that changes when they or their images do."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pcir.batch.ahead import batched, map_ahead
+from pcir.data import Dataset, Row
+from pcir.data.urls import Url
+from pcir.errors import ImageError
+from pcir.images import ImageSource, read_image
+
+# Fixed, so that a patch has the same neighbours in its batch however a run is broken up.
+CHUNK_ROWS = 256
+REMOTE_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Rows that are scored and saved together. `stamps` has one for each row's image."""
+
+    name: str
+    rows: Sequence[Row]
+    stamps: Sequence[str]
+
+    @property
+    def is_remote(self) -> bool:
+        return _is_remote(self.rows)
+
+
+def chunks(dataset: Dataset) -> Iterator[Chunk]:
+    for number, rows in enumerate(batched(dataset, CHUNK_ROWS)):
+        images = [row.image for row in rows]
+        stamps = list(
+            map_ahead(stamp, images, REMOTE_THREADS) if _is_remote(rows) else map(stamp, images)
+        )
+        facts = json.dumps([[(row.path, row.site, row.slide) for row in rows], stamps])
+        yield Chunk(f"{number:07d}-{hashlib.sha256(facts.encode()).hexdigest()[:32]}", rows, stamps)
+
+
+def stamp(image: ImageSource) -> str:
+    """Text that changes when the image does.
+
+    An image in a container should have a method `stamp`. Without one it is read and hashed.
+    """
+    if isinstance(image, str | os.PathLike):
+        try:
+            found = os.stat(image)  # noqa: PTH116 - A Path costs more than the call.
+        except (OSError, ValueError):
+            return "absent"
+        # `cp -p` and archives set the modification time back, but nothing sets the change time.
+        return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+    if isinstance(image, bytes):
+        return hashlib.sha256(image).hexdigest()
+    if hasattr(image, "stamp"):
+        return str(image.stamp())
+    try:
+        pixels = read_image(image)
+    except ImageError as error:
+        return str(error)
+    return f"{pixels.shape} {hashlib.sha256(pixels.tobytes()).hexdigest()}"
+
+
+def _is_remote(rows: Sequence[Row]) -> bool:
+    return any(isinstance(row.image, Url) for row in rows)

@@ -1,0 +1,69 @@
+"""A scored chunk as bytes: a zip file, for the checksums that it brings."""
+
+import io
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcir.results import Result
+
+FORMAT_VERSION = 1
+FIELDS = (
+    "name",
+    "site",
+    "slide",
+    "status",
+    "score",
+    "p_value",
+    "is_anomaly",
+    "calibrated",
+    "message",
+)
+
+
+class Entry(NamedTuple):
+    """All that is kept of one patch. `picture` is its heat map as a PNG file."""
+
+    result: Result
+    observation: NDArray[np.floating] | None
+    picture: bytes | None
+
+
+def pack(entries: Sequence[Entry]) -> bytes:
+    results = [[getattr(entry.result, field) for field in FIELDS] for entry in entries]
+    observed = {i: e.observation for i, e in enumerate(entries) if e.observation is not None}
+    index = json.dumps({"results": results, "observed": list(observed)}, ensure_ascii=False)
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("index.json", index.encode(errors="replace"))  # Names may not be UTF-8.
+        with archive.open("observations.npy", "w") as file:
+            np.save(file, np.array(list(observed.values())), allow_pickle=False)
+        for number, entry in enumerate(entries):
+            if entry.picture:
+                archive.writestr(f"{number}.png", entry.picture)
+    return packed.getvalue()
+
+
+def unpack(part: Path) -> Iterator[Entry]:
+    with zipfile.ZipFile(part) as archive:
+        index = json.loads(archive.read("index.json"))
+        observations = np.load(io.BytesIO(archive.read("observations.npy")))
+        observed = dict(zip(index["observed"], observations, strict=True))
+        members = set(archive.namelist())
+        for number, values in enumerate(index["results"]):
+            picture = archive.read(name) if (name := f"{number}.png") in members else None
+            result = Result(**dict(zip(FIELDS, values, strict=True)))
+            yield Entry(result, observed.get(number), picture)
+
+
+def is_sound(part: Path) -> bool:
+    try:
+        with zipfile.ZipFile(part) as archive:
+            return archive.testzip() is None and "index.json" in archive.namelist()
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile):
+        return False
