@@ -9,6 +9,7 @@ import typer
 
 from pcir_cli.calibrate import calibrate
 from pcir_cli.evaluate import evaluate
+from pcir_cli.experiment import experiment
 from pcir_cli.inspect import inspect
 from pcir_cli.score import score
 from pcir_cli.train import train
@@ -25,6 +26,7 @@ app.command()(evaluate)
 app.command()(calibrate)
 app.command()(score)
 app.command()(inspect)
+app.command()(experiment)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,105 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from pcir_cli.arguments import Data, Layout
+
+T = TypeVar("T")
+
+_NAMES = (
+    "camelyon17-two, camelyon17-three, waterbirds, mnist, fashion-mnist, either of those two with "
+    "-weights or -encoders, leave-one-site-out, or stain-shift."
+)
+_Count = Annotated[int | None, Option(metavar="N", min=1, help="Default: the budget's.")]
+
+
+def experiment(
+    name: Annotated[str, Argument(metavar="NAME", help=_NAMES)],
+    data: Data,
+    out: Annotated[
+        Path, Option(metavar="FOLDER", help="For bundles, table and plots. Reuse it to resume.")
+    ],
+    validation: Annotated[
+        str | None, Option(metavar="DATA", help="Patches to test on, if not DATA's own splits.")
+    ] = None,
+    budget: Annotated[str, Option(help="small, for a CPU, or paper, for a GPU.")] = "small",
+    detectors: Annotated[str | None, Option(metavar="A,B", help="Default: all.")] = None,
+    pcir_weights: Annotated[
+        str | None, Option(metavar="A,B", help="Beside the baseline. Default: the paper's.")
+    ] = None,
+    seeds: Annotated[str, Option(metavar="A,B", help="Each arm is run with each.")] = "0,1,2",
+    control: Annotated[
+        bool, Option("--control", help="Also run each weight with the sites shuffled.")
+    ] = False,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Repeat the runs that failed before.")
+    ] = False,
+    max_tested: Annotated[
+        int | None, Option(metavar="N", min=1, help="At most N of each label in each test set.")
+    ] = None,
+    max_patches: _Count = None,
+    epochs: _Count = None,
+    input_size: _Count = None,
+    pretraining_steps: _Count = None,
+    backbone: Annotated[str | None, Option(help="A timm model. Default: the budget's.")] = None,
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="The backbone's weights, instead of a download.")
+    ] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    layout: Layout = None,
+) -> None:
+    """Compare detectors with and without PCIR under a shift, and write a table and plots."""
+    from pcir.errors import PcirError, require
+
+    for module in ("torch", "lightning", "matplotlib", "sklearn"):
+        require(module, extra="train", purpose="An experiment")
+    require("onnxruntime", extra="cpu", purpose="Measuring the exported models")
+
+    from pcir_training.experiments.folds import Source
+    from pcir_training.experiments.trials import Request, plan_trials
+
+    training = {
+        "max_patches": max_patches,
+        "epochs": epochs,
+        "input_size": input_size,
+        "backbone": backbone,
+        "weights": weights,
+        "device": device,
+    }
+    request = Request(
+        name=name,
+        source=Source(data, validation, layout),
+        budget=budget,
+        detectors=None if detectors is None else _listed(detectors, str, "--detectors"),
+        pcir_weights=None
+        if pcir_weights is None
+        else _listed(pcir_weights, float, "--pcir-weights"),
+        seeds=_listed(seeds, int, "--seeds"),
+        control=control,
+        max_tested=max_tested,
+        pretraining_steps=pretraining_steps,
+        training={option: value for option, value in training.items() if value is not None},
+    )
+    trials = plan_trials(request)  # Mistakes are reported before torch spends seconds on loading.
+
+    from pcir_training.experiments.report import write_report
+    from pcir_training.experiments.runner import run_trials
+
+    runs = run_trials(trials, out, retry_failed=retry_failed)
+    typer.echo(write_report(request, runs, out), nl=False)
+    if all(run.failure for run in runs):
+        raise PcirError("Every run failed. Cure the cause, then add --retry-failed.")
+    typer.echo(f"Wrote {out / 'table.md'}, with the plots and bundles beside it.", err=True)
+
+
+def _listed(text: str, parse: Callable[[str], T], option: str) -> list[T]:
+    from pcir.errors import InputError
+
+    try:
+        return [parse(item.strip()) for item in text.split(",")]
+    except ValueError:
+        kind = "whole numbers" if parse is int else "numbers"
+        raise InputError(f'{option} is "{text}". Give {kind} with commas between.') from None

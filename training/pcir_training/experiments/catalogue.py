@@ -1,0 +1,95 @@
+"""The experiments and the budgets, by name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from pcir.errors import InputError
+from pcir_training.experiments import folds
+from pcir_training.experiments.folds import Fold, Source
+
+T = TypeVar("T")
+
+WEIGHT_GRID = (0.001, 0.01, 0.1, 1, 10, 100)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Attributes:
+    presets: The data set whose column of the paper's Table 7 gives each detector's options.
+    weights: The PCIR weights. None is each detector's own.
+    paper_table: The paper's table that measures the same thing, if any does.
+    """
+
+    folds: Callable[[Source], list[Fold]]
+    presets: str = "camelyon17"
+    weights: tuple[float, ...] | None = None
+    encoders: tuple[Literal["irm", "lisa"], ...] = ()
+    paper_table: int | None = None
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.presets != "camelyon17"
+
+
+def _synthetic(name: str, normal: int, anomalous: int) -> dict[str, Experiment]:
+    drawn = partial(folds.synthetic, normal=normal, anomalous=anomalous)
+    return {
+        name: Experiment(drawn, name),
+        f"{name}-weights": Experiment(drawn, name, weights=WEIGHT_GRID),
+        f"{name}-encoders": Experiment(drawn, name, encoders=("irm", "lisa")),
+    }
+
+
+EXPERIMENTS = {
+    "camelyon17-two": Experiment(partial(folds.camelyon17, centres=(0, 3)), paper_table=2),
+    "camelyon17-three": Experiment(partial(folds.camelyon17, centres=(0, 3, 4)), paper_table=3),
+    "waterbirds": Experiment(folds.waterbirds),
+    **_synthetic("mnist", normal=4, anomalous=9),
+    **_synthetic("fashion-mnist", normal=4, anomalous=6),  # Coats and shirts.
+    "leave-one-site-out": Experiment(folds.leave_one_site_out),
+    "stain-shift": Experiment(folds.stain_shift),
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What every arm of a detector may spend.
+
+    Attributes:
+        canvas: The side at which synthetic images are drawn.
+        max_tested: Normal patches in each test set, and as many anomalous ones.
+        on_photographs, on_synthetic: Training options, which override the presets.
+        by_detector: Options that override those.
+    """
+
+    canvas: int
+    max_tested: int | None
+    pretraining_steps: int
+    on_photographs: Mapping[str, Any] = field(default_factory=dict)
+    on_synthetic: Mapping[str, Any] = field(default_factory=dict)
+    by_detector: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+_SMALL = {"backbone": "resnet18", "batch_size": 32, "max_patches": 640, "epochs": 3}
+
+BUDGETS = {
+    "paper": Budget(
+        canvas=256, max_tested=None, pretraining_steps=5000, on_synthetic={"input_size": 256}
+    ),
+    "small": Budget(
+        canvas=64,
+        max_tested=200,
+        pretraining_steps=150,
+        on_photographs=_SMALL | {"input_size": 96},
+        on_synthetic=_SMALL | {"input_size": 64},
+        by_detector={"csi": {"input_size": 32}},  # Its published size. It sees 8 views an image.
+    ),
+}
+
+
+def named(choices: Mapping[str, T], name: str, kind: str) -> T:
+    if name not in choices:
+        raise InputError(f'There is no {kind} "{name}". Choose from: {", ".join(choices)}.')
+    return choices[name]

@@ -1,0 +1,194 @@
+"""What each experiment trains on and is tested on."""
+
+import logging
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcir.data import Row, open_data, select_split
+from pcir.errors import InputError
+from pcir.images import ImageSource, read_image
+from pcir.sampling import grouped
+from pcir.stain import restain
+from pcir_training.experiments.glyphs import read_glyphs
+from pcir_training.experiments.rendering import SHIFTED_FACTORS, TRAINING_STYLES, Drawing, style_of
+
+log = logging.getLogger(__name__)
+
+# Of haematoxylin and eosin. Both lie outside the 0.70 to 1.42 that training's jitter draws from.
+STAIN_SHIFT = (0.6, 1.6)
+TESTED_SHARE = 0.25  # Of DATA that has no split of its own.
+
+
+class Source(NamedTuple):
+    """Where the images are. `canvas` is the side at which synthetic ones are drawn."""
+
+    data: str
+    validation: str | None = None
+    layout: str | None = None
+    canvas: int = 64
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A test set. `shifts` counts the ways in which it differs from training."""
+
+    name: str
+    rows: list[Row]
+    shifts: int
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A training set and its tests. `content` has rows and their classes, for pretraining."""
+
+    name: str
+    train: list[Row]
+    tests: list[Environment]
+    content: list[tuple[Row, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Restained:
+    image: ImageSource
+
+    def read(self) -> NDArray[np.uint8]:
+        return restain(read_image(self.image), *STAIN_SHIFT)
+
+
+def camelyon17(source: Source, centres: tuple[int, ...]) -> list[Fold]:
+    train, tested = _train_and_test(source)
+    sites = {f"centre-{centre}" for centre in centres}
+    _require_sites(source, train, sites, "Camelyon17-WILDS")
+    train = [row for row in train if row.site in sites]
+    return [Fold("all", train, _by_site(tested, train))]
+
+
+def waterbirds(source: Source) -> list[Fold]:
+    """Training's birds are mostly on their own backgrounds. The shifted test swaps them."""
+    train, tested = _train_and_test(source)
+    _require_sites(source, train, {"land", "water"}, "Waterbirds")
+    usual = [row for row in tested if row.label == (row.site == "water")]
+    swapped = [row for row in tested if row.label != (row.site == "water")]
+    tests = [Environment("usual backgrounds", usual, 0), Environment("swapped", swapped, 1)]
+    return [Fold("all", train, _measurable(tests))]
+
+
+def stain_shift(source: Source) -> list[Fold]:
+    train, tested = _train_and_test(source)
+    clean = _by_site(tested, train)
+    restained = [
+        Environment(
+            f"{test.name} restained",
+            [replace(row, image=Restained(row.image)) for row in test.rows],
+            test.shifts + 1,
+        )
+        for test in clean
+    ]
+    return [Fold("all", train, clean + restained)]
+
+
+def leave_one_site_out(source: Source) -> list[Fold]:
+    train, tested = _train_and_test(source)
+    sites = sorted({row.site for row in train if not row.label})
+    if len(sites) < 2:
+        raise InputError(
+            f"Leaving a site out needs normal patches from two sites, and {source.data} has "
+            f"{len(sites)}. Add a `site` column, or use the stain-shift experiment."
+        )
+    rests = {site: [row for row in train if row.site != site] for site in sites}
+    return [Fold(f"without {site}", rest, _by_site(tested, rest)) for site, rest in rests.items()]
+
+
+def synthetic(source: Source, normal: int, anomalous: int) -> list[Fold]:
+    """Every test draws the same unseen glyphs, so that tests differ in their shifts alone."""
+    folder = Path(source.data).expanduser()
+    parts = {"train": read_glyphs(folder, "train"), "t10k": read_glyphs(folder, "t10k")}
+    sites = list(TRAINING_STYLES)
+
+    def drawn(part: str, kind: int, shifts: int = 0) -> list[Row]:
+        glyphs, classes = parts[part]
+        rows = []
+        for turn, index in enumerate(np.flatnonzero(classes == kind).tolist()):
+            site = sites[turn % len(sites)]
+            seed = 2 * index + (part == "train")
+            drawing = Drawing(glyphs[index], style_of(site, shifts), source.canvas, seed)
+            rows.append(Row(f"{part}/{index}", drawing, site, kind == anomalous))
+        return rows
+
+    tests = [
+        Environment(
+            f"+ {factor}" if shifts else "no shift",
+            drawn("t10k", normal, shifts) + drawn("t10k", anomalous, shifts),
+            shifts,
+        )
+        for shifts, factor in enumerate(["", *SHIFTED_FACTORS])
+    ]
+    content = [
+        (row, kind) for kind in range(10) if kind != anomalous for row in drawn("train", kind)
+    ]
+    train = drawn("train", normal) + drawn("train", anomalous)  # Anomalies only check the bundle.
+    return [Fold("all", train, _measurable(tests), content)]
+
+
+def _train_and_test(source: Source) -> tuple[list[Row], list[Row]]:
+    data = open_data(source.data, layout=source.layout)
+    log.info("%s", data.description)
+    train = list(select_split(data, None, default="train"))
+    if source.validation is not None:
+        data = open_data(source.validation, layout=source.layout)
+        log.info("%s", data.description)
+    elif not any(row.split for row in train):
+        return _set_tests_aside(train)
+    return train, list(select_split(data, None, default="rest"))
+
+
+def _set_tests_aside(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+    log.info("DATA has no split, so %.0f%% of each site is set aside to test.", 100 * TESTED_SHARE)
+    if not all(row.group for row in rows):
+        log.warning("Without slide ids, tested patches may share a slide with trained ones.")
+
+    def unit(row: Row) -> str:
+        return row.group or row.path
+
+    aside: set[str] = set()
+    for site in grouped(rows, lambda row: row.site):
+        units = sorted(set(map(unit, site)))
+        aside.update(random.Random(0).sample(units, round(TESTED_SHARE * len(units))))
+    return [r for r in rows if unit(r) not in aside], [r for r in rows if unit(r) in aside]
+
+
+def _require_sites(source: Source, train: list[Row], sites: set[str], title: str) -> None:
+    if missing := sites - {row.site for row in train}:
+        raise InputError(
+            f"{source.data} has no training rows from {min(missing)}. Give a copy of {title}."
+        )
+
+
+def _by_site(tested: list[Row], train: list[Row]) -> list[Environment]:
+    seen = {row.site for row in train if not row.label}
+    tests = (
+        Environment(rows[0].site, rows, int(rows[0].site not in seen))
+        for rows in grouped(tested, lambda row: row.site)
+    )
+    return _measurable(sorted(tests, key=lambda test: (test.shifts, test.name)))
+
+
+def _measurable(tests: Iterable[Environment]) -> list[Environment]:
+    kept = []
+    for test in tests:
+        if {row.label for row in test.rows} >= {False, True}:
+            kept.append(test)
+        else:
+            log.warning('"%s" lacks normal or anomalous rows, so it is not tested.', test.name)
+    if not kept:
+        raise InputError(
+            "No test set has both normal and anomalous rows. Add a `label` column, or give "
+            "labelled patches with --validation."
+        )
+    return kept

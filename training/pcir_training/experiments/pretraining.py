@@ -1,0 +1,104 @@
+"""Encoders made invariant before any detector sees them (Smeu et al. 2022), by IRM or LISA."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from pcir.data import Row
+from pcir.errors import PcirError
+from pcir.progress import track
+from pcir_training.backbones import Backbone
+from pcir_training.batches import as_images, read_pixels
+from pcir_training.experiments.results import write_atomically
+
+BATCH_SIZE = 32
+LEARNING_RATE = 1e-4
+IRM_WEIGHT = 10.0
+
+Cell = tuple[str, int]  # A site and a class.
+
+
+def irm_loss(logits: Tensor, classes: Tensor, sites: Tensor, weight: float) -> Tensor:
+    """IRMv1 (Arjovsky et al. 2019): each site's risk, plus its squared slope in a logit scale."""
+    scale = logits.new_ones((), requires_grad=True)
+    terms = []
+    for site in sites.unique():
+        risk = cross_entropy(scale * logits[sites == site], classes[sites == site])
+        (slope,) = torch.autograd.grad(risk, scale, create_graph=True)
+        terms.append(risk + weight * slope.square())
+    return torch.stack(terms).mean()
+
+
+def lisa_partners(
+    batch: Sequence[Cell], cells: Sequence[Cell], rng: np.random.Generator
+) -> list[Cell]:
+    """LISA (Yao et al. 2022): the same class at another site, or another class at the same site."""
+    across_sites = rng.random() < 0.5
+    partners = []
+    for site, kind in batch:
+        fitting = [c for c in cells if (c[0] != site, c[1] == kind) == (across_sites, across_sites)]
+        partners.append(fitting[rng.integers(len(fitting))] if fitting else (site, kind))
+    return partners
+
+
+def pretrain(
+    method: str,
+    content: Sequence[tuple[Row, int]],
+    backbone: Backbone,
+    out: Path,
+    *,
+    steps: int,
+    seed: int,
+    device: torch.device,
+) -> None:
+    """Fine-tune the backbone to tell `content`'s classes apart, and write its weights."""
+    torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
+    members: dict[Cell, list[Row]] = defaultdict(list)
+    for row, kind in content:
+        members[row.site, kind].append(row)
+    cells = sorted(members)
+    trunk = backbone.trunk([4]).to(device).train()
+    head = nn.Linear(trunk.channels[0], max(kind for _, kind in cells) + 1).to(device)
+    optimizer = torch.optim.Adam([*trunk.parameters(), *head.parameters()], LEARNING_RATE)
+
+    def draw(batch: Sequence[Cell]) -> tuple[Tensor, Tensor]:
+        rows = [members[cell][rng.integers(len(members[cell]))] for cell in batch]
+        pixels = torch.stack([read_pixels(row, backbone.side) for row in rows])
+        return as_images(pixels.to(device)), torch.tensor([c[1] for c in batch], device=device)
+
+    def classify(images: Tensor) -> Tensor:
+        logits: Tensor = head(trunk(images)[0].mean(dim=(2, 3)))
+        return logits
+
+    for step in track(range(steps), f"Pretraining with {method.upper()}"):
+        batch = [cells[index] for index in rng.integers(len(cells), size=BATCH_SIZE)]
+        images, classes = draw(batch)
+        if method == "irm":
+            sites = torch.tensor(np.unique([c[0] for c in batch], return_inverse=True)[1])
+            # A constant classifier has no slope either, so the penalty waits for one that works.
+            weight = IRM_WEIGHT if step >= steps // 2 else 0
+            loss = irm_loss(classify(images), classes, sites.to(device), weight)
+        else:
+            others, their_classes = draw(lisa_partners(batch, cells, rng))
+            share = rng.beta(2, 2)
+            logits = classify(share * images + (1 - share) * others)
+            loss = share * cross_entropy(logits, classes)
+            loss = loss + (1 - share) * cross_entropy(logits, their_classes)
+        if not loss.isfinite():
+            raise PcirError(f"The {method.upper()} loss is {loss.item()} at step {step}.")
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    state = {
+        name.removeprefix("model."): value.cpu().contiguous()  # timm wraps some architectures.
+        for name, value in trunk.network.state_dict().items()
+    }
+    write_atomically(out, safetensors.torch.save(state))

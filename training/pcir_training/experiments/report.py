@@ -1,0 +1,18 @@
+"""The table and the plots of an experiment, written beside its runs."""
+
+from pathlib import Path
+
+from pcir_training.experiments.comparison import compare
+from pcir_training.experiments.plots import write_plots
+from pcir_training.experiments.results import Run, write_atomically
+from pcir_training.experiments.table import as_markdown
+from pcir_training.experiments.trials import Request, slug
+
+
+def write_report(request: Request, runs: list[Run], out: Path) -> str:
+    """Of these runs and no others that `out` may hold. Returns the table."""
+    table = as_markdown(request, runs)
+    write_atomically(out / "table.md", table.encode())
+    for comparison in compare(runs):
+        write_plots(comparison, out / "plots" / slug(comparison.fold))
+    return table

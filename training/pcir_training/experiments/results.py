@@ -1,0 +1,94 @@
+"""What is kept of each run. It is enough for every table and plot, without the run's bundle."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from pcir.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Arm(_Record):
+    """One way of training a detector. `shuffled` deals the site labels out at random."""
+
+    weight: float = 0
+    shuffled: bool = False
+    encoder: Literal["irm", "lisa"] | None = None
+
+    @property
+    def name(self) -> str:
+        if self.encoder:
+            return f"{self.encoder.upper()} encoder"
+        if not self.weight:
+            return "baseline"
+        return f"{'shuffled' if self.shuffled else 'PCIR'} {self.weight:g}"
+
+
+BASELINE = Arm()
+
+
+class Measured(_Record):
+    """One test environment. `interval` is AUROC's 95%, and `trivial` the share of dark pixels'."""
+
+    shifts: int
+    normal: int
+    anomalous: int
+    auroc: float
+    interval: tuple[float, float]
+    trivial: float
+
+
+class Point(_Record):
+    """A normal test patch, in the leading principal components of the model's embedding."""
+
+    site: str
+    shifted: bool
+    position: list[float]
+
+
+class Run(_Record):
+    """`settings` is everything that decides the outcome. A failed run has no `tests`."""
+
+    format_version: int = FORMAT_VERSION
+    fold: str
+    detector: str
+    arm: Arm
+    seed: int
+    settings: dict[str, Any]
+    seconds: float
+    failure: str | None = None
+    tests: dict[str, Measured] = {}
+    sample: list[Point] = []
+
+
+def read_run(path: Path) -> Run:
+    try:
+        stored = json.loads(path.read_bytes())
+        is_newer = stored["format_version"] > FORMAT_VERSION
+        if not is_newer:
+            return Run.model_validate(stored)
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it, and the run is repeated.") from error
+    raise InputError(
+        f"{path} has result format {stored['format_version']}, and this pcir reads up to "
+        f"{FORMAT_VERSION}. Upgrade pcir."
+    )
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A file that exists is taken as finished work, so a stop must not leave half of one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

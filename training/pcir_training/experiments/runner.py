@@ -1,0 +1,140 @@
+"""Trains each trial to a bundle, measures it as it would be served, and keeps the result."""
+
+import hashlib
+import logging
+import time
+from pathlib import Path
+
+import numpy as np
+
+from pcir import load
+from pcir.data import Dataset
+from pcir.errors import InputError, PcirError
+from pcir.evaluation import score_rows, summarise
+from pcir.patches import Patch, read_patch
+from pcir.progress import track
+from pcir.sampling import spread
+from pcir.scorer import Scorer
+from pcir_training.backbones import Backbone
+from pcir_training.experiments.folds import Environment
+from pcir_training.experiments.pretraining import pretrain
+from pcir_training.experiments.results import Measured, Point, Run, read_run, write_atomically
+from pcir_training.experiments.trials import Trial
+from pcir_training.fitting import choose_device
+from pcir_training.pipeline import train_bundle
+
+log = logging.getLogger(__name__)
+
+RESULT = "result.json"
+SAMPLED = 100  # Normal patches in distribution, and as many out of it, for t-SNE.
+COMPONENTS = 16
+
+
+def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) -> list[Run]:
+    """A run for each trial, taken from `out` where it was finished before."""
+    found = [_finished(trial, out) for trial in trials]  # Any conflict shows before any work.
+    out.mkdir(parents=True, exist_ok=True)
+    runs = []
+    for number, (trial, run) in enumerate(zip(trials, found, strict=True), 1):
+        if run is None or (run.failure and retry_failed):
+            log.info("Run %d of %d: %s", number, len(trials), out / trial.folder)
+            run = _attempt(trial, out)
+            write_atomically(out / trial.folder / RESULT, run.model_dump_json().encode())
+        runs.append(run)
+    return runs
+
+
+def _finished(trial: Trial, out: Path) -> Run | None:
+    path = out / trial.folder / RESULT
+    if not path.exists():
+        return None
+    run = read_run(path)
+    for name in trial.settings | run.settings:
+        before, now = (s.get(name, "the default") for s in (run.settings, trial.settings))
+        if before != now:
+            raise InputError(
+                f"{path} is of other settings: its {name.replace('_', '-')} is {before}, and now "
+                f"{now}. Repeat those settings, or choose another --out."
+            )
+    return run
+
+
+def _attempt(trial: Trial, out: Path) -> Run:
+    started = time.monotonic()
+    tests, sample, failure = {}, [], None
+    try:
+        options, rows = trial.options, trial.training_rows()
+        if trial.arm.encoder:
+            options = options.model_copy(update={"weights": _encoder(trial, out)})
+        data = Dataset(f"{len(rows):,} training rows", lambda: iter(rows))
+        scorer = load(train_bundle(data, out / trial.folder / "bundle", options).path)
+        sample = _sample(scorer, trial.fold.tests)
+        tests = {test.name: _measure(scorer, test) for test in trial.fold.tests}
+    except InputError:
+        raise  # It would end every other run too, and the user can cure it.
+    except (PcirError, RuntimeError, np.linalg.LinAlgError) as error:  # Torch raises the second.
+        failure = str(error).strip().partition("\n")[0] or type(error).__name__
+        log.warning("This run failed, and the others go on: %s", failure)
+    return Run(
+        fold=trial.fold.name,
+        detector=trial.options.detector,
+        arm=trial.arm,
+        seed=trial.options.seed,
+        settings=trial.settings,
+        seconds=round(time.monotonic() - started, 1),
+        failure=failure,
+        tests=tests,
+        sample=[] if failure else sample,
+    )
+
+
+def _encoder(trial: Trial, out: Path) -> Path:
+    """The weights of the trial's encoder, made once for all detectors that can share them."""
+    options, method, steps = trial.options, trial.arm.encoder, trial.settings["pretraining_steps"]
+    assert method
+    assert options.input_size
+    facts = (options.input_size, steps, *map(trial.settings.get, ("weights", "training data")))
+    key = hashlib.sha256(repr((options.backbone, facts)).encode()).hexdigest()[:12]
+    path = out / "encoders" / f"{method}-seed-{options.seed}-{key}.safetensors"
+    if not path.exists():
+        log.info("Pretraining %s with %s.", options.backbone, method.upper())
+        backbone = Backbone(options.backbone, options.input_size, options.weights)
+        device, content = choose_device(options.device), trial.fold.content
+        pretrain(method, content, backbone, path, steps=steps, seed=options.seed, device=device)
+    return path
+
+
+def _measure(scorer: Scorer, test: Environment) -> Measured:
+    figures = summarise(scorer, score_rows(scorer, track(test.rows, test.name))).overall
+    if figures.auroc is None or figures.auroc_interval is None or figures.baseline_auroc is None:
+        raise PcirError(
+            f'"{test.name}" has no AUROC: {figures.normal} normal and {figures.anomalous} '
+            f"anomalous patches were scored, and {figures.rejected} rejected."
+        )
+    return Measured(
+        shifts=test.shifts,
+        normal=figures.normal,
+        anomalous=figures.anomalous,
+        auroc=figures.auroc,
+        interval=figures.auroc_interval,
+        trivial=figures.baseline_auroc,
+    )
+
+
+def _sample(scorer: Scorer, tests: list[Environment]) -> list[Point]:
+    facts, embeddings = [], []
+    for shifts in sorted({0, max(test.shifts for test in tests)}):
+        normal = (r for test in tests if test.shifts == shifts for r in test.rows if not r.label)
+        for row in spread(normal)[:SAMPLED]:
+            patch = read_patch(row.image, scorer.bundle.metadata.input_size)
+            if isinstance(patch, Patch):
+                facts.append((row.site, shifts > 0))
+                embeddings.append(scorer.runtime.run(patch.pixels[None]).embedding[0])
+    if not embeddings:
+        return []
+    left, spreads, _ = np.linalg.svd(embeddings - np.mean(embeddings, axis=0), full_matrices=False)
+    positions = (left * spreads / (spreads[0] or 1))[:, :COMPONENTS].astype(float).round(5)
+    return [
+        Point(site=site, shifted=shifted, position=position)
+        for (site, shifted), position in zip(facts, positions.tolist(), strict=True)
+    ]

@@ -1,0 +1,166 @@
+"""From a request to the runs that it needs, each with everything that decides its outcome."""
+
+import hashlib
+import random
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pcir import __version__
+from pcir.data import Row
+from pcir.errors import ImageError, InputError
+from pcir.images import read_image
+from pcir.sampling import spread
+from pcir_training.detectors import DETECTORS, registered
+from pcir_training.experiments.catalogue import BUDGETS, EXPERIMENTS, Budget, Experiment, named
+from pcir_training.experiments.folds import Fold, Source
+from pcir_training.experiments.results import BASELINE, Arm
+from pcir_training.options import Options, resolve_options
+from pcir_training.presets import PRESETS
+
+FROM_SCRATCH = {"csi"}  # No pretrained encoder, however it was made, would reach these.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What `pcir experiment` was asked. `training` overrides the options of every run."""
+
+    name: str
+    source: Source
+    budget: str = "small"
+    detectors: Sequence[str] | None = None
+    pcir_weights: Sequence[float] | None = None
+    seeds: Sequence[int] = (0, 1, 2)
+    control: bool = False
+    max_tested: int | None = None
+    pretraining_steps: int | None = None
+    training: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def experiment(self) -> Experiment:
+        return named(EXPERIMENTS, self.name, "experiment")
+
+    @cached_property
+    def allowance(self) -> Budget:
+        budget = named(BUDGETS, self.budget, "budget")
+        return replace(
+            budget,
+            max_tested=self.max_tested or budget.max_tested,
+            pretraining_steps=self.pretraining_steps or budget.pretraining_steps,
+        )
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run that is yet to be made, or to be found finished."""
+
+    fold: Fold
+    arm: Arm
+    options: Options
+    settings: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        name = f"{self.options.detector} {self.arm.name} seed {self.options.seed}"
+        return Path("runs", slug(self.fold.name), slug(name))
+
+    def training_rows(self) -> list[Row]:
+        """The control gets the very patches of the other arms, and only their sites change."""
+        seed, limit = self.options.seed, self.options.max_patches
+        normal = spread((row for row in self.fold.train if not row.label), seed)[:limit]
+        anomalous = spread((row for row in self.fold.train if row.label), seed)
+        if self.arm.shuffled:
+            sites = random.Random(seed).sample([row.site for row in normal], len(normal))
+            normal = [replace(row, site=site) for row, site in zip(normal, sites, strict=True)]
+        return normal + anomalous[: limit and limit // 4]
+
+
+def slug(name: str) -> str:
+    """A file's name. Two names that differ only in unsafe characters still differ."""
+    return re.sub(r"[^\w.-]", lambda c: "-" if c[0] == " " else f"%{ord(c[0]):02x}", name.lower())
+
+
+def plan_trials(request: Request) -> list[Trial]:
+    """Seed by seed, so that a stopped experiment has whole comparisons."""
+    experiment, budget = request.experiment, request.allowance
+    if experiment.is_synthetic and (request.source.validation or request.source.layout):
+        raise InputError(f"{request.name} draws its own images: drop --validation and --layout.")
+    grid = [
+        (arm, _options(request, detector, pcir_weight=arm.weight, seed=seed))
+        for seed in dict.fromkeys(request.seeds)
+        for detector in dict.fromkeys(request.detectors or DETECTORS)
+        for arm in _arms(request, detector)
+    ]
+    trials = []
+    for whole in experiment.folds(request.source._replace(canvas=budget.canvas)):
+        fold = _with_capped_tests(whole, budget.max_tested)
+        shared = {
+            "experiment": request.name,
+            "pcir": __version__,
+            "training data": _fingerprint(fold.train),
+            "test data": _fingerprint([row for test in fold.tests for row in test.rows]),
+        }
+        for arm, options in grid:
+            settings = shared | _decisive(options)
+            if arm.encoder:
+                settings["pretraining_steps"] = budget.pretraining_steps
+            trials.append(Trial(fold, arm, options, settings))
+    return trials
+
+
+def _options(request: Request, detector: str, **own: Any) -> Options:
+    registered(detector)
+    experiment, budget = request.experiment, request.allowance
+    return resolve_options(
+        {
+            **PRESETS.get(f"{experiment.presets}-{detector}", {"detector": detector}),
+            **(budget.on_synthetic if experiment.is_synthetic else budget.on_photographs),
+            **budget.by_detector.get(detector, {}),
+            **request.training,
+            **own,
+        }
+    )
+
+
+def _arms(request: Request, detector: str) -> list[Arm]:
+    experiment = request.experiment
+    asked = request.pcir_weights or experiment.weights or [_options(request, detector).pcir_weight]
+    weights = sorted(set(asked) - {0})
+    return [
+        BASELINE,
+        *(Arm(weight=weight) for weight in weights),
+        *(Arm(weight=weight, shuffled=True) for weight in weights if request.control),
+        *(Arm(encoder=name) for name in experiment.encoders if detector not in FROM_SCRATCH),
+    ]
+
+
+def _with_capped_tests(fold: Fold, limit: int | None) -> Fold:
+    def capped(rows: list[Row]) -> list[Row]:
+        kinds = (spread(row for row in rows if row.label is label) for label in (False, True))
+        return [row for kind in kinds for row in kind[:limit]]
+
+    return replace(fold, tests=[replace(test, rows=capped(test.rows)) for test in fold.tests])
+
+
+def _decisive(options: Options) -> dict[str, Any]:
+    settings = options.model_dump(mode="json", exclude={"device"}, exclude_defaults=True)
+    if options.weights:
+        with options.weights.open("rb") as file:
+            settings["weights"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return settings
+
+
+def _fingerprint(rows: list[Row]) -> str:
+    """Of every row's facts, and of a few rows' pixels, since two copies may share their names."""
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(repr((row.path, row.site, row.label, row.slide, row.patient)).encode())
+    for row in rows[:: len(rows) // 32 + 1]:
+        try:
+            digest.update(read_image(row.image).tobytes())
+        except ImageError:
+            digest.update(b"unreadable")
+    return f"{len(rows)} rows, {digest.hexdigest()[:16]}"
