@@ -1,5 +1,6 @@
 """Making a model. `train` is the public interface; the submodules are internal."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,12 @@ def train(data: str | os.PathLike[str], out: str | os.PathLike[str], **options: 
     check_destination(out)
     dataset = select_split(open_data(data, layout=resolved.layout), resolved.split, default="train")
 
-    from pcir_training.pipeline import train_bundle
+    from pcir_training.pipeline import assist, train_bundle
+    from pcir_training.processes import launched_world
 
-    return train_bundle(dataset, Path(out), resolved).path
+    if launched_world().leads:
+        train_bundle(dataset, Path(out), resolved)
+        logging.getLogger(__name__).info("Wrote %s", out)
+    else:
+        assist(dataset, Path(out), resolved)
+    return Path(out)

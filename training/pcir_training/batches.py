@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -88,3 +89,24 @@ class SiteBalancedBatches(Sampler[list[int]]):
             first, second = rng.choice(len(streams), 2, replace=len(streams) == 1)
             sites = [first] * half + [second] * (self.batch_size - half)
             yield [next(streams[site]) for site in sites]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One process's share of each batch of a run, from step `start` on."""
+
+    batches: SiteBalancedBatches
+    epochs: int
+    start: int = 0
+    rank: int = 0
+    processes: int = 1
+
+    def __len__(self) -> int:
+        return self.epochs * len(self.batches) - self.start
+
+    def __iter__(self) -> Iterator[list[int]]:
+        first, done = divmod(self.start, len(self.batches))
+        for epoch in range(first, self.epochs):
+            self.batches.set_epoch(epoch)
+            for batch in islice(self.batches, done if epoch == first else 0, None):
+                yield batch[self.rank :: self.processes]  # Striding gives each both sites.

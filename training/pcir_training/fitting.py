@@ -1,19 +1,17 @@
 """From a plan to a trained detector."""
 
-import logging
-
 import torch
 
 from pcir.errors import InputError
 from pcir_training.backbones import Backbone
 from pcir_training.batches import Images
+from pcir_training.checkpoints import Run
 from pcir_training.detectors import registered
 from pcir_training.detectors.base import Detector
 from pcir_training.loop import run_loop
 from pcir_training.options import Options
 from pcir_training.plan import Plan
-
-log = logging.getLogger(__name__)
+from pcir_training.processes import ALONE, World
 
 MAX_NATIVE_SIDE = 224
 MAX_SUMMARISED = 4096  # Patches that closed forms and banks are drawn from.
@@ -33,26 +31,19 @@ def input_side(plan: Plan, options: Options) -> int:
     return options.input_size
 
 
-def fit_detector(plan: Plan, options: Options) -> Detector:
-    """The trained detector, in eval mode and on the training device."""
+def fit_detector(
+    plan: Plan, options: Options, run: Run | None = None, world: World = ALONE
+) -> Detector:
+    """The trained detector, in eval mode and on the training device. `run` makes it resumable."""
     device, side = choose_device(options.device), input_side(plan, options)
     kind = registered(options.detector).load()
-    if options.known_anomalies and not kind.uses_known_anomalies:
-        raise InputError(f"{options.detector} cannot use --known-anomalies. Use region-knn.")
-    if len(plan.sites) == 1 and options.pcir_weight:
-        log.warning(
-            "The data has one site, so %s. Add a `site` column if it has more.",
-            "PCIR acts only between it and stain-simulated copies of it"
-            if kind.simulates_sites
-            else "the PCIR penalty is zero and this is the unregularised baseline",
-        )
     torch.manual_seed(options.seed)
     detector = kind(Backbone(options.backbone, side, options.weights), len(plan.sites))
     normals = Images(plan.fitted[:MAX_SUMMARISED], side, device, "Summarising normal patches")
     with torch.no_grad():
         detector.to(device).eval().begin(normals)
     if options.pcir_weight or not kind.has_closed_form:
-        run_loop(detector, plan.fitted, side, options, device)
+        run_loop(detector, plan.fitted, side, options, device, run, world)
     torch.manual_seed(options.seed)
     with torch.no_grad():
         anomalies = Images(plan.known, side, device, "Summarising known anomalies")

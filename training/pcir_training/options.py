@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -19,7 +19,7 @@ class Options(BaseModel):
 
     detector: str
     preset: str | None = None
-    pcir_weight: float = Field(ge=0)
+    pcir_weight: Annotated[float, Field(ge=0)] | Literal["auto"]
     epochs: int = Field(ge=1)
     batch_size: int = Field(ge=4)
     optimizer: Literal["sgd", "adam", "adamw"]
@@ -33,6 +33,10 @@ class Options(BaseModel):
     false_alarm_rate: float = Field(default=0.05, gt=0, lt=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    processes: int = Field(default=1, ge=1, le=64)
+    workers: int | None = Field(default=None, ge=0, le=256)
+    checkpoint_minutes: float = Field(default=2, ge=0)
     layout: str | None = None
     split: str | None = None
 
@@ -53,7 +57,10 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
         if fault["type"] == "extra_forbidden":
             known = ", ".join(Options.model_fields).replace("_", "-")
             raise InputError(f'There is no option "{name}". Choose from: {known}.') from None
-        raise InputError(f"--{name} is {fault['input']!r}. {fault['msg']}.") from None
+        cure = "Use a number from 0 up, or auto" if name == "pcir-weight" else fault["msg"]
+        if name == "device":
+            cure = "Use auto, cpu, cuda or cuda:N"
+        raise InputError(f"--{name} is {fault['input']!r}. {cure}.") from None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

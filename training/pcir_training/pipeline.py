@@ -1,6 +1,8 @@
 """A training run from end to end: plan, fit, export, calibrate, check, write."""
 
 import logging
+from dataclasses import asdict
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -9,16 +11,23 @@ import torch
 from pcir.bundle import GRAPH, WEIGHTS, Bundle, write_bundle
 from pcir.checking import check_against_baseline
 from pcir.data import Dataset
+from pcir.errors import InputError
 from pcir.images import COLOUR_POLICY
 from pcir.measuring import fit_calibration, measure
 from pcir.metadata import FORMAT_VERSION, Metadata
 from pcir.progress import track
 from pcir.runtimes.cpu import CpuRuntime
 from pcir_training.batches import read_pixels
+from pcir_training.checkpoints import Run
+from pcir_training.detectors import registered
+from pcir_training.detectors.base import Detector
 from pcir_training.export import export_onnx, export_weights
-from pcir_training.fitting import fit_detector, input_side
+from pcir_training.fitting import choose_device, fit_detector, input_side
+from pcir_training.loop import choose_precision
 from pcir_training.options import Options
-from pcir_training.plan import make_plan
+from pcir_training.plan import Plan, make_plan
+from pcir_training.processes import World, count_processes, keep_quiet, run_together
+from pcir_training.selection import Selection, select_weight
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +36,8 @@ _LIBRARIES = ("pcir", "torch", "lightning", "timm", "anomalib", "onnx", "onnxrun
 
 
 def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
-    log.info("%s", data.description)
-    plan = make_plan(data, options)
-    for site, counts in plan.counts.sites.items():
-        log.info("%s: %d patches to fit, %d held out.", site, counts.fitted, counts.held_out)
+    plan, run, (detector, selection) = _learn(data, out, options)
     side = input_side(plan, options)
-    log.info("Training %s at %d px, PCIR weight %s.", options.detector, side, options.pcir_weight)
-    detector = fit_detector(plan, options)
 
     log.info("Exporting, and checking ONNX Runtime against torch.")
     tissue = torch.stack([read_pixels(row, side) for row in plan.held_out[:16] + plan.fitted[:6]])
@@ -51,6 +55,10 @@ def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
 
     recorded = options.model_dump(mode="json") | {"input_size": side}
     recorded["weights"] = options.weights and options.weights.name
+    if options.pcir_weight == "auto":
+        recorded["pcir_weight"] = 0.0  # Nothing is swept where the penalty is always zero.
+    if selection:
+        recorded |= {"pcir_weight": selection.weight, "weight_selection": asdict(selection)}
     metadata = Metadata(
         format_version=FORMAT_VERSION,
         detector=options.detector,
@@ -66,7 +74,62 @@ def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
         versions=_versions(),
     )
     contents = {GRAPH: graph, WEIGHTS: export_weights(detector)}
-    return write_bundle(out, metadata, calibration, contents)
+    bundle = write_bundle(out, metadata, calibration, contents)
+    run.remove_checkpoints()
+    return bundle
+
+
+def assist(data: Dataset, out: Path, options: Options) -> None:
+    """The part of a run that falls to each of torchrun's processes but the first."""
+    keep_quiet()
+    _learn(data, out, options)
+
+
+def _learn(
+    data: Dataset, out: Path, options: Options
+) -> tuple[Plan, Run, tuple[Detector, Selection | None]]:
+    # Reading a large data set takes minutes, so whatever can be refused is refused before it.
+    kind, device = registered(options.detector).load(), choose_device(options.device)
+    if options.known_anomalies and not kind.uses_known_anomalies:
+        raise InputError(f"{options.detector} cannot use --known-anomalies. Use region-knn.")
+    settled = {
+        "precision": choose_precision(options.precision, device),
+        "processes": count_processes(options, device),
+    }
+    options = options.model_copy(update=settled)
+
+    log.info("%s", data.description)
+    plan = make_plan(data, options)
+    for site, counts in plan.counts.sites.items():
+        log.info("%s: %d patches to fit, %d held out.", site, counts.fitted, counts.held_out)
+    if len(plan.sites) == 1 and options.pcir_weight:
+        log.warning(
+            "The data has one site, so %s. Add a `site` column if it has more.",
+            "PCIR acts only between it and stain-simulated copies of it"
+            if kind.simulates_sites
+            else "the PCIR penalty is zero and this is the unregularised baseline",
+        )
+        if options.pcir_weight == "auto" and not kind.simulates_sites:
+            options = options.model_copy(update={"pcir_weight": 0.0})
+    side = input_side(plan, options)
+    log.info("Training %s at %d px, PCIR weight %s.", options.detector, side, options.pcir_weight)
+    run = Run.beside(out, options, plan.digest)
+    run.warn_of_other_runs()
+    return plan, run, run_together(partial(_select_and_fit, plan, run), options, device)
+
+
+def _select_and_fit(
+    plan: Plan, run: Run, options: Options, world: World
+) -> tuple[Detector, Selection | None]:
+    if world.from_leader(lambda: run.key) != run.key:
+        raise InputError(
+            f"Process {world.rank} has other options, data or weights than the first. Give every "
+            "machine the same command and the same files."
+        )
+    selection = select_weight(plan, options, run, world) if options.pcir_weight == "auto" else None
+    if selection:
+        options = options.model_copy(update={"pcir_weight": selection.weight})
+    return fit_detector(plan, options, run, world), selection
 
 
 def _versions() -> dict[str, str]:

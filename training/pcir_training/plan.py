@@ -1,11 +1,12 @@
 """Decides which of DATA's rows a run fits on, calibrates on, and is checked on."""
 
+import hashlib
 import logging
 import math
 import random
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pcir.calibration import patches_needed
 from pcir.checking import MIN_ANOMALIES
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 HELD_OUT_SHARE = 0.25
 MAX_HELD_OUT = 1000  # For each site.
 MAX_CHECKED = 400
+MAX_TUNING = 1000
 MIN_FITTED = 8
 
 
@@ -34,6 +36,9 @@ class Plan:
         known: Anomalous rows that the detector may learn from.
         unseen: Anomalous rows that the finished model is checked on.
         native_side: The commonest size of patch.
+        tuning: Anomalous rows for choosing the weight. They share no patient with `held_out` or
+            `unseen`.
+        digest: Changes with any row's pixels, site, slide, patient or label.
     """
 
     fitted: list[Row]
@@ -42,6 +47,8 @@ class Plan:
     unseen: list[Row]
     native_side: int
     counts: DataCounts
+    tuning: list[Row] = field(default_factory=list)
+    digest: str = ""
 
     @property
     def sites(self) -> list[str]:
@@ -61,7 +68,7 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
     normals = reader.take(spread(normal_rows, options.seed), options.max_patches)
     fitted, held_out = _hold_out(normals, options)
 
-    reserved = _groups(held_out)
+    reserved = groups(held_out)
     known = reader.take(
         [row for row in anomalous_rows if row.group not in reserved], options.known_anomalies
     )
@@ -71,19 +78,24 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
             "slides held out for calibration.",
             *(options.known_anomalies, len(known)),
         )
-    seen, used = _groups(fitted + known), set(map(id, known))
+    seen, used = groups(fitted + known), set(map(id, known))
     unused = [row for row in anomalous_rows if id(row) not in used]
     apart = [row for row in unused if row.group not in seen]
     if len(apart) < MIN_ANOMALIES <= len(unused):
         log.warning("The model is checked on anomalies from slides that it learnt from.")
         apart = unused
     unseen = reader.take(apart, MAX_CHECKED)
+    closed, checked = reserved | groups(unseen), set(map(id, unseen))
+    tuning = reader.take(
+        [row for row in unused if row.group not in closed and id(row) not in checked],
+        MAX_TUNING if options.pcir_weight == "auto" else 0,
+    )
     counts = DataCounts(
         normal=len(normal_rows),
         unlabelled=unlabelled,
         anomalous=len(anomalous_rows),
         known_anomalies=len(known),
-        unreadable=reader.unreadable,
+        unreadable=len(reader.skipped),
         sites={
             site: SiteCounts(
                 fitted=sum(row.site == site for row in fitted),
@@ -93,7 +105,8 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
             for site in sorted({row.site for row in normals})
         },
     )
-    return Plan(fitted, held_out, known, unseen, reader.sides.most_common(1)[0][0], counts)
+    side = reader.sides.most_common(1)[0][0]
+    return Plan(fitted, held_out, known, unseen, side, counts, tuning, reader.digest.hexdigest())
 
 
 class _Reader:
@@ -101,19 +114,27 @@ class _Reader:
 
     def __init__(self) -> None:
         self.sides: Counter[int] = Counter()
-        self.unreadable = 0
+        self.skipped: set[int] = set()
+        self.digest = hashlib.sha256()
 
     def take(self, rows: list[Row], limit: int | None) -> list[Row]:
         taken: list[Row] = []
+        rows = [row for row in rows if id(row) not in self.skipped]
+        if limit == 0 or not rows:
+            return taken
         for row in track(rows, "Reading", min(len(rows), limit or len(rows))):
-            if len(taken) == limit:
-                break
             try:
-                self.sides[min(read_image(row.image).shape[:2])] += 1
-                taken.append(row)
+                pixels = read_image(row.image)
             except ImageError as error:
                 log.warning("Skipped %s: %s", row.path, error)
-                self.unreadable += 1
+                self.skipped.add(id(row))
+                continue
+            self.sides[min(pixels.shape[:2])] += 1
+            facts = (row.site, row.slide, row.patient, row.label, pixels.shape)
+            self.digest.update(repr(facts).encode() + pixels.tobytes())
+            taken.append(row)
+            if len(taken) == limit:
+                break
         return taken
 
 
@@ -125,34 +146,41 @@ def _hold_out(normals: list[Row], options: Options) -> tuple[list[Row], list[Row
             f"{options.false_alarm_rate:g} needs {needed} for calibration and {MIN_FITTED} more "
             "to fit, and a useful model some hundreds."
         )
-    fitted, held_out = _split(normals, needed, options.seed, whole_slides=True)
+    fitted, held_out = split_normals(normals, needed, options.seed, whole_slides=True)
     if len(held_out) < needed or len(fitted) < MIN_FITTED:
         log.warning(
             "There are too few slides to hold whole ones out, so the threshold comes from patches "
             "of the fitted slides. Expect more false alarms than promised on new slides."
         )
-        fitted, held_out = _split(normals, needed, options.seed, whole_slides=False)
+        fitted, held_out = split_normals(normals, needed, options.seed, whole_slides=False)
     by_site = grouped(held_out, lambda row: row.site)
     held_out = [row for site in by_site for row in site[: max(MAX_HELD_OUT, needed)]]
     return fitted, spread(held_out, options.seed)
 
 
-def _split(
+def split_normals(
     normals: list[Row], needed: int, seed: int, *, whole_slides: bool
 ) -> tuple[list[Row], list[Row]]:
+    """Rows to fit, and a quarter of each site to hold out, or more to reach `needed`."""
+
     def unit(row: Row) -> str | int:
         return row.group if whole_slides and row.group else id(row)
 
-    held: set[str | int] = set()
-    for site in grouped(normals, lambda row: row.site):
-        units = grouped(site, unit)
+    sites = [grouped(site, unit) for site in grouped(normals, lambda row: row.site)]
+    # A patient or slide may occur at two sites, and neither may lose its last one to the other.
+    kept: set[str | int] = set()
+    for units in sites:
         random.Random(seed).shuffle(units)
+        if kept.isdisjoint(unit(rows[0]) for rows in units):
+            kept.add(unit(units[0][0]))
+    held: set[str | int] = set()
+    for units in sites:
         unit_quota = min(HELD_OUT_SHARE * len(units), MAX_HELD_OUT)
-        patch_quota = math.ceil(needed * len(site) / len(normals))
-        taken = [rows for rows in units if unit(rows[0]) in held]  # A patient of two sites.
+        patch_quota = math.ceil(needed * sum(map(len, units)) / len(normals))
+        taken = [rows for rows in units if unit(rows[0]) in held]
         patches = sum(map(len, taken))
-        free = [rows for rows in units if unit(rows[0]) not in held]
-        while len(free) > 1 and (len(taken) < unit_quota or patches < patch_quota):
+        free = [rows for rows in units if (u := unit(rows[0])) not in held and u not in kept]
+        while free and (len(taken) < unit_quota or patches < patch_quota):
             taken.append(free.pop())
             patches += len(taken[-1])
         held.update(unit(rows[0]) for rows in taken)
@@ -162,5 +190,5 @@ def _split(
     )
 
 
-def _groups(rows: list[Row]) -> set[str]:
+def groups(rows: list[Row]) -> set[str]:
     return {row.group for row in rows if row.group}

@@ -1,0 +1,124 @@
+"""`--pcir-weight auto`: leave-one-site-out selection over the paper's grid."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from pcir.checking import MIN_ANOMALIES
+from pcir.data import Row
+from pcir.metrics import auroc
+from pcir_training.batches import Images
+from pcir_training.checkpoints import Run
+from pcir_training.fitting import choose_device, fit_detector, input_side
+from pcir_training.folds import Fold, altered, magnify_centre, make_folds
+from pcir_training.guards import TrainingFailed
+from pcir_training.options import Options
+from pcir_training.plan import Plan
+from pcir_training.processes import ALONE, World
+
+log = logging.getLogger(__name__)
+
+GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A weight is as good as its AUROC: the left-out site's normal patches against `positives`."""
+
+    name: str
+    positives: Callable[[Fold], list[Row]]
+
+
+LEFT_OUT_AUROC = Rule("left-out-auroc", lambda fold: fold.anomalies)
+# Without labels, a lesion at a familiar site should outscore a mere change of site. Asking only
+# that sites score alike would choose a detector that sees nothing.
+LESION_OVER_SITE = Rule("lesion-over-site", lambda fold: altered(fold.familiar, magnify_centre))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One weight's AUROC at each left-out site, or why it has none."""
+
+    weight: float
+    auroc: dict[str, float]
+    mean: float | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    rule: str
+    weight: float
+    trials: list[Trial]
+
+
+def choose_rule(folds: list[Fold]) -> Rule:
+    labelled = all(len(fold.anomalies) >= MIN_ANOMALIES for fold in folds)
+    return LEFT_OUT_AUROC if labelled else LESION_OVER_SITE
+
+
+def best_weight(trials: list[Trial]) -> float:
+    """The highest mean wins, and the smaller weight of two that tie."""
+    ranked = [(-trial.mean, trial.weight) for trial in trials if trial.mean is not None]
+    if not ranked:
+        raise TrainingFailed(f"No PCIR weight could be trained. {trials[0].failure}")
+    return min(ranked)[1]
+
+
+def select_weight(plan: Plan, options: Options, run: Run, world: World = ALONE) -> Selection:
+    folds = make_folds(plan, options.seed)
+    rule = choose_rule(folds)
+    log.info("Choosing the PCIR weight by %s, in %d fits.", rule.name, len(GRID) * len(folds))
+    trials = [_try(weight, folds, rule, options, run, world) for weight in GRID]
+    selection = Selection(rule.name, best_weight(trials), trials)
+    log.info("%s", _table(selection, [fold.site for fold in folds]))
+    return selection
+
+
+def _try(
+    weight: float, folds: list[Fold], rule: Rule, options: Options, run: Run, world: World
+) -> Trial:
+    options = options.model_copy(update={"pcir_weight": weight})
+    found = {}
+    for number, fold in enumerate(folds):
+        log.info("Weight %g, leaving out %s.", weight, fold.site)
+        try:
+            part = run.named(f"weight-{weight:g}-fold-{number}")
+            found[fold.site] = _remembered_auroc(fold, rule, options, part, world)
+        except TrainingFailed as error:
+            log.warning("%s", error)
+            return Trial(weight, found, failure=str(error))
+    return Trial(weight, found, fmean(found.values()))
+
+
+def _remembered_auroc(fold: Fold, rule: Rule, options: Options, run: Run, world: World) -> float:
+    """A finished fit leaves its figure in place of its checkpoint, so a sweep resumes too."""
+    record = run.named(f"{run.part}-result")
+    if result := world.from_leader(record.load):
+        return float(result["auroc"])
+    detector = fit_detector(fold.plan, options, run, world)
+    rows = fold.normals + rule.positives(fold)
+    images = Images(rows, input_side(fold.plan, options), choose_device(options.device), "Scoring")
+    with torch.no_grad():
+        scores = world.from_leader(lambda: torch.cat([detector(x).score.cpu() for x in images]))
+    if not scores.isfinite().all():
+        raise TrainingFailed("The detector gave a score that is not finite.")
+    area = auroc(scores.numpy(), np.arange(len(rows)) >= len(fold.normals))
+    if world.leads:
+        record.save({"auroc": area})
+        run.checkpoint.unlink(missing_ok=True)
+    return area
+
+
+def _table(selection: Selection, sites: list[str]) -> str:
+    rows = [["weight", *sites, "mean"]]
+    for trial in selection.trials:
+        figures = [*map(trial.auroc.get, sites), trial.mean]
+        rows.append([f"{trial.weight:g}", *("-" if f is None else f"{f:.3f}" for f in figures)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return "\n".join([*lines, f"Chose {selection.weight:g} by {selection.rule}."])
