@@ -37,7 +37,7 @@ def _recipe(
 DEFAULT_DETECTOR = "region-knn"
 DETECTORS = {
     "region-knn": Entry(
-        "region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, epochs=2, weight=0.1)
+        "region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, epochs=1, weight=0.1)
     ),
     "stfpm": Entry("stfpm", "Stfpm", _recipe("sgd", 1e-2, batch=32, epochs=5, weight=1)),
     "reverse-distillation": Entry(

@@ -1,75 +1,126 @@
-"""Region-kNN: how far each region of a patch lies from the nearest normal regions."""
+"""Region-kNN: how far each region of a patch lies from the nearest normal regions.
 
-from collections.abc import Iterable
+Each choice here has a row in the ablation table of docs/results.md.
+"""
+
+from collections.abc import Iterable, Iterator
 
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, normalize
+from torch.nn.functional import adaptive_avg_pool1d, normalize
 
 from pcir_training.backbones import Backbone
 from pcir_training.bank import Bank, sample_rows
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.stain import jitter_stain
-
-GRID = 3
-NEIGHBOURS = 5
-RIDGE = 3.0  # Times the mean eigenvalue, so that whitening only damps the strongest directions.
+from pcir_training.stain import simulate_site
 
 
 class RegionKnn(Detector):
     has_closed_form = True
     simulates_sites = True
+    uses_known_anomalies = True
+
+    stage = 2
+    grid = 3
+    neighbours = 10
+    ridge = 2.0  # Times the mean eigenvalue, so that whitening damps only the strongest directions.
 
     pooling: Tensor
+    pixel_pooling: Tensor
     initial_centre: Tensor
     initial_projection: Tensor
+    evidence_weight: Tensor
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        self.trunk = backbone.trunk([2]).requires_grad_(False).eval()
+        self.trunk = backbone.trunk([self.stage]).requires_grad_(False).eval()
         _, channels, side, _ = self.trunk(torch.zeros(1, 3, backbone.side, backbone.side))[0].shape
-        # Adaptive pooling as a matrix, which exports for any size of map.
-        cells = torch.eye(side * side).view(-1, side, side)
-        self.register_buffer("pooling", adaptive_avg_pool2d(cells, GRID).flatten(1))
+        self.register_buffer("pooling", _pooling(side, self.grid))
+        self.register_buffer("pixel_pooling", _pooling(backbone.side, self.grid))
         self.register_buffer("initial_centre", torch.zeros(channels))
         self.register_buffer("initial_projection", torch.eye(channels))
         self.centre = nn.Parameter(torch.zeros(channels))
         self.projection = nn.Parameter(torch.eye(channels))
         self.normals = Bank(4096)
+        self.classifier = nn.Linear(channels, 1).requires_grad_(False)
+        self.register_buffer("evidence_weight", torch.tensor(0.0))
 
-    def regions(self, images: Tensor) -> Tensor:  # N × 9 × C
-        return normalize((self.trunk(images)[0].flatten(2) @ self.pooling).mT, dim=-1)
+    def morphology(self, images: Tensor) -> Tensor:
+        """Grey, at one brightness and contrast: colour says more about the site than the tissue."""
+        grey = images.mean(dim=1, keepdim=True)
+        grey = grey - grey.mean(dim=(2, 3), keepdim=True)
+        grey = grey / (grey.square().mean(dim=(2, 3), keepdim=True).sqrt() + 0.04)
+        return grey * self.trunk.standardise.std + self.trunk.standardise.mean
+
+    def regions(self, images: Tensor) -> Tensor:  # N × regions × C
+        maps = self.trunk(self.morphology(images))[0]
+        return normalize((maps.flatten(2) @ self.pooling).mT, dim=-1)
 
     def project(self, regions: Tensor) -> Tensor:
         return normalize((regions - self.centre) @ self.projection, dim=-1)
 
+    def importance(self, images: Tensor) -> Tensor:  # N × regions
+        """Regions count by their share of pixels that absorb red, as haematoxylin does.
+
+        Empty space and loose stroma vary a lot, and hold no cells that could be anomalous.
+        """
+        share = 0.05 + ((0.9 - images[:, 0]) / 0.16).clamp(0, 1).flatten(1) @ self.pixel_pooling
+        return share / (share.mean(dim=1, keepdim=True) + 0.2)
+
     def begin(self, normals: Iterable[Tensor]) -> None:
-        """Centre the regions, and damp the directions along which stain moves them."""
+        """Centre the regions, and damp the directions along which a new site moves them."""
         pairs = (
-            torch.stack([self.regions(x), self.regions(jitter_stain(x))], dim=2).flatten(0, 1)
+            torch.stack([self.regions(x), self.regions(simulate_site(x))], dim=2).flatten(0, 1)
             for x in normals
         )
-        regions, restained = sample_rows(pairs, 16384).unbind(dim=1)
-        shifts = regions - restained
+        regions, elsewhere = sample_rows(pairs, 16384).unbind(dim=1)
+        shifts = regions - elsewhere
         values, vectors = torch.linalg.eigh(shifts.T @ shifts)
-        scales = (1 + values / (RIDGE * values.mean()).clamp(min=1e-12)).rsqrt()
+        scales = (1 + values / (self.ridge * values.mean()).clamp(min=1e-12)).rsqrt()
         self.initial_centre = self.centre.copy_(regions.mean(dim=0)).clone()
         self.initial_projection = self.projection.copy_(vectors * scales @ vectors.T).clone()
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
         """The penalty alone is minimised by collapse, so the loss holds each site's geometry."""
-        images = torch.cat([images, jitter_stain(images, alike=True)])
-        sites = torch.cat([sites, sites + self.site_count]).repeat_interleave(GRID * GRID)
-        regions = self.regions(images).flatten(0, 1)
+        regions = self.regions(torch.cat([images, simulate_site(images, alike=True)]))
+        sites = torch.cat([sites, sites + self.site_count]).repeat_interleave(regions.shape[1])
+        regions = regions.flatten(0, 1)
         z = self.project(regions)
         start = normalize((regions - self.initial_centre) @ self.initial_projection, dim=-1)
         distortion = (z @ z.T - start @ start.T)[sites[:, None] == sites]
         return Step(distortion.square().mean(), [z], sites)
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
-        self.normals.fill(self.project(self.regions(x)).flatten(0, 1) for x in normals)
+        self.normals.fill(self.views(normals, count=2))
+        if len(anomalous := sample_rows(self.views(anomalies, count=8), 8192)):
+            self.fit_classifier(self.normals.vectors, anomalous)
+
+    def views(self, batches: Iterable[Tensor], count: int) -> Iterator[Tensor]:
+        """Projected regions of the patches as they are, and turned, flipped and from elsewhere."""
+        for number, images in enumerate(batches):
+            yield self.project(self.regions(images)).flatten(0, 1)
+            for view in range(number + 1, number + count):
+                turned = (images.mT if view % 2 else images).rot90(view // 2, dims=(2, 3))
+                yield self.project(self.regions(simulate_site(turned))).flatten(0, 1)
+
+    def fit_classifier(self, normal: Tensor, anomalous: Tensor) -> None:
+        labels = [0] * len(normal) + [1] * len(anomalous)
+        fitted = LogisticRegression(C=3000 / len(labels), class_weight="balanced", max_iter=500)
+        fitted.fit(torch.cat([normal, anomalous]).cpu().numpy(), labels)
+        self.classifier.weight.copy_(torch.from_numpy(fitted.coef_))
+        self.classifier.bias.copy_(torch.from_numpy(fitted.intercept_))
+        self.evidence_weight.fill_(4)
 
     def forward(self, images: Tensor) -> Scores:
         z = self.project(self.regions(images))
-        distances = self.normals(z, NEIGHBOURS).mean(dim=-1)
-        return Scores(distances.mean(dim=1), z.mean(dim=1), distances.unflatten(1, (GRID, GRID)))
+        novelty = self.normals(z, self.neighbours).mean(dim=-1)
+        evidence = self.evidence_weight * self.classifier(z).squeeze(-1).sigmoid()
+        heat = (novelty + evidence) * self.importance(images)
+        return Scores(heat.mean(dim=1), z.mean(dim=1), heat.unflatten(1, (self.grid, self.grid)))
+
+
+def _pooling(side: int, grid: int) -> Tensor:
+    """Adaptive average pooling as a side² × grid² matrix, which exports for any size of map."""
+    along = adaptive_avg_pool1d(torch.eye(side), grid)
+    return torch.kron(along, along)
