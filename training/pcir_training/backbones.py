@@ -77,6 +77,16 @@ class Backbone:
             network = timm.create_model(self.name, **arguments)
         return Trunk(Standardise(config, side), network)
 
+    def blank_trunk(self, stages: Sequence[int]) -> Trunk:
+        """Random weights to train from scratch, started as the detectors' papers start them."""
+        trunk = self.trunk(stages, pretrained=False)
+        # timm starts each residual branch at zero. Only the strided shortcuts are then left, which
+        # skip most of the image, and a short run is over before the branches have grown.
+        for module in trunk.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.reset_parameters()
+        return trunk
+
     def require_maps(self, detector: str) -> None:
         """Refuse a network, such as Swin, whose maps have their channels last."""
         if getattr(self._outline(), "output_fmt", "NCHW") != "NCHW":

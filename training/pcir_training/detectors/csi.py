@@ -25,7 +25,7 @@ class Csi(Detector):
         backbone.require_maps("csi")
         if backbone.weights:
             log.warning("csi trains from scratch, so --weights %s is not used.", backbone.weights)
-        self.trunk = backbone.trunk([4], pretrained=False)
+        self.trunk = backbone.blank_trunk([4])
         (width,) = self.trunk.channels
         self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 128))
         self.shift_head = nn.Linear(width, SHIFTS)

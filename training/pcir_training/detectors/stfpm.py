@@ -17,7 +17,7 @@ class Stfpm(Detector):
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
         backbone.require_resnet("stfpm")
-        teacher, student = backbone.trunk(STAGES).eval(), backbone.trunk(STAGES, pretrained=False)
+        teacher, student = backbone.trunk(STAGES).eval(), backbone.blank_trunk(STAGES)
         # Given a name, anomalib would download its own teacher. Given a network, it makes the
         # student of that same network, so the student is replaced.
         self.pair = STFPMModel(teacher.layers, teacher.network)
