@@ -11,9 +11,13 @@ import socket
 import sys
 import tempfile
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib import import_module
 from pathlib import Path
+from typing import Any
+
+from circus.arbiter import Arbiter  # type: ignore[import-untyped]
+from circus.exc import ConflictError  # type: ignore[import-untyped]
 
 from pcir.errors import InputError, PcirError
 from pcir_serving.logs import log_to_stderr
@@ -46,13 +50,34 @@ def serve(settings: Settings) -> None:
         host = f"[{address}]" if ":" in address else address
         logger.info("Starting on http://%s:%d, with state in %s.", host, settings.port, state)
         service.inject_config()
-        serve_http(
+        server = serve_http(
             f"{_MODULE}:Pcir",
             working_dir=home,
             host=address,
             port=settings.port,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
+            threaded=True,
         )
+        _run_until_signalled(server.arbiter)
+
+
+def _run_until_signalled(arbiter: Any) -> None:
+    """Left to itself, the arbiter drops a signal that comes while it is spawning a worker."""
+    received: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: received.append(number))
+
+    def stop_unless_busy() -> None:
+        with suppress(ConflictError):
+            Arbiter.stop(arbiter)
+
+    with arbiter.exit_stack:
+        while arbiter._thread.is_alive():
+            if received and arbiter.running:
+                arbiter.loop.add_callback(stop_unless_busy)
+            arbiter._thread.join(0.1)
+    if not received:
+        raise PcirError("The server stopped without being asked to. The log above says why.")
 
 
 def _free_address(host: str, port: int) -> str:

@@ -32,6 +32,8 @@ from tests.serving.calls import (
     status_from,
 )
 
+SERVE = [sys.executable, "-m", "pcir_cli", "serve"]
+
 
 def only_through(worker, others, call):
     """While the others are suspended, this worker takes every connection."""
@@ -101,8 +103,10 @@ def test_sigterm_answers_what_it_accepted_and_drift_survives(toy_bundle, normals
 
     with serving(toy_bundle, env={"PCIR_STATE": str(tmp_path)}) as (server, client):
         assert drift(client, "a")["patches"] == 7
+        home = server.workers()[0].environ()["BENTOML_HOME"]
         server.process.kill()
         eventually(lambda: not is_listening(client))
+        shutil.rmtree(home)
 
 
 def test_scoring_goes_on_while_the_store_is_locked(toy_bundle, normals, tmp_path):
@@ -136,7 +140,7 @@ def test_a_large_form_never_reaches_the_disk(client):
 
 
 def failed_start(tmp_path, *arguments):
-    command = [sys.executable, "-m", "pcir_cli", "serve", "--state", tmp_path, *arguments]
+    command = [*SERVE, "--state", tmp_path, *arguments]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert "Traceback" not in ended.stderr
     return ended.returncode, " ".join(ended.stderr.split())
@@ -146,6 +150,19 @@ def failed_start(tmp_path, *arguments):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"--port={probe.getsockname()[1]}"
+
+
+def test_sigterm_is_not_lost_while_workers_are_being_spawned(toy_bundle, tmp_path, free_port):
+    command = [*SERVE, toy_bundle, "--state", tmp_path, "--workers=2", free_port]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Starting on" in line for line in process.stderr)
+            eventually(process.children)
+            process.terminate()
+            assert process.wait(PATIENCE) == 0
+        finally:
+            if process.is_running():
+                process.kill()
 
 
 def test_a_busy_port_stops_the_start(toy_bundle, tmp_path):
