@@ -8,10 +8,12 @@ from typing import Annotated
 import typer
 
 from pcir_cli.calibrate import calibrate
+from pcir_cli.demo import demo
 from pcir_cli.evaluate import evaluate
 from pcir_cli.experiment import experiment
 from pcir_cli.inspect import inspect
 from pcir_cli.score import score
+from pcir_cli.serve import serve
 from pcir_cli.train import train
 
 app = typer.Typer(
@@ -21,10 +23,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+app.command()(demo)
 app.command()(train)
 app.command()(evaluate)
 app.command()(calibrate)
 app.command()(score)
+app.command()(serve)
 app.command()(inspect)
 app.command()(experiment)
 
