@@ -42,7 +42,7 @@ class Options(BaseModel):
 
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
-    """What the caller gave, over the `config` file, over the preset, over the detector's defaults."""
+    """What the caller gave, over the `config` file, over the preset, over the detector's own."""
     chosen = {name: value for name, value in given.items() if value is not None}
     if config := chosen.pop("config", None):
         chosen = _read_config(Path(config)) | chosen

@@ -36,7 +36,10 @@ _LIBRARIES = ("pcir", "torch", "lightning", "timm", "anomalib", "onnx", "onnxrun
 
 
 def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
-    plan, run, (detector, selection) = _learn(data, out, options)
+    plan, options = _prepare(data, options)
+    run = Run.beside(out, options, plan.digest)
+    run.warn_of_other_runs()
+    detector, selection = _learn(plan, options, run)
     side = input_side(plan, options)
 
     log.info("Exporting, and checking ONNX Runtime against torch.")
@@ -55,8 +58,6 @@ def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
 
     recorded = options.model_dump(mode="json") | {"input_size": side}
     recorded["weights"] = options.weights and options.weights.name
-    if options.pcir_weight == "auto":
-        recorded["pcir_weight"] = 0.0  # Nothing is swept where the penalty is always zero.
     if selection:
         recorded |= {"pcir_weight": selection.weight, "weight_selection": asdict(selection)}
     metadata = Metadata(
@@ -82,12 +83,12 @@ def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
 def assist(data: Dataset, out: Path, options: Options) -> None:
     """The part of a run that falls to each of torchrun's processes but the first."""
     keep_quiet()
-    _learn(data, out, options)
+    plan, options = _prepare(data, options)
+    _learn(plan, options, Run.beside(out, options, plan.digest))
 
 
-def _learn(
-    data: Dataset, out: Path, options: Options
-) -> tuple[Plan, Run, tuple[Detector, Selection | None]]:
+def _prepare(data: Dataset, options: Options) -> tuple[Plan, Options]:
+    """The plan, and the options with what depends on this machine and this data settled."""
     # Reading a large data set takes minutes, so whatever can be refused is refused before it.
     kind, device = registered(options.detector).load(), choose_device(options.device)
     if options.known_anomalies and not kind.uses_known_anomalies:
@@ -113,9 +114,11 @@ def _learn(
             options = options.model_copy(update={"pcir_weight": 0.0})
     side = input_side(plan, options)
     log.info("Training %s at %d px, PCIR weight %s.", options.detector, side, options.pcir_weight)
-    run = Run.beside(out, options, plan.digest)
-    run.warn_of_other_runs()
-    return plan, run, run_together(partial(_select_and_fit, plan, run), options, device)
+    return plan, options
+
+
+def _learn(plan: Plan, options: Options, run: Run) -> tuple[Detector, Selection | None]:
+    return run_together(partial(_select_and_fit, plan, run), options, choose_device(options.device))
 
 
 def _select_and_fit(

@@ -1,0 +1,72 @@
+import inspect
+from pathlib import Path
+
+import pytest
+import timm
+
+from pcir.errors import InputError
+from pcir_cli.train import train
+from pcir_training.options import Options, resolve_options
+from pcir_training.presets import PRESETS
+
+
+def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_detector(tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text("preset: mnist-stfpm\nbatch-size: 8\nseed: 3\nweights: net.safetensors\n")
+    options = resolve_options({"config": config, "seed": 4, "batch_size": None})
+    assert (options.seed, options.batch_size, options.learning_rate) == (4, 8, 0.1)
+    assert options.epochs == resolve_options({"detector": "stfpm"}).epochs
+    assert options.weights == tmp_path / "net.safetensors"
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_names_a_detector_and_a_backbone_that_exist(name):
+    options = resolve_options({"preset": name})
+    assert options.detector in name
+    assert timm.is_model(options.backbone.partition(".")[0])
+
+
+def test_a_preset_holds_its_column_of_table_7():
+    options = resolve_options({"preset": "camelyon17-cfa"})
+    found = (options.optimizer, options.learning_rate, options.batch_size, options.pcir_weight)
+    assert found == ("adamw", 1e-5, 16, 100)
+
+
+@pytest.mark.parametrize(("given", "weight"), [("auto", "auto"), ("0", 0), ("1e-2", 0.01)])
+def test_the_weight_is_a_number_or_auto(given, weight):
+    assert resolve_options({"pcir_weight": given}).pcir_weight == weight
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"pcir_weight": "-1"}, "--pcir-weight is '-1'. Use a number from 0 up, or auto"),
+        ({"pcir_weight": "nan"}, "--pcir-weight is 'nan'"),
+        ({"pcir_weight": "best"}, "--pcir-weight is 'best'"),
+        ({"epochs": 0}, "--epochs is 0"),
+        ({"false_alarm_rate": 5}, "--false-alarm-rate is 5"),
+        ({"device": "gpu"}, "--device is 'gpu'. Use auto, cpu, cuda or cuda:N"),
+        ({"precision": "int8"}, "--precision is 'int8'.*bf16"),
+        ({"epoch": 3}, 'no option "epoch".*epochs'),
+        ({"detector": "padim"}, 'no detector "padim".*region-knn'),
+        ({"preset": "mnist-cfa"}, 'no preset "mnist-cfa".*camelyon17-cfa'),
+        ({"config": "absent.yaml"}, "absent.yaml cannot be read"),
+    ],
+)
+def test_a_wrong_option_is_named(given, message):
+    with pytest.raises(InputError, match=message):
+        resolve_options(given)
+
+
+@pytest.mark.parametrize(("text", "message"), [("a: [", "not valid YAML"), ("- 1", "not hold")])
+def test_a_wrong_config_file_is_named(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"run.yaml .*{message}"):
+        resolve_options({"config": tmp_path / "run.yaml"})
+
+
+@pytest.mark.parametrize("name", Options.model_fields)
+def test_every_option_is_a_flag_and_is_documented(name):
+    assert name in inspect.signature(train).parameters
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    assert f"`--{name.replace('_', '-')}" in manual
