@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,18 +31,26 @@ def score(
         Path | None,
         Option(metavar="FOLDER", help="Where unfinished work is kept. Default: beside --out."),
     ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Score on a Ray cluster: HOST:PORT, auto or local."),
+    ] = None,
 ) -> None:
     """Score every row of DATA. If it is interrupted, the same command resumes."""
     from pcir import load
     from pcir.batch import score_dataset
+    from pcir.batch.cluster import connect
 
     _refuse_overlap(data, out, heatmaps)
-    scorer = load(bundle, runtime=runtime, false_alarm_rate=false_alarm_rate)
+    scorer = load(
+        bundle, runtime=runtime if ray is None else "cpu", false_alarm_rate=false_alarm_rate
+    )
     dataset = _open(data, layout, split, site)
     typer.echo(dataset.description, err=True)
-    with _progress_bar() as progress:
+    workers = nullcontext() if ray is None else connect(ray, runtime)
+    with workers as cluster, _progress_bar() as progress:
         summary = score_dataset(
-            scorer, dataset, out, work=work, heatmaps=heatmaps, progress=progress
+            scorer, dataset, out, work=work, heatmaps=heatmaps, progress=progress, cluster=cluster
         )
     _echo_summary(summary, out)
 

@@ -2,23 +2,28 @@
 
 import os
 import unicodedata
-from pathlib import Path
 from typing import BinaryIO
 
+from pcir.data.urls import Location, Url, is_url, locate
 from pcir.errors import InputError
 from pcir.images import ImageSource
 
 
-def open_file(path: Path) -> BinaryIO:
+def open_file(path: Location) -> BinaryIO:
     """Open a file to read its bytes, or say why it cannot be."""
     try:
         return path.open("rb")
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        cause = error.strerror or "there is no such file"
+        raise InputError(f"{path} cannot be read: {cause}.") from error
 
 
-def image_in(folder: Path, path: str) -> ImageSource:
-    """The image at a path that is absolute, or relative to an absolute folder."""
+def image_in(folder: Location, path: str) -> ImageSource:
+    """The image at a URL, or at a path that is absolute or relative to an absolute folder."""
+    if is_url(path):
+        return locate(path)
+    if isinstance(folder, Url):
+        return path if path.startswith("/") else folder / path.replace("\\", "/")
     location = os.path.join(folder, path)  # noqa: PTH118 - A Path costs more than the rest of a row.
     if path.isascii() and "\\" not in path:
         return location

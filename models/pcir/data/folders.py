@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pcir.data.files import image_in
 from pcir.data.rows import Dataset, Row
 from pcir.data.spellings import LABELS, SPLIT_WORDS, label_word, parse_label, parse_split
+from pcir.data.urls import Location, Url
 from pcir.errors import InputError
 from pcir.images import IMAGE_SUFFIXES
 from pcir.sites import site_name
@@ -27,7 +27,7 @@ class _Listing:
     others: int
 
 
-def open_folder(root: Path, layout: str | None) -> Dataset:
+def open_folder(root: Location, layout: str | None) -> Dataset:
     """Read `root` by `layout`, such as "site/slide/label", or else by its folders' names."""
     folders: list[Parts] = []
     images = others = 0
@@ -59,32 +59,39 @@ def open_folder(root: Path, layout: str | None) -> Dataset:
     return Dataset(description + (f"; other files passed over: {others:,}" if others else ""), rows)
 
 
-def count_images(root: Path) -> int:
+def count_images(root: Location) -> int:
     """How many image files are under a folder, which need not exist."""
     return sum(len(listing.images) for _, listing in _walk(root)) if root.is_dir() else 0
 
 
-def _list(folder: Path) -> _Listing:
+def _list(folder: Location) -> _Listing:
     folders, images, others = [], [], 0
     try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                name = entry.name.casefold()
-                if name.startswith(".") or name in _SYSTEM_NAMES:
-                    continue
-                if entry.is_dir():
-                    folders.append(entry.name)
-                elif name[name.rfind(".") :] in IMAGE_SUFFIXES:
-                    images.append(entry.name)
-                else:
-                    others += 1
+        for name, is_folder in _entries(folder):
+            folded = name.casefold()
+            if folded.startswith(".") or folded in _SYSTEM_NAMES:
+                continue
+            if is_folder:
+                folders.append(name)
+            elif folded[folded.rfind(".") :] in IMAGE_SUFFIXES:
+                images.append(name)
+            else:
+                others += 1
     except OSError as error:
-        raise InputError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+        raise InputError(f"{folder} cannot be listed: {error.strerror or error}.") from error
     return _Listing(sorted(folders), sorted(images), others)
 
 
+def _entries(folder: Location) -> Iterator[tuple[str, bool]]:
+    if isinstance(folder, Url):
+        yield from folder.entries()
+    else:
+        with os.scandir(folder) as entries:
+            yield from ((entry.name, entry.is_dir()) for entry in entries)
+
+
 def _walk(
-    folder: Path, parts: Parts = (), above: tuple[Path, ...] = ()
+    folder: Location, parts: Parts = (), above: tuple[Location, ...] = ()
 ) -> Iterator[tuple[Parts, _Listing]]:
     real = folder.resolve()
     if real in above:  # Links are followed, but not in a circle.
@@ -95,7 +102,7 @@ def _walk(
         yield from _walk(folder / name, (*parts, name), (*above, real))
 
 
-def _guess_levels(root: Path, folders: Sequence[Parts]) -> list[str]:
+def _guess_levels(root: Location, folders: Sequence[Parts]) -> list[str]:
     levels: list[str] = []
     for depth in range(max(map(len, folders))):
         names = sorted({parts[depth] for parts in folders if len(parts) > depth})
@@ -122,7 +129,7 @@ def _kind(name: str) -> str:
     return "split" if parse_split(name) in SPLIT_WORDS else "site"
 
 
-def _given_levels(root: Path, folders: Sequence[Parts], layout: str) -> list[str]:
+def _given_levels(root: Location, folders: Sequence[Parts], layout: str) -> list[str]:
     words = [word.strip() for word in layout.casefold().replace("\\", "/").split("/") if word]
     levels = words[:-1] if words[-1:] == ["image"] else words
     for level in levels:
@@ -141,7 +148,7 @@ def _given_levels(root: Path, folders: Sequence[Parts], layout: str) -> list[str
 
 
 def _facts(
-    root: Path, parts: Parts, levels: Sequence[str]
+    root: Location, parts: Parts, levels: Sequence[str]
 ) -> tuple[str, bool | None, str | None, str | None, str | None]:
     names = dict(zip(levels, map(_printable, parts), strict=False))
     try:

@@ -4,12 +4,12 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from pathlib import Path
 
 from pcir.data.files import image_in
 from pcir.data.rows import Dataset, Row
 from pcir.data.spellings import parse_label, parse_name, parse_split
 from pcir.data.tables import Table, open_table
+from pcir.data.urls import Location
 from pcir.errors import InputError
 from pcir.sites import site_name
 
@@ -26,7 +26,7 @@ _FIELDS = {name: field for field, names in _NAMES.items() for name in names}
 _BROKEN_CELL = re.compile(r"=|#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)$")
 
 
-def open_manifest(path: Path) -> Dataset:
+def open_manifest(path: Location) -> Dataset:
     """Check every row now, so that no run stops halfway for a mistake near the end."""
     table = open_table(path, _header_score)
     columns = _columns(path, table.header)
@@ -51,7 +51,7 @@ def _header_score(cells: Sequence[str]) -> int:
     return len(fields) if "path" in fields else 0
 
 
-def _columns(path: Path, header: Sequence[str]) -> dict[str, int]:
+def _columns(path: Location, header: Sequence[str]) -> dict[str, int]:
     if not any(header):
         raise InputError(f'{path} is empty. A manifest has a header with a column "path".')
     keys = [_key(heading) for heading in header]
@@ -74,7 +74,7 @@ def _columns(path: Path, header: Sequence[str]) -> dict[str, int]:
     return columns
 
 
-def _rows(table: Table, columns: dict[str, int], folder: Path) -> Iterator[Row]:
+def _rows(table: Table, columns: dict[str, int], folder: Location) -> Iterator[Row]:
     width = len(table.header)
     path_at = columns["path"]
     path_heading = _clean(table.header[path_at])
@@ -150,7 +150,7 @@ def _parse_facts(*cells: str) -> tuple[str, bool | None, str | None, str | None,
     )
 
 
-def _describe(path: Path, table: Table, columns: dict[str, int], count: int) -> str:
+def _describe(path: Location, table: Table, columns: dict[str, int], count: int) -> str:
     headings = [_clean(heading) for heading in table.header]
     used = [
         field if _key(headings[index]) == field else f'{field} (from "{headings[index]}")'

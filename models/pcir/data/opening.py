@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from pcir.data import camelyon17, patch_camelyon, waterbirds
-from pcir.data.files import image_in
 from pcir.data.folders import open_folder
 from pcir.data.manifests import open_manifest
 from pcir.data.rows import Dataset, Row
+from pcir.data.urls import Location, locate
 from pcir.errors import InputError
 from pcir.images import IMAGE_SUFFIXES
 
@@ -27,7 +27,7 @@ def open_data(data: str | os.PathLike[str], *, layout: str | None = None) -> Dat
     Everything but the images is checked here. A row whose image is missing is still a row.
 
     Args:
-        data: Its path.
+        data: Its path, or as text an fsspec URL. A known data set must be local.
         layout: What each level of a folder means, such as "site/slide/label".
 
     Raises:
@@ -35,14 +35,14 @@ def open_data(data: str | os.PathLike[str], *, layout: str | None = None) -> Dat
     """
     if not os.fspath(data):
         raise InputError("DATA is empty. Give a manifest, a folder or an image.")
-    path = Path(os.path.expanduser(data))  # noqa: PTH111 - Path's own raises for an unknown user.
+    path = locate(data if isinstance(data, str) else Path(data))
     try:
         return _open(path, layout)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
-def _open(path: Path, layout: str | None) -> Dataset:
+def _open(path: Location, layout: str | None) -> Dataset:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a manifest, a folder or an image.")
     if layout is not None:
@@ -50,7 +50,7 @@ def _open(path: Path, layout: str | None) -> Dataset:
             raise InputError(f"--layout describes a folder, and {path} is a file. Leave it out.")
         return open_folder(path, layout)
     for open_published in _PUBLISHED:
-        if dataset := open_published(path):
+        if isinstance(path, Path) and (dataset := open_published(path)):
             return dataset
     if path.is_dir():
         return open_folder(path, None)
@@ -61,6 +61,6 @@ def _open(path: Path, layout: str | None) -> Dataset:
     if path.suffix.casefold() in _SLIDE_SUFFIXES:
         raise InputError(f"{path} is a whole slide. Cut it into patches first.")
     if path.suffix.casefold() in IMAGE_SUFFIXES:
-        row = Row(str(path), image_in(path.absolute().parent, path.name))
+        row = Row(str(path), str(path.absolute()) if isinstance(path, Path) else path)
         return Dataset(f"{path}: a single image", lambda: iter([row]))
     return open_manifest(path)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pcir.data.files import open_file
+from pcir.data.urls import Location
 from pcir.errors import ImageError, InputError
 
 
@@ -29,14 +30,17 @@ class ParquetImage:
             raise ImageError(str(error)) from error
         return (cell or {}).get("bytes") or b""
 
+    def stamp(self) -> str:
+        return repr(self)
 
-def column_names(path: Path) -> list[str]:
+
+def column_names(path: Location) -> list[str]:
     with _open(path) as file:
         return list(file.schema_arrow.names)
 
 
 def records(
-    path: Path, header: Sequence[str], columns: Sequence[int]
+    path: Location, header: Sequence[str], columns: Sequence[int]
 ) -> Iterator[tuple[int, Sequence[str]]]:
     """Numbered rows of text, in which only the given columns are read and filled."""
     with _open(path) as file:
@@ -61,7 +65,7 @@ def images(path: Path) -> Iterator[ParquetImage]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[pq.ParquetFile]:
+def _open(path: Location) -> Iterator[pq.ParquetFile]:
     with open_file(path) as file:
         try:
             # Without a buffer, Arrow holds a whole row group's column at once.

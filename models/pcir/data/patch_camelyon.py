@@ -35,6 +35,9 @@ class Hdf5Image:
     def read(self) -> NDArray[np.uint8]:
         return np.asarray(_patches(self.path, self.modified_ns, os.getpid())[self.index])
 
+    def stamp(self) -> str:
+        return repr(self)
+
 
 @dataclass(frozen=True)
 class _Split:

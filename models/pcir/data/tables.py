@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 from pcir.data.files import open_file
+from pcir.data.urls import Location
 from pcir.errors import InputError
 
 Record = tuple[int, Sequence[str]]
@@ -45,7 +45,7 @@ class Table:
     note: str | None = None
 
 
-def open_table(path: Path, score: HeaderScore) -> Table:
+def open_table(path: Location, score: HeaderScore) -> Table:
     """Tell the format from the contents, and find the header below any title.
 
     If nothing scores as a header, the first record stands in, for the caller's message to show.
@@ -74,7 +74,7 @@ def _below(header: int, records: Iterable[Record]) -> Iterator[Record]:
     return (record for record in records if record[0] > header)
 
 
-def _text_table(path: Path, score: HeaderScore) -> Table:
+def _text_table(path: Location, score: HeaderScore) -> Table:
     encoding = _encoding(path)
     read = partial(_text_records, path, encoding)
     headers = {mark: _find_header(read(mark), score) for mark in _DELIMITERS}
@@ -85,7 +85,7 @@ def _text_table(path: Path, score: HeaderScore) -> Table:
     return Table(f"{path} line", header, lambda _: _below(line, read(delimiter)), note)
 
 
-def _encoding(path: Path) -> str:
+def _encoding(path: Location) -> str:
     with open_file(path) as file:
         start = file.read(4)
         encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)][:1]
@@ -103,7 +103,7 @@ def _encoding(path: Path) -> str:
     )
 
 
-def _text_records(path: Path, encoding: str, delimiter: str) -> Iterator[Record]:
+def _text_records(path: Location, encoding: str, delimiter: str) -> Iterator[Record]:
     with io.TextIOWrapper(open_file(path), encoding, newline="") as text:
         reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
         line = 1
@@ -118,14 +118,14 @@ def _text_records(path: Path, encoding: str, delimiter: str) -> Iterator[Record]
             ) from error
 
 
-def _parquet_table(path: Path) -> Table:
+def _parquet_table(path: Location) -> Table:
     from pcir.data import parquet  # Importing Arrow takes longer than reading most manifests.
 
     header = parquet.column_names(path)
     return Table(f"{path} row", header, partial(parquet.records, path, header))
 
 
-def _workbook_table(path: Path, score: HeaderScore) -> Table:
+def _workbook_table(path: Location, score: HeaderScore) -> Table:
     from pcir.data import workbooks
 
     sheets = workbooks.read_sheets(path)

@@ -1,5 +1,6 @@
 """Files and folders behind fsspec URLs."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -140,12 +141,10 @@ def is_url(text: str) -> bool:
 
 def locate(given: str | Location) -> Location:
     """What the user typed, as a path or a URL. Only text can be a URL."""
-    if not isinstance(given, str):
+    if isinstance(given, str):
+        given = given.removeprefix("file://")
+        if is_url(given):
+            return Url(given)
+    if isinstance(given, Url):
         return given
-    text = given.removeprefix("file://")
-    if is_url(text):
-        return Url(text)
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:  # There is no such user, so the tilde is part of a name.
-        return Path(text)
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's own raises for an unknown user.

@@ -3,17 +3,17 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from openpyxl import Workbook, load_workbook
 from openpyxl.cell.cell import Cell, MergedCell
 from openpyxl.worksheet.worksheet import Worksheet
 
 from pcir.data.files import open_file
+from pcir.data.urls import Location
 from pcir.errors import InputError
 
 
-def read_sheets(path: Path) -> dict[str, list[tuple[int, Sequence[str]]]]:
+def read_sheets(path: Location) -> dict[str, list[tuple[int, Sequence[str]]]]:
     """Each visible sheet's numbered rows. A formula with no saved result is left as "=…"."""
     book = _load(path, results=False)
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -29,7 +29,7 @@ def read_sheets(path: Path) -> dict[str, list[tuple[int, Sequence[str]]]]:
     return {sheet.title: _rows(sheet) for sheet in sheets}
 
 
-def _load(path: Path, *, results: bool) -> Workbook:
+def _load(path: Location, *, results: bool) -> Workbook:
     with open_file(path) as file, warnings.catch_warnings(action="ignore"):
         try:
             # The streaming mode knows nothing of merged cells, and would leave them empty.
