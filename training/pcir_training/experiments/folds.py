@@ -20,8 +20,8 @@ from pcir_training.experiments.rendering import SHIFTED_FACTORS, TRAINING_STYLES
 
 log = logging.getLogger(__name__)
 
-# Of haematoxylin and eosin. Both lie outside the 0.70 to 1.42 that training's jitter draws from.
-STAIN_SHIFT = (0.6, 1.6)
+# Of haematoxylin and eosin. Both lie outside the range that training's stain jitter draws from.
+STAIN_SHIFT = (0.5, 2.0)
 TESTED_SHARE = 0.25  # Of DATA that has no split of its own.
 
 

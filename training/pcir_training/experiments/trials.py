@@ -2,12 +2,12 @@
 
 import hashlib
 import random
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from pcir import __version__
 from pcir.data import Row
@@ -79,8 +79,8 @@ class Trial:
 
 
 def slug(name: str) -> str:
-    """A file's name. Two names that differ only in unsafe characters still differ."""
-    return re.sub(r"[^\w.-]", lambda c: "-" if c[0] == " " else f"%{ord(c[0]):02x}", name.lower())
+    """A file's name. Two sites that differ only in punctuation still get two."""
+    return quote(name.lower(), safe=" ").replace("_", "%5F").replace(" ", "_")
 
 
 def plan_trials(request: Request) -> list[Trial]:
