@@ -47,7 +47,7 @@ DETECTORS = {
     ),
     "cfa": Entry("cfa", "Cfa", _recipe("adamw", 1e-4, batch=16, epochs=2, weight=100)),
     "mean-shift": Entry(
-        "mean_shift", "MeanShift", _recipe("adam", 1e-5, batch=32, epochs=2, weight=10)
+        "mean_shift", "MeanShift", _recipe("adam", 1e-4, batch=32, epochs=2, weight=10)
     ),
     "csi": Entry("csi", "Csi", _recipe("adam", 1e-3, batch=16, epochs=5, weight=1)),
     "red-panda": Entry(
