@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from pcir.drift.reference import Floats, Lens, Reference
+from pcir.drift.reference import AnomalyShift, Floats, Lens, Reference
 from pcir.errors import InputError
 
 
@@ -66,6 +66,7 @@ class Calibration:
     """
 
     lens: Lens
+    anomalies: AnomalyShift
     pooled: Profile
     training: Mapping[str, Reference]
     sites: Mapping[str, Profile]
@@ -87,6 +88,7 @@ class Calibration:
         names = json.dumps({"training": list(self.training), "sites": list(self.sites)})
         tensors = {"names": np.frombuffer(names.encode(), np.uint8)}
         tensors |= _flatten("lens", self.lens) | _flatten("pooled", self.pooled)
+        tensors |= _flatten("anomalies", self.anomalies)
         for number, reference in enumerate(self.training.values()):
             tensors |= _flatten(f"training.{number}", reference)
         for number, profile in enumerate(self.sites.values()):
@@ -106,6 +108,7 @@ class Calibration:
 
         return cls(
             lens=_restore("lens", Lens, tensors),
+            anomalies=_restore("anomalies", AnomalyShift, tensors),
             pooled=_restore("pooled", Profile, tensors),
             training=each("training", Reference),
             sites=each("sites", Profile),

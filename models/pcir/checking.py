@@ -1,12 +1,10 @@
-"""A detector can run cleanly and see nothing. This says so, by comparing it with counting pixels."""
+"""A detector can run cleanly and see nothing. Comparing it with counting pixels shows that."""
 
 import numpy as np
 
-from pcir.measuring import Measurements
+from pcir.measuring import MIN_ANOMALIES, Measurements
 from pcir.metadata import Check
 from pcir.metrics import auroc
-
-MIN_ANOMALIES = 10
 
 
 def beats_baseline(model: float, baseline: float) -> bool:

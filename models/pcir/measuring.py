@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from pcir.calibration import Calibration, Profile, patches_needed
 from pcir.data import Row
-from pcir.drift.reference import Lens, Reference
+from pcir.drift.reference import AnomalyShift, Floats, Lens, Reference
 from pcir.errors import InputError, PcirError
 from pcir.patches import Patch, read_patch
 from pcir.runtimes import Runtime
 
 log = logging.getLogger(__name__)
+
+MIN_ANOMALIES = 10  # Fewer say too little about what anomalies are like.
 
 
 @dataclass(frozen=True)
@@ -71,17 +73,27 @@ def fit_calibration(
     require_patches(len(held_out), false_alarm_rate, "The training data")
     normals = held_out + fitted
     lens = Lens.fit(normals.embeddings)
-    pooled = _profile(held_out, _reference(lens, normals))
+    views = lens.view(normals.looks, normals.embeddings)
+    means = {s: views[normals.sites == s].mean(axis=0) for s in np.unique(normals.sites).tolist()}
+
+    def from_own_site(patches: Measurements) -> Floats:
+        centres = [means.get(site, views.mean(axis=0)) for site in patches.sites.tolist()]
+        return lens.view(patches.looks, patches.embeddings) - np.stack(centres)
+
+    # The spread that sites borrow is that between the slides of one site, not between sites.
+    lender = Reference.fit(from_own_site(normals) + views.mean(axis=0), normals.slide_numbers())
     training = {
-        site: _reference(lens, normals[normals.sites == site]).borrowing(pooled.reference)
-        for site in sorted(set(normals.sites.tolist()))
+        site: _reference(lens, normals[normals.sites == site]).borrowing(lender) for site in means
     }
+    if len(anomalies) < MIN_ANOMALIES:  # The oddest tenth of the normals is the best guess.
+        anomalies = held_out[held_out.scores >= np.quantile(held_out.scores, 0.9)]
+    shift = AnomalyShift(from_own_site(anomalies).mean(axis=0), len(anomalies))
     sites = {
         site: _profile(own, reference)
         for site, reference in training.items()
         if len(own := held_out[held_out.sites == site]) >= patches_needed(false_alarm_rate)
     }
-    return Calibration(lens, pooled, training, sites)
+    return Calibration(lens, shift, _profile(held_out, lender), training, sites)
 
 
 def with_site(calibration: Calibration, site: str, normals: Measurements) -> Calibration:

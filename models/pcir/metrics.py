@@ -7,7 +7,7 @@ Scores = NDArray[np.floating]
 Labels = NDArray[np.bool_]
 
 RESAMPLES = 500
-MIN_SLIDES = 5  # For an interval over slides.
+MIN_SLIDES = 5  # Fewer say too little about how slides differ for an interval or an alarm.
 
 
 def auroc(scores: Scores, labels: Labels) -> float:

@@ -3,13 +3,16 @@
 import hashlib
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from pcir.drift.report import DriftReport, Signal, State
+from pcir.drift.reference import Reference
+from pcir.drift.report import Basis, DriftReport, Signal, State
+from pcir.drift.signals import Comparison, Traffic, anomaly_rate
 from pcir.drift.window import WINDOW_SLIDES, Window
+from pcir.metrics import MIN_SLIDES
 
 if TYPE_CHECKING:
     from pcir.calibration import Calibration
+
+MIN_PATCHES = 32
 
 
 class Monitor:
@@ -26,27 +29,43 @@ class Monitor:
     def report(self, site: str, window: Window) -> DriftReport:
         if not window.tallies:
             return DriftReport(site=site, state="warming_up")
-        counts = np.array([tally.count for tally in window.tallies])
-        mean = np.mean([tally.total / tally.count for tally in window.tallies], axis=0)
-        reference = self._calibration.of(site).reference
-        gap = mean[:-1] - reference.mean
-        spread = np.sqrt(np.diag(reference.between + reference.within))
-        signals = {
-            "acquisition": Signal(float(np.abs(gap / (spread + 1e-6))[:6].max()), 1.5),
-            "features": Signal(float((gap[6:] ** 2).sum()), 0.2),
-            "anomaly_rate": Signal(float(mean[-1]), self._rate + 0.15),
-        }
-        causes = [name for name, signal in signals.items() if signal.value > signal.threshold]
-        state: State = (
-            "stable" if not causes else "elevated" if causes == ["anomaly_rate"] else "drift"
+        calibration, traffic = self._calibration, Traffic.of(window)
+        profile = calibration.of(site)
+        # A site that the bundle does not know is judged by the training site that it is most like.
+        references = [profile.reference]
+        if site not in calibration.sites:
+            references += calibration.training.values()
+        basis, signals = min(
+            (self._compare(traffic, reference, window.has_slide_ids) for reference in references),
+            key=lambda judged: max(s.value / s.threshold for s in judged[1].values()),
         )
-        if len(counts) < WINDOW_SLIDES:
-            state, causes = "warming_up", []
+        flags = (profile.scores > profile.threshold(self._rate)).astype(float)
+        slides = profile.slides if basis == "slides" else None
+        signals["anomaly_rate"] = anomaly_rate(traffic, self._rate, flags, slides)
+
+        patches = sum(tally.count for tally in window.tallies)
+        is_warm = len(window.tallies) >= WINDOW_SLIDES and patches >= MIN_PATCHES
+        causes = [name for name, s in signals.items() if is_warm and s.value > s.threshold]
         return DriftReport(
             site=site,
-            state=state,
+            state=_state(causes) if is_warm else "warming_up",
             causes=causes,
-            slides=len(counts),
-            patches=int(counts.sum()),
+            basis=basis,
+            slides=len(window.tallies),
+            patches=patches,
             signals=signals,
         )
+
+    def _compare(
+        self, traffic: Traffic, reference: Reference, has_slide_ids: bool
+    ) -> tuple[Basis, dict[str, Signal]]:
+        by_slide = has_slide_ids and reference.spread_slides >= MIN_SLIDES
+        comparison = Comparison(traffic, reference, self._calibration.anomalies, by_slide)
+        signals = {"acquisition": comparison.acquisition(), "features": comparison.features()}
+        return "slides" if by_slide else "patches", signals
+
+
+def _state(causes: list[str]) -> State:
+    if not causes:
+        return "stable"
+    return "elevated" if causes == ["anomaly_rate"] else "drift"

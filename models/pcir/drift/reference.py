@@ -6,24 +6,25 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.tissue import LOOK
+from pcir.tissue import LOOK_SIZE
 
 Floats = NDArray[np.floating]
 
-# The parts of an observation, the vector that each tissue patch adds to its slide's sum.
-ACQUISITION = slice(0, len(LOOK))
-FEATURES = slice(len(LOOK), -1)
-FLAGGED = -1
+# The parts of a view. An observation, which a tissue patch adds to its slide's sum, is its view
+# and then whether it was flagged.
+ACQUISITION = slice(0, LOOK_SIZE)
+FEATURES = slice(LOOK_SIZE, None)
 
 MIN_OWN_SPREAD = 20  # Slides. With fewer, a site borrows the training sites' spread.
+_MIN_OWN_PATCHES = 100
 _FREQUENCIES = 64
 
 
 @dataclass(frozen=True)
 class Lens:
-    """Turns a patch's look and embedding into numbers whose means can be compared.
+    """Turns a patch's look and embedding into a view: numbers whose means can be compared.
 
-    The embedding becomes random Fourier features (Rahimi and Recht, 2007): the squared distance
+    The embedding becomes random Fourier features (Rahimi and Recht, 2007). The squared distance
     between two means of those is the MMD² under a Gaussian kernel, so sums are all that is stored.
     """
 
@@ -31,14 +32,23 @@ class Lens:
 
     @classmethod
     def fit(cls, embeddings: Floats) -> Self:
-        bandwidth = max(float(np.sqrt(2 * embeddings.var(axis=0).sum())), 1e-6)
+        typical_distance = max(float(np.sqrt(2 * embeddings.var(axis=0).sum())), 1e-6)
         draws = np.random.default_rng(0).standard_normal((embeddings.shape[1], _FREQUENCIES))
-        return cls((draws / bandwidth).astype(np.float32))
+        return cls((draws / typical_distance).astype(np.float32))
 
     def view(self, looks: Floats, embeddings: Floats) -> Floats:
-        phases = embeddings @ self.frequencies
-        waves = np.hstack([np.cos(phases), np.sin(phases)]) / np.sqrt(_FREQUENCIES)
-        return np.hstack([looks, waves])
+        # Unlike a matrix product, einsum starts no BLAS threads to spin beside the runtime's.
+        phases = np.einsum("nd,df->nf", embeddings, self.frequencies)
+        scale = _FREQUENCIES**-0.5
+        return np.hstack([looks, scale * np.cos(phases), scale * np.sin(phases)])
+
+
+@dataclass(frozen=True)
+class AnomalyShift:
+    """How anomalous tissue's mean view differs from normal tissue's, and from how many patches."""
+
+    gap: Floats
+    patches: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Reference:
 
     Attributes:
         patches, slides: What the mean rests on. `slides` is 0 when they were not known.
+        slide_size: The harmonic mean of the slides' patch counts.
         spread_slides: What `between` rests on, which may be borrowed.
     """
 
@@ -54,28 +65,34 @@ class Reference:
     between: Floats
     within: Floats
     patches: int
-    slides: int
-    spread_slides: int
+    slides: int = 0
+    slide_size: float = 1.0
+    spread_slides: int = 0
 
     @classmethod
     def fit(cls, views: Floats, slides: NDArray[np.integer]) -> Self:
         """`slides` numbers each view's slide, or is -1 where that is unknown."""
         views = views.astype(np.float64)
-        _, members, counts = np.unique(slides, return_inverse=True, return_counts=True)
         if slides.min() < 0:
             total = _covariance(views - views.mean(axis=0), len(views) - 1)
-            return cls(views.mean(axis=0), np.zeros_like(total), total, len(views), 0, 0)
+            return cls(views.mean(axis=0), np.zeros_like(total), total, len(views))
+        _, members, counts = np.unique(slides, return_inverse=True, return_counts=True)
         means = np.stack([views[members == slide].mean(axis=0) for slide in range(len(counts))])
         within = _covariance(views - means[members], len(views) - len(counts))
         observed = _covariance(means - means.mean(axis=0), len(counts) - 1)
-        between = _positive_part(observed - within * np.mean(1 / counts))
-        return cls(means.mean(axis=0), between, within, len(views), len(counts), len(counts))
+        size = float(1 / np.mean(1 / counts))
+        between = _positive_part(observed - within / size)
+        return cls(means.mean(axis=0), between, within, len(views), len(counts), size, len(counts))
 
     def borrowing(self, lender: Self) -> Self:
-        """This mean, with the lender's spread between slides if there are too few to judge it."""
-        if not 0 < self.slides < min(MIN_OWN_SPREAD, lender.spread_slides):
-            return self
-        return replace(self, between=lender.between, spread_slides=lender.spread_slides)
+        """This mean, with the lender's spreads where there is too little data to judge them."""
+        spread = self
+        if 0 < self.slides < min(MIN_OWN_SPREAD, lender.spread_slides):
+            spread = replace(spread, between=lender.between, spread_slides=lender.spread_slides)
+        if self.patches < min(_MIN_OWN_PATCHES, lender.patches):
+            total = lender.between + lender.within
+            spread = replace(spread, within=lender.within if self.slides else total)
+        return spread
 
 
 def _covariance(residuals: Floats, freedom: int) -> Floats:
@@ -83,9 +100,9 @@ def _covariance(residuals: Floats, freedom: int) -> Floats:
 
 
 def _positive_part(matrix: Floats) -> Floats:
-    """Each signal's block without the negative variances that sampling noise leaves in it."""
+    """Each signal's block, without the negative variances that sampling noise leaves in it."""
     result = np.zeros_like(matrix)
-    for block in (ACQUISITION, slice(ACQUISITION.stop, None)):
+    for block in (ACQUISITION, FEATURES):
         values, vectors = np.linalg.eigh(matrix[block, block])
         result[block, block] = (vectors * values.clip(min=0)) @ vectors.T
     return result
