@@ -138,7 +138,7 @@ def test_a_collapse_stops_the_run_with_the_cause():
     def script(number, step):
         return step._replace(representations=[1 + step.representations[0] / 2**number])
 
-    with pytest.raises(TrainingFailed, match=r"collapsed by step 1\d.*Lower --pcir-weight"):
+    with pytest.raises(TrainingFailed, match=r"collapsed by step [12]\d.*Lower --pcir-weight"):
         fit(seeded(Scripted, script=script), epochs=10)
 
 
@@ -146,9 +146,9 @@ def test_a_collapse_stops_the_run_with_the_cause():
     ("spreads", "stops"),
     [
         ([1e-7] * 50, False),  # A random network.
-        ([0.5] + [1e-3] * 50, False),
+        ([0.5] + [2e-5] * 50, False),
         (([0.5] + [0] * (PATIENCE - 1)) * 5, False),  # Some batches of bare glass.
-        ([0.5] + [1e-6] * PATIENCE, True),
+        ([0.5] + [1e-7] * PATIENCE, True),
         ([0] * PATIENCE, True),
     ],
 )

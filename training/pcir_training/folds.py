@@ -17,7 +17,6 @@ MIN_REAL_SITES = 3  # With fewer, leaving one out leaves the penalty no pair of 
 MIN_SCORED = 10
 MAX_SCORED = 500
 SIMULATED_SITE = "stain-simulated"
-SIMULATED_STAIN = {"haematoxylin": 1.4, "eosin": 0.7}
 
 Pixels = NDArray[np.uint8]
 
@@ -84,7 +83,7 @@ def _fold(plan: Plan, site: str | None, seed: int) -> Fold:
     ]
     own, anomalies, familiar = own[:MAX_SCORED], anomalies[:MAX_SCORED], familiar[:MAX_SCORED]
     if site is None:
-        simulate = partial(restain, **SIMULATED_STAIN)
+        simulate = partial(restain, haematoxylin=1.4, eosin=0.7)
         own, anomalies = altered(familiar, simulate), altered(anomalies, simulate)
     inner = replace(plan, fitted=fitted, known=known, held_out=[], unseen=[], tuning=[])
     return Fold(site or SIMULATED_SITE, inner, own, anomalies, familiar)

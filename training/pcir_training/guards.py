@@ -9,8 +9,9 @@ from torch.nn.functional import normalize
 from pcir.errors import PcirError
 
 # A random network starts with representations that are much alike, so collapse is judged against
-# the widest spread of the run: patches a hundred times closer together than they once were.
-COLLAPSED_SHARE = 1e-4
+# the widest spread of the run: patches a thousand times closer together than they once were.
+# A healthy Reverse Distillation passes 1e-4 while its decoder learns the mean map.
+COLLAPSED_SHARE = 1e-6
 IDENTICAL = 1e-10  # Rounding alone.
 PATIENCE = 10  # Steps in a row.
 

@@ -12,7 +12,7 @@ from typing import Any
 import lightning
 import numpy as np
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -153,7 +153,8 @@ def run_loop(
         pin_memory=device.type == "cuda",
     )
     written = run if world.leads else None
-    with reporting(start, len(batches), options.epochs, written and written.tensorboard) as report:
+    logs = written.tensorboard if written else None
+    with reporting(start, len(batches), options.epochs, logs) as report:
         module = Regularised(detector, options, world, report).train()
         resumable = _Resumable(module, written, saved)
         if len(schedule):
@@ -191,6 +192,7 @@ def _fit(
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="lightning")  # Advice on workers and modes.
+            warnings.filterwarnings("ignore", "Grad strides")  # Of 1×1 kernels, where it is moot.
             lightning.Trainer(
                 accelerator=device.type,
                 devices=[device.index or 0] if device.type == "cuda" else 1,

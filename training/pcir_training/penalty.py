@@ -23,4 +23,4 @@ def pcir_penalty(representations: Tensor, sites: Tensor) -> Tensor:
         members = members / members.sum(dim=1, keepdim=True)
         means = members @ kernel @ members.T  # The mean kernel between each two sites.
         mmd = means.diagonal()[:, None] + means.diagonal() - 2 * means
-        return mmd.triu(diagonal=1).sum() / 2
+        return torch.triu(mmd, diagonal=1).sum() / 2

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pcir.calibration import patches_needed
-from pcir.checking import MIN_ANOMALIES
+from pcir.measuring import MIN_ANOMALIES
 from pcir.data import Row
 from pcir.errors import ImageError, InputError
 from pcir.images import read_image

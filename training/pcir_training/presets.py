@@ -7,7 +7,7 @@ from pcir.errors import InputError
 _COLUMNS = ("optimizer", "learning_rate", "batch_size", "backbone", "pcir_weight")
 
 # The paper could not make CFA work on the two synthetic sets, and gives no values for it there.
-_TABLE_7 = {
+_TABLE_7: dict[str, dict[str, tuple[str, float, int, str, float]]] = {
     "camelyon17": {
         "stfpm": ("sgd", 1e-2, 32, "resnet18", 100),
         "reverse-distillation": ("adam", 1e-2, 32, "wide_resnet50_2", 10),

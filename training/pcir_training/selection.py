@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from pcir.checking import MIN_ANOMALIES
+from pcir.measuring import MIN_ANOMALIES
 from pcir.data import Row
 from pcir.metrics import auroc
 from pcir_training.batches import Images
