@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pcir.calibration import patches_needed
-from pcir.measuring import MIN_ANOMALIES
 from pcir.data import Row
 from pcir.errors import ImageError, InputError
 from pcir.images import read_image
+from pcir.measuring import MIN_ANOMALIES
 from pcir.metadata import DataCounts, SiteCounts
 from pcir.progress import track
 from pcir.sampling import grouped, spread

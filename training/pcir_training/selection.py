@@ -8,8 +8,8 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from pcir.measuring import MIN_ANOMALIES
 from pcir.data import Row
+from pcir.measuring import MIN_ANOMALIES
 from pcir.metrics import auroc
 from pcir_training.batches import Images
 from pcir_training.checkpoints import Run
