@@ -13,7 +13,7 @@ from PIL.Image import Image
 from pcir.bundle import Bundle
 from pcir.data import Row
 from pcir.drift import Monitor
-from pcir.errors import ImageError, InputError
+from pcir.errors import BundleError, ImageError, InputError
 from pcir.images import MAX_SIDE, ImageSource
 from pcir.patches import Patch, read_patch
 from pcir.results import Result
@@ -46,6 +46,11 @@ class Scorer:
     def __init__(
         self, bundle: Bundle, runtime: Runtime, false_alarm_rate: float | None = None
     ) -> None:
+        if runtime.side != bundle.metadata.input_size:
+            raise BundleError(
+                f"{bundle.path} is damaged: its graph takes {runtime.side} px, and its index says "
+                f"{bundle.metadata.input_size}."
+            )
         if false_alarm_rate is None:
             false_alarm_rate = bundle.metadata.false_alarm_rate
         bundle.calibration.check_rate(false_alarm_rate)

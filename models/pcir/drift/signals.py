@@ -76,8 +76,8 @@ class Comparison:
             value, freedom = _mahalanobis(gap, noise), slides - LOOK_SIZE
             f_quantile = fdtri(LOOK_SIZE, freedom, 1 - LEVEL)
             threshold = np.sqrt(LOOK_SIZE * (slides - 1) / freedom * f_quantile)
-        else:  # Too few slides to invert a covariance: t-tests with Bonferroni's correction.
-            value, threshold = max(sizes.values()), stdtrit(slides - 1, 1 - LEVEL / 12)
+        else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
+            value, threshold = max(sizes.values()), stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
         largest = max(sizes.values())
         clear = [name for name, size in sizes.items() if size >= min(max(3, largest / 5), largest)]
         moved = sorted(clear, key=lambda name: -sizes[name]) if value > threshold else []
@@ -157,13 +157,14 @@ def _named_changes(gap: Floats, noise: Floats, mean: Floats) -> dict[str, float]
     # The logarithmic mean of the densities before and after turns a log gap back into density.
     ratios = np.where(np.abs(gap[LOG_DENSITY]) < 1e-6, 1e-6, gap[LOG_DENSITY])
     haematoxylin, eosin, cast = (UNMIX.T * before * np.expm1(ratios) / ratios) @ axes[LOG_DENSITY]
-    contrasts = {
-        "haematoxylin": [haematoxylin],
-        "eosin": [eosin],
-        "brightness": [cast, axes[WHITE_LEVEL]],
-        "sharpness": list(axes[SHARPNESS]),
-    }
+
+    def size(contrast: Floats) -> float:
+        return float(abs(contrast @ gap) / np.sqrt(contrast @ noise @ contrast))
+
     return {
-        name: max(abs(c @ gap) / np.sqrt(c @ noise @ c) for c in directions)
-        for name, directions in contrasts.items()
+        "haematoxylin": size(haematoxylin),
+        "eosin": size(eosin),
+        # A lamp or a gain moves the brightest pixels, and by a colour that neither dye has.
+        "brightness": min(size(axes[WHITE_LEVEL]), size(cast)),
+        "sharpness": max(map(size, axes[SHARPNESS])),
     }

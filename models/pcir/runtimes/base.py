@@ -17,6 +17,7 @@ class Outputs(NamedTuple):
 class Runtime(Protocol):
     name: str
     max_batch: int
+    side: int  # Of the patches that the graph takes.
 
     def run(self, pixels: NDArray[np.uint8]) -> Outputs:
         """Score N×H×W×3 patches of the model's size, N at most `max_batch`."""

@@ -22,6 +22,7 @@ class CpuRuntime:
         options.intra_op_num_threads = threads or 0
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self.side: int = self._session.get_inputs()[0].shape[1]
 
     def run(self, pixels: NDArray[np.uint8]) -> Outputs:
         return Outputs(*self._session.run(None, {"pixels": pixels}))

@@ -1,0 +1,107 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pcir
+from pcir.bundle import CALIBRATION, GRAPH, INDEX, open_bundle, write_bundle
+
+
+@pytest.fixture
+def copy(toy_bundle, tmp_path):
+    return shutil.copytree(toy_bundle, tmp_path / "bundle")
+
+
+def edit_index(folder, **changes):
+    index = folder / INDEX
+    index.write_text(json.dumps(json.loads(index.read_text()) | changes))
+
+
+def rewrite(source, folder):
+    bundle = open_bundle(source)
+    return write_bundle(folder, bundle.metadata, bundle.calibration, bundle.contents())
+
+
+def test_a_bundle_survives_being_read_and_written(toy_bundle, tmp_path):
+    rewrite(toy_bundle, tmp_path / "again")
+    for file in toy_bundle.iterdir():
+        assert (tmp_path / "again" / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("name", [GRAPH, CALIBRATION])
+def test_a_changed_file_is_refused_by_name(copy, name):
+    (copy / name).write_bytes((copy / name).read_bytes()[:-1])
+    with pytest.raises(pcir.BundleError, match=f"{name} is damaged"):
+        pcir.load(copy)
+
+
+@pytest.mark.parametrize("name", [GRAPH, CALIBRATION, INDEX])
+def test_a_missing_file_is_refused_by_name(copy, name):
+    (copy / name).unlink()
+    with pytest.raises(pcir.BundleError, match=name):
+        pcir.load(copy)
+
+
+def test_a_newer_format_asks_for_an_upgrade(copy):
+    edit_index(copy, format_version=2, input_size="whatever it has become")
+    with pytest.raises(pcir.BundleError, match=r"format 2.*Upgrade pcir"):
+        pcir.load(copy)
+
+
+def test_the_index_cannot_name_a_file_outside_the_folder(copy):
+    edit_index(copy, files={"../other": "0"})
+    with pytest.raises(pcir.BundleError, match="damaged at 'files"):
+        pcir.load(copy)
+
+
+def test_an_input_size_that_is_not_the_graphs_is_refused(copy):
+    edit_index(copy, input_size=64)
+    with pytest.raises(pcir.BundleError, match=r"48 px.*64"):
+        pcir.load(copy)
+
+
+def test_no_damage_to_the_index_raises_anything_else(copy):
+    original = (copy / INDEX).read_bytes()
+    values = st.none() | st.integers() | st.floats() | st.text() | st.lists(st.integers())
+
+    def opens_whole_or_is_refused():
+        try:
+            bundle = open_bundle(copy)
+        except pcir.BundleError:
+            return
+        assert bundle.model == json.loads(original)["files"][GRAPH]
+
+    @given(st.integers(0, len(original)), st.integers(0, 40), st.binary(max_size=4))
+    def damage_bytes(start, length, patch):
+        (copy / INDEX).write_bytes(original[:start] + patch + original[start + length :])
+        opens_whole_or_is_refused()
+
+    @given(st.sampled_from(sorted(json.loads(original))), values)
+    def damage_a_field(name, value):
+        (copy / INDEX).write_text(json.dumps(json.loads(original) | {name: value}))
+        opens_whole_or_is_refused()
+
+    damage_bytes()
+    damage_a_field()
+
+
+def test_a_failed_write_leaves_the_old_bundle_and_nothing_else(copy, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        rewrite(copy, copy)
+    assert open_bundle(copy).model
+    assert list(copy.parent.iterdir()) == [copy]
+
+
+def test_the_users_own_files_are_never_replaced(toy_bundle, copy, tmp_path):
+    (copy / "notes.txt").write_text("mine")
+    with pytest.raises(pcir.InputError, match=r"notes\.txt.*would be lost"):
+        rewrite(toy_bundle, copy)
+    with pytest.raises(pcir.InputError, match="is not a bundle"):
+        rewrite(toy_bundle, tmp_path)
+    assert (copy / "notes.txt").read_text() == "mine"
