@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from pcir.errors import require
 from pcir.runtimes.base import Outputs
+from pcir.runtimes.cores import available_cores
 
 
 class CpuRuntime:
@@ -19,7 +20,7 @@ class CpuRuntime:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
+        options.intra_op_num_threads = threads or available_cores()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self.side: int = self._session.get_inputs()[0].shape[1]
