@@ -1,5 +1,7 @@
 import json
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -11,6 +13,10 @@ def evaluate(
     bundle: Bundle,
     data: Data,
     as_json: Json = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.html", dir_okay=False, help="Also write a page with plots."),
+    ] = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
     layout: Layout = None,
@@ -22,6 +28,8 @@ def evaluate(
     from pcir.evaluation import as_table, caveats, score_rows, summarise
     from pcir.progress import track
 
+    if report:
+        _check_report(report)
     scorer = load(bundle, runtime=runtime, false_alarm_rate=false_alarm_rate)
     dataset = select_split(open_data(data, layout=layout), split, default="rest")
     typer.echo(dataset.description, err=True)
@@ -32,3 +40,18 @@ def evaluate(
     else:
         echo_table(as_table(evaluation))
     typer.echo("\n".join(caveats(evaluation)), err=as_json)
+    if report:
+        from pcir.report import render_report
+
+        report.write_text(render_report(scorer, Path(data).name, outcomes, evaluation), "utf-8")
+        typer.echo(f"Wrote {report}", err=True)
+
+
+def _check_report(report: Path) -> None:
+    from pcir.errors import InputError, require
+
+    for module in ("matplotlib", "sklearn"):
+        require(module, extra="train", purpose="A report")
+    if report.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report {report} is not an HTML file. End its name with .html.")
+    report.parent.mkdir(parents=True, exist_ok=True)

@@ -8,8 +8,9 @@ from pcir.metrics import auroc
 
 
 def beats_baseline(model: float, baseline: float) -> bool:
-    """A baseline below chance sets no bar, so the model must be clear of chance as well."""
-    return model > max(baseline, 0.55)
+    """Clearly: by a tenth of the way to a perfect AUROC, from the baseline or from chance."""
+    bar = max(baseline, 0.5)
+    return model > bar + (1 - bar) / 10
 
 
 def check_against_baseline(
@@ -40,7 +41,7 @@ def check_against_baseline(
     )
     return Check(
         verdict="fails_baseline",
-        message=f"This model does NOT beat the trivial baseline and chance: {figures} Do not rely "
+        message=f"This model does NOT beat the trivial baseline and chance by a clear margin: {figures} Do not rely "
         f"on it. Try {first_try}, another --input-size, or a pathology encoder as --backbone.",
         auroc=model,
         baseline_auroc=baseline,

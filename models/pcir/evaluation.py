@@ -163,7 +163,9 @@ def caveats(evaluation: Evaluation) -> list[str]:
     ]
     for site, figures in evaluation.sites.items():
         if figures.beats_baseline is False:
-            notes.append(f"{site}: the model does NOT beat the trivial baseline and chance.")
+            notes.append(
+                f"{site}: this does NOT beat the trivial baseline and chance by a clear margin."
+            )
         if not figures.calibrated:
             notes.append(f"{site} is not calibrated, so its false alarms may be far from promised.")
     if any(figures.interval_basis == "patches" for figures in evaluation.sites.values()):

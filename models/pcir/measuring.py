@@ -39,8 +39,8 @@ class Measurements:
         return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
     def __add__(self, other: Self) -> Self:
-        if not other:
-            return self
+        if not (self and other):  # An empty one has no width to match.
+            return self or other
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         return type(self)(*map(np.concatenate, pairs))
 
