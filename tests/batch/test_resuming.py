@@ -153,6 +153,11 @@ def test_data_that_changes_during_a_run_is_not_published(scorer, manifest, tmp_p
     assert_as_unbroken(scorer, manifest, out, resumed=600 - 256)
 
 
+def test_the_output_may_stand_among_the_data(scorer, manifest):
+    interrupt(scorer, manifest, manifest.with_name("out.csv"))
+    assert_as_unbroken(scorer, manifest, manifest.with_name("out.csv"), resumed=512)
+
+
 def test_a_second_run_on_one_output_is_turned_away(scorer, toy_bundle, manifest, tmp_path):
     out, rivals = tmp_path / "out.csv", []
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,8 @@ def stamp(image: ImageSource) -> str:
             found = os.stat(image)  # noqa: PTH116 - A Path costs more than the call.
         except (OSError, ValueError):
             return "absent"
+        if stat.S_ISDIR(found.st_mode):  # Its times move with whatever is written in it.
+            return "a folder"
         # `cp -p` and archives set the modification time back, but nothing sets the change time.
         return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
     if isinstance(image, bytes):

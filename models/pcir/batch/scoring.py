@@ -1,6 +1,7 @@
 """From chunks to parts in this process, with decoding ahead of inference."""
 
 import io
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -19,7 +20,8 @@ from pcir.scorer import Prepared, Scored, Scorer
 
 Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
 
-_LOCAL_THREADS = 2  # Decoding holds the interpreter's lock too long for more to help.
+# Decoding is a fraction of inference, and spare threads only fight over the interpreter's lock.
+_LOCAL_THREADS = min(4, max(1, (os.cpu_count() or 1) // 4))
 
 
 def score_chunks(
