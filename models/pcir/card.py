@@ -1,7 +1,7 @@
 """The model card that travels in every bundle."""
 
 from pcir.calibration import Calibration
-from pcir.metadata import Metadata
+from pcir.metadata import Metadata, Parity
 
 
 def model_card(metadata: Metadata, calibration: Calibration) -> str:
@@ -24,7 +24,7 @@ anomalous. This is research software, not a medical device.
 
 ## Does it work?
 
-{metadata.check.message}
+{metadata.check.message}{_exports(metadata)}
 
 ## Training data
 
@@ -50,3 +50,20 @@ each slide. A threshold does not travel: run `pcir calibrate` for each new site.
 |---|---|
 {options}
 """
+
+
+def _exports(metadata: Metadata) -> str:
+    notes = ""
+    if metadata.parity:
+        notes += f"\n\nThat check was of the FP32 model. This graph {_follows(metadata.parity)}"
+    if (engine := metadata.engine) and engine.parity:
+        built = f"for {engine.gpu} and TensorRT {engine.tensorrt}"
+        notes += f"\n\nThe FP16 engine, built {built}, {_follows(engine.parity)}"
+    return notes
+
+
+def _follows(parity: Parity) -> str:
+    return (
+        f"follows FP32 with a rank correlation of {parity.rank_correlation:.3f} and "
+        f"{parity.same_verdicts:.1%} of the same verdicts, on {parity.patches} {parity.source}."
+    )

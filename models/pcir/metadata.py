@@ -41,6 +41,24 @@ class Check(Record):
     baseline_auroc: float | None = None
 
 
+class Parity(Record):
+    """How closely an export followed the FP32 graph, on patches that `source` describes."""
+
+    source: str
+    patches: int
+    rank_correlation: float
+    same_verdicts: float
+
+
+class Engine(Record):
+    """What a TensorRT engine was built for, and so the only place where it may run."""
+
+    gpu: str
+    tensorrt: str
+    max_batch: int = Field(gt=0)
+    parity: Parity | None = None
+
+
 class Metadata(Record):
     format_version: int = Field(ge=1)
     detector: str
@@ -55,4 +73,6 @@ class Metadata(Record):
     data: DataCounts
     check: Check
     versions: dict[str, str]
+    parity: Parity | None = None  # Of a quantised graph.
+    engine: Engine | None = None
     files: dict[FileName, str] = {}
