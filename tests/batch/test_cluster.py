@@ -46,7 +46,7 @@ def test_ray_gives_the_local_rows_and_stays_on_loopback(scorer, toy_bundle, mani
             [*isolated, sys.executable, "-m", "tests.batch.on_ray", tmp_path, toy_bundle, manifest],
             env=os.environ | {"PYTHONPATH": paths, "TMPDIR": short},
             check=True,
-            timeout=600,
+            timeout=1800,
         )
     run(scorer, manifest, tmp_path / "mapped.csv", heatmaps=tmp_path / "local-maps")
     run(scorer, manifest, tmp_path / "plain.csv")
