@@ -9,11 +9,15 @@ import typer
 
 from pcir_cli.calibrate import calibrate
 from pcir_cli.demo import demo
+from pcir_cli.doctor import doctor
 from pcir_cli.evaluate import evaluate
 from pcir_cli.experiment import experiment
+from pcir_cli.export import export
 from pcir_cli.inspect import inspect
 from pcir_cli.score import score
 from pcir_cli.serve import serve
+from pcir_cli.slide import slide
+from pcir_cli.tile import tile
 from pcir_cli.train import train
 
 app = typer.Typer(
@@ -27,10 +31,14 @@ app.command()(demo)
 app.command()(train)
 app.command()(evaluate)
 app.command()(calibrate)
+app.command()(export)
 app.command()(score)
+app.command()(slide)
+app.command()(tile)
 app.command()(serve)
 app.command()(inspect)
 app.command()(experiment)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

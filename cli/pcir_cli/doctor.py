@@ -1,0 +1,29 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pcir_cli.arguments import Json
+
+
+def doctor(
+    bundle: Annotated[
+        Path | None, typer.Argument(metavar="[BUNDLE]", help="Try each runtime on this bundle.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show which runtimes and extras work here, and how to mend the rest."""
+    from pcir.bundle import open_bundle
+    from pcir.doctor import examine
+
+    findings = examine(open_bundle(bundle) if bundle else None)
+    if as_json:
+        typer.echo(json.dumps([asdict(finding) for finding in findings], indent=2))
+        return
+    width = max(len(finding.name) for finding in findings)
+    for finding in findings:
+        typer.echo(
+            f"{finding.name:{width}}  {'yes' if finding.usable else 'no':3}  {finding.detail}"
+        )

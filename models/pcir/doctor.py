@@ -1,0 +1,93 @@
+"""What works on this machine, and how to mend what does not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pcir.bundle import Bundle
+from pcir.errors import PcirError, require
+from pcir.runtimes import Runtime, open_runtime
+from pcir.runtimes.cores import available_cores
+from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes.cuda import open_cuda
+from pcir.runtimes.gpu import find_gpu
+from pcir.runtimes.sessions import import_onnxruntime, installed
+from pcir.runtimes.tensorrt import find_target
+
+# pixels → Cast → Conv → score and embedding, for 4 px. The convolution makes CUDA load cuDNN.
+# It is spelt out because a base install has no `onnx` to build it with.
+_PROBE = bytes.fromhex(
+    "08093ad6010a260a06706978656c731209656d62656464696e672204436173742a090a02746f1801a001023a000a"
+    "1d0a09656d62656464696e670a0177120573636f72652204436f6e763a001201702a1f0801080408010801100122"
+    "100000803f0000803f0000803f0000803f4201775a210a06706978656c7312170a15080212110a0312014e0a0208"
+    "040a0208040a02080362200a0573636f726512170a15080112110a0312014e0a0208010a0208040a02080362240a"
+    "09656d62656464696e6712170a15080112110a0312014e0a0208040a0208040a02080342040a001011"
+)
+
+# What each further feature is called, its extra, and the modules that it needs.
+_FEATURES = {
+    "train": ("Training", "train", ["torch", "lightning", "timm", "anomalib", "onnxscript"]),
+    "int8 export": ("Quantising", "int8", ["onnx"]),
+    "tensorrt export": ("Building an engine", "tensorrt", ["torch_tensorrt", "timm"]),
+    "ray": ("Scoring on a cluster", "ray", ["ray"]),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    usable: bool
+    detail: str
+
+
+def examine(bundle: Bundle | None = None) -> list[Finding]:
+    """Runtimes are tried on a real graph, the bundle's if there is one. Extras are only looked for."""
+    checks: dict[str, Callable[[], str]] = {
+        "cpu": partial(_cpu, bundle),
+        "cuda": partial(_cuda, bundle),
+        "tensorrt": partial(_tensorrt, bundle),
+    }
+    checks |= {name: partial(_feature, *needs) for name, needs in _FEATURES.items()}
+    return [_finding(name, check) for name, check in checks.items()]
+
+
+def _finding(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, True, check())
+    except PcirError as error:
+        return Finding(name, False, str(error))
+    except Exception as error:  # noqa: BLE001 - A broken installation fails in any way at all.
+        return Finding(name, False, f"{type(error).__name__}: {error} Install its extra again.")
+
+
+def _cpu(bundle: Bundle | None) -> str:
+    _try(open_runtime(bundle, "cpu") if bundle else CpuRuntime(_PROBE))
+    found = f"ONNX Runtime {import_onnxruntime().__version__}, {available_cores()} cores."
+    if installed("onnxruntime") and installed("onnxruntime-gpu"):
+        found += " onnxruntime and onnxruntime-gpu share files: uninstall both, and install one."
+    return found
+
+
+def _cuda(bundle: Bundle | None) -> str:
+    _try(open_runtime(bundle, "cuda") if bundle else open_cuda(_PROBE))
+    return f"{find_gpu()}."
+
+
+def _tensorrt(bundle: Bundle | None) -> str:
+    if bundle:
+        _try(open_runtime(bundle, "tensorrt"))
+    return "{}, TensorRT {}.".format(*find_target())
+
+
+def _feature(purpose: str, extra: str, modules: list[str]) -> str:
+    for module in modules:
+        require(module, extra=extra, purpose=purpose)
+    return "Installed."
+
+
+def _try(runtime: Runtime) -> None:
+    grey = np.full((1, runtime.side, runtime.side, 3), 128, np.uint8)
+    if not np.isfinite(runtime.run(grey).score).all():
+        raise PcirError("It gives a score that is not finite. Export or train the bundle again.")

@@ -1,0 +1,1 @@
+"""Quantising a bundle for the CPU, without torch."""
