@@ -18,6 +18,7 @@ class Step(NamedTuple):
         loss: The detector's own, as a mean over the batch.
         representations: What PCIR regularises. Each has a row for each entry of `sites`.
         penalty_scale: Converts the paper's weight where the paper's loss is a sum over the batch.
+            It is 1, or proportional to 1 / len(images): distributed runs rely on that.
     """
 
     loss: Tensor
@@ -33,10 +34,11 @@ class Scores(NamedTuple):
 
 
 class Detector(nn.Module, ABC):
-    """Training calls `begin`, `step` on each batch, then `finish`. `forward` is what is exported."""
+    """Training calls `begin`, `step` on each batch, then `finish`. `forward` is exported."""
 
     side_multiple: ClassVar[int] = 1
     has_closed_form: ClassVar[bool] = False  # Without the penalty, `begin` is all the training.
+    keeps_batch_statistics: ClassVar[bool] = False  # `trunk` trains, but in eval mode.
     simulates_sites: ClassVar[bool] = False
     uses_known_anomalies: ClassVar[bool] = False
 
@@ -71,4 +73,6 @@ class Detector(nn.Module, ABC):
             parameters = list(module.parameters())
             if module is not self and parameters and not any(p.requires_grad for p in parameters):
                 module.eval()
+        if self.keeps_batch_statistics:
+            self.get_submodule("trunk").eval()
         return self

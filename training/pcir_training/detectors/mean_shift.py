@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,6 +19,8 @@ NEIGHBOURS = 2
 
 
 class MeanShift(Detector):
+    keeps_batch_statistics = True  # Those that the centre was found with.
+
     centre: Tensor
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
@@ -47,12 +48,6 @@ class MeanShift(Detector):
     def forward(self, images: Tensor) -> Scores:
         z = self.encode(images)
         return Scores(root(self.normals(z, NEIGHBOURS)).mean(dim=1), self.sketch(z))
-
-    def train(self, mode: bool = True) -> Self:
-        """The weights train, but batch norm keeps the statistics that the centre was found with."""
-        super().train(mode)
-        self.trunk.eval()
-        return self
 
 
 def _view(images: Tensor) -> Tensor:

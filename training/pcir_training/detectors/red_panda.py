@@ -27,10 +27,12 @@ POSITIVES = (
 
 
 class RedPanda(Detector):
+    keeps_batch_statistics = True
+
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
         backbone.require_maps("red-panda")
-        self.trunk = backbone.trunk([4])
+        self.trunk = backbone.trunk([4]).eval()
         self.head = nn.Linear(self.trunk.channels[0], CODE_WIDTH)
         self.generator = Generator(CODE_WIDTH, site_count)
         self.perceive = backbone.trunk([1, 2, 3]).requires_grad_(False).eval()
