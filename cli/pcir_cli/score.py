@@ -1,5 +1,4 @@
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,6 +39,7 @@ def score(
     from pcir import load
     from pcir.batch import score_dataset
     from pcir.batch.cluster import connect
+    from pcir.progress import progress_bar
 
     _refuse_overlap(data, out, heatmaps)
     scorer = load(
@@ -48,7 +48,7 @@ def score(
     dataset = _open(data, layout, split, site)
     typer.echo(dataset.description, err=True)
     workers = nullcontext() if ray is None else connect(ray, runtime)
-    with workers as cluster, _progress_bar() as progress:
+    with workers as cluster, progress_bar("Scoring") as progress:
         summary = score_dataset(
             scorer, dataset, out, work=work, heatmaps=heatmaps, progress=progress, cluster=cluster
         )
@@ -83,20 +83,6 @@ def _refuse_overlap(data: str, out: str, heatmaps: str | None) -> None:
                 f"--heatmaps {folder} is inside DATA, where the pictures would be taken for "
                 "patches. Choose a folder outside it."
             )
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    from rich.progress import MofNCompleteColumn, Progress
-
-    from pcir.progress import console
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Scoring", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _echo_summary(summary: "Summary", out: str) -> None:

@@ -61,7 +61,7 @@ def run_demo(data: str | None, out: Path) -> None:
         _picture(bundle, answers).save(out / "heatmaps.png")
         Image.fromarray(read_image(answers[-1][0].image)).save(out / "patch.png")
     typer.echo(
-        f"\nThe server has stopped. Patches and their heat maps are in {out / 'heatmaps.png'}. Next:"
+        f"\nThe server has stopped. Patches with heat maps are in {out / 'heatmaps.png'}. Next:"
         f"\n  pcir serve {bundle}"
         f"\n  curl --data-binary @{out / 'patch.png'} http://127.0.0.1:3000/v1/score"
     )

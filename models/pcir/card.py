@@ -15,7 +15,11 @@ def model_card(metadata: Metadata, calibration: Calibration) -> str:
         f"| {site} | {len(profile.scores)} | {profile.threshold(rate):.5g} |"
         for site, profile in [*calibration.sites.items(), ("any other", calibration.pooled)]
     )
-    options = "\n".join(f"| {name} | {value} |" for name, value in metadata.options.items())
+    options = "\n".join(
+        f"| {name} | {value} |"
+        for name, value in metadata.options.items()
+        if isinstance(value, str | int | float)
+    )
     return f"""\
 # {metadata.detector} anomaly detector
 

@@ -41,8 +41,9 @@ def check_against_baseline(
     )
     return Check(
         verdict="fails_baseline",
-        message=f"This model does NOT beat the trivial baseline and chance by a clear margin: {figures} Do not rely "
-        f"on it. Try {first_try}, another --input-size, or a pathology encoder as --backbone.",
+        message="This model does NOT beat the trivial baseline and chance by a clear margin: "
+        f"{figures} Do not rely on it. Try {first_try}, another --input-size, or a pathology "
+        "encoder as --backbone.",
         auroc=model,
         baseline_auroc=baseline,
     )

@@ -30,7 +30,7 @@ def calibrate_site(
     )
     if site in bundle.metadata.data.sites:
         log.warning(
-            "%s is a training site. Patches that the model was fitted on score too low: use others.",
+            "%s is a training site. Patches that it was fitted on score too low: use others.",
             site,
         )
     chosen = track(spread(normal)[:max_patches], "Calibrating")
@@ -47,7 +47,7 @@ def calibrate_site(
     if 0 < after.reference.slides < MIN_OWN_SPREAD:
         log.warning(
             "These patches are from %d slides. With under %d, the false-alarm rate on other slides "
-            "is uncertain, and drift borrows the spread between the training slides if it is known.",
+            "is uncertain, and drift borrows the training slides' spread if that is known.",
             *(after.reference.slides, MIN_OWN_SPREAD),
         )
     return write_bundle(out, bundle.metadata, calibration, bundle.contents())
