@@ -218,15 +218,23 @@ def test_the_larger_backbones_fit_and_the_embedding_stays_narrow(name, backbone,
     [
         ("stfpm", "vit_tiny_patch16_224"),
         ("reverse-distillation", "resnet26"),
-        *(
-            (name, "swin_tiny_patch4_window7_224")
-            for name in ("cfa", "mean-shift", "csi", "red-panda")
-        ),
     ],
 )
 def test_an_unsuitable_backbone_is_refused(name, backbone):
     with pytest.raises(InputError, match=f"{name} .* {backbone}.* Choose"):
         untrained(name, backbone)
+
+
+@pytest.mark.parametrize(
+    "backbone", ["convnext_atto", "swin_tiny_patch4_window7_224", "facebook/dinov2-small"]
+)
+@pytest.mark.parametrize("name", ["region-knn", "mean-shift"])
+def test_other_families_of_backbone_serve(name, backbone):
+    detector, images = untrained(name, backbone).eval(), NORMALS[0][:2]
+    with torch.no_grad():
+        detector.begin([images])
+        detector.finish([images], [])
+        assert detector(images).score.isfinite().tolist() == [True, True]
 
 
 def test_mean_shift_trains_its_weights_but_not_its_batch_statistics():

@@ -67,3 +67,12 @@ def test_the_bank_finds_the_nearest_of_a_bounded_uniform_sample():
     assert len(bank) == 50
     nearest = torch.cdist(queries, bank.vectors).square().sort().values[:, :3]
     torch.testing.assert_close(bank(queries, 3), nearest)
+
+
+@pytest.mark.system
+def test_dinov2_trains_exports_and_sees_tumour(real_data, tmp_path):
+    options = {"backbone": "facebook/dinov2-small", "max_patches": 300, "known_anomalies": 32}
+    out = pcir_training.train(
+        real_data / "pcam/train.csv", tmp_path / "b", pcir_weight=0, **options
+    )
+    assert pcir.load(out).describe()["check"]["auroc"] > 0.8

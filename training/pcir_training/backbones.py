@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from pcir.errors import InputError, PcirError
+from pcir_training.dinov2 import DINOV2, from_transformers
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,9 @@ class Trunk(nn.Module):
         self.layers: list[str] = network.feature_info.module_name()
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return list(self.network(self.standardise(images)))
+        maps = self.network(self.standardise(images))
+        channels_last = getattr(self.network, "output_fmt", None) == "NHWC"  # As in Swin.
+        return [stage.permute(0, 3, 1, 2) if channels_last else stage for stage in maps]
 
 
 @dataclass(frozen=True)
@@ -67,14 +70,19 @@ class Backbone:
     weights: Path | None = None
     restoring: bool = False
 
+    @property
+    def architecture(self) -> str:
+        return DINOV2.get(self.name) or self.name.removeprefix("timm/")
+
     def trunk(self, stages: Sequence[int], *, pretrained: bool = True) -> Trunk:
         """Stages 1 to 4 are a ResNet's: strides 4 to 32, or the quarters of a transformer."""
         config = self._config()
+        repository = self.name if self.name in DINOV2 else config.hf_hub_id
         arguments, side = self._arguments(stages)
         if pretrained and not self.restoring:
-            network = self._load(self.weights or _download(config.hf_hub_id), arguments)
+            network = self._load(self.weights or _download(repository), arguments)
         else:
-            network = timm.create_model(self.name, **arguments)
+            network = timm.create_model(self.architecture, **arguments)
         return Trunk(Standardise(config, side), network)
 
     def blank_trunk(self, stages: Sequence[int]) -> Trunk:
@@ -87,14 +95,6 @@ class Backbone:
                 module.reset_parameters()
         return trunk
 
-    def require_maps(self, detector: str) -> None:
-        """Refuse a network, such as Swin, whose maps have their channels last."""
-        if getattr(self._outline(), "output_fmt", "NCHW") != "NCHW":
-            raise InputError(
-                f"{detector} cannot read the channels-last maps of the backbone {self.name}. "
-                "Choose a convolutional network, such as resnet18, or a plain ViT."
-            )
-
     def require_resnet(self, detector: str) -> None:
         if not isinstance(self._outline(), timm.models.ResNet):
             raise InputError(
@@ -106,17 +106,17 @@ class Backbone:
         """The whole network, with no memory behind its weights."""
         self._config()  # Refuses an unknown name.
         with torch.device("meta"):
-            return timm.create_model(self.name)
+            return timm.create_model(self.architecture)
 
     def _config(self) -> Any:
         try:
-            config = timm.models.get_pretrained_cfg(self.name)
+            config = timm.models.get_pretrained_cfg(self.architecture)
         except RuntimeError:
             config = None
         if config is None:
             raise InputError(
                 f'timm has no backbone "{self.name}". Name an architecture, such as resnet18, '
-                "resnet50 or vit_small_patch14_dinov2, and give your own weights with --weights."
+                "resnet50 or facebook/dinov2-small, and give your own weights with --weights."
             )
         return config
 
@@ -141,12 +141,14 @@ class Backbone:
         if not file.is_file():
             raise InputError(f"--weights {file}: there is no such file.")
         with torch.random.fork_rng(devices=[]):
-            blank = timm.create_model(self.name, num_classes=0, **arguments)
+            blank = timm.create_model(self.architecture, num_classes=0, **arguments)
         try:
+            converted = from_transformers(file)
+            source = {"state_dict": converted} if converted else {"file": str(file)}
             network = timm.create_model(
-                self.name,
+                self.architecture,
                 pretrained=True,
-                pretrained_cfg_overlay={"file": str(file), "custom_load": False},
+                pretrained_cfg_overlay={**source, "custom_load": False},
                 num_classes=0,
                 **arguments,
             )

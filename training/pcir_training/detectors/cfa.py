@@ -24,7 +24,6 @@ class Cfa(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        backbone.require_maps("cfa")
         self.trunk = backbone.trunk([1, 2, 3]).requires_grad_(False).eval()
         side = self.trunk(torch.zeros(1, 3, backbone.side, backbone.side))[0].shape[-1]
         axis = torch.linspace(-1, 1, side)

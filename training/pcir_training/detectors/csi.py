@@ -22,7 +22,6 @@ SHIFTS = 4
 class Csi(Detector):
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        backbone.require_maps("csi")
         if backbone.weights:
             log.warning("csi trains from scratch, so --weights %s is not used.", backbone.weights)
         self.trunk = backbone.blank_trunk([4])

@@ -25,7 +25,6 @@ class MeanShift(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        backbone.require_maps("mean-shift")
         self.trunk = backbone.trunk([4]).eval()
         self.register_buffer("centre", torch.zeros(self.trunk.channels))
         self.normals = Bank(4096)

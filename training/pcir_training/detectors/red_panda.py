@@ -31,7 +31,6 @@ class RedPanda(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        backbone.require_maps("red-panda")
         self.trunk = backbone.trunk([4]).eval()
         self.head = nn.Linear(self.trunk.channels[0], CODE_WIDTH)
         self.generator = Generator(CODE_WIDTH, site_count)
