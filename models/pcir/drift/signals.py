@@ -1,5 +1,6 @@
 """The three drift signals, each a statistic with a threshold. docs/drift.md gives the method."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,7 +21,9 @@ from pcir.drift.window import Window
 from pcir.stain import UNMIX
 from pcir.tissue import LOG_DENSITY, LOOK_SIZE, SHARPNESS, WHITE_LEVEL
 
-LEVEL = 0.005  # Each signal's nominal chance of a false alarm in one window, on `slides`.
+# Each signal's nominal chance of a false alarm in one window, on `slides`.
+LEVEL = 0.005
+RATE_LEVEL = 0.02  # `elevated` is no fault, and costs less when it is wrong.
 
 # On `patches` the differences between slides are unknown, and these floors stand in for them.
 ACQUISITION_FLOOR = 1.5  # Standard deviations of one patch.
@@ -128,13 +131,13 @@ def anomaly_rate(
     """The flagged share against a beta distribution. `flags` are the calibration patches' own."""
     per_patch = traffic.per_patch + 1 / len(flags)
     if slides is None:
-        variance, floor = per_patch, RATE_FLOOR
+        variance, floor, level = per_patch, RATE_FLOOR, LEVEL
     else:
         alike = _intraclass_correlation(flags, slides)
         per_slide = traffic.per_slide + 1 / len(np.unique(slides))
-        variance, floor = alike * per_slide + (1 - alike) * per_patch, 0
+        variance, floor, level = alike * per_slide + (1 - alike) * per_patch, 0, RATE_LEVEL
     size = max(1 / variance - 1, 0.1)
-    threshold = floor + betaincinv(rate * size, (1 - rate) * size, 1 - LEVEL)
+    threshold = floor + betaincinv(rate * size, (1 - rate) * size, 1 - level)
     return Signal(float(traffic.flagged), min(float(threshold), 1.0))
 
 
@@ -158,13 +161,14 @@ def _named_changes(gap: Floats, noise: Floats, mean: Floats) -> dict[str, float]
     ratios = np.where(np.abs(gap[LOG_DENSITY]) < 1e-6, 1e-6, gap[LOG_DENSITY])
     haematoxylin, eosin, cast = (UNMIX.T * before * np.expm1(ratios) / ratios) @ axes[LOG_DENSITY]
 
-    def size(contrast: Floats) -> float:
-        return float(abs(contrast @ gap) / np.sqrt(contrast @ noise @ contrast))
+    def size(contrast: Floats, leak: float = 0) -> float:
+        return float(abs(contrast @ gap) / np.sqrt(contrast @ noise @ contrast + leak**2))
 
     return {
         "haematoxylin": size(haematoxylin),
         "eosin": size(eosin),
         # A lamp or a gain moves the brightest pixels, and by a colour that neither dye has.
-        "brightness": min(size(axes[WHITE_LEVEL]), size(cast)),
-        "sharpness": max(map(size, axes[SHARPNESS])),
+        "brightness": math.sqrt(size(axes[WHITE_LEVEL]) * size(cast)),
+        # Sharpness hardly varies, so the little that stain moves it would otherwise come first.
+        "sharpness": max(size(axis, leak=0.03) for axis in axes[SHARPNESS]),
     }
