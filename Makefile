@@ -1,7 +1,9 @@
 PYTHON ?= python3
-EXTRAS ?= cpu,train,dev
+EXTRAS ?= cpu,train,slides,s3,ray,postgres,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Two files at a time, on a thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo lint test test-all constraints
 
@@ -22,10 +24,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	$(BIN)/pytest -m "not system and not gpu"
+	$(PYTEST) -m "not system and not gpu"
 
 test-all: install
-	$(BIN)/pytest -m "not gpu"
+	$(PYTEST) -m "not gpu"
 
 # Pins what is in .venv now.
 constraints:

@@ -11,10 +11,10 @@ import numpy as np
 import typer
 from PIL import Image, ImageDraw
 
-from pcir import InputError, load
+from pcir import InputError
 from pcir.data import Dataset, Row, open_data
 from pcir.errors import require
-from pcir.heatmaps import heat_range, overlay
+from pcir.heatmaps import overlay
 from pcir.images import read_image, resize
 from pcir.metrics import auroc
 from pcir.patches import Patch, read_patch
@@ -58,7 +58,7 @@ def run_demo(data: str | None, out: Path) -> None:
             raise InputError(f"No patch of {unseen[0].site} can be read.")
         _echo_figures(answers)
         _echo_drift(drift)
-        _picture(bundle, answers).save(out / "heatmaps.png")
+        _picture(answers).save(out / "heatmaps.png")
         Image.fromarray(read_image(answers[-1][0].image)).save(out / "patch.png")
     typer.echo(
         f"\nThe server has stopped. Patches with heat maps are in {out / 'heatmaps.png'}. Next:"
@@ -149,9 +149,10 @@ def _echo_drift(report: dict[str, Any] | None) -> None:
         )
 
 
-def _picture(bundle: Path, answers: list[Answer]) -> Image.Image:
+def _picture(answers: list[Answer]) -> Image.Image:
     """The first normal and the first anomalous patches sent, each above its heat map."""
-    low, high = heat_range(load(bundle), answers[0][0].site)
+    maps = np.array([result["heatmap"] for _, result in answers])
+    low, high = np.quantile(maps, [0.7, 0.995]).tolist()
     shown = [
         a for label in (0, 1) for a in [a for a in answers if bool(a[0].label) == label][:SHOWN]
     ]

@@ -25,9 +25,10 @@ def overlay(pixels: NDArray[np.uint8], heatmap: ArrayLike, low: float, high: flo
     if not low < high:
         raise ValueError(f"The heat range from {low} to {high} is empty.")
     picture = Image.fromarray(pixels)
-    heat = np.nan_to_num((np.asarray(heatmap, np.float32) - low) / (high - low)).clip(0, 1)
-    levels = Image.fromarray(np.rint(255 * heat).astype(np.uint8))
-    levels = levels.resize(picture.size, Image.Resampling.BILINEAR)
+    heat = np.nan_to_num((np.asarray(heatmap, np.float32) - low) / (high - low))
+    # Clipping comes after enlarging, so that the hottest region stays the centre of the heat.
+    heat = np.asarray(Image.fromarray(heat).resize(picture.size, Image.Resampling.BILINEAR))
+    levels = Image.fromarray(np.rint(255 * heat.clip(0, 1)).astype(np.uint8))
     levels.putpalette(_PALETTE, "RGBA")
     tint = levels.convert("RGBA")
     return Image.composite(tint.convert("RGB"), picture, tint)

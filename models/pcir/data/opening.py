@@ -59,7 +59,7 @@ def _open(path: Location, layout: str | None) -> Dataset:
             f"{path} is a pipe or a device, and DATA is read twice. Save it to a file."
         )
     if path.suffix.casefold() in _SLIDE_SUFFIXES:
-        raise InputError(f"{path} is a whole slide. Cut it into patches first.")
+        raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
     if path.suffix.casefold() in IMAGE_SUFFIXES:
         row = Row(str(path), str(path.absolute()) if isinstance(path, Path) else path)
         return Dataset(f"{path}: a single image", lambda: iter([row]))
