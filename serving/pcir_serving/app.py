@@ -15,6 +15,8 @@ from starlette.routing import Match
 
 import pcir
 from pcir_serving import metrics, problems, routes
+from pcir_serving.deployment import title
+from pcir_serving.exchanges import RecordExchanges
 from pcir_serving.schemas import ProblemDetails
 from pcir_serving.settings import Settings
 from pcir_serving.worker import open_worker
@@ -37,8 +39,7 @@ def create_app() -> FastAPI:
         summary="Anomaly detection for histology. Research software, not a medical device.",
         version=pcir.__version__,
         lifespan=_lifespan,
-        docs_url=None,  # Both pages load scripts from other hosts.
-        redoc_url=None,
+        openapi_url=None,  # Ours needs a key, and FastAPI's pages load scripts from other hosts.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
@@ -47,12 +48,11 @@ def create_app() -> FastAPI:
             RequestValidationError: _on_invalid_parameter,
             404: _on_unknown_path,
             405: _on_wrong_method,
-            Exception: _on_fault,
         },
     )
     app.include_router(routes.api)
     app.include_router(routes.public)
-    app.add_middleware(metrics.CountRequests)
+    app.add_middleware(RecordExchanges)
     return app
 
 
@@ -62,9 +62,8 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with open_worker(Settings.of()) as worker:
         app.state.worker = worker
         gc.freeze()  # Or each full collection walks every imported module, and stalls requests.
-        scorer = worker.deployment.scorer
-        model = f"{scorer.bundle.metadata.detector} {scorer.bundle.model:.12}"
-        logger.info("Worker %d is ready: %s on %s.", os.getpid(), model, scorer.runtime.name)
+        serving = title(worker.deployments.current.scorer)
+        logger.info("Worker %d is ready: %s.", os.getpid(), serving)
         watch = asyncio.create_task(_stop_with_parent(parent))
         yield
         watch.cancel()
@@ -109,8 +108,3 @@ async def _on_wrong_method(request: Request, _: Exception) -> Response:
     response = await _on_problem(request, problems.MethodNotAllowed(f"Use {allowed} here."))
     response.headers["Allow"] = allowed
     return response
-
-
-async def _on_fault(*_: object) -> Response:
-    """Starlette raises the error again afterwards, which logs it."""
-    return problems.InternalError("The server failed on this request. Its log says why.").response()

@@ -3,10 +3,14 @@
 There is no timer. A free lane takes whatever is waiting, so a lone request starts at once, and
 batches grow only because the model is busy. Requests take turns, one patch each, so a small one
 is in the next batch however large the one before it.
+
+Jobs come last. They start on nothing while a request is in hand, but for a small share of the time
+that keeps them from starving.
 """
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -15,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pcir.data import Row
-from pcir.scorer import Scored, Scorer
+from pcir.scorer import Prepared, Scored, Scorer
 from pcir_serving import metrics
 
 logger = logging.getLogger(__name__)
@@ -24,6 +28,8 @@ _LANES = 2  # One decodes while the other runs the model.
 # Decoding an image larger than this takes longer than scoring a batch, and much memory. Such
 # images go one at a time and in batches of their own, which leaves a lane for everyone else.
 _LARGE_PIXELS = 1024 * 1024
+_QUIET_SECONDS = 5.0  # With no request for this long, jobs go in whole batches.
+_JOBS_WAIT_SECONDS, _JOBS_TURN_SECONDS = 0.2, 0.01
 
 
 class Task(NamedTuple):
@@ -67,6 +73,10 @@ class Batcher:
         self._large_in_hand = False
         self._closing = False
         self._model = threading.Lock()
+        self._calls = 0
+        self._idle = threading.Event()
+        self._idle.set()
+        self._last_call_at = self._jobs_turn_ends = -math.inf
         self._lanes = [threading.Thread(target=self._work, daemon=True) for _ in range(_LANES)]
         for lane in self._lanes:
             lane.start()
@@ -75,10 +85,35 @@ class Batcher:
         if not tasks:
             return []
         call = _Call(tasks, self._loop.create_future())
+        self._calls += 1
+        self._idle.clear()
         with self._changed:
             self._waiting.append(call)
             self._changed.notify(1 if len(tasks) == 1 else _LANES)
-        return await call.answer
+        try:
+            return await call.answer
+        finally:
+            self._calls -= 1
+            self._last_call_at = time.monotonic()
+            if not self._calls:
+                self._idle.set()
+
+    def give_way(self) -> None:
+        """Called from a job's threads before each piece of work. Blocks until it may be done."""
+        if time.monotonic() > self._jobs_turn_ends and not self._idle.wait(_JOBS_WAIT_SECONDS):
+            self._jobs_turn_ends = time.monotonic() + _JOBS_TURN_SECONDS
+
+    def assess_in_background(self, batch: Sequence[Prepared]) -> list[Scored]:
+        """Called from a job's thread. A request that comes meanwhile waits for one piece."""
+        scored: list[Scored] = []
+        while len(scored) < len(batch):
+            self.give_way()
+            is_quiet = not self._calls and time.monotonic() - self._last_call_at > _QUIET_SECONDS
+            # On a GPU a batch takes little longer than a patch.
+            size = len(batch) if is_quiet or self._scorer.runtime.name != "cpu" else 1
+            with self._model:
+                scored += self._scorer.assess(batch[len(scored) : len(scored) + size])
+        return scored
 
     async def close(self) -> None:
         """Score what is waiting, then stop."""

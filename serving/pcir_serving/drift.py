@@ -17,6 +17,7 @@ from pcir.drift.report import DriftReport
 from pcir.errors import PcirError
 from pcir_serving import metrics
 from pcir_serving.problems import StateUnavailable
+from pcir_serving.schemas import DriftPoint
 from pcir_serving.state.windows import Arrival, Windows
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,9 @@ class DriftTracker:
     async def reports(self, site: str | None = None) -> list[DriftReport]:
         """From the store, so that every worker gives the same answer."""
         return await self._ask(lambda: self._windows.reports(site))
+
+    async def points(self, site: str) -> list[DriftPoint] | None:
+        return await self._ask(lambda: self._windows.points(site))
 
     async def empty(self, site: str) -> bool:
         """Whether the site had a window."""

@@ -66,7 +66,9 @@ def running_server(
                 stdout=log,
                 stderr=log,
             )
-        server = Server(f"http://127.0.0.1:{port}", process, log_file)
+        given = " ".join(map(str, [*options, *(env or {})]))
+        scheme = "https" if "--tls-cert" in given or "PCIR_TLS_CERT" in given else "http"
+        server = Server(f"{scheme}://127.0.0.1:{port}", process, log_file)
         try:
             _wait_until_ready(server, timeout)
             yield server
@@ -77,7 +79,8 @@ def running_server(
 def _wait_until_ready(server: Server, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     # Without trust_env, a proxy named in the environment is not asked for a loopback address.
-    with httpx.Client(base_url=server.url, trust_env=False) as client:
+    # The probe sends nothing, so it need not know the certificate.
+    with httpx.Client(base_url=server.url, trust_env=False, verify=False) as client:
         while server.process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 if client.get("/readyz").is_success and _all_workers_ready(server):

@@ -4,29 +4,26 @@ Counters and histograms live in a file for each worker, and a scrape adds the fi
 read from the store at each scrape, so it has one value whichever worker answers.
 """
 
-import os
-import time
 from collections import Counter as Tally
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
-import psutil
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from prometheus_client.multiprocess import MultiProcessCollector
 
 import pcir
 from pcir.drift.report import SIGNALS, DriftReport, State
+from pcir_serving import metric_files
+from pcir_serving.schemas import JobState
 
 # Site names are case-folded, so no real site has this one.
 OTHER_SITES = "OTHER"
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-_METHODS = frozenset({"GET", "POST", "DELETE"})
+
+metric_files.reserve()
 
 REQUESTS = Counter("pcir_requests", "Requests answered.", ["route", "method", "code"])
 REQUEST_SECONDS = Histogram("pcir_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS)
@@ -44,6 +41,7 @@ QUEUE_PATCHES = Gauge("pcir_queue_patches", "Patches in hand.", multiprocess_mod
 QUEUE_BYTES = Gauge("pcir_queue_bytes", "Bytes of bodies in hand.", multiprocess_mode="livesum")
 WORKERS = Gauge("pcir_workers", "Workers that are serving.", multiprocess_mode="livesum")
 DRIFT_DROPPED = Counter("pcir_drift_dropped_patches", "Patches that the store never took.")
+AUDIT_DROPPED = Counter("pcir_audit_dropped", "Results that the audit log could not take.")
 
 _PATCHES = Counter("pcir_patches", "Patches answered.", ["site", "status"])
 _ANOMALIES = Counter("pcir_anomalies", "Patches flagged.", ["site"])
@@ -75,43 +73,15 @@ class PatchCounter:
                 p_values.observe(result.p_value)
 
 
-class CountRequests:
-    """ASGI middleware. It labels by the route's pattern, never by the path that was asked for."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        started, status = time.perf_counter(), 500
-
-        async def noting_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, noting_status)
-        finally:
-            route = getattr(scope.get("route"), "path_format", "other")
-            method = scope["method"] if scope["method"] in _METHODS else "other"
-            REQUESTS.labels(route, method, status).inc()
-            REQUEST_SECONDS.labels(route).observe(time.perf_counter() - started)
-
-
-def exposition(scorer: pcir.Scorer, reports: Sequence[DriftReport] | None) -> bytes:
-    """The text of /metrics. `reports` is None while the store is down. Reads files, so blocks."""
-    folder = os.environ["PROMETHEUS_MULTIPROC_DIR"]  # BentoML makes it, empty, at each start.
-    for file in Path(folder).glob("gauge_live*.db"):
-        pid = int(file.stem.rpartition("_")[2])
-        if not _is_running(pid):
-            with suppress(FileNotFoundError):  # Another scrape got there first.
-                mark_process_dead(pid, folder)
+def exposition(
+    scorer: pcir.Scorer, reports: Sequence[DriftReport] | None, jobs: Iterable[str] | None
+) -> bytes:
+    """The text of /metrics. What the store could not give is None. Reads files, so blocks."""
+    metric_files.forget_dead_gauges()
     registry = CollectorRegistry()
-    MultiProcessCollector(registry, folder)
-    registry.register(_Snapshot([*_model_metrics(scorer), *_drift_metrics(reports)]))
+    MultiProcessCollector(registry, str(metric_files.server_folder()))
+    families = [*_model_metrics(scorer), *_drift_metrics(reports), *_job_metrics(jobs)]
+    registry.register(_Snapshot(families))
     return generate_latest(registry)
 
 
@@ -123,11 +93,13 @@ class _Snapshot:
         return self.families
 
 
-def _is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def _job_metrics(states: Iterable[str] | None) -> Iterator[Metric]:
+    if states is not None:
+        counts = Tally(states)
+        jobs = GaugeMetricFamily("pcir_jobs", "Jobs in the store.", labels=["state"])
+        for state in get_args(JobState):
+            jobs.add_metric([state], counts[state])
+        yield jobs
 
 
 def _model_metrics(scorer: pcir.Scorer) -> Iterator[Metric]:

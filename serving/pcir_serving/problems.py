@@ -30,8 +30,21 @@ class MalformedBody(Problem):
     status, code = 400, "malformed_body"
 
 
+class Unauthorized(Problem):
+    """The API key is missing or unknown."""
+
+    status, code = 401, "unauthorized"
+    headers: ClassVar = {"WWW-Authenticate": "Bearer"}
+
+
+class Forbidden(Problem):
+    """The server's settings do not allow this, whatever the key."""
+
+    status, code = 403, "forbidden"
+
+
 class NotFound(Problem):
-    """There is no such route or site."""
+    """There is no such route, site or job."""
 
     status, code = 404, "not_found"
 
@@ -47,6 +60,12 @@ class SlowUpload(Problem):
 
     status, code = 408, "slow_upload"
     headers: ClassVar = {"Connection": "close"}
+
+
+class Conflict(Problem):
+    """This cannot be done yet: the job is not done, or another reload is under way."""
+
+    status, code = 409, "conflict"
 
 
 class TooManyBytes(Problem):
@@ -80,6 +99,19 @@ class UnreadableImage(Problem):
     status, code = 422, "unreadable_image"
 
 
+class BadBundle(Problem):
+    """The bundle at the served path cannot be loaded. The old one goes on serving."""
+
+    status, code = 422, "bad_bundle"
+
+
+class TooManyJobs(Problem):
+    """The queue of jobs is full."""
+
+    status, code = 429, "too_many_jobs"
+    headers: ClassVar = {"Retry-After": "30"}
+
+
 class Overloaded(Problem):
     """The queue is full. Nothing was scored: send the request again after `Retry-After` seconds."""
 
@@ -98,6 +130,12 @@ class StateUnavailable(Problem):
 
     status, code = 503, "state_unavailable"
     headers: ClassVar = {"Retry-After": "5"}
+
+
+class NoRoom(Problem):
+    """The server's disk is full, or cannot be written to. Scoring goes on."""
+
+    status, code = 507, "no_room"
 
 
 def documented(*problems: type[Problem]) -> dict[int | str, dict[str, Any]]:

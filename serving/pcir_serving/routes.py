@@ -1,34 +1,56 @@
 """The routes. All are coroutines: FastAPI would hand a plain function to a thread."""
 
 import asyncio
-from importlib.resources import files
+from contextlib import suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Query, Request, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pcir.data import Row
 from pcir.drift.report import DriftReport
 from pcir.sites import site_name
-from pcir_serving import metrics, problems
+from pcir_serving import console, metrics, problems, reloading
 from pcir_serving.batching import Task
 from pcir_serving.bodies import FIELD
+from pcir_serving.jobs import routes as jobs
 from pcir_serving.problems import documented
-from pcir_serving.schemas import DriftAnswer, ModelDescription, ScoreAnswer, ScoreQuery, SiteName
+from pcir_serving.schemas import (
+    BINARY,
+    DriftAnswer,
+    DriftHistory,
+    ModelDescription,
+    ScoreAnswer,
+    ScoreQuery,
+    SiteName,
+)
 from pcir_serving.state.windows import SITE_LIMIT
 from pcir_serving.uploads import read_upload
-from pcir_serving.worker import Worker
+from pcir_serving.worker import worker_of
 
-# Apart, so that access control can guard the one and leave the other open.
-api = APIRouter()
+_BEARER = HTTPBearer(auto_error=False, description="An API key, if the server has any.")
+
+
+async def _check_access(
+    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+) -> None:
+    local_address, _ = request.scope["server"]
+    worker_of(request).access.check_call(given.credentials if given else None, local_address)
+
+
+api = APIRouter(
+    dependencies=[Depends(_check_access)],
+    responses=documented(problems.Unauthorized, problems.Forbidden),
+)
+api.include_router(jobs.router)
 public = APIRouter()
+public.include_router(console.router)
 
-_PAGE = files("pcir_serving").joinpath("index.html").read_bytes()
-_FILE = {"type": "string", "format": "binary"}
 _FORM = {
     "type": "object",
-    "properties": {FIELD: {"type": "array", "items": _FILE, "minItems": 1}},
+    "properties": {FIELD: {"type": "array", "items": BINARY, "minItems": 1}},
     "required": [FIELD],
     "additionalProperties": False,
 }
@@ -36,7 +58,7 @@ _SCORE_BODY = {
     "required": True,
     "description": "One image (PNG, JPEG, TIFF, WebP, BMP), a uint8 N×H×W×3 `.npy`, or a form.",
     "content": {
-        "application/octet-stream": {"schema": _FILE},
+        "application/octet-stream": {"schema": BINARY},
         "multipart/form-data": {"schema": _FORM},
     },
 }
@@ -59,32 +81,48 @@ _SCORE_BODY = {
 )
 async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Response:
     """Score patches. In a form, an image that cannot be read is a `rejected` result."""
-    worker = _worker(request)
+    worker = worker_of(request)
     site, slide = site_name(query.site), query.slide.strip() or None
     with worker.capacity.claim() as claim:
         with metrics.READ_SECONDS.time():
             upload = await read_upload(request, claim, worker.settings)
-        deployment = worker.deployment
-        scored = await deployment.batcher.score(
-            [
-                Task(Row(item.name, item.image, site, slide=slide), item.pixels, query.heatmap)
-                for item in upload.items
-            ]
-        )
-        results = [result for result, _ in scored]
-        if upload.is_one_image and results[0].status == "rejected":
-            raise problems.UnreadableImage(f"The body cannot be scored: {results[0].message}.")
-        observations = [observation for _, observation in scored if observation is not None]
-        drift = await deployment.drift.record(site, slide, observations)
+        tasks = [
+            Task(Row(item.name, item.image, site, slide=slide), item.pixels, query.heatmap)
+            for item in upload.items
+        ]
+        with worker.deployments.use() as deployment:
+            scored = await deployment.batcher.score(tasks)
+            results = [result for result, _ in scored]
+            if upload.is_one_image and results[0].status == "rejected":
+                raise problems.UnreadableImage(f"The body cannot be scored: {results[0].message}.")
+            observations = [observation for _, observation in scored if observation is not None]
+            drift = await deployment.drift.record(site, slide, observations)
+        model = deployment.scorer.bundle.model
+        if worker.audit:
+            await worker.audit.record_request(model, upload.items, results)
     worker.patches.count(site, results, may_label=drift.message != SITE_LIMIT)
-    answer = ScoreAnswer(model=deployment.scorer.bundle.model, results=results, drift=drift)
+    answer = ScoreAnswer(model=model, results=results, drift=drift)
     return Response(answer.model_dump_json(), media_type="application/json")
 
 
 @api.get("/v1/drift", responses=documented(problems.StateUnavailable))
 async def drift(request: Request) -> DriftAnswer:
     """Every monitored site's drift."""
-    return DriftAnswer(sites=await _worker(request).deployment.drift.reports())
+    with worker_of(request).deployments.use() as deployment:
+        return DriftAnswer(sites=await deployment.drift.reports())
+
+
+@api.get(
+    "/v1/drift/{site:path}/history",
+    responses=documented(problems.NotFound, problems.InvalidParameter, problems.StateUnavailable),
+)
+async def drift_history(request: Request, site: Annotated[SiteName, Path()]) -> DriftHistory:
+    """A point for each minute in which the site sent patches, and for each change of state."""
+    with worker_of(request).deployments.use() as deployment:
+        points = await deployment.drift.points(site_name(site))
+    if points is None:
+        raise _no_window(site_name(site))
+    return DriftHistory(points=points)
 
 
 @api.get(
@@ -94,7 +132,8 @@ async def site_drift(request: Request, site: Annotated[SiteName, Path()]) -> Dri
     """One site's drift."""
     site = site_name(site)
     try:
-        reports = await _worker(request).deployment.drift.reports(site)
+        with worker_of(request).deployments.use() as deployment:
+            reports = await deployment.drift.reports(site)
     except problems.StateUnavailable as problem:
         return DriftReport(site=site, state="unavailable", message=str(problem))
     if not reports:
@@ -109,25 +148,45 @@ async def site_drift(request: Request, site: Annotated[SiteName, Path()]) -> Dri
 )
 async def empty_window(request: Request, site: Annotated[SiteName, Path()]) -> None:
     """Empty a site's window, as after mending its scanner."""
-    if not await _worker(request).deployment.drift.empty(site_name(site)):
-        raise _no_window(site_name(site))
+    with worker_of(request).deployments.use() as deployment:
+        if not await deployment.drift.empty(site_name(site)):
+            raise _no_window(site_name(site))
 
 
 @api.get("/v1/model", responses={200: {"model": ModelDescription}}, response_model=None)
 async def model(request: Request) -> dict[str, Any]:
     """The bundle that is being served."""
-    return _worker(request).deployment.scorer.describe()
+    return worker_of(request).deployments.current.scorer.describe()
+
+
+@api.post(
+    "/v1/model/reload",
+    response_model=None,
+    responses={
+        200: {"model": ModelDescription},
+        **documented(problems.Conflict, problems.BadBundle, problems.NoRoom),
+    },
+)
+async def reload_model(request: Request) -> dict[str, Any]:
+    """Have every worker take the bundle that is now at the served path, and wait until they do."""
+    await reloading.reload_all()
+    return await model(request)
+
+
+@api.get("/openapi.json", include_in_schema=False)
+async def schema(request: Request) -> Response:
+    return JSONResponse(request.app.openapi())
 
 
 @api.get("/metrics", response_class=PlainTextResponse)
 async def prometheus_metrics(request: Request) -> Response:
     """Metrics of all workers, in Prometheus's text format."""
-    deployment = _worker(request).deployment
-    try:
+    worker, reports, states = worker_of(request), None, None
+    with suppress(problems.StateUnavailable), worker.deployments.use() as deployment:
         reports = await deployment.drift.reports()
-    except problems.StateUnavailable:
-        reports = None
-    text = await asyncio.to_thread(metrics.exposition, deployment.scorer, reports)
+        states = (await worker.jobs.ask(worker.jobs.table.states)).values()
+    scorer = worker.deployments.current.scorer
+    text = await asyncio.to_thread(metrics.exposition, scorer, reports, states)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
@@ -141,18 +200,6 @@ async def live() -> str:
 async def ready() -> str:
     """A worker takes no connection until its model is warm. Scoring does not need the store."""
     return "ok\n"
-
-
-@public.get("/", response_class=HTMLResponse)
-async def page() -> Response:
-    """A page for people, which loads nothing from anywhere else."""
-    policy = "default-src 'none'; style-src 'unsafe-inline'"
-    return HTMLResponse(_PAGE, headers={"Content-Security-Policy": policy})
-
-
-def _worker(request: Request) -> Worker:
-    worker: Worker = request.app.state.worker
-    return worker
 
 
 def _no_window(site: str) -> problems.NotFound:

@@ -1,10 +1,12 @@
 """What goes over the wire. Results and drift reports are the library's own records."""
 
-from typing import Annotated, Any
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
-from pcir.drift.report import DriftReport
+from pcir.batch import Summary
+from pcir.drift.report import DriftReport, State
 from pcir.metadata import Metadata
 from pcir.results import Result
 
@@ -12,6 +14,10 @@ from pcir.results import Result
 _PRINTABLE = r"^[^\x00-\x1f\x7f]*$"
 SiteName = Annotated[str, StringConstraints(max_length=100, pattern=_PRINTABLE)]
 SlideName = Annotated[str, StringConstraints(max_length=256, pattern=_PRINTABLE)]
+JobState = Literal["queued", "running", "done", "failed", "cancelled"]
+TableFormat = Literal["csv", "parquet"]
+
+BINARY = {"type": "string", "format": "binary"}
 
 
 class ScoreQuery(BaseModel):
@@ -36,6 +42,60 @@ class ScoreAnswer(BaseModel):
 
 class DriftAnswer(BaseModel):
     sites: list[DriftReport]
+
+
+class Reading(BaseModel):
+    value: float
+    threshold: float
+
+
+class DriftPoint(BaseModel):
+    time: datetime
+    state: State
+    signals: dict[str, Reading]
+
+
+class DriftHistory(BaseModel):
+    points: list[DriftPoint] = Field(description="Oldest first.")
+
+
+class JobOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    site: SiteName = Field(default="", description="For every patch, whatever the data says.")
+    layout: SiteName = Field(default="", description="A folder's levels, as in `site/slide`.")
+
+
+class JobPath(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    path: str = Field(
+        min_length=1,
+        max_length=4096,
+        pattern=_PRINTABLE,
+        description="A folder, manifest or image: absolute, or relative to the first job root.",
+    )
+
+
+class JobOrder(JobOptions):
+    """What was asked for, as it is stored. With no path, the data is the upload."""
+
+    path: str | None = None
+
+
+class Job(BaseModel):
+    id: str
+    state: JobState
+    model: str = Field(description="The SHA-256 of the graph that scores all of its rows.")
+    created: datetime
+    total: int | None = Field(description="Its rows; null until they have been counted.")
+    done: int = Field(description="Rows that are scored and saved.")
+    summary: Summary | None = Field(description="Counts and drift by site, once it is done.")
+    message: str | None = Field(description="Why it failed.")
+
+
+class JobList(BaseModel):
+    jobs: list[Job]
 
 
 class SiteCalibration(BaseModel):

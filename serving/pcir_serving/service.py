@@ -5,7 +5,9 @@ from typing import Any
 import bentoml
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pcir_serving import preflight
 from pcir_serving.app import create_app
+from pcir_serving.connections import limit_connections
 from pcir_serving.logs import log_to_stderr
 from pcir_serving.settings import Settings
 
@@ -22,7 +24,8 @@ class _MountedAppOnly(bentoml.Service[Any]):  # type: ignore[misc]  # Exported l
     """
 
     def to_asgi(self, is_main: bool = True) -> ASGIApp:
-        log_to_stderr()
+        log_to_stderr(_settings.log_format)
+        limit_connections(_settings.max_stall_seconds)
         bento: ASGIApp = super().to_asgi(is_main)
 
         async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,10 +37,14 @@ class _MountedAppOnly(bentoml.Service[Any]):  # type: ignore[misc]  # Exported l
 @bentoml.service(
     name="pcir",
     service_class=_MountedAppOnly,
-    workers=_settings.workers,
+    workers=_settings.worker_count,
     http={"host": _settings.host, "port": _settings.port},
     metrics={"enabled": False},
 )
 @bentoml.asgi_app(app)
 class Pcir:
     """Anomaly detection for histology. Settings come from the PCIR_* variables."""
+
+    @bentoml.on_deployment  # type: ignore[untyped-decorator]
+    def check_settings() -> None:  # type: ignore[misc]  # BentoML calls it on the class.
+        preflight.check_settings(_settings)

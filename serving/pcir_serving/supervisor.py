@@ -3,15 +3,13 @@
 BentoML restarts a failing worker for ever, so a mistake has to be found before the first.
 """
 
-import errno
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,26 +17,32 @@ from typing import Any
 from circus.arbiter import Arbiter  # type: ignore[import-untyped]
 from circus.exc import ConflictError  # type: ignore[import-untyped]
 
-from pcir.errors import InputError, PcirError
+from pcir.errors import PcirError
+from pcir_serving import preflight
+from pcir_serving.deployment import load_scorer
 from pcir_serving.logs import log_to_stderr
-from pcir_serving.settings import Settings
-from pcir_serving.state.store import Store, StoreError
-from pcir_serving.worker import load_scorer
+from pcir_serving.settings import MIB, Settings
 
 logger = logging.getLogger(__name__)
 
 _MODULE = "pcir_serving.service"
+_CIRCUS = "bentoml._internal.utils.circus"
 _DRAIN_SECONDS = 120
+# glibc would otherwise raise its threshold to 32 MiB, and keep large images' memory in each thread.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB), "MALLOC_TRIM_THRESHOLD_": str(16 * MIB)}
 
 
 def serve(settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl+C. Takes over this process's environment and signals."""
-    log_to_stderr()
+    log_to_stderr(settings.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Tidily, until BentoML takes over.
-    address = _free_address(settings.host, settings.port)
+    preflight.check_settings(settings)
+    address = preflight.free_address(settings)
     with tempfile.TemporaryDirectory(prefix="pcir-serve-", dir=_memory_folder()) as home:
         # BentoML wipes its metrics folder at each start, so two servers must not share a home.
         os.environ.update(settings.environment(), BENTOML_HOME=home)
+        os.environ.update({name: os.environ.get(name, _MALLOC[name]) for name in _MALLOC})
+        os.environ.pop("BENTOML_CONTAINERIZED", None)  # With it, dead workers stay dead.
         # In a process of its own, so that this one never holds a model or a GPU's memory.
         with ProcessPoolExecutor(1, initializer=_leave_ctrl_c_to_parent) as pool:
             trial = pool.submit(_try_model, settings)
@@ -46,19 +50,33 @@ def serve(settings: Settings) -> None:
             from _bentoml_impl.server import serve_http
 
             _raise_if_failed(trial, settings)
-        state = _try_store(settings.state)
+        state = preflight.try_store(settings.state)
         host = f"[{address}]" if ":" in address else address
-        logger.info("Starting on http://%s:%d, with state in %s.", host, settings.port, state)
+        url = f"{'https' if settings.tls_cert else 'http'}://{host}:{settings.port}"
+        logger.info("Starting on %s, with state in %s.", url, state)
         service.inject_config()
+        import_module(_CIRCUS).create_standalone_arbiter = _private_arbiter  # type: ignore[attr-defined]
         server = serve_http(
             f"{_MODULE}:Pcir",
             working_dir=home,
             host=address,
             port=settings.port,
+            ssl_certfile=settings.tls_cert and str(settings.tls_cert),
+            ssl_keyfile=settings.tls_key and str(settings.tls_key),
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             threaded=True,
         )
         _run_until_signalled(server.arbiter)
+
+
+def _private_arbiter(watchers: list[Any], *, sockets: list[Any], **_: Any) -> Any:
+    """BentoML's own opens two ports through which any local user could run commands, key or no key.
+
+    It also looks for dead workers only every 10 s. `_run_until_signalled` does that instead.
+    """
+    return import_module(_CIRCUS).ThreadedArbiter(
+        watchers, "inproc://control", "inproc://events", check_delay=-1, sockets=sockets
+    )
 
 
 def _run_until_signalled(arbiter: Any) -> None:
@@ -67,35 +85,20 @@ def _run_until_signalled(arbiter: Any) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: received.append(number))
 
-    def stop_unless_busy() -> None:
-        with suppress(ConflictError):
-            Arbiter.stop(arbiter)
+    def tend() -> None:
+        with suppress(ConflictError):  # It is busy, and will be asked again.
+            if received:
+                Arbiter.stop(arbiter)
+            else:
+                arbiter.manage_watchers()
 
     with arbiter.exit_stack:
         while arbiter._thread.is_alive():
-            if received and arbiter.running:
-                arbiter.loop.add_callback(stop_unless_busy)
-            arbiter._thread.join(0.1)
+            if arbiter.running:
+                arbiter.loop.add_callback(tend)
+            arbiter._thread.join(0.25)
     if not received:
         raise PcirError("The server stopped without being asked to. The log above says why.")
-
-
-def _free_address(host: str, port: int) -> str:
-    """The host as an IP address, which is all that BentoML takes, if the port can be had."""
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        socket.create_server(address, family=family).close()
-    except (socket.gaierror, UnicodeError):
-        raise InputError(f'--host "{host}" is not an address. Try 127.0.0.1.') from None
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise PcirError(f"Port {port} is in use on {host}. Choose another --port.") from None
-        raise InputError(
-            f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0).lower()}. "
-            "Choose another --host or --port."
-        ) from None
-    return str(address[0])
 
 
 def _memory_folder() -> Path | None:
@@ -120,17 +123,3 @@ def _raise_if_failed(trial: Future[None], settings: Settings) -> None:
             f"The process that loaded {settings.bundle} died: it ran out of memory, or the "
             "runtime crashed."
         ) from None
-
-
-def _try_store(state: str) -> str:
-    with closing(Store(state)) as store:
-        try:
-            with store.transaction():
-                pass
-        except StoreError as error:
-            if store.is_local:
-                raise InputError(
-                    f"{store} cannot be used: {error}. Choose another --state."
-                ) from None
-            logger.warning("Drift is unavailable until %s answers: %s", store, error)
-        return str(store)

@@ -1,47 +1,68 @@
 """Reads a request's body from the socket, stopping at the first limit that it passes."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 from starlette.requests import ClientDisconnect, Request
 
 from pcir_serving.admission import Claim
 from pcir_serving.bodies import Upload, body_for
 from pcir_serving.problems import MalformedBody, SlowUpload, TooManyBytes
-from pcir_serving.settings import Settings
+from pcir_serving.settings import MIB, Settings
 
 # The headers in a body this small are read in less time than it takes to hand them to a thread.
 _INLINE_BYTES = 128 * 1024
+_MIN_BYTES_A_SECOND = 8 * 1024
 
 
 async def read_upload(request: Request, claim: Claim, settings: Settings) -> Upload:
-    # What the caller declares can only bring a refusal forward. What arrives is counted anyway.
-    declared = int(request.headers.get("content-length", 0))
-    _check_size(declared, settings)
-    claim.capacity.check(size=declared, patches=1)
-
+    claim.capacity.check(size=_declared_size(request, settings.max_request_bytes), patches=1)
     body = body_for(request.headers.get("content-type"), settings)
-    try:
-        async with asyncio.timeout(settings.max_upload_seconds):
-            async for chunk in request.stream():
-                _check_size(claim.size + len(chunk), settings)
-                claim.grow(size=len(chunk))
-                body.feed(chunk)
-    except TimeoutError:
-        raise SlowUpload(
-            f"The body took over {settings.max_upload_seconds:g} s to arrive. "
-            "Send fewer patches at a time."
-        ) from None
-    except ClientDisconnect:
-        raise MalformedBody("The connection closed before the body was whole.") from None
-
+    async for chunk in arriving(request, settings.max_request_bytes, settings):
+        claim.grow(size=len(chunk))
+        body.feed(chunk)
     upload = body.finish() if claim.size <= _INLINE_BYTES else await asyncio.to_thread(body.finish)
     claim.grow(patches=len(upload.items))
     return upload
 
 
-def _check_size(size: int, settings: Settings) -> None:
-    if size > settings.max_request_bytes:
+async def arriving(request: Request, max_bytes: int, settings: Settings) -> AsyncIterator[bytes]:
+    """The body in pieces, for as long as it is within its size and keeps coming."""
+    _declared_size(request, max_bytes)
+    clock = asyncio.get_running_loop().time
+    chunks, size, waited = request.stream(), 0, 0.0  # Only time spent waiting is the sender's.
+    while True:
+        # An archive may be many requests' worth, and gets the time for each that it has sent.
+        for_all = settings.max_upload_seconds * (1 + size // settings.max_request_bytes)
+        for_so_much = settings.max_stall_seconds + size / _MIN_BYTES_A_SECOND
+        patience = min(settings.max_stall_seconds, for_all - waited, for_so_much - waited)
+        asked_at = clock()
+        try:
+            async with asyncio.timeout(patience):
+                chunk = await anext(chunks, None)
+        except TimeoutError:
+            raise SlowUpload(
+                f"The body stalled or came too slowly: {size:,} bytes in "
+                f"{waited + patience:.0f} s. Send less at a time."
+            ) from None
+        except ClientDisconnect:
+            raise MalformedBody("The connection closed before the body was whole.") from None
+        if chunk is None:
+            return
+        size, waited = size + len(chunk), waited + clock() - asked_at
+        _check_size(size, max_bytes)
+        yield chunk
+
+
+def _declared_size(request: Request, max_bytes: int) -> int:
+    """What the caller declares can only bring a refusal forward. What arrives is counted anyway."""
+    declared = int(request.headers.get("content-length", 0))
+    _check_size(declared, max_bytes)
+    return declared
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
         raise TooManyBytes(
-            f"The body is over the limit of {settings.max_request_mib:g} MiB. "
-            "Send fewer patches at a time."
+            f"The body is over the limit of {max_bytes / MIB:g} MiB. Send less at a time."
         )

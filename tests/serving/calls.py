@@ -1,8 +1,12 @@
 """How the tests talk to a server."""
 
+import csv
 import io
 import socket
+import threading
 import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
@@ -17,6 +21,7 @@ PATIENCE = 60
 
 @contextmanager
 def serving(bundle, *options, env=None):
+    env = {"PCIR_WORKERS": "1", **(env or {})}
     with running_server(bundle, *options, env=env) as server, connect(server.url) as client:
         yield server, client
 
@@ -100,3 +105,69 @@ def begun_upload(client, start, length, site="default"):
 def status_from(connection):
     with connection.makefile("rb") as file:
         return int(file.readline().split()[1])
+
+
+@contextmanager
+def under_load(call, threads=3):
+    """Repeats `call` meanwhile. The list grows with each response, or failure to get one."""
+    outcomes, stop = [], threading.Event()
+
+    def repeat():
+        while not stop.is_set():
+            try:
+                outcomes.append(call())
+            except httpx.TransportError as error:
+                outcomes.append(error)
+            time.sleep(0.01)
+
+    with ThreadPoolExecutor(threads) as pool:
+        running = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            await_more(outcomes)
+            yield outcomes
+        finally:
+            stop.set()
+    for each in running:
+        each.result()
+
+
+def await_more(outcomes, count=10):
+    wanted = len(outcomes) + count
+    eventually(lambda: len(outcomes) >= wanted)
+
+
+def zipped(files, compression=zipfile.ZIP_DEFLATED):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", compression) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return packed.getvalue()
+
+
+def long_archive(patch, rows):
+    """Small, but with many rows to score."""
+    manifest = "path,slide\n" + "".join(f"a.png,s{row}\n" for row in range(rows))
+    return zipped({"a.png": encode(patch), "manifest.csv": manifest})
+
+
+def submit(client, archive=None, *, path=None, **query):
+    body = {"content": archive} if path is None else {"json": {"path": str(path)}}
+    response = client.post("/v1/jobs", params=query, **body)
+    assert response.status_code == 202, response.text
+    return response.json()["id"]
+
+
+def job(client, id):
+    return answer(client.get(f"/v1/jobs/{id}"))
+
+
+def ended(client, id, state="done"):
+    eventually(lambda: job(client, id)["state"] not in ("queued", "running"))
+    found = job(client, id)
+    assert found["state"] == state, found
+    return found
+
+
+def rows_of(client, id):
+    ended(client, id)
+    return list(csv.DictReader(io.StringIO(client.get(f"/v1/jobs/{id}/results").text)))

@@ -8,6 +8,7 @@ import pytest
 
 from pcir import Scorer
 from pcir.data import Row
+from pcir_serving import batching
 from pcir_serving.batching import Batcher, Task
 from tests.serving.calls import PATIENCE
 
@@ -116,3 +117,29 @@ def test_a_cancelled_request_is_not_scored(run):
         await kept
 
     assert run(scenario) == [["kept"]]
+
+
+def test_a_job_waits_for_requests_and_then_goes_a_patch_at_a_time(run, monkeypatch):
+    monkeypatch.setattr(batching, "_JOBS_WAIT_SECONDS", PATIENCE)
+    monkeypatch.setattr(batching, "_QUIET_SECONDS", PATIENCE)
+
+    async def scenario(bench):
+        batch = [bench.scorer.prepare(Row("job", bench.patch))] * 2
+        async with bench.busy():
+            job = asyncio.ensure_future(
+                asyncio.to_thread(bench.batcher.assess_in_background, batch)
+            )
+            await asyncio.sleep(0.05)
+            await bench.send("live")
+        assert len(await job) == 2
+
+    assert run(scenario) == [["live"], ["job"], ["job"]]
+
+
+def test_a_job_does_not_starve(run):
+    async def scenario(bench):
+        batch = [bench.scorer.prepare(Row("job", bench.patch))]
+        async with bench.busy():
+            await asyncio.to_thread(bench.batcher.assess_in_background, batch)
+
+    assert run(scenario) == [["job"]]

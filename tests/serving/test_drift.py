@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import numpy as np
 import pytest
 
@@ -94,3 +96,18 @@ def test_emptying_one_window_leaves_the_others(client, normals):
 @pytest.mark.parametrize("method", ["GET", "DELETE"])
 def test_a_site_that_never_sent_is_not_found(client, method):
     assert "nowhere" in problem(client.request(method, "/v1/drift/nowhere"), 404, "not_found")
+
+
+def test_the_history_has_each_change_of_state(client, shuffled):
+    send(client, shuffled, site=SITE)
+    drift(client, SITE)  # Stores what is waiting, so that the stable window gets its point.
+    send(client, [restain(patch, 0.6, 1.4) for patch in shuffled], site=SITE)
+    latest = drift(client, SITE)["signals"]["acquisition"]
+    points = answer(client.get(f"/v1/drift/{SITE.upper()}/history"))["points"]
+    assert "stable" in [point["state"] for point in points]
+    assert points[-1]["state"] == "drift"
+    assert points[-1]["signals"]["acquisition"].items() <= latest.items()
+    times = [datetime.fromisoformat(point["time"]) for point in points]
+    assert times == sorted(times)
+    assert times[0].tzinfo
+    problem(client.get("/v1/drift/nowhere/history"), 404, "not_found")

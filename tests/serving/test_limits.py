@@ -1,4 +1,8 @@
+import socket
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -7,6 +11,7 @@ from pcir_serving.admission import Capacity
 from pcir_serving.problems import Overloaded
 from pcir_serving.settings import MIB, Settings
 from tests.serving.calls import (
+    PATIENCE,
     answer,
     begun_upload,
     encode,
@@ -25,7 +30,7 @@ from tests.serving.calls import (
 @pytest.fixture(scope="module")
 def tight(toy_bundle):
     options = ["--max-request-mib=1", "--max-request-patches=10", "--max-request-megapixels=0.1"]
-    env = {"PCIR_MAX_SIDE": "200", "PCIR_MAX_SITES": "3", "PCIR_MAX_UPLOAD_SECONDS": "2"}
+    env = {"PCIR_MAX_SIDE": "200", "PCIR_MAX_SITES": "3", "PCIR_MAX_STALL_SECONDS": "2"}
     with serving(toy_bundle, *options, env=env) as (_, client):
         yield client
 
@@ -118,3 +123,43 @@ def test_the_queue_is_bounded_by_patches_and_always_fits_one_request():
             first.grow(patches=10)
             with pytest.raises(Overloaded):
                 second.grow(patches=1)
+
+
+def hung_up_on(connection, drip):
+    """Keeps sending until the server has closed the connection, and gives what it said."""
+    connection.settimeout(0.2)
+    said, deadline = b"", time.monotonic() + PATIENCE
+    with suppress(ConnectionError):
+        while time.monotonic() < deadline:
+            connection.sendall(drip)
+            with suppress(TimeoutError):
+                if not (more := connection.recv(4096)):
+                    return said
+                said += more
+    assert time.monotonic() < deadline
+    return said
+
+
+def test_callers_who_dawdle_are_hung_up_on_and_hurt_nobody(tight, normals):
+    probe = b"GET /livez HTTP/1.1\r\n"
+    upload = b"POST /v1/%s HTTP/1.1\r\nContent-Length: 100000\r\n\r\nPK\x03\x04"
+    cases = [  # What is sent at first, what is sent again and again, and the answer.
+        (b"", b"", b""),
+        (probe + b"Slow: ", b"x", b""),
+        (probe + b"\r\n" + probe + b"Slow: ", b"x", b"200"),
+        (probe + b"Endless: ", b"x" * 70_000, b"400"),
+        (upload % b"score", b"x", b"408"),
+        (upload % b"jobs", b"x", b"408"),
+        (upload % b"nowhere", b"x", b"404"),
+    ]
+
+    def dawdle(case):
+        with socket.create_connection((tight.base_url.host, tight.base_url.port)) as connection:
+            connection.sendall(case[0])
+            return hung_up_on(connection, case[1])[9:12]
+
+    with ThreadPoolExecutor(len(cases)) as pool:
+        answers = pool.map(dawdle, cases)
+        answer(post(tight, encode(normals[0])))
+        assert list(answers) == [case[2] for case in cases]
+    assert metric(tight, "pcir_rejections_total", reason="slow_headers") == 2

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 
 import pcir
 from pcir.data import Row
+from pcir.drift import DriftReport
 from pcir_serving import drift
-from pcir_serving.state import schema
+from pcir_serving.state import history, schema
 from pcir_serving.state.store import FILE, Store
 from pcir_serving.state.windows import Arrival, Windows
 
@@ -133,3 +134,20 @@ def test_the_buffer_is_bounded_while_the_store_is_down(open_windows, observation
 
     asyncio.run(outage())
     assert patches(windows) == {"a": 8192}
+
+
+def test_the_history_keeps_a_point_a_minute_and_only_so_many(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "MAX_POINTS", 3)
+    with closing(Store(str(tmp_path))) as store, store.transaction(write=True) as connection:
+        for second in range(0, 300, 20):
+            history.note(connection, DriftReport(site="a", state="stable"), second)
+        points = history.points(connection, "a")
+    assert [point.time.timestamp() for point in points] == [160, 220, 280]
+
+
+def test_the_first_schema_is_migrated_with_its_windows(open_windows, one, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
+        open_windows().add({"a": one})
+    windows = open_windows()
+    assert (patches(windows), windows.points("a")) == ({"a": 1}, [])

@@ -28,7 +28,14 @@ def test_the_schema_is_ours_and_whole(client):
         "get /v1/drift",
         "get /v1/drift/{site}",
         "delete /v1/drift/{site}",
+        "get /v1/drift/{site}/history",
         "get /v1/model",
+        "post /v1/model/reload",
+        "post /v1/jobs",
+        "get /v1/jobs",
+        "get /v1/jobs/{id}",
+        "delete /v1/jobs/{id}",
+        "get /v1/jobs/{id}/results",
         "get /livez",
         "get /readyz",
         "get /metrics",
@@ -77,6 +84,11 @@ def test_a_wrong_method_is_told_the_right_ones(client, method, path, allowed):
     assert response.headers["allow"] == allowed
 
 
+def test_no_path_is_open_to_jobs_by_default(client, synthetic_manifest):
+    refused = client.post("/v1/jobs", json={"path": str(synthetic_manifest)})
+    assert "--job-roots" in problem(refused, 403, "forbidden")
+
+
 def test_unknown_paths_add_no_series(client):
     def lines_after(names):
         for name in names:
@@ -90,8 +102,8 @@ def test_unknown_paths_add_no_series(client):
 
 def test_every_setting_is_an_option_with_the_same_default_and_variable():
     options = inspect.signature(serve).parameters
-    assert options.keys() == Settings.model_fields.keys()
+    assert options.keys() == Settings.model_fields.keys() - {"api_keys"}
     for name, option in options.items():
         assert option.annotation.__metadata__[0].envvar == f"PCIR_{name.upper()}"
-        if name not in ("bundle", "state"):
+        if name not in ("bundle", "state", "job_roots"):
             assert option.default == Settings.model_fields[name].default

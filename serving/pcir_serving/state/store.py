@@ -1,21 +1,35 @@
 """The database behind `--state`: connections, the write lock, and one error for every failure."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
 
-from pcir.errors import InputError, PcirError
+from pcir.errors import InputError, PcirError, require
 from pcir_serving.state.schema import migrate
 
 FILE = "state.sqlite"
 
-# Writers read, add and write back, so they take turns. This is all that differs by database.
+# Writers read, add and write back, so they take turns. A replica that freezes or is cut off while
+# it is their turn loses it.
 _WRITE_LOCKS = {
     "sqlite": "BEGIN IMMEDIATE",
-    "postgresql": f"SELECT pg_advisory_xact_lock({int.from_bytes(b'pcir')})",
+    "postgresql": (
+        "SET LOCAL statement_timeout = '15s'; "
+        "SET LOCAL idle_in_transaction_session_timeout = '10s'; "
+        f"SELECT pg_advisory_xact_lock({int.from_bytes(b'pcir')})"
+    ),
+}
+# Left to itself, libpq waits minutes for a host that has gone. The URL may say otherwise.
+_TIMEOUTS = {
+    "connect_timeout": "3",
+    "tcp_user_timeout": "10000",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
 }
 
 
@@ -29,17 +43,29 @@ class Store:
     def __init__(self, state: str) -> None:
         url = _url(state)
         self.is_local = url.get_backend_name() == "sqlite"
-        try:
-            self._engine = sa.create_engine(url, pool_pre_ping=not self.is_local)
-        except (ImportError, sa.exc.ArgumentError) as error:
-            raise PcirError(f"--state {url} needs a driver that is missing: {error}.") from None
         if self.is_local:
+            self._engine = sa.create_engine(url)
             sa.event.listen(self._engine, "connect", _tune_sqlite)
+        else:
+            require("psycopg", extra="postgres", purpose="State in PostgreSQL")
+            self._engine = sa.create_engine(
+                url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query}),
+                pool_pre_ping=True,
+                connect_args={"prepare_threshold": None},  # Or a pooler in between would fail.
+            )
         self._migrated = False
 
     def __str__(self) -> str:
-        """Where the state is, with no password."""
-        return str(self._engine.url.database if self.is_local else self._engine.url)
+        """Where the state is, with no password, which may also be in the URL's query."""
+        url = self._engine.url
+        return str(url.database if self.is_local else url.set(drivername="postgresql", query={}))
+
+    def now(self, connection: sa.Connection) -> float:
+        """Unix time by the database's clock, as those of replicas may differ."""
+        if self.is_local:
+            return time.time()
+        clock = sa.select(sa.extract("epoch", sa.func.clock_timestamp()))
+        return float(connection.execute(clock).scalar_one())
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sa.Connection]:
@@ -64,7 +90,7 @@ class Store:
         except sa.exc.SQLAlchemyError as error:
             # SQLAlchemy's own message would add the statement and its parameters.
             cause = str(getattr(error, "orig", error))
-            raise StoreError(cause.partition("\n")[0]) from error
+            raise StoreError(cause.partition("\n")[0]) from None
 
 
 def _url(state: str) -> sa.URL:
@@ -81,9 +107,17 @@ def _url(state: str) -> sa.URL:
         url = sa.make_url(state)
     except (sa.exc.ArgumentError, ValueError):
         url = None
-    if url is None or url.get_backend_name() != "postgresql":
-        raise InputError("--state is neither a folder nor a valid postgresql:// URL.")
+    # A bare @ in a password would put the rest of it in the host's name, and so in messages.
+    if url is None or url.get_backend_name() not in ("postgresql", "postgres") or _is_split(url):
+        raise InputError(
+            "--state is neither a folder nor a valid postgresql:// URL. "
+            "In a password, write @ as %40."
+        )
     return url
+
+
+def _is_split(url: sa.URL) -> bool:
+    return "@" in f"{url.host}{url.database}{list(url.query)}"
 
 
 def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from pcir.drift import Monitor
 from pcir.drift.report import DriftReport
 from pcir.drift.window import Window
+from pcir_serving.schemas import DriftPoint
+from pcir_serving.state import history
 from pcir_serving.state.schema import WINDOWS
-from pcir_serving.state.store import Store
+from pcir_serving.state.store import Store, StoreError
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +45,30 @@ class Windows:
         with self._store.transaction(write=True) as connection:
             outcomes = {site: self._add(connection, site, arrivals[site]) for site in arrivals}
         # Judged after the commit, while the lock is free for other workers.
-        return [
+        reports = [
             outcome if isinstance(outcome, DriftReport) else self._judge(site, outcome)
             for site, outcome in outcomes.items()
         ]
+        if judged := [report for report in reports if report.state != "unavailable"]:
+            # The arrivals are in. An error from here would have them added a second time.
+            with suppress(StoreError), self._store.transaction(write=True) as connection:
+                now = self._store.now(connection)
+                for report in judged:
+                    history.note(connection, report, now)
+        return reports
+
+    def points(self, site: str) -> list[DriftPoint] | None:
+        """The site's history, under earlier models too. None if nothing is known of the site."""
+        with self._store.transaction() as connection:
+            points = history.points(connection, site)
+        return points if points or self.reports(site) else None
 
     def reports(self, site: str | None = None) -> list[DriftReport]:
         """On every site that has sent patches to this model, or on the one named."""
         query = sa.select(WINDOWS) if site is None else sa.select(WINDOWS).where(self._row(site))
         with self._store.transaction() as connection:
-            rows = self._ours(connection, query.order_by(WINDOWS.c.site))
-        return [self._judge(row.site, row.sums) for row in rows]
+            rows = self._ours(connection, query)
+        return [self._judge(row.site, row.sums) for row in sorted(rows, key=lambda row: row.site)]
 
     def empty(self, site: str, now: float) -> bool:
         """Whether the site had a window."""
@@ -92,6 +108,7 @@ class Windows:
             if emptied is None:
                 return False
             connection.execute(sa.delete(WINDOWS).where(self._row(emptied)))
+            history.forget(connection, emptied)
         key = self._monitor.key(site)
         connection.execute(sa.insert(WINDOWS).values(site=site, monitor_key=key, emptied_at=0))
         return True

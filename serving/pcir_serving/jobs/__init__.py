@@ -1,0 +1,1 @@
+"""Batch jobs over REST: taken in, queued in the store, and run behind live traffic."""

@@ -1,0 +1,193 @@
+"""Unpacks an uploaded zip or tar, believing nothing that it says of itself."""
+
+import errno
+import gzip
+import io
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+from typing import IO, Any
+
+from pcir.errors import InputError
+from pcir_serving.settings import MIB, Settings
+
+MAX_RATIO = 100  # Tissue shrinks to a half or so. Only bare glass and bombs come near this.
+_ALWAYS_ALLOWED = 16 * MIB
+_MAX_DEPTH = 32
+_INDEX_BYTES = 200  # For each member of a zip.
+_PIECE = 2**16
+
+Members = Generator[tuple[str, IO[bytes] | None], None, None]  # A folder has no contents.
+
+
+def is_archive(start: bytes) -> bool:
+    """From the first 512 bytes."""
+    return start.startswith((b"PK\x03\x04", b"\x1f\x8b")) or start[257:262] == b"ustar"
+
+
+def unpack(archive: Path, folder: Path, settings: Settings, pause: Callable[[], None]) -> None:
+    """`folder` appears whole or not at all. `pause` is called often, and may wait or raise."""
+    draft = folder.with_suffix(".draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    budget = _Budget(archive.stat().st_size, settings)
+    try:
+        with archive.open("rb") as file, closing(_members(file, budget)) as members:
+            for name, contents in members:
+                pause()
+                parts = _parts(name)
+                budget.count(parts)
+                if contents is not None:
+                    _write(draft.joinpath(*parts), name, contents, budget, pause)
+    except InputError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        gzip.BadGzipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        OverflowError,
+        RuntimeError,
+    ) as error:
+        raise InputError(f"The archive is truncated or damaged ({error}). Pack it again.") from None
+    draft.rename(folder)
+
+
+class _Budget:
+    def __init__(self, packed: int, settings: Settings) -> None:
+        self.max_members = settings.max_job_files
+        by_ratio = max(_ALWAYS_ALLOWED, MAX_RATIO * packed)
+        self.max_bytes = min(settings.max_job_bytes, by_ratio)
+        self._limit = (
+            f"{MAX_RATIO} times its own size. Pack it without compression"
+            if by_ratio < settings.max_job_bytes
+            else f"the limit of {settings.max_job_mib:g} MiB. Split it into several jobs"
+        )
+        self._members = self._bytes = 0
+        self._folders: set[int] = set()
+
+    def count(self, parts: list[str]) -> None:
+        """Folders count too, named or only implied: each takes room on the disk."""
+        self._members += 1
+        self._folders.update(hash(tuple(parts[:depth])) for depth in range(1, len(parts)))
+        if max(self._members, len(self._folders)) > self.max_members:
+            raise InputError(
+                f"The archive has over {self.max_members:,} members. Split it into several jobs."
+            )
+
+    def spend(self, size: int) -> None:
+        self._bytes += size
+        self.check(self._bytes)
+
+    def check(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise InputError(f"The archive unpacks to over {self._limit}.")
+
+
+class _Metered(io.BufferedIOBase):
+    """Both libraries read an index or a header into memory, at whatever size it claims."""
+
+    def __init__(self, file: Any, max_read: int, check: Callable[[int], None]) -> None:
+        self._file, self._max_read, self._check = file, max_read, check
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            size = self._max_read
+        if size > self._max_read:
+            raise InputError(
+                "The archive's list of members is too large. Split it into several jobs."
+            )
+        self._check(self._file.tell())
+        return bytes(self._file.read(size))
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._check(offset)
+        if whence == 0 and offset < 0:
+            raise ValueError("it points to before its start")
+        return int(self._file.seek(offset, whence))
+
+    def seekable(self) -> bool:
+        return True
+
+
+def _members(file: IO[bytes], budget: _Budget) -> Members:
+    start = file.read(2)
+    file.seek(0)
+    if start == b"PK":
+        return _zip_members(_Metered(file, MIB + _INDEX_BYTES * budget.max_members, budget.check))
+    stream = gzip.GzipFile(fileobj=file) if start == b"\x1f\x8b" else file
+    return _tar_members(_Metered(stream, 2 * _PIECE, budget.check))
+
+
+def _zip_members(file: Any) -> Members:
+    with zipfile.ZipFile(file) as archive:
+        # zipfile stops at a damaged entry without a word. Old writers count in 16 bits.
+        declared = zipfile._EndRecData(file)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
+        if (declared - len(archive.infolist())) % 2**16:
+            raise zipfile.BadZipFile("its list of members is incomplete")
+        for member in archive.infolist():
+            if stat.S_ISLNK(member.external_attr >> 16):
+                raise _not_a_file(member.filename)
+            # zipfile unpacks the other methods with no limit on memory.
+            is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            if member.flag_bits & 1 or not is_plain:
+                raise InputError(
+                    f"{member.filename!r} is encrypted, or compressed by another method than "
+                    "deflate. Pack a plain zip."
+                )
+            with archive.open(member) as contents:
+                yield member.filename, None if member.filename.endswith(("/", "\\")) else contents
+
+
+def _tar_members(file: Any) -> Members:
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+            if not (member.isfile() or member.isdir()):
+                raise _not_a_file(member.name)
+            yield member.name, archive.extractfile(member)
+        # tarfile takes a damaged or missing header for the end, and would drop the rest unsaid.
+        if not (rest := file.read(_PIECE)) or any(rest):
+            raise tarfile.ReadError("it has no end")
+        while file.read(_PIECE):  # gzip's checksum comes last.
+            pass
+
+
+def _not_a_file(name: str) -> InputError:
+    return InputError(f"{name!r} is a link or a device. Pack plain files and folders.")
+
+
+def _parts(name: str) -> list[str]:
+    portable = name.replace("\\", "/")
+    parts = [part for part in portable.split("/") if part not in ("", ".")]
+    if portable.startswith("/") or portable[1:2] == ":" or ".." in parts:
+        raise InputError(f"{name[:200]!r} leads out of the archive. Pack relative paths.")
+    if len(parts) > _MAX_DEPTH:
+        raise InputError(f"{name[:200]!r} is over {_MAX_DEPTH} folders deep.")
+    return parts
+
+
+def _write(
+    target: Path, name: str, contents: IO[bytes], budget: _Budget, pause: Callable[[], None]
+) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = target.open("xb")
+    except (FileExistsError, NotADirectoryError):
+        raise InputError(f"{name!r} is in the archive twice. Pack it again.") from None
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise InputError(f"{name[:200]!r} is too long a name.") from None
+        raise
+    with file:
+        while piece := contents.read(_PIECE):
+            budget.spend(len(piece))
+            file.write(piece)
+            pause()

@@ -1,0 +1,99 @@
+"""The routes under /v1/jobs."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse
+
+from pcir_serving import problems
+from pcir_serving.jobs import intake
+from pcir_serving.jobs.files import JOB_ID
+from pcir_serving.problems import documented
+from pcir_serving.schemas import BINARY, Job, JobList, JobOptions, JobPath, TableFormat
+from pcir_serving.worker import worker_of
+
+router = APIRouter(prefix="/v1/jobs", responses=documented(problems.StateUnavailable))
+
+_MEDIA_TYPES = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
+_ONE_JOB = (problems.NotFound, problems.InvalidParameter)
+_BODY = {
+    "required": True,
+    "description": "A zip, tar or tar.gz of patches, or a path on the server.",
+    "content": {
+        "application/octet-stream": {"schema": BINARY},
+        "application/json": {"schema": JobPath.model_json_schema()},
+    },
+}
+
+
+@router.post(
+    "",
+    status_code=202,
+    openapi_extra={"requestBody": _BODY},
+    responses=documented(
+        problems.MalformedBody,
+        problems.Forbidden,
+        problems.SlowUpload,
+        problems.TooManyBytes,
+        problems.InvalidParameter,
+        problems.TooManyJobs,
+        problems.NoRoom,
+    ),
+)
+async def submit_job(
+    request: Request, response: Response, options: Annotated[JobOptions, Query()]
+) -> Job:
+    """Queue a job. What is wrong inside its data shows later, as a `failed` job's message."""
+    added = await intake.submit(request, options, worker_of(request))
+    response.headers["Location"] = f"/v1/jobs/{added.id}"
+    return added
+
+
+@router.get("")
+async def jobs(request: Request) -> JobList:
+    """Every job that is kept, newest first."""
+    queue = worker_of(request).jobs
+    return JobList(jobs=await queue.ask(queue.table.newest_first))
+
+
+@router.get("/{id}", responses=documented(*_ONE_JOB))
+async def job(request: Request, id: str) -> Job:
+    """One job's progress and, once it is done, its summary."""
+    queue = worker_of(request).jobs
+    return _found(await queue.ask(queue.table.find, id) if JOB_ID.fullmatch(id) else None)
+
+
+@router.delete("/{id}", responses=documented(*_ONE_JOB))
+async def cancel_job(request: Request, id: str, purge: bool = False) -> Job:
+    """Cancel a job that has not ended. `purge` also deletes any job's record and results."""
+    queue = worker_of(request).jobs
+    files = queue.files((await job(request, id)).id)
+    ended = _found(await queue.ask(queue.table.cancel, id, purge=purge))
+    await asyncio.to_thread(files.tidy, None if purge else ended.state)
+    return ended
+
+
+@router.get(
+    "/{id}/results",
+    response_class=FileResponse,
+    responses={
+        200: {"content": {kind: {"schema": BINARY} for kind in _MEDIA_TYPES.values()}},
+        **documented(*_ONE_JOB, problems.Conflict),
+    },
+)
+async def job_results(request: Request, id: str, format: TableFormat = "csv") -> FileResponse:
+    """A row for each patch, as `pcir score` writes them."""
+    found = await job(request, id)
+    if found.state != "done":
+        raise problems.Conflict(f"The job is {found.state}. Only one that is done has results.")
+    table = worker_of(request).jobs.files(id).results(format)
+    if not await asyncio.to_thread(table.is_file):
+        raise problems.NotFound("The results are gone. All replicas need the same --job-folder.")
+    return FileResponse(table, media_type=_MEDIA_TYPES[format], filename=f"{id}.{format}")
+
+
+def _found(job: Job | None) -> Job:
+    if job is None:
+        raise problems.NotFound("No such job. GET /v1/jobs lists those that are kept.")
+    return job

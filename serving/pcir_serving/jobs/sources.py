@@ -1,0 +1,134 @@
+"""A job's DATA, kept inside the folders that it may read.
+
+Only folders, manifests and images are opened. The files of known data sets can name other files
+in ways that could not be checked here.
+"""
+
+import hashlib
+import os
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pcir.batch.chunks import stamp
+from pcir.data import Dataset, Row
+from pcir.data.folders import open_folder
+from pcir.data.manifests import open_manifest
+from pcir.errors import ImageError, InputError
+from pcir.images import IMAGE_SUFFIXES
+from pcir.sites import site_name
+from pcir_serving.schemas import JobOrder
+
+_MANIFESTS = ("manifest.csv", "manifest.tsv")
+
+
+class Fence:
+    """Some folders. Paths are judged after every link and `..` in them has been followed."""
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self._roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)  # noqa: PTH118
+
+    def admit(self, path: object) -> str | None:
+        """The real path, if it is inside. A URL never is."""
+        if not isinstance(path, str | Path):
+            return None
+        try:
+            real = os.path.realpath(path)
+        except (OSError, ValueError):
+            return None
+        return real if f"{real}{os.sep}".startswith(self._roots) else None
+
+
+@dataclass
+class FencedImage:
+    """Checked when it is read, as a file may have become a link since it was listed."""
+
+    source: object
+    fence: Fence
+    max_bytes: int
+    sha256: str | None = None  # Of what was read.
+
+    def read(self) -> bytes:
+        if (real := self.fence.admit(self.source)) is None:
+            raise ImageError("it is outside the folders that this job may read")
+        with open(real, "rb", opener=_without_waiting) as file:
+            opened = os.fstat(file.fileno())
+            if self.fence.admit(real) != real or not os.path.samestat(opened, os.lstat(real)):
+                raise ImageError("it was moved while it was being opened")
+            if not stat.S_ISREG(opened.st_mode):
+                raise ImageError("it is a pipe or a device, not an image")
+            if opened.st_size > self.max_bytes:
+                raise ImageError(f"the file is over the limit of {self.max_bytes:,} bytes")
+            data = file.read(opened.st_size)
+        self.sha256 = hashlib.sha256(data).hexdigest()
+        return data
+
+    def stamp(self) -> str:
+        real = self.fence.admit(self.source)
+        return "outside" if real is None else stamp(real)
+
+
+def open_fenced(path: Path, fence: Fence, order: JobOrder, max_bytes: int) -> Dataset:
+    if (real := fence.admit(path)) is None:
+        raise InputError(f"{path} is outside the folders that this job may read.")
+    dataset = _open(Path(real), fence, order.layout or None)
+
+    def rows() -> Iterator[Row]:
+        for row in dataset:
+            site = site_name(order.site) if order.site else row.site
+            yield replace(row, image=FencedImage(row.image, fence, max_bytes), site=site)
+
+    return Dataset(dataset.description, rows)
+
+
+def data_in(unpacked: Path, order: JobOrder, known_sites: Collection[str]) -> Path:
+    """An archive's manifest, or else its folder of images."""
+    top = unpacked
+    entries = [p for p in unpacked.iterdir() if not p.name.startswith((".", "__MACOSX"))]
+    # Packing a folder leaves its own name around everything. That is no site, unless it is known.
+    if len(entries) == 1 and entries[0].is_dir() and not order.layout:
+        top = unpacked if site_name(entries[0].name) in known_sites else entries[0]
+    manifest = next((top / name for name in _MANIFESTS if (top / name).is_file()), None)
+    if manifest is None or order.layout:
+        return top
+    with manifest.open("rb") as file:
+        if file.read(4) in (b"PK\x03\x04", b"PAR1"):  # Either could unpack to any size.
+            raise InputError(f"{manifest} is not text. Save it as CSV.")
+    return manifest
+
+
+def _open(path: Path, fence: Fence, layout: str | None) -> Dataset:
+    if path.is_dir():
+        _check_links(path, fence)
+        return open_folder(path, layout)
+    if layout or not path.is_file():
+        wanted = "a folder, which a layout needs" if layout else "a file or a folder"
+        raise InputError(f"{path} is not {wanted}.")
+    if path.suffix.casefold() in IMAGE_SUFFIXES:
+        return Dataset(f"{path}: a single image", lambda: iter([Row(path.name, path)]))
+    return open_manifest(path)
+
+
+def _check_links(folder: Path, fence: Fence) -> None:
+    """Listing a folder follows its links, and the names of files outside must not get out."""
+    waiting, seen = [str(folder)], {str(folder)}
+    while waiting:
+        with os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if entry.name.startswith("."):  # Never listed.
+                    continue
+                real = fence.admit(entry.path) if entry.is_symlink() else entry.path
+                if real is None:
+                    raise InputError(
+                        f"{entry.path} is a link out of the folders that this job may read. "
+                        "Remove it, or list the patches in a manifest."
+                    )
+                if entry.is_dir() and real not in seen:
+                    seen.add(real)
+                    waiting.append(real)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a pipe would wait for ever."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))

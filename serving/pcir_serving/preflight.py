@@ -1,0 +1,88 @@
+"""Mistakes in the settings, found before any worker starts."""
+
+import errno
+import logging
+import os
+import socket
+import ssl
+from contextlib import closing
+
+from pcir.errors import InputError, PcirError
+from pcir_serving.access import Access
+from pcir_serving.audit import AuditLog
+from pcir_serving.settings import Settings
+from pcir_serving.state.store import Store, StoreError
+
+logger = logging.getLogger(__name__)
+
+
+def check_settings(settings: Settings) -> None:
+    Access(settings)
+    _check_tls(settings)
+    _check_jobs(settings)
+    if settings.audit_log:
+        AuditLog(settings.audit_log).check()
+
+
+def free_address(settings: Settings) -> str:
+    """The host as an IP address, which is all that BentoML takes, if the port can be had."""
+    host, port = settings.host, settings.port
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        Access(settings).check_binding(str(address[0]))
+        socket.create_server(address, family=family).close()
+    except (socket.gaierror, UnicodeError):
+        raise InputError(f'--host "{host}" is not an address. Try 127.0.0.1.') from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PcirError(f"Port {port} is in use on {host}. Choose another --port.") from None
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0).lower()}. "
+            "Choose another --host or --port."
+        ) from None
+    return str(address[0])
+
+
+def try_store(state: str) -> str:
+    """Where the state is. A remote store may be down at the start, as at any other time."""
+    with closing(Store(state)) as store:
+        try:
+            with store.transaction():
+                pass
+        except StoreError as error:
+            if store.is_local:
+                raise InputError(
+                    f"{store} cannot be used: {error}. Choose another --state."
+                ) from None
+            logger.warning("Drift and jobs are unavailable until %s answers: %s", store, error)
+        return str(store)
+
+
+def _check_tls(settings: Settings) -> None:
+    if settings.tls_cert is None:
+        if settings.tls_key:
+            raise InputError("--tls-key needs --tls-cert.")
+        return
+    try:
+        # With no password given, OpenSSL would ask for one on the terminal.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise InputError(
+            f"--tls-cert {settings.tls_cert} and its key cannot be used: {error.strerror}. "
+            "Give a PEM certificate, and its unencrypted key in that file or in --tls-key."
+        ) from None
+
+
+def _check_jobs(settings: Settings) -> None:
+    for root in settings.job_roots:
+        if not root.is_dir():
+            raise InputError(f"--job-roots names {root}, which is not a folder.")
+    if folder := settings.job_folder:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"--job-folder {folder} cannot be made: {error.strerror}.") from None
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"--job-folder {folder} cannot be written to.")

@@ -1,0 +1,102 @@
+import contextlib
+import gzip
+import io
+import stat
+import tarfile
+import zipfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pcir import InputError
+from pcir_serving.jobs.archives import unpack
+from pcir_serving.settings import MIB, Settings
+from tests.serving.calls import zipped
+
+SETTINGS = Settings(max_job_files=20, max_job_mib=32)
+FILES = {"a/1.png": b"first" * 200, "a/2.png": b"second", "3.png": b""}
+
+
+def tarred(files, **facts):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            for fact, value in {"size": len(data), **facts}.items():
+                setattr(member, fact, value)
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def gzipped(files):
+    return gzip.compress(tarred(files), 1, mtime=0)
+
+
+def zipped_link():
+    member = zipfile.ZipInfo("link")
+    member.external_attr = stat.S_IFLNK << 16
+    return zipped({member: ".."})
+
+
+def unpacked(folder, archive, settings=SETTINGS):
+    (folder / "upload").write_bytes(archive)
+    unpack(folder / "upload", folder / "out", settings, lambda: None)
+    files = (file for file in (folder / "out").rglob("*") if file.is_file())
+    return {file.relative_to(folder / "out").as_posix(): file.read_bytes() for file in files}
+
+
+@pytest.mark.parametrize("pack", [zipped, tarred, gzipped])
+def test_each_kind_is_unpacked(tmp_path, pack):
+    assert unpacked(tmp_path, pack(FILES)) == FILES
+
+
+@pytest.mark.parametrize("pack", [zipped, gzipped])
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        (lambda _: {"../escaped": b""}, "leads out"),
+        (lambda _: {"a\\..\\..\\escaped": b""}, "leads out"),
+        (lambda folder: {f"{folder}/escaped": b""}, "leads out"),
+        (lambda _: {"a": b"", "./a": b""}, "twice"),
+        (lambda _: {"a": b"", "a/b": b""}, "twice"),
+        (lambda _: {"a" * 300: b""}, "too long"),
+        (lambda _: {"a/" * 40 + "b": b""}, "deep"),
+        (lambda _: {str(n): b"" for n in range(21)}, "over 20 members"),
+        (lambda _: {f"{n}/a/b/c": b"" for n in range(10)}, "over 20 members"),
+        (lambda _: {"bomb": bytes(30 * MIB)}, "100 times"),
+    ],
+)
+def test_refused_contents(tmp_path, pack, files, reason):
+    with pytest.raises(InputError, match=reason):
+        unpacked(tmp_path, pack(files(tmp_path)))
+    assert {entry.name for entry in tmp_path.iterdir()} == {"upload", "out.draft"}
+
+
+@pytest.mark.parametrize(
+    ("archive", "reason"),
+    [
+        (zipped_link, "link"),
+        (lambda: tarred({"a": b""}, type=tarfile.SYMTYPE, linkname=".."), "link"),
+        (lambda: tarred({"a": b""}, type=tarfile.LNKTYPE, linkname="../upload"), "link"),
+        (lambda: tarred({"a": b""}, type=tarfile.FIFOTYPE), "device"),
+        (lambda: tarred({"a": b""}, pax_headers={"comment": "x" * MIB}), "too large"),
+        (lambda: zipped({f"{n:060000}": b"" for n in range(20)}), "too large"),
+        (lambda: zipped(FILES, zipfile.ZIP_LZMA), "plain zip"),
+        (lambda: tarred(FILES)[:1536], "truncated"),
+        (lambda: tarred({"a": bytes(33 * MIB)}), "limit of 32 MiB"),
+    ],
+)
+def test_refused_archives(tmp_path, archive, reason):
+    with pytest.raises(InputError, match=reason):
+        unpacked(tmp_path, archive())
+
+
+@pytest.mark.parametrize("pack", [zipped, tarred, gzipped])
+@given(place=st.integers(0, 3000), byte=st.integers(0, 255), is_cut=st.booleans())
+def test_damage_is_an_input_error_or_loses_no_file(tmp_path_factory, pack, place, byte, is_cut):
+    archive = bytearray(pack(FILES))
+    place %= len(archive)
+    archive[place:] = b"" if is_cut else bytes([byte]) + archive[place + 1 :]
+    with contextlib.suppress(InputError):
+        assert len(unpacked(tmp_path_factory.mktemp("damaged"), archive)) == len(FILES)

@@ -1,0 +1,156 @@
+"""Jobs, through a real server."""
+
+import io
+import os
+import tarfile
+
+import pyarrow.parquet as pq
+import pytest
+
+from pcir.batch import score_dataset
+from pcir.data import open_data
+from tests.serving.calls import (
+    answer,
+    encode,
+    ended,
+    eventually,
+    job,
+    long_archive,
+    metric,
+    post,
+    problem,
+    rows_of,
+    serving,
+    submit,
+    zipped,
+)
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory, normals):
+    """An allowed root, and a folder beside it whose name begins alike."""
+    place = tmp_path_factory.mktemp("jobs")
+    for name in ("root/patches/a.png", "root-private/secret.png"):
+        (place / name).parent.mkdir(parents=True)
+        (place / name).write_bytes(encode(normals[0]))
+    return place
+
+
+@pytest.fixture(scope="module")
+def server(toy_bundle, place, synthetic_manifest):
+    roots = f"--job-roots={place / 'root'},{synthetic_manifest.parent}"
+    options = ["--state", place / "state", roots, "--max-jobs=2", "--max-job-mib=8"]
+    with serving(toy_bundle, *options) as started:
+        yield started
+
+
+@pytest.fixture
+def lab(server):
+    return server[1]
+
+
+def kept(place, id):
+    return sorted(file.name for file in (place / "state/jobs" / f"job-{id}").rglob("*"))
+
+
+def test_a_path_gives_the_file_that_pcir_score_writes(lab, scorer, synthetic_manifest, tmp_path):
+    id = submit(lab, path=synthetic_manifest)
+    summary = score_dataset(scorer, open_data(synthetic_manifest), tmp_path / "expected.csv")
+    found = ended(lab, id)
+    assert (found["total"], found["done"], found["model"]) == (432, 432, scorer.bundle.model)
+    assert found["summary"]["sites"]["synthetic-a"]["ok"] == summary.sites["synthetic-a"].ok
+    assert lab.get(f"/v1/jobs/{id}/results").content == (tmp_path / "expected.csv").read_bytes()
+    table = lab.get(f"/v1/jobs/{id}/results", params={"format": "parquet"}).content
+    scores = pq.read_table(io.BytesIO(table))["score"].to_pylist()
+    assert scores == [float(row["score"]) for row in rows_of(lab, id)]
+    problem(lab.get("/v1/drift/synthetic-a"), 404, "not_found")
+
+
+def test_an_upload_is_scored_and_then_deleted(server, place, scorer, normals):
+    process, lab = server
+    files = {"export/=patient-17.png": encode(normals[0]), "export/torn.png": b"\x89PNG"}
+    id = submit(lab, zipped(files), site="Synthetic-A")
+    good, torn = rows_of(lab, id)
+    assert (good["path"], good["site"]) == ("'=patient-17.png", "synthetic-a")
+    assert float(good["score"]) == pytest.approx(scorer.score(normals[:1])[0].score)
+    assert torn["status"] == "rejected"
+    eventually(lambda: "scratch" not in kept(place, id))
+    assert not any(name.endswith(".png") for name in kept(place, id))
+    assert "patient-17" not in process.log() + lab.get("/metrics").text
+
+    assert answer(lab.delete(f"/v1/jobs/{id}"))["state"] == "done"
+    assert len(rows_of(lab, id)) == 2
+    answer(lab.delete(f"/v1/jobs/{id}", params={"purge": True}))
+    problem(lab.get(f"/v1/jobs/{id}"), 404, "not_found")
+    assert kept(place, id) == []
+
+
+def test_a_tar_names_its_sites_by_folder(lab, place):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        archive.add(place / "root/patches", "synthetic-b")
+    [row] = rows_of(lab, submit(lab, packed.getvalue()))
+    assert (row["path"], row["site"]) == ("synthetic-b/a.png", "synthetic-b")
+
+
+def test_progress_the_limit_and_cancelling(lab, place, normals):
+    archive = long_archive(normals[0], 20_000)
+    running, queued = submit(lab, archive), submit(lab, archive)
+    problem(lab.post("/v1/jobs", content=archive), 429, "too_many_jobs")
+    assert [each["id"] for each in answer(lab.get("/v1/jobs"))["jobs"][:2]] == [queued, running]
+    eventually(lambda: job(lab, running)["done"] > 0)
+    assert job(lab, running)["total"] == 20_000
+    assert [metric(lab, "pcir_jobs", state=state) for state in ("queued", "running")] == [1, 1]
+    answer(post(lab, encode(normals[0])))
+    problem(lab.get(f"/v1/jobs/{running}/results"), 409, "conflict")
+    for id in (queued, running):
+        assert answer(lab.delete(f"/v1/jobs/{id}"))["state"] == "cancelled"
+    eventually(lambda: kept(place, queued) == kept(place, running) == [])
+    ended(lab, running, "cancelled")
+
+
+def test_a_path_cannot_leave_the_roots(lab, place):
+    (place / "root/way-out").symlink_to(place / "root-private")
+    outside = [place / "root-private", "../root-private", "way-out", "../absent", "memory://a"]
+    for path in outside:
+        assert "outside" in problem(
+            lab.post("/v1/jobs", json={"path": str(path)}), 403, "forbidden"
+        )
+    problem(lab.post("/v1/jobs", json={"path": "absent"}), 422, "invalid_parameter")
+
+    message = ended(lab, submit(lab, path="."), "failed")["message"]
+    assert "way-out is a link out" in message
+    assert "secret" not in message
+
+
+def test_a_manifests_own_paths_cannot_leave(lab, place):
+    secret = place / "root-private/secret.png"
+    (place / "root/link.png").symlink_to(secret)
+    os.mkfifo(place / "root/pipe.png")
+    outside = [secret, "../root-private/secret.png", "../absent.png", "link.png"]
+    outside += [f"file://{secret}", f"local://{secret}", "memory://a.png"]
+    manifest = "\n".join(map(str, ["path", "patches/a.png", "pipe.png", *outside]))
+    (place / "root/list.csv").write_text(manifest)
+    good, pipe, *others = rows_of(lab, submit(lab, path="list.csv"))
+    assert (good["status"], pipe["status"]) == ("ok", "rejected")
+    assert ["outside" in row["message"] for row in others] == [True] * len(outside)
+
+    # An upload may not read the roots either, nor the jobs beside it.
+    manifest = f"path\n{place / 'root/patches/a.png'}\n../upload\n"
+    rows = rows_of(lab, submit(lab, zipped({"manifest.csv": manifest})))
+    assert ["outside" in row["message"] for row in rows] == [True, True]
+
+
+def test_bad_data_fails_the_job_with_the_reason(lab, place):
+    id = submit(lab, zipped({"manifest.csv": "path,label\na.png,maybe\n"}))
+    assert ended(lab, id, "failed")["message"].startswith('manifest.csv line 2: label "maybe"')
+    eventually(lambda: kept(place, id) == [])
+
+
+def test_a_refused_upload_leaves_nothing(lab, place, normals):
+    before = set((place / "state").glob("jobs/*"))
+    problem(lab.post("/v1/jobs", content=encode(normals[0])), 400, "malformed_body")
+    problem(lab.post("/v1/jobs", json={"paht": "patches"}), 400, "malformed_body")
+    endless = iter([zipped({"a": ""}), *[bytes(2**20)] * 8])
+    problem(lab.post("/v1/jobs", content=endless), 413, "too_many_bytes")
+    assert set((place / "state").glob("jobs/*")) <= before

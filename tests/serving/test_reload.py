@@ -1,0 +1,62 @@
+import shutil
+
+import pytest
+
+import pcir
+from tests.serving.calls import (
+    answer,
+    await_more,
+    drift,
+    encode,
+    eventually,
+    job,
+    long_archive,
+    post,
+    problem,
+    rows_of,
+    serving,
+    submit,
+    under_load,
+)
+from tests.toy import write_toy_bundle
+
+
+def test_every_worker_changes_model_and_no_request_fails(
+    toy_bundle, synthetic_manifest, normals, tmp_path
+):
+    bundle = shutil.copytree(toy_bundle, tmp_path / "bundle")
+    old, image = pcir.load(bundle, threads=1), encode(normals[0])
+    newer = write_toy_bundle(tmp_path / "newer", synthetic_manifest, seed=1)
+    new = pcir.load(newer, threads=1)
+    scores = {each.bundle.model: each.score([image])[0].score for each in (old, new)}
+
+    with serving(bundle, "--workers=2") as (server, client):
+        for _ in range(3):
+            answer(post(client, image, site="quiet"))
+        with under_load(lambda: post(client, image, site="busy"), threads=2) as responses:
+            (bundle / "scorer.onnx").write_bytes(b"damaged")
+            assert "is damaged" in problem(client.post("/v1/model/reload"), 422, "bad_bundle")
+            await_more(responses)
+            assert {answer(each)["model"] for each in responses[:]} == {old.bundle.model}
+
+            shutil.copytree(newer, bundle, dirs_exist_ok=True)
+            id = submit(client, long_archive(normals[0], 1500))
+            eventually(lambda: job(client, id)["state"] != "queued")
+            assert answer(client.post("/v1/model/reload"))["model"] == new.bundle.model
+            assert server.log().count(f"Now serving toy {new.bundle.model:.12}") == 2
+            await_more(responses)
+
+        bodies = list(map(answer, responses))
+        assert bodies[-1]["model"] == new.bundle.model
+        for body in bodies:
+            assert body["results"][0]["score"] == pytest.approx(scores[body["model"]])
+            assert body["drift"]["state"] != "unavailable"
+        found = [float(row["score"]) for row in rows_of(client, id)]
+        assert found == pytest.approx([scores[job(client, id)["model"]]] * 1500)
+
+        # The old model's window says nothing of the new one's features. Its history stays.
+        problem(client.get("/v1/drift/quiet"), 404, "not_found")
+        assert answer(client.get("/v1/drift/quiet/history"))["points"]
+        assert answer(post(client, image, site="quiet"))["drift"]["patches"] == 1
+        assert drift(client, "quiet")["state"] == "warming_up"
+        assert "Traceback" not in server.log()
