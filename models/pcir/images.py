@@ -19,6 +19,9 @@ IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", "
 # Most tile extractors drop a slide's profile, so honouring it would give one slide two looks.
 COLOUR_POLICY: str = "ICC profiles are ignored, except to turn CMYK into sRGB"
 
+_FILTER = Image.Resampling.BILINEAR
+_STRIP_PIXELS = 2**20
+
 
 class Stored(Protocol):
     """An image inside a container. Small, picklable, and safe to read from several threads."""
@@ -27,6 +30,7 @@ class Stored(Protocol):
         """The encoded file, or its pixels."""
 
 
+_Opened = Image.Image | NDArray[np.uint8]  # Upright and 8-bit. An array is RGB already.
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8] | Stored
 
 
@@ -41,24 +45,25 @@ def read_image(source: ImageSource, *, max_side: int = MAX_SIDE) -> NDArray[np.u
         ImageError: For any failure, with the cause as its message.
     """
     with _failures_as_causes():
-        if isinstance(source, bytes | bytearray | memoryview):
-            return _decode(io.BytesIO(source), max_side)
-        if isinstance(source, str | os.PathLike):
-            if "\0" in os.fspath(source):
-                raise FileNotFoundError
-            with Path(source).open("rb") as file:
-                return _decode(file, max_side)
-        if isinstance(source, np.ndarray):
-            return _from_array(source, max_side)
-        if isinstance(source, Image.Image):
-            _check_size(source.size, max_side)
-            return _to_rgb(source)
-        if not hasattr(source, "read"):
-            raise ImageError(
-                f"a {type(source).__name__} is not an image. "
-                "Give a path, bytes, a PIL image or a uint8 array"
-            )
-        return read_image(source.read(), max_side=max_side)
+        return _pixels(_open(source, max_side))
+
+
+def read_resized(
+    source: ImageSource, side: int, *, max_side: int = MAX_SIDE
+) -> tuple[NDArray[np.uint8], tuple[int, int]]:
+    """What `resize` makes of `read_image`, and the width and height before, in far less memory."""
+    with _failures_as_causes():
+        image = _open(source, max_side)
+        width, height = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
+        if width * height <= _STRIP_PIXELS or (width, height) == (side, side):
+            return resize(_pixels(image), side), (width, height)
+        # Pillow resizes across and then down, so going across strip by strip changes no pixel.
+        narrow = Image.new("RGB", (side, height))
+        rows = max(1, _STRIP_PIXELS // width)
+        for top in range(0, height, rows):
+            strip = _strip(image, top, min(top + rows, height))
+            narrow.paste(strip.resize((side, strip.height), _FILTER), (0, top))
+        return np.array(narrow.resize((side, side), _FILTER)), (width, height)
 
 
 def image_size(data: bytes) -> tuple[int, int]:
@@ -71,7 +76,7 @@ def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
     """The pixels at side×side, by antialiased bilinear interpolation."""
     if pixels.shape[:2] == (side, side):
         return pixels
-    return np.array(Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR))
+    return np.array(Image.fromarray(pixels).resize((side, side), _FILTER))
 
 
 @contextmanager
@@ -102,13 +107,34 @@ def _check_size(size: tuple[int, int], max_side: int) -> None:
         )
 
 
-def _decode(file: BinaryIO, max_side: int) -> NDArray[np.uint8]:
+def _open(source: ImageSource, max_side: int) -> _Opened:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(io.BytesIO(source), max_side)
+    if isinstance(source, str | os.PathLike):
+        if "\0" in os.fspath(source):
+            raise FileNotFoundError
+        with Path(source).open("rb") as file:
+            return _decode(file, max_side)
+    if isinstance(source, np.ndarray):
+        return _from_array(source, max_side)
+    if isinstance(source, Image.Image):
+        _check_size(source.size, max_side)
+        return _loaded(source)
+    if not hasattr(source, "read"):
+        raise ImageError(
+            f"a {type(source).__name__} is not an image. "
+            "Give a path, bytes, a PIL image or a uint8 array"
+        )
+    return _open(source.read(), max_side)
+
+
+def _decode(file: BinaryIO, max_side: int) -> Image.Image:
     header = image_formats.open_header(file)
     _check_size(header.size, max_side)
-    return _to_rgb(header.decode())
+    return _loaded(header.decode())
 
 
-def _from_array(array: NDArray[np.uint8], max_side: int) -> NDArray[np.uint8]:
+def _from_array(array: NDArray[np.uint8], max_side: int) -> _Opened:
     if array.dtype != np.uint8:
         raise ImageError(
             f"the array is {array.dtype}, whose scale would be a guess. Give uint8, from 0 to 255"
@@ -121,12 +147,20 @@ def _from_array(array: NDArray[np.uint8], max_side: int) -> NDArray[np.uint8]:
             "× 4 (RGBA), or height × width (grey)"
         )
     _check_size((array.shape[1], array.shape[0]), max_side)
-    if array.shape[2:] == (3,):
-        return np.ascontiguousarray(array)
-    return _to_rgb(Image.fromarray(array))
+    return array if array.shape[2:] == (3,) else Image.fromarray(array)
 
 
-def _to_rgb(image: Image.Image) -> NDArray[np.uint8]:
+def _pixels(image: _Opened) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(image) if isinstance(image, np.ndarray) else np.array(_rgb(image))
+
+
+def _strip(image: _Opened, top: int, bottom: int) -> Image.Image:
+    if isinstance(image, np.ndarray):
+        return Image.fromarray(image[top:bottom])
+    return _rgb(image.crop((0, top, image.width, bottom)))
+
+
+def _loaded(image: Image.Image) -> Image.Image:
     if image.mode in {"F", "I"}:
         kind = "floating-point numbers" if image.mode == "F" else "signed or 32-bit integers"
         raise ImageError(
@@ -135,12 +169,15 @@ def _to_rgb(image: Image.Image) -> NDArray[np.uint8]:
     image.load()
     if image.mode.startswith("I;16"):
         image = _grey_in_8_bits(image)
-    image = _upright(image)
+    return _upright(image)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         image = _ink_to_srgb(image)
     if image.has_transparency_data:
         image = _over_white(image)
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _grey_in_8_bits(image: Image.Image) -> Image.Image:

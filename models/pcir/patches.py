@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.errors import ImageError
-from pcir.images import MAX_SIDE, ImageSource, read_image, resize
+from pcir.images import MAX_SIDE, ImageSource, read_resized
 from pcir.tissue import Appearance, appearance
 
 
@@ -20,10 +20,8 @@ class Patch:
 def read_patch(image: ImageSource, side: int, *, max_side: int = MAX_SIDE) -> Patch | ImageError:
     """The patch, or the reason why there is none: one bad image must not stop its neighbours."""
     try:
-        pixels = read_image(image, max_side=max_side)
+        pixels, (width, height) = read_resized(image, side, max_side=max_side)
     except ImageError as error:
         return error.with_traceback(None)
-    height, width, _ = pixels.shape
     message = None if height == width == side else f"resized from {width}×{height}"
-    pixels = resize(pixels, side)
     return Patch(pixels, appearance(pixels), message)
