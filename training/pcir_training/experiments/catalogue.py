@@ -16,10 +16,12 @@ WEIGHT_GRID = (0.001, 0.01, 0.1, 1, 10, 100)
 
 @dataclass(frozen=True)
 class Experiment:
-    """Attributes:
-    presets: The data set whose column of the paper's Table 7 gives each detector's options.
-    weights: The PCIR weights. None is each detector's own.
-    paper_table: The paper's table that measures the same thing, if any does.
+    """What an experiment trains on and tests on, and the arms that it compares.
+
+    Attributes:
+        presets: The data set whose part of the paper's Table 7 gives each detector's options.
+        weights: The PCIR weights. None is each detector's own.
+        paper_table: The paper's table that measures the same thing, if any does.
     """
 
     folds: Callable[[Source], list[Fold]]
@@ -60,30 +62,30 @@ class Budget:
     Attributes:
         canvas: The side at which synthetic images are drawn.
         max_tested: Normal patches in each test set, and as many anomalous ones.
-        on_photographs, on_synthetic: Training options, which override the presets.
+        options: Of training. They override the presets.
         by_detector: Options that override those.
     """
 
     canvas: int
     max_tested: int | None
     pretraining_steps: int
-    on_photographs: Mapping[str, Any] = field(default_factory=dict)
-    on_synthetic: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
     by_detector: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
-_SMALL = {"backbone": "resnet18", "batch_size": 32, "max_patches": 640, "epochs": 3}
-
 BUDGETS = {
-    "paper": Budget(
-        canvas=256, max_tested=None, pretraining_steps=5000, on_synthetic={"input_size": 256}
-    ),
+    "paper": Budget(canvas=256, max_tested=None, pretraining_steps=5000),
     "small": Budget(
         canvas=64,
         max_tested=200,
         pretraining_steps=150,
-        on_photographs=_SMALL | {"input_size": 96},
-        on_synthetic=_SMALL | {"input_size": 64},
+        options={
+            "backbone": "resnet18",
+            "input_size": 64,
+            "batch_size": 32,
+            "max_patches": 640,
+            "epochs": 3,
+        },
         by_detector={"csi": {"input_size": 32}},  # Its published size. It sees 8 views an image.
     ),
 }

@@ -116,8 +116,9 @@ def _options(request: Request, detector: str, **own: Any) -> Options:
     experiment, budget = request.experiment, request.allowance
     return resolve_options(
         {
+            "input_size": budget.canvas if experiment.is_synthetic else None,
             **PRESETS.get(f"{experiment.presets}-{detector}", {"detector": detector}),
-            **(budget.on_synthetic if experiment.is_synthetic else budget.on_photographs),
+            **budget.options,
             **budget.by_detector.get(detector, {}),
             **request.training,
             **own,
@@ -126,9 +127,9 @@ def _options(request: Request, detector: str, **own: Any) -> Options:
 
 
 def _arms(request: Request, detector: str) -> list[Arm]:
-    experiment = request.experiment
-    asked = request.pcir_weights or experiment.weights or [_options(request, detector).pcir_weight]
-    weights = sorted(set(asked) - {0})
+    experiment, own = request.experiment, _options(request, detector).pcir_weight
+    assert own != "auto", "Selecting a weight would give one arm more training than the others."
+    weights = sorted(set(request.pcir_weights or experiment.weights or [own]) - {0})
     return [
         BASELINE,
         *(Arm(weight=weight) for weight in weights),
