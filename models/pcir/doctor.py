@@ -31,6 +31,7 @@ _FEATURES = {
     "train": ("Training", "train", ["torch", "lightning", "timm", "anomalib", "onnxscript"]),
     "int8 export": ("Quantising", "int8", ["onnx"]),
     "tensorrt export": ("Building an engine", "tensorrt", ["torch_tensorrt", "timm"]),
+    "slides": ("Reading slides", "slides", ["openslide"]),
     "ray": ("Scoring on a cluster", "ray", ["ray"]),
 }
 
@@ -43,7 +44,7 @@ class Finding:
 
 
 def examine(bundle: Bundle | None = None) -> list[Finding]:
-    """Runtimes are tried on a real graph, the bundle's if there is one. Extras are only looked for."""
+    """Runtimes run a graph, the bundle's if there is one. Extras are only looked for."""
     checks: dict[str, Callable[[], str]] = {
         "cpu": partial(_cpu, bundle),
         "cuda": partial(_cuda, bundle),

@@ -110,7 +110,7 @@ def judge(paired: Paired, agreed: NDArray[np.bool_], precision: str, source: str
     if len(paired) < MIN_PATCHES:
         raise InputError(
             f"Only {len(paired)} of DATA's patches score like the calibration patches, and an "
-            f"export is checked on at least {MIN_PATCHES}. Add some that the model was not fitted on."
+            f"export is checked on at least {MIN_PATCHES}. Add some that were not trained on."
         )
     scores = paired.before.scores, paired.after.scores
     correlation = float(spearmanr(*scores)[0]) if all(map(np.ptp, scores)) else 0.0

@@ -52,7 +52,7 @@ def export_tensorrt(bundle: Bundle, data: Dataset | None, out: Path) -> Bundle:
 
 
 def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgram:
-    """Converts `detector` to FP16: TensorRT takes its precision from the graph, not from options."""
+    """Converts `detector` to FP16: TensorRT takes its precision from the graph alone."""
     scorer = WholeScorer(detector.half(), torch.float16).eval()
     device = next(detector.parameters()).device
     example = torch.zeros(2, side, side, 3, dtype=torch.uint8, device=device)

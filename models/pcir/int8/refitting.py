@@ -19,7 +19,7 @@ MIN_HIGH_SCORES = 10
 
 
 def refit(calibration: Calibration, paired: Paired) -> Calibration:
-    """A site of which `paired` holds too little loses its profile, and has to be calibrated again."""
+    """A site of which `paired` holds too little loses its profile, and must be calibrated again."""
     lens, normals = calibration.lens, paired[~paired.anomalous]
     trained_on = normals[np.isin(normals.before.sites, list(calibration.training))]
     pool = trained_on if _covers(trained_on, calibration.pooled) else normals

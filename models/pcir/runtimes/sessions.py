@@ -37,5 +37,5 @@ def open_session(graph: bytes, threads: int, provider: str, **settings: str) -> 
     except Exception as error:  # ONNX Runtime's errors have no base of their own.
         raise BundleError(
             f"ONNX Runtime {onnxruntime.__version__} cannot load the graph on its {provider}: "
-            f"{' '.join(str(error).split())[:400]} Try the version that `pcir inspect --json` names."
+            f"{' '.join(str(error).split())[:400]} Try the version in `pcir inspect --json`."
         ) from error
