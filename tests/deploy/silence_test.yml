@@ -1,0 +1,28 @@
+# For `promtool test rules`. Apart, as its days would be slow to evaluate minute by minute.
+rule_files: [../../deploy/prometheus/alerts.yml]
+evaluation_interval: 1h
+
+tests:
+  - name: a site falls silent after its first day, whether or not the server restarts
+    interval: 1h
+    input_series:
+      - {series: 'pcir_patches_total{site="quiet", instance="1"}', values: 0+100x24 2400x80}
+      - {series: 'pcir_patches_total{site="restarted", instance="1"}', values: 0+100x24}
+      - {series: 'pcir_patches_total{site="busy", instance="1"}', values: 0+100x104}
+      - {series: 'pcir_patches_total{site="trial", instance="1"}', values: 0+1x24 24x80}
+      - {series: 'pcir_patches_total{site="OTHER", instance="1"}', values: 0+100x24 2400x80}
+      - {series: 'pcir_patches_total{site="one burst", instance="1"}', values: 0+100x24}
+      - {series: 'pcir_patches_total{site="one burst", instance="2"}', values: _x60 500x44}
+    alert_rule_test:
+      - {alertname: PcirSiteSilent, eval_time: 90h}
+      - alertname: PcirSiteSilent
+        eval_time: 100h
+        exp_alerts:
+          - exp_labels: {site: quiet, severity: warning}
+            exp_annotations:
+              summary: quiet has sent nothing for three days.
+              runbook_url: docs/monitoring.md#pcirsitesilent
+          - exp_labels: {site: restarted, severity: warning}
+            exp_annotations:
+              summary: restarted has sent nothing for three days.
+              runbook_url: docs/monitoring.md#pcirsitesilent
