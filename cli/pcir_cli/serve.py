@@ -65,7 +65,7 @@ def serve(
     max_sites: Annotated[int, _limit("max_sites", "Sites monitored for drift.")] = 256,
     max_queue_mib: Annotated[
         float, _limit("max_queue_mib", "Bodies that a worker holds before it answers 429.")
-    ] = 128,
+    ] = 80,
     max_queue_patches: Annotated[
         int, _limit("max_queue_patches", "Patches that a worker holds before it answers 429.")
     ] = 2048,

@@ -50,7 +50,7 @@ class Settings(BaseSettings):
     max_request_megapixels: PositiveFloat = 128
     max_side: PositiveInt = MAX_SIDE
     max_sites: PositiveInt = 256
-    max_queue_mib: PositiveFloat = 128
+    max_queue_mib: PositiveFloat = 80
     max_queue_patches: PositiveInt = 2048
     max_upload_seconds: PositiveFloat = 60
     max_stall_seconds: PositiveFloat = 10

@@ -4,7 +4,6 @@ import io
 import os
 import tarfile
 
-import pyarrow.parquet as pq
 import pytest
 
 from pcir.batch import score_dataset
@@ -60,9 +59,6 @@ def test_a_path_gives_the_file_that_pcir_score_writes(lab, scorer, synthetic_man
     assert (found["total"], found["done"], found["model"]) == (432, 432, scorer.bundle.model)
     assert found["summary"]["sites"]["synthetic-a"]["ok"] == summary.sites["synthetic-a"].ok
     assert lab.get(f"/v1/jobs/{id}/results").content == (tmp_path / "expected.csv").read_bytes()
-    table = lab.get(f"/v1/jobs/{id}/results", params={"format": "parquet"}).content
-    scores = pq.read_table(io.BytesIO(table))["score"].to_pylist()
-    assert scores == [float(row["score"]) for row in rows_of(lab, id)]
     problem(lab.get("/v1/drift/synthetic-a"), 404, "not_found")
 
 
@@ -83,6 +79,18 @@ def test_an_upload_is_scored_and_then_deleted(server, place, scorer, normals):
     answer(lab.delete(f"/v1/jobs/{id}", params={"purge": True}))
     problem(lab.get(f"/v1/jobs/{id}"), 404, "not_found")
     assert kept(place, id) == []
+
+
+def test_parquet_is_what_pcir_score_writes_too(lab, place, scorer, normals, tmp_path):
+    folder = place / "root/names"
+    folder.mkdir()
+    for name in ("=1.png", "'quoted.png", "two\r\nlines, ø.png"):
+        (folder / name).write_bytes(encode(normals[0]))
+    (folder / "empty.png").touch()
+    score_dataset(scorer, open_data(folder), tmp_path / "expected.parquet")
+    id = ended(lab, submit(lab, path=folder))["id"]
+    table = lab.get(f"/v1/jobs/{id}/results", params={"format": "parquet"}).content
+    assert table == (tmp_path / "expected.parquet").read_bytes()
 
 
 def test_a_tar_names_its_sites_by_folder(lab, place):
@@ -141,9 +149,19 @@ def test_a_manifests_own_paths_cannot_leave(lab, place):
     assert ["outside" in row["message"] for row in rows] == [True, True]
 
 
-def test_bad_data_fails_the_job_with_the_reason(lab, place):
-    id = submit(lab, zipped({"manifest.csv": "path,label\na.png,maybe\n"}))
-    assert ended(lab, id, "failed")["message"].startswith('manifest.csv line 2: label "maybe"')
+@pytest.mark.parametrize(
+    ("manifest", "reason"),
+    [
+        ("path,label\na.png,maybe\n", 'manifest.csv line 2: label "maybe"'),
+        ("path" + "," * 100_000, "manifest.csv has a line of over"),
+        ("PAR1", "manifest.csv is not text"),
+        ("path,site" + "".join(f"\na.png,s{n}" for n in range(257)), "The data names over 256"),
+    ],
+    ids=["label", "line", "parquet", "sites"],
+)
+def test_bad_data_fails_the_job_with_the_reason(lab, place, manifest, reason):
+    id = submit(lab, zipped({"manifest.csv": manifest}))
+    assert ended(lab, id, "failed")["message"].startswith(reason)
     eventually(lambda: kept(place, id) == [])
 
 

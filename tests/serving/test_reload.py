@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -35,7 +36,11 @@ def test_every_worker_changes_model_and_no_request_fails(
             answer(post(client, image, site="quiet"))
         with under_load(lambda: post(client, image, site="busy"), threads=2) as responses:
             (bundle / "scorer.onnx").write_bytes(b"damaged")
-            assert "is damaged" in problem(client.post("/v1/model/reload"), 422, "bad_bundle")
+            with ThreadPoolExecutor(2) as pool:
+                both = pool.map(client.post, ["/v1/model/reload"] * 2)
+                rival, refused = sorted(both, key=lambda response: response.status_code)
+            assert "is damaged" in problem(refused, 422, "bad_bundle")
+            assert rival.status_code in (409, 422)
             await_more(responses)
             assert {answer(each)["model"] for each in responses[:]} == {old.bundle.model}
 

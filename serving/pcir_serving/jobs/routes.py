@@ -6,8 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
+from pcir.errors import PcirError
 from pcir_serving import problems
-from pcir_serving.jobs import intake
+from pcir_serving.jobs import intake, parquet
 from pcir_serving.jobs.files import JOB_ID
 from pcir_serving.problems import documented
 from pcir_serving.schemas import BINARY, Job, JobList, JobOptions, JobPath, TableFormat
@@ -79,7 +80,7 @@ async def cancel_job(request: Request, id: str, purge: bool = False) -> Job:
     response_class=FileResponse,
     responses={
         200: {"content": {kind: {"schema": BINARY} for kind in _MEDIA_TYPES.values()}},
-        **documented(*_ONE_JOB, problems.Conflict),
+        **documented(*_ONE_JOB, problems.Conflict, problems.NoRoom),
     },
 )
 async def job_results(request: Request, id: str, format: TableFormat = "csv") -> FileResponse:
@@ -87,9 +88,15 @@ async def job_results(request: Request, id: str, format: TableFormat = "csv") ->
     found = await job(request, id)
     if found.state != "done":
         raise problems.Conflict(f"The job is {found.state}. Only one that is done has results.")
-    table = worker_of(request).jobs.files(id).results(format)
-    if not await asyncio.to_thread(table.is_file):
+    files = worker_of(request).jobs.files(id)
+    if not await asyncio.to_thread(files.results("csv").is_file):
         raise problems.NotFound("The results are gone. All replicas need the same --job-folder.")
+    table = files.results(format)
+    if format == "parquet":
+        try:
+            await asyncio.to_thread(parquet.ensure, files.results("csv"), table)
+        except PcirError as error:
+            raise problems.NoRoom(str(error)) from None
     return FileResponse(table, media_type=_MEDIA_TYPES[format], filename=f"{id}.{format}")
 
 

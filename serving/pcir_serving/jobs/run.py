@@ -1,5 +1,6 @@
 """One attempt at a job, on a thread of its own: unpack, score with the batch engine, publish."""
 
+import errno
 import logging
 import os
 import threading
@@ -11,7 +12,6 @@ from pathlib import Path
 from filelock import Timeout
 
 from pcir.batch import Cancelled, Summary, score_dataset
-from pcir.batch.tables import write_csv
 from pcir.data import Dataset, Row
 from pcir.errors import PcirError
 from pcir.images import MAX_SIDE
@@ -26,6 +26,8 @@ from pcir_serving.settings import Settings
 from pcir_serving.state.jobs import Lease
 
 logger = logging.getLogger(__name__)
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # The engine's advice is for its command.
 
 
 class Run:
@@ -60,7 +62,7 @@ class Run:
         except Cancelled:
             pass
         except PcirError as error:
-            if isinstance(cause := error.__cause__, OSError) and cause.filename is None:
+            if isinstance(cause := error.__cause__, OSError) and cause.errno in _NO_ROOM:
                 return f"The job cannot go on: {cause.strerror}."
             unpacked = str(self._files.unpacked.resolve())
             return str(error).replace(f"{unpacked}{os.sep}", "").replace(unpacked, "The archive")
@@ -74,17 +76,15 @@ class Run:
 
     def _score(self) -> Summary:
         deployment = self._deployment
-        summary = score_dataset(
+        return score_dataset(
             _YieldingScorer(deployment.scorer, deployment.batcher, self._settings.max_side),
             self._dataset(),
-            self._files.results("parquet"),
+            self._files.results("csv"),
             work=self._files.work,
             progress=self._note_progress,
             cancel=self.stop,
             assess=self._assess,
         )
-        _copy_as_csv(self._files.results("parquet"), self._files.results("csv"))
-        return summary
 
     def _dataset(self) -> Dataset:
         files, order, settings = self._files, self._lease.order, self._settings
@@ -96,7 +96,7 @@ class Run:
             files.upload.unlink(missing_ok=True)
             sites = self._deployment.scorer.bundle.calibration.sites
             path, fence = data_in(files.unpacked.resolve(), order, sites), Fence([files.unpacked])
-        dataset = open_fenced(path, fence, order, settings.max_request_bytes)
+        dataset = open_fenced(path, fence, order, settings)
         # Going through rows holds the interpreter's lock, which live requests need.
         return Dataset(dataset.description, lambda: map(self._in_turn, dataset))
 
@@ -135,12 +135,3 @@ class _YieldingScorer(Scorer):
         with self._decoding:
             self._batcher.give_way()
             return super().prepare(row, heatmap=heatmap, max_side=self._max_side)
-
-
-def _copy_as_csv(parquet: Path, csv: Path) -> None:
-    import pyarrow.parquet as pq  # A worker that runs no job is spared its memory.
-
-    with pq.ParquetFile(parquet) as table:
-        batches = table.iter_batches(1024, use_threads=False)
-        rows = (list(row.values()) for batch in batches for row in batch.to_pylist())
-        write_csv(csv, table.schema_arrow.names, rows)

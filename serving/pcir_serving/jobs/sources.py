@@ -19,8 +19,11 @@ from pcir.errors import ImageError, InputError
 from pcir.images import IMAGE_SUFFIXES
 from pcir.sites import site_name
 from pcir_serving.schemas import JobOrder
+from pcir_serving.settings import MIB, Settings
 
 _MANIFESTS = ("manifest.csv", "manifest.tsv")
+_MAX_MANIFEST_MIB = 64
+_MAX_LINE_BYTES = 2**16
 
 
 class Fence:
@@ -69,15 +72,23 @@ class FencedImage:
         return "outside" if real is None else stamp(real)
 
 
-def open_fenced(path: Path, fence: Fence, order: JobOrder, max_bytes: int) -> Dataset:
+def open_fenced(path: Path, fence: Fence, order: JobOrder, settings: Settings) -> Dataset:
     if (real := fence.admit(path)) is None:
         raise InputError(f"{path} is outside the folders that this job may read.")
     dataset = _open(Path(real), fence, order.layout or None)
 
     def rows() -> Iterator[Row]:
+        sites: set[str] = set()
         for row in dataset:
             site = site_name(order.site) if order.site else row.site
-            yield replace(row, image=FencedImage(row.image, fence, max_bytes), site=site)
+            sites.add(site)
+            if len(sites) > settings.max_sites:  # Each has its place in the stored summary.
+                raise InputError(
+                    f"The data names over {settings.max_sites} sites. If they are slides, say so "
+                    "with the parameter layout, or give one site for all."
+                )
+            image = FencedImage(row.image, fence, settings.max_request_bytes)
+            yield replace(row, image=image, site=site)
 
     return Dataset(dataset.description, rows)
 
@@ -92,10 +103,20 @@ def data_in(unpacked: Path, order: JobOrder, known_sites: Collection[str]) -> Pa
     manifest = next((top / name for name in _MANIFESTS if (top / name).is_file()), None)
     if manifest is None or order.layout:
         return top
-    with manifest.open("rb") as file:
-        if file.read(4) in (b"PK\x03\x04", b"PAR1"):  # Either could unpack to any size.
-            raise InputError(f"{manifest} is not text. Save it as CSV.")
+    _check_uploaded(manifest)
     return manifest
+
+
+def _check_uploaded(manifest: Path) -> None:
+    """A workbook or a Parquet file could unpack to any size, and a line is read into memory."""
+    if manifest.stat().st_size > _MAX_MANIFEST_MIB * MIB:
+        raise InputError(f"{manifest} is over {_MAX_MANIFEST_MIB} MiB. Split it into several jobs.")
+    with manifest.open("rb") as file:
+        if file.read(4) in (b"PK\x03\x04", b"PAR1"):
+            raise InputError(f"{manifest} is not text. Save it as CSV.")
+        while len(piece := file.read(_MAX_LINE_BYTES)) == _MAX_LINE_BYTES:
+            if b"\n" not in piece and b"\r" not in piece:
+                raise InputError(f"{manifest} has a line of over {_MAX_LINE_BYTES:,} bytes.")
 
 
 def _open(path: Path, fence: Fence, layout: str | None) -> Dataset:
