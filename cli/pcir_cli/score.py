@@ -47,6 +47,8 @@ def score(
     )
     dataset = _open(data, layout, split, site)
     typer.echo(dataset.description, err=True)
+    if runtime == "auto" and scorer.bundle.metadata.precision == "int8":
+        runtime = "cpu"  # Also where the cluster has GPUs.
     workers = nullcontext() if ray is None else connect(ray, runtime)
     with workers as cluster, progress_bar("Scoring") as progress:
         summary = score_dataset(

@@ -116,7 +116,7 @@ class Calibration:
 
 
 def _flatten(prefix: str, record: Any) -> dict[str, NDArray[Any]]:
-    tensors = {}
+    tensors: dict[str, NDArray[Any]] = {}
     for field in fields(record):
         name, value = f"{prefix}.{field.name}", getattr(record, field.name)
         if field.type is Reference:

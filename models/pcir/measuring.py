@@ -78,7 +78,7 @@ def fit_calibration(
 
     def from_own_site(patches: Measurements) -> Floats:
         centres = [means.get(site, views.mean(axis=0)) for site in patches.sites.tolist()]
-        return lens.view(patches.looks, patches.embeddings) - np.stack(centres)
+        return np.asarray(lens.view(patches.looks, patches.embeddings) - centres)
 
     # The spread that sites borrow is that between the slides of one site, not between sites.
     lender = Reference.fit(from_own_site(normals) + views.mean(axis=0), normals.slide_numbers())

@@ -20,7 +20,7 @@ def optical_density(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 def render(dyes: NDArray[np.floating]) -> NDArray[np.uint8]:
     """Pixels from amounts of haematoxylin, eosin and residual in the last axis."""
-    return np.clip(np.rint(256 * np.exp(-dyes @ MIX) - 1), 0, 255).astype(np.uint8)
+    return np.asarray(np.rint(256 * np.exp(-dyes @ MIX) - 1).clip(0, 255), np.uint8)
 
 
 def restain(pixels: NDArray[np.uint8], haematoxylin: float, eosin: float) -> NDArray[np.uint8]:

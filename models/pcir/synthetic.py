@@ -27,8 +27,8 @@ def synthetic_patch(
     side: int = 96,
 ) -> NDArray[np.uint8]:
     def texture(scale: float | tuple[float, float]) -> NDArray[np.float64]:
-        noise: NDArray[np.float64] = gaussian_filter(rng.standard_normal((side, side)), scale)
-        return noise / noise.std()
+        noise = gaussian_filter(rng.standard_normal((side, side)), scale)
+        return np.asarray(noise / noise.std())
 
     def nuclei(centres: NDArray[np.float64], radii: tuple[float, float]) -> NDArray[np.float64]:
         rows, columns = (centres.T[..., None] - np.arange(side)) / rng.uniform(

@@ -36,7 +36,7 @@ def flip(images: Tensor) -> Tensor:
 
 def grey(images: Tensor) -> Tensor:
     red, green, blue = images.split(1, dim=1)
-    return (0.299 * red + 0.587 * green + 0.114 * blue).expand_as(images)
+    return (red * 0.299 + green * 0.587 + blue * 0.114).expand_as(images)
 
 
 def brightness(images: Tensor, factor: Range) -> Tensor:

@@ -40,6 +40,8 @@ class Bank(nn.Module):
         nearest = closeness.topk(min(k, len(self)), dim=-1).values
         return (queries.square().sum(dim=-1, keepdim=True) - nearest).clamp(min=0)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        self.vectors = self.vectors.new_empty(state[f"{prefix}vectors"].shape)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self.vectors = self.vectors.new_empty(state_dict[f"{prefix}vectors"].shape)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,7 +1,6 @@
 """The Lightning loop: a detector's own loss plus the weighted PCIR penalty."""
 
 import logging
-import os
 import signal
 import time
 import warnings
@@ -12,13 +11,14 @@ from typing import Any
 import lightning
 import numpy as np
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pcir.data import Row
 from pcir.errors import InputError, PcirError
+from pcir.runtimes.cores import available_cores
 from pcir_training.batches import Patches, Schedule, SiteBalancedBatches, as_images
 from pcir_training.checkpoints import Run
 from pcir_training.detectors.base import Detector
@@ -178,7 +178,7 @@ def _count_workers(options: Options, device: torch.device) -> int:
         return options.workers
     if device.type == "cpu":
         return 0  # They would take their cores from the network.
-    return min((os.cpu_count() or 1) // torch.cuda.device_count(), MAX_WORKERS)
+    return min(available_cores() // torch.cuda.device_count(), MAX_WORKERS)
 
 
 def _fit(

@@ -1,7 +1,6 @@
 """From chunks to parts in this process, with decoding ahead of inference."""
 
 import io
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -16,12 +15,13 @@ from pcir.data.urls import StoreError
 from pcir.errors import ImageError, PcirError
 from pcir.heatmaps import heat_range, overlay
 from pcir.patches import Patch
+from pcir.runtimes.cores import available_cores
 from pcir.scorer import Prepared, Scored, Scorer
 
 Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
 
 # Decoding is a fraction of inference, and spare threads only fight over the interpreter's lock.
-_LOCAL_THREADS = min(4, max(1, (os.cpu_count() or 1) // 4))
+_LOCAL_THREADS = min(4, max(1, available_cores() // 4))
 
 
 def score_chunks(

@@ -104,7 +104,7 @@ class Comparison:
         """The gap that is left, and the share of anomalous tissue that leaves the least."""
         gap, shift = (self.traffic.view - self.reference.mean)[part], self.anomalies.gap[part]
         along = shift if metric is None else metric @ shift
-        share = float(np.clip(along @ gap / max(along @ shift, 1e-12), 0, 1))
+        share = float(np.clip(along @ gap / max(float(along @ shift), 1e-12), 0, 1))
         return gap - share * shift, share
 
     def _noise(self, part: slice, share: float) -> Floats:

@@ -53,8 +53,9 @@ def render_report(
         "False alarms against the promised rate": plots.false_alarms(scorer, ranked),
         "Embeddings, by site": plots.embeddings(normal, anomalous),
     }
-    template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    return jinja2.Template(template, autoescape=True).render(
+    source = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True).from_string(source)
+    return template.render(
         data=data,
         model=scorer.describe(),
         table=as_table(evaluation),

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,13 +15,14 @@ from pcir.batch.ahead import map_ahead
 from pcir.errors import InputError
 from pcir.images import MAX_SIDE
 from pcir.patches import Patch
+from pcir.runtimes.cores import available_cores
 from pcir.slides.reading import Box, Slide
 from pcir.tissue import appearance
 
 log = logging.getLogger(__name__)
 
 _MOST_ENLARGED = 2.1
-_READERS = min(4, os.cpu_count() or 1)
+_READERS = min(4, available_cores())
 
 
 @dataclass(frozen=True)
