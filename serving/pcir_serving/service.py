@@ -46,5 +46,5 @@ class Pcir:
     """Anomaly detection for histology. Settings come from the PCIR_* variables."""
 
     @bentoml.on_deployment  # type: ignore[untyped-decorator]
-    def check_settings() -> None:  # type: ignore[misc]  # BentoML calls it on the class.
+    def check_settings() -> None:  # BentoML calls it on the class.
         preflight.check_settings(_settings)
