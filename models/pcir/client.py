@@ -20,7 +20,7 @@ from pcir.drift.report import DriftReport, Signal
 from pcir.errors import ImageError, InputError, PcirError
 from pcir.images import ImageSource, read_image
 from pcir.results import Result
-from pcir.scorer import _is_one_array, _name
+from pcir.scorer import named
 from pcir.sites import site_name
 
 __all__ = ["Client", "ServerError"]
@@ -93,10 +93,8 @@ class Client:
         heatmap: bool = False,
     ) -> list[Result]:
         """As `Scorer.score`: a result for each image, in order. File names are not sent."""
-        if isinstance(images, str | bytes | os.PathLike | Image.Image) or _is_one_array(images):
-            raise InputError("score() takes a sequence of images. For one, use score([image]).")
         query = {"site": site or "", "slide": slide or "", "heatmap": heatmap}
-        files = (_file(_name(image, index), image) for index, image in enumerate(images))
+        files = (_file(name, image) for name, image in named(images))
         return [result for chunk in self._chunks(files) for result in self._score(chunk, query)]
 
     def drift(self, site: str | None = None) -> DriftReport:

@@ -71,12 +71,7 @@ class Scorer:
 
         An image that cannot be read gives a `rejected` result, not an exception.
         """
-        if isinstance(images, str | bytes | os.PathLike | Image) or _is_one_array(images):
-            raise InputError("score() takes a sequence of images. For one, use score([image]).")
-        rows = (
-            Row(_name(image, index), image, site_name(site), slide=slide)
-            for index, image in enumerate(images)
-        )
+        rows = (Row(name, image, site_name(site), slide=slide) for name, image in named(images))
         return [scored.result for _, scored in self.stream(rows, heatmap=heatmap)]
 
     def describe(self) -> dict[str, Any]:
@@ -144,12 +139,13 @@ class Scorer:
         )
 
 
-def _name(image: ImageSource, index: int) -> str:
-    return Path(image).name if isinstance(image, str | os.PathLike) else str(index)
-
-
-def _is_one_array(images: object) -> bool:
-    """H×W or H×W×C, which would otherwise be scored row by row."""
-    return isinstance(images, np.ndarray) and (
+def named(images: Iterable[ImageSource]) -> Iterator[tuple[str, ImageSource]]:
+    """Each image with its file's name, or else its index."""
+    # One H×W or H×W×C array would otherwise be scored row by row.
+    is_one_array = isinstance(images, np.ndarray) and (
         images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)
     )
+    if is_one_array or isinstance(images, str | bytes | os.PathLike | Image):
+        raise InputError("score() takes a sequence of images. For one, use score([image]).")
+    for index, image in enumerate(images):
+        yield Path(image).name if isinstance(image, str | os.PathLike) else str(index), image

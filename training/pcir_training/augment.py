@@ -35,7 +35,7 @@ def flip(images: Tensor) -> Tensor:
 
 
 def grey(images: Tensor) -> Tensor:
-    red, green, blue = images.split(1, dim=1)
+    red, green, blue = images.chunk(3, dim=1)
     return (red * 0.299 + green * 0.587 + blue * 0.114).expand_as(images)
 
 
