@@ -14,13 +14,17 @@ export BENTOML_DO_NOT_TRACK=True
 pcir inspect "$bundle" >/dev/null # A damaged bundle is refused now, not at the Bento's start.
 
 # BentoML takes files from one folder only, and pcir is on no package index.
-context=$(mktemp -d)
-trap 'rm -rf "$context"' EXIT
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+context=$scratch/src # A requirement under src/wheels is rewritten to the Bento's own copy.
+mkdir "$context"
 cp -RL "$bundle" "$context/bundle"
 cp "$root/deploy/bento/bentofile.yaml" "$root/constraints.txt" "$context"
 python -m pip wheel --quiet --no-deps --wheel-dir "$context/wheels" "$root"
-wheel=$(basename "$context"/wheels/*.whl)
-printf '%s\n' "--constraint $context/constraints.txt" "./wheels/${wheel}[${EXTRAS:-cpu}]" \
-  >"$context/requirements.txt"
 
-bentoml build "$context" "$@"
+cd "$context"
+cat >requirements.txt <<END
+--constraint $context/constraints.txt
+pcir[${EXTRAS:-cpu}] @ file://$(ls "$context"/wheels/*.whl)
+END
+bentoml build "$@"

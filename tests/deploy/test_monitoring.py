@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from pcir.data import open_data
 from pcir.images import read_image
 from pcir.stain import restain
 from tests.deploy.programs import DEPLOY, ROOT, free_port, listening, run
-from tests.serving.calls import answer, drift, eventually, npy, post, post_form, serving
+from tests.serving.calls import PATIENCE, answer, drift, npy, post, post_form, serving
 
 pytestmark = pytest.mark.system
 
@@ -67,8 +68,17 @@ def prometheus(client, tmp_path):
         yield prometheus
 
 
-def query(prometheus, expression):
-    return answer(prometheus.get("/api/v1/query", params={"query": expression}))["data"]["result"]
+def has_data(prometheus, expression):
+    found = answer(prometheus.get("/api/v1/query", params={"query": expression}))["data"]["result"]
+    return np.isfinite([float(series["value"][1]) for series in found]).any()
+
+
+def wait_for_data(prometheus, expression):
+    """On a loaded machine a scrape may time out, which hides every series until the next."""
+    deadline = time.monotonic() + PATIENCE
+    while not has_data(prometheus, expression):
+        assert time.monotonic() < deadline, f"no data from {expression}"
+        time.sleep(0.2)
 
 
 def dashboard_queries():
@@ -93,25 +103,22 @@ def test_a_stain_shift_fires_its_alert_and_every_panel_has_data(
         answer(post_form(client, [b"no image"], site="careless"))
         assert post(client, b"no image").status_code == 422
 
-    def until(expression):
-        eventually(lambda: time.sleep(0.2) or query(prometheus, expression))
-
+    until = partial(wait_for_data, prometheus)
     send(patches)
     assert drift(client, SITE)["state"] == "stable"
     until(f'count_over_time(pcir_drift_state{{site="{SITE}", state="stable"}}[5m]) > 2')
-    assert not query(prometheus, f"count_over_time({alert}[5m])")
+    assert not has_data(prometheus, f"count_over_time({alert}[5m])")
 
     send([restain(patch, 0.6, 1.4) for patch in patches[:256]])
     until(alert.replace("}", ', alertstate="firing"}'))
 
     for expression in dashboard_queries():
-        values = [float(series["value"][1]) for series in query(prometheus, expression)]
-        assert np.isfinite(values).any(), expression
+        until(expression)
     for group in answer(prometheus.get("/api/v1/rules"))["data"]["groups"]:
         assert {rule["health"] for rule in group["rules"]} == {"ok"}, group
     # A misspelt metric or label would keep a rule quiet for ever, in good health.
     for selector in re.findall(r"\b(?:pcir_\w+|up)\b(?:\{.*?\})?", str([r["expr"] for r in RULES])):
-        assert query(prometheus, re.sub(r', code=~?".*?"', ', code!=""', selector)), selector
+        until(re.sub(r', code=~?".*?"', ', code!=""', selector))
 
     client.delete(f"/v1/drift/{SITE}")
     until(f"absent({alert})")

@@ -17,7 +17,8 @@ export class Refusal extends Error {
 
 export const get = async (path) => json(await call("GET", path));
 
-export const post = async (path, body, onProgress) => json(await call("POST", path, body, onProgress));
+export const post = async (path, body, onProgress) =>
+  json(await call("POST", path, body, onProgress));
 
 /** The answer's body, as a Blob. XMLHttpRequest, because fetch cannot report an upload's progress. */
 export async function call(method, path, body, onProgress) {

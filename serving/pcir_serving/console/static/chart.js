@@ -21,9 +21,19 @@ export function chart(title, series) {
     html("figcaption", {}, title, html("span", { class: "quiet" }, " (dashed: threshold)")),
     svg(
       "svg",
-      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `${title} was last ${latest}` },
-      svg("polyline", { class: "axis", points: `${LEFT},${TOP} ${LEFT},${BOTTOM} ${RIGHT},${BOTTOM}` }),
-      svg("polyline", { class: "level", points: `${LEFT},${y(first.threshold)} ${trace("threshold")}` }),
+      {
+        viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
+        role: "img",
+        "aria-label": `${title} was last ${latest}`,
+      },
+      svg("polyline", {
+        class: "axis",
+        points: `${LEFT},${TOP} ${LEFT},${BOTTOM} ${RIGHT},${BOTTOM}`,
+      }),
+      svg("polyline", {
+        class: "level",
+        points: `${LEFT},${y(first.threshold)} ${trace("threshold")}`,
+      }),
       svg("polyline", { class: "value", points: trace("value") }),
       svg("circle", { cx: x(last.time), cy: y(last.value), r: 3 }),
       [low, high].map((value) => label(figure(value), LEFT - 5, y(value) + 4, "end")),

@@ -38,9 +38,18 @@ export const moment = (time) =>
 
 /** Each row's first cell is its heading. A keyboard can scroll a table that is too wide. */
 export function table(label, headings, rows) {
-  const head = html("tr", {}, headings.map((heading) => html("th", { scope: "col" }, heading)));
+  const head = html(
+    "tr",
+    {},
+    headings.map((heading) => html("th", { scope: "col" }, heading)),
+  );
   const body = rows.map(([first, ...cells]) =>
-    html("tr", {}, html("th", { scope: "row" }, first), cells.map((cell) => html("td", {}, cell))),
+    html(
+      "tr",
+      {},
+      html("th", { scope: "row" }, first),
+      cells.map((cell) => html("td", {}, cell)),
+    ),
   );
   return html(
     "div",

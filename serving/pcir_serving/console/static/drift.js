@@ -26,8 +26,9 @@ async function choose(site) {
   chosen = report?.site;
   redraw(byId("drift-sites"), { reports, chosen }, overview);
   if (!report) return redraw(byId("drift-history"), null, () => null);
-  const { points, failure } = await get(`v1/drift/${encodeURIComponent(chosen)}/history`)
-    .catch((error) => ({ points: [], failure: `Its history cannot be read. ${error.message}` }));
+  const { points, failure } = await get(`v1/drift/${encodeURIComponent(chosen)}/history`).catch(
+    (error) => ({ points: [], failure: `Its history cannot be read. ${error.message}` }),
+  );
   if (report.site === chosen) redraw(byId("drift-history"), { report, points, failure }, history);
 }
 
@@ -51,7 +52,11 @@ function overview({ reports, chosen }) {
   ]);
   return [
     table("Sites", ["Site", "State", ...Object.values(SIGNALS), "Slides", "Patches"], rows),
-    html("p", { class: "quiet" }, "Each signal is its value / its threshold, over the last slides."),
+    html(
+      "p",
+      { class: "quiet" },
+      "Each signal is its value / its threshold, over the last slides.",
+    ),
   ];
 }
 

@@ -3,15 +3,22 @@
 import { html } from "./dom.js";
 
 // From clear through green to yellow: H&E has neither colour, so heat is never taken for stain.
-const RAMP = [[0, 130, 140, 0], [40, 200, 90, 110], [255, 240, 0, 190]];
+const RAMP = [
+  [0, 130, 140, 0],
+  [40, 200, 90, 110],
+  [255, 240, 0, 190],
+];
 const SIDE = 256;
+const HEAT_SIDE = 48; // The browser smooths the rest of the way.
 
 /**
  * One scale for all of a site's patches, so that they compare. Heat begins at the site's threshold.
  * It is full at the region furthest from that, above or below, so normal tissue stays faint.
  */
 export function heatRange(threshold, maps) {
-  const reach = maps.flat(2).reduce((most, score) => Math.max(most, Math.abs(score - threshold)), 1e-6);
+  const reach = maps
+    .flat(2)
+    .reduce((most, score) => Math.max(most, Math.abs(score - threshold)), 1e-6);
   return [threshold, threshold + reach];
 }
 
@@ -24,9 +31,14 @@ export function picture(image, label) {
 
 /** Lays a map of any size over a canvas. */
 export function overlay(canvas, map, [low, high]) {
-  const colours = map.flat().flatMap((score) => colour((score - low) / (high - low)));
-  const heat = new OffscreenCanvas(map[0].length, map.length);
-  heat.getContext("2d").putImageData(new ImageData(Uint8ClampedArray.from(colours), heat.width), 0, 0);
+  // Colouring comes after enlarging, so that the hottest region stays the centre of the heat.
+  const wide = map.map((row) => stretch(row, blend));
+  const scores = stretch(wide, mix).flat();
+  const colours = scores.flatMap((score) => between(RAMP, (2 * (score - low)) / (high - low), mix));
+  const heat = new OffscreenCanvas(HEAT_SIDE, HEAT_SIDE);
+  heat
+    .getContext("2d")
+    .putImageData(new ImageData(Uint8ClampedArray.from(colours), HEAT_SIDE), 0, 0);
   canvas.getContext("2d").drawImage(heat, 0, 0, canvas.width, canvas.height);
   return canvas;
 }
@@ -36,8 +48,17 @@ export function ramp() {
   return overlay(canvas, [[...Array(32).keys()]], [0, 31]);
 }
 
-function colour(level) {
-  const place = Math.min(Math.max(level, 0), 1) * (RAMP.length - 1);
-  const [below, above] = [RAMP[Math.floor(place)], RAMP[Math.ceil(place)]];
-  return below.map((channel, index) => channel + (above[index] - channel) * (place % 1));
+const blend = (a, b, share) => a + (b - a) * share;
+
+const mix = (a, b, share) => a.map((value, index) => blend(value, b[index], share));
+
+/** The item at a fractional index, or at the nearer end. */
+function between(items, index, join) {
+  const place = Math.min(Math.max(index, 0), items.length - 1);
+  return join(items[Math.floor(place)], items[Math.ceil(place)], place % 1);
 }
+
+const stretch = (items, join) =>
+  Array.from({ length: HEAT_SIDE }, (_, index) =>
+    between(items, ((index + 0.5) * items.length) / HEAT_SIDE - 0.5, join),
+  );

@@ -8,11 +8,15 @@ const cards = new Map();
 export async function refreshJobs() {
   const { jobs } = await get("v1/jobs");
   byId("no-jobs").hidden = jobs.length > 0;
-  redraw(byId("job-list"), jobs.map((job) => job.id), (ids) => {
-    for (const id of cards.keys()) if (!ids.includes(id)) cards.delete(id);
-    for (const id of ids) if (!cards.has(id)) cards.set(id, html("li", { class: "card" }));
-    return ids.map((id) => cards.get(id));
-  });
+  redraw(
+    byId("job-list"),
+    jobs.map((job) => job.id),
+    (ids) => {
+      for (const id of cards.keys()) if (!ids.includes(id)) cards.delete(id);
+      for (const id of ids) if (!cards.has(id)) cards.set(id, html("li", { class: "card" }));
+      return ids.map((id) => cards.get(id));
+    },
+  );
   for (const { done, total, ...job } of jobs) {
     // Progress is drawn apart, or a button would be replaced between its press and release.
     const card = cards.get(job.id);
@@ -38,7 +42,13 @@ function describe(job) {
     html(
       "div",
       { class: "spread" },
-      html("span", {}, badge(job.state), ` ${moment(job.created)} `, html("code", { class: "quiet" }, job.id)),
+      html(
+        "span",
+        {},
+        badge(job.state),
+        ` ${moment(job.created)} `,
+        html("code", { class: "quiet" }, job.id),
+      ),
       html("span", { class: "progress" }),
       job.state === "done" && button("Download", download),
       isActive(job) && button("Cancel", cancel),

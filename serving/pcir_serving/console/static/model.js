@@ -3,8 +3,8 @@
 import { byId, count, figure, given, html, redraw, table, words } from "./dom.js";
 
 const VERDICTS = {
-  beats_baseline: "Beats the trivial baseline.",
-  fails_baseline: "Does not beat the trivial baseline.",
+  beats_baseline: "Passed its check.",
+  fails_baseline: "Failed its check.",
   unchecked: "Not checked.",
 };
 
@@ -47,10 +47,11 @@ function card(model) {
       "SHA-256": model.model,
     }),
     html("h3", {}, "Calibration"),
-    table("Calibration", ["Site", "Patches", "Slides", "Threshold"], [
-      ...calibrations,
-      [html("em", {}, "any other"), "–", "–", figure(model.threshold)],
-    ]),
+    table(
+      "Calibration",
+      ["Site", "Patches", "Slides", "Threshold"],
+      [...calibrations, [html("em", {}, "any other"), "–", "–", figure(model.threshold)]],
+    ),
     html("h3", {}, "Training sites"),
     table("Training sites", ["Site", "Patches fitted", "Patches held out", "Slides"], training),
     html("h3", {}, "Options and versions"),
@@ -59,9 +60,11 @@ function card(model) {
 }
 
 function facts(entries) {
-  const pairs = Object.entries(entries).flatMap(([name, value]) => [
-    html("dt", {}, words(name)),
-    html("dd", {}, typeof value === "string" ? value : JSON.stringify(value)),
-  ]);
+  const pairs = Object.entries(entries)
+    .filter(([, value]) => value !== null)
+    .flatMap(([name, value]) => [
+      html("dt", {}, words(name)),
+      html("dd", {}, typeof value === "string" ? value : JSON.stringify(value)),
+    ]);
   return html("dl", {}, pairs);
 }

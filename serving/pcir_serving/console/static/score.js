@@ -10,17 +10,26 @@ let latest = 0;
 
 async function score(files) {
   if (files.length > MAX_PATCHES) {
-    throw new Error(`That is ${files.length} files, and the console shows ${MAX_PATCHES}. Start a job.`);
+    throw new Error(
+      `That is ${files.length} files, and the console shows ${MAX_PATCHES}. Start a job.`,
+    );
   }
   const turn = ++latest;
   const form = new FormData();
   for (const file of files) form.append("images", file);
-  const parameters = query({ site: byId("site").value, slide: byId("slide").value, heatmap: "true" });
+  const parameters = query({
+    site: byId("site").value,
+    slide: byId("slide").value,
+    heatmap: "true",
+  });
   fill(byId("results"));
   byId("heat-legend").hidden = true;
   fill(byId("score-status"), "Scoring…");
   try {
-    const [answer, model] = await Promise.all([post(`v1/score?${parameters}`, form), get("v1/model")]);
+    const [answer, model] = await Promise.all([
+      post(`v1/score?${parameters}`, form),
+      get("v1/model"),
+    ]);
     const patches = [];
     for (const [index, result] of answer.results.entries()) {
       const image = result.status === "rejected" ? null : await thumbnail(files[index]);
@@ -35,8 +44,9 @@ async function score(files) {
 
 /** Null for a format that the server reads and the browser does not, such as TIFF. */
 const thumbnail = (file) =>
-  createImageBitmap(file, { resizeWidth: 256, resizeHeight: 256, resizeQuality: "medium" })
-    .catch(() => null);
+  createImageBitmap(file, { resizeWidth: 256, resizeHeight: 256, resizeQuality: "medium" }).catch(
+    () => null,
+  );
 
 function show(patches, drift, model) {
   const { site, calibrated } = patches[0];
@@ -55,7 +65,10 @@ function show(patches, drift, model) {
   byId("heat-legend").hidden = !maps.length;
   const others = patches.filter((patch) => patch.status !== "ok");
   const ordered = [...tissue.toSorted((a, b) => b.score - a.score), ...others];
-  fill(byId("results"), ordered.map((patch) => card(patch, range)));
+  fill(
+    byId("results"),
+    ordered.map((patch) => card(patch, range)),
+  );
 }
 
 function card(patch, range) {
@@ -66,15 +79,18 @@ function card(patch, range) {
     "li",
     { class: "card" },
     isScored && pictures(patch, range),
-    html("div", { class: "spread" }, badge(verdict), html("span", { class: "quiet" }, numbers)),
-    html("p", {}, given(patch.name)),
+    html("div", { class: "spread" }, html("span", {}, given(patch.name)), badge(verdict)),
+    isScored && html("p", { class: "quiet" }, numbers),
     patch.message && html("p", { class: "quiet" }, patch.message),
-    isScored && !patch.image && html("p", { class: "quiet" }, "This browser cannot show the image."),
+    isScored &&
+      !patch.image &&
+      html("p", { class: "quiet" }, "This browser cannot show the image."),
   );
 }
 
 function pictures({ image, heatmap, status }, range) {
-  const heat = heatmap && status === "ok" && overlay(picture(image, "Its heat map"), heatmap, range);
+  const heat =
+    heatmap && status === "ok" && overlay(picture(image, "Its heat map"), heatmap, range);
   return html("div", { class: "pictures" }, picture(image, "The patch"), heat);
 }
 
