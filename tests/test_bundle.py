@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -105,3 +106,24 @@ def test_the_users_own_files_are_never_replaced(toy_bundle, copy, tmp_path):
     with pytest.raises(pcir.InputError, match="is not a bundle"):
         rewrite(toy_bundle, tmp_path)
     assert (copy / "notes.txt").read_text() == "mine"
+
+
+def test_hidden_files_and_special_ones_are_not_replaced_either(toy_bundle, copy, tmp_path):
+    (copy / ".git").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / INDEX).write_text('{"resourceType": "Bundle"}')
+    for place in (copy, tmp_path / "pipe", tmp_path / "loop", tmp_path / "other"):
+        with pytest.raises(pcir.InputError, match=r"\.git.*would be lost|is not a bundle"):
+            rewrite(toy_bundle, place)
+
+
+def test_replacing_keeps_permissions_and_refuses_the_working_folder(copy, monkeypatch):
+    copy.chmod(0o700)
+    (copy / ".DS_Store").touch()
+    rewrite(copy, copy)
+    assert copy.stat().st_mode & 0o777 == 0o700
+    monkeypatch.chdir(copy)
+    with pytest.raises(pcir.InputError, match="working folder"):
+        rewrite(copy, ".")

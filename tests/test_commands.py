@@ -59,6 +59,8 @@ def test_calibrating_adds_a_site_and_changes_nothing_else(toy_bundle, new_hospit
         assert after.score(normals[:5], site) == before.score(normals[:5], site)
         assert after.monitor.key(site) == before.monitor.key(site)
     assert after.monitor.key("synthetic-c") != before.monitor.key("synthetic-c")
+    evaluated = pcir("evaluate", out, new_hospital, "--site", "synthetic-a", "--json").stdout
+    assert list(json.loads(evaluated)["sites"]) == ["synthetic-a"]
     described = json.loads(pcir("inspect", out, "--json").stdout)
     assert described["sites"]["synthetic-c"]["slides"] == 25
     assert "| synthetic-c | 200 |" in pcir("inspect", out).stdout
@@ -68,6 +70,7 @@ def test_calibrating_takes_only_the_named_sites_rows(toy_bundle, synthetic_manif
     command = ["calibrate", toy_bundle, synthetic_manifest, "--out", tmp_path / "out", "--site"]
     assert "sites are: synthetic-a, synthetic-b" in pcir(*command, "other", status=2).stderr
     assert "at least 19" in pcir(*command, "synthetic-a", "--max-patches", 5, status=2).stderr
+    assert "--site is empty" in pcir(*command, "", status=2).stderr
     assert not (tmp_path / "out").exists()
 
 

@@ -7,6 +7,7 @@ from pcir.calibration import Calibration, Profile
 from pcir.data import Row
 from pcir.drift import Monitor, Window
 from pcir.drift.reference import AnomalyShift, Lens, Reference
+from pcir.measuring import Measurements, fit_calibration
 from pcir.stain import restain
 from pcir.synthetic import synthetic_patch
 from pcir.tissue import LOOK_SIZE
@@ -139,3 +140,17 @@ def test_too_little_data_is_warming_up(toy_bundle, slides, patches):
     report = report_on(toy_bundle, np.zeros_like, slides=slides, patches=patches)
     assert (report.state, report.causes) == ("warming_up", [])
     assert all(np.isfinite(signal.value) for signal in report.signals.values())
+
+
+def test_one_slide_a_site_says_nothing_of_how_slides_differ():
+    rng = np.random.default_rng(0)
+    views = np.concatenate([slide_views(rng, 20) for _ in range(6)])
+    names, scores = np.repeat(list("abcdef"), 20), rng.random(120, np.float32)
+    normals = Measurements(names, names, scores, views, views[:, :LOOK_SIZE], scores)
+    calibration = fit_calibration(normals, normals[:0], normals[:0], 0.05)
+    assert {reference.spread_slides for reference in calibration.training.values()} == {1}
+
+
+def test_a_few_missing_slide_ids_do_not_cost_the_slide_basis():
+    rng = np.random.default_rng(0)
+    assert Reference.fit(slide_views(rng, 61), np.append(np.arange(60) // 6, -1)).slides == 10

@@ -90,6 +90,12 @@ def test_a_rate_that_the_calibration_cannot_give_says_how_many_it_needs(toy_bund
         pcir.load(toy_bundle, false_alarm_rate=5)
 
 
+def test_the_description_has_the_rate_in_use(scorer, toy_bundle):
+    lenient = pcir.load(toy_bundle, false_alarm_rate=0.2).describe()
+    assert lenient["false_alarm_rate"] == 0.2
+    assert lenient["threshold"] < scorer.describe()["threshold"]
+
+
 def test_resizing_is_reported_and_maps_come_on_request(scorer):
     wide = np.zeros((60, 224, 3), np.uint8)
     assert scorer.score([wide])[0].message == "resized from 224×60"
@@ -101,3 +107,9 @@ def test_one_image_is_not_taken_for_a_sequence(scorer, patches):
     for image in ("a.png", b"bytes", patches[0]):
         with pytest.raises(pcir.InputError, match=r"score\(\[image\]\)"):
             scorer.score(image)
+
+
+def test_a_site_too_small_for_the_rate_counts_as_not_calibrated(toy_bundle, patches, caplog):
+    (result,) = pcir.load(toy_bundle, false_alarm_rate=0.004).score(patches[:1], "synthetic-a")
+    assert not result.calibrated
+    assert "synthetic-a has 192 calibration patches" in caplog.text

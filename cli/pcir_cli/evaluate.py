@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pcir_cli.arguments import Bundle, Data, FalseAlarmRate, Json, Layout, Runtime, Split
+from pcir_cli.arguments import Bundle, Data, FalseAlarmRate, Json, Layout, Runtime, Site, Split
 from pcir_cli.tables import echo_table
 
 
@@ -17,6 +17,7 @@ def evaluate(
         Path | None,
         typer.Option(metavar="FILE.html", dir_okay=False, help="Also write a page with plots."),
     ] = None,
+    site: Site = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
     layout: Layout = None,
@@ -31,7 +32,7 @@ def evaluate(
     if report:
         _check_report(report)
     scorer = load(bundle, runtime=runtime, false_alarm_rate=false_alarm_rate)
-    dataset = select_split(open_data(data, layout=layout), split, default="rest")
+    dataset = select_split(open_data(data, layout=layout), split, default="rest").at(site)
     typer.echo(dataset.description, err=True)
     outcomes = score_rows(scorer, track(list(dataset), "Scoring"))
     evaluation = summarise(scorer, outcomes)

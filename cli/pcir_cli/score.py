@@ -1,24 +1,22 @@
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from pcir_cli.arguments import Bundle, Data, FalseAlarmRate, Layout, Runtime, Split
+from pcir_cli.arguments import Bundle, Data, FalseAlarmRate, Layout, Runtime, Site, Split
 from pcir_cli.tables import echo_table
 
 if TYPE_CHECKING:
     from pcir.batch import Summary
-    from pcir.data import Dataset
 
 
 def score(
     bundle: Bundle,
     data: Data,
     out: Annotated[str, Option(metavar="FILE", help="A .csv or .parquet file, or its URL.")],
-    site: Annotated[str | None, Option(help="The site of every row, whatever DATA says.")] = None,
+    site: Site = None,
     heatmaps: Annotated[
         str | None, Option(metavar="FOLDER", help="Also write each patch's heat map as a PNG.")
     ] = None,
@@ -39,13 +37,14 @@ def score(
     from pcir import load
     from pcir.batch import score_dataset
     from pcir.batch.cluster import connect
+    from pcir.data import open_data, select_split
     from pcir.progress import progress_bar
 
     _refuse_overlap(data, out, heatmaps)
     scorer = load(
         bundle, runtime=runtime if ray is None else "cpu", false_alarm_rate=false_alarm_rate
     )
-    dataset = _open(data, layout, split, site)
+    dataset = select_split(open_data(data, layout=layout), split or "all", default="rest").at(site)
     typer.echo(dataset.description, err=True)
     if runtime == "auto" and scorer.bundle.metadata.precision == "int8":
         runtime = "cpu"  # Also where the cluster has GPUs.
@@ -55,20 +54,6 @@ def score(
             scorer, dataset, out, work=work, heatmaps=heatmaps, progress=progress, cluster=cluster
         )
     _echo_summary(summary, out)
-
-
-def _open(data: str, layout: str | None, split: str | None, site: str | None) -> "Dataset":
-    from pcir.data import Dataset, open_data, select_split
-    from pcir.sites import site_name
-
-    dataset = select_split(open_data(data, layout=layout), split or "all", default="rest")
-    if site is None:
-        return dataset
-    name = site_name(site)
-    return Dataset(
-        f"{dataset.description}; all as site {name}",
-        lambda: (replace(row, site=name) for row in dataset),
-    )
 
 
 def _refuse_overlap(data: str, out: str, heatmaps: str | None) -> None:

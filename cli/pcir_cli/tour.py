@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 TRAINING_PATCHES = 1000
 SENT = 300  # Of each label.
+CHUNK = 16
 SHOWN = 6  # Of each label.
 _CELL = 144
 
@@ -94,10 +95,11 @@ def _train(rows: list[Row], out: Path) -> Path:
 
 
 def _send(client: httpx.Client, rows: list[Row]) -> tuple[list[Answer], dict[str, Any] | None]:
-    """One request for each slide. Returns the answers and the last drift report."""
+    """Slide by slide. Returns the answers and the last drift report."""
     answers: list[Answer] = []
     drift = None
-    for slide in grouped(rows, lambda row: row.slide):
+    slides = grouped(rows, lambda row: row.slide)
+    for slide in (rows[n : n + CHUNK] for rows in slides for n in range(0, len(rows), CHUNK)):
         readable = [(row, file) for row in slide if (file := _as_png(row))]
         if not readable:
             continue

@@ -6,7 +6,6 @@ import os
 import shutil
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ WEIGHTS = "weights.safetensors"
 CALIBRATION = "calibration.safetensors"
 CARD = "MODEL_CARD.md"
 
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _CURE = "Copy the bundle again, or train a new one."
 
 
@@ -53,7 +53,7 @@ class Bundle:
         sites = {
             name: {
                 "patches": len(profile.scores),
-                "slides": len(set(profile.slides.tolist()) - {-1}),
+                "slides": profile.slide_count,
                 "threshold": profile.threshold(rate),
             }
             for name, profile in self.calibration.sites.items()
@@ -80,11 +80,14 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
     """Refuse a place that cannot take a bundle, before any time is spent on making one."""
-    folder = Path(path).resolve()
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        if not (folder / INDEX).is_file():
-            raise InputError(f"{path} exists and is not a bundle. Choose another --out.")
-        _refuse_foreign_files(folder)
+    folder = Path(os.path.realpath(path))
+    if folder == Path.cwd() or os.path.ismount(folder):
+        raise InputError(
+            f"{path} is the working folder or a mount point, which a bundle cannot take the place "
+            f"of. Name a folder inside it, such as {Path(path, 'model')}."
+        )
+    if os.path.lexists(folder):
+        _refuse_to_lose_files(folder)
     parent = next(parent for parent in folder.parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{path} cannot be written: {parent} is not a writable folder.")
@@ -115,6 +118,7 @@ def write_bundle(
                 file.flush()
                 os.fsync(file.fileno())
         if folder.exists():
+            shutil.copymode(folder, draft)
             folder.rename(previous)
         draft.rename(folder)
     finally:
@@ -125,13 +129,20 @@ def write_bundle(
     return Bundle(Path(path), metadata, calibration)
 
 
-def _refuse_foreign_files(folder: Path) -> None:
+def _refuse_to_lose_files(folder: Path) -> None:
     """Replacing a bundle deletes its folder, which must not take the user's own files along."""
-    ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, CARD}
-    with suppress(BundleError):  # A damaged bundle may be replaced.
-        ours |= _read_index(folder).files.keys()
-    foreign = sorted(f.name for f in folder.iterdir() if f.name not in ours and f.name[0] != ".")
-    if foreign:
+    if not folder.is_dir():
+        raise InputError(f"{folder} exists and is not a bundle. Choose another --out.")
+    names = {f.name for f in folder.iterdir() if not f.name.startswith("._")} - _LITTER
+    try:
+        ours = {INDEX, *_read_index(folder).files}
+    except BundleError:  # A damaged bundle may be replaced.
+        if names and not names >= {INDEX, GRAPH}:
+            raise InputError(
+                f"{folder} exists and is not a bundle. Choose another --out."
+            ) from None
+        ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, CARD}
+    if foreign := sorted(names - ours):
         raise InputError(
             f"{folder} holds {foreign[0]}, which is no part of the bundle and would be lost. "
             "Move it, or choose another --out."

@@ -5,9 +5,10 @@ It lives outside the graph, so that a site can be added without torch and withou
 
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from numpy.typing import NDArray
 
 from pcir.drift.reference import AnomalyShift, Floats, Lens, Reference
 from pcir.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def patches_needed(false_alarm_rate: float) -> int:
@@ -50,6 +53,10 @@ class Profile:
         allowed = math.floor(false_alarm_rate * (len(self.scores) + 1) + 1e-9)
         return float(self.scores[-allowed]) if allowed else math.inf
 
+    @property
+    def slide_count(self) -> int:
+        return len(np.unique(self.slides[self.slides >= 0]))
+
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.scores.tobytes() + self.reference.mean.tobytes()).hexdigest()
@@ -74,15 +81,22 @@ class Calibration:
     def of(self, site: str) -> Profile:
         return self.sites.get(site, self.pooled)
 
-    def check_rate(self, false_alarm_rate: float) -> None:
+    def at_rate(self, false_alarm_rate: float) -> Self:
+        """Without the sites whose few scores cannot give this rate."""
         needed = patches_needed(false_alarm_rate)
-        for name, profile in [("The model", self.pooled), *self.sites.items()]:
-            if len(profile.scores) < needed:
-                raise InputError(
-                    f"{name} is calibrated on {len(profile.scores)} patches, and a false-alarm "
-                    f"rate of {false_alarm_rate:g} needs {needed}. Calibrate on more, or use a "
-                    "higher rate."
-                )
+        if len(self.pooled.scores) < needed:
+            raise InputError(
+                f"The model is calibrated on {len(self.pooled.scores)} patches, and a false-alarm "
+                f"rate of {false_alarm_rate:g} needs {needed}. Train on more, or use a higher rate."
+            )
+        sites = {name: own for name, own in self.sites.items() if len(own.scores) >= needed}
+        for name in sorted(self.sites.keys() - sites.keys()):
+            log.warning(
+                "%s has %d calibration patches, and this false-alarm rate needs %d, so it is "
+                "treated as not calibrated.",
+                *(name, len(self.sites[name].scores), needed),
+            )
+        return replace(self, sites=sites)
 
     def to_bytes(self) -> bytes:
         names = json.dumps({"training": list(self.training), "sites": list(self.sites)})

@@ -8,11 +8,12 @@ def model_card(metadata: Metadata, calibration: Calibration) -> str:
     data, rate, side = metadata.data, metadata.false_alarm_rate, metadata.input_size
     resolution = f"{metadata.mpp:g} µm a pixel" if metadata.mpp else "an unrecorded resolution"
     training = "\n".join(
-        f"| {site} | {counts.fitted} | {counts.held_out} | {counts.slides or 'unknown'} |"
+        f"| {_cell(site)} | {counts.fitted} | {counts.held_out} | {counts.slides or 'unknown'} |"
         for site, counts in data.sites.items()
     )
     thresholds = "\n".join(
-        f"| {site} | {len(profile.scores)} | {profile.threshold(rate):.5g} |"
+        f"| {_cell(site)} | {len(profile.scores)} | {profile.slide_count or 'unknown'} "
+        f"| {profile.threshold(rate):.5g} |"
         for site, profile in [*calibration.sites.items(), ("any other", calibration.pooled)]
     )
     options = "\n".join(
@@ -44,8 +45,8 @@ ones, of which {data.known_anomalies} were used as known anomalies.
 They flag {rate:.1%} of normal patches on average over slides like the calibration ones, not on \
 each slide. A threshold does not travel: run `pcir calibrate` for each new site.
 
-| Site | Calibration patches | Threshold |
-|---|---|---|
+| Site | Calibration patches | Slides | Threshold |
+|---|---|---|---|
 {thresholds}
 
 ## Options
@@ -71,3 +72,7 @@ def _follows(parity: Parity) -> str:
         f"follows FP32 with a rank correlation of {parity.rank_correlation:.3f} and "
         f"{parity.same_verdicts:.1%} of the same verdicts, on {parity.patches} {parity.source}."
     )
+
+
+def _cell(name: str) -> str:
+    return name.replace("|", r"\|")

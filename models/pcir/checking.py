@@ -14,9 +14,9 @@ def beats_baseline(model: float, baseline: float) -> bool:
 
 
 def check_against_baseline(
-    normals: Measurements, anomalies: Measurements, *, used_anomalies: bool
+    normals: Measurements, anomalies: Measurements, *, used_anomalies: bool, apart: bool
 ) -> Check:
-    """Both sets must be ones that the detector was not fitted on."""
+    """Both sets must be ones that the detector was not fitted on; `apart`, from other slides."""
     if len(anomalies) < MIN_ANOMALIES:
         return Check(
             verdict="unchecked",
@@ -31,6 +31,8 @@ def check_against_baseline(
         f"AUROC {model:.2f} against {baseline:.2f} for the share of dark pixels, on "
         f"{len(normals)} normal and {len(anomalies)} anomalous patches that it was not fitted on."
     )
+    if not apart:
+        figures += " The anomalous ones are from slides that it learnt from, which may flatter it."
     if beats_baseline(model, baseline):
         message = f"This model beats the trivial baseline: {figures}"
         return Check(

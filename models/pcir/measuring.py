@@ -18,6 +18,7 @@ from pcir.runtimes import Runtime
 
 log = logging.getLogger(__name__)
 
+FEW_SLIDES = 20
 MIN_ANOMALIES = 10  # Fewer say too little about what anomalies are like.
 
 
@@ -81,7 +82,8 @@ def fit_calibration(
         return np.asarray(lens.view(patches.looks, patches.embeddings) - centres)
 
     # The spread that sites borrow is that between the slides of one site, not between sites.
-    lender = Reference.fit(from_own_site(normals) + views.mean(axis=0), normals.slide_numbers())
+    aligned = from_own_site(normals) + views.mean(axis=0)
+    lender = Reference.fit(aligned, normals.slide_numbers(), sites=len(means))
     training = {
         site: _reference(lens, normals[normals.sites == site]).borrowing(lender) for site in means
     }
@@ -106,9 +108,20 @@ def require_patches(found: int, false_alarm_rate: float, source: str) -> None:
     if found < (needed := patches_needed(false_alarm_rate)):
         raise InputError(
             f"{source} leaves {found} normal tissue patches for calibration, and a false-alarm "
-            f"rate of {false_alarm_rate:g} needs at least {needed}. Add patches, or use a higher "
-            "--false-alarm-rate."
+            f"rate of {false_alarm_rate:g} needs at least {needed}. Add patches, or train with a "
+            "higher --false-alarm-rate."
         )
+
+
+def warn_of_thin_calibration(site: str, profile: Profile) -> None:
+    if 0 < profile.slide_count < FEW_SLIDES:
+        log.warning(
+            "%s: the threshold rests on only %d slides. On others, the false-alarm rate may be far "
+            "from the promised one.",
+            *(site, profile.slide_count),
+        )
+    if profile.slide_count and (unnamed := int((profile.slides < 0).sum())):
+        log.warning("%s: %d calibration patches have no slide id.", site, unnamed)
 
 
 def _tissue_patch(row: Row, side: int) -> Patch | None:

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from pcir.bundle import Bundle, check_destination, write_bundle
 from pcir.data import Dataset, Row
-from pcir.drift.reference import MIN_OWN_SPREAD
 from pcir.errors import InputError
-from pcir.measuring import measure, require_patches, with_site
+from pcir.measuring import measure, require_patches, warn_of_thin_calibration, with_site
 from pcir.progress import track
 from pcir.sampling import spread
 from pcir.scorer import Scorer
@@ -20,6 +19,8 @@ def calibrate_site(
     scorer: Scorer, data: Dataset, site: str, out: Path, *, max_patches: int
 ) -> Bundle:
     check_destination(out)
+    if not site.strip():
+        raise InputError("--site is empty. Name the hospital or scanner that DATA is from.")
     bundle, site, rate = scorer.bundle, site_name(site), scorer.false_alarm_rate
     log.info("%s", data.description)
     rows = _rows_of(site, list(data))
@@ -44,12 +45,7 @@ def calibrate_site(
         *(site, after.threshold(rate), len(normals), before.threshold(rate)),
         100 * (normals.scores > before.threshold(rate)).mean(),
     )
-    if 0 < after.reference.slides < MIN_OWN_SPREAD:
-        log.warning(
-            "These patches are from %d slides. With under %d, the false-alarm rate on other slides "
-            "is uncertain, and drift borrows the training slides' spread if that is known.",
-            *(after.reference.slides, MIN_OWN_SPREAD),
-        )
+    warn_of_thin_calibration(site, after)
     return write_bundle(out, bundle.metadata, calibration, bundle.contents())
 
 

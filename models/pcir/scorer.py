@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,7 +54,11 @@ class Scorer:
             )
         if false_alarm_rate is None:
             false_alarm_rate = bundle.metadata.false_alarm_rate
-        bundle.calibration.check_rate(false_alarm_rate)
+        bundle = replace(
+            bundle,
+            metadata=bundle.metadata.model_copy(update={"false_alarm_rate": false_alarm_rate}),
+            calibration=bundle.calibration.at_rate(false_alarm_rate),
+        )
         self.bundle = bundle
         self.runtime = runtime
         self.false_alarm_rate = false_alarm_rate

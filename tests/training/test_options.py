@@ -70,3 +70,23 @@ def test_every_option_is_a_flag_and_is_documented(name):
     assert name in inspect.signature(train).parameters
     manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     assert f"`--{name.replace('_', '-')}" in manual
+
+
+@pytest.mark.parametrize(
+    "text", ["seed: 010\nsplit: 1\nepochs:\n", '{\n\t"seed": 10,\n\t"split": 1, "epochs": null}']
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_file_means_what_the_flags_would(tmp_path, text, encoding):
+    (tmp_path / "run.yaml").write_text(text, encoding)
+    from_flags = resolve_options({"seed": 10, "split": "1"})
+    assert resolve_options({"config": tmp_path / "run.yaml"}) == from_flags
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("seed: 1\nseed: 2", "line 2: seed is given twice"), ("seed: 2024-13-45", "--seed is")],
+)
+def test_an_ambiguous_config_file_is_refused(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        resolve_options({"config": tmp_path / "run.yaml"})

@@ -9,13 +9,17 @@ from pcir.errors import InputError
 from pcir_training.plan import groups, make_plan
 from tests.training.tiny import options
 
-PIXELS = np.zeros((8, 8, 3), np.uint8)
+RNG = np.random.default_rng(0)
+
+
+def pixels():
+    return RNG.integers(0, 200, (8, 8, 3), np.uint8)
 
 
 def slide(site, name, normal, anomalous=0, patient=None):
     labels = [False] * normal + [True] * anomalous
     return [
-        Row(f"{site}/{name}/{number}", PIXELS, site, label, name, patient)
+        Row(f"{site}/{name}/{number}", pixels(), site, label, name, patient)
         for number, label in enumerate(labels)
     ]
 
@@ -94,9 +98,32 @@ def test_anomalies_are_never_fitted_and_each_use_has_its_own_slides():
     assert groups(learnt).isdisjoint(groups(plan.held_out + plan.unseen))
 
 
-@pytest.mark.parametrize("change", [{"image": PIXELS + 1}, {"site": "b"}, {"slide": "other"}])
+@pytest.mark.parametrize("change", [{"image": pixels() + 1}, {"site": "b"}, {"slide": "other"}])
 def test_the_digest_follows_the_data(change):
     first, *others = hospital("a")
     digests = [make_plan([row, *others], options()).digest for row in (first, replace(first))]
     assert digests[0] == digests[1]
     assert digests[0] != make_plan([replace(first, **change), *others], options()).digest
+
+
+def test_glass_does_not_count_towards_the_calibration():
+    tissue = [Row(str(n), pixels()) for n in range(50)]
+    glass = [Row("glass", np.full((8, 8, 3), 255, np.uint8)) for _ in range(50)]
+    plan = make_plan(tissue + glass, options())
+    assert sum(row.path != "glass" for row in plan.held_out) == len(plan.held_out) >= 19
+    with pytest.raises(InputError, match="apart from 50 of bare glass"):
+        make_plan(tissue[:20] + glass, options())
+
+
+def test_a_patch_listed_twice_is_not_both_fitted_and_held_out():
+    rows = [Row(str(n), pixels()) for n in range(60)]
+    plan = make_plan(rows + [replace(row) for row in rows], options())
+    assert Counter(row.path for row in plan.fitted + plan.held_out).most_common(1)[0][1] == 1
+
+
+def test_a_patient_written_on_one_row_holds_for_the_whole_slide():
+    rows = [
+        replace(r, patient=f"p{r.slide}" if n % 2 else None) for n, r in enumerate(hospital("a"))
+    ]
+    plan = make_plan(rows, options())
+    assert {row.slide for row in plan.fitted}.isdisjoint(row.slide for row in plan.held_out)

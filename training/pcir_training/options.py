@@ -1,5 +1,6 @@
 """The options of a training run, and where each value comes from."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -64,15 +65,27 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
+    """Values stay text, as flags are, so that YAML cannot take 010 for 8 or `on` for 1."""
     try:
-        stored = yaml.safe_load(path.read_bytes()) or {}
+        data = path.read_bytes()
+        # JSON may be indented with tabs, which YAML forbids.
+        text = data.decode(json.detect_encoding(data)).replace("\t", " ")
+        root = yaml.compose(text, yaml.SafeLoader)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid YAML or JSON: {error}") from error
-    if not isinstance(stored, dict):
+    if root is not None and not isinstance(root, yaml.MappingNode):
         raise InputError(f'{path} does not hold options. Write one a line, such as "epochs: 5".')
-    options = {str(k).replace("-", "_"): value for k, value in stored.items() if value is not None}
+    options: dict[str, Any] = {}
+    for key, value in root.value if root else []:
+        name, where = str(key.value).replace("-", "_"), f"{path} line {key.start_mark.line + 1}"
+        if name in options:
+            raise InputError(f"{where}: {key.value} is given twice. Keep one.")
+        if not isinstance(value, yaml.ScalarNode):
+            raise InputError(f"{where}: {key.value} takes one value, not a list or a mapping.")
+        if not value.tag.endswith(":null"):
+            options[name] = value.value
     if "weights" in options:
-        options["weights"] = path.parent / str(options["weights"])
+        options["weights"] = path.parent / Path(options["weights"]).expanduser()
     return options

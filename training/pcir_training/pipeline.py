@@ -13,7 +13,7 @@ from pcir.checking import check_against_baseline
 from pcir.data import Dataset
 from pcir.errors import InputError
 from pcir.images import COLOUR_POLICY
-from pcir.measuring import fit_calibration, measure
+from pcir.measuring import fit_calibration, measure, warn_of_thin_calibration
 from pcir.metadata import FORMAT_VERSION, Metadata
 from pcir.progress import track
 from pcir.runtimes.cpu import CpuRuntime
@@ -25,7 +25,7 @@ from pcir_training.export import export_onnx, export_weights
 from pcir_training.fitting import choose_device, fit_detector, input_side
 from pcir_training.loop import choose_precision
 from pcir_training.options import Options
-from pcir_training.plan import Plan, make_plan
+from pcir_training.plan import Plan, groups, make_plan
 from pcir_training.processes import World, count_processes, keep_quiet, run_together
 from pcir_training.selection import Selection, select_weight
 
@@ -53,7 +53,10 @@ def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
         for rows in (plan.held_out, plan.fitted[:MAX_REFERENCE], plan.known, plan.unseen)
     )
     calibration = fit_calibration(held_out, fitted, known, options.false_alarm_rate)
-    check = check_against_baseline(held_out, unseen, used_anomalies=bool(known))
+    for site, profile in calibration.sites.items():
+        warn_of_thin_calibration(site, profile)
+    apart = groups(plan.unseen).isdisjoint(groups(plan.fitted + plan.known))
+    check = check_against_baseline(held_out, unseen, used_anomalies=bool(known), apart=apart)
     log.log(logging.INFO if check.verdict == "beats_baseline" else logging.WARNING, check.message)
 
     recorded = options.model_dump(mode="json") | {"input_size": side}

@@ -5,8 +5,9 @@ import logging
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pcir.calibration import patches_needed
 from pcir.data import Row
@@ -16,6 +17,7 @@ from pcir.measuring import MIN_ANOMALIES
 from pcir.metadata import DataCounts, SiteCounts
 from pcir.progress import track
 from pcir.sampling import grouped, spread
+from pcir.tissue import appearance
 from pcir_training.options import Options
 
 log = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ class Plan:
 
 
 def make_plan(data: Iterable[Row], options: Options) -> Plan:
-    rows = list(data)
+    rows = _with_patients(list(data))
     normal_rows = [row for row in rows if not row.label]
     anomalous_rows = spread((row for row in rows if row.label), options.seed)
     unlabelled = sum(row.label is None for row in rows)
@@ -66,7 +68,9 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
     )
     reader = _Reader()
     normals = reader.take(spread(normal_rows, options.seed), options.max_patches)
-    fitted, held_out = _hold_out(normals, options)
+    fitted, held_out = _hold_out(normals, options, reader.is_tissue)
+    if reader.repeats:
+        log.warning("%d normal rows repeat another's pixels, and are left out.", reader.repeats)
 
     reserved = groups(held_out)
     known = reader.take(
@@ -81,10 +85,7 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
     seen, used = groups(fitted + known), set(map(id, known))
     unused = [row for row in anomalous_rows if id(row) not in used]
     apart = [row for row in unused if row.group not in seen]
-    if len(apart) < MIN_ANOMALIES <= len(unused):
-        log.warning("The model is checked on anomalies from slides that it learnt from.")
-        apart = unused
-    unseen = reader.take(apart, MAX_CHECKED)
+    unseen = reader.take(apart if len(apart) >= MIN_ANOMALIES else unused, MAX_CHECKED)
     closed, checked = reserved | groups(unseen), set(map(id, unseen))
     tuning = reader.take(
         [row for row in unused if row.group not in closed and id(row) not in checked],
@@ -109,6 +110,15 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
     return Plan(fitted, held_out, known, unseen, side, counts, tuning, reader.digest.hexdigest())
 
 
+def _with_patients(rows: list[Row]) -> list[Row]:
+    """A slide whose patient is written on some of its rows must not be split in two."""
+    patients = {(row.site, row.slide): row.patient for row in rows if row.slide and row.patient}
+    return [
+        row if row.patient else replace(row, patient=patients.get((row.site, row.slide)))
+        for row in rows
+    ]
+
+
 class _Reader:
     """Opens each chosen image once, so that a bad one is found before the run and not in it."""
 
@@ -116,6 +126,12 @@ class _Reader:
         self.sides: Counter[int] = Counter()
         self.skipped: set[int] = set()
         self.digest = hashlib.sha256()
+        self.repeats = 0
+        self._seen: set[bytes] = set()
+        self._glass: set[int] = set()
+
+    def is_tissue(self, row: Row) -> bool:
+        return id(row) not in self._glass
 
     def take(self, rows: list[Row], limit: int | None) -> list[Row]:
         taken: list[Row] = []
@@ -129,6 +145,14 @@ class _Reader:
                 log.warning("Skipped %s: %s", row.path, error)
                 self.skipped.add(id(row))
                 continue
+            if appearance(pixels).is_background:
+                self._glass.add(id(row))
+            elif not row.label:
+                # A copy in the bank would give its twin in the calibration a score of zero.
+                if (content := hashlib.sha256(pixels.tobytes()).digest()) in self._seen:
+                    self.repeats += 1
+                    continue
+                self._seen.add(content)
             self.sides[min(pixels.shape[:2])] += 1
             facts = (row.site, row.slide, row.patient, row.label, pixels.shape)
             self.digest.update(repr(facts).encode() + pixels.tobytes())
@@ -138,33 +162,48 @@ class _Reader:
         return taken
 
 
-def _hold_out(normals: list[Row], options: Options) -> tuple[list[Row], list[Row]]:
+def _hold_out(
+    normals: list[Row], options: Options, is_tissue: Callable[[Row], bool]
+) -> tuple[list[Row], list[Row]]:
     needed = patches_needed(options.false_alarm_rate)
-    if len(normals) < needed + MIN_FITTED:
+    if (tissue := sum(map(is_tissue, normals))) < needed + MIN_FITTED:
+        glass = f", apart from {len(normals) - tissue} of bare glass" * (tissue < len(normals))
         raise InputError(
-            f"There are {len(normals)} readable normal patches to train on. A false-alarm rate of "
-            f"{options.false_alarm_rate:g} needs {needed} for calibration and {MIN_FITTED} more "
-            "to fit, and a useful model some hundreds."
+            f"There are {tissue} readable normal patches to train on{glass}. "
+            f"A false-alarm rate of {options.false_alarm_rate:g} needs {needed} for calibration and "
+            f"{MIN_FITTED} more to fit, and a useful model some hundreds."
         )
-    fitted, held_out = split_normals(normals, needed, options.seed, whole_slides=True)
-    if len(held_out) < needed or len(fitted) < MIN_FITTED:
+    split = partial(split_normals, normals, needed, options.seed, counts=is_tissue)
+    fitted, held_out = split(whole_slides=True)
+    if sum(map(is_tissue, held_out)) < needed or len(fitted) < MIN_FITTED:
         log.warning(
             "There are too few slides to hold whole ones out, so the threshold comes from patches "
             "of the fitted slides. Expect more false alarms than promised on new slides."
         )
-        fitted, held_out = split_normals(normals, needed, options.seed, whole_slides=False)
-    by_site = grouped(held_out, lambda row: row.site)
+        fitted, held_out = split(whole_slides=False)
+    by_site = grouped(filter(is_tissue, held_out), lambda row: row.site)
     held_out = [row for site in by_site for row in site[: max(MAX_HELD_OUT, needed)]]
     return fitted, spread(held_out, options.seed)
 
 
 def split_normals(
-    normals: list[Row], needed: int, seed: int, *, whole_slides: bool
+    normals: list[Row],
+    needed: int,
+    seed: int,
+    *,
+    whole_slides: bool,
+    counts: Callable[[Row], bool] = lambda row: True,
 ) -> tuple[list[Row], list[Row]]:
-    """Rows to fit, and a quarter of each site to hold out, or more to reach `needed`."""
+    """Rows to fit, and a quarter of each site to hold out, or more to reach `needed`.
+
+    Only the rows that `counts` accepts go towards that number.
+    """
 
     def unit(row: Row) -> str | int:
         return row.group if whole_slides and row.group else id(row)
+
+    def size(*units: list[Row]) -> int:
+        return sum(counts(row) for rows in units for row in rows)
 
     sites = [grouped(site, unit) for site in grouped(normals, lambda row: row.site)]
     # A patient or slide may occur at two sites, and neither may lose its last one to the other.
@@ -176,13 +215,13 @@ def split_normals(
     held: set[str | int] = set()
     for units in sites:
         unit_quota = min(HELD_OUT_SHARE * len(units), MAX_HELD_OUT)
-        patch_quota = math.ceil(needed * sum(map(len, units)) / len(normals))
+        patch_quota = math.ceil(needed * size(*units) / size(normals))
         taken = [rows for rows in units if unit(rows[0]) in held]
-        patches = sum(map(len, taken))
+        patches = size(*taken)
         free = [rows for rows in units if (u := unit(rows[0])) not in held and u not in kept]
         while free and (len(taken) < unit_quota or patches < patch_quota):
             taken.append(free.pop())
-            patches += len(taken[-1])
+            patches += size(taken[-1])
         held.update(unit(rows[0]) for rows in taken)
     return (
         [row for row in normals if unit(row) not in held],

@@ -1,10 +1,10 @@
 """What every kind of DATA becomes: a stream of rows."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pcir.images import ImageSource
-from pcir.sites import DEFAULT_SITE
+from pcir.sites import DEFAULT_SITE, site_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,3 +47,11 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows()
+
+    def at(self, site: str | None) -> "Dataset":
+        """Every row as from `site`, if one is given."""
+        if site is None:
+            return self
+        name = site_name(site)
+        description = f"{self.description}; all as site {name}"
+        return Dataset(description, lambda: (replace(row, site=name) for row in self))

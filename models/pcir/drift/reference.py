@@ -70,19 +70,24 @@ class Reference:
     spread_slides: int = 0
 
     @classmethod
-    def fit(cls, views: Floats, slides: NDArray[np.integer]) -> Self:
-        """`slides` numbers each view's slide, or is -1 where that is unknown."""
+    def fit(cls, views: Floats, slides: NDArray[np.integer], sites: int = 1) -> Self:
+        """`slides` numbers each view's slide, or is -1 where that is unknown.
+
+        `sites` says how many sites' means have been made equal, each at the cost of a slide.
+        """
         views = views.astype(np.float64)
-        if slides.min() < 0:
+        if (slides < 0).mean() > 0.5:
             total = _covariance(views - views.mean(axis=0), len(views) - 1)
             return cls(views.mean(axis=0), np.zeros_like(total), total, len(views))
+        views, slides = views[slides >= 0], slides[slides >= 0]
         _, members, counts = np.unique(slides, return_inverse=True, return_counts=True)
         means = np.stack([views[members == slide].mean(axis=0) for slide in range(len(counts))])
         within = _covariance(views - means[members], len(views) - len(counts))
-        observed = _covariance(means - means.mean(axis=0), len(counts) - 1)
+        freedom = max(len(counts) - sites, 0)
+        observed = _covariance(means - means.mean(axis=0), freedom)
         size = float(1 / np.mean(1 / counts))
         between = _positive_part(observed - within / size)
-        return cls(means.mean(axis=0), between, within, len(views), len(counts), size, len(counts))
+        return cls(means.mean(axis=0), between, within, len(views), len(counts), size, freedom + 1)
 
     def borrowing(self, lender: Self) -> Self:
         """This mean, with the lender's spreads where there is too little data to judge them."""
