@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -71,10 +72,10 @@ class Deployments:
         await deployment.drift.close()
 
 
-def load_scorer(settings: Settings) -> pcir.Scorer:
+def load_scorer(settings: Settings, bundle: Path) -> pcir.Scorer:
     """Warmed up, as a runtime's first calls are slow, and may be where it fails."""
     scorer = pcir.load(
-        settings.bundle,
+        bundle,
         runtime=settings.runtime,
         false_alarm_rate=settings.false_alarm_rate,
         threads=settings.thread_count,
@@ -85,7 +86,7 @@ def load_scorer(settings: Settings) -> pcir.Scorer:
     for size in (scorer.runtime.max_batch, 1):
         result = scorer.assess([patch] * size)[0].result
         if result.status == "rejected":
-            raise pcir.BundleError(f"{settings.bundle} fails on a test patch: {result.message}.")
+            raise pcir.BundleError(f"{bundle} fails on a test patch: {result.message}.")
     return scorer
 
 

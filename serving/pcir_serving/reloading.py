@@ -1,8 +1,8 @@
-"""Has all of one server's workers change to the bundle at the served path, or none of them.
+"""Keeps all of one server's workers on one bundle, and has all of them change it or none.
 
-The worker that is asked writes an order to a file, and each worker, itself too, writes a reply.
-First all load the bundle beside the old one. Only if all got the same one do they switch.
-The state store has no part in it, so a reload works while that is down.
+One file holds the standing order: the copy to serve and, during a reload, another to try. Each
+worker writes its reply to a file of its own. Only if all could load the new copy are they told to
+serve it. The state store has no part in this, so a reload works while that is down.
 """
 
 import asyncio
@@ -13,85 +13,130 @@ import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 import pcir
+from pcir_serving import copies
+from pcir_serving.deployment import load_scorer
 from pcir_serving.metric_files import is_running, server_folder
 from pcir_serving.problems import BadBundle, Conflict, NoRoom
+from pcir_serving.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-Step = Literal["load", "switch", "drop"]
-
 _POLL_SECONDS = 0.2
-_PATIENCE_SECONDS = 600  # A TensorRT engine may have to be built.
+_PATIENCE_SECONDS = 600
+_INTERRUPTED = "A worker was started during the reload. If one died of it, is memory short?"
 
 
-def enrol() -> None:
-    """Before a worker first reads the bundle, so that a reload meanwhile waits for it."""
-    with suppress(OSError):
+class Order(NamedTuple):
+    id: str
+    serve: str
+    trial: str | None = None
+
+
+def enrol(settings: Settings) -> tuple[Order, pcir.Scorer]:
+    """The standing order, and the scorer with which a new worker starts."""
+    with suppress(OSError):  # First, so that a reload meanwhile waits for this worker.
         _write(_reply_file(), {})
+    order = _standing_order() or _first_order(settings.bundle)
+    try:
+        return order, load_scorer(settings, Path(order.serve))
+    except pcir.BundleError as error:  # Some systems clear old temporary files.
+        logger.warning("The server's copy failed, so %s is read: %s", settings.bundle, error)
+        return order, load_scorer(settings, settings.bundle)
 
 
-async def reload_all() -> None:
-    """Returns once every worker is serving the new bundle."""
+async def follow_orders(
+    order: Order, settings: Settings, switch: Callable[[pcir.Scorer], Awaitable[None]]
+) -> None:
+    """Runs in each worker, from the order under which it enrolled, until it is cancelled."""
+    # A trial may be what killed the worker before this one, so it is not made again.
+    error = _INTERRUPTED if order.trial else None
+    serving, written = order.serve, None
+    tried: dict[str, pcir.Scorer] = {}
+
+    async def load(copy: str) -> pcir.Scorer:
+        return await asyncio.to_thread(load_scorer, settings, Path(copy))
+
+    while True:
+        if (newer := _standing_order()) and newer != order:
+            order, error = newer, None
+            try:
+                if order.serve != serving:
+                    await switch(tried.get(order.serve) or await load(order.serve))
+                    serving = order.serve
+                tried.clear()
+                if order.trial:
+                    tried[order.trial] = await load(order.trial)
+            except Exception as fault:  # noqa: BLE001 - Runtimes have errors of their own.
+                error = str(fault) or type(fault).__name__
+        if order != written:
+            with suppress(OSError):
+                _write(_reply_file(), {"id": order.id, "error": error})
+                written = order
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def reload_all(bundle: Path) -> None:
+    """Returns once every worker is serving what is now at `bundle`."""
     try:
         with FileLock(server_folder() / "reload.lock", blocking=False):
-            replies = await _order("load")
-            errors = [reply["error"] for reply in replies if "error" in reply]
-            if not errors and any(reply != replies[0] for reply in replies):
-                errors = ["The bundle changed while it was being loaded. Try again."]
-            await _order("drop" if errors else "switch")
+            await _change_to(bundle)
+    except pcir.BundleError as error:
+        logger.warning("A reload was refused: %s", error)
+        raise BadBundle(f"{error} The old model goes on serving.") from None
     except Timeout:
         raise Conflict("A reload is under way. Wait for it.") from None
     except TimeoutError:
         raise Conflict("A worker did not answer. See the log, and try again.") from None
     except OSError as error:
-        raise NoRoom(f"The workers cannot be told: {error.strerror}.") from None
-    if errors:
-        logger.warning("A reload was refused: %s", errors[0])
-        raise BadBundle(f"{errors[0]} The old model goes on serving.")
+        raise NoRoom(f"The bundle cannot be passed to the workers: {error.strerror}.") from None
 
 
-async def follow_orders(
-    load: Callable[[], pcir.Scorer], switch: Callable[[pcir.Scorer], Awaitable[None]]
-) -> None:
-    """Runs in each worker until it is cancelled."""
-    loaded: pcir.Scorer | None = None
-    reply: dict[str, Any] = {}
-    written = None
-    while True:
-        order = _read(_order_file())
-        if order and order["id"] != reply.get("id"):
-            reply = {"id": order["id"]}
-            if order["step"] == "switch" and loaded:
-                await switch(loaded)
-            loaded = None
-            if order["step"] == "load":
-                try:
-                    loaded = await asyncio.to_thread(load)
-                    reply["files"] = loaded.bundle.metadata.files
-                except Exception as error:  # noqa: BLE001 - Runtimes have errors of their own.
-                    reply["error"] = str(error) or type(error).__name__
-        if reply != written:
-            with suppress(OSError):
-                _write(_reply_file(), reply)
-                written = reply
-        await asyncio.sleep(_POLL_SECONDS)
+async def _change_to(bundle: Path) -> None:
+    old = standing.serve if (standing := _standing_order()) else str(bundle)
+    new = str(await asyncio.to_thread(copies.make, bundle))
+    refusal = await _give_order(old, trial=new)
+    chosen = old if refusal else new
+    straggler = await _give_order(chosen)
+    await asyncio.to_thread(copies.keep_only, Path(chosen))
+    if refusal:
+        raise pcir.BundleError(refusal.replace(new, str(bundle)))
+    if straggler:
+        raise Conflict(f"A worker is still on the old model. Try again. {straggler}")
 
 
-async def _order(step: Step) -> list[dict[str, Any]]:
-    order = {"id": uuid.uuid4().hex, "step": step}
-    _write(_order_file(), order)
+async def _give_order(serve: str, trial: str | None = None) -> str | None:
+    """Waits for every worker's reply, and gives the first error in them."""
+    order = Order(uuid.uuid4().hex, serve, trial)
+    _write(_order_file(), order._asdict())
     async with asyncio.timeout(_PATIENCE_SECONDS):
         while True:
             await asyncio.sleep(_POLL_SECONDS / 4)
             files = server_folder().glob("*.reply")
             replies = [_read(file) for file in files if is_running(int(file.stem))]
-            if replies and all(reply.get("id") == order["id"] for reply in replies):
-                return replies
+            if replies and all(reply.get("id") == order.id for reply in replies):
+                return next((reply["error"] for reply in replies if reply["error"]), None)
+
+
+def _first_order(bundle: Path) -> Order:
+    try:
+        with FileLock(server_folder() / "start.lock"):
+            if not (order := _standing_order()):
+                order = Order("first", str(copies.make(bundle)))
+                _write(_order_file(), order._asdict())
+            return order
+    except OSError as error:
+        logger.warning("No copy of the bundle can be kept: %s.", error.strerror)
+        return Order("first", str(bundle))
+
+
+def _standing_order() -> Order | None:
+    stored = _read(_order_file())
+    return Order(**stored) if stored else None
 
 
 def _order_file() -> Path:

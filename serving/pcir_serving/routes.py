@@ -169,7 +169,7 @@ async def model(request: Request) -> dict[str, Any]:
 )
 async def reload_model(request: Request) -> dict[str, Any]:
     """Have every worker take the bundle that is now at the served path, and wait until they do."""
-    await reloading.reload_all()
+    await reloading.reload_all(worker_of(request).settings.bundle)
     return await model(request)
 
 

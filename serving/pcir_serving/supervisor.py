@@ -9,7 +9,7 @@ import signal
 import sys
 import tempfile
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from circus.arbiter import Arbiter  # type: ignore[import-untyped]
 from circus.exc import ConflictError  # type: ignore[import-untyped]
 
 from pcir.errors import PcirError
-from pcir_serving import preflight
+from pcir_serving import copies, preflight
 from pcir_serving.deployment import load_scorer
 from pcir_serving.logs import log_to_stderr
 from pcir_serving.settings import MIB, Settings
@@ -38,9 +38,13 @@ def serve(settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Tidily, until BentoML takes over.
     preflight.check_settings(settings)
     address = preflight.free_address(settings)
-    with tempfile.TemporaryDirectory(prefix="pcir-serve-", dir=_memory_folder()) as home:
+    with (
+        tempfile.TemporaryDirectory(prefix="pcir-serve-", dir=_memory_folder()) as home,
+        _folder_for_copies(home) as for_copies,
+    ):
         # BentoML wipes its metrics folder at each start, so two servers must not share a home.
         os.environ.update(settings.environment(), BENTOML_HOME=home)
+        os.environ[copies.FOLDER_VARIABLE] = for_copies
         os.environ.update({name: os.environ.get(name, _MALLOC[name]) for name in _MALLOC})
         os.environ.pop("BENTOML_CONTAINERIZED", None)  # With it, dead workers stay dead.
         # In a process of its own, so that this one never holds a model or a GPU's memory.
@@ -107,12 +111,19 @@ def _memory_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
+def _folder_for_copies(home: str) -> AbstractContextManager[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="pcir-bundle-", ignore_cleanup_errors=True)
+    except OSError:  # The disk is full, or read-only.
+        return nullcontext(home)
+
+
 def _leave_ctrl_c_to_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _try_model(settings: Settings) -> None:
-    load_scorer(settings)
+    load_scorer(settings, settings.bundle)
 
 
 def _raise_if_failed(trial: Future[None], settings: Settings) -> None:

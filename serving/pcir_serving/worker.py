@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
-from functools import partial
 
 from starlette.requests import Request
 
@@ -12,7 +11,7 @@ from pcir_serving import metrics, reloading
 from pcir_serving.access import Access
 from pcir_serving.admission import Capacity
 from pcir_serving.audit import AuditLog
-from pcir_serving.deployment import Deployments, load_scorer
+from pcir_serving.deployment import Deployments
 from pcir_serving.jobs.queue import JobQueue
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store
@@ -35,12 +34,13 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
     audit = AuditLog(settings.audit_log) if settings.audit_log else None
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(settings.state)))
-        reloading.enrol()
-        deployments = Deployments(load_scorer(settings), store, settings)
+        order, scorer = reloading.enrol(settings)
+        deployments = Deployments(scorer, store, settings)
+        del scorer  # Or this frame would keep the first model in memory after a reload.
         stack.push_async_callback(deployments.close)
         jobs = JobQueue(store, deployments, settings, audit)
         stack.push_async_callback(jobs.close)
-        orders = reloading.follow_orders(partial(load_scorer, settings), deployments.switch)
+        orders = reloading.follow_orders(order, settings, deployments.switch)
         stack.callback(asyncio.create_task(orders).cancel)
         stack.enter_context(metrics.WORKERS.track_inprogress())
         patches = metrics.PatchCounter(settings.max_sites)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pcir
+from pcir.bundle import open_bundle, write_bundle
 from tests.serving.calls import (
     answer,
     await_more,
@@ -65,3 +66,31 @@ def test_every_worker_changes_model_and_no_request_fails(
         assert answer(post(client, image, site="quiet"))["drift"]["patches"] == 1
         assert drift(client, "quiet")["state"] == "warming_up"
         assert "Traceback" not in server.log()
+
+
+def replace_worker(server, client):
+    [worker] = server.workers()
+    worker.kill()
+    eventually(lambda: server.workers() not in ([], [worker]))
+    return answer(client.get("/v1/model"))["model"]
+
+
+def test_a_worker_that_is_started_again_serves_the_model_in_service(
+    toy_bundle, synthetic_manifest, tmp_path
+):
+    bundle = shutil.copytree(toy_bundle, tmp_path / "bundle")
+    newer = write_toy_bundle(tmp_path / "newer", synthetic_manifest, seed=1)
+    old, new = open_bundle(bundle), open_bundle(newer)
+    (temporary := tmp_path / "temporary").mkdir()
+
+    with serving(bundle, env={"TMPDIR": str(temporary)}) as (server, client):
+        shutil.copytree(newer, bundle, dirs_exist_ok=True)
+        assert replace_worker(server, client) == old.model
+        assert answer(client.post("/v1/model/reload"))["model"] == new.model
+
+        # Its hashes are right, so only loading it shows what is wrong.
+        write_bundle(bundle, new.metadata, new.calibration, {"scorer.onnx": b"no graph"})
+        problem(client.post("/v1/model/reload"), 422, "bad_bundle")
+        assert replace_worker(server, client) == new.model
+        assert len(list(temporary.rglob("scorer.onnx"))) == 1
+    assert not list(temporary.rglob("scorer.onnx"))
