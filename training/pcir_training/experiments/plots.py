@@ -103,9 +103,9 @@ def _scatter(axes: Axes, series: Series) -> None:
     tsne = TSNE(perplexity=min(30, len(sample) / 3), max_iter=500, random_state=0)
     plane = tsne.fit_transform(positions)
     for index, (shifted, site) in enumerate(sorted({(p.shifted, p.site) for p in sample})):
-        chosen = plane[[(point.shifted, point.site) == (shifted, site) for point in sample]]
+        x, y = plane[[(point.shifted, point.site) == (shifted, site) for point in sample]].T
         label, marker = (f"{site}, out of distribution", "x") if shifted else (site, "o")
-        axes.scatter(*chosen.T, s=9, color=f"C{index}", marker=marker, linewidths=0.7, label=label)
+        axes.scatter(x, y, s=9, color=f"C{index}", marker=marker, linewidths=0.7, label=label)
 
 
 def _panels(comparison: Comparison, draw: Callable[[Axes, str], None]) -> Figure | None:
