@@ -1,0 +1,259 @@
+"""What a server does under overload, kills, bad uploads, a long run and a running job.
+
+    python benchmarks/faults.py DATA WORK [--parts overload kill stop uploads endurance job]
+
+DATA and WORK are as for speed.py. Each part starts its own server, with the default settings.
+Give it an idle machine. Linux only.
+"""
+
+import argparse
+import asyncio
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import httpx
+import load
+import uvloop
+from contenders import Contenders, write_manifest
+from load import at_rate, in_turn, latency_ms, now, per_second, statuses, worker_mb
+from prometheus_client.parser import text_string_to_metric_families
+
+from pcir.data import Row
+from pcir.patches import read_patch
+from pcir_serving.launch import Server, running_server
+
+ONE_SLIDE = "?site=radboud&slide=one"  # So that its drift window counts every patch.
+PAUSE = 0.02  # Between a live caller's requests.
+
+
+@dataclass
+class Bench:
+    contenders: Contenders
+    seconds: float
+    patches: int
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Only tissue, as bare glass is kept out of drift."""
+        rows = self.contenders.valid()[:1024]
+        return [row for row in rows if not read_patch(row.image, 96).appearance.is_background]
+
+    def requests(self, size: int) -> list[bytes]:
+        return load.forms([Path(row.image) for row in self.rows], size, ONE_SLIDE)
+
+    def serving(self, *options: str | Path, model: str = "default") -> Any:
+        return running_server(self.contenders.model(model), "--runtime", "cpu", *options)
+
+
+def call(server: Server, path: str, method: str = "GET", **body: Any) -> httpx.Response:
+    answer = httpx.request(method, server.url + path, trust_env=False, verify=False, **body)
+    return answer.raise_for_status()
+
+
+def metric(server: Server, name: str) -> float:
+    families = text_string_to_metric_families(call(server, "/metrics").text)
+    return sum(each.value for family in families for each in family.samples if each.name == name)
+
+
+def stored(server: Server) -> int:
+    return call(server, "/v1/drift/radboud").json()["patches"]
+
+
+def scored(replies: Sequence[load.Reply]) -> int:
+    return sum(reply.status == 200 for reply in replies)
+
+
+def waits(replies: Sequence[load.Reply]) -> str:
+    return f"p50 {latency_ms(replies, 50):.1f} ms, p99 {latency_ms(replies, 99):.1f} ms"
+
+
+async def overload(bench: Bench) -> None:
+    """Five times capacity, and then the time until a lone caller's latency is back to normal."""
+    singles = bench.requests(1)
+    for size, clients in ((64, 4), (1, 16)):
+        with bench.serving() as server:
+            requests = bench.requests(size)
+            capacity = per_second(await in_turn(server, requests, clients, bench.seconds / 4))
+            idle = await in_turn(server, singles, 1, bench.seconds / 5, pause=PAUSE)
+            before, ends = worker_mb(server), now() + bench.seconds
+            flooding = asyncio.create_task(at_rate(server, requests, 5 * capacity, bench.seconds))
+            await asyncio.sleep(bench.seconds)
+            after = await in_turn(server, singles, 1, 6, pause=PAUSE)
+            flood = await flooding
+            print(
+                f"{size} a request, capacity {capacity:.1f}/s, offered "
+                f"{len(flood) / bench.seconds / capacity:.1f}×: {statuses(flood)}\n"
+                f"  scored at {per_second(flood) / capacity:.2f} of capacity, {waits(flood)}; "
+                f"429 in p50 {latency_ms(flood, 50, 429):.1f} ms, "
+                f"p99 {latency_ms(flood, 99, 429):.1f} ms\n"
+                f"  peak memory {before:.0f} MB before, {worker_mb(server):.0f} MB after\n"
+                f"  normal latency {_normal_at(after, idle) - ends:.2f} s after its end"
+            )
+
+
+def _normal_at(replies: Sequence[load.Reply], idle: Sequence[load.Reply]) -> float:
+    """When the first of ten requests in a row was sent that took under twice the idle p99."""
+    limit = 2 * latency_ms(idle, 99) / 1e3
+    normal = [reply.status == 200 and reply.answered - reply.sent < limit for reply in replies]
+    starts = (replies[at].sent for at in range(len(replies) - 9) if all(normal[at : at + 10]))
+    return next(starts, float("inf"))
+
+
+async def kill(bench: Bench) -> None:
+    """SIGKILL to a worker, under 16 clients."""
+    with bench.serving() as server:
+        loading = asyncio.create_task(in_turn(server, bench.requests(1), 16, bench.seconds))
+        await asyncio.sleep(bench.seconds / 3)
+        workers = server.workers()
+        workers[0].kill()
+        killed = now()
+        while server.log().count(" is ready") <= len(workers) and now() < killed + 60:
+            await asyncio.sleep(0.05)
+        back, replies = now() - killed, await loading
+        await asyncio.sleep(1)
+        rate = per_second([reply for reply in replies if reply.answered < killed]) / len(workers)
+        lost = scored(replies) - stored(server)
+        print(
+            f"1 of {len(workers)} killed, back in {back:.1f} s: {statuses(replies)}\n"
+            f"  pcir_patches_total {metric(server, 'pcir_patches_total'):,.0f}, "
+            f"pcir_workers {metric(server, 'pcir_workers'):.0f}\n"
+            f"  drift lost {lost} patches, {lost / rate:.2f} s of that worker's traffic"
+        )
+
+
+async def stop(bench: Bench) -> None:
+    """SIGTERM with 12 requests of 64 patches in hand."""
+    single, large = bench.requests(1)[0].replace(b"radboud", b"utrecht", 1), bench.requests(64)[0]
+    with tempfile.TemporaryDirectory() as state:
+        with bench.serving("--state", state) as server:
+            clients = [load.Client(server) for _ in range(12)]
+            for client in clients:
+                await client.send(single)  # An answer proves that the connection was accepted.
+            loading = asyncio.gather(*(client.send(large) for client in clients))
+            await asyncio.sleep(0.1)
+            server.process.terminate()
+            asked = now()
+            status = await asyncio.to_thread(server.process.wait, 150)
+            took, replies = now() - asked, await loading
+            for client in clients:
+                client.close()
+        with bench.serving("--state", state) as server:
+            print(
+                f"{statuses(replies)}, {sum(reply.answered > asked for reply in replies)} of them "
+                f"after the signal; exit status {status} in {took:.1f} s\n"
+                f"  after a restart, drift holds {stored(server)} of {64 * scored(replies)} patches"
+            )
+
+
+async def _misbehave(server: Server, kind: str) -> tuple[int, float]:
+    """The status that ends one bad upload, and the seconds until then."""
+    reader, writer = await load.connect(server)
+    first, drip = {
+        "stalled headers": (load.head(10**6)[:40], b""),
+        "stalled body": (load.head(10**6) + bytes(1000), b""),
+        "trickled body": (load.head(10**6), b"x"),
+        "broken-off body": (load.head(10**6) + bytes(500_000), b""),
+        "oversized body": (load.head(2**30), bytes(65_536)),
+    }[kind]
+    started, answer = now(), asyncio.create_task(load.read_answer(reader))
+    writer.write(first)
+    if kind == "broken-off body":
+        writer.write_eof()
+    while not (await asyncio.wait([answer], timeout=0.5))[0]:
+        writer.write(drip)
+    writer.close()
+    return answer.result(), now() - started
+
+
+async def uploads(bench: Bench) -> None:
+    """20 bad uploads of each kind at once, beside 4 ordinary callers."""
+    kinds = [
+        "stalled headers",
+        "stalled body",
+        "trickled body",
+        "broken-off body",
+        "oversized body",
+    ]
+    with bench.serving() as server:
+        singles, ends = bench.requests(1), defaultdict(list)
+        alone = await in_turn(server, singles, 4, bench.seconds / 2, pause=PAUSE)
+        ordinary = asyncio.create_task(in_turn(server, singles, 4, 12, pause=PAUSE))
+        outcomes = await asyncio.gather(*(_misbehave(server, kind) for kind in kinds * 20))
+        beside = await ordinary
+        for kind, (status, seconds) in zip(kinds * 20, outcomes, strict=True):
+            ends[kind, status].append(seconds)
+        for (kind, status), times in ends.items():
+            print(f"{kind}: {len(times)} × {status or 'closed'} within {max(times):.2f} s")
+        print(
+            f"  others alone: {waits(alone)}; beside them: {waits(beside)}, {statuses(beside)}\n"
+            f"  bytes still queued: {metric(server, 'pcir_queue_bytes'):.0f}"
+        )
+
+
+async def endurance(bench: Bench) -> None:
+    """INT8, 64 patches a request, with a new slide in each."""
+    requests, tenth = bench.requests(64), -(-bench.patches // 640)
+    with bench.serving(model="int8") as server:
+        replies, memory = [], []
+        for step in range(10):
+            renamed = [
+                requests[number % len(requests)].replace(b"=one", b"=%d-%d" % (step, number), 1)
+                for number in range(tenth)
+            ]
+            replies += await in_turn(server, renamed, 4, 600, count=tenth)
+            memory.append(f"{worker_mb(server, 'VmRSS'):.0f}")
+        print(
+            f"{64 * scored(replies):,} patches at {64 * per_second(replies):,.0f}/s: "
+            f"{statuses(replies)}\n  MB after each tenth: {' '.join(memory)}"
+        )
+
+
+async def job(bench: Bench) -> None:
+    """One caller with a pause between requests: idle and beside a job, three turns each."""
+    singles, turns, speeds = bench.requests(1), {"idle": [], "beside a job": []}, []
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = write_manifest(bench.rows, 20_000, Path(folder, "rows.csv"))
+        with bench.serving("--job-roots", f"{folder},{bench.contenders.data.resolve()}") as server:
+            for _ in range(3):
+                turns["idle"] += await in_turn(server, singles, 1, bench.seconds, pause=PAUSE)
+                made = call(server, "/v1/jobs", "POST", json={"path": str(manifest)})
+                path = f"/v1/jobs/{made.json()['id']}"
+                started = now()
+                turns["beside a job"] += await in_turn(
+                    server, singles, 1, bench.seconds, pause=PAUSE
+                )
+                ended = call(server, path).json()
+                if ended["state"] != "running":
+                    raise SystemExit(f"The job should still be running: {ended}")
+                speeds.append(ended["done"] / (now() - started))
+                call(server, path, "DELETE")
+                await asyncio.sleep(1.5)
+    for name, replies in turns.items():
+        print(f"{name}: {waits(replies)}, {statuses(replies)}")
+    ratio = latency_ms(turns["beside a job"], 99) / latency_ms(turns["idle"], 99)
+    print(f"  p99 is {ratio:.2f}× idle; the job did {median(speeds):.0f} rows a second")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (overload, kill, stop, uploads, endurance, job)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--seconds", type=float, default=10, help="Of each load.")
+    parser.add_argument("--patches", type=int, default=100_000, help="For endurance.")
+    options = parser.parse_args()
+    bench = Bench(Contenders(options.data, options.work), options.seconds, options.patches)
+    for name in options.parts:
+        print(f"\n== {name}", flush=True)
+        uvloop.run(parts[name](bench))
+
+
+if __name__ == "__main__":
+    main()

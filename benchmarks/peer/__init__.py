@@ -1,0 +1,1 @@
+"""What users run today: anomalib's STFPM behind a hand-made BentoML service."""
