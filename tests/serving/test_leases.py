@@ -49,10 +49,24 @@ def test_a_lease_is_one_workers_until_it_runs_out(store, table):
     assert (found.state, found.done, found.total) == ("running", 256, 1000)
 
 
-def test_another_model_starts_from_nothing(table):
+def test_a_job_waits_for_a_busy_server_of_its_own_model(store, table):
+    table.add("b", JobOrder(), "model")
+    assert table.claim("other") is None
+    first = table.claim("model")
+    for _ in range(3):
+        store.time += 15
+        assert table.renew(first, 0, None)
+        assert table.claim("other") is None
+    table.settle(first, Summary(0, 0, {}))
+    assert table.claim("other") is None
+    assert table.claim("model").job == "b"
+
+
+def test_another_model_starts_from_nothing(store, table):
     lease = table.claim("model")
     table.renew(lease, 256, 1000)
     table.settle(lease, None)
+    store.time += 6
     table.claim("newer")
     assert (table.find("a").model, table.find("a").done) == ("newer", 0)
 

@@ -17,6 +17,7 @@ from pcir_serving.state.store import Store
 UNFINISHED = ("queued", "running")
 # A job may be what kills its worker, and must not take each of the others down in turn for ever.
 MAX_LAPSES = 3
+_UNATTENDED_SECONDS = 5  # Several times what an idle worker takes to claim a job.
 
 _IS_UNFINISHED = JOBS.c.state.in_(UNFINISHED)
 
@@ -78,12 +79,16 @@ class JobTable:
         return _job(row) if row else None
 
     def claim(self, model: str) -> Lease | None:
-        """The oldest job that nobody holds."""
+        """The oldest job that nobody holds.
+
+        Servers of different models may share a store, as they do by default on one machine. So a
+        job for another model is left for as long as somebody is working with that model.
+        """
         with self._store.transaction() as connection:  # An idle worker takes no write lock.
-            if not self._next(connection):
+            if not self._next(connection, model):
                 return None
         with self._store.transaction(write=True) as connection:
-            while row := self._next(connection):
+            while row := self._next(connection, model):
                 ours, lapses = JOBS.c.id == row.id, row.lapses + (row.state == "running")
                 if lapses >= MAX_LAPSES:
                     message = f"Its worker died {lapses} times at one place. Is memory short?"
@@ -120,7 +125,9 @@ class JobTable:
         """End the job with its summary or the reason why it failed. None gives it back."""
         with self._store.transaction(write=True) as connection:
             if outcome is None:
-                connection.execute(sa.update(JOBS).where(_held(lease)).values(state="queued"))
+                given_back = sa.update(JOBS).where(_held(lease))
+                now = self._store.now(connection)
+                connection.execute(given_back.values(state="queued", held_until=now))
             elif isinstance(outcome, str):
                 # It may quote a file's name, and PostgreSQL takes only clean text.
                 message = outcome.encode(errors="replace").decode().replace("\0", "?")[:2000]
@@ -132,14 +139,18 @@ class JobTable:
 
     def _end(self, connection: sa.Connection, which: sa.ColumnElement[bool], **facts: Any) -> None:
         now = self._store.now(connection)
-        connection.execute(sa.update(JOBS).where(which).values(ended=now, **facts))
+        connection.execute(sa.update(JOBS).where(which).values(ended=now, held_until=now, **facts))
         latest = sa.select(JOBS.c.id).where(~_IS_UNFINISHED).order_by(JOBS.c.ended.desc())
         kept = latest.limit(self._settings.max_ended_jobs)
         connection.execute(sa.delete(JOBS).where(~_IS_UNFINISHED, JOBS.c.id.not_in(kept)))
 
-    def _next(self, connection: sa.Connection) -> Any:
-        is_free = (JOBS.c.state == "queued") | (JOBS.c.held_until < self._store.now(connection))
-        query = sa.select(JOBS).where(_IS_UNFINISHED, is_free).order_by(JOBS.c.created)
+    def _next(self, connection: sa.Connection, model: str) -> Any:
+        now = self._store.now(connection)
+        is_free = (JOBS.c.state == "queued") | (JOBS.c.held_until < now)
+        last_sign = sa.func.coalesce(JOBS.c.held_until, JOBS.c.created)
+        attended = sa.select(JOBS.c.model).where(last_sign > now - _UNATTENDED_SECONDS)
+        is_ours = (JOBS.c.model == model) | JOBS.c.model.not_in(attended.correlate(None))
+        query = sa.select(JOBS).where(_IS_UNFINISHED, is_free, is_ours).order_by(JOBS.c.created)
         return connection.execute(query.limit(1)).first()
 
     def _expiry(self, connection: sa.Connection) -> float:
