@@ -72,12 +72,16 @@ class Client:
         key = (api_key or "").strip()
         if not (key.isascii() and key.isprintable()):  # httpx's own error would quote it.
             raise InputError("api_key holds a character that no header can carry.")
+        try:
+            trust = ssl.create_default_context(cafile=ca_file)
+        except OSError as error:
+            raise InputError(f"ca_file {ca_file} cannot be used: {error.strerror}.") from None
         self._chunk_size = chunk_size
         self._retries = retries
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            verify=ssl.create_default_context(cafile=ca_file),
+            verify=trust,
             timeout=timeout,
             trust_env=False,
             # Under the server's 5 s, or a request could meet a connection as it is being closed.

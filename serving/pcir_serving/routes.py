@@ -48,6 +48,9 @@ api.include_router(jobs.router)
 public = APIRouter()
 public.include_router(console.router)
 
+# An empty one is more likely a script's unset variable than a wish to empty `default`.
+_SiteInPath = Annotated[SiteName, Path(min_length=1)]
+
 _FORM = {
     "type": "object",
     "properties": {FIELD: {"type": "array", "items": BINARY, "minItems": 1}},
@@ -116,7 +119,7 @@ async def drift(request: Request) -> DriftAnswer:
     "/v1/drift/{site:path}/history",
     responses=documented(problems.NotFound, problems.InvalidParameter, problems.StateUnavailable),
 )
-async def drift_history(request: Request, site: Annotated[SiteName, Path()]) -> DriftHistory:
+async def drift_history(request: Request, site: _SiteInPath) -> DriftHistory:
     """A point for each minute in which the site sent patches, and for each change of state."""
     with worker_of(request).deployments.use() as deployment:
         points = await deployment.drift.points(site_name(site))
@@ -128,7 +131,7 @@ async def drift_history(request: Request, site: Annotated[SiteName, Path()]) -> 
 @api.get(
     "/v1/drift/{site:path}", responses=documented(problems.NotFound, problems.InvalidParameter)
 )
-async def site_drift(request: Request, site: Annotated[SiteName, Path()]) -> DriftReport:
+async def site_drift(request: Request, site: _SiteInPath) -> DriftReport:
     """One site's drift."""
     site = site_name(site)
     try:
@@ -146,7 +149,7 @@ async def site_drift(request: Request, site: Annotated[SiteName, Path()]) -> Dri
     status_code=204,
     responses=documented(problems.NotFound, problems.InvalidParameter, problems.StateUnavailable),
 )
-async def empty_window(request: Request, site: Annotated[SiteName, Path()]) -> None:
+async def empty_window(request: Request, site: _SiteInPath) -> None:
     """Empty a site's window, as after mending its scanner."""
     with worker_of(request).deployments.use() as deployment:
         if not await deployment.drift.empty(site_name(site)):

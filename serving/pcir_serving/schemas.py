@@ -15,7 +15,6 @@ _PRINTABLE = r"^[^\x00-\x1f\x7f]*$"
 SiteName = Annotated[str, StringConstraints(max_length=100, pattern=_PRINTABLE)]
 SlideName = Annotated[str, StringConstraints(max_length=256, pattern=_PRINTABLE)]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
-TableFormat = Literal["csv", "parquet"]
 
 BINARY = {"type": "string", "format": "binary"}
 
@@ -64,6 +63,18 @@ class JobOptions(BaseModel):
 
     site: SiteName = Field(default="", description="For every patch, whatever the data says.")
     layout: SiteName = Field(default="", description="A folder's levels, as in `site/slide`.")
+
+
+class CancelOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    purge: bool = False
+
+
+class ResultsOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal["csv", "parquet"] = "csv"
 
 
 class JobPath(BaseModel):

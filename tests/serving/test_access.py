@@ -231,3 +231,8 @@ def test_a_password_is_in_no_message(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with pytest.raises(PcirError, match='needs the "postgres" extra'):
         Store("postgresql://127.0.0.1/db")
+
+
+def test_the_client_names_a_certificate_that_it_cannot_use(tmp_path):
+    with pytest.raises(InputError, match=r"absent\.pem cannot be used"):
+        Client(ca_file=tmp_path / "absent.pem")

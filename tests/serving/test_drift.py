@@ -111,3 +111,7 @@ def test_the_history_has_each_change_of_state(client, shuffled):
     assert times == sorted(times)
     assert times[0].tzinfo
     problem(client.get("/v1/drift/nowhere/history"), 404, "not_found")
+
+
+def test_an_empty_name_does_not_empty_the_default_window(client):
+    problem(client.delete("/v1/drift/"), 422, "invalid_parameter")

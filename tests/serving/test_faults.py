@@ -1,6 +1,7 @@
 """A worker killed, and then the server stopped, under load and in the middle of a job."""
 
 import json
+import time
 
 import httpx
 import pytest
@@ -75,3 +76,22 @@ def test_a_kill_and_a_stop_lose_no_job_and_no_count(toy_bundle, normals, options
     with serving(toy_bundle, *options) as (_, client):
         assert drift(client, "b")["patches"] == answered(outcomes)
         check_resumed(client, id)
+
+
+def test_a_kill_loses_at_most_the_last_second_of_drift(toy_bundle, normals):
+    image = encode(normals[0])
+
+    def loses_nothing(site):
+        """Sends until the worker holds patches that the store lacks, a second before the kill."""
+        sent = stored = 0
+        while stored == sent:
+            stored = answer(post(client, image, site=site, slide="s"))["drift"]["patches"]
+            sent += 1
+        [worker] = server.workers()
+        time.sleep(1)  # With no call meanwhile, as asking for drift has it stored.
+        worker.kill()
+        eventually(lambda: server.workers() not in ([], [worker]))
+        return drift(client, site)["patches"] == sent
+
+    with serving(toy_bundle) as (server, client):
+        assert any(map(loses_nothing, "abc"))  # A loaded machine may stall one try.

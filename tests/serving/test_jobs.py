@@ -3,6 +3,7 @@
 import io
 import os
 import tarfile
+from pathlib import PurePosixPath
 
 import pytest
 
@@ -99,6 +100,20 @@ def test_a_tar_names_its_sites_by_folder(lab, place):
         archive.add(place / "root/patches", "synthetic-b")
     [row] = rows_of(lab, submit(lab, packed.getvalue()))
     assert (row["path"], row["site"]) == ("synthetic-b/a.png", "synthetic-b")
+
+
+@pytest.mark.parametrize("manifest", ["Manifest.CSV", "synthetic-b/manifest.csv"])
+def test_an_archives_manifest_is_not_passed_over(lab, normals, manifest):
+    image = str(PurePosixPath(manifest).with_name("a.png"))
+    files = {image: encode(normals[0]), manifest: "path,site,slide\na.png,synthetic-a,007\n"}
+    [row] = rows_of(lab, submit(lab, zipped(files)))
+    assert (row["site"], row["slide"]) == ("synthetic-a", "007")
+
+
+def test_a_misspelt_parameter_is_refused(lab):
+    id = ended(lab, submit(lab, path="patches"))["id"]
+    problem(lab.get(f"/v1/jobs/{id}/results?fromat=parquet"), 422, "invalid_parameter")
+    problem(lab.delete(f"/v1/jobs/{id}?prge=true"), 422, "invalid_parameter")
 
 
 def test_progress_the_limit_and_cancelling(lab, place, normals):

@@ -11,7 +11,15 @@ from pcir_serving import problems
 from pcir_serving.jobs import intake, parquet
 from pcir_serving.jobs.files import JOB_ID
 from pcir_serving.problems import documented
-from pcir_serving.schemas import BINARY, Job, JobList, JobOptions, JobPath, TableFormat
+from pcir_serving.schemas import (
+    BINARY,
+    CancelOptions,
+    Job,
+    JobList,
+    JobOptions,
+    JobPath,
+    ResultsOptions,
+)
 from pcir_serving.worker import worker_of
 
 router = APIRouter(prefix="/v1/jobs", responses=documented(problems.StateUnavailable))
@@ -66,12 +74,12 @@ async def job(request: Request, id: str) -> Job:
 
 
 @router.delete("/{id}", responses=documented(*_ONE_JOB))
-async def cancel_job(request: Request, id: str, purge: bool = False) -> Job:
+async def cancel_job(request: Request, id: str, options: Annotated[CancelOptions, Query()]) -> Job:
     """Cancel a job that has not ended. `purge` also deletes any job's record and results."""
     queue = worker_of(request).jobs
     files = queue.files((await job(request, id)).id)
-    ended = _found(await queue.ask(queue.table.cancel, id, purge=purge))
-    await asyncio.to_thread(files.tidy, None if purge else ended.state)
+    ended = _found(await queue.ask(queue.table.cancel, id, purge=options.purge))
+    await asyncio.to_thread(files.tidy, None if options.purge else ended.state)
     return ended
 
 
@@ -83,7 +91,9 @@ async def cancel_job(request: Request, id: str, purge: bool = False) -> Job:
         **documented(*_ONE_JOB, problems.Conflict, problems.NoRoom),
     },
 )
-async def job_results(request: Request, id: str, format: TableFormat = "csv") -> FileResponse:
+async def job_results(
+    request: Request, id: str, options: Annotated[ResultsOptions, Query()]
+) -> FileResponse:
     """A row for each patch, as `pcir score` writes them."""
     found = await job(request, id)
     if found.state != "done":
@@ -91,13 +101,15 @@ async def job_results(request: Request, id: str, format: TableFormat = "csv") ->
     files = worker_of(request).jobs.files(id)
     if not await asyncio.to_thread(files.results("csv").is_file):
         raise problems.NotFound("The results are gone. All replicas need the same --job-folder.")
-    table = files.results(format)
-    if format == "parquet":
+    table = files.results(options.format)
+    if options.format == "parquet":
         try:
             await asyncio.to_thread(parquet.ensure, files.results("csv"), table)
         except PcirError as error:
             raise problems.NoRoom(str(error)) from None
-    return FileResponse(table, media_type=_MEDIA_TYPES[format], filename=f"{id}.{format}")
+    return FileResponse(
+        table, media_type=_MEDIA_TYPES[options.format], filename=f"{id}{table.suffix}"
+    )
 
 
 def _found(job: Job | None) -> Job:

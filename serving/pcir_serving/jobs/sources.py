@@ -95,16 +95,16 @@ def open_fenced(path: Path, fence: Fence, order: JobOrder, settings: Settings) -
 
 def data_in(unpacked: Path, order: JobOrder, known_sites: Collection[str]) -> Path:
     """An archive's manifest, or else its folder of images."""
-    top = unpacked
+    if order.layout:
+        return unpacked
     entries = [p for p in unpacked.iterdir() if not p.name.startswith((".", "__MACOSX"))]
     # Packing a folder leaves its own name around everything. That is no site, unless it is known.
-    if len(entries) == 1 and entries[0].is_dir() and not order.layout:
-        top = unpacked if site_name(entries[0].name) in known_sites else entries[0]
-    manifest = next((top / name for name in _MANIFESTS if (top / name).is_file()), None)
-    if manifest is None or order.layout:
-        return top
-    _check_uploaded(manifest)
-    return manifest
+    top = entries[0] if len(entries) == 1 and entries[0].is_dir() else unpacked
+    manifests = [p for p in top.iterdir() if p.name.casefold() in _MANIFESTS and p.is_file()]
+    if manifest := min(manifests, default=None):
+        _check_uploaded(manifest)
+        return manifest
+    return unpacked if site_name(top.name) in known_sites else top
 
 
 def _check_uploaded(manifest: Path) -> None:
