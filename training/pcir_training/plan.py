@@ -170,8 +170,8 @@ def _hold_out(
         glass = f", apart from {len(normals) - tissue} of bare glass" * (tissue < len(normals))
         raise InputError(
             f"There are {tissue} readable normal patches to train on{glass}. "
-            f"A false-alarm rate of {options.false_alarm_rate:g} needs {needed} for calibration and "
-            f"{MIN_FITTED} more to fit, and a useful model some hundreds."
+            f"A false-alarm rate of {options.false_alarm_rate:g} needs {needed} for calibration "
+            f"and {MIN_FITTED} more to fit, and a useful model some hundreds."
         )
     split = partial(split_normals, normals, needed, options.seed, counts=is_tissue)
     fitted, held_out = split(whole_slides=True)
