@@ -12,6 +12,7 @@ from pcir.data import open_data
 from pcir.images import read_image
 from pcir.slides.survey import spread
 from pcir_cli import tile as command
+from pcir_cli.slide import slide as score_slides
 from tests.commands import pcir
 from tests.slides.pyramids import damage, tissue, write_pyramid
 
@@ -155,3 +156,38 @@ def test_every_beginning_of_the_order_is_even(cap):
     rows, columns = np.divmod(order[:cap], 64)
     in_each_sixteenth = np.bincount(rows // 16 * 4 + columns // 16, minlength=16)
     assert np.abs(in_each_sixteenth - cap / 16).max() <= 2
+
+
+@pytest.mark.parametrize("left_over", [b"", b",,,,\r\n"])
+def test_the_only_slide_can_be_cut_again_as_the_error_advises(
+    tile, make_slide, manifest, left_over
+):
+    slide = make_slide()
+    tile(slide)
+    shutil.rmtree(next(manifest.parent.glob("slide-*")))
+    manifest.write_bytes(manifest.read_bytes().splitlines(keepends=True)[0] + left_over)
+    tile(slide, max_tiles=3)
+    assert sites(manifest) == {"default": 3}
+
+
+def test_rows_with_backslashes_are_not_listed_again(tile, make_slide, manifest):
+    slide = make_slide()
+    tile(slide)
+    manifest.write_bytes(manifest.read_bytes().replace(b"/", b"\\"))
+    tile(slide)
+    assert sites(manifest) == {"default": 24}
+
+
+def test_rows_that_train_would_leave_out_get_a_warning(tile, make_slide, manifest, caplog):
+    tile(make_slide())
+    assert "no split" not in caplog.text
+    manifest.write_text("path,site,slide,split\na/0_0.png,default,a,train\n")
+    tile(make_slide())
+    assert "have no split" in caplog.text
+
+
+def test_a_slides_results_are_not_taken_for_a_damaged_cut(tile, make_slide, manifest, toy_bundle):
+    slide = make_slide()
+    score_slides(toy_bundle, [slide], manifest.parent)
+    with pytest.raises(InputError, match="results of `pcir slide`, choose another --out"):
+        tile(slide)

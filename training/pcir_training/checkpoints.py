@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from pcir.atomic import put_in_place
 from pcir.errors import InputError
 from pcir_training.options import Options
 
@@ -60,9 +60,7 @@ class Run:
         draft = self.checkpoint.with_suffix(f".draft{_SUFFIX}")
         with draft.open("wb") as file:
             torch.save({"format_version": FORMAT_VERSION, "state": state}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.checkpoint)
+        put_in_place(draft, self.checkpoint)
 
     def load(self) -> dict[str, Any] | None:
         if not self.checkpoint.exists():

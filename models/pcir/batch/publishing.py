@@ -1,12 +1,12 @@
 """Puts finished files in place, whole or not at all, on a disk or in a store."""
 
-import os
 import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from pcir.atomic import sync
 from pcir.batch.tables import WRITERS
 from pcir.batch.work import short_hash
 from pcir.data.urls import Location, Url
@@ -70,9 +70,8 @@ def publishing(out: Location, work: Path) -> Iterator[tuple[Path, Path]]:
     table, record = folder / f"{stem}-table.draft", folder / f"{stem}-record.draft"
     try:
         yield table, record
-        for draft in (table, record):
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
+        sync(table)
+        sync(record)
         _remove(record_of(out))  # The old record must never stand beside the new table.
         _move(table, out)
         _move(record, record_of(out))

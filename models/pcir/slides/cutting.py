@@ -103,6 +103,11 @@ def _check_listing(slide: Slide, folder: Path, site: str, listed: str | None) ->
 
 
 def _check_same_cut(slide: Slide, folder: Path, wanted: dict[str, Any]) -> None:
+    if not (folder / RECORD).exists() and not tiles_in(folder):
+        raise InputError(
+            f"{folder} exists and holds no tiles. If it has results of `pcir slide`, choose "
+            "another --out. Otherwise delete it."
+        )
     earlier = _read_record(folder / RECORD)
     for key in ("slide_mpp", "max_tiles"):
         if earlier.get(key) != wanted[key]:

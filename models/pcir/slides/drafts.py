@@ -1,7 +1,6 @@
 """Where output is made before it is put in place. Several runs may share one output folder."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,12 +21,6 @@ def drafting(out: Path, key: str) -> Iterator[Path]:
             yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-
-
-def put_in_place(draft: Path, target: Path) -> None:
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
-    draft.replace(target)
 
 
 def write_json(path: Path, record: Mapping[str, object]) -> None:

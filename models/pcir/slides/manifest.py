@@ -1,13 +1,18 @@
 """The manifest of a folder of tiles. It is only ever added to, so the user's edits are kept."""
 
 import csv
+import logging
 import shutil
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from itertools import islice
+from pathlib import Path, PureWindowsPath
 
+from pcir.atomic import put_in_place
 from pcir.data.manifests import open_manifest
 from pcir.errors import InputError
-from pcir.slides.drafts import drafting, put_in_place
+from pcir.slides.drafts import drafting
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.csv"
 _COLUMNS = ["path", "site", "slide", "x", "y"]
@@ -15,9 +20,10 @@ _COLUMNS = ["path", "site", "slide", "x", "y"]
 
 def listed_sites(manifest: Path) -> dict[str, str]:
     """The site of each folder that has a row. By path, since the user may have renamed slides."""
-    if not manifest.exists():
+    if not manifest.exists() or not _has_rows(manifest):
         return {}
-    return {Path(row.path).parent.name: row.site for row in open_manifest(manifest)}
+    # A Windows path takes either slash, as the manifest's reader does.
+    return {PureWindowsPath(row.path).parent.name: row.site for row in open_manifest(manifest)}
 
 
 def check_addition(out: Path, site: str) -> None:
@@ -39,8 +45,15 @@ def add_slides(out: Path, names: Iterable[str], site: str) -> None:
         listed = listed_sites(out / MANIFEST)
         new = [name for name in dict.fromkeys(names) if name not in listed]
         rows = (row for name in new for row in _rows(out / name, site))
-        if _extend(out / MANIFEST, draft / MANIFEST, rows):
-            put_in_place(draft / MANIFEST, out / MANIFEST)
+        if not _extend(out / MANIFEST, draft / MANIFEST, rows):
+            return
+        put_in_place(draft / MANIFEST, out / MANIFEST)
+        if "split" in _header(out / MANIFEST):
+            log.warning(
+                "The new rows of %s have no split, so `pcir train` may leave them out. "
+                'Fill in "split".',
+                out / MANIFEST,
+            )
 
 
 def tiles_in(folder: Path) -> list[tuple[int, int]]:
@@ -78,6 +91,12 @@ def _extend(manifest: Path, copy: Path, rows: Iterable[Mapping[str, object]]) ->
             writer.writerow(row)
             added += 1
     return added
+
+
+def _has_rows(manifest: Path) -> bool:
+    """A spreadsheet leaves commas where rows were deleted."""
+    with manifest.open(encoding="utf-8", errors="replace") as lines:
+        return any(line.strip(', \t\n"') for line in islice(lines, 1, None))
 
 
 def _header(manifest: Path) -> list[str]:

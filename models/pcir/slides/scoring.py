@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pcir.atomic import put_in_place
 from pcir.batch.ahead import batched
 from pcir.batch.provenance import recipe
 from pcir.batch.tables import Cell, write_csv
@@ -18,7 +19,7 @@ from pcir.heatmaps import heat_range, overlay
 from pcir.progress import track
 from pcir.results import Result
 from pcir.scorer import Prepared, Scorer
-from pcir.slides.drafts import drafting, put_in_place, write_json
+from pcir.slides.drafts import drafting, write_json
 from pcir.slides.grid import Grid
 from pcir.slides.qupath import feature_collection
 from pcir.slides.ranking import Rank, rank
