@@ -33,6 +33,8 @@ _FEATURES = {
     "tensorrt export": ("Building an engine", "tensorrt", ["torch_tensorrt", "timm"]),
     "slides": ("Reading slides", "slides", ["openslide"]),
     "ray": ("Scoring on a cluster", "ray", ["ray"]),
+    "s3": ("Reading and writing S3", "s3", ["s3fs"]),
+    "postgres": ("Keeping state in PostgreSQL", "postgres", ["psycopg"]),
 }
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import pcir
+from pcir.batch.cluster import connect
+from pcir.batch.provenance import recipe
 from pcir.bundle import GRAPH, open_bundle, write_bundle
 from pcir.data import open_data
 from pcir.doctor import examine
@@ -50,6 +52,16 @@ def agrees_from_two_threads(runtime, bundle):
 def test_bound_parts_come_back_in_order(bundle):
     session = open_session(bundle.read(GRAPH), 1, "CPUExecutionProvider")
     agrees_from_two_threads(CudaRuntime(session), bundle)
+
+
+def test_a_session_that_opens_and_cannot_compute_stops_the_start(bundle, monkeypatch):
+    def fail(binding):
+        raise RuntimeError("libcudnn.so.9: cannot open shared object file")
+
+    session = open_session(bundle.read(GRAPH), 1, "CPUExecutionProvider")
+    monkeypatch.setattr(session, "run_with_iobinding", fail)
+    with pytest.raises(pcir.PcirError, match=r"libcudnn.*pip install"):
+        CudaRuntime(session)
 
 
 @pytest.mark.gpu
@@ -121,6 +133,24 @@ def test_an_engine_survives_calibration_and_leaves_the_hash(
     assert after.model == bundle.model
 
 
+def test_a_batch_run_notices_a_rebuilt_engine(bundle, with_engine):
+    def recipes(engine):
+        contents = bundle.contents() | {ENGINE: engine}
+        write_bundle(with_engine.path, with_engine.metadata, with_engine.calibration, contents)
+        scorer = pcir.load(with_engine.path, runtime="cpu")
+        return {name: recipe(scorer, name, heatmaps=False) for name in ("cpu", "tensorrt")}
+
+    first, second = recipes(b"one build"), recipes(b"another")
+    assert first["cpu"] == second["cpu"]
+    assert first["tensorrt"] != second["tensorrt"]
+
+
+def test_an_unknown_runtime_is_refused_before_a_cluster_is_joined():
+    # The address is refused too, so that no fault here can start Ray.
+    with pytest.raises(pcir.InputError, match='no runtime "tpu"'), connect("ray://x", "tpu"):
+        pass
+
+
 def test_a_graph_that_does_not_load_is_explained():
     with pytest.raises(pcir.BundleError, match="cannot load the graph"):
         CpuRuntime(b"not a graph")
@@ -134,6 +164,7 @@ def test_no_threads_is_refused(bundle):
 def test_doctor_runs_a_graph_and_gives_cures(bundle):
     findings = {f["name"]: f for f in json.loads(commands.pcir("doctor", "--json").stdout)}
     assert findings["cpu"]["usable"]
+    assert findings.keys() >= {"train", "slides", "ray", "s3", "postgres"}
     if not installed("onnxruntime-gpu"):
         assert not findings["cuda"]["usable"]
         assert "pip install" in findings["cuda"]["detail"]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.plugins import Precision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pcir.errors import InputError
@@ -49,6 +50,12 @@ def test_a_resumed_run_ends_as_the_unbroken_one(run, optimizer, after):
     resumed = fit(seeded(Scripted), run, optimizer=optimizer)
     assert resumed.steps == 8 - after
     assert torch.equal(weights(resumed), weights(fit(seeded(), optimizer=optimizer)))
+
+
+def test_a_run_begun_without_fp16_resumes_where_there_is_a_loss_scaler(run, monkeypatch):
+    interrupt(run, 3)
+    monkeypatch.setattr(Precision, "load_state_dict", torch.amp.GradScaler("cpu").load_state_dict)
+    assert fit(seeded(Scripted), run).steps == 5
 
 
 def test_a_run_killed_after_its_last_step_trains_no_more(run):

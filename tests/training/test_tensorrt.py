@@ -97,6 +97,12 @@ def test_refusals(toy_bundle, tmp_path):
     assert not out.exists()
 
 
+def test_nothing_is_built_that_could_not_be_compared(toy_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr("pcir.errors.find_spec", lambda module: None)
+    with pytest.raises(pcir.PcirError, match='needs the "cpu" extra'):
+        tensorrt.export_tensorrt(open_bundle(toy_bundle), None, tmp_path / "out")
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 @pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="no torch-tensorrt")

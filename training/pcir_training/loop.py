@@ -91,7 +91,8 @@ class _Resumable(lightning.Callback):
             signal.signal(signal.SIGTERM, self.on_sigterm)
         if self.saved:
             trainer.optimizers[0].load_state_dict(self.saved["optimizer"])
-            trainer.precision_plugin.load_state_dict(self.saved["loss_scaler"])
+            if scaler := self.saved["loss_scaler"]:  # Empty if the run began without fp16.
+                trainer.precision_plugin.load_state_dict(scaler)
             self.saved = None
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:

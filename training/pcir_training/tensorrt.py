@@ -18,6 +18,7 @@ from pcir.metadata import Engine, Parity
 from pcir.parity import draw_tissue, flagged, judge, run_both
 from pcir.runtimes import Outputs, Runtime
 from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes.sessions import import_onnxruntime
 from pcir.runtimes.tensorrt import ENGINE, TensorRtRuntime, find_target
 from pcir.synthetic import HOSPITALS, synthetic_patch
 from pcir_training.detectors.base import Detector
@@ -36,6 +37,7 @@ def export_tensorrt(bundle: Bundle, data: Dataset | None, out: Path) -> Bundle:
     if metadata.precision != "fp32":
         raise InputError(f"{bundle.path} is quantised for the CPU. Export from the FP32 bundle.")
     check_destination(out)
+    import_onnxruntime()  # For the comparison, which comes only after minutes of building.
     require("torch_tensorrt", extra="tensorrt", purpose="Building an engine")
     gpu, tensorrt = find_target()
     rows = None if data is None else draw_tissue(data, bundle)
@@ -95,9 +97,7 @@ def _compile(program: ExportedProgram, side: int, max_batch: int) -> bytes:
                 output_binding_names=Outputs._fields[: len(program.graph_signature.user_outputs)],
                 require_full_compilation=True,
                 use_fp32_acc=True,  # A bank's distances are small differences of long sums.
-                timing_cache_path=str(
-                    Path(folder, "timings")
-                ),  # The default is shared by all users.
+                timing_cache_path=f"{folder}/timings",  # The default is shared by all users.
             )
         except RuntimeError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]

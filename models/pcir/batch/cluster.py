@@ -20,6 +20,7 @@ from pcir.batch.provenance import versions
 from pcir.batch.scoring import score_chunks
 from pcir.bundle import INDEX
 from pcir.errors import InputError, PcirError, require
+from pcir.runtimes import check_name
 from pcir.scorer import Scorer
 
 _CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
@@ -112,6 +113,7 @@ class RayCluster:
 @contextmanager
 def connect(address: str, runtime: str) -> Iterator[RayCluster]:
     """Join the cluster at `address`, or with "local" start one that stays on this machine."""
+    check_name(runtime)
     require("ray", extra="ray", purpose="--ray")
     if address.startswith("ray://") or not address:
         raise InputError(

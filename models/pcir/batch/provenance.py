@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pcir.batch.summary import Summary
 from pcir.bundle import CALIBRATION
+from pcir.runtimes.tensorrt import ENGINE
 from pcir.scorer import Scorer
 
 FORMAT_VERSION = 1
@@ -18,11 +19,14 @@ _LIBRARIES = ("pcir", "numpy", "pillow", "onnxruntime", "onnxruntime-gpu", "torc
 
 def recipe(scorer: Scorer, runtime: str, *, heatmaps: bool) -> dict[str, object]:
     """All that a row's result depends on, but for the row."""
+    files = scorer.bundle.metadata.files
     return {
         "model": scorer.bundle.model,
-        "calibration": scorer.bundle.metadata.files[CALIBRATION],
+        "calibration": files[CALIBRATION],
         "false_alarm_rate": scorer.false_alarm_rate,
         "runtime": runtime,
+        # Two builds from one graph choose different kernels, and so round differently.
+        **({"engine": files.get(ENGINE)} if runtime == "tensorrt" else {}),
         "heatmaps": heatmaps,
         "versions": versions(),
     }

@@ -10,21 +10,25 @@ from pcir.runtimes.cuda import open_cuda
 from pcir.runtimes.sessions import installed
 from pcir.runtimes.tensorrt import open_tensorrt
 
-__all__ = ["RUNTIMES", "Outputs", "Runtime", "open_runtime"]
+__all__ = ["RUNTIMES", "Outputs", "Runtime", "check_name", "open_runtime"]
 
 log = logging.getLogger(__name__)
 
 RUNTIMES = ("cpu", "cuda", "tensorrt")
 
 
+def check_name(name: str) -> None:
+    if name not in ("auto", *RUNTIMES):
+        raise InputError(f'There is no runtime "{name}". Use auto, {", ".join(RUNTIMES)}.')
+
+
 def open_runtime(bundle: Bundle, name: str = "auto", threads: int | None = None) -> Runtime:
     """The named runtime or an error, never another in its place. `auto` is the fastest to load."""
     if threads is not None and threads < 1:
         raise InputError(f"The number of threads is {threads}. Use 1 or more.")
+    check_name(name)
     if name == "auto":
         return _open_fastest(bundle, threads)
-    if name not in RUNTIMES:
-        raise InputError(f'There is no runtime "{name}". Use auto, {", ".join(RUNTIMES)}.')
     if name == "cpu":
         return CpuRuntime(bundle.read(GRAPH), threads)
     try:

@@ -14,6 +14,7 @@ from pcir.runtimes.gpu import find_gpu
 from pcir.runtimes.sessions import import_onnxruntime, installed, open_session
 
 _PROVIDER = "CUDAExecutionProvider"
+_CURE = 'To install CUDA and cuDNN, run: pip install "onnxruntime-gpu[cuda,cudnn]"'
 _SETTINGS = {
     "use_tf32": "0",  # The thresholds were measured in FP32.
     "cudnn_conv_algo_search": "HEURISTIC",  # The default times every kernel at each batch size.
@@ -31,6 +32,11 @@ class CudaRuntime:
         self._session = session
         self._computer = ThreadPoolExecutor(1, thread_name_prefix="pcir-cuda")
         self.side: int = session.get_inputs()[0].shape[1]
+        try:  # cuDNN may load only at the first convolution, long after the session has opened.
+            self.run(np.zeros((1, self.side, self.side, 3), np.uint8))
+        except Exception as error:  # ONNX Runtime's errors have no base of their own.
+            cause = " ".join(str(error).split())[:400]
+            raise PcirError(f"ONNX Runtime could not score on CUDA ({cause}). {_CURE}") from error
 
     def run(self, pixels: NDArray[np.uint8]) -> Outputs:
         parts = [
@@ -69,8 +75,5 @@ def open_cuda(graph: bytes) -> CudaRuntime:
     session = open_session(graph, 1, _PROVIDER, **_SETTINGS)
     if session.get_providers()[0] != _PROVIDER:  # A missing library gives a working CPU session.
         cause = complaints.getvalue().partition("\n")[0] or "see its own message above"
-        raise PcirError(
-            f"ONNX Runtime could not start CUDA ({cause}). To install CUDA and cuDNN, run: "
-            'pip install "onnxruntime-gpu[cuda,cudnn]"'
-        )
+        raise PcirError(f"ONNX Runtime could not start CUDA ({cause}). {_CURE}")
     return CudaRuntime(session)
