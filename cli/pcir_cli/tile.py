@@ -27,9 +27,10 @@ def tile(
 ) -> None:
     """Cut slides into patches to train on. Running it again adds to the manifest."""
     from pcir.batch.publishing import check_folder
+    from pcir.data.opening import MANIFEST
     from pcir.sites import site_name
     from pcir.slides.cutting import Tiling, check_scale, cut_slide
-    from pcir.slides.manifest import MANIFEST, add_slides, check_addition, listed_sites
+    from pcir.slides.manifest import add_slides, check_addition, listed_sites
     from pcir.slides.resolution import check_mpp
     from pcir.slides.series import each_slide
 

@@ -99,3 +99,10 @@ def test_an_unclear_folder_is_refused(tmp_path, paths, layout, message):
 def test_what_is_not_data_is_refused(tmp_path, name, layout, message):
     with pytest.raises(InputError, match=message):
         open_data(tree(tmp_path, "a.svs", "a.csv") / name, layout=layout)
+
+
+def test_a_manifest_at_the_top_speaks_for_the_folder(tmp_path):
+    tree(tmp_path, "slide-1/a.png")
+    (tmp_path / "manifest.csv").write_text("path,site,slide\nslide-1/a.png,leeds,1\n")
+    assert [(row.site, row.slide) for row in open_data(tmp_path)] == [("leeds", "1")]
+    assert [row.slide for row in open_data(tmp_path, layout="slide")] == ["slide-1"]

@@ -18,6 +18,7 @@ _PUBLISHED = (
     patch_camelyon.open_files,
     waterbirds.open_folder,
 )
+MANIFEST = "manifest.csv"  # At the top of a folder, it speaks for the folder.
 _SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide"})
 
 
@@ -53,7 +54,8 @@ def _open(path: Location, layout: str | None) -> Dataset:
         if isinstance(path, Path) and (dataset := open_published(path)):
             return dataset
     if path.is_dir():
-        return open_folder(path, None)
+        manifest = path / MANIFEST
+        return open_manifest(manifest) if manifest.is_file() else open_folder(path, None)
     if not path.is_file():
         raise InputError(
             f"{path} is a pipe or a device, and DATA is read twice. Save it to a file."

@@ -12,11 +12,12 @@ import numpy as np
 from PIL import Image
 
 from pcir.batch.provenance import versions
+from pcir.data.opening import MANIFEST
 from pcir.errors import InputError
 from pcir.progress import track
 from pcir.slides.drafts import drafting, write_json
 from pcir.slides.grid import Grid
-from pcir.slides.manifest import MANIFEST, tile_name, tiles_in
+from pcir.slides.manifest import tile_name, tiles_in
 from pcir.slides.reading import Slide
 from pcir.slides.survey import spread, survey
 

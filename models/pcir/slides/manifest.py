@@ -9,12 +9,12 @@ from pathlib import Path, PureWindowsPath
 
 from pcir.atomic import put_in_place
 from pcir.data.manifests import open_manifest
+from pcir.data.opening import MANIFEST
 from pcir.errors import InputError
 from pcir.slides.drafts import drafting
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "manifest.csv"
 _COLUMNS = ["path", "site", "slide", "x", "y"]
 
 
