@@ -162,8 +162,9 @@ def job(client, id):
 
 
 def ended(client, id, state="done"):
-    eventually(lambda: job(client, id)["state"] not in ("queued", "running"))
-    found = job(client, id)
+    """Patience runs from the job's last change, as a long one is slow on a loaded machine."""
+    while (found := job(client, id))["state"] in ("queued", "running"):
+        eventually(lambda: job(client, id) != found)
     assert found["state"] == state, found
     return found
 

@@ -117,9 +117,10 @@ def test_a_job_goes_on_at_the_other_when_one_dies(replicas, normals):
     eventually(lambda: job(replicas[0][1], id)["done"] > 0)
     (_, survivor), (doomed, _) = sorted(replicas, key=lambda r: f"Job {id} is" in r[0].log())
     [worker] = doomed.workers()
-    home = worker.environ()["BENTOML_HOME"]
+    leftovers = [worker.environ()[name] for name in ("BENTOML_HOME", "PCIR_BUNDLE_COPIES")]
     doomed.process.kill()
     worker.kill()
-    shutil.rmtree(home)
+    for folder in leftovers:
+        shutil.rmtree(folder)
     assert [row["slide"] for row in rows_of(survivor, id)] == [f"s{n}" for n in range(12_000)]
     assert job(survivor, id)["summary"]["resumed"] > 0
