@@ -1,6 +1,6 @@
 """Region-kNN: how far each region of a patch lies from the nearest normal regions.
 
-Each choice here has a row in the ablation table of docs/results.md.
+The ablation table in docs/results.md shows what the parts are worth.
 """
 
 from collections.abc import Iterable, Iterator
