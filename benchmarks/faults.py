@@ -84,7 +84,7 @@ async def overload(bench: Bench) -> None:
             before, ends = worker_mb(server), now() + bench.seconds
             flooding = asyncio.create_task(at_rate(server, requests, 5 * capacity, bench.seconds))
             await asyncio.sleep(bench.seconds)
-            after = await in_turn(server, singles, 1, 6, pause=PAUSE)
+            after = await in_turn(server, singles, 1, 9, pause=PAUSE)
             flood = await flooding
             print(
                 f"{size} a request, capacity {capacity:.1f}/s, offered "
@@ -246,7 +246,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--seconds", type=float, default=10, help="Of each load.")
+    parser.add_argument("--seconds", type=float, default=8, help="Of each load.")
     parser.add_argument("--patches", type=int, default=100_000, help="For endurance.")
     options = parser.parse_args()
     bench = Bench(Contenders(options.data, options.work), options.seconds, options.patches)

@@ -112,10 +112,10 @@ def rest(folders: Sequence[Path], loads: Sequence[Load], options: Any) -> Rates:
     """The servers take turns within each round, so that a slow minute is slow for all."""
     runs: dict[tuple[str, str], list[list[load.Reply]]] = defaultdict(list)
     with ExitStack() as stack:
-        servers = start_servers(folders, stack)
+        servers, busiest = start_servers(folders, stack), max(each.clients for each in loads)
         for server, _ in servers.values():
             # BentoML fits its batching to the first requests.
-            uvloop.run(load.in_turn(server, loads[0].requests, 16, options.seconds))
+            uvloop.run(load.in_turn(server, loads[0].requests, busiest, options.seconds))
         for _ in range(options.rounds):
             for each in loads:
                 for name, (server, _) in servers.items():
@@ -190,9 +190,10 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--lone", action="store_true", help="Over REST, only the one client.")
     parser.add_argument("--seconds", type=float, default=2, help="Of each load in each round.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--rows", type=int, default=30_000, help="For `pcir score`.")
+    parser.add_argument("--rows", type=int, default=20_000, help="For `pcir score`.")
     options = parser.parse_args()
 
     contenders = Contenders(options.data, options.work)
@@ -213,7 +214,7 @@ def main() -> None:
             Load("form of 64", 4, 64, load.forms(files, 64)),
             Load(".npy of 64", 4, 64, load.arrays(pixels[:PATCHES], 64)),
         ]
-        rates |= rest(folders, loads, options)
+        rates |= rest(folders, loads[:1] if options.lone else loads, options)
     if "score" in options.parts:
         rates |= score_command(folders, contenders, options.rows)
     if "help" in options.parts:
