@@ -15,16 +15,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pcir.data import Row
 from pcir.scorer import Prepared, Scored, Scorer
 from pcir_serving import metrics
+from pcir_serving.settings import LANES
 
 logger = logging.getLogger(__name__)
 
-_LANES = 2  # One decodes while the other runs the model.
 # Decoding an image larger than this takes longer than scoring a batch, and much memory. Such
 # images go one at a time and in batches of their own, which leaves a lane for everyone else.
 _LARGE_PIXELS = 1024 * 1024
@@ -72,12 +73,13 @@ class Batcher:
         self._waiting: deque[_Call] = deque()
         self._large_in_hand = False
         self._closing = False
-        self._model = threading.Lock()
+        # Lanes take turns on a GPU. On the CPU each has its own cores, which beats sharing a batch.
+        self._model = nullcontext() if scorer.runtime.name == "cpu" else threading.Lock()
         self._calls = 0
         self._idle = threading.Event()
         self._idle.set()
         self._last_call_at = self._jobs_turn_ends = -math.inf
-        self._lanes = [threading.Thread(target=self._work, daemon=True) for _ in range(_LANES)]
+        self._lanes = [threading.Thread(target=self._work, daemon=True) for _ in range(LANES)]
         for lane in self._lanes:
             lane.start()
 
@@ -89,7 +91,7 @@ class Batcher:
         self._idle.clear()
         with self._changed:
             self._waiting.append(call)
-            self._changed.notify(1 if len(tasks) == 1 else _LANES)
+            self._changed.notify(1 if len(tasks) == 1 else LANES)
         try:
             return await call.answer
         finally:
@@ -104,7 +106,7 @@ class Batcher:
             self._jobs_turn_ends = time.monotonic() + _JOBS_TURN_SECONDS
 
     def assess_in_background(self, batch: Sequence[Prepared]) -> list[Scored]:
-        """Called from a job's thread. A request that comes meanwhile waits for one piece."""
+        """Called from a job's thread. A request that comes meanwhile meets only one piece."""
         scored: list[Scored] = []
         while len(scored) < len(batch):
             self.give_way()

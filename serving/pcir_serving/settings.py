@@ -12,6 +12,7 @@ from pcir.images import MAX_SIDE
 from pcir.runtimes.cores import available_cores
 
 MIB = 2**20
+LANES = 2  # Batches that a worker decodes and scores at once.
 _MAX_DEFAULT_WORKERS = 4
 
 LogFormat = Literal["auto", "json", "text"]
@@ -86,14 +87,14 @@ class Settings(BaseSettings):
 
     @property
     def worker_count(self) -> int:
-        """A worker keeps two cores busy: one with HTTP and decoding, one with the model."""
+        """A worker keeps two cores busy, one with each lane."""
         if self.workers or self.runtime in ("cuda", "tensorrt"):
             return self.workers or 1
         return max(1, min(_MAX_DEFAULT_WORKERS, available_cores() // 2))
 
     @property
     def thread_count(self) -> int:
-        return self.threads or max(1, available_cores() // self.worker_count)
+        return self.threads or max(1, available_cores() // self.worker_count // LANES)
 
     @property
     def job_files(self) -> Path | None:

@@ -1,6 +1,7 @@
 """What one worker process holds while it serves."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class Worker:
 
 @asynccontextmanager
 async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
+    # Or a lane that has finished a batch leaves its core idle for 5 ms, waiting for the GIL.
+    sys.setswitchinterval(0.0005)
     access = Access(settings)
     audit = AuditLog(settings.audit_log) if settings.audit_log else None
     async with AsyncExitStack() as stack:
