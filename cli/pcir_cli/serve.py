@@ -31,7 +31,7 @@ def serve(
         _option("workers", "Processes, each with the model. Default: one for two cores, up to 4."),
     ] = None,
     threads: Annotated[
-        int | None, _option("threads", "CPU threads a worker. Default: its share of the cores.")
+        int | None, _option("threads", "CPU threads a batch. Default: half of a worker's cores.")
     ] = None,
     runtime: Annotated[str, _option("runtime", "auto, cpu, cuda or tensorrt.")] = "auto",
     state: Annotated[
@@ -68,7 +68,10 @@ def serve(
     ] = 80,
     max_queue_patches: Annotated[
         int, _limit("max_queue_patches", "Patches that a worker holds before it answers 429.")
-    ] = 2048,
+    ] = 1280,
+    max_queue_requests: Annotated[
+        int, _limit("max_queue_requests", "Requests that a worker holds before it answers 429.")
+    ] = 128,
     max_upload_seconds: Annotated[
         float, _limit("max_upload_seconds", "Time for a body to arrive.")
     ] = 60,

@@ -9,17 +9,23 @@ from pcir_serving.settings import MIB, Settings
 
 
 class Capacity:
-    """The bytes and patches of the requests being read or scored. For the event loop only."""
+    """The bytes, patches and requests being read or scored. For the event loop only."""
 
     def __init__(self, settings: Settings) -> None:
         # A request within its own limits must fit an empty queue, or no retry could succeed.
         self._max_bytes = max(int(settings.max_queue_mib * MIB), settings.max_request_bytes)
         self._max_patches = max(settings.max_queue_patches, settings.max_request_patches)
+        self._max_requests = settings.max_queue_requests
         self._bytes = self._patches = 0
+        self.queued: set[Claim] = set()  # Not those being read, or slow senders could fill it.
 
     def check(self, *, size: int = 0, patches: int = 0) -> None:
         """Raise `Overloaded` unless this much more would fit now."""
-        if self._bytes + size > self._max_bytes or self._patches + patches > self._max_patches:
+        if (
+            self._bytes + size > self._max_bytes
+            or self._patches + patches > self._max_patches
+            or (patches and len(self.queued) >= self._max_requests)
+        ):
             raise Overloaded(
                 f"The queue is full, with {self._patches} patches and {self._bytes / MIB:.1f} MiB. "
                 "Send the request again in a second."
@@ -37,6 +43,7 @@ class Capacity:
         try:
             yield claim
         finally:
+            self.queued.discard(claim)
             self.adjust(-claim.size, -claim.patches)
 
 
@@ -52,3 +59,5 @@ class Claim:
         self.capacity.adjust(size, patches)
         self.size += size
         self.patches += patches
+        if patches:
+            self.capacity.queued.add(self)

@@ -12,6 +12,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import pcir
 from pcir_serving import metrics, problems, routes
@@ -19,7 +20,7 @@ from pcir_serving.deployment import title
 from pcir_serving.exchanges import RecordExchanges
 from pcir_serving.schemas import ProblemDetails
 from pcir_serving.settings import Settings
-from pcir_serving.worker import open_worker
+from pcir_serving.worker import open_worker, worker_of
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,25 @@ class _Application(FastAPI):
         schema = super().openapi()
         schema["components"]["schemas"]["ProblemDetails"] = ProblemDetails.model_json_schema()
         return schema
+
+
+class _ShedLoad:
+    """Answers 429 ahead of routing and validation, which a flooded server has no time for."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        [self._route] = (r for r in routes.api.routes if getattr(r, "name", None) == "score")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if (scope.get("method"), scope.get("path")) == ("POST", "/v1/score"):
+            request = Request(scope)
+            try:
+                worker_of(request).capacity.check(patches=1)
+            except problems.Overloaded as problem:
+                scope["route"] = self._route  # For the metrics and the log.
+                app = await _on_problem(request, problem)
+        await app(scope, receive, send)
 
 
 def create_app() -> FastAPI:
@@ -52,6 +72,7 @@ def create_app() -> FastAPI:
     )
     app.include_router(routes.api)
     app.include_router(routes.public)
+    app.add_middleware(_ShedLoad)
     app.add_middleware(RecordExchanges)
     return app
 

@@ -52,7 +52,8 @@ class Settings(BaseSettings):
     max_side: PositiveInt = MAX_SIDE
     max_sites: PositiveInt = 256
     max_queue_mib: PositiveFloat = 80
-    max_queue_patches: PositiveInt = 2048
+    max_queue_patches: PositiveInt = 1280  # The largest request, and room beside it.
+    max_queue_requests: PositiveInt = 128
     max_upload_seconds: PositiveFloat = 60
     max_stall_seconds: PositiveFloat = 10
 

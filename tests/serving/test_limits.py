@@ -125,6 +125,31 @@ def test_the_queue_is_bounded_by_patches_and_always_fits_one_request():
                 second.grow(patches=1)
 
 
+def test_the_queue_is_bounded_by_requests_but_not_by_those_still_arriving():
+    capacity = Capacity(Settings(max_queue_requests=1))
+    with capacity.claim() as slow:
+        slow.grow(size=10)
+        with capacity.claim() as whole:
+            whole.grow(patches=1)
+            slow.grow(size=10)
+            with pytest.raises(Overloaded):
+                slow.grow(patches=1)
+        slow.grow(patches=1)
+
+
+def test_a_flood_gets_only_200_and_429_and_each_is_counted(toy_bundle, normals):
+    with serving(toy_bundle, "--max-queue-requests=1") as (_, client):
+        body = npy(np.stack(normals))
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(pool.map(lambda _: client.post("/v1/score", content=body), range(48)))
+        refused = [reply for reply in replies if reply.status_code != 200]
+        assert 0 < len(refused) < len(replies)
+        for reply in refused:
+            problem(reply, 429, "overloaded")
+        counted = metric(client, "pcir_requests_total", route="/v1/score", status="429")
+        assert counted == len(refused)
+
+
 def hung_up_on(connection, drip):
     """Keeps sending until the server has closed the connection, and gives what it said."""
     connection.settimeout(0.2)
