@@ -66,7 +66,7 @@ VARIANTS = {
     "PCIR 0.1": Variant(weight=0.1),
     "PCIR 1": Variant(weight=1),
     "PCIR 0.1, last block fine-tuned": Variant({"begin": fine_tuned}, weight=0.1),
-    "Colour input": Variant({"morphology": lambda self, images: images}),
+    "Colour input": Variant({"grey": False}),
     "All regions count alike": Variant({"importance": lambda self, images: 1}),
     "No whitening": Variant({"ridge": 1e9}),
     "No turned or restained views in the bank": Variant({"views": own_orientation_only}),

@@ -39,10 +39,14 @@ def score(
     from pcir.batch.cluster import connect
     from pcir.data import open_data, select_split
     from pcir.progress import progress_bar
+    from pcir.runtimes.cores import LANES, available_cores
 
     _refuse_overlap(data, out, heatmaps)
     scorer = load(
-        bundle, runtime=runtime if ray is None else "cpu", false_alarm_rate=false_alarm_rate
+        bundle,
+        runtime=runtime if ray is None else "cpu",
+        false_alarm_rate=false_alarm_rate,
+        threads=max(1, available_cores() // LANES),
     )
     dataset = select_split(open_data(data, layout=layout), split or "all", default="rest").at(site)
     typer.echo(dataset.description, err=True)

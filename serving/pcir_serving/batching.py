@@ -20,9 +20,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pcir.data import Row
+from pcir.runtimes.cores import LANES
 from pcir.scorer import Prepared, Scored, Scorer
 from pcir_serving import metrics
-from pcir_serving.settings import LANES
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,9 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from pcir.errors import InputError
 from pcir.images import MAX_SIDE
-from pcir.runtimes.cores import available_cores
+from pcir.runtimes.cores import LANES, available_cores
 
 MIB = 2**20
-LANES = 2  # Batches that a worker decodes and scores at once.
 _MAX_DEFAULT_WORKERS = 4
 
 LogFormat = Literal["auto", "json", "text"]

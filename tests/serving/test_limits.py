@@ -146,7 +146,7 @@ def test_a_flood_gets_only_200_and_429_and_each_is_counted(toy_bundle, normals):
         assert 0 < len(refused) < len(replies)
         for reply in refused:
             problem(reply, 429, "overloaded")
-        counted = metric(client, "pcir_requests_total", route="/v1/score", status="429")
+        counted = metric(client, "pcir_requests_total", route="/v1/score", code="429")
         assert counted == len(refused)
 
 

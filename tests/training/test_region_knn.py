@@ -10,6 +10,7 @@ from pcir.data import open_data
 from pcir.images import read_image
 from pcir.stain import restain
 from pcir.synthetic import synthetic_patch
+from pcir_training.backbones import Backbone
 from pcir_training.bank import Bank, sample_rows
 from tests.toy import SIDE
 
@@ -57,6 +58,13 @@ def test_extreme_inputs_keep_distinct_scores(scorer):
     scores = [result.score for result in scorer.score([*noise, *flat])]
     assert np.isfinite(scores).all()
     assert len(set(scores)) == 4
+
+
+def test_one_grey_channel_gives_what_three_did():
+    trunk, grey = Backbone("resnet18", 32).trunk([2]).eval(), torch.randn(2, 1, 32, 32)
+    expected = trunk(grey * trunk.standardise.std + trunk.standardise.mean)
+    trunk.take_grey()
+    torch.testing.assert_close(trunk(grey), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_bank_finds_the_nearest_of_a_bounded_uniform_sample():

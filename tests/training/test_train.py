@@ -63,7 +63,7 @@ def test_the_same_seed_gives_the_same_model_and_another_does_not(
 
 
 def test_the_weights_file_is_what_the_model_holds_and_only_its_name_is_recorded(bundle, small):
-    given = safetensors.torch.load_file(small["weights"])["conv1.weight"]
+    given = safetensors.torch.load_file(small["weights"])["layer1.0.conv1.weight"]
     held = safetensors.torch.load(bundle.read(WEIGHTS))
     assert any(torch.equal(tensor, given) for tensor in held.values())
     assert bundle.metadata.options["weights"] == "own.safetensors"

@@ -51,6 +51,16 @@ class Trunk(nn.Module):
         self.channels: list[int] = network.feature_info.channels()
         self.layers: list[str] = network.feature_info.module_name()
 
+    def take_grey(self) -> None:
+        """From now on, take one standardised channel as if it were all three."""
+        stem = getattr(self.network, "conv1", None)
+        channels = 3
+        if type(stem) is nn.Conv2d and stem.groups == 1:  # The same sums, for a third of the work.
+            stem.weight = nn.Parameter(stem.weight.sum(dim=1, keepdim=True))
+            stem.in_channels = channels = 1
+        self.standardise.mean = torch.zeros(channels, 1, 1)
+        self.standardise.std = torch.ones(channels, 1, 1)
+
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = self.network(self.standardise(images))
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"  # As in Swin.

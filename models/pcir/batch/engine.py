@@ -27,6 +27,7 @@ from pcir.batch.work import Work, default_work, open_work
 from pcir.data import Dataset
 from pcir.data.urls import Location, Url, locate
 from pcir.errors import InputError, PcirError
+from pcir.runtimes.cores import LANES
 from pcir.scorer import Scorer
 
 T = TypeVar("T")
@@ -92,7 +93,7 @@ def score_dataset(
                 run.unscored(),
                 heatmaps=pictures is not None,
                 assess=lambda batch: (assess or scorer.assess)(run.unless_cancelled(batch)),
-                lanes=1 if assess else 2,  # The second keeps the runtime busy between batches.
+                lanes=1 if assess else LANES,
             )
         with closing(parts):
             run.save(parts)

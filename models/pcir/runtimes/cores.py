@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+# Batches scored at once. On the CPU each has its own cores, which beats sharing all of them.
+LANES = 2
+
 
 def available_cores(root: Path = Path("/")) -> int:
     """The cores that the process may run on, or its CPU limit rounded up if that is lower."""

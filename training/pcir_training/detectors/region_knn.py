@@ -21,6 +21,7 @@ class RegionKnn(Detector):
     simulates_sites = True
     uses_known_anomalies = True
 
+    grey = True
     stage = 2
     grid = 3
     neighbours = 10
@@ -34,8 +35,11 @@ class RegionKnn(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        self.trunk = backbone.trunk([self.stage]).requires_grad_(False).eval()
+        self.trunk = backbone.trunk([self.stage]).eval()
         _, channels, side, _ = self.trunk(torch.zeros(1, 3, backbone.side, backbone.side))[0].shape
+        if self.grey:
+            self.trunk.take_grey()
+        self.trunk.requires_grad_(False)
         self.register_buffer("pooling", _pooling(side, self.grid))
         self.register_buffer("pixel_pooling", _pooling(backbone.side, self.grid))
         self.register_buffer("initial_centre", torch.zeros(channels))
@@ -50,11 +54,10 @@ class RegionKnn(Detector):
         """Grey, at one brightness and contrast: colour says more about the site than the tissue."""
         grey = images.mean(dim=1, keepdim=True)
         grey = grey - grey.mean(dim=(2, 3), keepdim=True)
-        grey = grey / (grey.square().mean(dim=(2, 3), keepdim=True).sqrt() + 0.04)
-        return grey * self.trunk.standardise.std + self.trunk.standardise.mean
+        return grey / (grey.square().mean(dim=(2, 3), keepdim=True).sqrt() + 0.04)
 
     def regions(self, images: Tensor) -> Tensor:  # N × regions × C
-        maps = self.trunk(self.morphology(images))[0]
+        maps = self.trunk(self.morphology(images) if self.grey else images)[0]
         return normalize((maps.flatten(2) @ self.pooling).mT, dim=-1)
 
     def project(self, regions: Tensor) -> Tensor:
