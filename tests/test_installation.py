@@ -36,7 +36,7 @@ def install(folder, *requirement):
 
 
 def test_a_git_url_with_only_cpu_scores_and_serves(toy_bundle, synthetic_manifest, tmp_path):
-    install(tmp_path, f"pcir[cpu] @ git+{ROOT.as_uri()}")
+    install(tmp_path, f"pcir[cpu] @ git+file://localhost{ROOT}")
     assert "torch" not in run("venv/bin/pip", "list", cwd=tmp_path).stdout
 
     for command in (["score", "--out", "s.parquet"], ["evaluate"]):

@@ -70,7 +70,7 @@ def test_python_the_command_and_rest_agree_at_any_size(bundle, client, real_data
     scorer = load(bundle)
     expected = pytest.approx(
         [result.score for result in scorer.score(files)],
-        abs=scorer.bundle.calibration.pooled.scores.std() / 1000,
+        abs=float(scorer.bundle.calibration.pooled.scores.std()) / 1000,
     )
     assert from_command == expected
     assert [reply["results"][0]["score"] for reply in replies] == expected
