@@ -1,6 +1,6 @@
 """pcir's speed against anomalib's STFPM behind a plain BentoML service, in one run.
 
-    python benchmarks/speed.py DATA WORK [--parts graphs rest score help] [--models peer default]
+    python benchmarks/speed.py DATA WORK [--parts graphs rest shares help] [--models peer default]
 
 DATA is a folder with train.csv and valid.csv, of 96×96 JPEG patches. WORK keeps the trained models
 for the next run. Give it an idle machine. Linux only.
@@ -33,7 +33,7 @@ from pcir.runtimes.cores import available_cores
 from pcir_serving.launch import Server, running_server
 
 MODELS = ("peer", "stfpm", "default", "int8")
-PARTS = ("graphs", "rest", "score", "help")
+PARTS = ("graphs", "rest", "shares", "help")
 BATCH, PATCHES = 16, 1024
 
 Rates = dict[tuple[str, str], float]  # Patches a second, by model and by how it was run.
@@ -151,18 +151,40 @@ def seconds_of(*arguments: object) -> float:
     return load.now() - started
 
 
-def score_command(folders: Sequence[Path], contenders: Contenders, count: int) -> Rates:
-    """From the command's start to its end, so with imports, loading and writing the table."""
-    rates = {}
-    print(f"\n{'pcir score':12} {'rows':>7} seconds patches/s")
+def shares(
+    folder: Path,
+    loads: Sequence[Load],
+    pixels: NDArray[np.uint8],
+    contenders: Contenders,
+    options: Any,
+) -> None:
+    """What is left of the bare graph's speed, which is timed just before and after each load.
+
+    `pcir score` is timed from its start to its end, so with imports, loading and writing.
+    """
+    _, run = open_graph(folder, threads=1)
+    batches = np.split(pixels[:PATCHES], PATCHES // BATCH)
+    bare = partial(bare_rate, run, batches, available_cores(), options.seconds / 2)
+
+    def report(name: str, measure: Callable[[], float], rounds: int) -> None:
+        turns = [(bare(), measure(), bare()) for _ in range(rounds)]
+        left = sorted(2 * rate / (before + after) for before, rate, after in turns)
+        print(
+            f"{folder.name:8} {name:12} {median(rate for _, rate, _ in turns):7,.0f} a second, "
+            f"{median(left):.2f} of bare ({left[0]:.2f} to {left[-1]:.2f})"
+        )
+
+    def served(each: Load) -> float:
+        run = load.in_turn(server, each.requests, each.clients, options.seconds)
+        return each.patches * load.per_second(uvloop.run(run))
+
+    with running_server(folder, "--runtime", "cpu") as server:
+        for each in loads:
+            report(each.name, partial(served, each), options.rounds)
     with tempfile.TemporaryDirectory() as scratch:
-        manifest = write_manifest(contenders.valid(), count, Path(scratch, "rows.csv"))
-        for folder in (folder for folder in folders if folder.name in ("default", "int8")):
-            out = Path(scratch, f"{folder.name}.csv")
-            seconds = seconds_of("score", folder, manifest, "--out", out, "--runtime", "cpu")
-            rates[folder.name, "pcir score"] = count / seconds
-            print(f"{folder.name:12} {count:7,} {seconds:7.1f} {count / seconds:9,.0f}")
-    return rates
+        manifest = write_manifest(contenders.valid(), options.rows, Path(scratch, "rows.csv"))
+        command = ("score", folder, manifest, "--out", Path(scratch, "out.csv"), "--runtime", "cpu")
+        report("pcir score", lambda: options.rows / seconds_of(*command), rounds=1)
 
 
 def print_ratios(rates: Rates) -> None:
@@ -172,11 +194,6 @@ def print_ratios(rates: Rates) -> None:
         (("stfpm", "16 clients"), ("peer", "16 clients")),
         (("default", "16 clients"), ("peer", "16 clients")),
         (("int8", "form of 64"), ("peer", "best")),
-        *(
-            ((model, way), (model, "bare"))
-            for model in MODELS
-            for way in ("form of 64", ".npy of 64", "pcir score")
-        ),
     ]
     print()
     for ours, other in pairs:
@@ -206,17 +223,18 @@ def main() -> None:
     rates: Rates = {}
     if "graphs" in options.parts:
         rates |= graphs(folders, pixels, np.array([row.label for row in rows]), options)
+    singles = load.forms(files, 1)
+    loads = [
+        Load("1 client", 1, 1, singles),
+        Load("16 clients", 16, 1, singles),
+        Load("form of 64", 4, 64, load.forms(files, 64)),
+        Load(".npy of 64", 4, 64, load.arrays(pixels[:PATCHES], 64)),
+    ]
     if "rest" in options.parts:
-        singles = load.forms(files, 1)
-        loads = [
-            Load("1 client", 1, 1, singles),
-            Load("16 clients", 16, 1, singles),
-            Load("form of 64", 4, 64, load.forms(files, 64)),
-            Load(".npy of 64", 4, 64, load.arrays(pixels[:PATCHES], 64)),
-        ]
         rates |= rest(folders, loads[:1] if options.lone else loads, options)
-    if "score" in options.parts:
-        rates |= score_command(folders, contenders, options.rows)
+    if "shares" in options.parts:
+        for folder in (folder for folder in folders if folder.name in ("default", "int8")):
+            shares(folder, loads[2:], pixels, contenders, options)
     if "help" in options.parts:
         print(f"\npcir --help: {median(seconds_of('--help') for _ in range(5)):.2f} s")
     print_ratios(rates)
