@@ -114,7 +114,7 @@ def _with_patients(rows: list[Row]) -> list[Row]:
     """A slide whose patient is written on some of its rows must not be split in two."""
     patients = {(row.site, row.slide): row.patient for row in rows if row.slide and row.patient}
     return [
-        row if row.patient else replace(row, patient=patients.get((row.site, row.slide)))
+        row if row.patient else replace(row, patient=patients.get((row.site, row.slide or "")))
         for row in rows
     ]
 
