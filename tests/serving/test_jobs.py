@@ -110,6 +110,20 @@ def test_an_archives_manifest_is_not_passed_over(lab, normals, manifest):
     assert (row["site"], row["slide"]) == ("synthetic-a", "007")
 
 
+def test_a_folders_manifest_speaks_for_it_unless_it_lies_outside(lab, place, normals):
+    (folder := place / "root/listed").mkdir()
+    (folder / "a.png").write_bytes(encode(normals[0]))
+    (folder / "manifest.csv").write_text("path,site,slide\na.png,synthetic-a,007\n")
+    [row] = rows_of(lab, submit(lab, path=folder))
+    assert (row["site"], row["slide"], row["status"]) == ("synthetic-a", "007", "ok")
+
+    outside = (folder / "manifest.csv").rename(place / "root-private/manifest.csv")
+    (folder / "manifest.csv").symlink_to(outside)
+    message = ended(lab, submit(lab, path=folder), "failed")["message"]
+    (folder / "manifest.csv").unlink()
+    assert "manifest.csv is a link out" in message
+
+
 def test_a_misspelt_parameter_is_refused(lab):
     id = ended(lab, submit(lab, path="patches"))["id"]
     problem(lab.get(f"/v1/jobs/{id}/results?fromat=parquet"), 422, "invalid_parameter")

@@ -15,6 +15,7 @@ from pcir.batch.chunks import stamp
 from pcir.data import Dataset, Row
 from pcir.data.folders import open_folder
 from pcir.data.manifests import open_manifest
+from pcir.data.opening import MANIFEST
 from pcir.errors import ImageError, InputError
 from pcir.images import IMAGE_SUFFIXES
 from pcir.sites import site_name
@@ -121,6 +122,8 @@ def _check_uploaded(manifest: Path) -> None:
 
 def _open(path: Path, fence: Fence, layout: str | None) -> Dataset:
     if path.is_dir():
+        if not layout and (manifest := path / MANIFEST).is_file() and fence.admit(manifest):
+            return open_manifest(manifest)
         _check_links(path, fence)
         return open_folder(path, layout)
     if layout or not path.is_file():
