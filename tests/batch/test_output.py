@@ -128,6 +128,12 @@ def test_bad_destinations_are_refused(toy_bundle, manifest, tmp_path, out, heatm
         )
 
 
+@pytest.mark.parametrize("work", ["own.png", "own.png/work"])
+def test_a_file_in_the_work_folders_way_is_named(scorer, manifest, tmp_path, work):
+    with pytest.raises(InputError, match=f"{work} cannot be made: a file is in its way"):
+        run(scorer, manifest, tmp_path / "out.csv", work=manifest.parent / work)
+
+
 def test_heat_maps_may_not_become_the_next_runs_input(toy_bundle, manifest, tmp_path):
     data = manifest.parent
     with pytest.raises(InputError, match="inside DATA"):

@@ -104,7 +104,12 @@ class Work:
 @contextmanager
 def open_work(folder: Path, recipe: Mapping[str, object]) -> Iterator[Work]:
     """Hold the folder against other runs. The system lets go of it if this process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise InputError(
+            f"The work folder {folder} cannot be made: a file is in its way. Choose another --work."
+        ) from None
     lock = FileLock(folder / _LOCK, thread_local=False)
     try:
         lock.acquire(blocking=False)
