@@ -25,7 +25,8 @@ from load import at_rate, in_turn, latency_ms, now, per_second, statuses, worker
 from prometheus_client.parser import text_string_to_metric_families
 
 from pcir.data import Row
-from pcir.patches import read_patch
+from pcir.images import read_image
+from pcir.tissue import is_background
 from pcir_serving.launch import Server, running_server
 
 ONE_SLIDE = "?site=radboud&slide=one"  # So that its drift window counts every patch.
@@ -42,7 +43,7 @@ class Bench:
     def rows(self) -> list[Row]:
         """Only tissue, as bare glass is kept out of drift."""
         rows = self.contenders.valid()[:1024]
-        return [row for row in rows if not read_patch(row.image, 96).appearance.is_background]
+        return [row for row in rows if not is_background(read_image(row.image))]
 
     def requests(self, size: int) -> list[bytes]:
         return load.forms([Path(row.image) for row in self.rows], size, ONE_SLIDE)

@@ -20,6 +20,7 @@ from pcir.metrics import auroc
 from pcir.patches import Patch, read_patch
 from pcir.sampling import grouped, spread
 from pcir.synthetic import HOSPITALS, write_synthetic
+from pcir.tissue import dark_share
 from pcir_serving.launch import running_server
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ def _echo_figures(answers: list[Answer]) -> None:
         return
     scores = np.array([result["score"] for _, result in answers])
     patches = [read_patch(row.image, 96) for row, _ in answers]
-    dark = np.array([patch.appearance.dark_share for patch in patches if isinstance(patch, Patch)])
+    dark = np.array([dark_share(patch.pixels) for patch in patches if isinstance(patch, Patch)])
     typer.echo(
         f"  AUROC         {auroc(scores, labels):.3f} "
         f"(counting dark pixels gives {auroc(dark, labels):.3f})\n"

@@ -14,6 +14,7 @@ from pcir.metrics import MIN_SLIDES, auroc, auroc_interval, average_precision
 from pcir.patches import Patch
 from pcir.results import Result
 from pcir.scorer import Scorer
+from pcir.tissue import dark_share
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +67,8 @@ def score_rows(scorer: Scorer, rows: Iterable[Row]) -> list[Outcome]:
     for (row, patch, _), (result, _) in scorer.stream(rows):
         if result.status == "rejected":
             log.warning("Skipped %s: %s", row.path, result.message)
-        dark_share = patch.appearance.dark_share if isinstance(patch, Patch) else None
-        outcomes.append(Outcome(row, result, dark_share))
+        baseline = float(dark_share(patch.pixels)) if isinstance(patch, Patch) else None
+        outcomes.append(Outcome(row, result, baseline))
     return outcomes
 
 

@@ -15,6 +15,7 @@ from pcir.drift.reference import AnomalyShift, Floats, Lens, Reference
 from pcir.errors import InputError, PcirError
 from pcir.patches import Patch, read_patch
 from pcir.runtimes import Runtime
+from pcir.tissue import dark_share, is_background, look
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +58,12 @@ def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
     records = []
     tissue = ((row, patch) for row in rows if (patch := _tissue_patch(row, side)))
     while batch := list(islice(tissue, runtime.max_batch)):
-        outputs = runtime.run(np.stack([patch.pixels for _, patch in batch]))
-        if not np.isfinite(outputs.score).all():
+        pixels = np.stack([patch.pixels for _, patch in batch])
+        scores, embeddings, _ = runtime.run(pixels)
+        if not np.isfinite(scores).all():
             raise PcirError(f"The model gave a score that is not finite near {batch[0][0].path}.")
-        for (row, patch), score, embedding in zip(batch, *outputs[:2], strict=True):
-            look, dark_share = patch.appearance.look, patch.appearance.dark_share
-            records.append((row.site, row.slide or "", score, embedding, look, dark_share))
+        measured = zip(batch, scores, embeddings, look(pixels), dark_share(pixels), strict=True)
+        records += [(row.site, row.slide or "", *values) for (row, _), *values in measured]
     columns = zip(*records, strict=True) if records else [()] * len(fields(Measurements))
     return Measurements(*map(np.array, columns))
 
@@ -129,7 +130,7 @@ def _tissue_patch(row: Row, side: int) -> Patch | None:
     if not isinstance(patch, Patch):
         log.warning("Skipped %s: %s", row.path, patch)
         return None
-    return None if patch.appearance.is_background else patch
+    return None if is_background(patch.pixels) else patch
 
 
 def _reference(lens: Lens, normals: Measurements) -> Reference:

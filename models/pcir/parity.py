@@ -18,6 +18,7 @@ from pcir.patches import Patch, read_patch
 from pcir.progress import track
 from pcir.runtimes import Outputs, Runtime
 from pcir.sampling import grouped, spread
+from pcir.tissue import is_background
 
 log = logging.getLogger(__name__)
 
@@ -135,5 +136,5 @@ def _tissue(rows: Iterable[Row], side: int) -> Iterable[Row]:
         patch = read_patch(row.image, side)
         if not isinstance(patch, Patch):
             log.warning("Skipped %s: %s", row.path, patch)
-        elif not patch.appearance.is_background:
+        elif not is_background(patch.pixels):
             yield row

@@ -7,13 +7,11 @@ from numpy.typing import NDArray
 
 from pcir.errors import ImageError
 from pcir.images import MAX_SIDE, ImageSource, read_resized
-from pcir.tissue import Appearance, appearance
 
 
 @dataclass(frozen=True, slots=True)
 class Patch:
     pixels: NDArray[np.uint8]
-    appearance: Appearance
     message: str | None = None
 
 
@@ -24,4 +22,4 @@ def read_patch(image: ImageSource, side: int, *, max_side: int = MAX_SIDE) -> Pa
     except ImageError as error:
         return error.with_traceback(None)
     message = None if height == width == side else f"resized from {width}×{height}"
-    return Patch(pixels, appearance(pixels), message)
+    return Patch(pixels, message)

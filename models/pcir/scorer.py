@@ -1,9 +1,10 @@
 """The one scorer behind Python calls, evaluation, REST and jobs."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from pcir.patches import Patch, read_patch
 from pcir.results import Result
 from pcir.runtimes import Runtime
 from pcir.sites import site_name
+from pcir.tissue import is_background, look
 
 
 class Prepared(NamedTuple):
@@ -35,6 +37,13 @@ class Scored(NamedTuple):
 
     result: Result
     observation: NDArray[np.floating] | None = None
+
+
+class _Measured(NamedTuple):
+    score: float
+    is_background: bool
+    view: NDArray[np.floating]
+    heatmap: NDArray[np.float32] | None
 
 
 class Scorer:
@@ -99,43 +108,36 @@ class Scorer:
         patches = [item.patch for item in batch if isinstance(item.patch, Patch)]
         measured = self._measure(patches)
         return [
-            self._judge(item, item.patch, *next(measured))
+            self._judge(item, item.patch, next(measured))
             if isinstance(item.patch, Patch)
             else Scored(self._result(item.row, status="rejected", message=str(item.patch)))
             for item in batch
         ]
 
-    def _measure(self, patches: Sequence[Patch]) -> Iterator[tuple[float, Any, Any]]:
-        scores, embeddings, maps = self.runtime.run(np.stack([patch.pixels for patch in patches]))
-        looks = np.stack([patch.appearance.look for patch in patches])
-        views = self.bundle.calibration.lens.view(looks, embeddings)
-        for index, score in enumerate(scores.tolist()):
-            yield score, views[index], None if maps is None else maps[index]
+    def _measure(self, patches: Sequence[Patch]) -> Iterator[_Measured]:
+        pixels = np.stack([patch.pixels for patch in patches])
+        scores, embeddings, maps = self.runtime.run(pixels)
+        views = self.bundle.calibration.lens.view(look(pixels), embeddings)
+        heatmaps = repeat(None) if maps is None else maps
+        yield from map(_Measured, scores.tolist(), is_background(pixels).tolist(), views, heatmaps)
 
-    def _judge(
-        self,
-        item: Prepared,
-        patch: Patch,
-        score: float,
-        view: NDArray[np.floating],
-        heatmap: NDArray[np.float32] | None,
-    ) -> Scored:
-        if not np.isfinite(score):
+    def _judge(self, item: Prepared, patch: Patch, measured: _Measured) -> Scored:
+        score, is_glass, view, heatmap = measured
+        if not math.isfinite(score):
             message = f"the model gave a score of {score}"
             return Scored(self._result(item.row, status="rejected", message=message))
-        is_tissue = not patch.appearance.is_background
         p_value = self.bundle.calibration.of(item.row.site).p_value(score)
-        is_anomaly = is_tissue and p_value <= self.false_alarm_rate
+        is_anomaly = not is_glass and p_value <= self.false_alarm_rate
         result = self._result(
             item.row,
-            status="ok" if is_tissue else "background",
+            status="background" if is_glass else "ok",
             score=score,
             p_value=p_value,
             is_anomaly=is_anomaly,
             message=patch.message,
             heatmap=heatmap.tolist() if item.heatmap and heatmap is not None else None,
         )
-        return Scored(result, np.append(view, is_anomaly) if is_tissue else None)
+        return Scored(result, None if is_glass else np.append(view, is_anomaly))
 
     def _result(self, row: Row, **fields: Any) -> Result:
         calibrated = row.site in self.bundle.calibration.sites

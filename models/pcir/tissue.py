@@ -1,7 +1,8 @@
-"""What can be said of a patch from its pixels alone, without a network."""
+"""What can be said of patches from their pixels alone, without a network.
 
-import math
-from typing import NamedTuple
+Each function takes one H×W×3 patch or a stack of them. A stack costs far less for each patch, above
+all beside other threads, since each numpy call hands the interpreter's lock over.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,48 +13,71 @@ GLASS_LEVEL = 210  # A pixel is glass when all three channels are at least this 
 MIN_TISSUE_SHARE = 0.02  # Fat is mostly empty space, and must still count as tissue.
 DARK_LEVEL = 200
 
-# The parts of `Appearance.look`. Bundles store references to these numbers, so changing what one
-# means needs a new bundle format.
-LOG_DENSITY = slice(
-    0, 3
-)  # Of tissue, in red, green and blue. Then its log spread in red and green.
+# The parts of a look. Bundles store references to these numbers, so changing what one means needs
+# a new bundle format.
+LOG_DENSITY = slice(0, 3)  # Of tissue, in red, green and blue. Then its spread in red and green.
 WHITE_LEVEL = 5
 SHARPNESS = slice(6, 8)  # Of brightness, which focus sets, and of colour, which compression takes.
 LOOK_SIZE = 8
 
 
-class Appearance(NamedTuple):
-    is_background: bool
-    dark_share: float  # The trivial baseline's score.
-    look: NDArray[np.float32]  # How the patch was stained and scanned.
+def is_background(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return np.asarray(_is_tissue(_sample(pixels)).mean(axis=-1) < MIN_TISSUE_SHARE)
 
 
-def appearance(pixels: NDArray[np.uint8]) -> Appearance:
-    # About 48×48 pixels tell as much as all of them, and this runs for every patch that is served.
-    step = max(1, round(len(pixels) / 48))
-    columns = np.ascontiguousarray(pixels[:, ::step].transpose(2, 0, 1))
-    sample = columns[:, ::step].reshape(3, -1)
-    dark = np.count_nonzero(sample.sum(axis=0, dtype=np.uint16) < 3 * DARK_LEVEL)
-    dark_share = float(dark / sample.shape[1])
-    tissue = sample.compress(sample.min(axis=0) < GLASS_LEVEL, axis=1)
-    if tissue.size < MIN_TISSUE_SHARE * sample.size:
-        return Appearance(True, dark_share, np.zeros(LOOK_SIZE, np.float32))
+def dark_share(pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
+    """The trivial baseline's score."""
+    brightness = _sample(pixels).sum(axis=0, dtype=np.uint16)
+    return np.asarray((brightness < 3 * DARK_LEVEL).mean(axis=-1))
 
-    density = optical_density(tissue)
+
+def look(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """How a patch was stained and scanned, in `LOOK_SIZE` numbers. Meaningless for background."""
+    step = _step(pixels)
+    columns = _planes(pixels[..., ::step, :])
+    sample = columns[..., ::step, :].reshape(*columns.shape[:-2], -1)
+    weights = _is_tissue(sample).astype(np.float32)
+    weights /= weights.sum(axis=-1, keepdims=True).clip(min=1)
+
+    density = optical_density(sample)
+    mean = np.einsum("...p,...p", density, weights)
+    deviation = density[:2] - mean[:2, ..., None]
+    variance = np.einsum("...p,...p", deviation * deviation, weights)
     red, green, blue = columns.astype(np.int16)
-    look = [
-        *np.log(density.mean(axis=1) + 0.02),
-        *np.log(density[:2].std(axis=1) + 0.01),
-        sample.max(axis=1).sum() / 765,
+    parts = [
+        *np.log(mean + 0.02),
+        *np.log(np.sqrt(variance) + 0.01),
+        sample.max(axis=-1).sum(axis=0) / 765,
         _sharpness(green),
         _sharpness(red - blue),
     ]
-    return Appearance(False, dark_share, np.array(look, np.float32))
+    return np.stack(parts, axis=-1, dtype=np.float32)
 
 
-def _sharpness(plane: NDArray[np.int16]) -> float:
+def _step(pixels: NDArray[np.uint8]) -> int:
+    """About 48×48 pixels tell as much as all of them."""
+    return max(1, round(int(pixels.shape[-3]) / 48))
+
+
+def _planes(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:  # 3 × … × H × W
+    return np.ascontiguousarray(np.moveaxis(pixels, -1, 0))
+
+
+def _sample(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:  # 3 × … × pixels
+    planes = _planes(pixels[..., :: _step(pixels), :: _step(pixels), :])
+    return planes.reshape(*planes.shape[:-2], -1)
+
+
+def _is_tissue(sample: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return np.asarray(sample.min(axis=0) < GLASS_LEVEL)
+
+
+def _sharpness(plane: NDArray[np.int16]) -> NDArray[np.float64]:
     """Curvature over slope. As a ratio it hardly depends on contrast, and so on stain."""
-    slope = plane[1:] - plane[:-1]
-    curvature = slope[1:] - slope[:-1]
-    floor = 0.05 * plane.size
-    return math.log((np.abs(curvature).sum() + floor) / (np.abs(slope).sum() + floor))
+    slope = np.diff(plane, axis=-2)
+    floor = 0.05 * plane.shape[-2] * plane.shape[-1]
+    bent, steep = (
+        np.abs(change).sum(axis=(-2, -1), dtype=np.int32) + floor
+        for change in (np.diff(slope, axis=-2), slope)
+    )
+    return np.asarray(np.log(bent / steep))

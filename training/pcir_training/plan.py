@@ -17,7 +17,7 @@ from pcir.measuring import MIN_ANOMALIES
 from pcir.metadata import DataCounts, SiteCounts
 from pcir.progress import track
 from pcir.sampling import grouped, spread
-from pcir.tissue import appearance
+from pcir.tissue import is_background
 from pcir_training.options import Options
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Plan:
 
 
 def make_plan(data: Iterable[Row], options: Options) -> Plan:
-    rows = _with_patients(list(data))
+    rows = with_patients(list(data))
     normal_rows = [row for row in rows if not row.label]
     anomalous_rows = spread((row for row in rows if row.label), options.seed)
     unlabelled = sum(row.label is None for row in rows)
@@ -110,7 +110,14 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
     return Plan(fitted, held_out, known, unseen, side, counts, tuning, reader.digest.hexdigest())
 
 
-def _with_patients(rows: list[Row]) -> list[Row]:
+def with_shuffled_sites(plan: Plan, seed: int) -> Plan:
+    """A control: the same patches are fitted and held out, and the fitted ones swap sites."""
+    sites = random.Random(seed).sample([row.site for row in plan.fitted], len(plan.fitted))
+    fitted = [replace(row, site=site) for row, site in zip(plan.fitted, sites, strict=True)]
+    return replace(plan, fitted=fitted, digest=f"{plan.digest} shuffled")
+
+
+def with_patients(rows: list[Row]) -> list[Row]:
     """A slide whose patient is written on some of its rows must not be split in two."""
     patients = {(row.site, row.slide): row.patient for row in rows if row.slide and row.patient}
     return [
@@ -145,7 +152,7 @@ class _Reader:
                 log.warning("Skipped %s: %s", row.path, error)
                 self.skipped.add(id(row))
                 continue
-            if appearance(pixels).is_background:
+            if is_background(pixels):
                 self._glass.add(id(row))
             elif not row.label:
                 # A copy in the bank would give its twin in the calibration a score of zero.

@@ -17,7 +17,7 @@ from pcir.images import MAX_SIDE
 from pcir.patches import Patch
 from pcir.runtimes.cores import available_cores
 from pcir.slides.reading import Box, Slide
-from pcir.tissue import appearance
+from pcir.tissue import is_background
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +82,10 @@ class Grid:
     def tissue(self, numbers: Iterable[int]) -> Generator[tuple[Box, Patch]]:
         """Those of these tiles that are not bare glass, in order. Close it before the slide."""
         with closing(map_ahead(self._patch, map(self.box, numbers), _READERS)) as tiles:
-            yield from (tile for tile in tiles if not tile[1].appearance.is_background)
+            yield from (tile for tile in tiles if not is_background(tile[1].pixels))
 
     def _patch(self, box: Box) -> tuple[Box, Patch]:
-        pixels = self.read(box)
-        return box, Patch(pixels, appearance(pixels))
+        return box, Patch(self.read(box))
 
 
 def _check_detail(slide: Slide, mpp: float) -> None:
