@@ -9,8 +9,10 @@ import pytest
 from PIL import Image
 
 import pcir
+from pcir.bundle import open_bundle
 from pcir.errors import InputError
 from pcir.metrics import auroc
+from pcir_training import pipeline
 from pcir_training.experiments.comparison import compare
 from pcir_training.experiments.folds import Source
 from pcir_training.experiments.report import write_report
@@ -18,6 +20,7 @@ from pcir_training.experiments.results import Arm, Measured, Run
 from pcir_training.experiments.runner import RESULT, run_trials
 from pcir_training.experiments.table import as_markdown
 from pcir_training.experiments.trials import Request, plan_trials
+from tests.training import tiny
 
 DIVERGING = 1e300  # Infinite in single precision.
 
@@ -92,6 +95,45 @@ def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
         run_trials(plan_trials(longer), results_only)
     with pytest.raises(InputError, match="its test data is 64 rows"):
         run_trials(plan_trials(replace(asked, max_tested=5)), results_only)
+
+
+@pytest.mark.parametrize(
+    ("second", "given", "message"),
+    [
+        ("reverse-distillation", {"input_size": 48}, "needs a multiple of 32"),
+        ("stfpm", {"backbone": "convnext_atto"}, "stfpm needs a ResNet"),
+        ("cfa", {"weights": __file__}, "does not hold weights for resnet18"),
+    ],
+)
+def test_a_later_detectors_objection_comes_before_any_run(asked, tmp_path, second, given, message):
+    request = replace(asked, detectors=["csi", second], training={**asked.training, **given})
+    with pytest.raises(InputError, match=message):
+        run_trials(plan_trials(request), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_control_fits_and_holds_out_the_same_patches(asked, monkeypatch, tmp_path):
+    tiny.register(monkeypatch)
+    plans, fit = [], pipeline.fit_detector
+    monkeypatch.setattr(pipeline, "fit_detector", lambda p, *a: plans.append(p) or fit(p, *a))
+    trials = plan_trials(replace(asked, detectors=["tiny"], pcir_weights=[1], control=True))[1:]
+    run_trials(trials, tmp_path)
+
+    real, dealt = plans
+    assert real.held_out == dealt.held_out
+    assert [row.path for row in real.fitted] == [row.path for row in dealt.fitted]
+    assert sorted(row.site for row in real.fitted) == sorted(row.site for row in dealt.fitted)
+    moved = np.mean([a.site != b.site for a, b in zip(real.fitted, dealt.fitted, strict=True)])
+    assert 0.25 < moved < 0.75
+    recorded = [open_bundle(tmp_path / t.folder / "bundle").metadata.options for t in trials]
+    assert [options.get("shuffled_sites") for options in recorded] == [None, True]
+
+
+def test_a_sites_name_is_not_read_as_tex(asked, finished, tmp_path):
+    run = finished[2][1]
+    sample = [point.model_copy(update={"site": "lab$_$2"}) for point in run.sample]
+    write_report(asked, [run.model_copy(update={"sample": sample})], tmp_path)
+    assert (tmp_path / "plots/all/tsne.png").exists()
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,68 @@ def test_a_site_left_out_is_never_trained_on_and_no_slide_is_on_both_sides(synth
         assert not tested & {row.slide for row in fold.train}
 
 
-def test_arms_differ_in_nothing_but_the_penalty_and_the_sites(glyphs):
+def manifest_of(path, header, rows):
+    """The folds open no image, so none is written."""
+    path.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]))
+    return str(path)
+
+
+def slides_of(counts, *extra):
+    return [
+        (f"{site}{slide}-{label}.png", site, f"{site}{slide}", label, *extra)
+        for site, count in counts.items()
+        for slide in range(count)
+        for label in (0, 1)
+    ]
+
+
+def test_a_slide_whose_patient_is_on_some_rows_only_is_not_set_aside_in_part(tmp_path):
+    rows = [(*row, f"p{row[2]}" * row[3]) for row in slides_of({"a": 40})]
+    data = manifest_of(tmp_path / "data.csv", "path,site,slide,label,patient", rows)
+    (fold,) = folds.stain_shift(Source(data))
+    tested = {row.slide for row in fold.tests[0].rows}
+    assert len(tested) == 10
+    assert tested.isdisjoint(row.slide for row in fold.train)
+
+
+def test_every_fold_tests_the_site_that_it_leaves_out(tmp_path, caplog):
+    rows = slides_of({"a": 8, "b": 2, "c": 1})
+    found = folds.leave_one_site_out(
+        Source(manifest_of(tmp_path / "data.csv", "path,site,slide,label", rows))
+    )
+    left_out = {fold.name: [test.name for test in fold.tests if test.shifts] for fold in found}
+    assert left_out == {"without a": ["a"], "without b": ["b"]}
+    assert {row.site for row in found[0].train} == {"b", "c"}
+    assert '"c" has one patient or slide' in caplog.text
+
+
+def test_data_of_one_split_needs_no_split_option(tmp_path):
+    def named(split, site):
+        rows = slides_of({site: 8}, split)
+        return manifest_of(tmp_path / f"{split}-{site}.csv", "path,site,slide,label,split", rows)
+
+    (fold,) = folds.stain_shift(Source(named("train", "a")))
+    assert (len(fold.train), len(fold.tests[0].rows)) == (12, 4)
+    for split in ("train", "test"):
+        (fold,) = folds.stain_shift(Source(named("train", "a"), named(split, "b")))
+        assert (len(fold.train), len(fold.tests[0].rows)) == (16, 16)
+    with pytest.raises(InputError, match=r'no rows in split "train", only in test\. Give'):
+        folds.stain_shift(Source(named("test", "a")))
+
+
+@pytest.mark.parametrize("make", [folds.stain_shift, folds.leave_one_site_out])
+def test_a_trained_patch_is_never_tested_and_a_shared_slide_is_told(tmp_path, caplog, make):
+    header, rows = "path,site,slide,label", slides_of({"a": 2, "b": 2})
+    data = manifest_of(tmp_path / "data.csv", header, rows)
+    same = manifest_of(tmp_path / "same.csv", header, [(f"./{p}", *rest) for p, *rest in rows])
+    with pytest.raises(InputError, match=r"4 test rows, such as \./a0-0\.png, are training rows"):
+        make(Source(data, same))
+    others = manifest_of(tmp_path / "others.csv", header, [(f"x{p}", *rest) for p, *rest in rows])
+    make(Source(data, others))
+    assert "4 patients or slides, such as a0, have both training and test rows" in caplog.text
+
+
+def test_arms_have_the_same_rows_and_options_but_for_the_weight(glyphs):
     request = Request(
         name="mnist",
         source=Source(str(glyphs)),
@@ -156,11 +217,7 @@ def test_arms_differ_in_nothing_but_the_penalty_and_the_sites(glyphs):
     baseline, pcir, control = trials = plan_trials(request)
     assert [t.arm for t in trials] == [Arm(), Arm(weight=1), Arm(weight=1, shuffled=True)]
     assert pcir.options == control.options == baseline.options.model_copy(update={"pcir_weight": 1})
-    assert baseline.training_rows() == pcir.training_rows()
-    real, dealt = pcir.training_rows(), control.training_rows()
-    assert [row.path for row in real] == [row.path for row in dealt]
-    assert Counter(row.site for row in real) == Counter(row.site for row in dealt)
-    assert 5 < sum(a.site != b.site for a, b in zip(real, dealt, strict=True)) < 25
+    assert baseline.training_rows() == pcir.training_rows() == control.training_rows()
 
 
 def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):

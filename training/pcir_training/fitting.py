@@ -19,9 +19,20 @@ MAX_SUMMARISED = 4096  # Patches that closed forms and banks are drawn from.
 
 def input_side(plan: Plan, options: Options) -> int:
     """--input-size, or else the nearest size to the patches' own that the detector takes."""
+    return _side(plan.native_side, options)
+
+
+def check_buildable(options: Options) -> None:
+    """Refuse a device, input size, backbone or weights file that the detector cannot use."""
+    choose_device(options.device)
+    backbone = Backbone(options.backbone, _side(MAX_NATIVE_SIDE, options), options.weights)
+    registered(options.detector).load()(backbone, 1)
+
+
+def _side(native_side: int, options: Options) -> int:
     multiple = registered(options.detector).load().side_multiple
     if options.input_size is None:
-        side = min(max(plan.native_side, 32), MAX_NATIVE_SIDE)
+        side = min(max(native_side, 32), MAX_NATIVE_SIDE)
         return -(-side // multiple) * multiple
     if options.input_size % multiple:
         raise InputError(

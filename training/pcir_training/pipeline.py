@@ -25,7 +25,7 @@ from pcir_training.export import export_onnx, export_weights
 from pcir_training.fitting import choose_device, fit_detector, input_side
 from pcir_training.loop import choose_precision
 from pcir_training.options import Options
-from pcir_training.plan import Plan, groups, make_plan
+from pcir_training.plan import Plan, groups, make_plan, with_shuffled_sites
 from pcir_training.processes import World, count_processes, keep_quiet, run_together
 from pcir_training.selection import Selection, select_weight
 
@@ -35,11 +35,15 @@ MAX_REFERENCE = 4096  # Fitted patches that join the held-out ones in the drift 
 _LIBRARIES = ("pcir", "torch", "lightning", "timm", "anomalib", "onnx", "onnxruntime", "pillow")
 
 
-def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
+def train_bundle(
+    data: Dataset, out: Path, options: Options, *, shuffle_sites: bool = False
+) -> Bundle:
+    """`shuffle_sites` hides the sites from training. Calibration still has the true ones."""
     plan, options = _prepare(data, options)
-    run = Run.beside(out, options, plan.digest)
+    taught = with_shuffled_sites(plan, options.seed) if shuffle_sites else plan
+    run = Run.beside(out, options, taught.digest)
     run.warn_of_other_runs()
-    detector, selection = _learn(plan, options, run)
+    detector, selection = _learn(taught, options, run)
     side = input_side(plan, options)
 
     log.info("Exporting, and checking ONNX Runtime against torch.")
@@ -61,6 +65,8 @@ def train_bundle(data: Dataset, out: Path, options: Options) -> Bundle:
 
     recorded = options.model_dump(mode="json") | {"input_size": side}
     recorded["weights"] = options.weights and options.weights.name
+    if shuffle_sites:
+        recorded["shuffled_sites"] = True
     if selection:
         recorded |= {"pcir_weight": selection.weight, "weight_selection": asdict(selection)}
     metadata = Metadata(

@@ -1,6 +1,7 @@
 """What each experiment trains on and is tested on."""
 
 import logging
+import os
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -10,19 +11,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.data import Row, open_data, select_split
+from pcir.data import Row, open_data
+from pcir.data.spellings import TRAIN
 from pcir.errors import InputError
 from pcir.images import ImageSource, read_image
 from pcir.sampling import grouped
 from pcir.stain import restain
 from pcir_training.experiments.glyphs import read_glyphs
 from pcir_training.experiments.rendering import SHIFTED_FACTORS, TRAINING_STYLES, Drawing, style_of
+from pcir_training.plan import groups, with_patients
 
 log = logging.getLogger(__name__)
 
 # Of haematoxylin and eosin. Both lie outside the range that training's stain jitter draws from.
 STAIN_SHIFT = (0.5, 2.0)
-TESTED_SHARE = 0.25  # Of DATA that has no split of its own.
+TESTED_SHARE = 0.25  # Of DATA that has no test split of its own.
 
 
 class Source(NamedTuple):
@@ -101,7 +104,15 @@ def leave_one_site_out(source: Source) -> list[Fold]:
             f"Leaving a site out needs normal patches from two sites, and {source.data} has "
             f"{len(sites)}. Add a `site` column, or use the stain-shift experiment."
         )
-    rests = {site: [row for row in train if row.site != site] for site in sites}
+    # A site that cannot be tested still trains the other folds, but has none of its own.
+    testable = {test.name for test in _by_site(tested, train)}
+    rests = {site: [row for row in train if row.site != site] for site in sites if site in testable}
+    if not rests:
+        raise InputError(
+            f"No training site ({', '.join(sites)}) has both normal and anomalous test rows, so "
+            "none can be left out. Give labelled patches of those sites with --validation."
+        )
+    tested = [row for row in tested if row.site in testable]
     return [Fold(f"without {site}", rest, _by_site(tested, rest)) for site, rest in rests.items()]
 
 
@@ -137,19 +148,51 @@ def synthetic(source: Source, normal: int, anomalous: int) -> list[Fold]:
 
 
 def _train_and_test(source: Source) -> tuple[list[Row], list[Row]]:
-    data = open_data(source.data, layout=source.layout)
-    log.info("%s", data.description)
-    train = list(select_split(data, None, default="train"))
+    train, tested = _read(source.data, source.layout)
+    if not train:
+        if splits := sorted({row.split for row in tested if row.split}):
+            raise InputError(
+                f'{source.data} has no rows in split "train", only in {", ".join(splits)}. Give '
+                "the training patches as DATA, and these with --validation."
+            )
+        train, tested = tested, []
     if source.validation is not None:
-        data = open_data(source.validation, layout=source.layout)
-        log.info("%s", data.description)
-    elif not any(row.split for row in train):
-        return _set_tests_aside(train)
-    return train, list(select_split(data, None, default="rest"))
+        its_training, its_rest = _read(source.validation, source.layout)
+        tested = its_rest or its_training
+    elif not tested:
+        train, tested = _set_tests_aside(train)
+    _check_apart([row for row in train if not row.label], tested)
+    return train, tested
+
+
+def _read(location: str, layout: str | None) -> tuple[list[Row], list[Row]]:
+    """The rows of the training split, and the rest."""
+    data = open_data(location, layout=layout)
+    log.info("%s", data.description)
+    rows = with_patients(list(data))
+    return [r for r in rows if r.split == TRAIN], [r for r in rows if r.split != TRAIN]
+
+
+def _check_apart(trained: list[Row], tested: list[Row]) -> None:
+    def place(row: Row) -> ImageSource:
+        return os.path.normpath(row.image) if isinstance(row.image, str) else row.image
+
+    places = set(map(place, trained))
+    if both := [row for row in tested if place(row) in places]:
+        raise InputError(
+            f"{len(both):,} test rows, such as {both[0].path}, are training rows too, and would "
+            "score as too normal. Take them out of one of the two."
+        )
+    if shared := groups(trained) & groups(tested):
+        log.warning(
+            "%d patients or slides, such as %s, have both training and test rows. Expect lower "
+            "figures on new ones.",
+            *(len(shared), min(shared)),
+        )
 
 
 def _set_tests_aside(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    log.info("DATA has no split, so %.0f%% of each site is set aside to test.", 100 * TESTED_SHARE)
+    log.info("DATA has no test split, so %.0f%% of each site is set aside.", 100 * TESTED_SHARE)
     if not all(row.group for row in rows):
         log.warning("Without slide ids, tested patches may share a slide with trained ones.")
 
@@ -159,7 +202,10 @@ def _set_tests_aside(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     aside: set[str] = set()
     for site in grouped(rows, lambda row: row.site):
         units = sorted(set(map(unit, site)))
-        aside.update(random.Random(0).sample(units, round(TESTED_SHARE * len(units))))
+        if len(units) == 1:
+            log.warning('"%s" has one patient or slide, so it is not tested.', site[0].site)
+            continue
+        aside.update(random.Random(0).sample(units, max(round(TESTED_SHARE * len(units)), 1)))
     return [r for r in rows if unit(r) not in aside], [r for r in rows if unit(r) in aside]
 
 
@@ -188,7 +234,7 @@ def _measurable(tests: Iterable[Environment]) -> list[Environment]:
             log.warning('"%s" lacks normal or anomalous rows, so it is not tested.', test.name)
     if not kept:
         raise InputError(
-            "No test set has both normal and anomalous rows. Add a `label` column, or give "
-            "labelled patches with --validation."
+            "No test set has both normal and anomalous rows. Add a `label` column or more slides, "
+            "or give labelled patches with --validation."
         )
     return kept

@@ -104,7 +104,8 @@ def _scatter(axes: Axes, series: Series) -> None:
     plane = tsne.fit_transform(positions)
     for index, (shifted, site) in enumerate(sorted({(p.shifted, p.site) for p in sample})):
         x, y = plane[[(point.shifted, point.site) == (shifted, site) for point in sample]].T
-        label, marker = (f"{site}, out of distribution", "x") if shifted else (site, "o")
+        name = site.replace("$", r"\$")  # Or matplotlib reads it as TeX.
+        label, marker = (f"{name}, out of distribution", "x") if shifted else (name, "o")
         axes.scatter(x, y, s=9, color=f"C{index}", marker=marker, linewidths=0.7, label=label)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from pcir.atomic import put_in_place
 from pcir.errors import InputError
 
 FORMAT_VERSION = 1
@@ -87,8 +88,5 @@ def write_atomically(path: Path, data: bytes) -> None:
     """A file that exists is taken as finished work, so a stop must not leave half of one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft.write_bytes(data)
+    put_in_place(draft, path)

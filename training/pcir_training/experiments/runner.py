@@ -20,7 +20,7 @@ from pcir_training.experiments.folds import Environment
 from pcir_training.experiments.pretraining import pretrain
 from pcir_training.experiments.results import Measured, Point, Run, read_run, write_atomically
 from pcir_training.experiments.trials import Trial
-from pcir_training.fitting import choose_device
+from pcir_training.fitting import check_buildable, choose_device
 from pcir_training.pipeline import train_bundle
 
 log = logging.getLogger(__name__)
@@ -33,10 +33,16 @@ COMPONENTS = 16
 def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) -> list[Run]:
     """A run for each trial, taken from `out` where it was finished before."""
     found = [_finished(trial, out) for trial in trials]  # Any conflict shows before any work.
+    if retry_failed:
+        found = [None if run and run.failure else run for run in found]
+    # One detector's objection to the options must not wait until the others have run for hours.
+    due = [trial.options for trial, run in zip(trials, found, strict=True) if run is None]
+    for options in {options.detector: options for options in due}.values():
+        check_buildable(options)
     out.mkdir(parents=True, exist_ok=True)
     runs = []
     for number, (trial, run) in enumerate(zip(trials, found, strict=True), 1):
-        if run is None or (run.failure and retry_failed):
+        if run is None:
             log.info("Run %d of %d: %s", number, len(trials), out / trial.folder)
             run = _attempt(trial, out)
             write_atomically(out / trial.folder / RESULT, run.model_dump_json().encode())
@@ -67,7 +73,8 @@ def _attempt(trial: Trial, out: Path) -> Run:
         if trial.arm.encoder:
             options = options.model_copy(update={"weights": _encoder(trial, out)})
         data = Dataset(f"{len(rows):,} training rows", lambda: iter(rows))
-        scorer = load(train_bundle(data, out / trial.folder / "bundle", options).path)
+        bundle = out / trial.folder / "bundle"
+        scorer = load(train_bundle(data, bundle, options, shuffle_sites=trial.arm.shuffled).path)
         sample = _sample(scorer, trial.fold.tests)
         tests = {test.name: _measure(scorer, test) for test in trial.fold.tests}
     except InputError:

@@ -1,7 +1,6 @@
 """From a request to the runs that it needs, each with everything that decides its outcome."""
 
 import hashlib
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -68,13 +67,9 @@ class Trial:
         return Path("runs", slug(self.fold.name), slug(name))
 
     def training_rows(self) -> list[Row]:
-        """The control gets the very patches of the other arms, and only their sites change."""
         seed, limit = self.options.seed, self.options.max_patches
         normal = spread((row for row in self.fold.train if not row.label), seed)[:limit]
         anomalous = spread((row for row in self.fold.train if row.label), seed)
-        if self.arm.shuffled:
-            sites = random.Random(seed).sample([row.site for row in normal], len(normal))
-            normal = [replace(row, site=site) for row, site in zip(normal, sites, strict=True)]
         return normal + anomalous[: limit and limit // 4]
 
 
