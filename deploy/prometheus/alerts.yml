@@ -44,14 +44,15 @@ groups:
           summary: No replica of pcir can be scraped.
           runbook_url: docs/monitoring.md#pcirdown
 
+      # By route, or an open console's polling would dilute the failures of scoring.
       - alert: PcirServerErrors
         expr: |
-          sum(rate(pcir_requests_total{route=~"/v1/.*", code=~"5.."}[5m]))
-            / sum(rate(pcir_requests_total{route=~"/v1/.*"}[5m])) > 0.01
+          sum by (route) (rate(pcir_requests_total{route=~"/v1/.*", code=~"5.."}[5m]))
+            / sum by (route) (rate(pcir_requests_total{route=~"/v1/.*"}[5m])) > 0.01
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests fail in the server."
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.route }} fail in the server."
           runbook_url: docs/monitoring.md#pcirservererrors
 
       - alert: PcirUnreadablePatches

@@ -86,9 +86,9 @@ tests:
       - alertname: PcirServerErrors
         eval_time: 40m
         exp_alerts:
-          - exp_labels: {severity: critical}
+          - exp_labels: {route: /v1/score, severity: critical}
             exp_annotations:
-              summary: 10% of requests fail in the server.
+              summary: 10% of requests to /v1/score fail in the server.
               runbook_url: docs/monitoring.md#pcirservererrors
       - alertname: PcirOverloaded
         eval_time: 40m
@@ -97,6 +97,23 @@ tests:
             exp_annotations:
               summary: 20% of scoring requests are turned away.
               runbook_url: docs/monitoring.md#pciroverloaded
+
+  - name: an open console's polling does not hide failures of scoring
+    interval: 1m
+    input_series:
+      - {series: 'pcir_requests_total{route="/v1/model", code="200"}', values: 0+30x20}
+      - {series: 'pcir_requests_total{route="/v1/drift", code="200"}', values: 0+30x20}
+      - {series: 'pcir_requests_total{route="/v1/drift/{site}/history", code="200"}', values: 0+30x20}
+      - {series: 'pcir_requests_total{route="/v1/score", code="200"}', values: 0+19x20}
+      - {series: 'pcir_requests_total{route="/v1/score", code="500"}', values: 0+1x20}
+    alert_rule_test:
+      - alertname: PcirServerErrors
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {route: /v1/score, severity: critical}
+            exp_annotations:
+              summary: 5% of requests to /v1/score fail in the server.
+              runbook_url: docs/monitoring.md#pcirservererrors
 
   - name: unreadable patches, by site
     interval: 1m
