@@ -38,7 +38,8 @@ ENTRYPOINT ["pcir"]
 
 FROM unprivileged AS server
 ENV PCIR_BUNDLE=/models/current PCIR_STATE=/var/lib/pcir/state PCIR_HOST=0.0.0.0 PCIR_PORT=3000
-COPY deploy/healthcheck.py /opt/healthcheck.py
+# A clone made under a strict umask would give a file that only root can read.
+COPY --chmod=644 deploy/healthcheck.py /opt/healthcheck.py
 EXPOSE 3000
 HEALTHCHECK --interval=15s --timeout=10s --start-period=5m CMD ["python", "/opt/healthcheck.py"]
 CMD ["serve"]

@@ -61,7 +61,7 @@ class Image:
             assert source == destination, "a virtual environment cannot be moved"
             shutil.rmtree(Image(stage, self._root, self._outside).folder)  # Its sources stay there.
         elif keyword == "COPY":
-            *sources, destination = argument.split()
+            *sources, destination = re.sub(r"^--chmod=\d+", "", argument).split()
             for source in sources:
                 self._copy(source, self.folder / destination)
 

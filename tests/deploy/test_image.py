@@ -58,6 +58,12 @@ def test_each_target_is_not_root_and_installs_extras_that_exist(target):
 
 
 @pytest.mark.parametrize("target", SERVERS)
+def test_each_servers_user_can_read_its_files_whatever_the_clones_umask(target):
+    copies = [argument for keyword, argument in steps(target) if keyword == "COPY"]
+    assert all(copy.startswith(("--from=", "--chmod=644 ")) for copy in copies)
+
+
+@pytest.mark.parametrize("target", SERVERS)
 def test_each_server_sets_real_settings_and_leaves_the_need_for_a_key(target):
     names = {name[5:].lower() for name in variables(target) if name.startswith("PCIR_")}
     assert names <= Settings.model_fields.keys() - {"allow_unauthenticated", "api_keys"}
