@@ -16,7 +16,6 @@ services:
     image: pcir:cpu
     init: true
     read_only: true
-    tmpfs: [/tmp]
     environment:
       PCIR_API_KEY_FILE: /run/secrets/api_key
       PCIR_WORKERS: "1"  # Each takes its own memory, so raise mem_limit with it.
@@ -25,6 +24,7 @@ services:
       # The bundle's parent, since a mount of the bundle itself would not see it replaced.
       - "${PCIR_MODELS:?set it to the folder that holds the bundle named current}:/models:ro"
       - pcir:/var/lib/pcir
+      - /tmp  # Holds two copies of the bundle in a reload. A tmpfs would count against mem_limit.
     ports: ["127.0.0.1:3000:3000"]
     mem_limit: 2g
     stop_grace_period: 130s  # The server drains for up to 120 s.

@@ -43,6 +43,12 @@ def test_compose_is_valid_and_its_parts_find_each_other(tmp_path):
     assert scrape["authorization"]["credentials_file"] == key_file
 
 
+def test_compose_keeps_the_servers_copies_of_the_bundle_out_of_its_memory():
+    server = read(DEPLOY / "compose.yaml")["services"]["pcir"]
+    assert "/tmp" in server["volumes"]
+    assert "tmpfs" not in server
+
+
 def checked(resources):
     """The server's container, once the resources are seen to be valid and to fit together."""
     by_kind = {}
@@ -61,6 +67,8 @@ def checked(resources):
     assert pod["enableServiceLinks"] is False
     assert {variable["name"] for variable in container["env"]} <= SETTINGS
     assert {m["name"] for m in container["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
+    assert {"name": "tmp", "emptyDir": {}} in pod["volumes"]  # On disk, for copies of the bundle.
+    assert "ephemeral-storage" in container["resources"]["requests"]
 
     target = container["image"].partition(":")[2]
     assert container["ports"][0]["containerPort"] == int(variables(target)["PCIR_PORT"])

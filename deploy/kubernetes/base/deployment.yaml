@@ -42,7 +42,8 @@ spec:
                 secretKeyRef: {name: pcir, key: state-url}
             - {name: PCIR_JOB_FOLDER, value: /jobs}
           resources:
-            requests: {cpu: "2", memory: 1Gi}
+            # The storage is for /tmp, which holds two copies of the bundle in a reload.
+            requests: {cpu: "2", memory: 1Gi, ephemeral-storage: 2Gi}
             limits: {cpu: "2", memory: 2Gi}  # The server sizes its threads by the CPU limit.
           startupProbe:
             httpGet: {path: /readyz, port: http}
