@@ -187,7 +187,7 @@ def test_a_dropped_patch_of_an_unknown_site_is_scored_with_a_warning(page):
     page.dispatch_event("#drop", "drop", {"dataTransfer": transfer})
     expect(page.get_by_role("status")).to_contain_text("This site is not calibrated")
     expect(page.locator("#results")).to_contain_text("resized from 96×96")
-    expect(page.locator("#heat-legend")).to_have_text(re.compile(r"threshold \d"))
+    expect(page.locator("#heat-legend")).to_have_text(re.compile(r"these patches.*threshold \d"))
 
 
 def test_drift_is_followed_as_it_happens(page, client, normals):

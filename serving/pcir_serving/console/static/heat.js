@@ -12,8 +12,8 @@ const SIDE = 256;
 const HEAT_SIDE = 48; // The browser smooths the rest of the way.
 
 /**
- * One scale for all of a site's patches, so that they compare. Heat begins at the site's threshold.
- * It is full at the region furthest from that, above or below, so normal tissue stays faint.
+ * One scale for the patches of one drop, as the API does not give that of pcir/heatmaps.py.
+ * Heat begins at the site's threshold, and is full at the region furthest from it, above or below.
  */
 export function heatRange(threshold, maps) {
   const reach = maps

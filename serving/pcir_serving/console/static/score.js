@@ -61,7 +61,8 @@ function show(patches, drift, model) {
     [" at ", given(site), ". Drift: ", badge(drift.state)],
     !calibrated && " This site is not calibrated, so false alarms may be far more frequent.",
   );
-  fill(byId("heat-legend"), `Heat: threshold ${figure(range[0])}`, ramp(), figure(range[1]));
+  const [low, high] = range.map(figure);
+  fill(byId("heat-legend"), `Heat, scaled to these patches: threshold ${low}`, ramp(), high);
   byId("heat-legend").hidden = !maps.length;
   const others = patches.filter((patch) => patch.status !== "ok");
   const ordered = [...tissue.toSorted((a, b) => b.score - a.score), ...others];
