@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from pcir_training.dinov2 import DINOV2, from_transformers
 log = logging.getLogger(__name__)
 
 _HUB_FILE = "model.safetensors"
+_HEADS = ("fc.", "head.", "classifier.")  # Never used, so a file may have any or none.
+_LEARNT = (".weight", ".gamma")  # Files also hold buffers that timm now computes.
 
 
 class Standardise(nn.Module):
@@ -154,6 +156,9 @@ class Backbone:
             blank = timm.create_model(self.architecture, num_classes=0, **arguments)
         try:
             converted = from_transformers(file)
+            self._check_for_surplus(
+                converted or timm.models.load_state_dict(str(file), weights_only=True)
+            )
             source = {"state_dict": converted} if converted else {"file": str(file)}
             network = timm.create_model(
                 self.architecture,
@@ -172,6 +177,17 @@ class Backbone:
             if loaded.ndim > 1 and loaded.any() and torch.equal(loaded, initial):
                 raise InputError(f"{file} does not hold weights for {self.name}: it lacks {name}.")
         return network
+
+    def _check_for_surplus(self, stored: Collection[str]) -> None:
+        """timm drops what it has no place for, and resnet34 has every weight of resnet18."""
+        names = (name for name, _ in self._outline().named_parameters())
+        own = {name for name in names if not name.startswith(_HEADS)}
+        if not own.issubset(stored):
+            return  # Under other names, which timm may know how to convert.
+        parts = {name.partition(".")[0] for name in own}
+        for name in sorted(set(stored) - own):
+            if name.partition(".")[0] in parts and name.endswith(_LEARNT):
+                raise ValueError(f"it has {name}, so --backbone should name another architecture.")
 
 
 def _download(repository: str | None) -> Path:
