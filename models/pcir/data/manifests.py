@@ -87,7 +87,7 @@ def _rows(table: Table, columns: dict[str, int], folder: Location) -> Iterator[R
         facts = [cells[index] for index in facts_at]
         if not path and not any(map(_clean, facts)):
             continue
-        if path == path_heading or (cells[0].startswith(("# ", "```")) and not any(cells[1:])):
+        if path == path_heading or _is_comment(cells):
             continue  # The header of a file joined on, or a comment.
         try:
             if len(record) > width and any(map(_clean, record[width:])):
@@ -101,6 +101,13 @@ def _rows(table: Table, columns: dict[str, int], folder: Location) -> Iterator[R
         except InputError as error:
             raise InputError(f"{table.place} {number}: {error}") from None
         yield row
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    """A comment may hold the delimiter, but "# 3" with cells after it is a numbered row."""
+    if not cells[0].startswith(("# ", "```")):
+        return False
+    return not (cells[0][2:].strip().isdigit() and any(cells[1:]))
 
 
 def _check_path(path: str) -> None:
