@@ -96,6 +96,9 @@ FORMS = {
     "comment with a comma": CLEAN.replace("tiles/c", "# Rescanned, in May\ntiles/c"),
     "row commented out": CLEAN.replace("tiles/c", "# tiles/x.png,Utrecht,0,1,1,train\ntiles/c"),
     "numbered rows": "".join(f"# {i or ''},{','.join(row)}\n" for i, row in enumerate(CELLS)),
+    "noted rows": "".join(
+        f"{'# ok' if i else 'note'},{','.join(r)}\n" for i, r in enumerate(CELLS)
+    ),
     "words": CLEAN.replace(",0,", ",Normal,").replace(",1,", ",Tumour,"),
     "negation": CLEAN.replace(",0,", ",non-tumor,"),
     "floats": CLEAN.replace(",0,", ",0.0,").replace(",1,", ",1.0,").replace(",12,", ",12.0,"),

@@ -11,6 +11,7 @@ from pcir.data.spellings import parse_label, parse_name, parse_split
 from pcir.data.tables import Table, open_table
 from pcir.data.urls import Location
 from pcir.errors import InputError
+from pcir.images import IMAGE_SUFFIXES
 from pcir.sites import site_name
 
 # A column under a field's own name wins over one under another of its names.
@@ -87,7 +88,7 @@ def _rows(table: Table, columns: dict[str, int], folder: Location) -> Iterator[R
         facts = [cells[index] for index in facts_at]
         if not path and not any(map(_clean, facts)):
             continue
-        if path == path_heading or _is_comment(cells):
+        if path == path_heading or _is_comment(cells, path_at):
             continue  # The header of a file joined on, or a comment.
         try:
             if len(record) > width and any(map(_clean, record[width:])):
@@ -103,11 +104,10 @@ def _rows(table: Table, columns: dict[str, int], folder: Location) -> Iterator[R
         yield row
 
 
-def _is_comment(cells: Sequence[str]) -> bool:
-    """A comment may hold the delimiter, but "# 3" with cells after it is a numbered row."""
-    if not cells[0].startswith(("# ", "```")):
-        return False
-    return not (cells[0][2:].strip().isdigit() and any(cells[1:]))
+def _is_comment(cells: Sequence[str], path_at: int) -> bool:
+    """A comment may hold the delimiter, but a "# 3" beside an image's path is a cell of its row."""
+    names_image = path_at > 0 and _clean(cells[path_at]).casefold().endswith(tuple(IMAGE_SUFFIXES))
+    return cells[0].startswith(("# ", "```")) and not names_image
 
 
 def _check_path(path: str) -> None:
