@@ -78,6 +78,27 @@ def test_jpeg_agrees_with_another_decoder():
     assert_reads_as(encode(RGB, "JPEG"), imagecodecs.jpeg8_decode(encode(RGB, "JPEG")), within=2)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"subsampling": 0},
+        {"subsampling": 1, "optimize": True},
+        {"subsampling": 2, "restart_marker_blocks": 1},
+        {"progressive": True},
+        {"keep_rgb": True},
+    ],
+    ids=str,
+)
+def test_a_jpeg_reads_alike_with_and_without_metadata(options):
+    plain, commented = (encode(RGB, "JPEG", comment=text, **options) for text in ("", "A note"))
+    expected = np.array(Image.open(io.BytesIO(plain)))
+    assert image_size(plain) == image_size(commented) == (20, 12)
+    assert_reads_as(plain, expected)
+    assert_reads_as(commented, expected)
+    with pytest.raises(ImageError, match="truncated"):
+        read_image(plain[:-40])
+
+
 def test_an_image_whose_maximum_is_1_is_near_black():
     assert_reads_as(encode(RGB % 2), RGB % 2)
     assert_reads_as(RGB % 2, RGB % 2)

@@ -26,6 +26,9 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNKS_USED = frozenset({b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"acTL", b"IDAT", b"IEND"})
+_HEAD_BYTES = 1024
+_JPEG_TABLES = frozenset({0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD})  # JFIF, quantisers, codes, restarts.
+_JPEG_FRAME, _JPEG_SCAN = 0xFFC0, 0xFFDA
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +41,40 @@ class Header:
 
 def open_header(file: BinaryIO) -> Header:
     """Tell the format from the first bytes, whatever the file is called, and read its header."""
-    start = file.read(24)
+    start = file.read(_HEAD_BYTES)
+    if size := _plain_jpeg_size(start):
+        return Header(size, lambda: _decode_plain_jpeg(start + file.read(), size))
     file.seek(0)
     if start.startswith(_PNG_SIGNATURE):
         if len(start) < 24 or start[12:16] != b"IHDR":
             raise ImageError("the PNG is truncated or damaged: it has no header")
-        return Header(struct.unpack(">II", start[16:]), partial(_decode_png, file))
+        return Header(struct.unpack(">II", start[16:24]), partial(_decode_png, file))
     image = _open(_decoder_for(start), file)
     if isinstance(image, TiffImageFile):
         _check_tiff(image)
     return Header(image.size, partial(_only_picture, image))
+
+
+def _plain_jpeg_size(start: bytes) -> tuple[int, int] | None:
+    """None unless it is a baseline colour JPEG with no metadata, as tile extractors write them.
+
+    For a small patch, Pillow's way to its decoder takes nearly as long as the decoding.
+    """
+    at, size = 2, None
+    while start.startswith(b"\xff\xd8") and at + 10 <= len(start):
+        marker, length, bits, height, width, channels = struct.unpack_from(">HHBHHB", start, at)
+        if marker == _JPEG_SCAN:
+            return size
+        if (marker, bits, channels, size) == (_JPEG_FRAME, 8, 3, None):
+            size = width, height
+        elif marker not in _JPEG_TABLES:
+            return None
+        at += 2 + length
+    return None
+
+
+def _decode_plain_jpeg(jpeg: bytes, size: tuple[int, int]) -> Image.Image:
+    return Image.frombytes("RGB", size, jpeg, "jpeg", "RGB", "")
 
 
 def _decoder_for(start: bytes) -> type[ImageFile]:
