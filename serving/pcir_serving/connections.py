@@ -2,7 +2,7 @@
 
 import asyncio
 
-from uvicorn.config import HTTP_PROTOCOLS
+from uvicorn.config import HTTP_PROTOCOLS, LOOP_FACTORIES
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pcir_serving import metrics
@@ -82,3 +82,6 @@ def limit_connections(patience: float) -> None:
     """Call it before uvicorn starts."""
     Impatient.patience = patience
     HTTP_PROTOCOLS["auto"] = f"{__name__}:Impatient"
+    # uvloop accepts one connection for each turn of its loop. Under a flood the turns are long, and
+    # new callers would wait for seconds in the kernel's queue instead of being told 429.
+    LOOP_FACTORIES["auto"] = LOOP_FACTORIES["asyncio"]

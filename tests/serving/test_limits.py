@@ -1,8 +1,9 @@
+import re
 import socket
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
@@ -188,3 +189,26 @@ def test_callers_who_dawdle_are_hung_up_on_and_hurt_nobody(tight, normals):
         answer(post(tight, encode(normals[0])))
         assert list(answers) == [case[2] for case in cases]
     assert metric(tight, "pcir_rejections_total", reason="slow_headers") == 2
+
+
+def test_newcomers_are_not_kept_waiting_by_a_busy_connection(toy_bundle):
+    def ask(name, times):
+        connection = stack.enter_context(socket.create_connection(address, PATIENCE))
+        head = f"GET /v1/model HTTP/1.1\r\nHost: test\r\nX-Request-Id: {name}\r\n\r\n"
+        connection.sendall(times * head.encode())
+
+    def answered():
+        return re.findall(r'"request_id": "(busy|new)"', server.log())
+
+    with serving(toy_bundle) as (server, client), ExitStack() as stack:
+        address = client.base_url.host, client.base_url.port
+        [worker] = server.workers()
+        worker.suspend()
+        try:
+            ask("busy", times=30)
+            for _ in range(90):
+                ask("new", times=1)
+        finally:
+            worker.resume()
+        eventually(lambda: len(answered()) == 120)
+        assert answered()[-1] == "busy"
