@@ -1,6 +1,7 @@
 """Limits on a connection that has no request in hand. uvicorn has none, and BentoML no setting."""
 
 import asyncio
+import selectors
 
 from uvicorn.config import HTTP_PROTOCOLS, LOOP_FACTORIES
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -63,19 +64,37 @@ class Impatient(HttpToolsProtocol):
         else:
             super().shutdown()
 
+    def timeout_keep_alive_handler(self) -> None:
+        """Left to our timer. uvicorn's ends at 5 s, the last moment at which httpx would reuse."""
+
     def _wait(self, seconds: float) -> None:
         self._stop_waiting()
-        self._timer = self.loop.call_later(seconds, self._hang_up)
+        self._timer = self.loop.call_later(seconds, self._last_look)
 
     def _stop_waiting(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = None
 
+    def _last_look(self) -> None:
+        """A request may have come during this turn of the loop, which is long under a flood."""
+        if self._head_bytes is None and _has_unread_bytes(self.transport):
+            self._timer = self.loop.call_later(_LAST_CALL_SECONDS, self._hang_up)
+        else:
+            self._hang_up()
+
     def _hang_up(self) -> None:
         if self._head_bytes is not None:
             metrics.REJECTIONS.labels("slow_headers").inc()
         self.transport.close()
+
+
+def _has_unread_bytes(transport: asyncio.Transport) -> bool:
+    if transport.is_closing():
+        return False
+    with selectors.DefaultSelector() as selector:
+        selector.register(transport.get_extra_info("socket"), selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 def limit_connections(patience: float) -> None:

@@ -212,3 +212,20 @@ def test_newcomers_are_not_kept_waiting_by_a_busy_connection(toy_bundle):
             worker.resume()
         eventually(lambda: len(answered()) == 120)
         assert answered()[-1] == "busy"
+
+
+def test_a_request_that_came_before_the_hang_up_is_answered(toy_bundle):
+    request = b"HEAD /absent HTTP/1.1\r\nHost: test\r\n\r\n"
+    with serving(toy_bundle, "--max-stall-seconds=2") as (server, client):
+        [worker] = server.workers()
+        address = client.base_url.host, client.base_url.port
+        with socket.create_connection(address, PATIENCE) as connection:
+            connection.sendall(request)
+            assert status_from(connection) == 404
+            time.sleep(0.1)
+            worker.suspend()
+            time.sleep(0.1)
+            connection.sendall(request)
+            time.sleep(2.5)
+            worker.resume()
+            assert status_from(connection) == 404
