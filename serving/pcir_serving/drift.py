@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.drift.report import DriftReport
+from pcir.drift.window import UNIT_PATCHES, WINDOW_SLIDES
 from pcir.errors import PcirError
 from pcir_serving import metrics
 from pcir_serving.problems import StateUnavailable
@@ -27,6 +28,7 @@ _FLUSH_SECONDS = 0.4
 _FRESH_SECONDS = 0.6  # Longer than a flush's period, so that steady traffic never waits for one.
 _PATIENCE_SECONDS = 2.0  # After this long, the store counts as down until it next answers.
 _MAX_BUFFERED = 8192  # Observations. Past it the oldest go, as they would leave a window first.
+_HALF_A_WINDOW = WINDOW_SLIDES * UNIT_PATCHES // 2  # Of patches without slide ids.
 _STORE_DOWN = "The state store cannot be used; the server's log says why. Scoring goes on."
 
 
@@ -51,14 +53,15 @@ class DriftTracker:
         """Add a request's observations, and report on its site. Never fails.
 
         A busy site gets the last flush's report. Any other waits for a flush, a few milliseconds,
-        so that a lone caller sees its own patches counted.
+        so that a lone caller sees its own patches counted. So does a request that is large enough
+        to turn the report by itself.
         """
         arrival = Arrival(time.time(), slide, observations)
         self._buffer.append((site, arrival))
         self._buffered += _weight(arrival)
         if self._buffered > _MAX_BUFFERED / 2:
             self._relieve()
-        if not self._is_fresh(site):
+        if not self._is_fresh(site) or len(observations) >= _HALF_A_WINDOW:
             await self._flush_now()
         if self._is_down or site not in self._recent:
             return _unavailable(site)

@@ -42,6 +42,12 @@ def test_a_first_answer_counts_its_own_patch(client, normals):
     assert report in answer(client.get("/v1/drift"))["sites"]
 
 
+def test_a_large_request_counts_its_own_patches_at_a_busy_site(client, shuffled):
+    body = npy(np.stack(shuffled[:128]))
+    reports = [answer(post(client, body, site=SITE, slide="s"))["drift"] for _ in range(4)]
+    assert [report["patches"] for report in reports] == [128, 256, 384, 512]
+
+
 def test_a_stain_shift_turns_stable_into_drift(client, shuffled):
     send(client, shuffled, site=SITE)
     assert drift(client, SITE)["state"] == "stable"
