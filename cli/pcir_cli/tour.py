@@ -54,12 +54,13 @@ def run_demo(data: str | None, out: Path) -> None:
             typer.echo(
                 f"Serving at {server.url}, and sending it {unseen[0].site}'s unseen patches."
             )
-            normal_answers, drift = _send(client, normal)
-            answers = normal_answers + _send(client, anomalous)[0]
+            answers = _send(client, normal)
+            reports = client.get("/v1/drift").raise_for_status().json()["sites"]
+            answers += _send(client, anomalous)
         if not answers:
             raise InputError(f"No patch of {unseen[0].site} can be read.")
         _echo_figures(answers)
-        _echo_drift(drift)
+        _echo_drift(reports[0] if reports else None)
         _picture(answers).save(out / "heatmaps.png")
         Image.fromarray(read_image(answers[-1][0].image)).save(out / "patch.png")
     typer.echo(
@@ -95,10 +96,9 @@ def _train(rows: list[Row], out: Path) -> Path:
     return train_bundle(dataset, out, resolve_options({"max_patches": TRAINING_PATCHES})).path
 
 
-def _send(client: httpx.Client, rows: list[Row]) -> tuple[list[Answer], dict[str, Any] | None]:
-    """Slide by slide. Returns the answers and the last drift report."""
+def _send(client: httpx.Client, rows: list[Row]) -> list[Answer]:
+    """Slide by slide."""
     answers: list[Answer] = []
-    drift = None
     slides = grouped(rows, lambda row: row.slide)
     for slide in (rows[n : n + CHUNK] for rows in slides for n in range(0, len(rows), CHUNK)):
         readable = [(row, file) for row in slide if (file := _as_png(row))]
@@ -108,8 +108,7 @@ def _send(client: httpx.Client, rows: list[Row]) -> tuple[list[Answer], dict[str
         files = [("images", ("patch.png", file)) for _, file in readable]
         reply = client.post("/v1/score", params=query, files=files).raise_for_status().json()
         answers += zip([row for row, _ in readable], reply["results"], strict=True)
-        drift = reply["drift"]
-    return answers, drift
+    return answers
 
 
 def _as_png(row: Row) -> bytes | None:
