@@ -1,7 +1,7 @@
 """Runs rows through a graph, and makes a calibration of what comes out."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any, Self
@@ -53,10 +53,20 @@ class Measurements:
         return np.where(self.slides == "", -1, numbers.ravel()).astype(np.int32)
 
 
-def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
+def read_tissue(rows: Iterable[Row], side: int) -> Iterator[tuple[Row, Patch]]:
     """Unreadable images are reported and skipped, and bare glass is left out."""
+    for row in rows:
+        patch = read_patch(row.image, side)
+        if not isinstance(patch, Patch):
+            log.warning("Skipped %s: %s", row.path, patch)
+        elif not is_background(patch.pixels):
+            yield row, patch
+
+
+def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
+    """Of the rows that `read_tissue` keeps."""
     records = []
-    tissue = ((row, patch) for row in rows if (patch := _tissue_patch(row, side)))
+    tissue = read_tissue(rows, side)
     while batch := list(islice(tissue, runtime.max_batch)):
         pixels = np.stack([patch.pixels for _, patch in batch])
         scores, embeddings, _ = runtime.run(pixels)
@@ -123,14 +133,6 @@ def warn_of_thin_calibration(site: str, profile: Profile) -> None:
         )
     if profile.slide_count and (unnamed := int((profile.slides < 0).sum())):
         log.warning("%s: %d calibration patches have no slide id.", site, unnamed)
-
-
-def _tissue_patch(row: Row, side: int) -> Patch | None:
-    patch = read_patch(row.image, side)
-    if not isinstance(patch, Patch):
-        log.warning("Skipped %s: %s", row.path, patch)
-        return None
-    return None if is_background(patch.pixels) else patch
 
 
 def _reference(lens: Lens, normals: Measurements) -> Reference:

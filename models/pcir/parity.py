@@ -12,13 +12,12 @@ from pcir.bundle import Bundle
 from pcir.calibration import Calibration
 from pcir.data import Dataset, Row
 from pcir.errors import InputError, PcirError
-from pcir.measuring import Measurements, measure
+from pcir.measuring import Measurements, measure, read_tissue
 from pcir.metadata import Parity
 from pcir.patches import Patch, read_patch
 from pcir.progress import track
 from pcir.runtimes import Outputs, Runtime
 from pcir.sampling import grouped, spread
-from pcir.tissue import is_background
 
 log = logging.getLogger(__name__)
 
@@ -63,16 +62,20 @@ def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
     """Readable tissue, spread over slides: normals of each of the bundle's sites, and anomalies."""
     log.info("%s", data.description)
     rows, side = spread(data), bundle.metadata.input_size
+
+    def first(count: int, among: Iterable[Row]) -> list[Row]:
+        return [row for row, _ in islice(read_tissue(among, side), count)]
+
     known = {*bundle.calibration.sites, *bundle.calibration.training}
     normals = (row for row in rows if not row.label)
     sites = grouped(normals, lambda row: row.site in known and row.site)  # Other sites are as one.
-    chosen = [row for site in sites for row in islice(_tissue(site, side), NORMALS_A_SITE)]
+    chosen = [row for site in sites for row in first(NORMALS_A_SITE, site)]
     if len(chosen) < MIN_PATCHES:
         raise InputError(
             f"DATA has {len(chosen)} readable normal tissue patches, and an export is checked on "
             f"at least {MIN_PATCHES}. Give the training data, or some hundreds of each site."
         )
-    chosen += islice(_tissue((row for row in rows if row.label), side), ANOMALIES)
+    chosen += first(ANOMALIES, (row for row in rows if row.label))
     return spread(chosen)
 
 
@@ -129,12 +132,3 @@ def judge(paired: Paired, agreed: NDArray[np.bool_], precision: str, source: str
     return Parity(
         source=source, patches=len(paired), rank_correlation=correlation, same_verdicts=same
     )
-
-
-def _tissue(rows: Iterable[Row], side: int) -> Iterable[Row]:
-    for row in rows:
-        patch = read_patch(row.image, side)
-        if not isinstance(patch, Patch):
-            log.warning("Skipped %s: %s", row.path, patch)
-        elif not is_background(patch.pixels):
-            yield row
