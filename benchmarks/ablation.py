@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from pcir.data import open_data
-from pcir.metrics import auroc
-from pcir.sampling import grouped, spread
-from pcir_training.backbones import Backbone
-from pcir_training.batches import Images
+from pcir.data.sampling import balanced_order, grouped
+from pcir.evaluation.metrics import auroc
+from pcir_training.data.loaders import Images
 from pcir_training.detectors.region_knn import RegionKnn
-from pcir_training.loop import run_loop
+from pcir_training.nn.backbones import Backbone
 from pcir_training.options import resolve_options
+from pcir_training.trainer.loop import run_loop
 
 FITTED, TESTED = 500, 400  # Normal patches fitted, and patches of each label tested, at each site.
 CPU = torch.device("cpu")
@@ -103,7 +103,7 @@ def scores(detector, rows, side):
 
 
 def by_label(rows):
-    rows = spread(rows)
+    rows = balanced_order(rows)
     return [row for row in rows if not row.label], [row for row in rows if row.label]
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import pcir
+from pcir.calibration.fit import measure, with_site
 from pcir.data import Dataset, open_data
-from pcir.evaluation import score_rows, summarise
-from pcir.measuring import measure, with_site
-from pcir.sampling import spread
+from pcir.data.sampling import balanced_order
+from pcir.evaluation.evaluate import score_rows, summarise
 from pcir_training.options import resolve_options
 from pcir_training.pipeline import train_bundle
 
@@ -43,7 +43,7 @@ def trained(out, rows, **options):
 
 def calibrated_false_alarms(scorer, site, train_rows, outcomes):
     """The mean of 20 calibrations, each on 400 of 1,200 of the site's normal training patches."""
-    pool = spread(row for row in train_rows if not row.label)[:1200]
+    pool = balanced_order(row for row in train_rows if not row.label)[:1200]
     normals = measure(scorer.runtime, pool, scorer.runtime.side)
     tested = [o.result.score for o in outcomes if not o.row.label and o.result.status == "ok"]
     rng, shares = np.random.default_rng(0), []

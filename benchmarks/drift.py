@@ -16,8 +16,8 @@ from PIL import Image, ImageFilter
 import pcir
 from pcir.data import open_data
 from pcir.drift import Window
-from pcir.images import read_image
-from pcir.stain import restain
+from pcir.imaging.decode import read_image
+from pcir.imaging.stain import restain
 
 WINDOWS = 500
 COUNTED = ("drift", "elevated", "acquisition", "features", "anomaly_rate")

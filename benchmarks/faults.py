@@ -25,9 +25,9 @@ from load import at_rate, in_turn, latency_ms, now, per_second, statuses, worker
 from prometheus_client.parser import text_string_to_metric_families
 
 from pcir.data import Row
-from pcir.images import read_image
-from pcir.tissue import is_background
-from pcir_serving.launch import Server, running_server
+from pcir.imaging.decode import read_image
+from pcir.imaging.tissue import is_background
+from pcir_cli.local_server import Server, running_server
 
 ONE_SLIDE = "?site=radboud&slide=one"  # So that its drift window counts every patch.
 PAUSE = 0.02  # Between a live caller's requests.

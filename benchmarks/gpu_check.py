@@ -26,11 +26,11 @@ import pcir
 from pcir.bundle import open_bundle
 from pcir.data import open_data
 from pcir.doctor import examine
-from pcir.int8.export import export_int8
-from pcir.parity import draw_tissue, flagged, judge, pixels_of, run_both
+from pcir.imaging.synthetic import write_synthetic
+from pcir.precision.int8 import export_int8
+from pcir.precision.parity import draw_tissue, enforce_parity, flagged, pixels_of, run_both
 from pcir.runtimes import Runtime
 from pcir.runtimes.sessions import installed
-from pcir.synthetic import write_synthetic
 from pcir_training import train
 from pcir_training.detectors import DETECTORS, registered
 
@@ -97,7 +97,7 @@ class Trial:
 
     def compile(self) -> str:
         need("torch_tensorrt")
-        from pcir_training.tensorrt import export_tensorrt
+        from pcir_training.export.tensorrt import export_tensorrt
 
         source = open_bundle(self.bundle("fp32"))
         written = export_tensorrt(source, open_data(self.manifest), self.folder / "fp16")
@@ -114,7 +114,7 @@ class Trial:
                 flagged(patches, bundle.calibration, scorer.false_alarm_rate)
                 for patches in (paired.before, paired.after)
             )
-            judge(paired, before == after, "fp16", "generated patches")
+            enforce_parity(paired, before == after, "fp16", "generated patches")
         batch = pixels_of(rows[: runtime.max_batch], runtime.side)
         alone, one, two = (
             throughput(runtime, pixels, callers, self.seconds)
@@ -130,7 +130,7 @@ class Trial:
         need("bentoml", "httpx")
         import httpx
 
-        from pcir_serving.launch import running_server
+        from pcir_cli.local_server import running_server
 
         patch = next(self.manifest.parent.rglob("*.png"))
         with running_server(bundle, "--runtime", name) as server:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir_serving.launch import Server
+from pcir_cli.local_server import Server
 
 HOST = "127.0.0.1"
 NO_ANSWER, REFUSED = 0, -1  # Statuses: the connection broke, or was never made.

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pcir
 from benchmarks.batch_scaling import Cost, cost_of
-from pcir.slides.reading import open_slide
-from pcir.slides.scoring import score_slide
-from tests.slides.pyramids import tissue, write_pyramid
+from pcir.slides.readers import open_slide
+from pcir.slides.score import score_slide
+from tests.models.slides.pyramids import tissue, write_pyramid
 
 PIECE = 1536
 

@@ -27,10 +27,10 @@ from peer.graph import Graph, planes_of
 from peer.launch import running_peer, setups
 
 import pcir
-from pcir.images import read_image
-from pcir.metrics import auroc
-from pcir.runtimes.cores import available_cores
-from pcir_serving.launch import Server, running_server
+from pcir.evaluation.metrics import auroc
+from pcir.imaging.decode import read_image
+from pcir.parallel import available_cores
+from pcir_cli.local_server import Server, running_server
 
 MODELS = ("peer", "stfpm", "default", "int8")
 PARTS = ("graphs", "rest", "shares", "help")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from pcir.synthetic import write_synthetic
+from pcir.imaging.synthetic import write_synthetic
 from tests.toy import SIDE, write_toy_bundle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)

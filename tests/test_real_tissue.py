@@ -10,9 +10,9 @@ import pytest
 
 from pcir import load
 from pcir.data import open_data
-from pcir.images import read_image
-from pcir.stain import restain
-from pcir_serving.launch import running_server
+from pcir.imaging.decode import read_image
+from pcir.imaging.stain import restain
+from pcir_cli.local_server import running_server
 from tests.commands import pcir
 
 pytestmark = pytest.mark.system

@@ -4,10 +4,10 @@ import numpy as np
 from onnx import helper, numpy_helper, parser
 
 from pcir.bundle import GRAPH, write_bundle
+from pcir.bundle.metadata import FORMAT_VERSION, Check, DataCounts, Metadata, SiteCounts
+from pcir.calibration.fit import fit_calibration, measure
 from pcir.data import open_data
-from pcir.images import COLOUR_POLICY
-from pcir.measuring import fit_calibration, measure
-from pcir.metadata import FORMAT_VERSION, Check, DataCounts, Metadata, SiteCounts
+from pcir.imaging.decode import COLOUR_POLICY
 from pcir.runtimes.cpu import CpuRuntime
 
 SIDE = 48

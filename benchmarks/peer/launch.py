@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from pcir_serving.launch import Server, _stop, _wait_until_ready
+from pcir_cli.local_server import Server, _stop, _wait_until_ready
 
 
 class Setup(NamedTuple):

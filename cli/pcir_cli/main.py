@@ -7,18 +7,18 @@ from typing import Annotated
 
 import typer
 
-from pcir_cli.calibrate import calibrate
-from pcir_cli.demo import demo
-from pcir_cli.doctor import doctor
-from pcir_cli.evaluate import evaluate
-from pcir_cli.experiment import experiment
-from pcir_cli.export import export
-from pcir_cli.inspect import inspect
-from pcir_cli.score import score
-from pcir_cli.serve import serve
-from pcir_cli.slide import slide
-from pcir_cli.tile import tile
-from pcir_cli.train import train
+from pcir_cli.commands.calibrate import calibrate
+from pcir_cli.commands.demo import demo
+from pcir_cli.commands.doctor import doctor
+from pcir_cli.commands.evaluate import evaluate
+from pcir_cli.commands.experiment import experiment
+from pcir_cli.commands.export import export
+from pcir_cli.commands.inspect import inspect
+from pcir_cli.commands.score import score
+from pcir_cli.commands.serve import serve
+from pcir_cli.commands.slide import slide
+from pcir_cli.commands.tile import tile
+from pcir_cli.commands.train import train
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from pcir.data.sites import site_name
 from pcir.drift.report import DriftReport, Signal
 from pcir.errors import ImageError, InputError, PcirError
-from pcir.images import ImageSource, read_image
+from pcir.imaging.decode import ImageSource, read_image
 from pcir.results import Result
 from pcir.scorer import named
-from pcir.sites import site_name
 
 __all__ = ["Client", "ServerError"]
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from pcir.bundle import Bundle
 from pcir.errors import PcirError, require
+from pcir.parallel import available_cores
 from pcir.runtimes import Runtime, open_runtime
-from pcir.runtimes.cores import available_cores
 from pcir.runtimes.cpu import CpuRuntime
 from pcir.runtimes.cuda import open_cuda
 from pcir.runtimes.gpu import find_gpu

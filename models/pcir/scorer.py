@@ -14,14 +14,14 @@ from PIL.Image import Image
 
 from pcir.bundle import Bundle
 from pcir.data import Row
+from pcir.data.sites import site_name
 from pcir.drift import Monitor
 from pcir.errors import BundleError, ImageError, InputError
-from pcir.images import MAX_SIDE, ImageSource
-from pcir.patches import Patch, read_patch
+from pcir.imaging.decode import MAX_SIDE, ImageSource
+from pcir.imaging.patches import Patch, read_patch
+from pcir.imaging.tissue import is_background, stain_and_focus
 from pcir.results import Result
 from pcir.runtimes import Runtime
-from pcir.sites import site_name
-from pcir.tissue import is_background, look
 
 
 class Prepared(NamedTuple):
@@ -117,7 +117,7 @@ class Scorer:
     def _measure(self, patches: Sequence[Patch]) -> Iterator[_Measured]:
         pixels = np.stack([patch.pixels for patch in patches])
         scores, embeddings, maps = self.runtime.run(pixels)
-        views = self.bundle.calibration.lens.view(look(pixels), embeddings)
+        views = self.bundle.calibration.lens.view(stain_and_focus(pixels), embeddings)
         heatmaps = repeat(None) if maps is None else maps
         yield from map(_Measured, scores.tolist(), is_background(pixels).tolist(), views, heatmaps)
 

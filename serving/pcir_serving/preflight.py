@@ -8,10 +8,10 @@ import ssl
 from contextlib import closing
 
 from pcir.errors import InputError, PcirError
-from pcir_serving.access import Access
-from pcir_serving.audit import AuditLog
+from pcir_serving.api.auth import Access
+from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
-from pcir_serving.state.store import Store, StoreError
+from pcir_serving.state.store import StateStoreError, Store
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def try_store(state: str) -> str:
         try:
             with store.transaction():
                 pass
-        except StoreError as error:
+        except StateStoreError as error:
             if store.is_local:
                 raise InputError(
                     f"{store} cannot be used: {error}. Choose another --state."

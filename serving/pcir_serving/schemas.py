@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
-from pcir.batch import Summary
+from pcir.batch import BatchSummary
+from pcir.bundle.metadata import Metadata
 from pcir.drift.report import DriftReport, State
-from pcir.metadata import Metadata
 from pcir.results import Result
 
 # Names reach logs, metric labels and the database, none of which takes control characters well.
@@ -88,7 +88,7 @@ class JobPath(BaseModel):
     )
 
 
-class JobOrder(JobOptions):
+class JobRequest(JobOptions):
     """What was asked for, as it is stored. With no path, the data is the upload."""
 
     path: str | None = None
@@ -101,7 +101,7 @@ class Job(BaseModel):
     created: datetime
     total: int | None = Field(description="Its rows; null until they have been counted.")
     done: int = Field(description="Rows that are scored and saved.")
-    summary: Summary | None = Field(description="Counts and drift by site, once it is done.")
+    summary: BatchSummary | None = Field(description="Counts and drift by site, once it is done.")
     message: str | None = Field(description="Why it failed.")
 
 
@@ -109,7 +109,7 @@ class JobList(BaseModel):
     jobs: list[Job]
 
 
-class SiteCalibration(BaseModel):
+class SiteDescription(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     patches: int
@@ -124,7 +124,7 @@ class ModelDescription(Metadata):
 
     model: str
     threshold: float
-    sites: dict[str, SiteCalibration]
+    sites: dict[str, SiteDescription]
 
 
 class ProblemDetails(BaseModel):

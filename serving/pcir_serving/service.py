@@ -6,9 +6,9 @@ import bentoml
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pcir_serving import preflight
-from pcir_serving.app import create_app
-from pcir_serving.connections import limit_connections
-from pcir_serving.logs import log_to_stderr
+from pcir_serving.api.app import create_app
+from pcir_serving.api.connections import limit_connections
+from pcir_serving.monitoring.logs import log_to_stderr
 from pcir_serving.settings import Settings
 
 app = create_app()

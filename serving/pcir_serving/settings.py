@@ -8,8 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationErr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from pcir.errors import InputError
-from pcir.images import MAX_SIDE
-from pcir.runtimes.cores import LANES, available_cores
+from pcir.imaging.decode import MAX_SIDE
+from pcir.parallel import INFERENCE_THREADS, available_cores
 
 MIB = 2**20
 _MAX_DEFAULT_WORKERS = 4
@@ -94,7 +94,7 @@ class Settings(BaseSettings):
 
     @property
     def thread_count(self) -> int:
-        return self.threads or max(1, available_cores() // self.worker_count // LANES)
+        return self.threads or max(1, available_cores() // self.worker_count // INFERENCE_THREADS)
 
     @property
     def job_files(self) -> Path | None:

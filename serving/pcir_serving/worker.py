@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from pcir_serving import metrics, reloading
-from pcir_serving.access import Access
-from pcir_serving.admission import Capacity
-from pcir_serving.audit import AuditLog
-from pcir_serving.deployment import Deployments
+from pcir_serving.api.auth import Access
+from pcir_serving.inference import reload
+from pcir_serving.inference.admission import Capacity
+from pcir_serving.inference.models import Deployments
 from pcir_serving.jobs.queue import JobQueue
+from pcir_serving.monitoring import metrics
+from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store
 
@@ -37,13 +38,13 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
     audit = AuditLog(settings.audit_log) if settings.audit_log else None
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(settings.state)))
-        order, scorer = reloading.enrol(settings)
+        order, scorer = reload.register(settings)
         deployments = Deployments(scorer, store, settings)
         del scorer  # Or this frame would keep the first model in memory after a reload.
         stack.push_async_callback(deployments.close)
         jobs = JobQueue(store, deployments, settings, audit)
         stack.push_async_callback(jobs.close)
-        orders = reloading.follow_orders(order, settings, deployments.switch)
+        orders = reload.follow_orders(order, settings, deployments.switch)
         stack.callback(asyncio.create_task(orders).cancel)
         stack.enter_context(metrics.WORKERS.track_inprogress())
         patches = metrics.PatchCounter(settings.max_sites)

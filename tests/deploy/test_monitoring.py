@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from pcir.data import open_data
-from pcir.images import read_image
-from pcir.stain import restain
+from pcir.imaging.decode import read_image
+from pcir.imaging.stain import restain
 from tests.deploy.programs import DEPLOY, ROOT, free_port, listening, run
 from tests.serving.calls import PATIENCE, answer, drift, npy, post, post_form, serving
 

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from pcir_serving.launch import running_server
+from pcir_cli.local_server import running_server
 
 PATIENCE = 60
 

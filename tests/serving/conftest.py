@@ -2,7 +2,7 @@ import pytest
 
 import pcir
 from pcir.data import open_data
-from pcir.images import read_image
+from pcir.imaging.decode import read_image
 from tests.serving.calls import serving
 
 

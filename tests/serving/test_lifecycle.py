@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pcir import InputError, PcirError
-from pcir_serving.launch import running_server
+from pcir_cli.local_server import running_server
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import FILE
 from tests.serving.calls import (

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from pcir_serving.state.store import Store, StoreError
+from pcir_serving.state.store import StateStoreError, Store
 from tests.serving.calls import (
     answer,
     drift,
@@ -105,7 +105,7 @@ def test_a_wrong_password_and_a_silent_host_are_errors_not_waits(postgres):
         for url, reason in [(elsewhere, "timeout"), (wrong, "authentication failed")]:
             with (
                 closing(Store(url)) as store,
-                pytest.raises(StoreError, match=reason) as raised,
+                pytest.raises(StateStoreError, match=reason) as raised,
                 store.transaction(),
             ):
                 pass

@@ -5,7 +5,7 @@ import pytest
 import timm
 
 from pcir.errors import InputError
-from pcir_cli.train import train
+from pcir_cli.commands.train import train
 from pcir_training.options import Options, resolve_options
 from pcir_training.presets import PRESETS
 

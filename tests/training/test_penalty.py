@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pcir_training.batches import as_images
+from pcir_training.data.loaders import as_images
 from pcir_training.penalty import pcir_penalty
 from tests.training import tiny
 

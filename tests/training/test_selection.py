@@ -3,14 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pcir.images import read_image
-from pcir.stain import restain
+from pcir.imaging.decode import read_image
+from pcir.imaging.stain import restain
 from pcir_training import selection
-from pcir_training.checkpoints import Run
-from pcir_training.folds import magnify_centre, make_folds
-from pcir_training.guards import TrainingFailed
-from pcir_training.plan import groups, make_plan
-from pcir_training.selection import GRID, Trial, best_weight, choose_rule, select_weight
+from pcir_training.data.folds import magnify_centre, make_folds
+from pcir_training.data.splits import groups, make_plan
+from pcir_training.selection import GRID, WeightTrial, best_weight, choose_rule, select_weight
+from pcir_training.trainer.checkpoints import RunFolder
+from pcir_training.trainer.guards import TrainingFailed
 from tests.training import tiny
 
 ROWS = tiny.rows("abc", slides=12, normal=4, anomalous=4)
@@ -76,8 +76,13 @@ def test_the_stand_in_lesion_doubles_the_middle_and_keeps_the_rim():
 
 
 def test_the_best_mean_wins_and_a_tie_goes_to_the_smaller_weight():
-    failed = Trial(100, {}, failure="It collapsed.")
-    assert best_weight([Trial(0.1, {}, 0.6), Trial(10, {}, 0.8), Trial(1, {}, 0.8), failed]) == 1
+    failed = WeightTrial(100, {}, failure="It collapsed.")
+    assert (
+        best_weight(
+            [WeightTrial(0.1, {}, 0.6), WeightTrial(10, {}, 0.8), WeightTrial(1, {}, 0.8), failed]
+        )
+        == 1
+    )
     with pytest.raises(TrainingFailed, match=r"No PCIR weight could be trained\. It collapsed"):
         best_weight([failed])
 
@@ -98,7 +103,7 @@ def test_a_sweep_resumes_and_passes_over_a_weight_that_fails(monkeypatch, tmp_pa
         return fit(plan, options, *arguments)
 
     monkeypatch.setattr(selection, "fit_detector", faulty_fit)
-    run = Run(tmp_path, "key")
+    run = RunFolder(tmp_path, "key")
     with pytest.raises(KeyboardInterrupt):
         select_weight(plan, options, run)
     *trials, failed = select_weight(plan, options, run).trials

@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn.functional import avg_pool2d, normalize
 
 from pcir.data import Dataset, Row
-from pcir.synthetic import synthetic_patch
+from pcir.imaging.synthetic import synthetic_patch
 from pcir_training.detectors import DETECTORS
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.loop import run_loop
 from pcir_training.options import resolve_options
+from pcir_training.trainer.loop import run_loop
 
 SIDE = 32
 CPU = torch.device("cpu")

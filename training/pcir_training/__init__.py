@@ -29,7 +29,7 @@ def train(data: str | os.PathLike[str], out: str | os.PathLike[str], **options: 
     dataset = select_split(open_data(data, layout=resolved.layout), resolved.split, default="train")
 
     from pcir_training.pipeline import assist, train_bundle
-    from pcir_training.processes import launched_world
+    from pcir_training.trainer.distributed import launched_world
 
     if launched_world().leads:
         train_bundle(dataset, Path(out), resolved)

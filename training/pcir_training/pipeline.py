@@ -3,36 +3,36 @@
 import logging
 from dataclasses import asdict
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
 
 from pcir.bundle import GRAPH, WEIGHTS, Bundle, write_bundle
-from pcir.checking import check_against_baseline
+from pcir.bundle.metadata import FORMAT_VERSION, Metadata
+from pcir.calibration.fit import fit_calibration, measure, warn_of_thin_calibration
 from pcir.data import Dataset
 from pcir.errors import InputError
-from pcir.images import COLOUR_POLICY
-from pcir.measuring import fit_calibration, measure, warn_of_thin_calibration
-from pcir.metadata import FORMAT_VERSION, Metadata
+from pcir.evaluation.baseline import check_against_baseline
+from pcir.imaging.decode import COLOUR_POLICY
 from pcir.progress import track
+from pcir.provenance import SCORING, library_versions
 from pcir.runtimes.cpu import CpuRuntime
-from pcir_training.batches import read_pixels
-from pcir_training.checkpoints import Run
+from pcir_training.data.loaders import read_pixels
+from pcir_training.data.splits import Plan, groups, make_plan, with_shuffled_sites
 from pcir_training.detectors import registered
 from pcir_training.detectors.base import Detector
-from pcir_training.export import export_onnx, export_weights
-from pcir_training.fitting import choose_device, fit_detector, input_side
-from pcir_training.loop import choose_precision
+from pcir_training.export.onnx import export_onnx, export_weights
 from pcir_training.options import Options
-from pcir_training.plan import Plan, groups, make_plan, with_shuffled_sites
-from pcir_training.processes import World, count_processes, keep_quiet, run_together
 from pcir_training.selection import Selection, select_weight
+from pcir_training.trainer.checkpoints import RunFolder
+from pcir_training.trainer.distributed import World, count_processes, keep_quiet, run_together
+from pcir_training.trainer.fit import choose_device, fit_detector, input_side
+from pcir_training.trainer.loop import choose_precision
 
 log = logging.getLogger(__name__)
 
 MAX_REFERENCE = 4096  # Fitted patches that join the held-out ones in the drift references.
-_LIBRARIES = ("pcir", "torch", "lightning", "timm", "anomalib", "onnx", "onnxruntime", "pillow")
+_LIBRARIES = (*SCORING, "torch", "lightning", "timm", "anomalib", "onnx")
 
 
 def train_bundle(
@@ -41,7 +41,7 @@ def train_bundle(
     """`shuffle_sites` hides the sites from training. Calibration still has the true ones."""
     plan, options = _prepare(data, options)
     taught = with_shuffled_sites(plan, options.seed) if shuffle_sites else plan
-    run = Run.beside(out, options, taught.digest)
+    run = RunFolder.beside(out, options, taught.digest)
     run.warn_of_other_runs()
     detector, selection = _learn(taught, options, run)
     side = input_side(plan, options)
@@ -81,7 +81,7 @@ def train_bundle(
         options=recorded,
         data=plan.counts,
         check=check,
-        versions=_versions(),
+        versions=library_versions(_LIBRARIES),
     )
     contents = {GRAPH: graph, WEIGHTS: export_weights(detector)}
     bundle = write_bundle(out, metadata, calibration, contents)
@@ -93,7 +93,7 @@ def assist(data: Dataset, out: Path, options: Options) -> None:
     """The part of a run that falls to each of torchrun's processes but the first."""
     keep_quiet()
     plan, options = _prepare(data, options)
-    _learn(plan, options, Run.beside(out, options, plan.digest))
+    _learn(plan, options, RunFolder.beside(out, options, plan.digest))
 
 
 def _prepare(data: Dataset, options: Options) -> tuple[Plan, Options]:
@@ -126,12 +126,12 @@ def _prepare(data: Dataset, options: Options) -> tuple[Plan, Options]:
     return plan, options
 
 
-def _learn(plan: Plan, options: Options, run: Run) -> tuple[Detector, Selection | None]:
+def _learn(plan: Plan, options: Options, run: RunFolder) -> tuple[Detector, Selection | None]:
     return run_together(partial(_select_and_fit, plan, run), options, choose_device(options.device))
 
 
 def _select_and_fit(
-    plan: Plan, run: Run, options: Options, world: World
+    plan: Plan, run: RunFolder, options: Options, world: World
 ) -> tuple[Detector, Selection | None]:
     if world.from_leader(lambda: run.key) != run.key:
         raise InputError(
@@ -142,13 +142,3 @@ def _select_and_fit(
     if selection:
         options = options.model_copy(update={"pcir_weight": selection.weight})
     return fit_detector(plan, options, run, world), selection
-
-
-def _versions() -> dict[str, str]:
-    versions = {}
-    for library in (*_LIBRARIES, "onnxruntime-gpu"):
-        try:
-            versions[library] = version(library)
-        except PackageNotFoundError:
-            continue
-    return versions

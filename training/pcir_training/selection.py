@@ -8,17 +8,17 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from pcir.calibration.fit import MIN_ANOMALIES
 from pcir.data import Row
-from pcir.measuring import MIN_ANOMALIES
-from pcir.metrics import auroc
-from pcir_training.batches import Images
-from pcir_training.checkpoints import Run
-from pcir_training.fitting import choose_device, fit_detector, input_side
-from pcir_training.folds import Fold, altered, magnify_centre, make_folds
-from pcir_training.guards import TrainingFailed
+from pcir.evaluation.metrics import auroc
+from pcir_training.data.folds import HeldOutSite, altered, magnify_centre, make_folds
+from pcir_training.data.loaders import Images
+from pcir_training.data.splits import Plan
 from pcir_training.options import Options
-from pcir_training.plan import Plan
-from pcir_training.processes import ALONE, World
+from pcir_training.trainer.checkpoints import RunFolder
+from pcir_training.trainer.distributed import ALONE, World
+from pcir_training.trainer.fit import choose_device, fit_detector, input_side
+from pcir_training.trainer.guards import TrainingFailed
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Rule:
     """A weight is as good as its AUROC: the left-out site's normal patches against `positives`."""
 
     name: str
-    positives: Callable[[Fold], list[Row]]
+    positives: Callable[[HeldOutSite], list[Row]]
 
 
 LEFT_OUT_AUROC = Rule("left-out-auroc", lambda fold: fold.anomalies)
@@ -40,7 +40,7 @@ LESION_OVER_SITE = Rule("lesion-over-site", lambda fold: altered(fold.familiar, 
 
 
 @dataclass(frozen=True)
-class Trial:
+class WeightTrial:
     """One weight's AUROC at each left-out site, or why it has none."""
 
     weight: float
@@ -53,15 +53,15 @@ class Trial:
 class Selection:
     rule: str
     weight: float
-    trials: list[Trial]
+    trials: list[WeightTrial]
 
 
-def choose_rule(folds: list[Fold]) -> Rule:
+def choose_rule(folds: list[HeldOutSite]) -> Rule:
     labelled = all(len(fold.anomalies) >= MIN_ANOMALIES for fold in folds)
     return LEFT_OUT_AUROC if labelled else LESION_OVER_SITE
 
 
-def best_weight(trials: list[Trial]) -> float:
+def best_weight(trials: list[WeightTrial]) -> float:
     """The highest mean wins, and the smaller weight of two that tie."""
     ranked = [(-trial.mean, trial.weight) for trial in trials if trial.mean is not None]
     if not ranked:
@@ -69,7 +69,7 @@ def best_weight(trials: list[Trial]) -> float:
     return min(ranked)[1]
 
 
-def select_weight(plan: Plan, options: Options, run: Run, world: World = ALONE) -> Selection:
+def select_weight(plan: Plan, options: Options, run: RunFolder, world: World = ALONE) -> Selection:
     folds = make_folds(plan, options.seed)
     rule = choose_rule(folds)
     log.info("Choosing the PCIR weight by %s, in %d fits.", rule.name, len(GRID) * len(folds))
@@ -80,8 +80,13 @@ def select_weight(plan: Plan, options: Options, run: Run, world: World = ALONE) 
 
 
 def _try(
-    weight: float, folds: list[Fold], rule: Rule, options: Options, run: Run, world: World
-) -> Trial:
+    weight: float,
+    folds: list[HeldOutSite],
+    rule: Rule,
+    options: Options,
+    run: RunFolder,
+    world: World,
+) -> WeightTrial:
     options = options.model_copy(update={"pcir_weight": weight})
     found = {}
     for number, fold in enumerate(folds):
@@ -91,11 +96,13 @@ def _try(
             found[fold.site] = _remembered_auroc(fold, rule, options, part, world)
         except TrainingFailed as error:
             log.warning("%s", error)
-            return Trial(weight, found, failure=str(error))
-    return Trial(weight, found, fmean(found.values()))
+            return WeightTrial(weight, found, failure=str(error))
+    return WeightTrial(weight, found, fmean(found.values()))
 
 
-def _remembered_auroc(fold: Fold, rule: Rule, options: Options, run: Run, world: World) -> float:
+def _remembered_auroc(
+    fold: HeldOutSite, rule: Rule, options: Options, run: RunFolder, world: World
+) -> float:
     """A finished fit leaves its figure in place of its checkpoint, so a sweep resumes too."""
     record = run.named(f"{run.part}-result")
     if result := world.from_leader(record.load):

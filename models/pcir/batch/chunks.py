@@ -7,11 +7,11 @@ import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pcir.batch.ahead import batched, map_ahead
 from pcir.data import Dataset, Row
 from pcir.data.urls import Url
 from pcir.errors import ImageError
-from pcir.images import ImageSource, read_image
+from pcir.imaging.decode import ImageSource, read_image
+from pcir.parallel import batched, map_ahead
 
 # Fixed, so that a patch has the same neighbours in its batch however a run is broken up.
 CHUNK_ROWS = 256
@@ -35,16 +35,18 @@ def chunks(dataset: Dataset) -> Iterator[Chunk]:
     for number, rows in enumerate(batched(dataset, CHUNK_ROWS)):
         images = [row.image for row in rows]
         stamps = list(
-            map_ahead(stamp, images, REMOTE_THREADS) if _is_remote(rows) else map(stamp, images)
+            map_ahead(fingerprint, images, REMOTE_THREADS)
+            if _is_remote(rows)
+            else map(fingerprint, images)
         )
         facts = json.dumps([[(row.path, row.site, row.slide) for row in rows], stamps])
         yield Chunk(f"{number:07d}-{hashlib.sha256(facts.encode()).hexdigest()[:32]}", rows, stamps)
 
 
-def stamp(image: ImageSource) -> str:
+def fingerprint(image: ImageSource) -> str:
     """Text that changes when the image does.
 
-    An image in a container should have a method `stamp`. Without one it is read and hashed.
+    An image in a container should have a method `fingerprint`. Without one it is read and hashed.
     """
     if isinstance(image, str | os.PathLike):
         try:

@@ -10,24 +10,17 @@ from threading import Event
 from typing import Protocol, TypeVar
 
 from pcir.batch import provenance
-from pcir.batch.ahead import map_ahead
+from pcir.batch.checkpoint import Work, default_work, open_work
 from pcir.batch.chunks import CHUNK_ROWS, REMOTE_THREADS, Chunk, chunks
-from pcir.batch.parts import FIELDS, Entry, unpack
-from pcir.batch.publishing import (
-    check_folder,
-    check_output,
-    picture_name,
-    publishing,
-    write_picture,
-)
+from pcir.batch.output import check_folder, check_output, picture_name, publishing, write_picture
 from pcir.batch.scoring import Assess, score_chunks
-from pcir.batch.summary import Summary, Totals
+from pcir.batch.shards import FIELDS, Entry, unpack
+from pcir.batch.summary import BatchSummary, Totals
 from pcir.batch.tables import WRITERS, Cell
-from pcir.batch.work import Work, default_work, open_work
 from pcir.data import Dataset
 from pcir.data.urls import Location, Url, locate
 from pcir.errors import InputError, PcirError
-from pcir.runtimes.cores import LANES
+from pcir.parallel import INFERENCE_THREADS, map_ahead
 from pcir.scorer import Scorer
 
 T = TypeVar("T")
@@ -62,7 +55,7 @@ def score_dataset(
     cancel: Event | None = None,
     assess: Assess | None = None,
     cluster: Cluster | None = None,
-) -> Summary:
+) -> BatchSummary:
     """Write one row of results for each of the dataset's, resuming any interrupted run.
 
     Args:
@@ -93,7 +86,7 @@ def score_dataset(
                 run.unscored(),
                 heatmaps=pictures is not None,
                 assess=lambda batch: (assess or scorer.assess)(run.unless_cancelled(batch)),
-                lanes=1 if assess else LANES,
+                lanes=1 if assess else INFERENCE_THREADS,
             )
         with closing(parts):
             run.save(parts)
@@ -103,7 +96,7 @@ def score_dataset(
         columns = ["path", *FIELDS[1:], *(["heatmap"] if pictures else [])]
         with publishing(target, folder) as (table, record):
             WRITERS[target.suffix.casefold()](table, columns, _rows(run, totals, pictures))
-            summary = Summary(run.total, run.resumed, totals.sites())
+            summary = BatchSummary(run.total, run.resumed, totals.sites())
             made_by = {"bundle": str(scorer.bundle.path.absolute()), **recipe}
             names = list(run.sizes)
             record.write_text(

@@ -5,16 +5,15 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from pcir.batch.summary import Summary
+from pcir.batch.summary import BatchSummary
 from pcir.bundle import CALIBRATION
+from pcir.provenance import library_versions
 from pcir.runtimes.tensorrt import ENGINE
 from pcir.scorer import Scorer
 
 FORMAT_VERSION = 1
-_LIBRARIES = ("pcir", "numpy", "pillow", "onnxruntime", "onnxruntime-gpu", "torch-tensorrt")
 
 
 def recipe(scorer: Scorer, runtime: str, *, heatmaps: bool) -> dict[str, object]:
@@ -28,22 +27,16 @@ def recipe(scorer: Scorer, runtime: str, *, heatmaps: bool) -> dict[str, object]
         # Two builds from one graph choose different kernels, and so round differently.
         **({"engine": files.get(ENGINE)} if runtime == "tensorrt" else {}),
         "heatmaps": heatmaps,
-        "versions": versions(),
+        "versions": library_versions(),
     }
 
 
-def versions() -> dict[str, str]:
-    found = {}
-    for library in _LIBRARIES:
-        try:
-            found[library] = version(library)
-        except PackageNotFoundError:
-            continue
-    return found
-
-
 def record(
-    table: Path, made_by: Mapping[str, object], data: str, chunks: Sequence[str], summary: Summary
+    table: Path,
+    made_by: Mapping[str, object],
+    data: str,
+    chunks: Sequence[str],
+    summary: BatchSummary,
 ) -> str:
     with table.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

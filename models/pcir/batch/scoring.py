@@ -7,15 +7,14 @@ from contextlib import closing
 from functools import lru_cache, partial
 from itertools import chain
 
-from pcir.batch.ahead import batched, map_ahead
-from pcir.batch.chunks import REMOTE_THREADS, Chunk, stamp
-from pcir.batch.parts import Entry, pack
+from pcir.batch.chunks import REMOTE_THREADS, Chunk, fingerprint
+from pcir.batch.shards import Entry, pack
 from pcir.data import Row
-from pcir.data.urls import StoreError
+from pcir.data.urls import RemoteStoreError
 from pcir.errors import ImageError, PcirError
-from pcir.heatmaps import heat_range, overlay
-from pcir.patches import Patch
-from pcir.runtimes.cores import available_cores
+from pcir.imaging.heatmaps import heat_range, overlay
+from pcir.imaging.patches import Patch
+from pcir.parallel import available_cores, batched, map_ahead
 from pcir.scorer import Prepared, Scored, Scorer
 
 Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
@@ -64,9 +63,9 @@ def score_chunks(
 def _checked(item: Prepared, seen: str) -> Prepared:
     """A patch is rejected for its own faults. A store or a mount that fails stops the run."""
     if isinstance(item.patch, ImageError):
-        if isinstance(cause := item.patch.__cause__, StoreError):
+        if isinstance(cause := item.patch.__cause__, RemoteStoreError):
             raise cause
-        if stamp(item.row.image) != seen:
+        if fingerprint(item.row.image) != seen:
             raise PcirError(
                 f"{item.row.path} changed while it was being scored, or this machine cannot see "
                 f"it ({item.patch}). On a cluster, every node needs DATA at the same path."

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from pcir.batch.parts import Entry
+from pcir.batch.shards import Entry
 from pcir.drift import DriftReport, Monitor, Window
 
 # Windows are bounded so that memory is: 8,192 slides, or 262,144 patches without slide ids.
@@ -24,7 +24,7 @@ class SiteSummary:
 
 
 @dataclass(frozen=True)
-class Summary:
+class BatchSummary:
     """A finished run. `resumed` counts the rows that an interrupted run had already scored."""
 
     rows: int

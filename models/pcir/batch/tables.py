@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from pcir.batch.ahead import batched
+from pcir.parallel import batched
 
 Cell = str | float | bool | None
 Writer = Callable[[Path, Sequence[str], Iterable[Sequence[Cell]]], None]

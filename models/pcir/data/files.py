@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from pcir.data.urls import Location, Url, is_url, locate
 from pcir.errors import InputError
-from pcir.images import ImageSource
+from pcir.imaging.decode import ImageSource
 
 
 def open_file(path: Location) -> BinaryIO:

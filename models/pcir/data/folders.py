@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pcir.data.dataset import Dataset, Row
 from pcir.data.files import image_in
-from pcir.data.rows import Dataset, Row
+from pcir.data.sites import site_name
 from pcir.data.spellings import LABELS, SPLIT_WORDS, label_word, parse_label, parse_split
 from pcir.data.urls import Location, Url
 from pcir.errors import InputError
-from pcir.images import IMAGE_SUFFIXES
-from pcir.sites import site_name
+from pcir.imaging.decode import IMAGE_SUFFIXES
 
 _SKIP = "_"
 _LEVELS = ("site", "label", "slide", "patient", "split", _SKIP)

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Literal
 
-from pcir.data.rows import Dataset
+from pcir.data.dataset import Dataset
 from pcir.data.spellings import TRAIN, parse_split
 from pcir.errors import InputError
 

@@ -15,7 +15,7 @@ _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "mtime", "created")
 
 
-class StoreError(PcirError):
+class RemoteStoreError(PcirError):
     """A remote store failed, which says nothing about the file that was asked for."""
 
 
@@ -120,9 +120,9 @@ class Url:
         except Exception as error:  # Each store's client has errors of its own.
             raise self._failure(error) from error
 
-    def _failure(self, error: Exception) -> StoreError:
+    def _failure(self, error: Exception) -> RemoteStoreError:
         cause = str(error).replace(self.address, str(self)) or type(error).__name__
-        return StoreError(f"{self}: {cause}. Check the connection and the credentials.")
+        return RemoteStoreError(f"{self}: {cause}. Check the connection and the credentials.")
 
     def _info(self) -> dict[str, Any] | None:
         try:

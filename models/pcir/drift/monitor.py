@@ -7,10 +7,10 @@ from pcir.drift.reference import Reference
 from pcir.drift.report import Basis, DriftReport, Signal, State
 from pcir.drift.signals import Comparison, Traffic, anomaly_rate
 from pcir.drift.window import WINDOW_SLIDES, Window
-from pcir.metrics import MIN_SLIDES
+from pcir.evaluation.metrics import MIN_SLIDES
 
 if TYPE_CHECKING:
-    from pcir.calibration import Calibration
+    from pcir.calibration.conformal import Calibration
 
 MIN_PATCHES = 32
 

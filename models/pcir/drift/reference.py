@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.tissue import LOOK_SIZE
+from pcir.imaging.tissue import LOOK_SIZE
 
 Floats = NDArray[np.floating]
 
@@ -21,7 +21,7 @@ _FREQUENCIES = 64
 
 
 @dataclass(frozen=True)
-class Lens:
+class FourierFeatures:
     """Turns a patch's look and embedding into a view: numbers whose means can be compared.
 
     The embedding becomes random Fourier features (Rahimi and Recht, 2007). The squared distance

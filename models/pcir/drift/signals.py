@@ -18,8 +18,8 @@ from pcir.drift.reference import (
 )
 from pcir.drift.report import Signal
 from pcir.drift.window import Window
-from pcir.stain import UNMIX
-from pcir.tissue import LOG_DENSITY, LOOK_SIZE, SHARPNESS, WHITE_LEVEL
+from pcir.imaging.stain import UNMIX
+from pcir.imaging.tissue import LOG_DENSITY, LOOK_SIZE, SHARPNESS, WHITE_LEVEL
 
 # Each signal's nominal chance of a false alarm in one window, on `slides`.
 LEVEL = 0.005

@@ -19,7 +19,7 @@ _ANONYMOUS = 0
 
 
 @dataclass
-class Tally:
+class RunningSum:
     key: int
     count: int
     total: NDArray[np.float64]
@@ -29,7 +29,7 @@ class Window:
     """The last `size` slides by first arrival. Slides may interleave, and each counts as one."""
 
     def __init__(self, size: int = WINDOW_SLIDES) -> None:
-        self.tallies: deque[Tally] = deque(maxlen=size)
+        self.tallies: deque[RunningSum] = deque(maxlen=size)
         # Late patches of a slide that has left must not bring it back as a new arrival.
         self._departed: deque[int] = deque(maxlen=_REMEMBERED)
 
@@ -46,7 +46,7 @@ class Window:
         elif key not in self._departed:
             if len(self.tallies) == self.tallies.maxlen and self.tallies[0].key != _ANONYMOUS:
                 self._departed.append(self.tallies[0].key)
-            self.tallies.append(Tally(key, 1, observation.astype(np.float64)))
+            self.tallies.append(RunningSum(key, 1, observation.astype(np.float64)))
 
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save(
@@ -67,7 +67,7 @@ class Window:
             raise PcirError(f"A drift window has format {version}, which needs a newer pcir.")
         window = cls(stored["size"].item())
         keys, counts = stored["keys"].tolist(), stored["counts"].tolist()
-        window.tallies.extend(map(Tally, keys, counts, stored["totals"].copy()))
+        window.tallies.extend(map(RunningSum, keys, counts, stored["totals"].copy()))
         window._departed.extend(stored["departed"].tolist())
         return window
 

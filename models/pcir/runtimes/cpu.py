@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from pcir.parallel import available_cores
 from pcir.runtimes.base import Outputs
-from pcir.runtimes.cores import available_cores
 from pcir.runtimes.sessions import open_session
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.bundle import Bundle
+from pcir.bundle.metadata import Engine
 from pcir.errors import BundleError, PcirError, require
-from pcir.metadata import Engine
 from pcir.runtimes.base import Outputs
 from pcir.runtimes.gpu import find_gpu
 

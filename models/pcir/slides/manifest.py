@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path, PureWindowsPath
 
-from pcir.atomic import put_in_place
-from pcir.data.manifests import open_manifest
-from pcir.data.opening import MANIFEST
+from pcir.data.manifest import open_manifest
+from pcir.data.open import MANIFEST
 from pcir.errors import InputError
 from pcir.slides.drafts import drafting
+from pcir.storage import atomic_file
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ def add_slides(out: Path, names: Iterable[str], site: str) -> None:
         rows = (row for name in new for row in _rows(out / name, site))
         if not _extend(out / MANIFEST, draft / MANIFEST, rows):
             return
-        put_in_place(draft / MANIFEST, out / MANIFEST)
+        with atomic_file(out / MANIFEST) as temporary:
+            (draft / MANIFEST).rename(temporary)
         if "split" in _header(out / MANIFEST):
             log.warning(
                 "The new rows of %s have no split, so `pcir train` may leave them out. "

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pcir.results import Result
-from pcir.slides.reading import Box
+from pcir.slides.readers import Box
 
 FORMAT_VERSION = 1
 _FLAGGED = {"name": "Flagged", "color": [255, 240, 0]}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pcir.calibration import Profile
+from pcir.calibration.conformal import SiteCalibration
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Rank:
     median_patches: float
 
 
-def rank(share: float, profile: Profile, false_alarm_rate: float) -> Rank | None:
+def rank(share: float, profile: SiteCalibration, false_alarm_rate: float) -> Rank | None:
     """None if the calibration patches came without slides."""
     known = profile.slides >= 0
     if not known.any():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pcir.errors import InputError
-from pcir.slides.reading import Slide, open_slide
+from pcir.slides.readers import Slide, open_slide
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from pcir.batch import Summary
+from pcir.batch import BatchSummary
 from pcir.errors import PcirError
-from pcir_serving.audit import AuditLog
-from pcir_serving.deployment import Deployments
+from pcir_serving.errors import Forbidden, StateUnavailable
+from pcir_serving.inference.models import Deployments
 from pcir_serving.jobs.files import JobFiles, sweep
-from pcir_serving.jobs.run import Run
-from pcir_serving.problems import Forbidden, StateUnavailable
+from pcir_serving.jobs.run import Attempt
+from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.jobs import JobTable, Lease
 from pcir_serving.state.store import Store
@@ -103,7 +103,7 @@ class JobQueue:
         with self._deployments.use() as deployment:
             if deployment.scorer.bundle.model == model:  # Or a reload came during the claim.
                 logger.info("Job %s is running.", lease.job)
-                run = Run(lease, self.files(lease.job), deployment, self._settings, self._audit)
+                run = Attempt(lease, self.files(lease.job), deployment, self._settings, self._audit)
                 running = asyncio.wrap_future(self._job_thread.submit(run.outcome))
                 while (await asyncio.wait([running], timeout=_RENEW_SECONDS))[1]:
                     if self._closing or deployment is not self._deployments.current:
@@ -114,7 +114,7 @@ class JobQueue:
                 outcome = running.result()
         await self._settle(lease, outcome)
 
-    async def _settle(self, lease: Lease, outcome: Summary | str | None) -> None:
+    async def _settle(self, lease: Lease, outcome: BatchSummary | str | None) -> None:
         while True:
             try:
                 await self.ask(self.table.settle, lease, outcome)

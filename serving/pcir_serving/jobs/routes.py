@@ -7,10 +7,10 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
 from pcir.errors import PcirError
-from pcir_serving import problems
+from pcir_serving import errors
+from pcir_serving.errors import documented
 from pcir_serving.jobs import intake, parquet
 from pcir_serving.jobs.files import JOB_ID
-from pcir_serving.problems import documented
 from pcir_serving.schemas import (
     BINARY,
     CancelOptions,
@@ -22,10 +22,10 @@ from pcir_serving.schemas import (
 )
 from pcir_serving.worker import worker_of
 
-router = APIRouter(prefix="/v1/jobs", responses=documented(problems.StateUnavailable))
+router = APIRouter(prefix="/v1/jobs", responses=documented(errors.StateUnavailable))
 
 _MEDIA_TYPES = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
-_ONE_JOB = (problems.NotFound, problems.InvalidParameter)
+_ONE_JOB = (errors.NotFound, errors.InvalidParameter)
 _BODY = {
     "required": True,
     "description": "A zip, tar or tar.gz of patches, or a path on the server.",
@@ -41,13 +41,13 @@ _BODY = {
     status_code=202,
     openapi_extra={"requestBody": _BODY},
     responses=documented(
-        problems.MalformedBody,
-        problems.Forbidden,
-        problems.SlowUpload,
-        problems.TooManyBytes,
-        problems.InvalidParameter,
-        problems.TooManyJobs,
-        problems.NoRoom,
+        errors.MalformedBody,
+        errors.Forbidden,
+        errors.SlowUpload,
+        errors.TooManyBytes,
+        errors.InvalidParameter,
+        errors.TooManyJobs,
+        errors.NoRoom,
     ),
 )
 async def submit_job(
@@ -88,7 +88,7 @@ async def cancel_job(request: Request, id: str, options: Annotated[CancelOptions
     response_class=FileResponse,
     responses={
         200: {"content": {kind: {"schema": BINARY} for kind in _MEDIA_TYPES.values()}},
-        **documented(*_ONE_JOB, problems.Conflict, problems.NoRoom),
+        **documented(*_ONE_JOB, errors.Conflict, errors.NoRoom),
     },
 )
 async def job_results(
@@ -97,16 +97,16 @@ async def job_results(
     """A row for each patch, as `pcir score` writes them."""
     found = await job(request, id)
     if found.state != "done":
-        raise problems.Conflict(f"The job is {found.state}. Only one that is done has results.")
+        raise errors.Conflict(f"The job is {found.state}. Only one that is done has results.")
     files = worker_of(request).jobs.files(id)
     if not await asyncio.to_thread(files.results("csv").is_file):
-        raise problems.NotFound("The results are gone. All replicas need the same --job-folder.")
+        raise errors.NotFound("The results are gone. All replicas need the same --job-folder.")
     table = files.results(options.format)
     if options.format == "parquet":
         try:
             await asyncio.to_thread(parquet.ensure, files.results("csv"), table)
         except PcirError as error:
-            raise problems.NoRoom(str(error)) from None
+            raise errors.NoRoom(str(error)) from None
     return FileResponse(
         table, media_type=_MEDIA_TYPES[options.format], filename=f"{id}{table.suffix}"
     )
@@ -114,5 +114,5 @@ async def job_results(
 
 def _found(job: Job | None) -> Job:
     if job is None:
-        raise problems.NotFound("No such job. GET /v1/jobs lists those that are kept.")
+        raise errors.NotFound("No such job. GET /v1/jobs lists those that are kept.")
     return job

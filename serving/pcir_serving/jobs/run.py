@@ -11,17 +11,17 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from pcir.batch import Cancelled, Summary, score_dataset
+from pcir.batch import BatchSummary, Cancelled, score_dataset
 from pcir.data import Dataset, Row
 from pcir.errors import PcirError
-from pcir.images import MAX_SIDE
+from pcir.imaging.decode import MAX_SIDE
 from pcir.scorer import Prepared, Scored, Scorer
-from pcir_serving.audit import AuditLog
-from pcir_serving.batching import Batcher
-from pcir_serving.deployment import Deployment
+from pcir_serving.inference.batcher import Batcher
+from pcir_serving.inference.models import Deployment
 from pcir_serving.jobs import archives
 from pcir_serving.jobs.files import JobFiles
-from pcir_serving.jobs.sources import Fence, FencedImage, data_in, open_fenced
+from pcir_serving.jobs.sources import AllowedRoots, FencedImage, data_in, open_fenced
+from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.jobs import Lease
 
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # The engine's advice is for its command.
 
 
-class Run:
+class Attempt:
     """Other threads read `done` and `total`, and set `stop`."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Run:
         self.total: int | None = None
         self.stop = threading.Event()
 
-    def outcome(self) -> Summary | str | None:
+    def outcome(self) -> BatchSummary | str | None:
         """The summary, or why the job failed, or None if it was stopped and can be resumed."""
         try:
             while not self.stop.is_set():
@@ -74,7 +74,7 @@ class Run:
             return f"The server failed on this job: {error!r}"
         return None
 
-    def _score(self) -> Summary:
+    def _score(self) -> BatchSummary:
         deployment = self._deployment
         return score_dataset(
             _YieldingScorer(deployment.scorer, deployment.batcher, self._settings.max_side),
@@ -89,13 +89,16 @@ class Run:
     def _dataset(self) -> Dataset:
         files, order, settings = self._files, self._lease.order, self._settings
         if order.path is not None:
-            path, fence = Path(order.path), Fence(settings.job_roots)
+            path, fence = Path(order.path), AllowedRoots(settings.job_roots)
         else:
             if not files.unpacked.exists():
                 archives.unpack(files.upload, files.unpacked, settings, self._pause)
             files.upload.unlink(missing_ok=True)
             sites = self._deployment.scorer.bundle.calibration.sites
-            path, fence = data_in(files.unpacked.resolve(), order, sites), Fence([files.unpacked])
+            path, fence = (
+                data_in(files.unpacked.resolve(), order, sites),
+                AllowedRoots([files.unpacked]),
+            )
         dataset = open_fenced(path, fence, order, settings)
         # Going through rows holds the interpreter's lock, which live requests need.
         return Dataset(dataset.description, lambda: map(self._in_turn, dataset))

@@ -11,15 +11,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pcir.batch.chunks import stamp
+from pcir.batch.chunks import fingerprint
 from pcir.data import Dataset, Row
 from pcir.data.folders import open_folder
-from pcir.data.manifests import open_manifest
-from pcir.data.opening import MANIFEST
+from pcir.data.manifest import open_manifest
+from pcir.data.open import MANIFEST
+from pcir.data.sites import site_name
 from pcir.errors import ImageError, InputError
-from pcir.images import IMAGE_SUFFIXES
-from pcir.sites import site_name
-from pcir_serving.schemas import JobOrder
+from pcir.imaging.decode import IMAGE_SUFFIXES
+from pcir_serving.schemas import JobRequest
 from pcir_serving.settings import MIB, Settings
 
 _MANIFESTS = ("manifest.csv", "manifest.tsv")
@@ -27,7 +27,7 @@ _MAX_MANIFEST_MIB = 64
 _MAX_LINE_BYTES = 2**16
 
 
-class Fence:
+class AllowedRoots:
     """Some folders. Paths are judged after every link and `..` in them has been followed."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
@@ -49,7 +49,7 @@ class FencedImage:
     """Checked when it is read, as a file may have become a link since it was listed."""
 
     source: object
-    fence: Fence
+    fence: AllowedRoots
     max_bytes: int
     sha256: str | None = None  # Of what was read.
 
@@ -68,12 +68,12 @@ class FencedImage:
         self.sha256 = hashlib.sha256(data).hexdigest()
         return data
 
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         real = self.fence.admit(self.source)
-        return "outside" if real is None else stamp(real)
+        return "outside" if real is None else fingerprint(real)
 
 
-def open_fenced(path: Path, fence: Fence, order: JobOrder, settings: Settings) -> Dataset:
+def open_fenced(path: Path, fence: AllowedRoots, order: JobRequest, settings: Settings) -> Dataset:
     if (real := fence.admit(path)) is None:
         raise InputError(f"{path} is outside the folders that this job may read.")
     dataset = _open(Path(real), fence, order.layout or None)
@@ -94,7 +94,7 @@ def open_fenced(path: Path, fence: Fence, order: JobOrder, settings: Settings) -
     return Dataset(dataset.description, rows)
 
 
-def data_in(unpacked: Path, order: JobOrder, known_sites: Collection[str]) -> Path:
+def data_in(unpacked: Path, order: JobRequest, known_sites: Collection[str]) -> Path:
     """An archive's manifest, or else its folder of images."""
     if order.layout:
         return unpacked
@@ -120,7 +120,7 @@ def _check_uploaded(manifest: Path) -> None:
                 raise InputError(f"{manifest} has a line of over {_MAX_LINE_BYTES:,} bytes.")
 
 
-def _open(path: Path, fence: Fence, layout: str | None) -> Dataset:
+def _open(path: Path, fence: AllowedRoots, layout: str | None) -> Dataset:
     if path.is_dir():
         if not layout and (manifest := path / MANIFEST).is_file() and fence.admit(manifest):
             return open_manifest(manifest)
@@ -134,7 +134,7 @@ def _open(path: Path, fence: Fence, layout: str | None) -> Dataset:
     return open_manifest(path)
 
 
-def _check_links(folder: Path, fence: Fence) -> None:
+def _check_links(folder: Path, fence: AllowedRoots) -> None:
     """Listing a folder follows its links, and the names of files outside must not get out."""
     waiting, seen = [str(folder)], {str(folder)}
     while waiting:

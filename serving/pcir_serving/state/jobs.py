@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from pcir.batch import Summary
-from pcir_serving.problems import TooManyJobs
-from pcir_serving.schemas import Job, JobOrder
+from pcir.batch import BatchSummary
+from pcir_serving.errors import TooManyJobs
+from pcir_serving.schemas import Job, JobRequest
 from pcir_serving.settings import Settings
 from pcir_serving.state.schema import JOBS
 from pcir_serving.state.store import Store
@@ -25,7 +25,7 @@ _IS_UNFINISHED = JOBS.c.state.in_(UNFINISHED)
 class Lease(NamedTuple):
     job: str
     holder: str
-    order: JobOrder
+    order: JobRequest
 
 
 class JobTable:
@@ -39,7 +39,7 @@ class JobTable:
         with self._store.transaction() as connection:
             self._check_room(connection)
 
-    def add(self, job: str, order: JobOrder, model: str) -> Job:
+    def add(self, job: str, order: JobRequest, model: str) -> Job:
         with self._store.transaction(write=True) as connection:
             self._check_room(connection)
             added = sa.insert(JOBS).values(
@@ -94,7 +94,7 @@ class JobTable:
                     message = f"Its worker died {lapses} times at one place. Is memory short?"
                     self._end(connection, ours, state="failed", message=message)
                     continue
-                lease = Lease(row.id, uuid.uuid4().hex, JobOrder.model_validate_json(row.request))
+                lease = Lease(row.id, uuid.uuid4().hex, JobRequest.model_validate_json(row.request))
                 taken = sa.update(JOBS).where(ours)
                 connection.execute(
                     taken.values(
@@ -121,7 +121,7 @@ class JobTable:
             )
             return connection.execute(change.where(_held(lease))).rowcount > 0
 
-    def settle(self, lease: Lease, outcome: Summary | str | None) -> None:
+    def settle(self, lease: Lease, outcome: BatchSummary | str | None) -> None:
         """End the job with its summary or the reason why it failed. None gives it back."""
         with self._store.transaction(write=True) as connection:
             if outcome is None:

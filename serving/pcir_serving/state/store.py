@@ -33,7 +33,7 @@ _TIMEOUTS = {
 }
 
 
-class StoreError(PcirError):
+class StateStoreError(PcirError):
     """The database cannot be used just now. The message is the driver's."""
 
 
@@ -90,7 +90,7 @@ class Store:
         except sa.exc.SQLAlchemyError as error:
             # SQLAlchemy's own message would add the statement and its parameters.
             cause = str(getattr(error, "orig", error))
-            raise StoreError(cause.partition("\n")[0]) from None
+            raise StateStoreError(cause.partition("\n")[0]) from None
 
 
 def _url(state: str) -> sa.URL:

@@ -15,7 +15,7 @@ from pcir.drift.window import Window
 from pcir_serving.schemas import DriftPoint
 from pcir_serving.state import history
 from pcir_serving.state.schema import WINDOWS
-from pcir_serving.state.store import Store, StoreError
+from pcir_serving.state.store import StateStoreError, Store
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Windows:
         ]
         if judged := [report for report in reports if report.state != "unavailable"]:
             # The arrivals are in. An error from here would have them added a second time.
-            with suppress(StoreError), self._store.transaction(write=True) as connection:
+            with suppress(StateStoreError), self._store.transaction(write=True) as connection:
                 now = self._store.now(connection)
                 for report in judged:
                     history.note(connection, report, now)

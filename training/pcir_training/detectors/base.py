@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from pcir_training.backbones import Backbone
+from pcir_training.nn.backbones import Backbone
 from pcir_training.options import Options
 
 

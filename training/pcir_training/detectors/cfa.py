@@ -8,10 +8,10 @@ from anomalib.models.image.cfa.loss import CfaLoss
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
-from pcir_training.backbones import Backbone
-from pcir_training.bank import Bank, sample_rows
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.features import Sketch, root, stack_stages
+from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.features import RandomProjection, root, stack_stages
+from pcir_training.nn.memory_bank import Bank, sample_rows
 
 CENTRES = 256
 CLUSTERED = 16384  # Positions that k-means sees.
@@ -36,7 +36,7 @@ class Cfa(Detector):
         self.centres = Bank(CENTRES)
         self.loss = CfaLoss(ATTRACTING, REPELLING, RADIUS)
         self.loss.radius = self.loss.radius.detach()  # Else all steps share one autograd graph.
-        self.sketch = Sketch(channels)
+        self.sketch = RandomProjection(channels)
 
     def describe(self, images: Tensor) -> Tensor:  # N × h × w × C
         features = stack_stages([avg_pool2d(stage, 3, 1, 1) for stage in self.trunk(images)])

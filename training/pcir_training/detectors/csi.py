@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from pcir_training.augment import crop, flip, grey, jitter_colour, permute_tiles, sometimes
-from pcir_training.backbones import Backbone
-from pcir_training.bank import Bank
-from pcir_training.contrastive import nt_xent
+from pcir_training.data.augment import crop, flip, grey, jitter_colour, permute_tiles, sometimes
 from pcir_training.detectors.base import Detector, Scores, Step
+from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.losses import nt_xent
+from pcir_training.nn.memory_bank import Bank
 
 log = logging.getLogger(__name__)
 

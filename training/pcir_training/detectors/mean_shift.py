@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pcir_training.augment import blur, crop, flip, grey, jitter_colour, sometimes
-from pcir_training.backbones import Backbone
-from pcir_training.bank import Bank
-from pcir_training.contrastive import nt_xent
+from pcir_training.data.augment import blur, crop, flip, grey, jitter_colour, sometimes
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.features import Sketch, root
+from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.features import RandomProjection, root
+from pcir_training.nn.losses import nt_xent
+from pcir_training.nn.memory_bank import Bank
 
 TEMPERATURE = 0.25
 NEIGHBOURS = 2
@@ -28,7 +28,7 @@ class MeanShift(Detector):
         self.trunk = backbone.trunk([4]).eval()
         self.register_buffer("centre", torch.zeros(self.trunk.channels))
         self.normals = Bank(4096)
-        self.sketch = Sketch(*self.trunk.channels)
+        self.sketch = RandomProjection(*self.trunk.channels)
 
     def encode(self, images: Tensor) -> Tensor:  # N × C, unit
         return normalize(self.trunk(images)[0].mean(dim=(2, 3)))

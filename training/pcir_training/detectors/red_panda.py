@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss, normalize
 
-from pcir_training.augment import blur, contrast, crop, one_of, saturation
-from pcir_training.backbones import Backbone
-from pcir_training.bank import Bank
-from pcir_training.contrastive import nt_xent
+from pcir_training.data.augment import blur, contrast, crop, one_of, saturation
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.features import root
-from pcir_training.generator import SIDE, Generator
+from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.features import root
+from pcir_training.nn.generator import SIDE, Generator
+from pcir_training.nn.losses import nt_xent
+from pcir_training.nn.memory_bank import Bank
 
 CODE_WIDTH = 128
 TEMPERATURE = 0.2

@@ -10,10 +10,10 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool1d, normalize
 
-from pcir_training.backbones import Backbone
-from pcir_training.bank import Bank, sample_rows
+from pcir_training.data.stain import simulate_site
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.stain import simulate_site
+from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.memory_bank import Bank, sample_rows
 
 
 class RegionKnn(Detector):

@@ -6,9 +6,9 @@ from anomalib.models.image.reverse_distillation.components import get_bottleneck
 from torch import Tensor
 
 from pcir.errors import InputError
-from pcir_training.backbones import Backbone
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.features import Sketch, cosine_distance, sum_stages
+from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
 from pcir_training.options import Options
 
 MIRRORED = ("resnet18", "resnet34", "resnet50", "resnet101", "wide_resnet50_2", "wide_resnet101_2")
@@ -29,7 +29,7 @@ class ReverseDistillation(Detector):
         self.bottleneck = get_bottleneck_layer(architecture)
         del self.bottleneck.conv4, self.bottleneck.bn4  # Never called, which would stall DDP.
         self.decoder = get_decoder(architecture)
-        self.sketch = Sketch(self.encoder.channels[-1])
+        self.sketch = RandomProjection(self.encoder.channels[-1])
 
     def rebuild(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The encoder's maps and the decoder's (N×C×h×w), for each stage."""

@@ -5,9 +5,9 @@ from anomalib.models.components import TimmFeatureExtractor
 from anomalib.models.image.stfpm.torch_model import STFPMModel
 from torch import Tensor
 
-from pcir_training.backbones import Backbone
 from pcir_training.detectors.base import Detector, Scores, Step
-from pcir_training.features import Sketch, cosine_distance, sum_stages
+from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
 from pcir_training.options import Options
 
 STAGES = (1, 2, 3)
@@ -25,7 +25,7 @@ class Stfpm(Detector):
             student.network, student.layers, requires_grad=True
         )
         self.standardise = teacher.standardise
-        self.sketch = Sketch(teacher.channels[-1])
+        self.sketch = RandomProjection(teacher.channels[-1])
 
     def compare(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The student's maps (N×C×h×w) and 1 − cos to the teacher's (N×h×w), for each stage."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from pcir_training.experiments.results import BASELINE, Arm, Measured, Run
+from pcir_training.experiments.results import BASELINE, Arm, Measured, RunResult
 
 MIN_GAIN = 0.01  # Of AUROC. Anything less is not worth a penalty, however steady.
 
@@ -18,7 +18,7 @@ class Series:
 
     detector: str
     arm: Arm
-    runs: dict[int, Run]
+    runs: dict[int, RunResult]
     failed: int
 
     def aurocs(self, tests: list[str]) -> NDArray[np.float64]:
@@ -92,7 +92,7 @@ class Comparison:
         return notes
 
 
-def compare(runs: list[Run]) -> list[Comparison]:
+def compare(runs: list[RunResult]) -> list[Comparison]:
     comparisons = []
     for fold in dict.fromkeys(run.fold for run in runs):
         own = [run for run in runs if run.fold == fold]

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.data import Row, open_data
+from pcir.data.sampling import grouped
 from pcir.data.spellings import TRAIN
 from pcir.errors import InputError
-from pcir.images import ImageSource, read_image
-from pcir.sampling import grouped
-from pcir.stain import restain
+from pcir.imaging.decode import ImageSource, read_image
+from pcir.imaging.stain import restain
+from pcir_training.data.splits import groups, with_patients
 from pcir_training.experiments.glyphs import read_glyphs
 from pcir_training.experiments.rendering import SHIFTED_FACTORS, TRAINING_STYLES, Drawing, style_of
-from pcir_training.plan import groups, with_patients
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 Its other figures measure set-ups that it does not fully state, so none of ours is comparable.
 """
 
-from pcir.data.camelyon17 import OFFICIAL_COUNTS
-from pcir_training.experiments.results import Run
+from pcir.data.public.camelyon17 import OFFICIAL_COUNTS
+from pcir_training.experiments.results import RunResult
 from pcir_training.experiments.trials import Request
 from pcir_training.presets import PRESETS
 
@@ -32,7 +32,7 @@ _TABLES = {
 }
 
 
-def paper_figure(request: Request, run: Run, test: str) -> float | None:
+def paper_figure(request: Request, run: RunResult, test: str) -> float | None:
     """Only for the paper's budget, options and weight, on the whole of the paper's test set."""
     table = _TABLES.get(request.experiment.paper_table or 0, {})
     if request.budget != "paper" or request.training.keys() - {"device"}:

@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 from pcir.data import Row
 from pcir.errors import PcirError
 from pcir.progress import track
-from pcir_training.backbones import Backbone
-from pcir_training.batches import as_images, read_pixels
-from pcir_training.experiments.results import write_atomically
+from pcir.storage import write_file
+from pcir_training.data.loaders import as_images, read_pixels
+from pcir_training.nn.backbones import Backbone
 
 BATCH_SIZE = 32
 LEARNING_RATE = 1e-4
@@ -101,4 +101,4 @@ def pretrain(
         name.removeprefix("model."): value.cpu().contiguous()  # timm wraps some architectures.
         for name, value in trunk.network.state_dict().items()
     }
-    write_atomically(out, safetensors.torch.save(state))
+    write_file(out, safetensors.torch.save(state))

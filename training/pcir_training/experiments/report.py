@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
+from pcir.storage import write_file
 from pcir_training.experiments.comparison import compare
 from pcir_training.experiments.plots import write_plots
-from pcir_training.experiments.results import Run, write_atomically
+from pcir_training.experiments.results import RunResult
 from pcir_training.experiments.table import as_markdown
 from pcir_training.experiments.trials import Request, slug
 
 
-def write_report(request: Request, runs: list[Run], out: Path) -> str:
+def write_report(request: Request, runs: list[RunResult], out: Path) -> str:
     """Of these runs and no others that `out` may hold. Returns the table."""
     table = as_markdown(request, runs)
-    write_atomically(out / "table.md", table.encode())
+    write_file(out / "table.md", table.encode())
     for comparison in compare(runs):
         write_plots(comparison, out / "plots" / slug(comparison.fold))
     return table

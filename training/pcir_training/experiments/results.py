@@ -1,14 +1,13 @@
 """What is kept of each run. It is enough for every table and plot, without the run's bundle."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from pcir.atomic import put_in_place
 from pcir.errors import InputError
+from pcir.provenance import check_format_version
 
 FORMAT_VERSION = 1
 
@@ -55,7 +54,7 @@ class Point(_Record):
     position: list[float]
 
 
-class Run(_Record):
+class RunResult(_Record):
     """`settings` is everything that decides the outcome. A failed run has no `tests`."""
 
     format_version: int = FORMAT_VERSION
@@ -70,23 +69,12 @@ class Run(_Record):
     sample: list[Point] = []
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> RunResult:
     try:
         stored = json.loads(path.read_bytes())
-        is_newer = stored["format_version"] > FORMAT_VERSION
-        if not is_newer:
-            return Run.model_validate(stored)
+        check_format_version(path, stored["format_version"], FORMAT_VERSION)
+        return RunResult.model_validate(stored)
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Delete it, and the run is repeated.") from error
-    raise InputError(
-        f"{path} has result format {stored['format_version']}, and this pcir reads up to "
-        f"{FORMAT_VERSION}. Upgrade pcir."
-    )
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A file that exists is taken as finished work, so a stop must not leave half of one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    draft.write_bytes(data)
-    put_in_place(draft, path)

@@ -9,19 +9,20 @@ import numpy as np
 
 from pcir import load
 from pcir.data import Dataset
+from pcir.data.sampling import balanced_order
 from pcir.errors import InputError, PcirError
-from pcir.evaluation import score_rows, summarise
-from pcir.patches import Patch, read_patch
+from pcir.evaluation.evaluate import score_rows, summarise
+from pcir.imaging.patches import Patch, read_patch
 from pcir.progress import track
-from pcir.sampling import spread
 from pcir.scorer import Scorer
-from pcir_training.backbones import Backbone
+from pcir.storage import write_file
 from pcir_training.experiments.folds import Environment
 from pcir_training.experiments.pretraining import pretrain
-from pcir_training.experiments.results import Measured, Point, Run, read_run, write_atomically
+from pcir_training.experiments.results import Measured, Point, RunResult, read_run
 from pcir_training.experiments.trials import Trial
-from pcir_training.fitting import check_buildable, choose_device
+from pcir_training.nn.backbones import Backbone
 from pcir_training.pipeline import train_bundle
+from pcir_training.trainer.fit import check_buildable, choose_device
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ SAMPLED = 100  # Normal patches in distribution, and as many out of it, for t-SN
 COMPONENTS = 16
 
 
-def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) -> list[Run]:
+def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) -> list[RunResult]:
     """A run for each trial, taken from `out` where it was finished before."""
     found = [_finished(trial, out) for trial in trials]  # Any conflict shows before any work.
     if retry_failed:
@@ -45,12 +46,12 @@ def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) ->
         if run is None:
             log.info("Run %d of %d: %s", number, len(trials), out / trial.folder)
             run = _attempt(trial, out)
-            write_atomically(out / trial.folder / RESULT, run.model_dump_json().encode())
+            write_file(out / trial.folder / RESULT, run.model_dump_json().encode())
         runs.append(run)
     return runs
 
 
-def _finished(trial: Trial, out: Path) -> Run | None:
+def _finished(trial: Trial, out: Path) -> RunResult | None:
     path = out / trial.folder / RESULT
     if not path.exists():
         return None
@@ -65,7 +66,7 @@ def _finished(trial: Trial, out: Path) -> Run | None:
     return run
 
 
-def _attempt(trial: Trial, out: Path) -> Run:
+def _attempt(trial: Trial, out: Path) -> RunResult:
     started = time.monotonic()
     tests, sample, failure = {}, [], None
     try:
@@ -82,7 +83,7 @@ def _attempt(trial: Trial, out: Path) -> Run:
     except (PcirError, RuntimeError, np.linalg.LinAlgError) as error:  # Torch raises the second.
         failure = str(error).strip().partition("\n")[0] or type(error).__name__
         log.warning("This run failed, and the others go on: %s", failure)
-    return Run(
+    return RunResult(
         fold=trial.fold.name,
         detector=trial.options.detector,
         arm=trial.arm,
@@ -132,7 +133,7 @@ def _sample(scorer: Scorer, tests: list[Environment]) -> list[Point]:
     facts, embeddings = [], []
     for shifts in sorted({0, max(test.shifts for test in tests)}):
         normal = (r for test in tests if test.shifts == shifts for r in test.rows if not r.label)
-        for row in spread(normal)[:SAMPLED]:
+        for row in balanced_order(normal)[:SAMPLED]:
             patch = read_patch(row.image, scorer.bundle.metadata.input_size)
             if isinstance(patch, Patch):
                 facts.append((row.site, shifts > 0))

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from pcir_training.experiments.comparison import Comparison, Series, compare
 from pcir_training.experiments.paper import paper_figure
-from pcir_training.experiments.results import Run
+from pcir_training.experiments.results import RunResult
 from pcir_training.experiments.trials import Request
 
 _LEGEND = """\
@@ -14,7 +14,7 @@ Gain: over the baseline of the same seed, averaged out of distribution.
 †: not above chance, by the 95% bootstrap interval. Trivial: the share of dark pixels."""
 
 
-def as_markdown(request: Request, runs: list[Run]) -> str:
+def as_markdown(request: Request, runs: list[RunResult]) -> str:
     seeds = ", ".join(map(str, dict.fromkeys(run.seed for run in runs)))
     parts = [f"# {request.name}: {request.budget} budget, seeds {seeds}"]
     comparisons = compare(runs)
@@ -33,7 +33,7 @@ def as_markdown(request: Request, runs: list[Run]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _failure(run: Run) -> str:
+def _failure(run: RunResult) -> str:
     return f"- {run.detector}, {run.arm.name}, seed {run.seed}, fold {run.fold}: {run.failure}"
 
 

@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 from pcir import __version__
 from pcir.data import Row
+from pcir.data.sampling import balanced_order
 from pcir.errors import ImageError, InputError
-from pcir.images import read_image
-from pcir.sampling import spread
+from pcir.imaging.decode import read_image
 from pcir_training.detectors import DETECTORS, registered
 from pcir_training.experiments.catalogue import BUDGETS, EXPERIMENTS, Budget, Experiment, named
 from pcir_training.experiments.folds import Fold, Source
@@ -68,8 +68,8 @@ class Trial:
 
     def training_rows(self) -> list[Row]:
         seed, limit = self.options.seed, self.options.max_patches
-        normal = spread((row for row in self.fold.train if not row.label), seed)[:limit]
-        anomalous = spread((row for row in self.fold.train if row.label), seed)
+        normal = balanced_order((row for row in self.fold.train if not row.label), seed)[:limit]
+        anomalous = balanced_order((row for row in self.fold.train if row.label), seed)
         return normal + anomalous[: limit and limit // 4]
 
 
@@ -135,7 +135,9 @@ def _arms(request: Request, detector: str) -> list[Arm]:
 
 def _with_capped_tests(fold: Fold, limit: int | None) -> Fold:
     def capped(rows: list[Row]) -> list[Row]:
-        kinds = (spread(row for row in rows if row.label is label) for label in (False, True))
+        kinds = (
+            balanced_order(row for row in rows if row.label is label) for label in (False, True)
+        )
         return [row for kind in kinds for row in kind[:limit]]
 
     return replace(fold, tests=[replace(test, rows=capped(test.rows)) for test in fold.tests])

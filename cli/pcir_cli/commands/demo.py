@@ -1,0 +1,19 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+def demo(
+    data: Annotated[
+        str | None,
+        Option("--data", metavar="DATA", help="Real, labelled tissue instead of synthetic."),
+    ] = None,
+    out: Annotated[
+        Path, Option(metavar="FOLDER", help="Where the bundle, a patch and the picture go.")
+    ] = Path("demo"),
+) -> None:
+    """Train on some hospitals, start the server, and score a hospital that it has never seen."""
+    from pcir_cli.demo import run_demo
+
+    run_demo(data, out)

@@ -1,0 +1,1 @@
+"""Readers for public data sets in their published layouts."""

@@ -1,0 +1,47 @@
+"""Waterbirds (Sagawa et al. 2020): the background is the site, and a waterbird is anomalous."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pcir.data.dataset import Dataset, Row
+from pcir.data.files import image_in
+from pcir.data.public.metadata import checked_copy, find_metadata, parse_records
+
+OFFICIAL_COUNTS = {"train": 4_795, "val": 1_199, "test": 5_794}
+# The set is made by a random script, and a rerun keeps the splits' sizes but not these.
+_OFFICIAL_TRAINING = {
+    (False, "land"): 3_498,
+    (False, "water"): 184,
+    (True, "land"): 56,
+    (True, "water"): 1_057,
+}
+
+_COLUMNS = ("img_filename", "y", "place", "split")
+_SITES = {"0": "land", "1": "water"}
+_LABELS = {"0": False, "1": True}
+_SPLITS = {"0": "train", "1": "val", "2": "test"}
+
+
+def open_folder(path: Path) -> Dataset | None:
+    """The data set, if `path` is its folder or its metadata.csv."""
+    found = find_metadata(path, _COLUMNS)
+    if found is None:
+        return None
+    table, root = found
+    rows = partial(parse_records, table, _COLUMNS, partial(_row, root))
+    dataset = checked_copy(f"{path}: Waterbirds", rows, OFFICIAL_COUNTS, images_under=root)
+    groups = Counter((row.label, row.site) for row in dataset if row.split == "train")
+    if groups.total() != OFFICIAL_COUNTS["train"] or groups == _OFFICIAL_TRAINING:
+        return dataset
+    counts = ", ".join(
+        f"{groups[bird, site]:,} {'water' if bird else 'land'}birds on {site} for {expected:,}"
+        for (bird, site), expected in _OFFICIAL_TRAINING.items()
+    )
+    note = f"the training groups differ from the official ones: {counts}"
+    return replace(dataset, description=f"{dataset.description}; {note}")
+
+
+def _row(root: Path, path: str, bird: str, place: str, split: str) -> Row:
+    return Row(path, image_in(root, path), _SITES[place], _LABELS[bird], split=_SPLITS[split])

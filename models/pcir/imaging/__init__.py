@@ -1,0 +1,1 @@
+"""Pixels: decoding images, measuring stain and tissue, and drawing heat maps."""

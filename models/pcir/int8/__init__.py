@@ -1,1 +1,0 @@
-"""Quantising a bundle for the CPU, without torch."""

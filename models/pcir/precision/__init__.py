@@ -1,0 +1,1 @@
+"""Reduced precision: INT8 quantisation, and the parity gate that every export must pass."""

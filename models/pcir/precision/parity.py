@@ -1,0 +1,136 @@
+"""The gate that every export must pass against the FP32 graph before anything is written."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcir.bundle import Bundle
+from pcir.bundle.metadata import Parity
+from pcir.calibration.conformal import Calibration
+from pcir.calibration.fit import Measurements, measure, read_tissue
+from pcir.data import Dataset, Row
+from pcir.data.sampling import balanced_order, grouped
+from pcir.errors import InputError, PcirError
+from pcir.imaging.patches import Patch, read_patch
+from pcir.progress import track
+from pcir.runtimes import Outputs, Runtime
+
+log = logging.getLogger(__name__)
+
+NORMALS_A_SITE = 500
+ANOMALIES = 400
+MIN_PATCHES = 19  # As many as the default false-alarm rate needs.
+
+
+@dataclass(frozen=True)
+class Limits:
+    rank_correlation: float
+    same_verdicts: float
+
+
+LIMITS = {"int8": Limits(0.95, 0.95), "fp16": Limits(0.99, 0.98)}
+
+
+@dataclass(frozen=True)
+class Paired:
+    """The same tissue patches through the FP32 graph and through the export."""
+
+    before: Measurements
+    after: Measurements
+    anomalous: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.before)
+
+    def __getitem__(self, chosen: NDArray[np.bool_]) -> "Paired":
+        return Paired(self.before[chosen], self.after[chosen], self.anomalous[chosen])
+
+    def unfitted(self, calibration: Calibration) -> "Paired":
+        """Without those that score below every calibration patch.
+
+        A patch that is in a detector's bank scores next to nothing, and ranks by rounding alone.
+        """
+        profiles = [calibration.pooled, *calibration.sites.values()]
+        return self[self.before.scores >= min(profile.scores[0] for profile in profiles)]
+
+
+def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
+    """Readable tissue, spread over slides: normals of each of the bundle's sites, and anomalies."""
+    log.info("%s", data.description)
+    rows, side = balanced_order(data), bundle.metadata.input_size
+
+    def first(count: int, among: Iterable[Row]) -> list[Row]:
+        return [row for row, _ in islice(read_tissue(among, side), count)]
+
+    known = {*bundle.calibration.sites, *bundle.calibration.training}
+    normals = (row for row in rows if not row.label)
+    sites = grouped(normals, lambda row: row.site in known and row.site)  # Other sites are as one.
+    chosen = [row for site in sites for row in first(NORMALS_A_SITE, site)]
+    if len(chosen) < MIN_PATCHES:
+        raise InputError(
+            f"DATA has {len(chosen)} readable normal tissue patches, and an export is checked on "
+            f"at least {MIN_PATCHES}. Give the training data, or some hundreds of each site."
+        )
+    chosen += first(ANOMALIES, (row for row in rows if row.label))
+    return balanced_order(chosen)
+
+
+def pixels_of(rows: Sequence[Row], side: int) -> NDArray[np.uint8]:
+    patches = (read_patch(row.image, side) for row in rows)
+    return np.stack([patch.pixels for patch in patches if isinstance(patch, Patch)])
+
+
+def run_both(reference: Runtime, export: Runtime, rows: Sequence[Row]) -> Paired:
+    """Refuses an export that gives anything but finite values for tissue, white or black."""
+    tissue = pixels_of(rows[: export.max_batch], export.side)
+    probes = {"white": np.full_like(tissue[:1], 255), "black": np.zeros_like(tissue[:1])}
+    for name, pixels in (probes | {"tissue": tissue}).items():
+        for field, output in zip(Outputs._fields, export.run(pixels), strict=True):
+            if output is not None and not np.isfinite(output).all():
+                raise PcirError(
+                    f"The export's {field} is not finite on a {name} patch. Nothing was written."
+                )
+    before, after = (
+        measure(runtime, track(rows, "Comparing"), export.side) for runtime in (reference, export)
+    )
+    if not len(before) == len(after) == len(rows):
+        raise InputError("DATA changed while it was being read. Nothing was written.")
+    return Paired(before, after, np.array([bool(row.label) for row in rows]))
+
+
+def flagged(patches: Measurements, calibration: Calibration, rate: float) -> NDArray[np.bool_]:
+    thresholds = [calibration.of(site).threshold(rate) for site in patches.sites.tolist()]
+    return patches.scores > np.array(thresholds)
+
+
+def enforce_parity(
+    paired: Paired, agreed: NDArray[np.bool_], precision: str, source: str
+) -> Parity:
+    """The record of an export that passes. `agreed` is whether each patch kept its verdict."""
+    from scipy.stats import spearmanr  # Takes most of a second, which scoring must not pay.
+
+    if len(paired) < MIN_PATCHES:
+        raise InputError(
+            f"Only {len(paired)} of DATA's patches score like the calibration patches, and an "
+            f"export is checked on at least {MIN_PATCHES}. Add some that were not trained on."
+        )
+    scores = paired.before.scores, paired.after.scores
+    correlation = float(spearmanr(*scores)[0]) if all(map(np.ptp, scores)) else 0.0
+    same, limits = float(agreed.mean()), LIMITS[precision]
+    found = (
+        f"{precision.upper()} against FP32, on {len(paired)} {source}: rank correlation "
+        f"{correlation:.3f}, {same:.1%} of the same verdicts."
+    )
+    if correlation < limits.rank_correlation or same < limits.same_verdicts:
+        raise PcirError(
+            f"{found} It needs {limits.rank_correlation} and {limits.same_verdicts:.0%}. Nothing "
+            "was written: serve this model in FP32."
+        )
+    log.info("%s", found)
+    return Parity(
+        source=source, patches=len(paired), rank_correlation=correlation, same_verdicts=same
+    )

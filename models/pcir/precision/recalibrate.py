@@ -1,0 +1,84 @@
+"""Moves a calibration from the FP32 graph to the quantised one.
+
+DATA is usually the training data, whose fitted patches score too low to set a threshold. So it
+only measures what quantising changes, and that change is applied to the held-out calibration.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcir.calibration.conformal import Calibration, SiteCalibration
+from pcir.calibration.fit import MIN_ANOMALIES
+from pcir.drift.reference import Floats, FourierFeatures, Reference
+from pcir.errors import InputError
+from pcir.precision.parity import Paired
+
+MIN_HIGH_SCORES = 10
+
+
+def refit(calibration: Calibration, paired: Paired) -> Calibration:
+    """A site of which `paired` holds too little loses its profile, and must be calibrated again."""
+    lens, normals = calibration.lens, paired[~paired.anomalous]
+    trained_on = normals[np.isin(normals.before.sites, list(calibration.training))]
+    pool = trained_on if _covers(trained_on, calibration.pooled) else normals
+    if not _covers(pool, calibration.pooled):
+        raise InputError(
+            f"Fewer than {MIN_HIGH_SCORES} of DATA's normal patches score above the median of the "
+            "calibration patches, which is too few to move the threshold by. Add normal patches "
+            "that the model was not fitted on."
+        )
+    own = {
+        site: patches
+        for site, profile in calibration.sites.items()
+        if _covers(patches := normals[normals.before.sites == site], profile)
+    }
+    anomalies = calibration.anomalies
+    if paired.anomalous.sum() >= MIN_ANOMALIES:  # Otherwise both kinds are taken to move alike.
+        moves = _moves(lens, paired[paired.anomalous]).mean(axis=0)
+        anomalies = replace(
+            anomalies, gap=anomalies.gap + moves - _moves(lens, normals).mean(axis=0)
+        )
+    return Calibration(
+        lens=lens,
+        anomalies=anomalies,
+        pooled=_profile(calibration.pooled, lens, pool),
+        training={
+            site: _reference(reference, lens, own.get(site, pool))
+            for site, reference in calibration.training.items()
+        },
+        sites={site: _profile(calibration.sites[site], lens, own[site]) for site in own},
+    )
+
+
+def carry_over(scores: Floats, before: Floats, after: Floats) -> NDArray[np.float32]:
+    """`scores` through the rising map from the quantiles of `before` to those of `after`.
+
+    Beyond the ends of `before`, the shift at the end goes on.
+    """
+    before, after = np.sort(before), np.sort(after)
+    return np.asarray(scores + np.interp(scores, before, after - before), np.float32)
+
+
+def _covers(normals: Paired, profile: SiteCalibration) -> bool:
+    """Thresholds lie in the upper half of a profile, so that is where the map must be known."""
+    return int((normals.before.scores >= np.median(profile.scores)).sum()) >= MIN_HIGH_SCORES
+
+
+def _profile(profile: SiteCalibration, lens: FourierFeatures, normals: Paired) -> SiteCalibration:
+    scores = carry_over(profile.scores, normals.before.scores, normals.after.scores)
+    ascending = np.maximum.accumulate(scores)  # Rounding may swap near ties.
+    return SiteCalibration(ascending, profile.slides, _reference(profile.reference, lens, normals))
+
+
+def _reference(reference: Reference, lens: FourierFeatures, normals: Paired) -> Reference:
+    """The same slides as before, moved by quantising's bias and widened by its noise."""
+    change = Reference.fit(_moves(lens, normals), np.full(len(normals), -1))
+    mean, within = reference.mean + change.mean, reference.within + change.within
+    return replace(reference, mean=mean, within=within)
+
+
+def _moves(lens: FourierFeatures, paired: Paired) -> Floats:
+    before, after = (lens.view(m.looks, m.embeddings) for m in (paired.before, paired.after))
+    return after - before

@@ -1,0 +1,146 @@
+"""Atomic writes: after a kill or a power cut, a path holds its old contents or its new ones.
+
+A writer locks its target, builds the replacement under a temporary name beside it, and renames it
+into place. The temporary name is fixed, so the next writer removes what a killed one left.
+"""
+
+import ctypes
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from pcir.errors import InputError, PcirError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def writer_lock(target: Path, *, wait: bool = True) -> Iterator[None]:
+    """Keep other writers of `target` out, for instance from reading it until writing it back.
+
+    The lock is re-entrant within a thread, and the system releases it if the process dies.
+    """
+    lock = FileLock(_beside(target, "lock"), is_singleton=True)
+    try:
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise PcirError(
+            f"Another run is writing {target}. Wait for it, or choose another output."
+        ) from None
+    try:
+        yield
+    finally:
+        if lock.lock_counter == 1:
+            Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+
+
+@contextmanager
+def atomic_file(target: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path, whose file replaces `target` if the block succeeds.
+
+    Args:
+        target: The file to write. If it is a symbolic link, the file that it names is replaced.
+        durable: False skips flushing to disk, for files that are cheap to check and make again.
+    """
+    target = target.resolve()
+    with _temporary(target) as temporary:
+        yield temporary
+        if durable:
+            _flush([temporary])
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+
+
+def write_file(target: Path, data: bytes, *, durable: bool = True) -> None:
+    """Replace `target` with `data` atomically."""
+    with atomic_file(target, durable=durable) as temporary:
+        temporary.write_bytes(data)
+
+
+@contextmanager
+def atomic_folder(target: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield an empty folder, which replaces `target` and all in it if the block succeeds."""
+    target = target.resolve()
+    with _temporary(target) as temporary:
+        recover_folder(target)
+        temporary.mkdir()
+        yield temporary
+        if durable:
+            _flush([*temporary.rglob("*"), temporary])
+        if target.exists():
+            shutil.copymode(target, temporary)
+            _swap(temporary, target)
+        else:
+            temporary.rename(target)
+
+
+def recover_folder(target: Path) -> None:
+    """Put back a folder whose replacement was killed between its two renames."""
+    target = target.resolve()
+    if target.name and (previous := _beside(target, "previous")).exists():
+        with writer_lock(target):
+            if previous.exists() and not target.exists():
+                previous.rename(target)
+
+
+def refuse_overwrite(target: Path, inputs: Iterable[Path]) -> None:
+    """Raise an `InputError` if writing `target` would destroy one of `inputs`."""
+    if not target.exists():
+        return
+    for source in filter(Path.exists, inputs):
+        if any(map(target.samefile, [source, *source.resolve().parents])):
+            raise InputError(
+                f"Writing {target} would destroy the input {source}. Choose another output."
+            )
+
+
+def _beside(target: Path, role: str) -> Path:
+    target = target.resolve()
+    return target.with_name(f".{target.name}.{role}")
+
+
+@contextmanager
+def _temporary(target: Path) -> Iterator[Path]:
+    temporary = _beside(target, "tmp")
+    with writer_lock(target):
+        _remove(temporary)
+        try:
+            yield temporary
+        finally:
+            _remove(temporary)
+
+
+def _swap(new: Path, target: Path) -> None:
+    """Put `new` at `target`, in one step where Linux and the file system can (NFS cannot)."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    previous = _beside(target, "previous")
+    _remove(previous)
+    if rename is None or rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE):
+        target.rename(previous)
+        try:
+            new.rename(target)
+        finally:
+            recover_folder(target)
+        _remove(previous)
+
+
+def _flush(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,207 @@
+"""The three kinds of body, taken apart in memory. No pixel is decoded here."""
+
+import io
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from pcir.errors import ImageError
+from pcir.imaging.decode import image_size
+from pcir_serving.errors import (
+    InvalidParameter,
+    MalformedBody,
+    TooManyPatches,
+    TooManyPixels,
+    UnreadableImage,
+)
+from pcir_serving.settings import Settings
+
+FIELD = "images"
+
+
+class Item(NamedTuple):
+    """One patch as it was sent, and how many pixels decoding it will make."""
+
+    name: str
+    image: bytes | NDArray[np.uint8]
+    pixels: int
+
+
+class Upload(NamedTuple):
+    """`is_one_image` marks a raw image, for which being unreadable fails the request."""
+
+    items: Sequence[Item]
+    is_one_image: bool = False
+
+
+class RawBody:
+    """One encoded image or a `.npy` array, told apart by their first bytes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._buffer = io.BytesIO()
+
+    def feed(self, chunk: bytes) -> None:
+        self._buffer.write(chunk)
+
+    def finish(self) -> Upload:
+        data = self._buffer.getvalue()
+        if not data:
+            raise MalformedBody(
+                f"The body is empty. Send an image, a .npy array or a form with {FIELD}."
+            )
+        if data.startswith(b"--"):
+            raise MalformedBody(
+                "The body looks like a form, but Content-Type is not multipart/form-data with "
+                "a boundary. Let your HTTP client set that header."
+            )
+        if data.startswith(npy.MAGIC_PREFIX):
+            return self._array(data)
+        try:
+            size = image_size(data)
+        except ImageError as error:
+            raise UnreadableImage(f"The body cannot be scored: {error}.") from None
+        _check_side(size, self._settings)
+        return Upload(_checked([Item("0", data, math.prod(size))], self._settings), True)
+
+    def _array(self, data: bytes) -> Upload:
+        stack = _read_npy(data)
+        count, height, width, _ = stack.shape
+        _check_count(count, self._settings)
+        _check_side((width, height), self._settings)
+        items = [Item(str(index), patch, height * width) for index, patch in enumerate(stack)]
+        return Upload(_checked(items, self._settings))
+
+
+class FormBody:
+    """A multipart form. Starlette's own parser would spool the larger files to disk."""
+
+    def __init__(self, settings: Settings, boundary: bytes) -> None:
+        self._settings = settings
+        self._files: list[tuple[str, io.BytesIO]] = []
+        self._header, self._value = bytearray(), bytearray()
+        self._disposition = b""
+        self._ended = False
+        try:
+            self._parser = MultipartParser(
+                boundary,
+                {
+                    "on_header_field": lambda data, at, to: self._header.extend(data[at:to]),
+                    "on_header_value": lambda data, at, to: self._value.extend(data[at:to]),
+                    "on_header_end": self._on_header_end,
+                    "on_headers_finished": self._on_headers_finished,
+                    "on_part_data": self._on_part_data,
+                    "on_end": self._on_end,
+                },
+            )
+        except FormParserError as error:
+            raise MalformedBody(f"The form's boundary cannot be used: {error}.") from None
+
+    def feed(self, chunk: bytes) -> None:
+        try:
+            self._parser.write(chunk)
+        except FormParserError as error:
+            raise MalformedBody(f"The body is not a valid multipart form: {error}.") from None
+
+    def finish(self) -> Upload:
+        if not self._ended:
+            raise MalformedBody("The multipart form ends before its closing boundary.")
+        if not self._files:
+            raise MalformedBody(f'The form is empty. Put each patch in a field named "{FIELD}".')
+        items = [self._item(name, file.getvalue()) for name, file in self._files]
+        return Upload(_checked(items, self._settings))
+
+    def _item(self, name: str, data: bytes) -> Item:
+        """A file that the scorer will reject from its header costs no pixels."""
+        try:
+            size = image_size(data)
+        except ImageError:
+            return Item(name, data, 0)
+        return Item(name, data, math.prod(size) if max(size) <= self._settings.max_side else 0)
+
+    def _on_header_end(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            self._disposition = bytes(self._value)
+        self._header.clear()
+        self._value.clear()
+
+    def _on_headers_finished(self) -> None:
+        _, options = parse_options_header(self._disposition)
+        self._disposition = b""
+        field = options.get(b"name", b"").decode(errors="replace")
+        if field != FIELD:
+            raise InvalidParameter(
+                f'The form has a field "{field[:50]}". Put each patch in a field named "{FIELD}", '
+                "and site, slide and heatmap in the query string."
+            )
+        _check_count(len(self._files) + 1, self._settings)
+        name = options.get(b"filename", b"").decode(errors="replace")
+        self._files.append((name or str(len(self._files)), io.BytesIO()))
+
+    def _on_part_data(self, data: bytes, start: int, end: int) -> None:
+        self._files[-1][1].write(memoryview(data)[start:end])
+
+    def _on_end(self) -> None:
+        self._ended = True
+
+
+def body_for(content_type: str | None, settings: Settings) -> RawBody | FormBody:
+    """Only a form needs its Content-Type, for the boundary. Callers often get the others wrong."""
+    kind, options = parse_options_header(content_type)
+    if kind.lower() == b"multipart/form-data" and options.get(b"boundary"):
+        return FormBody(settings, options[b"boundary"])
+    return RawBody(settings)
+
+
+def _read_npy(data: bytes) -> NDArray[np.uint8]:
+    """A view of the body. `np.load` would allocate whatever the header claims before reading."""
+    file = io.BytesIO(data)
+    try:
+        major, _ = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+    except Exception:  # noqa: BLE001 - The header is a Python literal, with many ways to be wrong.
+        raise MalformedBody("The .npy header is damaged. Write it with numpy.save.") from None
+    if dtype != np.uint8:
+        raise UnreadableImage(
+            f"The array is {dtype.name}, whose scale would be a guess. Send uint8, from 0 to 255."
+        )
+    if len(shape) not in (3, 4) or shape[-1] != 3 or min(shape) < 1:
+        raise UnreadableImage(f"The array has shape {shape}. Send patches × height × width × 3.")
+    flat = np.frombuffer(data, np.uint8, offset=file.tell())
+    if flat.size != math.prod(shape):
+        raise MalformedBody(f"The array has shape {shape}, but {flat.size} bytes of pixels.")
+    array = flat.reshape(tuple(map(int, shape)), order="F" if is_fortran else "C")
+    return array if array.ndim == 4 else array[None]
+
+
+def _check_count(count: int, settings: Settings) -> None:
+    if count > settings.max_request_patches:
+        raise TooManyPatches(
+            f"The request has over {settings.max_request_patches} patches. Send fewer at a time."
+        )
+
+
+def _check_side(size: tuple[int, int], settings: Settings) -> None:
+    if max(size) > settings.max_side:
+        raise TooManyPixels(
+            f"The image is {size[0]}×{size[1]} pixels, over the limit of {settings.max_side} "
+            "a side. Cut it into patches."
+        )
+
+
+def _checked(items: Sequence[Item], settings: Settings) -> Sequence[Item]:
+    megapixels = sum(item.pixels for item in items) / 1e6
+    if megapixels > settings.max_request_megapixels:
+        raise TooManyPixels(
+            f"The request has {megapixels:g} megapixels, over the limit of "
+            f"{settings.max_request_megapixels:g}. Send fewer patches at a time."
+        )
+    return items

@@ -1,0 +1,106 @@
+"""Limits on a connection that has no request in hand. uvicorn has none, and BentoML no setting."""
+
+import asyncio
+import selectors
+
+from uvicorn.config import HTTP_PROTOCOLS, LOOP_FACTORIES
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from pcir_serving.monitoring import metrics
+
+_MAX_HEAD_BYTES = 64 * 1024
+_LAST_CALL_SECONDS = 2
+
+
+class Impatient(HttpToolsProtocol):
+    """Hangs up unless a request's head is whole soon after connecting, or after the last answer.
+
+    That also ends the trickle of a body which was refused before it had arrived.
+    """
+
+    patience: float
+    _timer: asyncio.TimerHandle | None = None
+    _head_bytes: int | None = None  # While a head is arriving.
+    _is_stopping = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._wait(self.patience)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                metrics.REJECTIONS.labels("large_headers").inc()
+                self.send_400_response("The request's headers are too large.")
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._stop_waiting()
+        super().on_headers_complete()
+        if self._is_stopping:
+            super().shutdown()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline and not self.transport.is_closing():
+            self._wait(self.patience)
+        super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
+
+    def shutdown(self) -> None:
+        """uvicorn would hang up on a caller that it has just accepted, before hearing it out."""
+        if self.cycle is None or self._head_bytes is not None:
+            self._is_stopping = True
+            if self._timer:
+                self._wait(_LAST_CALL_SECONDS)
+        else:
+            super().shutdown()
+
+    def timeout_keep_alive_handler(self) -> None:
+        """Left to our timer. uvicorn's ends at 5 s, the last moment at which httpx would reuse."""
+
+    def _wait(self, seconds: float) -> None:
+        self._stop_waiting()
+        self._timer = self.loop.call_later(seconds, self._last_look)
+
+    def _stop_waiting(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+    def _last_look(self) -> None:
+        """A request may have come during this turn of the loop, which is long under a flood."""
+        if self._head_bytes is None and _has_unread_bytes(self.transport):
+            self._timer = self.loop.call_later(_LAST_CALL_SECONDS, self._hang_up)
+        else:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._head_bytes is not None:
+            metrics.REJECTIONS.labels("slow_headers").inc()
+        self.transport.close()
+
+
+def _has_unread_bytes(transport: asyncio.Transport) -> bool:
+    if transport.is_closing():
+        return False
+    with selectors.DefaultSelector() as selector:
+        selector.register(transport.get_extra_info("socket"), selectors.EVENT_READ)
+        return bool(selector.select(0))
+
+
+def limit_connections(patience: float) -> None:
+    """Call it before uvicorn starts."""
+    Impatient.patience = patience
+    HTTP_PROTOCOLS["auto"] = f"{__name__}:Impatient"
+    # uvloop accepts one connection for each turn of its loop. Under a flood the turns are long, and
+    # new callers would wait for seconds in the kernel's queue instead of being told 429.
+    LOOP_FACTORIES["auto"] = LOOP_FACTORIES["asyncio"]

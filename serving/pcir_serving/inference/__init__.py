@@ -1,0 +1,1 @@
+"""From decoded patches to results: admission control, batching and the loaded models."""

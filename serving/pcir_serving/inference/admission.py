@@ -1,0 +1,63 @@
+"""Bounds the work that a worker holds, so that overload is a quick 429 and not a long wait."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pcir_serving.errors import Overloaded
+from pcir_serving.monitoring import metrics
+from pcir_serving.settings import MIB, Settings
+
+
+class Capacity:
+    """The bytes, patches and requests being read or scored. For the event loop only."""
+
+    def __init__(self, settings: Settings) -> None:
+        # A request within its own limits must fit an empty queue, or no retry could succeed.
+        self._max_bytes = max(int(settings.max_queue_mib * MIB), settings.max_request_bytes)
+        self._max_patches = max(settings.max_queue_patches, settings.max_request_patches)
+        self._max_requests = settings.max_queue_requests
+        self._bytes = self._patches = 0
+        self.queued: set[Claim] = set()  # Not those being read, or slow senders could fill it.
+
+    def check(self, *, size: int = 0, patches: int = 0) -> None:
+        """Raise `Overloaded` unless this much more would fit now."""
+        if (
+            self._bytes + size > self._max_bytes
+            or self._patches + patches > self._max_patches
+            or (patches and len(self.queued) >= self._max_requests)
+        ):
+            raise Overloaded(
+                f"The queue is full, with {self._patches} patches and {self._bytes / MIB:.1f} MiB. "
+                "Send the request again in a second."
+            )
+
+    def adjust(self, size: int, patches: int) -> None:
+        self._bytes += size
+        self._patches += patches
+        metrics.QUEUE_BYTES.set(self._bytes)
+        metrics.QUEUE_PATCHES.set(self._patches)
+
+    @contextmanager
+    def claim(self) -> Iterator["Claim"]:
+        claim = Claim(self)
+        try:
+            yield claim
+        finally:
+            self.queued.discard(claim)
+            self.adjust(-claim.size, -claim.patches)
+
+
+class Claim:
+    """One request's share. It grows as bytes arrive, so a slow sender holds only what it sent."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.size = self.patches = 0
+
+    def grow(self, *, size: int = 0, patches: int = 0) -> None:
+        self.capacity.check(size=size, patches=patches)
+        self.capacity.adjust(size, patches)
+        self.size += size
+        self.patches += patches
+        if patches:
+            self.capacity.queued.add(self)

@@ -1,0 +1,202 @@
+"""Gathers the patches of concurrent requests into batches, and scores them off the event loop.
+
+There is no timer. A free lane takes whatever is waiting, so a lone request starts at once, and
+batches grow only because the model is busy. Requests take turns, one patch each, so a small one
+is in the next batch however large the one before it.
+
+Jobs come last. They start on nothing while a request is in hand, but for a small share of the time
+that keeps them from starving.
+"""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pcir.data import Row
+from pcir.parallel import INFERENCE_THREADS
+from pcir.scorer import Prepared, Scored, Scorer
+from pcir_serving.monitoring import metrics
+
+logger = logging.getLogger(__name__)
+
+# Decoding an image larger than this takes longer than scoring a batch, and much memory. Such
+# images go one at a time and in batches of their own, which leaves a lane for everyone else.
+_LARGE_PIXELS = 1024 * 1024
+_QUIET_SECONDS = 5.0  # With no request for this long, jobs go in whole batches.
+_JOBS_WAIT_SECONDS, _JOBS_TURN_SECONDS = 0.2, 0.01
+
+
+class Task(NamedTuple):
+    row: Row
+    pixels: int
+    heatmap: bool = False
+
+
+@dataclass(eq=False)
+class _Call:
+    """One request's tasks. Lanes advance `taken`; the event loop fills `scored`."""
+
+    tasks: Sequence[Task]
+    answer: asyncio.Future[list[Scored]]
+    queued_at: float = field(default_factory=time.perf_counter)
+    taken: int = 0
+    scored: dict[int, Scored] = field(default_factory=dict)
+
+
+class _Slot(NamedTuple):
+    call: _Call
+    position: int
+
+    @property
+    def task(self) -> Task:
+        return self.call.tasks[self.position]
+
+
+class Batcher:
+    """Make it, call it and close it on the event loop. `Capacity` bounds what reaches it."""
+
+    def __init__(self, scorer: Scorer, max_side: int) -> None:
+        self._scorer = scorer
+        self._max_side = max_side
+        # Patches far larger than the model's make shorter batches, and so no longer a wait.
+        native = scorer.runtime.max_batch * scorer.bundle.metadata.input_size**2
+        self._batch_pixels = max(_LARGE_PIXELS, 4 * native)
+        self._loop = asyncio.get_running_loop()
+        self._changed = threading.Condition()
+        self._waiting: deque[_Call] = deque()
+        self._large_in_hand = False
+        self._closing = False
+        # Lanes take turns on a GPU. On the CPU each has its own cores, which beats sharing a batch.
+        self._model = nullcontext() if scorer.runtime.name == "cpu" else threading.Lock()
+        self._calls = 0
+        self._idle = threading.Event()
+        self._idle.set()
+        self._last_call_at = self._jobs_turn_ends = -math.inf
+        self._lanes = [
+            threading.Thread(target=self._work, daemon=True) for _ in range(INFERENCE_THREADS)
+        ]
+        for lane in self._lanes:
+            lane.start()
+
+    async def score(self, tasks: Sequence[Task]) -> list[Scored]:
+        if not tasks:
+            return []
+        call = _Call(tasks, self._loop.create_future())
+        self._calls += 1
+        self._idle.clear()
+        with self._changed:
+            self._waiting.append(call)
+            self._changed.notify(1 if len(tasks) == 1 else INFERENCE_THREADS)
+        try:
+            return await call.answer
+        finally:
+            self._calls -= 1
+            self._last_call_at = time.monotonic()
+            if not self._calls:
+                self._idle.set()
+
+    def give_way(self) -> None:
+        """Called from a job's threads before each piece of work. Blocks until it may be done."""
+        if time.monotonic() > self._jobs_turn_ends and not self._idle.wait(_JOBS_WAIT_SECONDS):
+            self._jobs_turn_ends = time.monotonic() + _JOBS_TURN_SECONDS
+
+    def assess_in_background(self, batch: Sequence[Prepared]) -> list[Scored]:
+        """Called from a job's thread. A request that comes meanwhile meets only one piece."""
+        scored: list[Scored] = []
+        while len(scored) < len(batch):
+            self.give_way()
+            is_quiet = not self._calls and time.monotonic() - self._last_call_at > _QUIET_SECONDS
+            # On a GPU a batch takes little longer than a patch.
+            size = len(batch) if is_quiet or self._scorer.runtime.name != "cpu" else 1
+            with self._model:
+                scored += self._scorer.assess(batch[len(scored) : len(scored) + size])
+        return scored
+
+    async def close(self) -> None:
+        """Score what is waiting, then stop."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        for lane in self._lanes:
+            await asyncio.to_thread(lane.join)
+
+    def _work(self) -> None:
+        while self._score_next_batch():
+            pass
+
+    def _score_next_batch(self) -> bool:
+        with self._changed:
+            while not (batch := self._take()):
+                if self._closing:
+                    return False
+                self._changed.wait()
+        self._loop.call_soon_threadsafe(_deliver, batch, self._outcomes(batch))
+        if batch[0].task.pixels > _LARGE_PIXELS:
+            with self._changed:
+                self._large_in_hand = False
+        return True
+
+    def _take(self) -> list[_Slot]:
+        batch: list[_Slot] = []
+        passed_over: list[_Call] = []
+        room = self._batch_pixels
+        while self._waiting and len(batch) < self._scorer.runtime.max_batch and room > 0:
+            call = self._waiting.popleft()
+            if call.answer.done():  # Failed, or cancelled.
+                continue
+            slot = _Slot(call, call.taken)
+            is_large = slot.task.pixels > _LARGE_PIXELS
+            if is_large and (batch or self._large_in_hand):
+                passed_over.append(call)
+                continue
+            if call.taken == 0:
+                metrics.QUEUE_SECONDS.observe(time.perf_counter() - call.queued_at)
+            batch.append(slot)
+            room -= slot.task.pixels
+            call.taken += 1
+            if call.taken < len(call.tasks):
+                self._waiting.append(call)
+            if is_large:
+                self._large_in_hand = True
+                break
+        self._waiting.extendleft(reversed(passed_over))
+        return batch
+
+    def _outcomes(self, batch: Sequence[_Slot]) -> Sequence[Scored | Exception]:
+        """A bad image is a result, not an error. Should one raise all the same, it fails alone."""
+        try:
+            return self._run([slot.task for slot in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                return [error]
+            logger.warning("A batch failed, so its patches go one by one.", exc_info=True)
+        return [outcome for slot in batch for outcome in self._outcomes([slot])]
+
+    def _run(self, tasks: Sequence[Task]) -> list[Scored]:
+        with metrics.DECODE_SECONDS.time():
+            prepared = [
+                self._scorer.prepare(task.row, heatmap=task.heatmap, max_side=self._max_side)
+                for task in tasks
+            ]
+        metrics.BATCH_SIZE.observe(len(prepared))
+        with self._model, metrics.MODEL_SECONDS.time():
+            return self._scorer.assess(prepared)
+
+
+def _deliver(batch: Sequence[_Slot], outcomes: Sequence[Scored | Exception]) -> None:
+    for (call, position), outcome in zip(batch, outcomes, strict=True):
+        if call.answer.done():
+            continue
+        if isinstance(outcome, Exception):
+            call.answer.set_exception(outcome)
+            continue
+        call.scored[position] = outcome
+        if len(call.scored) == len(call.tasks):
+            call.answer.set_result([call.scored[index] for index in range(len(call.tasks))])

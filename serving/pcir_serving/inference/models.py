@@ -1,0 +1,94 @@
+"""A loaded model with its queue and its drift, and the change from one to the next."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import pcir
+from pcir.data import Row
+from pcir_serving.inference.batcher import Batcher
+from pcir_serving.monitoring.drift import DriftTracker
+from pcir_serving.settings import Settings
+from pcir_serving.state.store import Store
+from pcir_serving.state.windows import Windows
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """All that depends on the bundle. A request takes one and keeps to it."""
+
+    scorer: pcir.Scorer
+    batcher: Batcher
+    drift: DriftTracker
+
+
+class Deployments:
+    """The one that new requests get, and earlier ones until their last user has finished."""
+
+    def __init__(self, scorer: pcir.Scorer, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        self._users: Counter[Deployment] = Counter()
+        self._retiring: set[asyncio.Task[None]] = set()
+        self.current = self._deploy(scorer)
+
+    @contextmanager
+    def use(self) -> Iterator[Deployment]:
+        deployment = self.current
+        self._users[deployment] += 1
+        try:
+            yield deployment
+        finally:
+            self._users[deployment] -= 1
+
+    async def switch(self, scorer: pcir.Scorer) -> None:
+        old, self.current = self.current, self._deploy(scorer)
+        task = asyncio.create_task(self._retire(old))
+        self._retiring.add(task)
+        task.add_done_callback(self._retiring.discard)
+        logger.info("Now serving %s.", title(scorer))
+
+    async def close(self) -> None:
+        await asyncio.gather(self._retire(self.current), *self._retiring)
+
+    def _deploy(self, scorer: pcir.Scorer) -> Deployment:
+        drift = DriftTracker(Windows(self._store, scorer.monitor, self._settings.max_sites))
+        return Deployment(scorer, Batcher(scorer, self._settings.max_side), drift)
+
+    async def _retire(self, deployment: Deployment) -> None:
+        """What is queued is scored, and then what is buffered is stored."""
+        while self._users[deployment]:
+            await asyncio.sleep(0.05)
+        del self._users[deployment]
+        await deployment.batcher.close()
+        await deployment.drift.close()
+
+
+def load_scorer(settings: Settings, bundle: Path) -> pcir.Scorer:
+    """Warmed up, as a runtime's first calls are slow, and may be where it fails."""
+    scorer = pcir.load(
+        bundle,
+        runtime=settings.runtime,
+        false_alarm_rate=settings.false_alarm_rate,
+        threads=settings.thread_count,
+    )
+    side = scorer.bundle.metadata.input_size
+    noise = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+    patch = scorer.prepare(Row("warm-up", noise))
+    for size in (scorer.runtime.max_batch, 1):
+        result = scorer.assess([patch] * size)[0].result
+        if result.status == "rejected":
+            raise pcir.BundleError(f"{bundle} fails on a test patch: {result.message}.")
+    return scorer
+
+
+def title(scorer: pcir.Scorer) -> str:
+    return f"{scorer.bundle.metadata.detector} {scorer.bundle.model:.12} on {scorer.runtime.name}"

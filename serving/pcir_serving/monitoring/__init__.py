@@ -1,0 +1,1 @@
+"""What the server records: metrics, drift, logs and the audit log."""

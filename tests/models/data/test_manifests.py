@@ -1,0 +1,236 @@
+import io
+import os
+import tracemalloc
+import unicodedata
+import zipfile
+from dataclasses import replace
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pcir.data import Row, open_data
+from pcir.errors import ImageError, InputError
+from pcir.imaging.decode import read_image
+
+CLEAN = """\
+path,site,label,slide,patient,split
+tiles/a.png,Radboud,0,007,12,train
+tiles/b.png,Radboud,1,7,12,train
+tiles/c.png,Zürich,,,40,test
+"""
+CELLS = [line.split(",") for line in CLEAN.splitlines()]
+HEADER, BODY = CLEAN.split("\n", 1)
+
+
+def clean_rows(folder):
+    return [
+        Row("tiles/a.png", f"{folder}/tiles/a.png", "radboud", False, "007", "12", "train"),
+        Row("tiles/b.png", f"{folder}/tiles/b.png", "radboud", True, "7", "12", "train"),
+        Row("tiles/c.png", f"{folder}/tiles/c.png", "zürich", None, "40", "40", "test"),
+    ]
+
+
+def manifest(folder, content, name="m.csv"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return open_data(folder / name)
+
+
+def workbook(rows, edit=lambda book: None):
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append([cell or None for cell in row])
+    edit(book)
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def parquet(**columns):
+    buffer = io.BytesIO()
+    pq.write_table(pa.table(columns), buffer)
+    return buffer.getvalue()
+
+
+def as_people_format_it(book):
+    sheet = book.active
+    sheet["D2"], sheet["C2"], sheet["C3"] = 7, 0, True
+    sheet["D2"].number_format = "000"
+    sheet.merge_cells("B2:B3")
+    sheet["ZZ90000"].number_format = "0.00"
+    book.create_sheet("Notes", 0)["A1"] = "Scanned in May"
+
+
+TYPED_PARQUET = parquet(
+    path=["tiles/a.png", "tiles/b.png", "tiles/c.png"],
+    site=pa.array(["Radboud", "Radboud", "Zürich"]).dictionary_encode(),
+    label=[False, True, None],
+    slide=["007", "7", None],
+    patient=[12.0, 12.0, 40.0],
+    split=["train", "train", "test"],
+    embedding=[[0.5], [0.5], [0.5]],
+)
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "spaces": CLEAN.replace(",", " , "),
+    "quoted": "".join(",".join(f'"{cell}"' for cell in row) + "\n" for row in CELLS),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    **{code: CLEAN.encode(code) for code in ["utf-8-sig", "utf-16", "utf-32", "cp1252"]},
+    **{f"{code} unmarked": CLEAN.encode(code) for code in ["utf-16-le", "utf-16-be"]},
+    "decomposed accent": unicodedata.normalize("NFD", CLEAN),
+    "header case": f"{HEADER.upper()}\n{BODY}",
+    **{n: CLEAN.replace("site", n) for n in ["Environment", "hospital", "center", "centre"]},
+    "other names": f"File Name,Site,Label,slide_id,Patient ID,split\n{BODY}",
+    "title": f"Patches; May, second batch\nFile,export.csv\n\n{CLEAN}",
+    "blank rows": CLEAN.replace("\n", "\n\n,,,,,\n"),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "pandas index": "".join(f"{i or ''},{','.join(row)}\n" for i, row in enumerate(CELLS)),
+    "joined files": CLEAN.replace("tiles/c", f"\ufeff{HEADER}\ntiles/c"),
+    "comment": CLEAN.replace("tiles/c", "# Rescanned\ntiles/c"),
+    "comment with a comma": CLEAN.replace("tiles/c", "# Rescanned, in May\ntiles/c"),
+    "row commented out": CLEAN.replace("tiles/c", "# tiles/x.png,Utrecht,0,1,1,train\ntiles/c"),
+    "numbered rows": "".join(f"# {i or ''},{','.join(row)}\n" for i, row in enumerate(CELLS)),
+    "noted rows": "".join(
+        f"{'# ok' if i else 'note'},{','.join(r)}\n" for i, r in enumerate(CELLS)
+    ),
+    "words": CLEAN.replace(",0,", ",Normal,").replace(",1,", ",Tumour,"),
+    "negation": CLEAN.replace(",0,", ",non-tumor,"),
+    "floats": CLEAN.replace(",0,", ",0.0,").replace(",1,", ",1.0,").replace(",12,", ",12.0,"),
+    "decimal comma": CLEAN.replace(",", ";").replace(";1;", ";1,0;"),
+    "numpy floats": CLEAN.replace(",1,", ",1.000000e+00,"),
+    "R's NA": CLEAN.replace(",,,", ",NA,NA,"),
+    "split spellings": CLEAN.replace("train", "Training").replace("test", "TEST"),
+    "xlsx": workbook([["Patches"], [], *CELLS]),
+    "formatted xlsx": workbook(CELLS, as_people_format_it),
+    "parquet": TYPED_PARQUET,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_clean_rows(tmp_path, form):
+    dataset = manifest(tmp_path, FORMS[form])
+    assert list(dataset) == list(dataset) == clean_rows(tmp_path)
+
+
+def test_backslashes_find_the_file_and_stay_in_the_name(tmp_path):
+    expected = [replace(row, path=row.path.replace("/", "\\")) for row in clean_rows(tmp_path)]
+    assert list(manifest(tmp_path, CLEAN.replace("/", "\\"))) == expected
+
+
+def test_an_accent_finds_its_file_in_either_spelling(tmp_path):
+    (tmp_path / "e\u0301.png").touch()
+    (row,) = manifest(tmp_path, "path\n\u00e9.png")
+    assert os.path.samefile(row.image, tmp_path / "e\u0301.png")  # noqa: PTH121
+
+
+def test_paths_are_absolute_or_relative_to_the_manifest(tmp_path, monkeypatch):
+    (tmp_path / "m.csv").write_text("path\nwith, a comma.png\n/scans/b.png\n")
+    monkeypatch.chdir(tmp_path)
+    first, second = open_data("m.csv")
+    assert first == Row("with, a comma.png", f"{tmp_path}/with, a comma.png")
+    assert second.image == "/scans/b.png"
+    with pytest.raises(ImageError, match="no such file"):
+        read_image(first.image)
+
+
+def test_the_description_says_what_was_used_and_what_was_not(tmp_path):
+    dataset = manifest(tmp_path, "path,Hospital,tumour?\na.png,Zürich,1\n".encode("cp1252"))
+    assert dataset.description == (
+        f'{tmp_path}/m.csv: a manifest of 1 row with path, site (from "Hospital"); '
+        'not used: "tumour?"; not UTF-8, so read as Windows-1252'
+    )
+
+
+def test_a_column_called_site_wins_over_its_other_names(tmp_path):
+    (row,) = manifest(tmp_path, "path,hospital,site\na.png,Utrecht,scanner 2")
+    assert row.site == "scanner 2"
+
+
+def test_a_formula_gives_its_saved_result(tmp_path):
+    uncalculated = zipfile.ZipFile(io.BytesIO(workbook([["path", "label"], ["a.png", "=2-1"]])))
+    with zipfile.ZipFile(tmp_path / "m.xlsx", "w") as saved:
+        for name in uncalculated.namelist():
+            part = (
+                uncalculated.read(name).replace(b"<v />", b"<v></v>").replace(b"<v/>", b"<v></v>")
+            )
+            saved.writestr(name, part.replace(b"<v></v>", b"<v>1</v>"))
+    assert [row.label for row in open_data(tmp_path / "m.xlsx")] == [True]
+
+
+MISTAKES = {
+    "label": (
+        "Title\n\npath,label\na.png,0\n\nb.png,maybe\n",
+        'line 6: label "maybe" is neither normal nor anomalous. Use 0/1',
+    ),
+    "line after a long note": ('path,label,note\na,0,"x\ny"\nb,2,\n', 'line 4: label "2"'),
+    "minus one": ("path,label\na.png,-1\n", 'line 2: label "-1"'),
+    "no path": ("path,label\n,1\n", "line 2: the path is empty"),
+    "no header": ("a.png,0\n", 'no column "path". Found: "a.png", "0"'),
+    "two sites": ("path,hospital,centre\n", '"hospital", "centre" could each be the site'),
+    "two labels": ("path,label,Label\n", '"label", "Label" could each be the label'),
+    "site typo": ("path,site\na,St Mary's\nb,St. Marys\n", 'line 3: site "st. marys" is spelled'),
+    "extra value": ("path,site\na.png,Leeds, UK\n", "line 2: 3 values under 2 headings"),
+    "open quote": ('path,label\na,0\n"b,0\nc,1\n', "line 3: a quotation mark is unclosed"),
+    "swallowed row": ('path,slide\na,"1\nb,2"\n', "line 2: slide .* runs over several lines"),
+    "rounded id": ("path,slide\na.png,1.23E+11\n", 'line 2: slide "1.23E.11" .* rounded'),
+    "failed formula": ("path,slide\na.png,#REF!\n", 'line 2: "#REF!" is a formula that failed'),
+    "no rows": ("path,label\n", "a header and no rows"),
+    "empty": ("", "is empty"),
+    "binary": (b"\x1f\x8b\x08\0\0\0", "is not a manifest"),
+    "old excel": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as xlsx or CSV"),
+    "cut xlsx": (workbook(CELLS)[:900], "damaged"),
+    "uncalculated": (workbook([["path", "slide"], ["a", "=A2"]]), 'row 2: "=A2" is a formula'),
+    "two sheets": (workbook(CELLS, lambda b: b.copy_worksheet(b.active)), "2 sheets that could"),
+    "cut parquet": (TYPED_PARQUET[:-20], "truncated or damaged Parquet"),
+    "parquet label": (parquet(path=["a", "b"], label=[1, 3]), 'row 2: label "3"'),
+    "nested path": (parquet(path=[["a"]]), 'column "path" holds list'),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_mistakes_are_named_on_opening(tmp_path, mistake):
+    content, message = MISTAKES[mistake]
+    with pytest.raises(InputError, match=rf"m\.csv.*{message}"):
+        manifest(tmp_path, content)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_rows_are_not_held_in_memory(tmp_path, kind):
+    def peak(count):
+        paths = [f"tiles/{index:0100}.png" for index in range(count)]
+        content = parquet(path=paths) if kind == "parquet" else "\n".join(["path", *paths]).encode()
+        tracemalloc.start()
+        try:
+            assert sum(1 for _ in manifest(tmp_path, content)) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(30_000) < 1.2 * peak(10_000)
+
+
+@pytest.mark.parametrize("form", ["title", "quoted", "utf-16", "xlsx", "parquet"])
+@given(st.lists(st.tuples(st.integers(0, 5000), st.binary(min_size=1, max_size=2)), max_size=4))
+def test_damaged_files_give_rows_or_an_input_error(tmp_path_factory, form, edits):
+    content = FORMS[form]
+    data = bytearray(content.encode() if isinstance(content, str) else content)
+    for position, value in edits:
+        data[position % len(data) : position % len(data) + len(value)] = value
+    try:
+        dataset = manifest(tmp_path_factory.getbasetemp(), data, "damaged.csv")
+    except InputError:
+        return
+    assert all(row.path and row.site for row in dataset)
+
+
+def test_a_real_manifest_agrees_with_its_folder(real_data):
+    listed = {(r.image, r.site, r.label) for r in open_data(real_data / "pcam/valid.csv")}
+    found = {(r.image, r.site, r.label) for r in open_data(real_data / "pcam/valid")}
+    assert len(listed) == 978 + 840 + 462 + 567
+    assert listed == found

@@ -1,0 +1,234 @@
+import csv
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pcir import InputError
+from pcir.slides.ranking import rank
+from pcir.slides.readers import open_slide
+from pcir.slides.resolution import model_mpp
+from pcir.slides.tiling import Grid
+from pcir.slides.tissue_mask import survey
+from tests.commands import pcir
+from tests.models.slides.pyramids import GLASS, damage, tissue, write_leica, write_pyramid
+
+SITE = "synthetic-a"
+
+
+@pytest.fixture
+def score(scorer, tmp_path):
+    def run(path, slide_mpp=None, mpp=1.0):
+        with open_slide(path, slide_mpp) as slide:
+            score.score_slide(scorer, slide, tmp_path / "out", mpp=mpp, site=SITE)
+            return tmp_path / "out" / slide.name
+
+    return run
+
+
+def table(folder):
+    with (folder / "tiles.csv").open(newline="") as file:
+        return {(int(row["x"]), int(row["y"])): row for row in csv.DictReader(file)}
+
+
+def scores(folder):
+    return [float(row["score"]) for row in table(folder).values()]
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def test_every_output_gives_what_the_scorer_gives_for_the_patches(score, scorer, tmp_path):
+    pixels = tissue(4, 6).copy()
+    noise = np.random.default_rng(0).integers(0, 200, (48, 48, 3))
+    pixels[48:96, 96:144] = noise
+    folder = score(write_pyramid(tmp_path / "a.tiff", (400, 300), {(96, 48): pixels}))
+
+    corners = [(x, y) for y in range(0, 192, 48) for x in range(0, 288, 48)]
+    expected = scorer.score([pixels[y : y + 48, x : x + 48] for x, y in corners], SITE)
+    rows = table(folder)
+    assert list(rows) == [(96 + x, 48 + y) for x, y in corners]
+    assert scores(folder) == pytest.approx([result.score for result in expected])
+    assert rows[192, 96]["is_anomaly"] == "true"
+
+    features = read_json(folder / "tiles.geojson")["features"]
+    assert [feature["properties"]["measurements"] for feature in features] == [
+        pytest.approx({"score": r.score, "p_value": r.p_value, "is_anomaly": int(r.is_anomaly)})
+        for r in expected
+    ]
+    ring = [[96, 48], [144, 48], [144, 96], [96, 96], [96, 48]]
+    assert features[0]["geometry"] == {"type": "Polygon", "coordinates": [ring]}
+
+    summary = read_json(folder / "summary.json")
+    flagged = sum(result.is_anomaly for result in expected)
+    assert (summary["tiles"], summary["flagged_share"]) == (24, flagged / 24)
+    assert (summary["format_version"], summary["model"]) == (1, scorer.bundle.model)
+    assert summary["rank"]["slides"] == 24
+
+    picture = np.asarray(Image.open(folder / "heatmap.png"))
+    red, green, blue = picture[96:144, 192:240].mean(axis=(0, 1))
+    assert min(red, green) > 200 > 50 > blue
+    assert (picture[:48] == GLASS).all()
+
+
+def test_coordinates_start_at_the_bounds(score, scorer, tmp_path):
+    pixels = tissue(4, 6)
+    folder = score(write_leica(tmp_path / "a.scn", (3000, 4000), (1000, 2000), pixels))
+    bounds = read_json(folder / "summary.json")["bounds"]
+    assert bounds == {"x": 1000, "y": 2000, "width": 288, "height": 192}
+    [first] = scorer.score([pixels[:48, :48]])
+    assert float(table(folder)[0, 0]["score"]) == pytest.approx(first.score)
+    [feature, *_] = read_json(folder / "tiles.geojson")["features"]
+    assert feature["geometry"]["coordinates"][0][0] == [0, 0]
+
+
+def test_tissue_at_the_far_edges_is_scored_without_padding(score, scorer, tmp_path):
+    pixels = tissue(4, 6)[:70, :110]
+    rows = table(score(write_pyramid(tmp_path / "a.tiff", (110, 70), {(0, 0): pixels})))
+    assert list(rows) == [(x, y) for y in (0, 22) for x in (0, 48, 62)]
+    [last] = scorer.score([pixels[22:, 62:]])
+    assert float(rows[62, 22]["score"]) == pytest.approx(last.score)
+
+
+def test_transparent_areas_lie_over_white(tmp_path):
+    pieces = {(0, 0): tissue(1, 11)[:, :512], (1024, 0): tissue(1, 1)}
+    path = write_pyramid(tmp_path / "a.tiff", (1536, 512), pieces, sparse=True)
+    with open_slide(path) as slide:
+        grid = Grid.over(slide, 48, 1.0)
+        straddling = grid.read(grid.box(10))
+    assert (straddling[:, :32] == pieces[0, 0][:, 480:]).all()
+    assert (straddling[:, 32:] == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("across", "down", "downsamples"), [(4, 4, (1, 4)), (2, 2, (1, 4)), (3, 3, (1,)), (2, 4, (1,))]
+)
+def test_one_tissue_scores_alike_at_any_resolution(score, tmp_path, across, down, downsamples):
+    coarse = tissue(4, 6)
+    fine = coarse.repeat(down, 0).repeat(across, 1)
+    options = {"mpp": (1 / across, 1 / down), "downsamples": downsamples}
+    a = write_pyramid(tmp_path / "a.tiff", (288, 192), {(0, 0): coarse})
+    b = write_pyramid(tmp_path / "b.tiff", fine.shape[1::-1], {(0, 0): fine}, **options)
+    assert scores(score(b)) == pytest.approx(scores(score(a)), rel=0.1)
+
+
+def test_finds_each_speck_of_tissue_on_50000_pixels(score, tmp_path):
+    corners = [(0, 0), (15_168, 32_448), (49_536, 49_536)]
+    pieces = dict.fromkeys(corners, tissue(2, 2, zoom=4))
+    options = {"mpp": 0.25, "downsamples": (1, 4, 16)}
+    folder = score(write_pyramid(tmp_path / "a.tiff", (50_000, 50_000), pieces, **options))
+    steps = [(0, 0), (192, 0), (0, 192), (192, 192)]
+    assert list(table(folder)) == [(x + dx, y + dy) for x, y in corners for dx, dy in steps]
+    assert Image.open(folder / "heatmap.png").size == (2048, 2048)
+
+
+def test_a_slide_without_small_levels_is_read_in_blocks(tmp_path, monkeypatch):
+    pieces = {(2016, 1008): tissue(1, 1)}
+    path = write_pyramid(tmp_path / "a.tiff", (2500, 1100), pieces, downsamples=(1,))
+    with open_slide(path) as slide:
+        boxes, read = [], slide.read
+        monkeypatch.setattr(slide, "read", lambda box, level: boxes.append(box) or read(box, level))
+        stained = survey(Grid.over(slide, 48, 1.0)).stained
+    assert np.argwhere(stained).tolist() == [[21, 42]]
+    assert max(max(box.width, box.height) for box in boxes) <= 1024
+
+
+@pytest.mark.parametrize("level", [0, 180, GLASS])
+def test_black_grey_and_glass_are_no_tissue(score, tmp_path, level):
+    pieces = {(0, 0): np.full((96, 96, 3), level, np.uint8)}
+    folder = score(write_pyramid(tmp_path / "a.tiff", (200, 200), pieces))
+    summary = read_json(folder / "summary.json")
+    assert (summary["tiles"], summary["flagged_share"], summary["rank"]) == (0, None, None)
+    assert read_json(folder / "tiles.geojson")["features"] == []
+
+
+def test_the_survey_misses_no_tissue_on_a_real_slide(real_data):
+    with open_slide(real_data / "slides" / "cmu_small_region.svs") as slide:
+        grid = Grid.over(slide, 96, 0.97)
+        stained = survey(grid).stained
+        found = {box for box, _ in grid.tissue(np.flatnonzero(stained))}
+        assert found == {box for box, _ in grid.tissue(range(stained.size))}
+    assert 50 < len(found) < stained.size
+
+
+@pytest.mark.parametrize(
+    ("mpp", "cause"),
+    [
+        (None, "does not record its resolution.*--slide-mpp"),
+        (352.8, "352.8 µm a pixel, which is not credible.*--slide-mpp"),
+        (0.001, "not credible"),
+        (4, "cannot supply the detail"),
+        (0.1, "one tile needs 480×480"),
+    ],
+)
+def test_a_slides_resolution_is_never_guessed(score, make_slide, mpp, cause):
+    path = make_slide(mpp=mpp)
+    with pytest.raises(InputError, match=f"slide.tiff.*{cause}"):
+        score(path)
+    assert len(table(score(path, slide_mpp=1.0))) == 24
+
+
+@pytest.mark.parametrize("recorded", [None, 400])
+def test_a_models_resolution_is_never_guessed(scorer, recorded):
+    metadata = scorer.bundle.metadata.model_copy(update={"mpp": recorded})
+    bundle = replace(scorer.bundle, metadata=metadata)
+    for given in (None, 0, float("nan"), 1000):
+        with pytest.raises(InputError, match="--model-mpp"):
+            model_mpp(bundle, given)
+    assert model_mpp(bundle, 0.97) == 0.97
+
+
+def test_a_share_is_ranked_among_the_calibration_slides(scorer):
+    # At a rate of 0.3 the two highest of these nine are flagged, as the scorer's p-values say.
+    slides = np.array([-1, 0, 0, 2, 5, 5, 5, 5, 2])
+    profile = replace(scorer.bundle.calibration.pooled, scores=np.arange(9.0), slides=slides)
+    assert [profile.p_value(score) <= 0.3 for score in (6, 7, 8)] == [False, True, True]
+    ranks = [rank(share, profile, 0.3) for share in (0, 0.25, 0.3, 0.6)]
+    assert [(r.as_high, r.p_value) for r in ranks] == [(3, 1), (2, 0.75), (1, 0.5), (0, 0.25)]
+    assert rank(0.5, replace(profile, slides=np.full(9, -1)), 0.3) is None
+
+
+def test_a_failed_run_keeps_the_earlier_results(score, make_slide, monkeypatch):
+    folder = score(make_slide())
+    (folder / "notes.txt").write_text("mine")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+
+    def no_space(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patched:
+        patched.setattr("pcir.slides.score.write_json", no_space)
+        with pytest.raises(OSError, match="No space"):
+            score(make_slide(), mpp=2.0)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    assert read_json(score(make_slide(), mpp=2.0) / "summary.json")["model_mpp"] == 2
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_bad_slides_are_named_and_stop_no_others(toy_bundle, make_slide, tmp_path):
+    Image.fromarray(tissue(4, 6)).save(tmp_path / "thumbnail.png")
+    (tmp_path / "empty.svs").touch()
+    bad = {
+        damage(make_slide("damaged.tiff", seed=2)): "is damaged",
+        tmp_path / "thumbnail.png": "is not a slide",
+        tmp_path / "empty.svs": "is not a slide",
+        tmp_path / "missing.svs": "cannot be read: No such file",
+        tmp_path: "is not a file",
+    }
+    namesakes = [make_slide("a/=1 é.tiff"), make_slide("b/=1 é.tiff", seed=1)]
+    out = tmp_path / "out"
+    options = ["--out", out, "--site", "Synthetic-A", "--false-alarm-rate", 0.1]
+    done = pcir("slide", toy_bundle, *bad, *namesakes, *options, status=2)
+
+    for path, cause in bad.items():
+        assert f"{path} {cause}" in done.stderr
+    assert "5 of 7 slides were left out" in done.stderr
+    summaries = [read_json(folder / "summary.json") for folder in out.glob("[!.]*")]
+    assert sorted(summary["path"] for summary in summaries) == list(map(str, namesakes))
+    for summary in summaries:
+        assert summary["slide"].startswith("_1_é-")
+        assert summary["slide"] in done.stdout
+        assert (summary["site"], summary["false_alarm_rate"]) == (SITE, 0.1)

@@ -1,0 +1,153 @@
+"""The stored windows, on a real SQLite file."""
+
+import asyncio
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sa
+
+import pcir
+from pcir.data import Row
+from pcir.drift import DriftReport
+from pcir_serving.monitoring import drift
+from pcir_serving.state import history, schema
+from pcir_serving.state.store import FILE, Store
+from pcir_serving.state.windows import Arrival, Windows
+
+
+@pytest.fixture
+def open_windows(scorer, tmp_path):
+    """Each call stands for another worker."""
+    stores = []
+
+    def open_windows(scorer=scorer):
+        stores.append(Store(str(tmp_path)))
+        return Windows(stores[-1], scorer.monitor, 256)
+
+    yield open_windows
+    for store in stores:
+        store.close()
+
+
+@pytest.fixture
+def observation(scorer, normals):
+    return scorer.assess([scorer.prepare(Row("", normals[0]))])[0].observation
+
+
+@pytest.fixture
+def one(observation):
+    return [Arrival(time.time(), "patient-17", [observation])]
+
+
+def execute(folder, statement):
+    with closing(sqlite3.connect(folder / FILE)) as database, database:
+        database.execute(statement)
+
+
+def patches(windows):
+    return {report.site: report.patches for report in windows.reports()}
+
+
+def test_concurrent_writers_lose_nothing(open_windows, one):
+    workers = [open_windows() for _ in range(3)]
+    workers[0].reports()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda worker: [worker.add({"a": one}) for _ in range(10)], workers))
+    assert patches(workers[0]) == {"a": 30}
+
+
+def test_another_threshold_has_windows_of_its_own(open_windows, toy_bundle, one):
+    first, second = open_windows(), open_windows(pcir.load(toy_bundle, false_alarm_rate=0.1))
+    first.add({"a": one * 2})
+    second.add({"a": one, "b": one})
+    assert (patches(first), patches(second)) == ({"a": 2}, {"a": 1, "b": 1})
+
+
+def test_emptying_also_drops_what_other_workers_still_held(open_windows, one):
+    first, second = open_windows(), open_windows()
+    first.add({"a": one})
+    first.empty("a", one[0].time + 1)
+    second.add({"a": [one[0], one[0]._replace(time=one[0].time + 2)]})
+    assert patches(first) == {"a": 1}
+
+
+def test_slide_ids_are_not_stored(open_windows, one, tmp_path):
+    open_windows().add({"a-site": one})
+    stored = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert b"a-site" in stored
+    assert b"patient-17" not in stored
+
+
+def test_a_damaged_window_spoils_no_other_and_can_be_emptied(open_windows, one, tmp_path):
+    windows = open_windows()
+    windows.add({"a": one, "b": one})
+    execute(tmp_path, "UPDATE pcir_drift_windows SET sums = x'00' WHERE site = 'a'")
+    for reports in (windows.add({"a": one, "b": one}), windows.reports()):
+        assert [report.state for report in reports] == ["unavailable", "warming_up"]
+    windows.empty("a", 0)
+    windows.add({"a": one})
+    assert patches(windows) == {"a": 1, "b": 2}
+
+
+def test_migrations_lead_to_the_tables_in_use(tmp_path):
+    with closing(Store(str(tmp_path))) as store, store.transaction() as connection:
+        found = sa.MetaData()
+        found.reflect(connection)
+
+    def shape(metadata):
+        return {
+            (name, column.name, str(column.type), column.nullable, column.primary_key)
+            for name, table in metadata.tables.items()
+            for column in table.columns
+        }
+
+    assert shape(found) == shape(schema.SCHEMA.metadata)
+
+
+def test_only_later_migrations_run_and_an_older_pcir_refuses_the_result(
+    open_windows, one, monkeypatch
+):
+    open_windows().add({"a": one})
+    ran = []
+    with monkeypatch.context() as newer:
+        newer.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ran.append))
+        assert patches(open_windows()) == patches(open_windows()) == {"a": 1}
+    assert len(ran) == 1
+    with pytest.raises(pcir.InputError, match="Upgrade pcir"):
+        open_windows().reports()
+
+
+def test_the_buffer_is_bounded_while_the_store_is_down(open_windows, observation, tmp_path):
+    windows = open_windows()
+    windows.reports()
+
+    async def outage():
+        tracker = drift.DriftTracker(windows)
+        execute(tmp_path, "ALTER TABLE pcir_drift_windows RENAME TO elsewhere")
+        for _ in range(20):
+            assert (await tracker.record("a", "s", [observation] * 1024)).state == "unavailable"
+        execute(tmp_path, "ALTER TABLE elsewhere RENAME TO pcir_drift_windows")
+        await tracker.close()
+
+    asyncio.run(outage())
+    assert patches(windows) == {"a": 8192}
+
+
+def test_the_history_keeps_a_point_a_minute_and_only_so_many(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "MAX_POINTS", 3)
+    with closing(Store(str(tmp_path))) as store, store.transaction(write=True) as connection:
+        for second in range(0, 300, 20):
+            history.note(connection, DriftReport(site="a", state="stable"), second)
+        points = history.points(connection, "a")
+    assert [point.time.timestamp() for point in points] == [160, 220, 280]
+
+
+def test_the_first_schema_is_migrated_with_its_windows(open_windows, one, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
+        open_windows().add({"a": one})
+    windows = open_windows()
+    assert (patches(windows), windows.points("a")) == ({"a": 1}, [])

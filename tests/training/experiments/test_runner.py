@@ -1,0 +1,198 @@
+"""The runner, on real runs, and what the report says of known figures."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import pcir
+from pcir.bundle import open_bundle
+from pcir.errors import InputError
+from pcir.evaluation.metrics import auroc
+from pcir_training import pipeline
+from pcir_training.experiments.comparison import compare
+from pcir_training.experiments.folds import Source
+from pcir_training.experiments.report import write_report
+from pcir_training.experiments.results import Arm, Measured, RunResult
+from pcir_training.experiments.runner import RESULT, run_trials
+from pcir_training.experiments.table import as_markdown
+from pcir_training.experiments.trials import Request, plan_trials
+from tests.training import tiny
+
+DIVERGING = 1e300  # Infinite in single precision.
+
+
+@pytest.fixture(scope="module")
+def asked(synthetic_manifest):
+    return Request(
+        name="stain-shift",
+        source=Source(str(synthetic_manifest)),
+        detectors=["region-knn"],
+        pcir_weights=[DIVERGING],
+        seeds=[0],
+        max_tested=10,
+        training={"max_patches": 64, "epochs": 1, "input_size": 32, "device": "cpu"},
+    )
+
+
+@pytest.fixture(scope="module")
+def finished(asked, tmp_path_factory):
+    """The diverging run goes first, so that the baseline must outlive its failure."""
+    out, trials = tmp_path_factory.mktemp("experiment"), plan_trials(asked)[::-1]
+    return out, trials, run_trials(trials, out)
+
+
+@pytest.fixture
+def results_only(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "out", ignore=shutil.ignore_patterns("bundle"))
+
+
+def test_the_figures_are_those_of_the_bundle_as_served(finished):
+    out, (_, trial), (_, run) = finished
+    scorer = pcir.load(out / trial.folder / "bundle")
+    assert len(trial.fold.tests) == 4
+    for test in trial.fold.tests:
+        scores = np.array([r.score for r in scorer.score([row.image for row in test.rows])])
+        labels = np.array([row.label for row in test.rows])
+        assert run.tests[test.name].auroc == auroc(scores, labels)
+        assert (run.tests[test.name].normal, run.tests[test.name].anomalous) == (10, 6)
+
+
+def test_a_failed_run_is_reported_and_the_report_needs_no_bundle(asked, finished, results_only):
+    failed, baseline = runs = finished[2]
+    assert failed.failure
+    assert baseline.failure is None
+    table = write_report(asked, runs, results_only)
+    assert "1 failed" in table
+    assert f"PCIR 1e+300, seed 0, fold all: {failed.failure}" in table
+    plots = {path.stem: Image.open(path) for path in results_only.glob("plots/all/*.png")}
+    assert plots.keys() == {"shifts", "weights", "tsne"}  # No arm finished that could gain.
+    assert all(np.std(plot) > 10 for plot in plots.values())
+
+
+def test_only_unfinished_runs_are_made_on_resuming(finished, results_only):
+    _, trials, runs = finished
+    assert run_trials(trials, results_only) == runs
+    (results_only / trials[0].folder / RESULT).unlink()
+    assert run_trials(trials, results_only)[0].failure == runs[0].failure
+    assert (results_only / trials[0].folder / RESULT).exists()
+    assert not list(results_only.rglob("scorer.onnx"))
+
+
+def test_a_failed_run_is_repeated_on_request(finished, results_only):
+    _, trials, runs = finished
+    stale = runs[0].model_copy(update={"failure": "the disk was away"})
+    (results_only / trials[0].folder / RESULT).write_text(stale.model_dump_json())
+    assert run_trials(trials, results_only, retry_failed=True)[0].failure == runs[0].failure
+
+
+def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
+    longer = replace(asked, training={**asked.training, "epochs": 2})
+    with pytest.raises(InputError, match="its epochs is 1, and now 2"):
+        run_trials(plan_trials(longer), results_only)
+    with pytest.raises(InputError, match="its test data is 64 rows"):
+        run_trials(plan_trials(replace(asked, max_tested=5)), results_only)
+
+
+@pytest.mark.parametrize(
+    ("second", "given", "message"),
+    [
+        ("reverse-distillation", {"input_size": 48}, "needs a multiple of 32"),
+        ("stfpm", {"backbone": "convnext_atto"}, "stfpm needs a ResNet"),
+        ("cfa", {"weights": __file__}, "does not hold weights for resnet18"),
+    ],
+)
+def test_a_later_detectors_objection_comes_before_any_run(asked, tmp_path, second, given, message):
+    request = replace(asked, detectors=["csi", second], training={**asked.training, **given})
+    with pytest.raises(InputError, match=message):
+        run_trials(plan_trials(request), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_control_fits_and_holds_out_the_same_patches(asked, monkeypatch, tmp_path):
+    tiny.register(monkeypatch)
+    plans, fit = [], pipeline.fit_detector
+    monkeypatch.setattr(pipeline, "fit_detector", lambda p, *a: plans.append(p) or fit(p, *a))
+    trials = plan_trials(replace(asked, detectors=["tiny"], pcir_weights=[1], control=True))[1:]
+    run_trials(trials, tmp_path)
+
+    real, dealt = plans
+    assert real.held_out == dealt.held_out
+    assert [row.path for row in real.fitted] == [row.path for row in dealt.fitted]
+    assert sorted(row.site for row in real.fitted) == sorted(row.site for row in dealt.fitted)
+    moved = np.mean([a.site != b.site for a, b in zip(real.fitted, dealt.fitted, strict=True)])
+    assert 0.25 < moved < 0.75
+    recorded = [open_bundle(tmp_path / t.folder / "bundle").metadata.options for t in trials]
+    assert [options.get("shuffled_sites") for options in recorded] == [None, True]
+
+
+def test_a_sites_name_is_not_read_as_tex(asked, finished, tmp_path):
+    run = finished[2][1]
+    sample = [point.model_copy(update={"site": "lab$_$2"}) for point in run.sample]
+    write_report(asked, [run.model_copy(update={"sample": sample})], tmp_path)
+    assert (tmp_path / "plots/all/tsne.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(json.dumps({"format_version": 2}), "format 2.*Upgrade"), ("{", "damaged"), ("[]", "damaged")],
+)
+def test_a_newer_or_damaged_result_is_refused(finished, results_only, text, message):
+    trials = finished[1]
+    (results_only / trials[1].folder / RESULT).write_text(text)
+    with pytest.raises(InputError, match=message):
+        run_trials(trials, results_only)
+
+
+def runs_of(arm, shifted, seen=0.8, size=34_904):
+    def measured(value, shifts):
+        facts = {"normal": size - 10, "anomalous": 10, "trivial": 0.61, "shifts": shifts}
+        return Measured(auroc=value, interval=(value - 0.04, value + 0.04), **facts)
+
+    facts = {"fold": "all", "detector": "stfpm", "arm": arm, "settings": {}, "seconds": 1}
+    return [
+        RunResult(
+            seed=seed, tests={"centre-0": measured(seen, 0), "centre-1": measured(x, 1)}, **facts
+        )
+        for seed, x in enumerate(shifted)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("seen", "shifted", "control", "reading"),
+    [
+        (0.8, [0.75, 0.66, 0.84], [0.7, 0.6, 0.8], "PCIR helped"),
+        (0.8, [0.75, 0.66, 0.84], [0.75, 0.65, 0.85], "PCIR helped; not clear of shuffled sites"),
+        (0.8, [0.85, 0.55, 0.81], [], "gain within seed noise"),
+        (0.8, [0.75], [], "gain on one seed only"),
+        (0.9, [0.705, 0.605, 0.805], [], "PCIR did not help"),
+        (0.8, [0.52, 0.53, 0.51], [], "at chance when shifted; PCIR did not help"),
+        (0.5, [0.52, 0.53, 0.51], [], "at chance; PCIR did not help"),
+        (0.3, [0.3, 0.3, 0.3], [], "below chance; PCIR did not help"),
+    ],
+)
+def test_the_reading_claims_no_more_than_the_figures(seen, shifted, control, reading):
+    runs = runs_of(Arm(), [0.7, 0.6, 0.8]) + runs_of(Arm(weight=1), shifted, seen)
+    (comparison,) = compare(runs + runs_of(Arm(weight=1, shuffled=True), control))
+    assert comparison.reading(comparison.series["stfpm", Arm(weight=1)]) == reading
+
+
+def test_the_papers_figure_stands_only_beside_a_comparable_one():
+    paper = Request(name="camelyon17-three", source=Source("."), budget="paper")
+    runs = runs_of(Arm(), [0.7, 0.6, 0.8]) + runs_of(Arm(weight=100), [0.5, 0.5, 0.5])
+    table = as_markdown(paper, runs)
+    assert "0.700 ± 0.100 (paper 0.771)" in table
+    assert "0.500 ± 0.000 † (paper 0.782)" in table
+    assert "-0.200 ± 0.100" in table
+    assert table.count("(paper") == 2
+    for request, others in [
+        (replace(paper, budget="small"), runs),
+        (replace(paper, training={"epochs": 1}), runs),
+        (replace(paper, name="leave-one-site-out"), runs),
+        (paper, runs_of(Arm(weight=1), [0.7])),
+        (paper, runs_of(Arm(), [0.7], size=400)),
+    ]:
+        assert "(paper" not in as_markdown(request, others)

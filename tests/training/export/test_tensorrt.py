@@ -1,0 +1,119 @@
+"""Exports of trained bundles. On a CPU, torch runs the FP16 program that TensorRT would compile."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+import pcir
+from pcir.bundle import open_bundle
+from pcir.data import open_data
+from pcir.precision.int8 import export_int8
+from pcir.precision.parity import draw_tissue, pixels_of
+from pcir.runtimes import Outputs, open_runtime
+from pcir_training import train
+from pcir_training.detectors import DEFAULT_DETECTOR, DETECTORS
+from pcir_training.export import tensorrt
+from pcir_training.export.onnx import WholeScorer
+from pcir_training.export.restore import restore_detector
+from tests import commands
+
+SIDE = 32
+EVERY_DETECTOR = [
+    pytest.param(name, marks=() if name == DEFAULT_DETECTOR else pytest.mark.system)
+    for name in DETECTORS
+]
+
+
+@pytest.fixture(scope="module", params=EVERY_DETECTOR)
+def bundle(request, synthetic_manifest, tmp_path_factory):
+    out = tmp_path_factory.mktemp(request.param) / "bundle"
+    small = {"input_size": SIDE, "max_patches": 160, "epochs": 1, "batch_size": 8, "device": "cpu"}
+    return open_bundle(train(synthetic_manifest, out, detector=request.param, **small))
+
+
+@pytest.fixture(scope="module")
+def rows(bundle, synthetic_manifest):
+    return draw_tissue(open_data(synthetic_manifest), bundle)[:50]
+
+
+class HalfOnCpu:
+    name, side, max_batch = "half", SIDE, 8
+
+    def __init__(self, bundle, bias=0.0):
+        self.module = tensorrt.half_program(restore_detector(bundle), SIDE, 8).module()
+        self.bias = bias
+
+    @torch.no_grad()
+    def run(self, pixels):
+        score, *others = (output.numpy() for output in self.module(torch.tensor(pixels)))
+        return Outputs(score + self.bias, *others)
+
+
+@pytest.fixture(scope="module")
+def half(bundle):
+    return HalfOnCpu(bundle)
+
+
+def test_the_restored_detector_is_the_graph(bundle, rows):
+    pixels = pixels_of(rows[:5], SIDE)
+    with torch.no_grad():
+        scores = WholeScorer(restore_detector(bundle))(torch.tensor(pixels))[0]
+    np.testing.assert_allclose(scores, open_runtime(bundle, "cpu").run(pixels).score, 1e-3, 1e-4)
+
+
+def test_half_precision_passes_the_gate(bundle, half, rows, caplog, monkeypatch):
+    monkeypatch.setattr(tensorrt, "SYNTHETIC_PATCHES", 50)
+    assert tensorrt.check_engine(bundle, half, rows).source == "patches of DATA"
+    assert "synthetic patches only" not in caplog.text
+    assert tensorrt.check_engine(bundle, half, None).source == "synthetic patches"
+    assert "synthetic patches only" in caplog.text
+
+
+def test_a_bias_that_keeps_the_ranks_fails_the_gate(bundle, half, monkeypatch):
+    monkeypatch.setattr(half, "bias", 10 * bundle.calibration.pooled.scores.std())
+    monkeypatch.setattr(tensorrt, "SYNTHETIC_PATCHES", 20)
+    with pytest.raises(pcir.PcirError, match="Nothing was written"):
+        tensorrt.check_engine(bundle, half, None)
+
+
+def test_int8_passes_the_gate_on_the_training_data(bundle, synthetic_manifest, tmp_path):
+    written = export_int8(bundle, open_data(synthetic_manifest), tmp_path / "int8")
+    assert written.calibration.sites.keys() == bundle.calibration.sites.keys()
+
+
+def test_refusals(toy_bundle, tmp_path):
+    toy, out = open_bundle(toy_bundle), tmp_path / "out"
+    with pytest.raises(pcir.BundleError, match="without its weights"):
+        restore_detector(toy)
+    quantised = replace(toy, metadata=toy.metadata.model_copy(update={"precision": "int8"}))
+    with pytest.raises(pcir.InputError, match="quantised for the CPU"):
+        tensorrt.export_tensorrt(quantised, None, out)
+    if not find_spec("torch_tensorrt"):
+        done = commands.pcir("export", toy_bundle, "--to", "tensorrt", "--out", out, status=1)
+        assert 'pip install ".[tensorrt]"' in done.stderr
+    assert not out.exists()
+
+
+def test_nothing_is_built_that_could_not_be_compared(toy_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr("pcir.errors.find_spec", lambda module: None)
+    with pytest.raises(pcir.PcirError, match='needs the "cpu" extra'):
+        tensorrt.export_tensorrt(open_bundle(toy_bundle), None, tmp_path / "out")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="no torch-tensorrt")
+def test_an_engine_builds_and_scores_at_any_batch_size(bundle, rows, tmp_path):
+    written = tensorrt.export_tensorrt(bundle, None, tmp_path / "engine")
+    assert written.model == bundle.model
+    engine, cpu = pcir.load(written.path).runtime, open_runtime(bundle, "cpu")
+    assert engine.name == "tensorrt"
+    pixels = pixels_of(rows, SIDE)
+    batches = [pixels[np.arange(size) % len(pixels)] for size in (1, engine.max_batch, 3, 64)]
+    with ThreadPoolExecutor(2) as pool:
+        for batch, found in zip(batches, pool.map(engine.run, batches), strict=True):
+            np.testing.assert_allclose(found.score, cpu.run(batch).score, rtol=0.02, atol=0.01)

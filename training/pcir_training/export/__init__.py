@@ -1,0 +1,1 @@
+"""Exporting a trained detector to ONNX and TensorRT."""

@@ -1,0 +1,27 @@
+"""A bundle's detector, as torch has it. Nothing is downloaded, and nothing is unpickled."""
+
+import safetensors.torch
+
+from pcir.bundle import WEIGHTS, Bundle
+from pcir.errors import BundleError
+from pcir_training.detectors import registered
+from pcir_training.detectors.base import Detector
+from pcir_training.nn.backbones import Backbone
+
+
+def restore_detector(bundle: Bundle) -> Detector:
+    """In eval mode, on the CPU."""
+    metadata = bundle.metadata
+    if WEIGHTS not in metadata.files or "backbone" not in metadata.options:
+        raise BundleError(f"{bundle.path} holds a graph without its weights. Train a new bundle.")
+    backbone = Backbone(metadata.options["backbone"], metadata.input_size, restoring=True)
+    site_count = sum(counts.fitted > 0 for counts in metadata.data.sites.values())
+    detector = registered(metadata.detector).load()(backbone, site_count)
+    try:
+        detector.load_state_dict(safetensors.torch.load(bundle.read(WEIGHTS)))
+    except (RuntimeError, KeyError) as error:
+        raise BundleError(
+            f"The weights in {bundle.path} do not fit this version's {metadata.detector}. Use pcir "
+            f"{metadata.versions.get('pcir', 'as it was then')}, or train a new bundle."
+        ) from error
+    return detector.eval()

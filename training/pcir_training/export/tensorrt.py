@@ -1,0 +1,117 @@
+"""Compiles a bundle's whole scorer into one FP16 TensorRT engine.
+
+The engine is a cache beside the graph: the model's hash and its calibration stay as they are.
+"""
+
+import logging
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+
+from pcir.bundle import GRAPH, Bundle, check_destination, write_bundle
+from pcir.bundle.metadata import Engine, Parity
+from pcir.data import Dataset, Row
+from pcir.errors import InputError, PcirError, require
+from pcir.imaging.synthetic import HOSPITALS, synthetic_patch
+from pcir.precision.parity import draw_tissue, enforce_parity, flagged, run_both
+from pcir.runtimes import Outputs, Runtime
+from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes.sessions import import_onnxruntime
+from pcir.runtimes.tensorrt import ENGINE, TensorRtRuntime, find_target
+from pcir_training.detectors.base import Detector
+from pcir_training.export.onnx import WholeScorer
+from pcir_training.export.restore import restore_detector
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH = 256
+BATCH_PIXELS = 64 * 224**2  # Bounds the GPU memory that an engine keeps for its largest batch.
+SYNTHETIC_PATCHES = 300
+
+
+def export_tensorrt(bundle: Bundle, data: Dataset | None, out: Path) -> Bundle:
+    metadata, side = bundle.metadata, bundle.metadata.input_size
+    if metadata.precision != "fp32":
+        raise InputError(f"{bundle.path} is quantised for the CPU. Export from the FP32 bundle.")
+    check_destination(out)
+    import_onnxruntime()  # For the comparison, which comes only after minutes of building.
+    require("torch_tensorrt", extra="tensorrt", purpose="Building an engine")
+    gpu, tensorrt = find_target()
+    rows = None if data is None else draw_tissue(data, bundle)
+
+    log.info("Building an FP16 engine for %s with TensorRT %s. This takes minutes.", gpu, tensorrt)
+    max_batch = min(max(BATCH_PIXELS // side**2, 4), MAX_BATCH)
+    program = half_program(restore_detector(bundle).cuda(), side, max_batch)
+    engine = _compile(program, side, max_batch)
+    parity = check_engine(bundle, TensorRtRuntime(engine), rows)
+
+    record = Engine(gpu=gpu, tensorrt=tensorrt, max_batch=max_batch, parity=parity)
+    metadata = metadata.model_copy(update={"engine": record})
+    return write_bundle(out, metadata, bundle.calibration, bundle.contents() | {ENGINE: engine})
+
+
+def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgram:
+    """Converts `detector` to FP16: TensorRT takes its precision from the graph alone."""
+    scorer = WholeScorer(detector.half(), torch.float16).eval()
+    device = next(detector.parameters()).device
+    example = torch.zeros(2, side, side, 3, dtype=torch.uint8, device=device)
+    batch = torch.export.Dim.DYNAMIC(min=1, max=max_batch)
+    with torch.no_grad():
+        return torch.export.export(scorer, (example,), dynamic_shapes=({0: batch},))
+
+
+def check_engine(bundle: Bundle, engine: Runtime, rows: list[Row] | None) -> Parity:
+    """The engine keeps the FP32 thresholds, so both are judged by the same ones."""
+    reference, rate = CpuRuntime(bundle.read(GRAPH)), bundle.metadata.false_alarm_rate
+    if rows is not None:
+        paired = run_both(reference, engine, rows).unfitted(bundle.calibration)
+        before, after = (
+            flagged(m, bundle.calibration, rate) for m in (paired.before, paired.after)
+        )
+        return enforce_parity(paired, before == after, "fp16", "patches of DATA")
+    log.warning("The engine is checked on synthetic patches only. Add --data to use your own.")
+    paired = run_both(reference, engine, _synthetic_rows(engine.side))
+    # The bundle's thresholds may flag all of these or none, and any engine would agree on that.
+    threshold = np.quantile(paired.before.scores, 1 - rate)
+    agreed = (paired.before.scores > threshold) == (paired.after.scores > threshold)
+    return enforce_parity(paired, agreed, "fp16", "synthetic patches")
+
+
+def _compile(program: ExportedProgram, side: int, max_batch: int) -> bytes:
+    """One raw engine. torch-tensorrt's own files are pickles, and may leave parts to torch."""
+    import torch_tensorrt
+
+    least, usual, most = ((size, side, side, 3) for size in (1, min(64, max_batch), max_batch))
+    pixels = torch_tensorrt.Input(
+        min_shape=least, opt_shape=usual, max_shape=most, dtype=torch.uint8
+    )
+    with TemporaryDirectory(prefix="pcir-tensorrt-") as folder:
+        try:
+            engine: bytes = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
+                program,
+                arg_inputs=[pixels],
+                arg_input_binding_names=("pixels",),
+                output_binding_names=Outputs._fields[: len(program.graph_signature.user_outputs)],
+                require_full_compilation=True,
+                use_fp32_acc=True,  # A bank's distances are small differences of long sums.
+                timing_cache_path=f"{folder}/timings",  # The default is shared by all users.
+            )
+        except RuntimeError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+            raise PcirError(
+                f"TensorRT could not compile this model: {cause}. Nothing was written. The cuda "
+                "runtime needs no export."
+            ) from error
+    return bytes(engine)
+
+
+def _synthetic_rows(side: int) -> list[Row]:
+    rng, stains = np.random.default_rng(0), list(HOSPITALS.values())
+    drawn = min(side, 96)  # Larger ones are slow to draw, and are resized like any other.
+    return [
+        Row(str(n), synthetic_patch(rng, anomalous=n % 2 == 1, stain=stains[n % 3], side=drawn))
+        for n in range(SYNTHETIC_PATCHES)
+    ]

@@ -1,0 +1,1 @@
+"""The networks, memory banks and losses that detectors are built from."""

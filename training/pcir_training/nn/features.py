@@ -1,0 +1,45 @@
+"""From feature maps to the distances, heat maps and embeddings that detectors return."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, normalize
+
+EMBEDDING_WIDTH = 128
+_ROUNDING = 1e-5  # A bank's squared distances below this are noise, which a root would magnify.
+
+
+def cosine_distance(first: Tensor, second: Tensor) -> Tensor:
+    """1 − cos along dimension 1, in full precision: half overflows on the norm of a whole map."""
+    return 1 - (normalize(first.float()) * normalize(second.float())).sum(dim=1)
+
+
+def root(squared_distances: Tensor) -> Tensor:
+    return squared_distances.clamp(min=_ROUNDING).sqrt()
+
+
+def stack_stages(maps: Sequence[Tensor]) -> Tensor:
+    """N×C×h×w maps, upsampled to the size of the first and joined along their channels."""
+    first, *coarser = maps
+    upsampled = [interpolate(stage, first.shape[2:], mode="bilinear") for stage in coarser]
+    return torch.cat([first, *upsampled], dim=1)
+
+
+def sum_stages(distances: Sequence[Tensor]) -> Tensor:
+    """One heat map from each stage's N×h×w distances."""
+    return stack_stages([stage[:, None] for stage in distances]).sum(dim=1)
+
+
+class RandomProjection(nn.Module):
+    """A fixed random projection to a unit vector, so that wide backbones keep drift cheap."""
+
+    directions: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        directions = torch.empty(channels, min(channels, EMBEDDING_WIDTH))
+        self.register_buffer("directions", nn.init.orthogonal_(directions))
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return normalize((vectors @ self.directions).float())

@@ -1,0 +1,1 @@
+"""The training loop, with its guards, checkpoints and distributed runs."""
