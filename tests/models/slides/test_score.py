@@ -10,6 +10,7 @@ from pcir import InputError
 from pcir.slides.ranking import rank
 from pcir.slides.readers import open_slide
 from pcir.slides.resolution import model_mpp
+from pcir.slides.score import score_slide
 from pcir.slides.tiling import Grid
 from pcir.slides.tissue_mask import survey
 from tests.commands import pcir
@@ -22,7 +23,7 @@ SITE = "synthetic-a"
 def score(scorer, tmp_path):
     def run(path, slide_mpp=None, mpp=1.0):
         with open_slide(path, slide_mpp) as slide:
-            score.score_slide(scorer, slide, tmp_path / "out", mpp=mpp, site=SITE)
+            score_slide(scorer, slide, tmp_path / "out", mpp=mpp, site=SITE)
             return tmp_path / "out" / slide.name
 
     return run

@@ -8,6 +8,7 @@ import pytest
 
 from pcir import Scorer
 from pcir.data import Row
+from pcir_serving.inference import batcher
 from pcir_serving.inference.batcher import Batcher, Task
 from tests.serving.calls import PATIENCE
 
