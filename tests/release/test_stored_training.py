@@ -10,10 +10,10 @@ import torch
 
 import pcir
 from pcir.bundle import open_bundle
-from pcir_training.backbones import Backbone
-from pcir_training.checkpoints import Run
 from pcir_training.detectors import registered
-from pcir_training.restoring import restore_detector
+from pcir_training.export.restore import restore_detector
+from pcir_training.nn.backbones import Backbone
+from pcir_training.trainer.checkpoints import RunFolder
 from tests.release.inputs import BACKBONE, patch, stored_json, write_backbone_weights
 from tests.release.programs import run
 
@@ -44,7 +44,7 @@ def test_restored_weights_give_the_scores_of_the_released_graph(stored):
 
 def test_a_checkpoint_opens_and_fits_its_detector(stored):
     (file,) = (stored / "checkpoint").iterdir()
-    state = Run(file.parent, file.name.partition("-")[0]).load()
+    state = RunFolder(file.parent, file.name.partition("-")[0]).load()
     assert state["done"] == 1
     detector = blank_detector("region-knn", BACKBONE, 48)
     detector.load_state_dict(state["detector"])
