@@ -8,6 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import psycopg
 import pytest
 
 PASSWORD = "hunter2-of-the-tests"
@@ -29,6 +30,15 @@ class Postgres:
     def start(self):
         settings = f"-h 127.0.0.1 -p {self.port} -k ''"
         self._run("pg_ctl", "start", "--wait", "--log=log", "-o", settings)
+
+    def create_database(self, name, encoding="UTF8"):
+        """Replaces any database of this name with an empty one, and gives its URL."""
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+            connection.execute(
+                f"CREATE DATABASE {name} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0"
+            )
+        return self.url.removesuffix("postgres") + name
 
     def crash(self):
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate", check=False)

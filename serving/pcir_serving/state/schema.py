@@ -1,10 +1,26 @@
-"""The tables as they are now, and the migrations that lead to them."""
-
-from collections.abc import Callable
+"""The state store's tables as they are now. A change here needs a step in `migrations`."""
 
 import sqlalchemy as sa
 
-from pcir.errors import InputError
+_ESCAPED = "\x01"
+
+
+class PortableText(sa.TypeDecorator[str]):
+    """Text that is stored as ASCII, since a LATIN1 database cannot hold a site named Łódź."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        if value is None or (value.isascii() and value.isprintable()):
+            return value
+        return _ESCAPED + value.encode("unicode_escape").decode()
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        if value is None or not value.startswith(_ESCAPED):
+            return value
+        return value[1:].encode().decode("unicode_escape")
+
 
 _metadata = sa.MetaData()
 
@@ -13,100 +29,74 @@ SCHEMA = sa.Table("pcir_schema", _metadata, sa.Column("version", sa.Integer, nul
 WINDOWS = sa.Table(
     "pcir_drift_windows",
     _metadata,
-    sa.Column("site", sa.Text, primary_key=True),
-    sa.Column("monitor_key", sa.Text, primary_key=True),
+    sa.Column("site", PortableText, primary_key=True),
+    sa.Column("monitor_key", PortableText, primary_key=True),
     sa.Column("sums", sa.LargeBinary),  # `Window.to_bytes`, or null once emptied.
     sa.Column("emptied_at", sa.Double, nullable=False),  # Unix time, or 0.
+    sa.Column("updated_at", sa.Double),
 )
 
 HISTORY = sa.Table(
     "pcir_drift_history",
     _metadata,
-    sa.Column("site", sa.Text, primary_key=True),
+    sa.Column("site", PortableText, primary_key=True),
     sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("time", sa.Double, nullable=False),
-    sa.Column("state", sa.Text, nullable=False),
-    sa.Column("signals", sa.Text, nullable=False),  # JSON.
+    sa.Column("state", PortableText, nullable=False),
+    sa.Column("signals", PortableText, nullable=False),  # JSON.
+    sa.Column("event", PortableText),
+    sa.Column("revision", PortableText),
+)
+
+SLIDES = sa.Table(
+    "pcir_drift_slides",
+    _metadata,
+    sa.Column("site", PortableText, primary_key=True),
+    sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("slide_hash", PortableText, nullable=False),
+    sa.Column("patient_hash", PortableText, nullable=False),
+    sa.Column("report", PortableText, nullable=False),  # JSON.
+)
+
+SECRETS = sa.Table(
+    "pcir_secrets",
+    _metadata,
+    sa.Column("name", PortableText, primary_key=True),
+    sa.Column("value", sa.LargeBinary, nullable=False),
 )
 
 JOBS = sa.Table(
     "pcir_jobs",
     _metadata,
-    sa.Column("id", sa.Text, primary_key=True),
-    sa.Column("state", sa.Text, nullable=False),
-    sa.Column("model", sa.Text, nullable=False),
-    sa.Column("request", sa.Text, nullable=False),  # A `JobOrder`, as JSON.
+    sa.Column("id", PortableText, primary_key=True),
+    sa.Column("state", PortableText, nullable=False),
+    sa.Column("model", PortableText, nullable=False),
+    sa.Column("request", PortableText, nullable=False),  # A `JobRequest`, as JSON.
     sa.Column("created", sa.Double, nullable=False),
     sa.Column("ended", sa.Double),
     sa.Column("total", sa.BigInteger),
     sa.Column("done", sa.BigInteger, nullable=False),
-    sa.Column("summary", sa.Text),  # JSON.
-    sa.Column("message", sa.Text),
-    sa.Column("holder", sa.Text),
+    sa.Column("summary", PortableText),  # JSON.
+    sa.Column("message", PortableText),
+    sa.Column("holder", PortableText),
     sa.Column("held_until", sa.Double),
     sa.Column("lapses", sa.Integer, nullable=False),  # Leases that ran out since the last progress.
+    sa.Column("revision", PortableText),  # Null, like `owner`, in a job from before version 3.
+    sa.Column("owner", PortableText),  # Identifies the API keys of the server that took the job.
 )
 
-
-def _create_windows(connection: sa.Connection) -> None:
-    sa.Table(
-        "pcir_drift_windows",
-        sa.MetaData(),
-        sa.Column("site", sa.Text, primary_key=True),
-        sa.Column("monitor_key", sa.Text, primary_key=True),
-        sa.Column("sums", sa.LargeBinary),
-        sa.Column("emptied_at", sa.Double, nullable=False),
-    ).create(connection)
-
-
-def _create_history_and_jobs(connection: sa.Connection) -> None:
-    sa.Table(
-        "pcir_drift_history",
-        sa.MetaData(),
-        sa.Column("site", sa.Text, primary_key=True),
-        sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
-        sa.Column("time", sa.Double, nullable=False),
-        sa.Column("state", sa.Text, nullable=False),
-        sa.Column("signals", sa.Text, nullable=False),
-    ).create(connection)
-    sa.Table(
-        "pcir_jobs",
-        sa.MetaData(),
-        sa.Column("id", sa.Text, primary_key=True),
-        sa.Column("state", sa.Text, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("request", sa.Text, nullable=False),
-        sa.Column("created", sa.Double, nullable=False),
-        sa.Column("ended", sa.Double),
-        sa.Column("total", sa.BigInteger),
-        sa.Column("done", sa.BigInteger, nullable=False),
-        sa.Column("summary", sa.Text),
-        sa.Column("message", sa.Text),
-        sa.Column("holder", sa.Text),
-        sa.Column("held_until", sa.Double),
-        sa.Column("lapses", sa.Integer, nullable=False),
-    ).create(connection)
-
-
-# A database at version N has had the first N. Append, and never edit: each spells out its own
-# tables, so that it does the same thing however the definitions above change.
-MIGRATIONS: tuple[Callable[[sa.Connection], None], ...] = (
-    _create_windows,
-    _create_history_and_jobs,
+FEEDBACK = sa.Table(
+    "pcir_feedback",
+    _metadata,
+    sa.Column("id", PortableText, primary_key=True),  # A hash of revision, site and path.
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("revision", PortableText, nullable=False),
+    sa.Column("site", PortableText, nullable=False),
+    sa.Column("path", PortableText, nullable=False),
+    sa.Column("slide", PortableText),
+    sa.Column("patient", PortableText),
+    sa.Column("label", sa.Boolean, nullable=False),
+    sa.Column("is_anomaly", sa.Boolean, nullable=False),
+    sa.Column("sampling", PortableText, nullable=False),
+    sa.Column("promised_rate", sa.Double),
 )
-
-
-def migrate(connection: sa.Connection) -> None:
-    """Bring the database up to date. The caller holds the write lock."""
-    SCHEMA.create(connection, checkfirst=True)
-    version = connection.scalar(sa.select(SCHEMA.c.version)) or 0
-    if version > len(MIGRATIONS):
-        raise InputError(
-            f"The state has schema version {version}, and this pcir reads up to "
-            f"{len(MIGRATIONS)}. Upgrade pcir, or choose another --state."
-        )
-    if version < len(MIGRATIONS):
-        for migration in MIGRATIONS[version:]:
-            migration(connection)
-        connection.execute(sa.delete(SCHEMA))
-        connection.execute(sa.insert(SCHEMA).values(version=len(MIGRATIONS)))

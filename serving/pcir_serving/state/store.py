@@ -1,4 +1,4 @@
-"""The database behind `--state`: connections, the write lock, and one error for every failure."""
+"""The state store behind `--state`, in SQLite or PostgreSQL: connections and transactions."""
 
 import sqlite3
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from pcir.errors import InputError, PcirError, require
-from pcir_serving.state.schema import migrate
+from pcir_serving.state.migrations import migrate
 
 FILE = "state.sqlite"
 
@@ -38,7 +38,7 @@ class StateStoreError(PcirError):
 
 
 class Store:
-    """Connects, and migrates, on first use. Its calls block: keep them off the event loop."""
+    """The database that workers share. It connects and migrates on first use. Calls block."""
 
     def __init__(self, state: str) -> None:
         url = _url(state)
@@ -51,7 +51,8 @@ class Store:
             self._engine = sa.create_engine(
                 url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query}),
                 pool_pre_ping=True,
-                connect_args={"prepare_threshold": None},  # Or a pooler in between would fail.
+                # Prepared statements would fail behind a connection pooler.
+                connect_args={"prepare_threshold": None, "client_encoding": "utf8"},
             )
         self._migrated = False
 
@@ -69,7 +70,7 @@ class Store:
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sa.Connection]:
-        """Commits on leaving. Only one that may `write` is open at a time, across all workers."""
+        """Open a transaction. Only one that may `write` is open at a time, across all workers."""
         if not self._migrated:
             with self._begin(write=True) as connection:
                 migrate(connection)
@@ -88,6 +89,8 @@ class Store:
                     connection.exec_driver_sql(_WRITE_LOCKS[self._engine.dialect.name])
                 yield connection
         except sa.exc.SQLAlchemyError as error:
+            if isinstance(error, sa.exc.ProgrammingError):
+                self._migrated = False  # Its tables are gone if the database came back empty.
             # SQLAlchemy's own message would add the statement and its parameters.
             cause = str(getattr(error, "orig", error))
             raise StateStoreError(cause.partition("\n")[0]) from None
