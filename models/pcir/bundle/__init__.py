@@ -1,24 +1,17 @@
 """The bundle: a folder that holds one model whole, with its calibration and model card."""
 
-from pcir.bundle.io import (
-    CALIBRATION,
-    CARD,
-    GRAPH,
-    INDEX,
-    WEIGHTS,
-    Bundle,
-    check_destination,
-    open_bundle,
-    write_bundle,
-)
+from pcir.bundle.io import Bundle, BundleReplaced, check_destination, open_bundle, write_bundle
+from pcir.bundle.metadata import CALIBRATION, CARD, FITTED, GRAPH, INDEX, WEIGHTS
 
 __all__ = [
     "CALIBRATION",
     "CARD",
+    "FITTED",
     "GRAPH",
     "INDEX",
     "WEIGHTS",
     "Bundle",
+    "BundleReplaced",
     "check_destination",
     "open_bundle",
     "write_bundle",

@@ -4,32 +4,46 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from pcir.bundle.metadata import FORMAT_VERSION, Metadata
+from pcir.bundle.fingerprints import split_hashes
+from pcir.bundle.metadata import (
+    CALIBRATION,
+    CARD,
+    FITTED,
+    FORMAT_VERSION,
+    GRAPH,
+    INDEX,
+    WEIGHTS,
+    Metadata,
+    revision_of,
+)
 from pcir.bundle.model_card import model_card
 from pcir.calibration.conformal import Calibration
 from pcir.errors import BundleError, InputError
 from pcir.provenance import check_format_version
 from pcir.storage import atomic_folder, recover_folder
 
-INDEX = "bundle.json"
-GRAPH = "scorer.onnx"
-WEIGHTS = "weights.safetensors"
-CALIBRATION = "calibration.safetensors"
-CARD = "MODEL_CARD.md"
-
+_REOPENINGS = 20
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
-_CURE = "Copy the bundle again, or train a new one."
+_HINT = "Copy the bundle again, or train a new one."
+
+
+class BundleReplaced(BundleError):
+    """Another bundle took this one's place while it was in use. Opening it again reads that one."""
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """An opened bundle. Its large files stay on disk until they are read."""
+
     path: Path
     metadata: Metadata
     calibration: Calibration
@@ -42,27 +56,30 @@ class Bundle:
     @property
     def revision(self) -> str:
         """A short hash of all that decides a verdict: graph, calibration and false-alarm rate."""
-        parts = f"{self.model} {self.metadata.files[CALIBRATION]} {self.metadata.false_alarm_rate}"
-        return hashlib.sha256(parts.encode()).hexdigest()[:12]
+        return revision_of(self.metadata)
 
     def read(self, name: str) -> bytes:
-        """One file, checked again in case the folder has been replaced since it was opened."""
+        """Read one file, checked again in case the folder has been replaced since it was opened."""
         return _read_checked(self.path, name, self.metadata)
 
+    def fitted_hashes(self) -> frozenset[bytes] | None:
+        """Return the `pixel_hash` of each patch that was fitted, or None if none was recorded."""
+        return split_hashes(self.read(FITTED)) if FITTED in self.metadata.files else None
+
     def contents(self) -> dict[str, bytes]:
-        """The files to carry into a bundle that is derived from this one."""
+        """Read the files to carry into a bundle that is derived from this one."""
         return {name: self.read(name) for name in self.metadata.files.keys() - {CALIBRATION, CARD}}
 
     def describe(self) -> dict[str, Any]:
-        """What `pcir inspect` prints and `/v1/model` answers."""
+        """Return what `pcir inspect --json` prints and `/v1/model` answers."""
         rate = self.metadata.false_alarm_rate
         sites = {
             name: {
-                "patches": len(profile.scores),
-                "slides": profile.slide_count,
-                "threshold": profile.threshold(rate),
+                "patches": len(own.scores),
+                "slides": own.slide_count,
+                "threshold": own.threshold(rate),
             }
-            for name, profile in self.calibration.sites.items()
+            for name, own in self.calibration.sites.items()
         }
         return {
             "model": self.model,
@@ -74,15 +91,22 @@ class Bundle:
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
-    folder = Path(path)
-    recover_folder(folder)
+    """Check every file of a bundle. One that is being replaced opens as the old or the new."""
+    for _ in range(_REOPENINGS):
+        with suppress(BundleReplaced):
+            return _open(Path(path))
+    return _open(Path(path))
+
+
+def _open(folder: Path) -> Bundle:
     metadata = _read_index(folder)
-    for name in metadata.files.keys() | {GRAPH}:
+    for name in (metadata.files.keys() | {GRAPH}) - {CALIBRATION}:
         _read_checked(folder, name, metadata)
+    stored = _read_checked(folder, CALIBRATION, metadata)
     try:
-        calibration = Calibration.from_bytes(_read_checked(folder, CALIBRATION, metadata))
+        calibration = Calibration.from_bytes(stored)
     except (SafetensorError, KeyError, ValueError) as error:
-        raise BundleError(f"{folder / CALIBRATION} is not a calibration. {_CURE}") from error
+        raise BundleError(f"{folder / CALIBRATION} is not a calibration. {_HINT}") from error
     return Bundle(folder, metadata, calibration)
 
 
@@ -108,12 +132,26 @@ def write_bundle(
     calibration: Calibration,
     contents: Mapping[str, bytes],
 ) -> Bundle:
-    """Write a bundle with `contents` (the graph, the weights), in place of any that is there."""
+    """Write a bundle with `contents` (the graph, the weights), in place of any that is there.
+
+    It is dated now, and named after its folder unless `metadata` has a name. If `metadata` came
+    from another bundle, that bundle is recorded as the parent.
+    """
     folder = check_destination(path)
     files = {**contents, CALIBRATION: calibration.to_bytes()}
+    source = revision_of(metadata) if metadata.files else None
+    metadata = metadata.model_copy(
+        update={
+            "format_version": FORMAT_VERSION,
+            "name": metadata.name or os.fsencode(folder.name).decode(errors="replace"),
+            "created": datetime.now(UTC).replace(microsecond=0),
+            "files": {name: _sha256(data) for name, data in sorted(files.items())},
+        }
+    )
+    if source not in (None, revision_of(metadata)):
+        metadata = metadata.model_copy(update={"parent": source})
     files[CARD] = model_card(metadata, calibration).encode()
-    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items())}
-    metadata = metadata.model_copy(update={"files": hashes, "format_version": FORMAT_VERSION})
+    metadata = metadata.model_copy(update={"files": {CARD: _sha256(files[CARD]), **metadata.files}})
     files[INDEX] = metadata.model_dump_json(indent=2).encode()
 
     with atomic_folder(folder) as temporary:
@@ -134,7 +172,7 @@ def _refuse_to_lose_files(folder: Path) -> None:
             raise InputError(
                 f"{folder} exists and is not a bundle. Choose another --out."
             ) from None
-        ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, CARD}
+        ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, FITTED, CARD}
     if foreign := sorted(names - ours):
         raise InputError(
             f"{folder} holds {foreign[0]}, which is no part of the bundle and would be lost. "
@@ -145,12 +183,12 @@ def _refuse_to_lose_files(folder: Path) -> None:
 def _read_index(folder: Path) -> Metadata:
     index = folder / INDEX
     try:
-        stored = json.loads(index.read_bytes())
+        stored = json.loads(_read_bytes(folder, INDEX))
     except (FileNotFoundError, NotADirectoryError):
         found = f"it has no {INDEX}" if folder.is_dir() else "there is no such folder"
         raise BundleError(f"{folder} is not a bundle: {found}. `pcir train` makes one.") from None
     except (OSError, ValueError, RecursionError) as error:
-        raise BundleError(f"{index} cannot be read: {error}. {_CURE}") from error
+        raise BundleError(f"{index} cannot be read: {error}. {_HINT}") from error
     version = stored.get("format_version") if isinstance(stored, dict) else None
     check_format_version(folder, version, FORMAT_VERSION, BundleError)
     try:
@@ -158,14 +196,35 @@ def _read_index(folder: Path) -> Metadata:
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))
-        raise BundleError(f"{index} is damaged at {where!r}: {fault['msg']}. {_CURE}") from None
+        raise BundleError(f"{index} is damaged at {where!r}: {fault['msg']}. {_HINT}") from None
 
 
 def _read_checked(folder: Path, name: str, metadata: Metadata) -> bytes:
     try:
-        data = (folder / name).read_bytes()
+        data = _read_bytes(folder, name)
+        if _sha256(data) == metadata.files.get(name):
+            return data
+        fault = f"is damaged: its SHA-256 is not {INDEX}'s"
     except OSError as error:
-        raise BundleError(f"{folder / name} cannot be read: {error.strerror}. {_CURE}") from error
-    if hashlib.sha256(data).hexdigest() != metadata.files.get(name):
-        raise BundleError(f"{folder / name} is damaged: its SHA-256 is not {INDEX}'s. {_CURE}")
-    return data
+        fault = f"cannot be read: {error.strerror}"
+    # Two bundles may take turns at one path, so a file that is right by now was replaced too.
+    if _read_index(folder).files != metadata.files or _is_intact(folder, name, metadata):
+        raise BundleReplaced(f"{folder} was replaced while it was being read. Try again.")
+    raise BundleError(f"{folder / name} {fault}. {_HINT}")
+
+
+def _is_intact(folder: Path, name: str, metadata: Metadata) -> bool:
+    with suppress(OSError):
+        return _sha256(_read_bytes(folder, name)) == metadata.files.get(name)
+    return False
+
+
+def _read_bytes(folder: Path, name: str) -> bytes:
+    with suppress(FileNotFoundError):
+        return (folder / name).read_bytes()
+    recover_folder(folder)  # Waits for a writer that is between two renames, or undoes its kill.
+    return (folder / name).read_bytes()
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

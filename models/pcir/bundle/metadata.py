@@ -1,15 +1,26 @@
 """What `bundle.json` holds."""
 
+import hashlib
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+INDEX = "bundle.json"
+GRAPH = "scorer.onnx"
+WEIGHTS = "weights.safetensors"
+CALIBRATION = "calibration.safetensors"
+FITTED = "fitted.hashes"
+CARD = "MODEL_CARD.md"
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100)]
 
 
 class Record(BaseModel):
+    """An immutable part of the index."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
@@ -22,7 +33,7 @@ class SiteCounts(Record):
 
 
 class DataCounts(Record):
-    """Of the training rows in DATA. Unlabelled rows count as normal, and are among `normal`."""
+    """Counts of the training rows. Unlabelled rows count as normal, and are among `normal`."""
 
     normal: int
     unlabelled: int
@@ -38,6 +49,7 @@ class Check(Record):
     verdict: Literal["beats_baseline", "fails_baseline", "unchecked"]
     message: str
     auroc: float | None = None
+    baseline: str | None = None  # The colour statistic; in format 1, the share of dark pixels.
     baseline_auroc: float | None = None
 
 
@@ -60,14 +72,31 @@ class Engine(Record):
 
 
 class Metadata(Record):
+    """A bundle's index. The fields that format 2 added have defaults, so format 1 reads as it is.
+
+    Attributes:
+        name: The user's name for the model, which calibrated and exported bundles inherit.
+        created: When this bundle was written.
+        parent: The revision of the bundle that this one was calibrated or exported from.
+        patch_size: The side of the training patches, before they were resized to `input_size`.
+        mpp: µm per pixel of the model's input.
+        icc: Whether slides' ICC profiles are ignored, or applied to convert their pixels to sRGB.
+        files: The SHA-256 of each other file.
+    """
+
     format_version: int = Field(ge=1)
+    name: str | None = None
+    created: datetime | None = None
+    parent: str | None = None
     detector: str
     precision: str = "fp32"
     input_size: int = Field(gt=0, le=4096)
+    patch_size: int | None = Field(default=None, gt=0)
     mpp: float | None = Field(default=None, gt=0)
     false_alarm_rate: float = Field(gt=0, lt=1)
     has_heatmap: bool
     colour_policy: str
+    icc: Literal["ignore", "srgb"] = "ignore"
     seed: int
     options: dict[str, Any]
     data: DataCounts
@@ -76,3 +105,9 @@ class Metadata(Record):
     parity: Parity | None = None  # Of a quantised graph.
     engine: Engine | None = None
     files: dict[FileName, str] = {}
+
+
+def revision_of(metadata: Metadata) -> str:
+    """Hash all that decides a verdict: the graph, the calibration and the false-alarm rate."""
+    parts = f"{metadata.files[GRAPH]} {metadata.files[CALIBRATION]} {metadata.false_alarm_rate}"
+    return hashlib.sha256(parts.encode()).hexdigest()[:12]

@@ -1,20 +1,22 @@
 """The model card that travels in every bundle."""
 
-from pcir.bundle.metadata import Metadata, Parity
+from pcir.bundle.metadata import GRAPH, Metadata, Parity, revision_of
 from pcir.calibration.conformal import Calibration
 
 
 def model_card(metadata: Metadata, calibration: Calibration) -> str:
+    """Describe a model in Markdown: what it is, what it learnt from, and whether it works."""
     data, rate, side = metadata.data, metadata.false_alarm_rate, metadata.input_size
-    resolution = f"{metadata.mpp:g} µm a pixel" if metadata.mpp else "an unrecorded resolution"
+    resolution = f"{metadata.mpp:g} µm per pixel" if metadata.mpp else "an unrecorded resolution"
+    icc = "ignored" if metadata.icc == "ignore" else "converted to sRGB"
     training = "\n".join(
         f"| {_cell(site)} | {counts.fitted} | {counts.held_out} | {counts.slides or 'unknown'} |"
         for site, counts in data.sites.items()
     )
     thresholds = "\n".join(
-        f"| {_cell(site)} | {len(profile.scores)} | {profile.slide_count or 'unknown'} "
-        f"| {profile.threshold(rate):.5g} |"
-        for site, profile in [*calibration.sites.items(), ("any other", calibration.pooled)]
+        f"| {_cell(site)} | {len(own.scores)} | {own.slide_count or 'unknown'} "
+        f"| {own.threshold(rate):.5g} |"
+        for site, own in [*calibration.sites.items(), ("any other", calibration.pooled)]
     )
     options = "\n".join(
         f"| {name} | {value} |"
@@ -22,10 +24,15 @@ def model_card(metadata: Metadata, calibration: Calibration) -> str:
         if isinstance(value, str | int | float)
     )
     return f"""\
-# {metadata.detector} anomaly detector
+# {_cell(metadata.name or metadata.detector)}
+
+| Detector | Model | Revision | Created | Parent revision |
+|---|---|---|---|---|
+| {metadata.detector} | {metadata.files[GRAPH][:12]} | {revision_of(metadata)} \
+| {metadata.created:%Y-%m-%d %H:%M} UTC | {metadata.parent or "none"} |
 
 It scores {side}×{side} patches at {resolution}, in {metadata.precision.upper()}; higher is more \
-anomalous. This is research software, not a medical device.
+anomalous. Slides' ICC profiles are {icc}. This is research software, not a medical device.
 
 ## Does it work?
 
@@ -43,7 +50,8 @@ ones, of which {data.known_anomalies} were used as known anomalies.
 ## Thresholds
 
 They flag {rate:.1%} of normal patches on average over slides like the calibration ones, not on \
-each slide. A threshold does not travel: run `pcir calibrate` for each new site.
+each slide. A threshold set at one site gives a different false-positive rate at another, so run \
+`pcir calibrate` for each new site.
 
 | Site | Calibration patches | Slides | Threshold |
 |---|---|---|---|
@@ -75,4 +83,5 @@ def _follows(parity: Parity) -> str:
 
 
 def _cell(name: str) -> str:
-    return name.replace("|", r"\|")
+    """Keep a user's text in its cell, and out of any HTML that the card is rendered to."""
+    return " ".join(name.split()).replace("|", r"\|").replace("<", r"\<")

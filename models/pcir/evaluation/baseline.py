@@ -1,22 +1,63 @@
-"""A detector can run cleanly and see nothing. Comparing it with counting pixels shows that."""
+"""The trivial baseline: a detector can run cleanly and still see less than a count of pixels."""
+
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pcir.bundle.metadata import Check
 from pcir.calibration.fit import MIN_ANOMALIES, Measurements
-from pcir.evaluation.metrics import auroc
+from pcir.evaluation.metrics import Labels, Scores, auroc
+from pcir.imaging.colour import COLOUR_STATISTICS
+
+
+class Baseline(NamedTuple):
+    """The colour statistic that best separates some labelled patches, and its value on each."""
+
+    name: str
+    auroc: float
+    scores: Scores
+
+
+def best_baseline(colours: NDArray[np.floating], labels: Labels) -> Baseline:
+    """Choose the column of `colour_statistics` with the highest AUROC on these very patches.
+
+    Choosing on the reported patches favours the baseline, which is the safe side to err on.
+    """
+    candidates = (
+        Baseline(name, auroc(scores, labels), scores)
+        for name, scores in zip(COLOUR_STATISTICS, colours.T, strict=False)
+    )
+    return max(candidates, key=lambda candidate: candidate.auroc)
 
 
 def beats_baseline(model: float, baseline: float) -> bool:
-    """Clearly: by a tenth of the way to a perfect AUROC, from the baseline or from chance."""
+    """Say whether an AUROC closes a tenth of the gap from the baseline's, or chance's, to 1."""
     bar = max(baseline, 0.5)
     return model > bar + (1 - bar) / 10
+
+
+def baseline_verdict(model: float, baseline: float, name: str) -> str:
+    """Put a model's AUROC beside the baseline's, as the rest of a sentence about the model."""
+    figures = f"AUROC {model:.2f} against {baseline:.2f} for the {name}"
+    if beats_baseline(model, baseline):
+        return f"beats the trivial baseline: {figures}"
+    if model < baseline:
+        return f"does NOT beat the trivial baseline, and loses to it: {figures}"
+    return f"does NOT beat the trivial baseline and chance by a clear margin: {figures}"
 
 
 def check_against_baseline(
     normals: Measurements, anomalies: Measurements, *, used_anomalies: bool, apart: bool
 ) -> Check:
-    """Both sets must be ones that the detector was not fitted on; `apart`, from other slides."""
+    """Check a newly trained model on patches that it was not fitted on.
+
+    Args:
+        normals: Held-out normal patches.
+        anomalies: Anomalous patches that training did not use.
+        used_anomalies: Whether training had known anomalies, which decides the advice.
+        apart: Whether the anomalous patches come from slides that training did not use.
+    """
     if len(anomalies) < MIN_ANOMALIES:
         return Check(
             verdict="unchecked",
@@ -26,26 +67,26 @@ def check_against_baseline(
         )
     both = normals + anomalies
     labels = np.arange(len(both)) >= len(normals)
-    model, baseline = auroc(both.scores, labels), auroc(both.dark_shares, labels)
-    figures = (
-        f"AUROC {model:.2f} against {baseline:.2f} for the share of dark pixels, on "
+    colours = getattr(both, "colours", None)
+    baseline = best_baseline(both.dark_shares[:, None] if colours is None else colours, labels)
+    model = auroc(both.scores, labels)
+    passed = beats_baseline(model, baseline.auroc)
+    message = (
+        f"This model {baseline_verdict(model, baseline.auroc, baseline.name)}, on "
         f"{len(normals)} normal and {len(anomalies)} anomalous patches that it was not fitted on."
     )
     if not apart:
-        figures += " The anomalous ones are from slides that it learnt from, which may flatter it."
-    if beats_baseline(model, baseline):
-        message = f"This model beats the trivial baseline: {figures}"
-        return Check(
-            verdict="beats_baseline", message=message, auroc=model, baseline_auroc=baseline
+        message += " The anomalous ones are from slides that it learnt from, which may flatter it."
+    if not passed:
+        first_try = "more --known-anomalies" if used_anomalies else "--known-anomalies 32"
+        message += (
+            f" Do not rely on it. Try {first_try}, another --input-size, or a pathology encoder "
+            "as --backbone."
         )
-    first_try = (
-        "more --known-anomalies" if used_anomalies else "region-knn with --known-anomalies 32"
-    )
     return Check(
-        verdict="fails_baseline",
-        message="This model does NOT beat the trivial baseline and chance by a clear margin: "
-        f"{figures} Do not rely on it. Try {first_try}, another --input-size, or a pathology "
-        "encoder as --backbone.",
+        verdict="beats_baseline" if passed else "fails_baseline",
+        message=message,
         auroc=model,
-        baseline_auroc=baseline,
+        baseline=baseline.name,
+        baseline_auroc=baseline.auroc,
     )

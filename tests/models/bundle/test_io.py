@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pcir
-from pcir.bundle import CALIBRATION, GRAPH, INDEX, open_bundle, write_bundle
+from pcir.bundle import CALIBRATION, CARD, GRAPH, INDEX, open_bundle, write_bundle
 
 
 @pytest.fixture
@@ -27,8 +27,10 @@ def rewrite(source, folder):
 
 def test_a_bundle_survives_being_read_and_written(toy_bundle, tmp_path):
     rewrite(toy_bundle, tmp_path / "again")
-    for file in toy_bundle.iterdir():
-        assert (tmp_path / "again" / file.name).read_bytes() == file.read_bytes()
+    before, after = (open_bundle(path).describe() for path in (toy_bundle, tmp_path / "again"))
+    for described in (before, after):
+        del described["created"], described["files"][CARD]  # The card holds the date.
+    assert after == before
 
 
 @pytest.mark.parametrize("name", [GRAPH, CALIBRATION])
@@ -46,8 +48,8 @@ def test_a_missing_file_is_refused_by_name(copy, name):
 
 
 def test_a_newer_format_asks_for_an_upgrade(copy):
-    edit_index(copy, format_version=2, input_size="whatever it has become")
-    with pytest.raises(pcir.BundleError, match=r"format 2.*Upgrade pcir"):
+    edit_index(copy, format_version=3, input_size="whatever it has become")
+    with pytest.raises(pcir.BundleError, match=r"format 3.*Upgrade pcir"):
         pcir.load(copy)
 
 
