@@ -19,6 +19,7 @@ from pcir_cli.commands.serve import serve
 from pcir_cli.commands.slide import slide
 from pcir_cli.commands.tile import tile
 from pcir_cli.commands.train import train
+from pcir_cli.tables import echo
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -45,7 +46,7 @@ def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        typer.echo(f"pcir {version('pcir')}")
+        echo(f"pcir {version('pcir')}")
         raise typer.Exit
 
 
@@ -66,10 +67,11 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        typer.echo(prefix + self.format(record), file=sys.stderr)
+        echo(prefix + self.format(record), err=True)
 
 
 def main() -> None:
+    """Run the `pcir` command."""
     for package in ("pcir", "pcir_training", "pcir_cli"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_StandardError()], False
@@ -78,7 +80,7 @@ def main() -> None:
         app(prog_name="pcir")
     except OSError as error:
         item = f"{error.filename}: " if error.filename else ""
-        typer.echo(f"Error: {item}{error.strerror or error}", err=True)
+        echo(f"Error: {item}{error.strerror or error}", err=True)
         bad_paths = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EACCES)
         sys.exit(2 if error.errno in bad_paths else 1)
     except Exception as error:
@@ -86,5 +88,5 @@ def main() -> None:
 
         if not isinstance(error, PcirError):
             raise
-        typer.echo(f"Error: {error}", err=True)
+        echo(f"Error: {error}", err=True)
         sys.exit(error.exit_status)
