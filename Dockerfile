@@ -17,16 +17,17 @@ COPY serving serving
 COPY cli cli
 
 FROM source AS install-cpu
-RUN pip install --constraint constraints.txt ".[cpu,postgres]"
+RUN pip install --constraint constraints.txt ".[cpu,postgres,s3,slides]"
 
 FROM source AS install-cuda
-RUN pip install --constraint constraints.txt ".[gpu,postgres]" "onnxruntime-gpu[cuda,cudnn]"
+RUN pip install --constraint constraints.txt ".[gpu,postgres,s3,slides]" \
+    "onnxruntime-gpu[cuda,cudnn]"
 
 FROM source AS install-tensorrt
-RUN pip install --constraint constraints.txt ".[cpu,tensorrt,postgres]"
+RUN pip install --constraint constraints.txt ".[cpu,tensorrt,postgres,s3,slides]"
 
 FROM source AS install-train
-RUN pip install --constraint constraints.txt ".[cpu,train]"
+RUN pip install --constraint constraints.txt ".[cpu,train,s3,slides]"
 
 FROM base AS unprivileged
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/pcir pcir

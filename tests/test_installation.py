@@ -16,7 +16,7 @@ pytestmark = pytest.mark.system
 ROOT = Path(__file__).parents[1]
 SERVE_ONE = """
 import sys, httpx
-from pcir_serving.launch import running_server
+from pcir_cli.local_server import running_server
 with running_server(sys.argv[1]) as server, open(sys.argv[2], "rb") as patch:
     print(httpx.post(server.url + "/v1/score", content=patch.read(), trust_env=False).text)
 """

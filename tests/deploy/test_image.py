@@ -54,6 +54,7 @@ def test_each_target_is_not_root_and_installs_extras_that_exist(target):
     extras = set(re.search(r'"\.\[(.*?)\]"', install)[1].split(","))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert extras <= project["optional-dependencies"].keys()
+    assert extras >= {"s3", "slides"}
     assert len(extras & {"cpu", "gpu"}) == 1
 
 

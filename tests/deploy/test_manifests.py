@@ -82,6 +82,15 @@ def test_the_kubernetes_base():
     assert checked(yaml.safe_load_all(text))["image"] == "pcir:cpu"
 
 
+def test_the_job_that_prepares_the_jobs_volume_gives_it_to_the_servers_user():
+    job = read(KUBERNETES / "prepare-jobs-volume.yaml")
+    kubernetes_validate.validate(job, OLDEST_KUBERNETES, strict=True)
+    pod = job["spec"]["template"]["spec"]
+    server = read(KUBERNETES / "base/deployment.yaml")["spec"]["template"]["spec"]
+    assert pod["containers"][0]["command"] == ["chown", last("cpu", "USER"), "/jobs"]
+    assert pod["volumes"][0] in server["volumes"]
+
+
 @pytest.mark.skipif(not shutil.which("kustomize"), reason="kustomize is not on PATH")
 def test_the_kubernetes_gpu_variant():
     container = checked(yaml.safe_load_all(run("kustomize", "build", KUBERNETES / "gpu")))
