@@ -55,6 +55,8 @@ def _add_slides_revisions_and_feedback(connection: sa.Connection) -> None:
         ("pcir_drift_history", "revision", sa.Text()),
         ("pcir_jobs", "revision", sa.Text()),
         ("pcir_jobs", "owner", sa.Text()),
+        ("pcir_jobs", "served_as", sa.Text()),
+        ("pcir_jobs", "reading", sa.Text()),
     ):
         connection.exec_driver_sql(
             f"ALTER TABLE {table} ADD COLUMN {column} {kind.compile(connection.dialect)}"

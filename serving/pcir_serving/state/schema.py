@@ -83,6 +83,8 @@ JOBS = sa.Table(
     sa.Column("lapses", sa.Integer, nullable=False),  # Leases that ran out since the last progress.
     sa.Column("revision", PortableText),  # Null, like `owner`, in a job from before version 3.
     sa.Column("owner", PortableText),  # Identifies the API keys of the server that took the job.
+    sa.Column("served_as", PortableText),  # Identifies the bundle path and rate that it served.
+    sa.Column("reading", PortableText),  # How the job's data was read, as JSON.
 )
 
 FEEDBACK = sa.Table(
