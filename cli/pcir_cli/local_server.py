@@ -17,24 +17,28 @@ import psutil
 from pcir.errors import PcirError
 
 _STOP_SECONDS = 30
+_WORKER_FLAGS = {"--multiprocessing-fork", "--worker-id"}  # Under uvicorn, and under BentoML.
 
 
 @dataclass(frozen=True)
 class Server:
+    """A server that is running, with its supervisor's process."""
+
     url: str
     process: subprocess.Popen[bytes]
     log_file: Path
 
     def log(self) -> str:
+        """Read all that it has logged."""
         return self.log_file.read_text(errors="replace")
 
     def workers(self) -> list[psutil.Process]:
-        """The worker processes that are alive."""
+        """Find the worker processes that are alive."""
         found = []
         with suppress(psutil.NoSuchProcess):
             for child in psutil.Process(self.process.pid).children():
                 with suppress(psutil.NoSuchProcess):
-                    if "--worker-id" in child.cmdline():
+                    if _WORKER_FLAGS.intersection(child.cmdline()):
                         found.append(child)
         return found
 
@@ -46,7 +50,7 @@ def running_server(
     env: Mapping[str, str] | None = None,
     timeout: float = 120,
 ) -> Iterator[Server]:
-    """`pcir serve BUNDLE OPTIONS` on a free loopback port, with every worker ready.
+    """Run `pcir serve BUNDLE OPTIONS` on a free loopback port, and wait until it is ready.
 
     Its state is temporary, unless `options` or `env` name another. Leaving sends SIGTERM and waits.
 

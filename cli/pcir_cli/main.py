@@ -17,6 +17,7 @@ from pcir_cli.commands.inspect import inspect
 from pcir_cli.commands.score import score
 from pcir_cli.commands.serve import serve
 from pcir_cli.commands.slide import slide
+from pcir_cli.commands.store import store
 from pcir_cli.commands.tile import tile
 from pcir_cli.commands.train import train
 from pcir_cli.tables import echo
@@ -37,6 +38,7 @@ app.command()(score)
 app.command()(slide)
 app.command()(tile)
 app.command()(serve)
+app.command()(store)
 app.command()(inspect)
 app.command()(experiment)
 app.command()(doctor)

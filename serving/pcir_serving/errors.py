@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from fastapi import Response
 
-from pcir_serving.schemas import ProblemDetails
+from pcir_serving.schemas import InferenceError, ProblemDetails
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -18,14 +18,23 @@ class Problem(Exception):
     code: ClassVar[str]
     headers: ClassVar[Mapping[str, str]] = {}
 
-    def response(self) -> Response:
+    @classmethod
+    def open_inference_status(cls) -> int:
+        """Give the status in the Open Inference Protocol, where all bad input is a 400."""
+        return 400 if cls.status == 422 else cls.status
+
+    def response(self, open_inference: bool = False) -> Response:
+        """Word the refusal as a problem, or as the Open Inference Protocol's error."""
+        if open_inference:
+            error = InferenceError(error=str(self)).model_dump_json()
+            return Response(error, self.open_inference_status(), self.headers, "application/json")
         title = HTTPStatus(self.status).phrase
         body = ProblemDetails(title=title, status=self.status, code=self.code, detail=str(self))
         return Response(body.model_dump_json(), self.status, self.headers, MEDIA_TYPE)
 
 
 class MalformedBody(Problem):
-    """The body is empty, broken off, or not the multipart form or array that it claims to be."""
+    """The body is empty, broken off, or not the form, JSON or array that it claims to be."""
 
     status, code = 400, "malformed_body"
 
@@ -38,7 +47,7 @@ class Unauthorized(Problem):
 
 
 class Forbidden(Problem):
-    """The server's settings do not allow this, whatever the key."""
+    """The server's settings do not allow this, or it has no key and the caller is foreign."""
 
     status, code = 403, "forbidden"
 
@@ -68,6 +77,12 @@ class Conflict(Problem):
     status, code = 409, "conflict"
 
 
+class CalibrationLost(Problem):
+    """The new bundle lacks a site's calibration, and `keep_sites` was asked for."""
+
+    status, code = 409, "calibration_lost"
+
+
 class TooManyBytes(Problem):
     """The body is over the limit."""
 
@@ -87,10 +102,27 @@ class TooManyPixels(Problem):
     status, code = 413, "too_many_pixels"
 
 
+class UnsupportedEncoding(Problem):
+    """The body is compressed, but not with gzip or deflate."""
+
+    status, code = 415, "unsupported_encoding"
+    headers: ClassVar = {"Accept-Encoding": "gzip, deflate"}
+
+
 class InvalidParameter(Problem):
-    """A query parameter or form field is unknown, or has a value that cannot be used."""
+    """A query parameter or a field is unknown, or has a value that cannot be used."""
 
     status, code = 422, "invalid_parameter"
+
+    @classmethod
+    def of(cls, fault: Mapping[str, Any]) -> Self:
+        """Word one of pydantic's validation errors."""
+        message = fault["msg"].removeprefix("Value error, ")
+        cause = {
+            "extra_forbidden": "this route takes no such parameter there",
+            "string_pattern_mismatch": "it holds a control character",
+        }.get(fault["type"], message[0].lower() + message[1:])
+        return cls(f'"{".".join(map(str, fault["loc"]))[:50]}" is refused: {cause}.')
 
 
 class UnreadableImage(Problem):
@@ -138,12 +170,19 @@ class NoRoom(Problem):
     status, code = 507, "no_room"
 
 
-def documented(*problems: type[Problem]) -> dict[int | str, dict[str, Any]]:
-    """The OpenAPI `responses` of a route that may raise these."""
-    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}
+def documented(
+    *problems: type[Problem], open_inference: bool = False
+) -> dict[int | str, dict[str, Any]]:
+    """Give the OpenAPI `responses` of a route that may raise these."""
+    media_type, model = (
+        ("application/json", InferenceError) if open_inference else (MEDIA_TYPE, ProblemDetails)
+    )
+    content = {media_type: {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}
     causes: dict[int, list[str]] = {}
     for problem in problems:
-        causes.setdefault(problem.status, []).append(f"`{problem.code}`: {problem.__doc__}")
+        status = problem.open_inference_status() if open_inference else problem.status
+        code = "" if open_inference else f"`{problem.code}`: "
+        causes.setdefault(status, []).append(f"{code}{problem.__doc__}")
     return {
         status: {"description": "\n\n".join(lines), "content": content}
         for status, lines in causes.items()

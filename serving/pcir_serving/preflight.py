@@ -3,12 +3,16 @@
 import errno
 import logging
 import os
+import signal
 import socket
 import ssl
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import closing
 
 from pcir.errors import InputError, PcirError
-from pcir_serving.api.auth import Access
+from pcir_serving.access import Access
+from pcir_serving.inference.model_store import find_bundle
+from pcir_serving.inference.models import load_scorer
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import StateStoreError, Store
@@ -17,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_settings(settings: Settings) -> None:
+    """Check the keys, the certificate, the jobs' folders and the audit log."""
     Access(settings)
     _check_tls(settings)
     _check_jobs(settings)
@@ -25,7 +30,7 @@ def check_settings(settings: Settings) -> None:
 
 
 def free_address(settings: Settings) -> str:
-    """The host as an IP address, which is all that BentoML takes, if the port can be had."""
+    """Give the host as an IP address, once it is seen that the port can be had."""
     host, port = settings.host, settings.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -44,8 +49,25 @@ def free_address(settings: Settings) -> str:
     return str(address[0])
 
 
+def try_models(settings: Settings) -> None:
+    """Load the bundle and any shadow once, since a worker that dies of one would be restarted.
+
+    It is done in another process, so that the supervisor never holds a model or a GPU's memory.
+    """
+    ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN
+    with ProcessPoolExecutor(1, initializer=signal.signal, initargs=ignore_ctrl_c) as pool:
+        for bundle in filter(None, [settings.bundle, settings.shadow]):
+            try:
+                pool.submit(_try_model, settings, bundle).result()
+            except BrokenExecutor:
+                raise PcirError(
+                    f"The process that loaded {bundle} died: it ran out of memory, or the runtime "
+                    "crashed."
+                ) from None
+
+
 def try_store(state: str) -> str:
-    """Where the state is. A remote store may be down at the start, as at any other time."""
+    """Open the store, and say where it is. A remote one may be down, now as at any time."""
     with closing(Store(state)) as store:
         try:
             with store.transaction():
@@ -57,6 +79,10 @@ def try_store(state: str) -> str:
                 ) from None
             logger.warning("Drift and jobs are unavailable until %s answers: %s", store, error)
         return str(store)
+
+
+def _try_model(settings: Settings, bundle: str) -> None:
+    load_scorer(settings, find_bundle(bundle))
 
 
 def _check_tls(settings: Settings) -> None:

@@ -1,6 +1,9 @@
 """What one worker process holds while it serves."""
 
 import asyncio
+import gc
+import logging
+import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
@@ -8,49 +11,74 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from pcir_serving.api.auth import Access
-from pcir_serving.inference import reload
+from pcir_serving.access import Access
+from pcir_serving.folders import worker_folders
 from pcir_serving.inference.admission import Capacity
-from pcir_serving.inference.models import Deployments
+from pcir_serving.inference.models import Deployments, title
+from pcir_serving.inference.reload import Reloader
+from pcir_serving.inference.shadow import Shadow
 from pcir_serving.jobs.queue import JobQueue
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Worker:
+    """The models, queues and stores that a worker's routes use."""
+
     settings: Settings
     access: Access
     capacity: Capacity
-    patches: metrics.PatchCounter
+    site_labels: metrics.SiteLabels
     audit: AuditLog | None
+    store: Store
     deployments: Deployments
+    reloader: Reloader
+    shadow: Shadow | None
     jobs: JobQueue
 
 
 @asynccontextmanager
 async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
-    # Or a lane that has finished a batch leaves its core idle for 5 ms, waiting for the GIL.
+    """Load the model and start all that serves it. Leaving finishes the work in flight."""
+    # Or a thread that has finished a batch leaves its core idle for 5 ms, waiting for the GIL.
     sys.setswitchinterval(0.0005)
     access = Access(settings)
     audit = AuditLog(settings.audit_log) if settings.audit_log else None
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(settings.state)))
-        order, scorer = reload.register(settings)
-        deployments = Deployments(scorer, store, settings)
-        del scorer  # Or this frame would keep the first model in memory after a reload.
+        reloader = Reloader(settings, stack.enter_context(worker_folders()))
+        deployments = Deployments(reloader.load_live(), store, settings)
         stack.push_async_callback(deployments.close)
+        shadow = None
+        if candidate := reloader.load_shadow():
+            shadow = Shadow(candidate, settings)
+            stack.push_async_callback(shadow.close)
         jobs = JobQueue(store, deployments, settings, audit)
         stack.push_async_callback(jobs.close)
-        orders = reload.follow_orders(order, settings, deployments.switch)
-        stack.callback(asyncio.create_task(orders).cancel)
+        stack.callback(asyncio.create_task(reloader.follow(deployments.switch)).cancel)
         stack.enter_context(metrics.WORKERS.track_inprogress())
-        patches = metrics.PatchCounter(settings.max_sites)
-        yield Worker(settings, access, Capacity(settings), patches, audit, deployments, jobs)
+        gc.freeze()  # Or each full collection walks every imported module, and stalls requests.
+        logger.info("Worker %d is ready: %s.", os.getpid(), title(deployments.current.scorer))
+        yield Worker(
+            settings=settings,
+            access=access,
+            capacity=Capacity(settings),
+            site_labels=metrics.SiteLabels(settings.max_sites),
+            audit=audit,
+            store=store,
+            deployments=deployments,
+            reloader=reloader,
+            shadow=shadow,
+            jobs=jobs,
+        )
 
 
 def worker_of(request: Request) -> Worker:
+    """Give the worker that is answering a request."""
     worker: Worker = request.app.state.worker
     return worker

@@ -67,4 +67,4 @@ def test_each_servers_user_can_read_its_files_whatever_the_clones_umask(target):
 @pytest.mark.parametrize("target", SERVERS)
 def test_each_server_sets_real_settings_and_leaves_the_need_for_a_key(target):
     names = {name[5:].lower() for name in variables(target) if name.startswith("PCIR_")}
-    assert names <= Settings.model_fields.keys() - {"allow_unauthenticated", "api_keys"}
+    assert names <= vars(Settings()).keys() - {"allow_unauthenticated", "api_keys"}

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.system
 
 KUBERNETES = DEPLOY / "kubernetes"
 OLDEST_KUBERNETES = "1.29"
-SETTINGS = {f"PCIR_{name.upper()}" for name in Settings.model_fields}
+SETTINGS = {f"PCIR_{name.upper()}" for name in vars(Settings())}
 
 
 def read(path):

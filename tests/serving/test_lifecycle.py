@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ import pytest
 
 from pcir import InputError, PcirError
 from pcir_cli.local_server import running_server
+from pcir_serving.folders import new_folders
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import FILE
 from tests.serving.calls import (
@@ -103,10 +105,14 @@ def test_sigterm_answers_what_it_accepted_and_drift_survives(toy_bundle, normals
 
     with serving(toy_bundle, env={"PCIR_STATE": str(tmp_path)}) as (server, client):
         assert drift(client, "a")["patches"] == 7
-        home = server.workers()[0].environ()["BENTOML_HOME"]
+        environment = server.workers()[0].environ()
         server.process.kill()
         eventually(lambda: not is_listening(client))
-        shutil.rmtree(home)
+
+    left = [Path(environment[name]) for name in ("PROMETHEUS_MULTIPROC_DIR", "PCIR_BUNDLE_COPIES")]
+    with new_folders() as first, new_folders():  # As the next two starts do.
+        assert not any(map(Path.exists, left))
+        assert all(map(Path.exists, first))
 
 
 def test_scoring_goes_on_while_the_store_is_locked(toy_bundle, normals, tmp_path):
@@ -130,7 +136,7 @@ def test_a_large_form_never_reaches_the_disk(client):
     [worker] = [
         child
         for child in psutil.Process().children(recursive=True)
-        if "--worker-id" in child.cmdline()
+        if "--multiprocessing-fork" in child.cmdline()
         and any(each.laddr.port == client.base_url.port for each in child.net_connections())
     ]
     image = encode(np.zeros((2000, 2000, 3), np.uint8), "BMP")

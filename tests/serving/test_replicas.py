@@ -1,6 +1,5 @@
 """Two servers that share a real PostgreSQL. The last test kills one of them."""
 
-import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -117,10 +116,7 @@ def test_a_job_goes_on_at_the_other_when_one_dies(replicas, normals):
     eventually(lambda: job(replicas[0][1], id)["done"] > 0)
     (_, survivor), (doomed, _) = sorted(replicas, key=lambda r: f"Job {id} is" in r[0].log())
     [worker] = doomed.workers()
-    leftovers = [worker.environ()[name] for name in ("BENTOML_HOME", "PCIR_BUNDLE_COPIES")]
     doomed.process.kill()
     worker.kill()
-    for folder in leftovers:
-        shutil.rmtree(folder)
     assert [row["slide"] for row in rows_of(survivor, id)] == [f"s{n}" for n in range(12_000)]
     assert job(survivor, id)["summary"]["resumed"] > 0

@@ -1,67 +1,71 @@
-"""The ASGI application: the routes, a worker's lifetime, and every error as a problem."""
+"""The ASGI application: every router, the API key in front of them, and errors as problems."""
 
-import asyncio
-import gc
-import logging
-import os
-import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from pydantic.json_schema import models_json_schema
 from starlette.routing import Match
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Lifespan
 
 import pcir
-from pcir_serving import errors
-from pcir_serving.api import routes
-from pcir_serving.api.middleware import RecordExchanges
-from pcir_serving.inference.models import title
-from pcir_serving.monitoring import metrics
-from pcir_serving.schemas import ProblemDetails
+from pcir_serving import console, errors
+from pcir_serving.api import docs, model, open_inference, routes, scoring
+from pcir_serving.api.middleware import FrontDoor, refusal
+from pcir_serving.jobs import routes as jobs
+from pcir_serving.schemas import InferenceError, ProblemDetails
 from pcir_serving.settings import Settings
 from pcir_serving.worker import open_worker, worker_of
 
-logger = logging.getLogger(__name__)
+# Scoring is first, since routers are tried in order.
+_KEYED_ROUTERS = (
+    scoring.router,
+    model.router,
+    jobs.router,
+    routes.router,
+)
+_PUBLIC_ROUTERS = (routes.probes, open_inference.probes, docs.router, console.router)
+
+
+class _ApiKey(HTTPBearer):
+    async def __call__(self, request: Request) -> None:
+        worker_of(request).access.check_key(request.headers)
 
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        # FastAPI would list a model only under application/json, which problems are not.
+        # Routes refer to these by hand: FastAPI would list a model only for a body that it reads.
+        models = (ProblemDetails, InferenceError, open_inference.InferenceRequest)
+        _, extra = models_json_schema(
+            [(each, "validation") for each in models], ref_template="#/components/schemas/{model}"
+        )
         schema = super().openapi()
-        schema["components"]["schemas"]["ProblemDetails"] = ProblemDetails.model_json_schema()
+        schema["components"]["schemas"].update(extra["$defs"])
         return schema
 
 
-class _ShedLoad:
-    """Answers 429 ahead of routing and validation, which a flooded server has no time for."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        [self._route] = (r for r in routes.api.routes if getattr(r, "name", None) == "score")
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if (scope.get("method"), scope.get("path")) == ("POST", "/v1/score"):
-            request = Request(scope)
-            try:
-                worker_of(request).capacity.check(patches=1)
-            except errors.Overloaded as problem:
-                scope["route"] = self._route  # For the metrics and the log.
-                app = await _on_problem(request, problem)
-        await app(scope, receive, send)
+@asynccontextmanager
+async def _own_worker(app: FastAPI) -> AsyncIterator[None]:
+    async with open_worker(Settings.of()) as app.state.worker:
+        yield
 
 
-def create_app() -> FastAPI:
-    """Reads no settings and loads no model until it is started."""
+def create_app(lifespan: Lifespan[FastAPI] = _own_worker, *further: APIRouter) -> FastAPI:
+    """Make the app. It reads no settings and loads no model until it is started.
+
+    Args:
+        lifespan: Puts a `Worker` in `app.state.worker`. The BentoML service gives its own.
+        further: More routers, which need a key.
+    """
     app = _Application(
         title="pcir",
         summary="Anomaly detection for histology. Research software, not a medical device.",
         version=pcir.__version__,
-        lifespan=_lifespan,
-        openapi_url=None,  # Ours needs a key, and FastAPI's pages load scripts from other hosts.
+        lifespan=lifespan,
+        openapi_url=None,  # Ours needs a key.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
@@ -72,62 +76,40 @@ def create_app() -> FastAPI:
             405: _on_wrong_method,
         },
     )
-    app.include_router(routes.api)
-    app.include_router(routes.public)
-    app.add_middleware(_ShedLoad)
-    app.add_middleware(RecordExchanges)
+    key = [Depends(_ApiKey(scheme_name="HTTPBearer", description="A key, if the server has any."))]
+    refusals = errors.documented(errors.Unauthorized, errors.Forbidden)
+    for router in (*_KEYED_ROUTERS, *further):
+        app.include_router(router, dependencies=key, responses=refusals)
+    app.include_router(open_inference.router, dependencies=key)  # Its errors have their own form.
+    for router in _PUBLIC_ROUTERS:
+        app.include_router(router)
+    app.add_middleware(FrontDoor)
     return app
 
 
-@asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    parent = os.getppid()
-    async with open_worker(Settings.of()) as worker:
-        app.state.worker = worker
-        gc.freeze()  # Or each full collection walks every imported module, and stalls requests.
-        serving = title(worker.deployments.current.scorer)
-        logger.info("Worker %d is ready: %s.", os.getpid(), serving)
-        watch = asyncio.create_task(_stop_with_parent(parent))
-        yield
-        watch.cancel()
-
-
-async def _stop_with_parent(parent: int) -> None:
-    """The workers of a killed supervisor would otherwise hold its port for ever."""
-    while os.getppid() == parent:
-        await asyncio.sleep(1)
-    signal.raise_signal(signal.SIGTERM)
-
-
-async def _on_problem(_: Request, problem: errors.Problem) -> Response:
-    metrics.REJECTIONS.labels(problem.code).inc()
-    return problem.response()
+async def _on_problem(request: Request, problem: errors.Problem) -> Response:
+    return refusal(request, problem)
 
 
 async def _on_invalid_parameter(request: Request, error: RequestValidationError) -> Response:
     fault = error.errors()[0]
-    cause = {
-        "extra_forbidden": "this route has no such parameter",
-        "string_pattern_mismatch": "it holds a control character",
-    }.get(fault["type"], fault["msg"].lower())
-    problem = errors.InvalidParameter(f'"{str(fault["loc"][-1])[:50]}" is refused: {cause}.')
-    return await _on_problem(request, problem)
+    return refusal(request, errors.InvalidParameter.of(fault | {"loc": fault["loc"][-1:]}))
 
 
 async def _on_unknown_path(request: Request, _: Exception) -> Response:
-    return await _on_problem(request, errors.NotFound("No such route. See /openapi.json."))
+    return refusal(request, errors.NotFound("No such route. See /docs."))
 
 
 async def _on_wrong_method(request: Request, _: Exception) -> Response:
     # Starlette's own Allow header knows only the first route with this path.
     allowed = ", ".join(
-        method
+        "GET, HEAD" if method == "GET" else method
         for method in ("GET", "POST", "DELETE")
         if any(
             route.matches({**request.scope, "method": method})[0] is Match.FULL
             for route in request.app.routes
         )
     )
-    response = await _on_problem(request, errors.MethodNotAllowed(f"Use {allowed} here."))
+    response = refusal(request, errors.MethodNotAllowed(f"Use {allowed} here."))
     response.headers["Allow"] = allowed
     return response

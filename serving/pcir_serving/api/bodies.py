@@ -1,13 +1,20 @@
-"""The three kinds of body, taken apart in memory. No pixel is decoded here."""
+"""Takes the patches out of a body, in memory: an image, an array, a form or JSON.
 
+Only images' headers are read here. Pixels are decoded on the inference threads.
+"""
+
+import base64
+import codecs
 import io
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
@@ -21,41 +28,49 @@ from pcir_serving.errors import (
     TooManyPixels,
     UnreadableImage,
 )
+from pcir_serving.schemas import EncodedImages
 from pcir_serving.settings import Settings
+
+M = TypeVar("M", bound=BaseModel)
 
 FIELD = "images"
 
 
 class Item(NamedTuple):
-    """One patch as it was sent, and how many pixels decoding it will make."""
+    """One patch as it was sent, the pixels that decoding it will make, and any known fault."""
 
     name: str
     image: bytes | NDArray[np.uint8]
     pixels: int
+    fault: str | None = None
 
 
 class Upload(NamedTuple):
-    """`is_one_image` marks a raw image, for which being unreadable fails the request."""
+    """A request's patches. With `all_or_nothing`, one that is rejected fails the request."""
 
     items: Sequence[Item]
-    is_one_image: bool = False
+    all_or_nothing: bool = False
 
 
 class RawBody:
-    """One encoded image or a `.npy` array, told apart by their first bytes."""
+    """One encoded image, a `.npy` array or JSON, told apart by their first bytes."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, says_json: bool) -> None:
         self._settings = settings
+        self._says_json = says_json
         self._buffer = io.BytesIO()
 
     def feed(self, chunk: bytes) -> None:
+        """Take the next piece of the body."""
         self._buffer.write(chunk)
 
     def finish(self) -> Upload:
-        data = self._buffer.getvalue()
+        """Give the patches, once the body is whole."""
+        data, settings = self._buffer.getvalue(), self._settings
+        self._buffer.close()
         if not data:
             raise MalformedBody(
-                f"The body is empty. Send an image, a .npy array or a form with {FIELD}."
+                f"The body is empty. Send an image, a .npy array, or a form or JSON with {FIELD}."
             )
         if data.startswith(b"--"):
             raise MalformedBody(
@@ -63,25 +78,25 @@ class RawBody:
                 "a boundary. Let your HTTP client set that header."
             )
         if data.startswith(npy.MAGIC_PREFIX):
-            return self._array(data)
+            return Upload(array_items(_read_npy(data), settings))
+        is_json = data[:256].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
+        if is_json and (self._says_json or b'"images"' in data):
+            check_json_images(data, settings)
+            return Upload(base64_items(parse_json(data, EncodedImages).images, settings))
         try:
             size = image_size(data)
         except ImageError as error:
             raise UnreadableImage(f"The body cannot be scored: {error}.") from None
-        _check_side(size, self._settings)
-        return Upload(_checked([Item("0", data, math.prod(size))], self._settings), True)
-
-    def _array(self, data: bytes) -> Upload:
-        stack = _read_npy(data)
-        count, height, width, _ = stack.shape
-        _check_count(count, self._settings)
-        _check_side((width, height), self._settings)
-        items = [Item(str(index), patch, height * width) for index, patch in enumerate(stack)]
-        return Upload(_checked(items, self._settings))
+        _check_side(size, settings)
+        return Upload(_within_limit([Item("0", data, math.prod(size))], settings), True)
 
 
 class FormBody:
-    """A multipart form. Starlette's own parser would spool the larger files to disk."""
+    """A multipart form.
+
+    Starlette's parser would lose input: it drops a cut-off last part without a word, and decodes
+    a part that has no file name as text.
+    """
 
     def __init__(self, settings: Settings, boundary: bytes) -> None:
         self._settings = settings
@@ -105,26 +120,20 @@ class FormBody:
             raise MalformedBody(f"The form's boundary cannot be used: {error}.") from None
 
     def feed(self, chunk: bytes) -> None:
+        """Take the next piece of the body."""
         try:
             self._parser.write(chunk)
         except FormParserError as error:
             raise MalformedBody(f"The body is not a valid multipart form: {error}.") from None
 
     def finish(self) -> Upload:
+        """Give the patches, once the body is whole."""
         if not self._ended:
             raise MalformedBody("The multipart form ends before its closing boundary.")
         if not self._files:
             raise MalformedBody(f'The form is empty. Put each patch in a field named "{FIELD}".')
-        items = [self._item(name, file.getvalue()) for name, file in self._files]
-        return Upload(_checked(items, self._settings))
-
-    def _item(self, name: str, data: bytes) -> Item:
-        """A file that the scorer will reject from its header costs no pixels."""
-        try:
-            size = image_size(data)
-        except ImageError:
-            return Item(name, data, 0)
-        return Item(name, data, math.prod(size) if max(size) <= self._settings.max_side else 0)
+        items = [_file_item(name, file.getvalue(), self._settings) for name, file in self._files]
+        return Upload(_within_limit(items, self._settings))
 
     def _on_header_end(self) -> None:
         if self._header.lower() == b"content-disposition":
@@ -153,11 +162,69 @@ class FormBody:
 
 
 def body_for(content_type: str | None, settings: Settings) -> RawBody | FormBody:
-    """Only a form needs its Content-Type, for the boundary. Callers often get the others wrong."""
+    """Choose the parser. Only a form needs its Content-Type, which callers often get wrong."""
     kind, options = parse_options_header(content_type)
     if kind.lower() == b"multipart/form-data" and options.get(b"boundary"):
         return FormBody(settings, options[b"boundary"])
-    return RawBody(settings)
+    return RawBody(settings, says_json=kind.lower() == b"application/json")
+
+
+def parse_json(data: bytes, model: type[M]) -> M:
+    """Parse and validate JSON, naming the first fault."""
+    try:
+        parsed = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise MalformedBody(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(parsed, dict):
+        raise MalformedBody(f"The body must be a JSON object with {', '.join(model.model_fields)}.")
+    try:
+        return model.model_validate(parsed)
+    except ValidationError as error:
+        raise InvalidParameter.of(error.errors(include_input=False)[0]) from None
+
+
+def json_values(data: bytes) -> int:
+    """Bound the number of values in JSON from above, without building any of them."""
+    return sum(map(data.count, (b",", b"[", b"{")))
+
+
+def check_json_images(data: bytes, settings: Settings) -> None:
+    """Refuse JSON that lists far too many images, before parsing takes the memory for them."""
+    _check_count((json_values(data) - 1024) // 2, settings)  # A data URL and a name have commas.
+
+
+def base64_items(images: Sequence[str], settings: Settings) -> Sequence[Item]:
+    """Decode base64 images or data URLs. One that is not base64 will be a rejected result."""
+    _check_count(len(images), settings)
+    items = []
+    for index, text in enumerate(images):
+        encoded = text.partition(",")[2] if text.startswith("data:") else text
+        try:
+            packed = encoded.encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
+            data = base64.b64decode(packed + b"=" * (-len(packed) % 4), b"-_", validate=True)
+        except ValueError:
+            items.append(Item(str(index), b"", 0, "it is not base64"))
+        else:
+            items.append(_file_item(str(index), data, settings))
+    return _within_limit(items, settings)
+
+
+def array_items(stack: NDArray[np.uint8], settings: Settings) -> Sequence[Item]:
+    """Split an N×H×W×3 array into patches, which are views of it."""
+    count, height, width, _ = stack.shape
+    _check_count(count, settings)
+    _check_side((width, height), settings)
+    items = [Item(str(index), patch, height * width) for index, patch in enumerate(stack)]
+    return _within_limit(items, settings)
+
+
+def _file_item(name: str, data: bytes, settings: Settings) -> Item:
+    """A file that the scorer will reject from its header costs no pixels."""
+    try:
+        size = image_size(data)
+    except ImageError:
+        return Item(name, data, 0)
+    return Item(name, data, math.prod(size) if max(size) <= settings.max_side else 0)
 
 
 def _read_npy(data: bytes) -> NDArray[np.uint8]:
@@ -193,11 +260,11 @@ def _check_side(size: tuple[int, int], settings: Settings) -> None:
     if max(size) > settings.max_side:
         raise TooManyPixels(
             f"The image is {size[0]}×{size[1]} pixels, over the limit of {settings.max_side} "
-            "a side. Cut it into patches."
+            "a side. Score a slide or a large region with `pcir slide` or a job."
         )
 
 
-def _checked(items: Sequence[Item], settings: Settings) -> Sequence[Item]:
+def _within_limit(items: Sequence[Item], settings: Settings) -> Sequence[Item]:
     megapixels = sum(item.pixels for item in items) / 1e6
     if megapixels > settings.max_request_megapixels:
         raise TooManyPixels(

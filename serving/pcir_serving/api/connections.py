@@ -1,9 +1,8 @@
-"""Limits on a connection that has no request in hand. uvicorn has none, and BentoML no setting."""
+"""Limits on a connection that has no request in flight, for which uvicorn has no setting."""
 
 import asyncio
 import selectors
 
-from uvicorn.config import HTTP_PROTOCOLS, LOOP_FACTORIES
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pcir_serving.monitoring import metrics
@@ -12,20 +11,19 @@ _MAX_HEAD_BYTES = 64 * 1024
 _LAST_CALL_SECONDS = 2
 
 
-class Impatient(HttpToolsProtocol):
-    """Hangs up unless a request's head is whole soon after connecting, or after the last answer.
+class HeaderTimeout(HttpToolsProtocol):
+    """Closes a connection on which no whole request head comes within the keep-alive timeout.
 
     That also ends the trickle of a body which was refused before it had arrived.
     """
 
-    patience: float
     _timer: asyncio.TimerHandle | None = None
     _head_bytes: int | None = None  # While a head is arriving.
     _is_stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._wait(self.patience)
+        self._wait(self.config.timeout_keep_alive)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
@@ -52,7 +50,7 @@ class Impatient(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if not self.pipeline and not self.transport.is_closing():
-            self._wait(self.patience)
+            self._wait(self.config.timeout_keep_alive)
         super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
 
     def shutdown(self) -> None:
@@ -65,18 +63,18 @@ class Impatient(HttpToolsProtocol):
             super().shutdown()
 
     def timeout_keep_alive_handler(self) -> None:
-        """Left to our timer. uvicorn's ends at 5 s, the last moment at which httpx would reuse."""
+        """Leave it to our timer. uvicorn's stops at the first byte, and drops unread requests."""
 
     def _wait(self, seconds: float) -> None:
         self._stop_waiting()
-        self._timer = self.loop.call_later(seconds, self._last_look)
+        self._timer = self.loop.call_later(seconds, self._on_timeout)
 
     def _stop_waiting(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = None
 
-    def _last_look(self) -> None:
+    def _on_timeout(self) -> None:
         """A request may have come during this turn of the loop, which is long under a flood."""
         if self._head_bytes is None and _has_unread_bytes(self.transport):
             self._timer = self.loop.call_later(_LAST_CALL_SECONDS, self._hang_up)
@@ -95,12 +93,3 @@ def _has_unread_bytes(transport: asyncio.Transport) -> bool:
     with selectors.DefaultSelector() as selector:
         selector.register(transport.get_extra_info("socket"), selectors.EVENT_READ)
         return bool(selector.select(0))
-
-
-def limit_connections(patience: float) -> None:
-    """Call it before uvicorn starts."""
-    Impatient.patience = patience
-    HTTP_PROTOCOLS["auto"] = f"{__name__}:Impatient"
-    # uvloop accepts one connection for each turn of its loop. Under a flood the turns are long, and
-    # new callers would wait for seconds in the kernel's queue instead of being told 429.
-    LOOP_FACTORIES["auto"] = LOOP_FACTORIES["asyncio"]

@@ -1,57 +1,142 @@
 """Reads a request's body from the socket, stopping at the first limit that it passes."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import io
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
 
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 
-from pcir_serving.api.bodies import Upload, body_for
-from pcir_serving.errors import MalformedBody, SlowUpload, TooManyBytes
+from pcir_serving.api.bodies import parse_json
+from pcir_serving.errors import MalformedBody, SlowUpload, TooManyBytes, UnsupportedEncoding
 from pcir_serving.inference.admission import Claim
 from pcir_serving.settings import MIB, Settings
+from pcir_serving.worker import worker_of
 
-# The headers in a body this small are read in less time than it takes to hand them to a thread.
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+
+# A body this small is parsed in less time than it takes to hand it to a thread.
 _INLINE_BYTES = 128 * 1024
 _MIN_BYTES_A_SECOND = 8 * 1024
-
-
-async def read_upload(request: Request, claim: Claim, settings: Settings) -> Upload:
-    claim.capacity.check(size=_declared_size(request, settings.max_request_bytes), patches=1)
-    body = body_for(request.headers.get("content-type"), settings)
-    async for chunk in arriving(request, settings.max_request_bytes, settings):
-        claim.grow(size=len(chunk))
-        body.feed(chunk)
-    upload = body.finish() if claim.size <= _INLINE_BYTES else await asyncio.to_thread(body.finish)
-    claim.grow(patches=len(upload.items))
-    return upload
+_UNPACKED_PIECE_BYTES = 256 * 1024
+_MAX_GZIP_MEMBERS = 4096
 
 
 async def arriving(request: Request, max_bytes: int, settings: Settings) -> AsyncIterator[bytes]:
-    """The body in pieces, for as long as it is within its size and keeps coming."""
+    """Yield the body in pieces, unpacked, for as long as it is within its size and keeps coming."""
     _declared_size(request, max_bytes)
+    inflater = _inflater(request.headers.get("content-encoding", ""))
     clock = asyncio.get_running_loop().time
-    chunks, size, waited = request.stream(), 0, 0.0  # Only time spent waiting is the sender's.
+    chunks, size, unpacked = request.stream(), 0, 0
+    waited = 0.0  # Only time spent waiting is the sender's.
     while True:
         # An archive may be many requests' worth, and gets the time for each that it has sent.
         for_all = settings.max_upload_seconds * (1 + size // settings.max_request_bytes)
         for_so_much = settings.max_stall_seconds + size / _MIN_BYTES_A_SECOND
-        patience = min(settings.max_stall_seconds, for_all - waited, for_so_much - waited)
+        timeout = min(settings.max_stall_seconds, for_all - waited, for_so_much - waited)
         asked_at = clock()
         try:
-            async with asyncio.timeout(patience):
-                chunk = await anext(chunks, None)
+            async with asyncio.timeout(timeout):
+                chunk = await anext(chunks)
         except TimeoutError:
             raise SlowUpload(
                 f"The body stalled or came too slowly: {size:,} bytes in "
-                f"{waited + patience:.0f} s. Send less at a time."
+                f"{waited + timeout:.0f} s. Send less at a time."
             ) from None
         except ClientDisconnect:
             raise MalformedBody("The connection closed before the body was whole.") from None
-        if chunk is None:
-            return
+        if not chunk:  # Starlette's stream ends with an empty piece.
+            break
         size, waited = size + len(chunk), waited + clock() - asked_at
         _check_size(size, max_bytes)
-        yield chunk
+        if inflater is None:
+            yield chunk
+            continue
+        for piece in inflater.feed(chunk):
+            unpacked += len(piece)
+            _check_size(unpacked, max_bytes)
+            yield piece
+            await asyncio.sleep(0)  # One chunk may unpack to the whole limit.
+    if inflater and size:
+        inflater.finish()
+
+
+async def receive(
+    request: Request, claim: Claim, settings: Settings, write: Callable[[bytes], object]
+) -> None:
+    """Pass a scoring request's body to `write`, taking room in the queue as it arrives."""
+    claim.capacity.check(size=_declared_size(request, settings.max_request_bytes), patches=1)
+    async for chunk in arriving(request, settings.max_request_bytes, settings):
+        claim.grow(size=len(chunk))
+        write(chunk)
+
+
+async def read_body(request: Request, claim: Claim, settings: Settings) -> bytes:
+    """Give a scoring request's whole body."""
+    buffer = io.BytesIO()
+    await receive(request, claim, settings, buffer.write)
+    return buffer.getvalue()
+
+
+async def read_json(request: Request, model: type[M], max_bytes: int) -> M:
+    """Read and validate a JSON body. FastAPI would read it with no limit, and before the key."""
+    settings = worker_of(request).settings
+    body = b"".join([chunk async for chunk in arriving(request, max_bytes, settings)])
+    return await run_parser(len(body), lambda: parse_json(body, model))
+
+
+async def run_parser(size: int, parse: Callable[[], T]) -> T:
+    """Run what parses a body of this size: on a thread, if it would hold up the event loop."""
+    return parse() if size <= _INLINE_BYTES else await asyncio.to_thread(parse)
+
+
+class _Inflater:
+    """Unpacks gzip or deflate in bounded pieces. Clients send deflate with or without a header."""
+
+    def __init__(self, encoding: str) -> None:
+        self._encoding = encoding
+        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Takes a gzip or a zlib header.
+        self._members = 0
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        if not self._members:
+            self._members = 1
+            if self._encoding == "deflate" and data[0] != 0x1F and data[0] & 0x8F != 0x08:
+                self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
+        piece = b""
+        while data or (len(piece) == _UNPACKED_PIECE_BYTES and not self._stream.eof):
+            if self._stream.eof:
+                self._next_member()
+            try:
+                piece = self._stream.decompress(data, _UNPACKED_PIECE_BYTES)
+            except zlib.error:
+                raise MalformedBody(
+                    f"Content-Encoding says {self._encoding}, but the body is not, or is damaged."
+                ) from None
+            data = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
+            yield piece
+
+    def finish(self) -> None:
+        if not self._stream.eof:
+            raise MalformedBody(f"The body's {self._encoding} stream is cut off.")
+
+    def _next_member(self) -> None:
+        self._members += 1
+        if self._members > _MAX_GZIP_MEMBERS:
+            raise MalformedBody(f"The body is over {_MAX_GZIP_MEMBERS} gzip files. Send one.")
+        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 16)
+
+
+def _inflater(header: str) -> _Inflater | None:
+    encoding = header.strip().lower().removeprefix("x-")
+    if encoding in ("gzip", "deflate"):
+        return _Inflater(encoding)
+    if encoding in ("br", "zstd", "compress") or "," in encoding:
+        raise UnsupportedEncoding(f"The body is in {encoding[:50]}. Use gzip, deflate or none.")
+    return None  # Callers also put "identity", "binary" or "utf-8" here.
 
 
 def _declared_size(request: Request, max_bytes: int) -> int:
@@ -64,5 +149,6 @@ def _declared_size(request: Request, max_bytes: int) -> int:
 def _check_size(size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise TooManyBytes(
-            f"The body is over the limit of {max_bytes / MIB:g} MiB. Send less at a time."
+            f"The body is over the limit of {max_bytes / MIB:g} MiB. Send less at a time. "
+            "For a whole slide, use `pcir slide` or a job."
         )

@@ -32,6 +32,7 @@ class Capacity:
             )
 
     def adjust(self, size: int, patches: int) -> None:
+        """Add to the bytes and patches in flight, or with negative numbers take from them."""
         self._bytes += size
         self._patches += patches
         metrics.QUEUE_BYTES.set(self._bytes)
@@ -39,6 +40,7 @@ class Capacity:
 
     @contextmanager
     def claim(self) -> Iterator["Claim"]:
+        """Open an empty claim, whose room is given back when the block ends."""
         claim = Claim(self)
         try:
             yield claim
@@ -55,6 +57,7 @@ class Claim:
         self.size = self.patches = 0
 
     def grow(self, *, size: int = 0, patches: int = 0) -> None:
+        """Take more room, or raise `Overloaded`."""
         self.capacity.check(size=size, patches=patches)
         self.capacity.adjust(size, patches)
         self.size += size

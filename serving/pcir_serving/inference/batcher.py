@@ -1,11 +1,11 @@
 """Gathers the patches of concurrent requests into batches, and scores them off the event loop.
 
-There is no timer. A free lane takes whatever is waiting, so a lone request starts at once, and
-batches grow only because the model is busy. Requests take turns, one patch each, so a small one
-is in the next batch however large the one before it.
+There is no timer. A free inference thread takes whatever is waiting, so a lone request starts at
+once, and batches grow only because the model is busy. Requests take turns, one patch each, so a
+small one is in the next batch however large the one before it.
 
-Jobs come last. They start on nothing while a request is in hand, but for a small share of the time
-that keeps them from starving.
+Live requests have priority over jobs, which get only a small share of the time while any request
+is in flight, so that they do not starve.
 """
 
 import asyncio
@@ -27,13 +27,15 @@ from pcir_serving.monitoring import metrics
 logger = logging.getLogger(__name__)
 
 # Decoding an image larger than this takes longer than scoring a batch, and much memory. Such
-# images go one at a time and in batches of their own, which leaves a lane for everyone else.
+# images go one at a time and in batches of their own, which leaves a thread for everyone else.
 _LARGE_PIXELS = 1024 * 1024
 _QUIET_SECONDS = 5.0  # With no request for this long, jobs go in whole batches.
 _JOBS_WAIT_SECONDS, _JOBS_TURN_SECONDS = 0.2, 0.01
 
 
 class Task(NamedTuple):
+    """One patch to decode and score, with the pixels that its file holds."""
+
     row: Row
     pixels: int
     heatmap: bool = False
@@ -41,7 +43,7 @@ class Task(NamedTuple):
 
 @dataclass(eq=False)
 class _Call:
-    """One request's tasks. Lanes advance `taken`; the event loop fills `scored`."""
+    """One request's tasks. Inference threads advance `taken`; the event loop fills `scored`."""
 
     tasks: Sequence[Task]
     answer: asyncio.Future[list[Scored]]
@@ -60,7 +62,11 @@ class _Slot(NamedTuple):
 
 
 class Batcher:
-    """Make it, call it and close it on the event loop. `Capacity` bounds what reaches it."""
+    """Batches requests for one scorer. Make it, call it and close it on the event loop.
+
+    `Capacity` bounds what reaches it. Any thread may wait on `idle`, which is set while no live
+    request is in flight.
+    """
 
     def __init__(self, scorer: Scorer, max_side: int) -> None:
         self._scorer = scorer
@@ -71,26 +77,27 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()
         self._waiting: deque[_Call] = deque()
-        self._large_in_hand = False
+        self._large_in_flight = False
         self._closing = False
-        # Lanes take turns on a GPU. On the CPU each has its own cores, which beats sharing a batch.
+        # The threads take turns on a GPU. On the CPU each has its own cores.
         self._model = nullcontext() if scorer.runtime.name == "cpu" else threading.Lock()
         self._calls = 0
-        self._idle = threading.Event()
-        self._idle.set()
+        self.idle = threading.Event()
+        self.idle.set()
         self._last_call_at = self._jobs_turn_ends = -math.inf
-        self._lanes = [
+        self._threads = [
             threading.Thread(target=self._work, daemon=True) for _ in range(INFERENCE_THREADS)
         ]
-        for lane in self._lanes:
-            lane.start()
+        for thread in self._threads:
+            thread.start()
 
     async def score(self, tasks: Sequence[Task]) -> list[Scored]:
+        """Queue one request's patches, and give their results in order."""
         if not tasks:
             return []
         call = _Call(tasks, self._loop.create_future())
         self._calls += 1
-        self._idle.clear()
+        self.idle.clear()
         with self._changed:
             self._waiting.append(call)
             self._changed.notify(1 if len(tasks) == 1 else INFERENCE_THREADS)
@@ -100,15 +107,15 @@ class Batcher:
             self._calls -= 1
             self._last_call_at = time.monotonic()
             if not self._calls:
-                self._idle.set()
+                self.idle.set()
 
     def give_way(self) -> None:
-        """Called from a job's threads before each piece of work. Blocks until it may be done."""
-        if time.monotonic() > self._jobs_turn_ends and not self._idle.wait(_JOBS_WAIT_SECONDS):
+        """Block a job's thread until it may do its next piece of work."""
+        if time.monotonic() > self._jobs_turn_ends and not self.idle.wait(_JOBS_WAIT_SECONDS):
             self._jobs_turn_ends = time.monotonic() + _JOBS_TURN_SECONDS
 
     def assess_in_background(self, batch: Sequence[Prepared]) -> list[Scored]:
-        """Called from a job's thread. A request that comes meanwhile meets only one piece."""
+        """Score a job's batch on the job's thread, in pieces, between live requests."""
         scored: list[Scored] = []
         while len(scored) < len(batch):
             self.give_way()
@@ -124,8 +131,8 @@ class Batcher:
         with self._changed:
             self._closing = True
             self._changed.notify_all()
-        for lane in self._lanes:
-            await asyncio.to_thread(lane.join)
+        for thread in self._threads:
+            await asyncio.to_thread(thread.join)
 
     def _work(self) -> None:
         while self._score_next_batch():
@@ -140,7 +147,7 @@ class Batcher:
         self._loop.call_soon_threadsafe(_deliver, batch, self._outcomes(batch))
         if batch[0].task.pixels > _LARGE_PIXELS:
             with self._changed:
-                self._large_in_hand = False
+                self._large_in_flight = False
         return True
 
     def _take(self) -> list[_Slot]:
@@ -153,7 +160,7 @@ class Batcher:
                 continue
             slot = _Slot(call, call.taken)
             is_large = slot.task.pixels > _LARGE_PIXELS
-            if is_large and (batch or self._large_in_hand):
+            if is_large and (batch or self._large_in_flight):
                 passed_over.append(call)
                 continue
             if call.taken == 0:
@@ -164,7 +171,7 @@ class Batcher:
             if call.taken < len(call.tasks):
                 self._waiting.append(call)
             if is_large:
-                self._large_in_hand = True
+                self._large_in_flight = True
                 break
         self._waiting.extendleft(reversed(passed_over))
         return batch

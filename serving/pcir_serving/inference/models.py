@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +30,14 @@ class Deployment:
     batcher: Batcher
     drift: DriftTracker
 
+    @cached_property
+    def revision(self) -> str:
+        """The bundle's revision, at the false-alarm rate in force."""
+        return self.scorer.bundle.revision
+
 
 class Deployments:
-    """The one that new requests get, and earlier ones until their last user has finished."""
+    """Holds the deployment that new requests get, and earlier ones while they are in use."""
 
     def __init__(self, scorer: pcir.Scorer, store: Store, settings: Settings) -> None:
         self._store = store
@@ -42,6 +48,7 @@ class Deployments:
 
     @contextmanager
     def use(self) -> Iterator[Deployment]:
+        """Give the current deployment, which stays open until the block ends."""
         deployment = self.current
         self._users[deployment] += 1
         try:
@@ -50,6 +57,7 @@ class Deployments:
             self._users[deployment] -= 1
 
     async def switch(self, scorer: pcir.Scorer) -> None:
+        """Send new requests to another model, and retire the old one in the background."""
         old, self.current = self.current, self._deploy(scorer)
         task = asyncio.create_task(self._retire(old))
         self._retiring.add(task)
@@ -57,6 +65,7 @@ class Deployments:
         logger.info("Now serving %s.", title(scorer))
 
     async def close(self) -> None:
+        """Finish all work in flight, and stop."""
         await asyncio.gather(self._retire(self.current), *self._retiring)
 
     def _deploy(self, scorer: pcir.Scorer) -> Deployment:
@@ -72,13 +81,13 @@ class Deployments:
         await deployment.drift.close()
 
 
-def load_scorer(settings: Settings, bundle: Path) -> pcir.Scorer:
-    """Warmed up, as a runtime's first calls are slow, and may be where it fails."""
+def load_scorer(settings: Settings, bundle: Path, threads: int | None = None) -> pcir.Scorer:
+    """Load a bundle and warm it up, as a runtime's first calls are slow, and may fail."""
     scorer = pcir.load(
         bundle,
         runtime=settings.runtime,
         false_alarm_rate=settings.false_alarm_rate,
-        threads=settings.thread_count,
+        threads=threads or settings.thread_count,
     )
     side = scorer.bundle.metadata.input_size
     noise = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
@@ -91,4 +100,9 @@ def load_scorer(settings: Settings, bundle: Path) -> pcir.Scorer:
 
 
 def title(scorer: pcir.Scorer) -> str:
-    return f"{scorer.bundle.metadata.detector} {scorer.bundle.model:.12} on {scorer.runtime.name}"
+    """Name a loaded model for the log."""
+    bundle = scorer.bundle
+    return (
+        f"{bundle.metadata.detector} {bundle.model:.12} (revision {bundle.revision}) "
+        f"on {scorer.runtime.name}"
+    )

@@ -10,19 +10,21 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pcir.errors import InputError
 from pcir.results import Result
-from pcir_serving.api.bodies import Item
 from pcir_serving.monitoring import logs, metrics
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 had no revision.
 _FIELDS = ("site", "status", "score", "p_value", "is_anomaly", "calibrated")
 
 
 class AuditLog:
-    """A log that cannot be written is counted and reported, and stops nothing."""
+    """Appends to the log. A failure to write is counted and reported, and stops nothing."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -30,6 +32,7 @@ class AuditLog:
         self._is_failing = False
 
     def check(self) -> None:
+        """Raise an `InputError` unless the log can be written."""
         try:
             self._append(b"")
         except OSError as error:
@@ -38,18 +41,25 @@ class AuditLog:
             ) from None
 
     async def record_request(
-        self, model: str, items: Sequence[Item], results: Sequence[Result]
+        self,
+        model: str,
+        revision: str,
+        images: Sequence[bytes | NDArray[np.uint8]],
+        results: Sequence[Result],
     ) -> None:
-        hashed = zip(map(_sha256, items), results, strict=True)  # Lazily, so on the thread.
+        """Hash a request's images and append their results, off the event loop."""
+        hashed = zip(map(_sha256, images), results, strict=True)  # Lazily, so on the thread.
         request_id = logs.REQUEST_ID.get()
         await asyncio.wrap_future(
-            self._thread.submit(self.record, model, hashed, request_id=request_id)
+            self._thread.submit(
+                self.record, model, hashed, request_id=request_id, revision=revision
+            )
         )
 
     def record(
         self, model: str, results: Iterable[tuple[str | None, Result]], **origin: str | None
     ) -> None:
-        """Blocks. Each result comes after its image's hash."""
+        """Append a line for each pair of an image's hash and its result. It blocks."""
         shared = {"format_version": FORMAT_VERSION, "time": logs.timestamp(time.time()), **origin}
         lines = [
             json.dumps(
@@ -78,6 +88,5 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _sha256(item: Item) -> str:
-    data = item.image if isinstance(item.image, bytes) else item.image.tobytes()
-    return hashlib.sha256(data).hexdigest()
+def _sha256(image: bytes | NDArray[np.uint8]) -> str:
+    return hashlib.sha256(image if isinstance(image, bytes) else image.tobytes()).hexdigest()

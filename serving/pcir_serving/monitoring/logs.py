@@ -1,10 +1,12 @@
 """One log, on standard error, for the supervisor and the workers."""
 
-import json
 import logging
 import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from typing import Any
+
+from pythonjsonlogger.json import JsonFormatter
 
 from pcir_serving.settings import LogFormat
 
@@ -14,43 +16,41 @@ _LEVELS = {
     "pcir": logging.INFO,
     "pcir_serving": logging.INFO,
     "bentoml": logging.WARNING,
-    "circus": logging.WARNING,
     "uvicorn.error": logging.WARNING,
     "psycopg": logging.ERROR,  # It warns of each broken connection; an outage is logged once.
     "python_multipart": logging.CRITICAL,  # It quotes a bad form's bytes; the caller is told.
 }
 
 
-class _Json(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": timestamp(record.created),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            "pid": record.process,
-            **getattr(record, "facts", {}),
-        }
+class _JsonFormatter(JsonFormatter):
+    def add_fields(
+        self, line: dict[str, Any], record: logging.LogRecord, message: dict[str, Any]
+    ) -> None:
+        line.update(time=timestamp(record.created), level=record.levelname.lower())
+        super().add_fields(line, record, message)
         if request_id := REQUEST_ID.get():
             line["request_id"] = request_id
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         request_id = f" [{found}]" if (found := REQUEST_ID.get()) else ""
         return f"{timestamp(record.created)} {record.levelname} {record.message}{request_id}"
 
 
 def timestamp(seconds: float) -> str:
+    """Write a Unix time in ISO 8601, in UTC."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 
 
 def log_to_stderr(kind: LogFormat) -> None:
+    """Send this process's logs, and those of its libraries, to standard error."""
     handler = logging.StreamHandler()
-    is_text = kind == "text" or (kind == "auto" and sys.stderr.isatty())
-    handler.setFormatter(_Text() if is_text else _Json())
+    if kind == "text" or (kind == "auto" and sys.stderr.isatty()):
+        handler.setFormatter(_TextFormatter())
+    else:
+        names = {"process": "pid", "exc_info": "traceback"}
+        handler.setFormatter(_JsonFormatter(["message", "process"], rename_fields=names))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # On a full disk, a line is lost and nothing more.

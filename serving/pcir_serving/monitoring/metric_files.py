@@ -1,4 +1,4 @@
-"""The memory-mapped files that hold each worker's metrics, in a folder that BentoML makes."""
+"""The memory-mapped files in which prometheus-client keeps each worker's metrics."""
 
 import os
 import sys
@@ -8,43 +8,39 @@ from pathlib import Path
 import psutil
 from prometheus_client.multiprocess import mark_process_dead
 
-_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 # Room for every series of some 400 sites.
-_SIZES = {"counter": 2**19, "histogram": 2**20, "gauge_livesum": 2**16}
+_SIZES = {"counter": 2**20, "histogram": 2**20, "gauge_livesum": 2**16}
 
 
-def server_folder() -> Path:
-    """Shared by one server's workers and by nobody else. It is empty at each start."""
-    return Path(os.environ[_VARIABLE])
+def reserve(folder: Path) -> None:
+    """Claim this worker's disk blocks. Call it before the first metric is defined.
 
-
-def reserve() -> None:
-    """Claim this worker's disk blocks before the first metric is made.
-
-    prometheus-client's files are sparse, and filling a hole on a full disk kills the process.
+    The files are sparse, and filling a hole on a full disk kills the process.
     """
-    if _VARIABLE not in os.environ or sys.platform != "linux":
+    if sys.platform != "linux":
         return
     with suppress(OSError):
         for kind in ("counter", "histogram"):
-            for file in server_folder().glob(f"{kind}_*.db"):
+            for file in folder.glob(f"{kind}_*.db"):
                 if not is_running(_pid(file)):
                     with file.open("r+b") as dead:  # It begins with the number of bytes in use.
                         dead.truncate(int.from_bytes(dead.read(4), sys.byteorder))
-        forget_dead_gauges()
+        forget_dead_gauges(folder)
         for kind, size in _SIZES.items():
-            with (server_folder() / f"{kind}_{os.getpid()}.db").open("ab") as ours:
+            with (folder / f"{kind}_{os.getpid()}.db").open("ab") as ours:
                 os.posix_fallocate(ours.fileno(), 0, size)
 
 
-def forget_dead_gauges() -> None:
-    for file in server_folder().glob("gauge_live*.db"):
+def forget_dead_gauges(folder: Path) -> None:
+    """Delete the gauges of workers that have died, which would otherwise count for ever."""
+    for file in folder.glob("gauge_live*.db"):
         if not is_running(_pid(file)):
             with suppress(FileNotFoundError):  # Another worker got there first.
-                mark_process_dead(_pid(file), str(server_folder()))
+                mark_process_dead(_pid(file), str(folder))
 
 
 def is_running(pid: int) -> bool:
+    """Tell whether a process is alive."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

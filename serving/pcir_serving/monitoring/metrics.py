@@ -4,17 +4,29 @@ Counters and histograms live in a file for each worker, and a scrape adds the fi
 read from the store at each scrape, so it has one value whichever worker answers.
 """
 
-from collections import Counter as Tally
+import collections
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client import (
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 import pcir
 from pcir.drift.report import SIGNALS, DriftReport, State
+from pcir_serving.folders import METRICS_VARIABLE
 from pcir_serving.monitoring import metric_files
 from pcir_serving.schemas import JobState
 
@@ -23,10 +35,8 @@ OTHER_SITES = "OTHER"
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
-metric_files.reserve()
-
-REQUESTS = Counter("pcir_requests", "Requests answered.", ["route", "method", "code"])
-REQUEST_SECONDS = Histogram("pcir_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS)
+_REQUESTS = Counter("pcir_requests", "Requests answered.", ["route", "method", "code"])
+_REQUEST_SECONDS = Histogram("pcir_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS)
 REJECTIONS = Counter("pcir_rejections", "Requests refused, by the error's code.", ["reason"])
 
 _STAGES = Histogram("pcir_stage_seconds", "Time in each stage.", ["stage"], buckets=_SECONDS)
@@ -37,11 +47,17 @@ MODEL_SECONDS = _STAGES.labels("model")
 FLUSH_SECONDS = _STAGES.labels("flush")
 
 BATCH_SIZE = Histogram("pcir_batch_size", "Patches in a batch.", buckets=[2**n for n in range(9)])
-QUEUE_PATCHES = Gauge("pcir_queue_patches", "Patches in hand.", multiprocess_mode="livesum")
-QUEUE_BYTES = Gauge("pcir_queue_bytes", "Bytes of bodies in hand.", multiprocess_mode="livesum")
+QUEUE_PATCHES = Gauge("pcir_queue_patches", "Patches in flight.", multiprocess_mode="livesum")
+QUEUE_BYTES = Gauge("pcir_queue_bytes", "Bytes of bodies in flight.", multiprocess_mode="livesum")
 WORKERS = Gauge("pcir_workers", "Workers that are serving.", multiprocess_mode="livesum")
 DRIFT_DROPPED = Counter("pcir_drift_dropped_patches", "Patches that the store never took.")
 AUDIT_DROPPED = Counter("pcir_audit_dropped", "Results that the audit log could not take.")
+
+_PAIR = ["revision", "shadow_revision"]
+SHADOW_PATCHES = Counter(
+    "pcir_shadow_patches", "Patches that both models scored.", ["site", *_PAIR, "flagged_by"]
+)
+SHADOW_SKIPPED = Counter("pcir_shadow_skipped", "Sampled, but not compared.", [*_PAIR, "reason"])
 
 _PATCHES = Counter("pcir_patches", "Patches answered.", ["site", "status"])
 _ANOMALIES = Counter("pcir_anomalies", "Patches flagged.", ["site"])
@@ -53,36 +69,66 @@ _P_VALUES = Histogram(
 )
 
 
-class PatchCounter:
-    """Callers choose site names, so only so many of them may become labels."""
+class SiteLabels:
+    """Bounds the `site` label, since callers choose the names. A calibrated site always has one."""
 
     def __init__(self, max_sites: int) -> None:
         self._max_sites = max_sites
         self._labelled: set[str] = set()
 
-    def count(self, site: str, results: Sequence[pcir.Result], *, may_label: bool) -> None:
-        if may_label and len(self._labelled) < self._max_sites:
+    def label(self, site: str, is_calibrated: bool, is_monitored: bool) -> str:
+        """Give the site's own name while there is room, and otherwise the shared label."""
+        if is_monitored and not is_calibrated and len(self._labelled) < self._max_sites:
             self._labelled.add(site)
-        label = site if site in self._labelled else OTHER_SITES
-        for status, count in Tally(result.status for result in results).items():
-            _PATCHES.labels(label, status).inc(count)
-        _ANOMALIES.labels(label).inc(sum(bool(result.is_anomaly) for result in results))
-        p_values = _P_VALUES.labels(label)
-        for result in results:
-            if result.status == "ok" and result.p_value is not None:
-                p_values.observe(result.p_value)
+        return site if is_calibrated or site in self._labelled else OTHER_SITES
+
+
+def count_request(route: str, method: str, status: int, seconds: float) -> None:
+    """Count an answered request."""
+    count, duration = _request_series(route, method, status)
+    count.inc()
+    duration.observe(seconds)
+
+
+def count_results(site_label: str, results: Sequence[pcir.Result]) -> None:
+    """Count a request's patches, flags and p-values."""
+    for status, count in collections.Counter(result.status for result in results).items():
+        _PATCHES.labels(site_label, status).inc(count)
+    _ANOMALIES.labels(site_label).inc(sum(bool(result.is_anomaly) for result in results))
+    p_values = _P_VALUES.labels(site_label)
+    for result in results:
+        if result.status == "ok" and result.p_value is not None:
+            p_values.observe(result.p_value)
+
+
+def totals(name: str, **labels: str) -> Iterator[tuple[dict[str, str], int]]:
+    """Yield each series of a counter that has these labels, summed over the workers."""
+    for family in _recorded():
+        for sample in family.samples:
+            if sample.name == name and labels.items() <= sample.labels.items():
+                yield sample.labels, int(sample.value)
 
 
 def exposition(
     scorer: pcir.Scorer, reports: Sequence[DriftReport] | None, jobs: Iterable[str] | None
 ) -> bytes:
-    """The text of /metrics. What the store could not give is None. Reads files, so blocks."""
-    metric_files.forget_dead_gauges()
-    registry = CollectorRegistry()
-    MultiProcessCollector(registry, str(metric_files.server_folder()))
+    """Write the text of /metrics. What the store could not give is None. It reads files."""
     families = [*_model_metrics(scorer), *_drift_metrics(reports), *_job_metrics(jobs)]
-    registry.register(_Snapshot(families))
-    return generate_latest(registry)
+    return generate_latest(_Snapshot([*_recorded(), *families]))
+
+
+@cache
+def _request_series(route: str, method: str, status: int) -> tuple[Counter, Histogram]:
+    return _REQUESTS.labels(route, method, status), _REQUEST_SECONDS.labels(route)
+
+
+def _recorded() -> Iterable[Metric]:
+    """Collect from all workers' files or, in a lone process with none, from memory."""
+    if not (folder := os.environ.get(METRICS_VARIABLE)):
+        return REGISTRY.collect()
+    metric_files.forget_dead_gauges(Path(folder))
+    families: Iterable[Metric] = MultiProcessCollector(CollectorRegistry(), folder).collect()
+    return families
 
 
 @dataclass(eq=False)
@@ -95,7 +141,7 @@ class _Snapshot:
 
 def _job_metrics(states: Iterable[str] | None) -> Iterator[Metric]:
     if states is not None:
-        counts = Tally(states)
+        counts = collections.Counter(states)
         jobs = GaugeMetricFamily("pcir_jobs", "Jobs in the store.", labels=["state"])
         for state in get_args(JobState):
             jobs.add_metric([state], counts[state])
@@ -105,6 +151,7 @@ def _job_metrics(states: Iterable[str] | None) -> Iterator[Metric]:
 def _model_metrics(scorer: pcir.Scorer) -> Iterator[Metric]:
     labels = {
         "model": scorer.bundle.model,
+        "revision": scorer.bundle.revision,
         "detector": scorer.bundle.metadata.detector,
         "precision": scorer.bundle.metadata.precision,
         "runtime": scorer.runtime.name,

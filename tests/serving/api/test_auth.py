@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import socket
 import ssl
@@ -19,7 +20,7 @@ from pcir import InputError, PcirError
 from pcir.client import Client, ServerError
 from pcir_cli.local_server import running_server
 from pcir_serving import preflight
-from pcir_serving.api.auth import Access
+from pcir_serving.access import Access
 from pcir_serving.errors import Forbidden
 from pcir_serving.settings import MIB, Settings
 from pcir_serving.state.store import Store
@@ -98,9 +99,9 @@ def test_every_route_but_the_probes_and_the_page_needs_a_key(stranger, holder):
         path
         for path, methods in paths.items()
         for method in methods
-        if stranger.request(method, path.format(site="a", id="0")).status_code != 401
+        if stranger.request(method, re.sub("{.*?}", "0", path)).status_code != 401
     }
-    assert opened == {"/livez", "/readyz"}
+    assert opened == {"/livez", "/readyz", "/v2/health/live", "/v2/health/ready"}
     assert stranger.get("/").status_code == 200
 
 
@@ -194,9 +195,9 @@ def test_beyond_loopback_takes_a_key_or_the_flag():
     with pytest.raises(InputError, match="--allow-unauthenticated"):
         Access(Settings()).check_binding("0.0.0.0")
     with pytest.raises(Forbidden):
-        Access(Settings()).check_call(None, "192.0.2.1")
+        Access(Settings()).check_source({}, "192.0.2.1")
     for address in ("127.0.0.1", "::1", "::ffff:127.0.0.1"):
-        Access(Settings()).check_call(None, address)
+        Access(Settings()).check_source({}, address)
     for settings in (Settings(api_keys=KEY), Settings(allow_unauthenticated=True)):
         Access(settings).check_binding("0.0.0.0")
 

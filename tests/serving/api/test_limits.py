@@ -194,7 +194,7 @@ def test_callers_who_dawdle_are_hung_up_on_and_hurt_nobody(tight, normals):
 def test_newcomers_are_not_kept_waiting_by_a_busy_connection(toy_bundle):
     def ask(name, times):
         connection = stack.enter_context(socket.create_connection(address, PATIENCE))
-        head = f"GET /v1/model HTTP/1.1\r\nHost: test\r\nX-Request-Id: {name}\r\n\r\n"
+        head = f"GET /v1/model HTTP/1.1\r\nHost: localhost\r\nX-Request-Id: {name}\r\n\r\n"
         connection.sendall(times * head.encode())
 
     def answered():
@@ -215,7 +215,7 @@ def test_newcomers_are_not_kept_waiting_by_a_busy_connection(toy_bundle):
 
 
 def test_a_request_that_came_before_the_hang_up_is_answered(toy_bundle):
-    request = b"HEAD /absent HTTP/1.1\r\nHost: test\r\n\r\n"
+    request = b"HEAD /absent HTTP/1.1\r\nHost: localhost\r\n\r\n"
     with serving(toy_bundle, "--max-stall-seconds=2") as (server, client):
         [worker] = server.workers()
         address = client.base_url.host, client.base_url.port

@@ -1,12 +1,13 @@
 """All but scoring and drift: the schema, the page, the probes, and what must not be there."""
 
-import inspect
 import json
 import re
 
 import pytest
+import typer
 
-from pcir_cli.commands.serve import serve
+from pcir.imaging.decode import MAX_SIDE
+from pcir_cli.main import app
 from pcir_serving.schemas import ModelDescription
 from pcir_serving.settings import Settings
 from tests.serving.calls import answer, problem, samples
@@ -14,9 +15,13 @@ from tests.serving.calls import answer, problem, samples
 
 def test_the_model_is_what_inspect_prints(client, scorer):
     body = answer(client.get("/v1/model"))
-    assert body == json.loads(json.dumps(scorer.describe()))
     ModelDescription.model_validate(body)
-    assert samples(client, "pcir_model_info", model=scorer.bundle.model, runtime="cpu")
+    for scope in (body, *body["sites"].values()):
+        assert scope.pop("heat_scale")["low"] == pytest.approx(scope["threshold"])
+    assert body == json.loads(json.dumps(scorer.describe()))
+    assert samples(
+        client, "pcir_model_info", model=body["model"], revision=body["revision"], runtime="cpu"
+    )
 
 
 def test_the_schema_is_ours_and_whole(client):
@@ -46,7 +51,8 @@ def test_the_schema_is_ours_and_whole(client):
     )
     error_types = {
         media_type
-        for methods in schema["paths"].values()
+        for path, methods in schema["paths"].items()
+        if not path.startswith("/v2")
         for operation in methods.values()
         for status, described in operation["responses"].items()
         if int(status) >= 400
@@ -68,7 +74,7 @@ def test_the_page_loads_nothing_from_elsewhere(client):
 
 
 @pytest.mark.parametrize(
-    "path", ["/docs", "/redoc", "/docs.json", "/schema.json", "/assets/", "/static_content/"]
+    "path", ["/redoc", "/docs.json", "/healthz", "/assets/", "/static_content/"]
 )
 def test_the_frameworks_own_pages_are_absent(client, path):
     problem(client.get(path), 404, "not_found")
@@ -76,7 +82,11 @@ def test_the_frameworks_own_pages_are_absent(client, path):
 
 @pytest.mark.parametrize(
     ("method", "path", "allowed"),
-    [("GET", "/v1/score", "POST"), ("PUT", "/v1/drift/a", "GET, DELETE"), ("POST", "/", "GET")],
+    [
+        ("GET", "/v1/score", "POST"),
+        ("PUT", "/v1/drift/a", "GET, HEAD, DELETE"),
+        ("POST", "/", "GET, HEAD"),
+    ],
 )
 def test_a_wrong_method_is_told_the_right_ones(client, method, path, allowed):
     response = client.request(method, path)
@@ -100,10 +110,25 @@ def test_unknown_paths_add_no_series(client):
     assert lines_after(["second"]) == lines_after(range(50))
 
 
-def test_every_setting_is_an_option_with_the_same_default_and_variable():
-    options = inspect.signature(serve).parameters
-    assert options.keys() == Settings.model_fields.keys() - {"api_keys"}
-    for name, option in options.items():
-        assert option.annotation.__metadata__[0].envvar == f"PCIR_{name.upper()}"
-        if name not in ("bundle", "state", "job_roots"):
-            assert option.default == Settings.model_fields[name].default
+def test_head_is_answered_wherever_get_is(client):
+    paths = answer(client.get("/openapi.json"))["paths"]
+    gets = [re.sub("{.*?}", "0", path) for path, methods in paths.items() if "get" in methods]
+    for path in [*gets, "/", "/docs", "/openapi.json", "/schema.json"]:
+        head, get = client.head(path), client.get(path)
+        assert (head.status_code, head.content) == (get.status_code, b""), path
+        assert head.headers["content-type"] == get.headers["content-type"]
+
+
+def test_every_setting_but_the_secrets_is_an_option_and_a_variable():
+    options = typer.main.get_command(app).commands["serve"].params
+    settings = vars(Settings()).keys() - {"api_keys", "slide_key"}
+    assert {option.envvar for option in options} == {f"PCIR_{name.upper()}" for name in settings}
+    assert Settings().max_side == MAX_SIDE
+
+
+def test_workers_read_the_same_settings_from_their_variables(monkeypatch, tmp_path):
+    given = Settings.of(job_roots="a, b", api_keys="key", shadow="pcir:latest", max_job_mib="0.5")
+    for name, value in given.environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    assert Settings.of() == given

@@ -47,15 +47,15 @@ class Bench:
         await asyncio.sleep(0)
         return call
 
-    async def until_held(self, lanes):
-        while len(self.scorer.held) < lanes:
+    async def until_held(self, threads):
+        while len(self.scorer.held) < threads:
             await asyncio.sleep(0.01)
 
     @asynccontextmanager
     async def busy(self):
-        for lanes in (1, 2):
+        for threads in (1, 2):
             await self.send("held")
-            await self.until_held(lanes)
+            await self.until_held(threads)
         yield
         self.scorer.release.set()
 
@@ -86,7 +86,7 @@ def test_a_small_request_is_in_the_next_batch_after_a_large_one(run, scorer):
     assert max(map(len, batches)) == scorer.runtime.max_batch
 
 
-def test_huge_images_leave_a_lane_free(run):
+def test_huge_images_leave_a_thread_free(run):
     async def scenario(bench):
         huge = await bench.send("held", 3, pixels=4096 * 4096)
         await bench.until_held(1)

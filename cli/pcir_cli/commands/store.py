@@ -1,0 +1,27 @@
+"""`pcir store`."""
+
+from typing import Annotated
+
+import typer
+
+from pcir_cli.arguments import Bundle
+
+
+def store(
+    bundle: Bundle,
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="The model's name in the store.")
+    ] = "pcir",
+) -> None:
+    """Put a bundle into BentoML's model store.
+
+    It prints the model's tag, whose version is the bundle's revision.
+
+    \b
+    Example:
+      pcir store model
+      pcir serve pcir:latest
+    """
+    from pcir_serving.inference.model_store import save_bundle
+
+    typer.echo(save_bundle(bundle, name))

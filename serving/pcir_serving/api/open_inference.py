@@ -1,0 +1,283 @@
+"""The Open Inference Protocol (KServe V2) over HTTP, with Triton's binary tensor extension."""
+
+import math
+import struct
+from collections.abc import Sequence
+from itertools import chain
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, StrictInt
+
+import pcir
+from pcir_serving import errors
+from pcir_serving.api.bodies import Upload, array_items, json_values, parse_json
+from pcir_serving.api.scoring import SCORING_ERRORS, parse_query, score_upload
+from pcir_serving.api.uploads import read_body, run_parser
+from pcir_serving.monitoring import metrics
+from pcir_serving.schemas import BINARY, ScoreAnswer
+from pcir_serving.worker import worker_of
+
+MODEL = "pcir"
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_MAX_JSON_VALUES = 2**22  # Each takes up to 64 bytes once it is parsed.
+_OUTPUTS = {"score": "FP32", "p_value": "FP64", "is_anomaly": "BOOL", "status": "BYTES"}
+_NUMPY_TYPES = {"FP32": "<f4", "FP64": "<f8", "BOOL": "?"}
+_CLIENT_PARAMETERS = ("binary_data_output", "priority", "timeout")
+
+Parameters = Annotated[dict[str, bool | int | float | str], Field(max_length=16)]
+
+
+class TensorMetadata(BaseModel):
+    """An input or output of the model. A size of -1 may be anything."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(BaseModel):
+    """The model's tensors. Its one version is the revision in service."""
+
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class ServerMetadata(BaseModel):
+    """The server, and the extensions of the protocol that it has."""
+
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class RequestInput(BaseModel):
+    """The patches, as N×H×W×3 pixels: in `data`, or after the JSON with `binary_data_size`."""
+
+    name: Literal["pixels"]
+    datatype: Literal["UINT8"]
+    shape: Annotated[list[StrictInt], Field(max_length=16)]
+    parameters: Parameters | None = None
+    data: list[Any] | None = None
+
+
+class RequestOutput(BaseModel):
+    """An output that is asked for. With `binary_data`, it follows the answer's JSON."""
+
+    name: Literal["score", "p_value", "is_anomaly", "status"]
+    parameters: Parameters | None = None
+
+
+class InferenceRequest(BaseModel):
+    """One batch of patches. Its parameters are `site`, `slide`, `patient` and `monitor`."""
+
+    id: Annotated[str, Field(max_length=1024)] | None = None
+    parameters: Parameters | None = None
+    inputs: Annotated[list[RequestInput], Field(min_length=1, max_length=1)]
+    outputs: Annotated[list[RequestOutput], Field(max_length=len(_OUTPUTS))] | None = None
+
+
+class ResponseOutput(TensorMetadata):
+    """One value for each patch."""
+
+    parameters: Parameters | None = None
+    data: list[Any] | None = None
+
+
+class InferenceResponse(BaseModel):
+    """The outputs, with the model, the revision and the site's drift state as parameters."""
+
+    model_name: str
+    model_version: str
+    id: str | None = None
+    parameters: Parameters
+    outputs: list[ResponseOutput]
+
+
+def _documented(*problems: type[errors.Problem]) -> dict[int | str, dict[str, Any]]:
+    return errors.documented(*problems, open_inference=True)
+
+
+_BODY = {
+    "required": True,
+    "content": {
+        "application/json": {"schema": {"$ref": "#/components/schemas/InferenceRequest"}},
+        "application/octet-stream": {"schema": BINARY},
+    },
+}
+_TAGS: list[Any] = ["Open Inference Protocol"]
+_ONE_MODEL, _ONE_VERSION = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
+
+probes = APIRouter(tags=_TAGS)
+router = APIRouter(
+    tags=_TAGS, responses=_documented(errors.Unauthorized, errors.Forbidden, errors.NotFound)
+)
+
+
+@probes.get("/v2/health/live")
+async def server_live() -> dict[str, bool]:
+    """Answer while the worker's event loop runs."""
+    return {"live": True}
+
+
+@probes.get("/v2/health/ready")
+async def server_ready() -> dict[str, bool]:
+    """Answer once the model is warm, since a worker takes no connection before that."""
+    return {"ready": True}
+
+
+@router.get("/v2")
+@router.get("/v2/", include_in_schema=False)
+async def server_metadata() -> ServerMetadata:
+    """Describe the server."""
+    return ServerMetadata(name="pcir", version=pcir.__version__, extensions=["binary_tensor_data"])
+
+
+@router.get("/v2/models/pcir")
+@router.get(_ONE_MODEL, include_in_schema=False)
+@router.get(_ONE_VERSION, include_in_schema=False)
+async def model_metadata(request: Request) -> ModelMetadata:
+    """Describe the model's tensors. Patches of another size than its own are resized."""
+    return ModelMetadata(
+        name=MODEL,
+        versions=[_check_model(request)],
+        platform="pcir",
+        inputs=[TensorMetadata(name="pixels", datatype="UINT8", shape=[-1, -1, -1, 3])],
+        outputs=[TensorMetadata(name=n, datatype=kind, shape=[-1]) for n, kind in _OUTPUTS.items()],
+    )
+
+
+@router.get("/v2/models/pcir/ready")
+@router.get(f"{_ONE_MODEL}/ready", include_in_schema=False)
+@router.get(f"{_ONE_VERSION}/ready", include_in_schema=False)
+async def model_ready(request: Request) -> dict[str, str | bool]:
+    """Answer if the model is being served."""
+    _check_model(request)
+    return {"name": MODEL, "ready": True}
+
+
+@router.post(
+    "/v2/models/pcir/infer",
+    response_model=InferenceResponse,
+    openapi_extra={"requestBody": _BODY},
+    responses=_documented(*SCORING_ERRORS),
+)
+@router.post(f"{_ONE_MODEL}/infer", include_in_schema=False)
+@router.post(f"{_ONE_VERSION}/infer", include_in_schema=False)
+async def infer(request: Request) -> Response:
+    """Score patches. `/versions/REVISION` may follow the model's name, here and elsewhere."""
+    worker = worker_of(request)
+    _check_model(request)
+    with worker.capacity.claim() as claim:
+        with metrics.READ_SECONDS.time():
+            body = await read_body(request, claim, worker.settings)
+            length = _json_length(request.headers.get(_JSON_LENGTH), len(body))
+            asked, pixels = await run_parser(length, lambda: _parse(body, length))
+        given = (asked.parameters or {}).items()
+        options = {name: str(value) for name, value in given if name not in _CLIENT_PARAMETERS}
+        query = parse_query({**request.query_params, **options})
+        upload = Upload(array_items(pixels, worker.settings), all_or_nothing=True)
+        _check_model(request)  # A reload may have come while the body did.
+        answer = await score_upload(worker, claim, upload, query)
+    return _response(asked, answer)
+
+
+def _check_model(request: Request) -> str:
+    """Give the revision in service, unless the path names another model or version."""
+    revision = worker_of(request).deployments.current.revision
+    if (name := request.path_params.get("name", MODEL)) != MODEL:
+        raise errors.NotFound(f'There is no model {name[:50]!r}. This server has "{MODEL}".')
+    if (version := request.path_params.get("version", revision)) != revision:
+        raise errors.NotFound(f'Version {version[:50]!r} is not served. "{revision}" is.')
+    return revision
+
+
+def _json_length(header: str | None, size: int) -> int:
+    if header is None:
+        return size
+    if not (header.isdecimal() and len(header) < 20 and 0 < int(header) <= size):
+        raise errors.MalformedBody(f"{_JSON_LENGTH} is {header[:50]}, in a body of {size} bytes.")
+    return int(header)
+
+
+def _parse(body: bytes, json_length: int) -> tuple[InferenceRequest, NDArray[np.uint8]]:
+    text, data = body[:json_length], memoryview(body)[json_length:]
+    if json_values(text) > _MAX_JSON_VALUES:
+        raise errors.TooManyPixels(
+            f"The JSON has over {_MAX_JSON_VALUES:,} values. Send the tensor as binary data, or "
+            "fewer patches at a time."
+        )
+    asked = parse_json(text, InferenceRequest)
+    for output in asked.outputs or ():
+        if unknown := (output.parameters or {}).keys() - {"binary_data"}:
+            raise errors.InvalidParameter(f"An output cannot take {min(unknown)[:50]!r} here.")
+    [tensor] = asked.inputs
+    shape, declared = tensor.shape, (tensor.parameters or {}).get("binary_data_size", 0)
+    if len(shape) != 4 or shape[-1] != 3 or min(shape) < 1:
+        raise errors.UnreadableImage(
+            f'"pixels" has shape {shape}. Send patches × height × width × 3.'
+        )
+    if declared != len(data) or (data and tensor.data):
+        raise errors.MalformedBody(
+            f"binary_data_size is {declared}, and {len(data)} bytes follow the JSON. They must "
+            'agree, and a tensor with binary data has no "data".'
+        )
+    flat = np.frombuffer(data or _flatten(tensor.data or [], shape), np.uint8)
+    tensor.data = None  # It takes eight times the room of its pixels.
+    if flat.size != math.prod(shape):
+        raise errors.MalformedBody(f'"pixels" has shape {shape}, but {flat.size} values.')
+    return asked, flat.reshape(shape)
+
+
+def _flatten(values: list[Any], shape: Sequence[int]) -> bytes:
+    """Read JSON's values, flat or nested in the tensor's shape, as the protocol allows."""
+    for size in shape[1:] if values and isinstance(values[0], list) else ():
+        if not all(isinstance(row, list) and len(row) == size for row in values):
+            raise errors.MalformedBody(f'"data" is nested otherwise than its shape, {shape}.')
+        values = list(chain.from_iterable(values))
+    if set(map(type, values)) - {int} or (values and not 0 <= min(values) <= max(values) <= 255):
+        raise errors.UnreadableImage('"data" must hold whole numbers from 0 to 255.')
+    return bytes(values)
+
+
+def _response(asked: InferenceRequest, answer: ScoreAnswer) -> Response:
+    all_binary = (asked.parameters or {}).get("binary_data_output", False)
+    wanted = {output.name: output.parameters or {} for output in asked.outputs or ()}
+    outputs, tensors = [], []
+    for name, parameters in (wanted or {name: {} for name in _OUTPUTS}).items():
+        values = [getattr(result, name) for result in answer.results]
+        output = ResponseOutput(name=name, datatype=_OUTPUTS[name], shape=[len(values)])
+        if parameters.get("binary_data", all_binary):
+            tensors.append(_pack(values, output.datatype))
+            output.parameters = {"binary_data_size": len(tensors[-1])}
+        else:
+            output.data = values
+        outputs.append(output)
+    response = InferenceResponse(
+        model_name=MODEL,
+        model_version=answer.revision,
+        id=asked.id,
+        parameters={
+            "model": answer.model,
+            "revision": answer.revision,
+            "calibrated": answer.results[0].calibrated,
+            "drift": answer.drift.state,
+        },
+        outputs=outputs,
+    )
+    text = response.model_dump_json(exclude_none=True).encode()
+    if not tensors:
+        return Response(text, media_type="application/json")
+    headers = {_JSON_LENGTH: str(len(text))}
+    return Response(b"".join([text, *tensors]), 200, headers, "application/octet-stream")
+
+
+def _pack(values: Sequence[Any], datatype: str) -> bytes:
+    if datatype == "BYTES":
+        return b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, values))
+    return np.array(values, _NUMPY_TYPES[datatype]).tobytes()

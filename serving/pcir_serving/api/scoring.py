@@ -1,0 +1,130 @@
+"""`POST /v1/score`, and the one road from patches to an answer that every protocol takes."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
+
+from pcir.data import Row
+from pcir.data.sites import site_name
+from pcir_serving import errors
+from pcir_serving.api.bodies import FIELD, Upload, body_for
+from pcir_serving.api.uploads import receive, run_parser
+from pcir_serving.inference.admission import Claim
+from pcir_serving.inference.batcher import Task
+from pcir_serving.monitoring import metrics
+from pcir_serving.schemas import BINARY, EncodedImages, ScoreAnswer, ScoreQuery
+from pcir_serving.state.windows import SITE_LIMIT
+from pcir_serving.worker import Worker, worker_of
+
+SCORING_ERRORS = (
+    errors.MalformedBody,
+    errors.SlowUpload,
+    errors.TooManyBytes,
+    errors.TooManyPatches,
+    errors.TooManyPixels,
+    errors.UnsupportedEncoding,
+    errors.InvalidParameter,
+    errors.UnreadableImage,
+    errors.Overloaded,
+)
+
+_FORM = {
+    "type": "object",
+    "properties": {FIELD: {"type": "array", "items": BINARY, "minItems": 1}},
+    "required": [FIELD],
+    "additionalProperties": False,
+}
+_BODY = {
+    "required": True,
+    "description": "A form, JSON, one image file, or a uint8 N×H×W×3 `.npy`. It may be gzipped.",
+    "content": {
+        "multipart/form-data": {"schema": _FORM},
+        "application/json": {"schema": EncodedImages.model_json_schema()},
+        "application/octet-stream": {"schema": BINARY},
+    },
+}
+
+
+async def score_upload(
+    worker: Worker, claim: Claim, upload: Upload, query: ScoreQuery
+) -> ScoreAnswer:
+    """Queue a request's patches, and pass their results to drift, audit, metrics and the shadow."""
+    claim.grow(patches=len(upload.items))
+    site, slide = site_name(query.site), query.slide.strip() or None
+    patient = query.patient.strip() or None
+    tasks = [
+        Task(Row(name, image, site, slide=slide, patient=patient), pixels, query.heatmap)
+        for name, image, pixels, _ in upload.items
+    ]
+    with worker.deployments.use() as deployment:
+        scored = await deployment.batcher.score(tasks)
+        results = [
+            replace(each.result, message=item.fault) if item.fault else each.result
+            for item, each in zip(upload.items, scored, strict=True)
+        ]
+        if upload.all_or_nothing:
+            for result in results:
+                if result.status == "rejected":
+                    raise errors.UnreadableImage(f"The body cannot be scored: {result.message}.")
+        observations = [observation for _, observation in scored if observation is not None]
+        drift = await deployment.drift.record(site, slide, observations)
+    model, revision = deployment.scorer.bundle.model, deployment.revision
+    if worker.audit:
+        images = [item.image for item in upload.items]
+        await worker.audit.record_request(model, revision, images, results)
+    if query.monitor:
+        is_calibrated = site in deployment.scorer.bundle.calibration.sites
+        label = worker.site_labels.label(site, is_calibrated, drift.message != SITE_LIMIT)
+        metrics.count_results(label, results)
+        if worker.shadow:
+            worker.shadow.offer(deployment, label, tasks, results)
+    return ScoreAnswer(model=model, revision=revision, results=results, drift=drift)
+
+
+def parse_query(parameters: Mapping[str, Any]) -> ScoreQuery:
+    """Validate the options of a scoring request."""
+    try:
+        return ScoreQuery.model_validate(parameters)
+    except ValidationError as error:
+        raise errors.InvalidParameter.of(error.errors()[0]) from None
+
+
+class _LeanRoute(APIRoute):
+    """Skips FastAPI's dependency injection, which costs more than a small model does.
+
+    The endpoint's signature still gives the OpenAPI schema.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        async def handle(request: Request) -> Response:
+            worker = worker_of(request)
+            worker.access.check_key(request.headers)
+            worker.capacity.check(patches=1)  # First, as a flooded server has no time for more.
+            return await score(request, parse_query(dict(request.query_params)))
+
+        return handle
+
+
+router = APIRouter(route_class=_LeanRoute)
+
+
+@router.post(
+    "/v1/score",
+    response_model=ScoreAnswer,
+    openapi_extra={"requestBody": _BODY},
+    responses=errors.documented(*SCORING_ERRORS),
+)
+async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Response:
+    """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result."""
+    worker = worker_of(request)
+    with worker.capacity.claim() as claim:
+        with metrics.READ_SECONDS.time():
+            body = body_for(request.headers.get("content-type"), worker.settings)
+            await receive(request, claim, worker.settings, body.feed)
+            upload = await run_parser(claim.size, body.finish)
+        answer = await score_upload(worker, claim, upload, query)
+    return Response(answer.model_dump_json(), media_type="application/json")
