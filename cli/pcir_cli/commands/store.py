@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from pcir_cli.arguments import Bundle
+from pcir_cli.tables import echo
 
 
 def store(
@@ -24,4 +25,4 @@ def store(
     """
     from pcir_serving.inference.model_store import save_bundle
 
-    typer.echo(save_bundle(bundle, name))
+    echo(save_bundle(bundle, name))
