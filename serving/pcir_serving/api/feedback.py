@@ -1,0 +1,136 @@
+"""`/v1/feedback`: reviewers' labels in; measured error rates, or a manifest of the labels, out."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
+
+from pcir.batch.tables import csv_text
+from pcir.data import site_name
+from pcir.data.spellings import parse_label
+from pcir.errors import PcirError
+from pcir_serving import errors
+from pcir_serving.api.uploads import read_json
+from pcir_serving.monitoring.feedback import SiteFeedback, summarise
+from pcir_serving.schemas import SiteName, SlideName
+from pcir_serving.state.feedback import Review, Sampling, add_reviews, read_reviews
+from pcir_serving.worker import worker_of
+
+T = TypeVar("T")
+
+MAX_LABELS = 10_000
+_MAX_BYTES = 8 * 2**20
+
+Revision = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{12}$")]
+
+router = APIRouter(responses=errors.documented(errors.InvalidParameter, errors.StateUnavailable))
+
+
+class Label(BaseModel):
+    """A reviewer's label for a patch that the server has scored."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    path: Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]{1,4096}$")] = Field(
+        description="Your own path or URL for the patch, since the server keeps no pixels."
+    )
+    label: bool = Field(description="True for anomalous. A manifest's label words also work.")
+    is_anomaly: bool = Field(description="The verdict that the patch was given.")
+    site: SiteName = ""
+    slide: SlideName | None = None
+    patient: SlideName | None = None
+    revision: Revision | None = Field(default=None, description="Default: the one being served.")
+    sampling: Sampling = Field(
+        default="selected", description="`random` if it was drawn without regard to its verdict."
+    )
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _read_label_word(cls, label: Any) -> Any:
+        return parse_label(label) if isinstance(label, str) else label
+
+
+class Labels(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    labels: list[Label] = Field(min_length=1, max_length=MAX_LABELS)
+
+
+class FeedbackReceipt(BaseModel):
+    received: int
+    replaced: int = Field(description="How many corrected an earlier label.")
+
+
+class FeedbackQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    site: SiteName | None = None
+    revision: Revision | None = None
+    sampling: Sampling | None = None
+    format: Literal["json", "csv"] = Field(default="json", description="`csv` gives a manifest.")
+
+
+class FeedbackAnswer(BaseModel):
+    sites: list[SiteFeedback]
+
+
+@router.post("/v1/feedback")
+async def add_feedback(request: Request) -> FeedbackReceipt:
+    """Store reviewers' labels, all or none. A second label for a patch replaces the first."""
+    worker = worker_of(request)
+    labels = (await read_json(request, Labels, _MAX_BYTES)).labels
+    scorer = worker.deployments.current.scorer
+    served = scorer.bundle.revision
+    reviews = [
+        Review(
+            revision=label.revision or served,
+            site=site_name(label.site),
+            path=label.path,
+            slide=label.slide or None,
+            patient=label.patient or None,
+            label=label.label,
+            is_anomaly=label.is_anomaly,
+            sampling=label.sampling,
+            promised_rate=scorer.false_alarm_rate if label.revision in (None, served) else None,
+        )
+        for label in labels
+    ]
+    replaced = await _with_store(lambda: add_reviews(worker.store, reviews))
+    return FeedbackReceipt(received=len(reviews), replaced=replaced)
+
+
+@router.get(
+    "/v1/feedback", response_model=FeedbackAnswer, responses={200: {"content": {"text/csv": {}}}}
+)
+async def feedback(
+    request: Request, query: Annotated[FeedbackQuery, Query()]
+) -> FeedbackAnswer | Response:
+    """Measured error rates by site and revision, or the labels as a manifest."""
+    store, site = worker_of(request).store, site_name(query.site) if query.site else None
+
+    def answer() -> FeedbackAnswer | Response:
+        reviews = read_reviews(store, site=site, revision=query.revision, sampling=query.sampling)
+        if query.format == "csv":
+            return Response("".join(_manifest(reviews)), media_type="text/csv")
+        return FeedbackAnswer(sites=summarise(reviews))
+
+    return await _with_store(answer)
+
+
+def _manifest(reviews: Iterable[Review]) -> Iterator[str]:
+    """List each patch once, with its newest label under any revision."""
+    newest = {(r.site, r.patient, r.slide, r.path): r for r in reviews}.values()
+    rows = sorted(
+        [r.path, r.site, r.slide or "", r.patient or "", str(int(r.label)), r.sampling]
+        for r in newest
+    )
+    return csv_text(["path", "site", "slide", "patient", "label", "sampling"], rows)
+
+
+async def _with_store(work: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(work)
+    except PcirError as error:
+        raise errors.StateUnavailable(f"The state store cannot be used ({error}).") from None
