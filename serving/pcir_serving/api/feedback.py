@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 from pcir.batch.tables import csv_text
-from pcir.data import site_name
+from pcir.data.sites import site_name
 from pcir.data.spellings import parse_label
 from pcir.errors import PcirError
 from pcir_serving import errors
