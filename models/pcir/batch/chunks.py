@@ -20,33 +20,37 @@ REMOTE_THREADS = 16
 
 @dataclass(frozen=True)
 class Chunk:
-    """Rows that are scored and saved together. `stamps` has one for each row's image."""
+    """Rows that are scored and saved together. `fingerprints` has one for each row's image."""
 
     name: str
     rows: Sequence[Row]
-    stamps: Sequence[str]
+    fingerprints: Sequence[str]
 
     @property
     def is_remote(self) -> bool:
+        """Whether any of its images is behind a URL."""
         return _is_remote(self.rows)
 
 
 def chunks(dataset: Dataset) -> Iterator[Chunk]:
+    """Cut a dataset into chunks, whose names are the same while their rows and images are."""
     for number, rows in enumerate(batched(dataset, CHUNK_ROWS)):
         images = [row.image for row in rows]
-        stamps = list(
+        fingerprints = list(
             map_ahead(fingerprint, images, REMOTE_THREADS)
             if _is_remote(rows)
             else map(fingerprint, images)
         )
-        facts = json.dumps([[(row.path, row.site, row.slide) for row in rows], stamps])
-        yield Chunk(f"{number:07d}-{hashlib.sha256(facts.encode()).hexdigest()[:32]}", rows, stamps)
+        facts = json.dumps([[(row.path, row.site, row.slide) for row in rows], fingerprints])
+        yield Chunk(
+            f"{number:07d}-{hashlib.sha256(facts.encode()).hexdigest()[:32]}", rows, fingerprints
+        )
 
 
 def fingerprint(image: ImageSource) -> str:
-    """Text that changes when the image does.
+    """Return text that changes when the image does.
 
-    An image in a container should have a method `fingerprint`. Without one it is read and hashed.
+    An image in a container should have a method `stamp`. Without one it is read and hashed.
     """
     if isinstance(image, str | os.PathLike):
         try:

@@ -4,6 +4,7 @@ import errno
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from threading import Event
@@ -13,7 +14,7 @@ from pcir.batch import provenance
 from pcir.batch.checkpoint import Work, default_work, open_work
 from pcir.batch.chunks import CHUNK_ROWS, REMOTE_THREADS, Chunk, chunks
 from pcir.batch.output import check_folder, check_output, picture_name, publishing, write_picture
-from pcir.batch.scoring import Assess, score_chunks
+from pcir.batch.scoring import Assess, score_chunk, score_chunks
 from pcir.batch.shards import FIELDS, Entry, unpack
 from pcir.batch.summary import BatchSummary, Totals
 from pcir.batch.tables import WRITERS, Cell
@@ -24,6 +25,7 @@ from pcir.parallel import INFERENCE_THREADS, map_ahead
 from pcir.scorer import Scorer
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 Progress = Callable[[int, int], None]
 
@@ -38,10 +40,10 @@ class Cluster(Protocol):
     @property
     def runtime(self) -> str: ...
 
-    def score(
-        self, scorer: Scorer, chunks: Iterable[Chunk], *, heatmaps: bool
-    ) -> Generator[tuple[str, bytes]]:
-        """Each chunk's name and part, in any order."""
+    def map(
+        self, scorer: Scorer, function: Callable[[Scorer, T], U], items: Iterable[T]
+    ) -> Generator[U]:
+        """Yield `function(a worker's copy of scorer, item)` for each item, in any order."""
 
 
 def score_dataset(
@@ -79,14 +81,16 @@ def score_dataset(
     with _full_disk_explained(target), open_work(folder, recipe) as saved:
         run = _Run(dataset, saved, progress or (lambda done, total: None), cancel or Event())
         if cluster:
-            parts = cluster.score(scorer, run.unscored(), heatmaps=pictures is not None)
+            parts = cluster.map(
+                scorer, partial(score_chunk, heatmaps=pictures is not None), run.unscored()
+            )
         else:
             parts = score_chunks(
                 scorer,
                 run.unscored(),
                 heatmaps=pictures is not None,
                 assess=lambda batch: (assess or scorer.assess)(run.unless_cancelled(batch)),
-                lanes=1 if assess else INFERENCE_THREADS,
+                threads=1 if assess else INFERENCE_THREADS,
             )
         with closing(parts):
             run.save(parts)

@@ -1,4 +1,4 @@
-"""Chunks scored by Ray Data actors. Ray places them, and tries again when one dies."""
+"""Scoring on Ray Data actors. Ray places the work, and tries again when a worker dies."""
 
 import logging
 import os
@@ -7,21 +7,24 @@ import sys
 import tempfile
 import warnings
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import pcir
-from pcir.batch.chunks import Chunk
-from pcir.batch.scoring import score_chunks
-from pcir.bundle import INDEX
+from pcir.bundle import INDEX, open_bundle
 from pcir.errors import InputError, PcirError, require
 from pcir.provenance import library_versions
-from pcir.runtimes import check_name
+from pcir.runtimes import check_name, open_runtime
 from pcir.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 _CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
 _ATTEMPTS = 5  # Ray's default has no limit, and a chunk that kills its worker would never end.
@@ -33,14 +36,13 @@ class _Model:
 
     files: Mapping[str, bytes]
     runtime: str
-    false_alarm_rate: float
     pcir_version: str
 
 
 class _Worker:
-    def __init__(self, model: Any, heatmaps: bool) -> None:
+    def __init__(self, model: Any, function: Callable[[Scorer, Any], Any]) -> None:
         self._model = model
-        self._heatmaps = heatmaps
+        self._function = function
         self._folder = tempfile.TemporaryDirectory(prefix="pcir-bundle-")
 
     @cached_property
@@ -48,27 +50,23 @@ class _Worker:
         import ray
 
         model: _Model = ray.get(self._model)
-        if model.pcir_version != pcir.__version__:
+        if model.pcir_version != version("pcir"):
             raise PcirError(
-                f"It has pcir {pcir.__version__}, and this command is {model.pcir_version}. "
+                f"It has pcir {version('pcir')}, and this command is {model.pcir_version}. "
                 "Install the same version on every node."
             )
         folder = Path(self._folder.name)
         for name, data in model.files.items():
             (folder / name).write_bytes(data)
-        rate = model.false_alarm_rate
-        return pcir.load(folder, runtime=model.runtime, false_alarm_rate=rate, threads=1)
+        bundle = open_bundle(folder)
+        return Scorer(bundle, open_runtime(bundle, model.runtime, threads=1))
 
     def __call__(self, row: Mapping[str, bytes]) -> dict[str, str | bytes]:
-        chunk = pickle.loads(zlib.decompress(row["chunk"]))
         try:
-            scorer = self._scorer
-            [(name, part)] = score_chunks(
-                scorer, [chunk], heatmaps=self._heatmaps, assess=scorer.assess, lanes=1
-            )
+            answer = self._function(self._scorer, pickle.loads(zlib.decompress(row["item"])))
         except PcirError as error:  # Raised, its message would be buried in Ray's tracebacks.
-            return {"name": "", "part": b"", "error": str(error)}
-        return {"name": name, "part": part, "error": ""}
+            return {"answer": b"", "error": str(error)}
+        return {"answer": pickle.dumps(answer), "error": ""}
 
 
 @dataclass(frozen=True)
@@ -77,33 +75,33 @@ class RayCluster:
 
     runtime: str
 
-    def score(
-        self, scorer: Scorer, chunks: Iterable[Chunk], *, heatmaps: bool
-    ) -> Generator[tuple[str, bytes]]:
+    def map(
+        self, scorer: Scorer, function: Callable[[Scorer, Item], Answer], items: Iterable[Item]
+    ) -> Generator[Answer]:
+        """Yield `function(a worker's copy of scorer, item)` for each item, in any order."""
         import ray
 
-        items = [{"chunk": zlib.compress(pickle.dumps(chunk), 1)} for chunk in chunks]
-        if not items:
+        rows = [{"item": zlib.compress(pickle.dumps(item), 1)} for item in items]
+        if not rows:
             return
-        bundle = scorer.bundle
+        bundle = scorer.bundle  # Its index has the false-alarm rate in force.
         files = {name: bundle.read(name) for name in bundle.metadata.files}
         files[INDEX] = bundle.metadata.model_dump_json().encode()
-        model = _Model(files, self.runtime, scorer.false_alarm_rate, pcir.__version__)
         # `max_task_retries` is such an argument, and has no named parameter yet.
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
-        parts = ray.data.from_items(items, override_num_blocks=len(items)).map(
+        answers = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _Worker,
-            fn_constructor_args=(ray.put(model), heatmaps),
-            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(items)),
+            fn_constructor_args=(ray.put(_Model(files, self.runtime, version("pcir"))), function),
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(rows)),
             num_cpus=1,
             num_gpus=0 if self.runtime == "cpu" else 1,
             max_task_retries=_ATTEMPTS - 1,
         )
         try:
-            for row in parts.iter_rows():
+            for row in answers.iter_rows():
                 if row["error"]:
                     raise PcirError(f"A Ray worker failed. {row['error']}")
-                yield row["name"], row["part"]
+                yield pickle.loads(row["answer"])
         except ray.exceptions.RayError as error:
             raise PcirError(
                 f"Ray gave up: {error}\nWhat is scored so far is kept. The same command resumes."
@@ -122,18 +120,11 @@ def connect(address: str, runtime: str) -> Iterator[RayCluster]:
         )
     is_local = address == "local"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if is_local:
-        # Otherwise Ray trades 127.0.0.1 for a routable address, and listens there.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
-            raise PcirError("Ray was imported before it could be told to stay on this machine.")
-    import ray
-    import ray.data
-
     with ExitStack() as stack:
-        home = Path.home()
-        if is_local:
-            home = _quiet_home(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        home = stack.enter_context(_off_the_network()) if is_local else Path.home()
+        import ray
+        import ray.data
+
         stack.callback(ray.shutdown)
         try:
             with _home_at(home):
@@ -143,31 +134,44 @@ def connect(address: str, runtime: str) -> Iterator[RayCluster]:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        yield RayCluster(_choose(runtime, has_gpu="GPU" in ray.cluster_resources()))
+        has_gpu = "GPU" in ray.cluster_resources()
+        yield RayCluster(choose_runtime(runtime, has_gpu=has_gpu, can_grow=not is_local))
 
 
-def _choose(runtime: str, *, has_gpu: bool) -> str:
-    """One runtime for all the workers, so that a score does not depend on which took it."""
+def choose_runtime(runtime: str, *, has_gpu: bool, can_grow: bool) -> str:
+    """Choose one runtime for all workers, so that a score does not depend on which took it."""
     if runtime == "auto":
         return "cuda" if has_gpu and "onnxruntime-gpu" in library_versions() else "cpu"
     if runtime != "cpu" and not has_gpu:
-        raise InputError(
-            f"--runtime {runtime}: the Ray cluster has no GPU. Add a node with one, or use cpu."
+        if not can_grow:
+            raise InputError(f"--runtime {runtime}: Ray finds no GPU on this machine. Use cpu.")
+        # The waiting actor is what makes an autoscaler add a node.
+        log.warning(
+            "The Ray cluster has no GPU yet, so this run waits for one to join. If the cluster "
+            "does not add GPU workers on demand, stop the run and use --runtime cpu."
         )
     return runtime
 
 
-def _quiet_home(folder: Path) -> Path:
-    """A home folder in which Ray asks no cloud's metadata service where it is running.
+@contextmanager
+def _off_the_network() -> Iterator[Path]:
+    """Keep a local Ray on loopback, and yield the home folder to start it in.
 
-    It does so even with usage statistics off, unless it finds a cluster's configuration there.
-    The rest is linked to the real one, for the workers' credentials and packages.
+    Ray has no public setting for either of these, so this is the one use of its private switches:
+    - It trades 127.0.0.1 for a routable address, unless a variable that it reads on import is 0.
+    - It asks cloud metadata services where it is running, even with usage statistics off, unless
+      its home has a cluster's configuration. The rest of that home is linked to the real one, for
+      the workers' credentials and packages.
     """
-    (folder / _CLUSTER_CONFIG).write_text("{}")
-    for entry in Path.home().glob("*"):
-        if entry.name not in (_CLUSTER_CONFIG, ".ray"):
-            (folder / entry.name).symlink_to(entry)
-    return folder
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
+        raise PcirError("Ray was imported before it could be told to stay on this machine.")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, _CLUSTER_CONFIG).write_text("{}")
+        for entry in Path.home().glob("*"):
+            if entry.name not in (_CLUSTER_CONFIG, ".ray"):
+                Path(folder, entry.name).symlink_to(entry)
+        yield Path(folder)
 
 
 @contextmanager

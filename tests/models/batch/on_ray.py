@@ -72,6 +72,6 @@ def main(folder, bundle, manifest):
 
 
 if __name__ == "__main__":
-    from tests.batch import on_ray  # So that workers can find the classes by name.
+    from tests.models.batch import on_ray  # So that workers can find the classes by name.
 
     on_ray.main(*map(Path, sys.argv[1:]))

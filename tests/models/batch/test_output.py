@@ -11,7 +11,7 @@ from pcir import InputError, Scorer
 from pcir.batch import score_dataset
 from pcir.data import Dataset, Row, open_data
 from pcir.drift import Window
-from pcir.imaging.heatmaps import heat_range, overlay
+from pcir.imaging.heatmaps import HeatScale, draw_heat
 from pcir_cli.commands.score import score
 from tests.models.batch.runs import command, read_record, read_rows, run
 
@@ -86,20 +86,9 @@ def test_heat_maps_have_distinct_names_inside_their_folder(scorer, patches, tmp_
     assert (len(written), rejected, outside.read_text()) == (len(names), "", "mine")
     [result] = scorer.score(patches[:1], heatmap=True)
     pixels = np.array(Image.open(patches[0]))
-    expected = overlay(pixels, result.heatmap, *heat_range(scorer, "default"))
+    scale = HeatScale.of(scorer.bundle.calibration.pooled, scorer.false_alarm_rate)
+    expected = draw_heat(pixels, result.heatmap, result.score, result.is_anomaly, scale)
     assert np.array_equal(Image.open(folder / written[0]), expected)
-
-
-def test_heat_is_on_a_fixed_scale():
-    pixels = np.full((30, 60, 3), (200, 120, 190), np.uint8)
-
-    def change(heatmap):
-        return np.abs(np.array(overlay(pixels, heatmap, 1, 3), int) - pixels).sum(axis=2)
-
-    assert not change([[0, 1, np.nan]]).any()
-    assert 0 < change([[1.5]]).max() < change([[2]]).max() < change([[3]]).max()
-    assert change([[0, 0, 99]])[0, -1] == change([[3]])[0, -1]
-    assert change([[0, 0, 99]])[0, 0] == 0
 
 
 def test_a_detector_without_a_map_says_so(scorer, manifest, tmp_path):
