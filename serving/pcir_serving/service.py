@@ -20,7 +20,7 @@ from pcir_serving import preflight
 from pcir_serving.api import bento
 from pcir_serving.api.app import create_app
 from pcir_serving.monitoring.logs import log_to_stderr
-from pcir_serving.schemas import ScoreAnswer, ScoreQuery
+from pcir_serving.schemas import ScoreQuery
 from pcir_serving.settings import Settings
 from pcir_serving.worker import Worker, open_worker
 
@@ -90,10 +90,10 @@ class Pcir:
         site: str | None = "",
         slide: str | None = "",
         patient: str | None = "",
-    ) -> ScoreAnswer:
+    ) -> dict[str, Any]:  # Given a schema, BentoML's client fails on a null heat map.
         """Score patches, each an image file in base64. The answer is that of POST /v1/score."""
         query = ScoreQuery(site=site or "", slide=slide or "", patient=patient or "")
-        return await bento.score(self.worker, images, query)
+        return await bento.score(self.worker, images, query)  # type: ignore[return-value]
 
 
 def _supervisor_pid() -> int | None:

@@ -1,3 +1,4 @@
+import base64
 import os
 import shutil
 import sys
@@ -6,13 +7,16 @@ from pathlib import Path
 import pytest
 
 import pcir
-from tests.deploy.programs import DEPLOY, ROOT, free_port, listening, run
+from tests.deploy.programs import ROOT, free_port, listening, run
 from tests.serving.calls import answer, post
+from tests.toy import write_toy_bundle
 
 pytestmark = pytest.mark.system
 
 
-def test_a_bento_carries_the_bundle_and_serves_it(toy_bundle, synthetic_manifest, tmp_path):
+def test_a_bento_is_built_from_the_model_store_and_keeps_to_its_model(
+    toy_bundle, synthetic_manifest, tmp_path
+):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "BENTOML_HOME": str(tmp_path / "home"),
@@ -22,13 +26,16 @@ def test_a_bento_carries_the_bundle_and_serves_it(toy_bundle, synthetic_manifest
     }
     options = {"cwd": tmp_path, "env": environment}
     shutil.copytree(toy_bundle, tmp_path / "my model")
-    run(DEPLOY / "bento/build.sh", "my model", "--version", "one", **options)
+    run("pcir", "store", "my model", **options)
     shutil.rmtree(tmp_path / "my model")
+    build = ["bentoml", "build", "-f", "deploy/bento/bentofile.yaml", "--version", "one"]
+    run(*build, cwd=ROOT, env=environment)
+    run("pcir", "store", write_toy_bundle(tmp_path / "later", synthetic_manifest, 1), **options)
 
     bento = tmp_path / "home/bentos/pcir/one"
     required = (bento / "env/python/requirements.txt").read_text().split()
-    (wheel,) = bento.glob("src/wheels/pcir-*.whl")
-    assert f"./wheels/{wheel.name}" in required
+    assert "./" in required
+    assert (bento / "src/serving/pcir_serving/service.py").exists()
     (runtime,) = [line for line in required if line.startswith(("onnxruntime", "torch"))]
     assert runtime in (ROOT / "constraints.txt").read_text().split()
 
@@ -36,6 +43,10 @@ def test_a_bento_carries_the_bundle_and_serves_it(toy_bundle, synthetic_manifest
     serve = ["bentoml", "serve", "pcir:one", "--host", "127.0.0.1", "--port", str(port)]
     with listening(serve, port, "/readyz", tmp_path / "log", **options) as client:
         scored = answer(post(client, patch.read_bytes()))
+        images = [base64.b64encode(patch.read_bytes()).decode()]
+        assert (
+            answer(client.post("/score", json={"images": images}))["results"] == scored["results"]
+        )
     scorer = pcir.load(toy_bundle)
-    assert scored["model"] == scorer.bundle.model
+    assert scored["revision"] == scorer.bundle.revision
     assert scored["results"][0]["score"] == pytest.approx(scorer.score([patch])[0].score)

@@ -1,5 +1,6 @@
 """How the tests talk to a server."""
 
+import base64
 import csv
 import io
 import socket
@@ -36,6 +37,10 @@ def encode(pixels, kind="PNG"):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, kind)
     return file.getvalue()
+
+
+def base64_of(data):
+    return base64.b64encode(data).decode()
 
 
 def npy(array):

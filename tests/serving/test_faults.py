@@ -94,4 +94,4 @@ def test_a_kill_loses_at_most_the_last_second_of_drift(toy_bundle, normals):
         return drift(client, site)["patches"] == sent
 
     with serving(toy_bundle) as (server, client):
-        assert any(map(loses_nothing, "abc"))  # A loaded machine may stall one try.
+        assert list(map(loses_nothing, "abc")) == [True] * 3

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pcir_serving.api.bodies import Upload, base64_items, check_json_images, parse_json
-from pcir_serving.api.scoring import score_upload
+from pcir_serving.api.scoring import json_response, score_upload
 from pcir_serving.api.uploads import read_body, run_parser
 from pcir_serving.errors import Problem
 from pcir_serving.monitoring import metrics
@@ -34,13 +34,13 @@ def router(bento_app: ASGIApp, schema: Mapping[str, Any]) -> APIRouter:
     return routes
 
 
-async def score(worker: Worker, images: Sequence[str], query: ScoreQuery) -> Any:
-    """Score base64 images. A refusal is returned, since BentoML would make it a 500."""
+async def score(worker: Worker, images: Sequence[str], query: ScoreQuery) -> Response:
+    """Score base64 images. BentoML passes a response on, but would make a raised refusal a 500."""
     try:
         with worker.capacity.claim() as claim:
             size = sum(map(len, images))
             items = await run_parser(size, lambda: base64_items(images, worker.settings))
-            return await score_upload(worker, claim, Upload(items), query)
+            return json_response(await score_upload(worker, claim, Upload(items), query))
     except Problem as problem:
         metrics.REJECTIONS.labels(problem.code).inc()
         return problem.response()

@@ -78,11 +78,10 @@ def _path(request: Request) -> str:
 def _refused_source(request: Request) -> Response | None:
     if _path(request) in _PROBES:
         return None
-    address, port = request.scope.get("server") or ("", 0)
-    is_unix_socket = port is None and address.startswith(("/", "\0"))
+    address, port = request.scope.get("server") or ("", 0)  # A Unix socket has no port.
     try:
         access = worker_of(request).access
-        access.check_source(request.headers, "localhost" if is_unix_socket else address)
+        access.check_source(request.headers, "localhost" if port is None else address)
     except Forbidden as problem:
         return refusal(request, problem)
     return None

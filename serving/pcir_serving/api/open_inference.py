@@ -25,6 +25,7 @@ _JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_JSON_VALUES = 2**22  # Each takes up to 64 bytes once it is parsed.
 _OUTPUTS = {"score": "FP32", "p_value": "FP64", "is_anomaly": "BOOL", "status": "BYTES"}
 _NUMPY_TYPES = {"FP32": "<f4", "FP64": "<f8", "BOOL": "?"}
+_LEVELS = {level: level for level in range(256)}  # Some clients write 7.0 for 7.
 _CLIENT_PARAMETERS = ("binary_data_output", "priority", "timeout")
 
 Parameters = Annotated[dict[str, bool | int | float | str], Field(max_length=16)]
@@ -240,9 +241,10 @@ def _flatten(values: list[Any], shape: Sequence[int]) -> bytes:
         if not all(isinstance(row, list) and len(row) == size for row in values):
             raise errors.MalformedBody(f'"data" is nested otherwise than its shape, {shape}.')
         values = list(chain.from_iterable(values))
-    if set(map(type, values)) - {int} or (values and not 0 <= min(values) <= max(values) <= 255):
-        raise errors.UnreadableImage('"data" must hold whole numbers from 0 to 255.')
-    return bytes(values)
+    try:
+        return bytes(map(_LEVELS.__getitem__, values))
+    except (KeyError, TypeError):
+        raise errors.UnreadableImage('"data" must hold whole numbers from 0 to 255.') from None
 
 
 def _response(asked: InferenceRequest, answer: ScoreAnswer) -> Response:

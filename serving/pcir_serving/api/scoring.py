@@ -85,6 +85,11 @@ async def score_upload(
     return ScoreAnswer(model=model, revision=revision, results=results, drift=drift)
 
 
+def json_response(answer: ScoreAnswer) -> Response:
+    """Encode an answer, without FastAPI's second validation of it."""
+    return Response(answer.model_dump_json(), media_type="application/json")
+
+
 def parse_query(parameters: Mapping[str, Any]) -> ScoreQuery:
     """Validate the options of a scoring request."""
     try:
@@ -127,4 +132,4 @@ async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Resp
             await receive(request, claim, worker.settings, body.feed)
             upload = await run_parser(claim.size, body.finish)
         answer = await score_upload(worker, claim, upload, query)
-    return Response(answer.model_dump_json(), media_type="application/json")
+    return json_response(answer)

@@ -132,6 +132,7 @@ def test_logs_have_request_ids_and_no_names(server, folder, holder, normals):
     audit = (folder / "a").read_text()
     live, from_job = map(json.loads, audit.splitlines()[-2:])
     assert (live["request_id"], from_job["job"]) == ("trace-1", id)
+    assert live["revision"] == response.json()["revision"]
     for line in (live, from_job):
         assert line["image_sha256"] == hashlib.sha256(image).hexdigest()
         assert line["model"] == response.json()["model"]

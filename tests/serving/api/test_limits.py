@@ -25,6 +25,7 @@ from tests.serving.calls import (
     samples,
     serving,
     status_from,
+    under_load,
 )
 
 
@@ -136,6 +137,17 @@ def test_the_queue_is_bounded_by_requests_but_not_by_those_still_arriving():
             with pytest.raises(Overloaded):
                 slow.grow(patches=1)
         slow.grow(patches=1)
+
+
+def test_a_stranger_learns_nothing_of_a_full_queue(toy_bundle, normals):
+    options = "--max-queue-requests=1", "--max-queue-patches=1"
+    body, key = npy(np.stack(normals * 5)), {"Authorization": "Bearer key"}
+    with (
+        serving(toy_bundle, *options, env={"PCIR_API_KEYS": "key"}) as (_, client),
+        under_load(lambda: post(client, body, key).status_code) as statuses,
+    ):
+        eventually(lambda: 429 in statuses)
+        assert {post(client, b"x").status_code for _ in range(30)} == {401}
 
 
 def test_a_flood_gets_only_200_and_429_and_each_is_counted(toy_bundle, normals):

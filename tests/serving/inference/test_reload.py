@@ -1,5 +1,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -94,3 +95,22 @@ def test_a_worker_that_is_started_again_serves_the_model_in_service(
         assert replace_worker(server, client) == new.model
         assert len(list(temporary.rglob("scorer.onnx"))) == 1
     assert not list(temporary.rglob("scorer.onnx"))
+
+
+def test_a_reload_that_loses_a_calibration_is_refused_or_warns(toy_bundle, normals, tmp_path):
+    def revision():
+        return answer(post(client, encode(normals[0])))["revision"]
+
+    old = open_bundle(shutil.copytree(toy_bundle, tmp_path / "bundle"))
+    fewer = replace(old.calibration, sites={"synthetic-a": old.calibration.sites["synthetic-a"]})
+    with serving(old.path) as (server, client):
+        assert answer(client.post("/v1/model/reload?keep_sites=true"))["warning"] is None
+        new = write_bundle(old.path, old.metadata, fewer, old.contents())
+        refused = client.post("/v1/model/reload?keep_sites=true")
+        assert "'synthetic-b'" in problem(refused, 409, "calibration_lost")
+        assert revision() == old.revision
+
+        reloaded = answer(client.post("/v1/model/reload"))
+        assert (reloaded["lost_sites"], reloaded["model"]) == (["synthetic-b"], old.model)
+        assert reloaded["warning"] in server.log()
+        assert revision() == reloaded["revision"] == new.revision != old.revision
