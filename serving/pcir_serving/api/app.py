@@ -13,7 +13,7 @@ from starlette.types import Lifespan
 
 import pcir
 from pcir_serving import console, errors
-from pcir_serving.api import docs, model, open_inference, routes, scoring
+from pcir_serving.api import docs, feedback, model, open_inference, routes, scoring
 from pcir_serving.api.middleware import FrontDoor, refusal
 from pcir_serving.jobs import routes as jobs
 from pcir_serving.schemas import InferenceError, ProblemDetails
@@ -24,6 +24,7 @@ from pcir_serving.worker import open_worker, worker_of
 _KEYED_ROUTERS = (
     scoring.router,
     model.router,
+    feedback.router,
     jobs.router,
     routes.router,
 )
@@ -38,7 +39,7 @@ class _ApiKey(HTTPBearer):
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         # Routes refer to these by hand: FastAPI would list a model only for a body that it reads.
-        models = (ProblemDetails, InferenceError, open_inference.InferenceRequest)
+        models = (ProblemDetails, InferenceError, open_inference.InferenceRequest, feedback.Labels)
         _, extra = models_json_schema(
             [(each, "validation") for each in models], ref_template="#/components/schemas/{model}"
         )

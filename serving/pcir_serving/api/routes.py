@@ -13,7 +13,9 @@ from pcir.drift.report import DriftReport
 from pcir_serving import errors
 from pcir_serving.errors import documented
 from pcir_serving.monitoring import metrics
+from pcir_serving.monitoring.feedback import SiteFeedback, feedback_metrics, summarise
 from pcir_serving.schemas import DriftAnswer, DriftHistory, SiteName
+from pcir_serving.state.feedback import read_reviews
 from pcir_serving.worker import worker_of
 
 router = APIRouter()
@@ -79,11 +81,18 @@ async def schema(request: Request) -> Response:
 async def prometheus_metrics(request: Request) -> Response:
     """Give the metrics of all workers, in Prometheus's text format."""
     worker, reports, states = worker_of(request), None, None
-    with suppress(errors.StateUnavailable), worker.deployments.use() as deployment:
-        reports = await deployment.drift.reports()
-        states = (await worker.jobs.ask(worker.jobs.table.states)).values()
-    scorer = worker.deployments.current.scorer
-    text = await asyncio.to_thread(metrics.exposition, scorer, reports, states)
+    measured: list[SiteFeedback] = []
+    with worker.deployments.use() as deployment:
+        with suppress(errors.StateUnavailable):
+            reports = await deployment.drift.reports()
+            states = (await worker.jobs.ask(worker.jobs.table.states)).values()
+            reviews = await worker.jobs.ask(
+                read_reviews, worker.store, revision=deployment.revision
+            )
+            measured = await asyncio.to_thread(summarise, reviews)
+        text = await asyncio.to_thread(
+            metrics.exposition, deployment.scorer, reports, states, feedback_metrics(measured)
+        )
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 

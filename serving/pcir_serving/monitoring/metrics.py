@@ -110,11 +110,14 @@ def totals(name: str, **labels: str) -> Iterator[tuple[dict[str, str], int]]:
 
 
 def exposition(
-    scorer: pcir.Scorer, reports: Sequence[DriftReport] | None, jobs: Iterable[str] | None
+    scorer: pcir.Scorer,
+    reports: Sequence[DriftReport] | None,
+    jobs: Iterable[str] | None,
+    further: Iterable[Metric],
 ) -> bytes:
     """Write the text of /metrics. What the store could not give is None. It reads files."""
     families = [*_model_metrics(scorer), *_drift_metrics(reports), *_job_metrics(jobs)]
-    return generate_latest(_Snapshot([*_recorded(), *families]))
+    return generate_latest(_Snapshot([*_recorded(), *families, *further]))
 
 
 @cache

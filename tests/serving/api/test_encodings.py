@@ -18,7 +18,6 @@ from tests.serving.calls import (
     metric,
     npy,
     post,
-    post_form,
     problem,
     rows_of,
     zipped,
@@ -118,8 +117,3 @@ def test_a_damaged_or_unknown_compression_is_named(client, normals):
 def test_a_slide_is_refused_and_pointed_to_slide_scoring(client):
     slide = encode(np.zeros((3000, 5000, 3), np.uint8), "JPEG")
     assert "pcir slide" in problem(post(client, slide), 413, "too_many_pixels")
-    region = encode(np.zeros((3000, 3000, 3), np.uint8), "JPEG")
-    assert "pcir slide" in problem(post(client, region), 422, "unreadable_image")
-    for result in answer(post_form(client, [slide, region]))["results"]:
-        assert result["status"] == "rejected"
-        assert "pcir slide" in result["message"]

@@ -30,7 +30,7 @@ def test_the_shadow_is_compared_across_workers_and_changes_no_answer(
     def compared():
         return answer(client.get("/v1/shadow"))
 
-    site, patches = "synthetic-a", normals[:96]
+    site, patches = "synthetic-b", normals[:96]  # Not its own patches, which would tie.
     expected = scorer.score(patches, site)
     live = np.array([result.is_anomaly for result in expected])
     other = np.array([result.is_anomaly for result in candidate.score(patches, site)])
