@@ -1,9 +1,15 @@
-"""What scoring says about one patch, with the same names in Python, JSON and tables."""
+"""What scoring says about patches, with the same names in Python, JSON and tables."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from html import escape
+from typing import TYPE_CHECKING, Literal
 
-Status = Literal["ok", "background", "rejected"]
+if TYPE_CHECKING:
+    import pandas as pd
+
+Status = Literal["ok", "background", "artefact", "rejected"]
+
+_SHOWN_ROWS = 50
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -14,10 +20,11 @@ class Result:
         name: The file's name, or the patch's index in the call.
         site: The site as the caller gave it, case-folded.
         slide: The slide as the caller gave it.
-        status: `background` is bare glass, scored but kept out of calibration and drift.
-            A `rejected` patch could not be read, and has no score, p-value or verdict.
+        status: `background` is bare glass, which is scored but never flagged. So is an `artefact`,
+            a slide's tile that is inked or out of focus. A `rejected` patch could not be scored,
+            and has no score, p-value or verdict.
         score: Raw and unclamped; higher is more anomalous.
-        p_value: (1 + calibration scores at least this high) / (n + 1).
+        p_value: The split conformal p-value: (1 + calibration scores at least this high) / (n + 1).
         is_anomaly: The status is `ok` and the p-value is at most the false-alarm rate.
         calibrated: Whether the site has calibration scores of its own.
         message: Why the patch was rejected, or what was done to it.
@@ -34,3 +41,35 @@ class Result:
     calibrated: bool
     message: str | None = None
     heatmap: list[list[float]] | None = None
+
+
+_COLUMNS = [field.name for field in fields(Result) if field.name != "heatmap"]
+
+
+class Results(list[Result]):
+    """A list of results that goes straight into pandas, and shows as a table in a notebook."""
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return a row for each result. A rejected patch's score and verdict are missing values."""
+        import pandas as pd
+
+        has_heatmaps = any(result.heatmap for result in self)
+        names = [*_COLUMNS, "heatmap"] if has_heatmaps else _COLUMNS
+        frame = pd.DataFrame({name: [getattr(result, name) for result in self] for name in names})
+        return frame.astype({"score": float, "p_value": float, "is_anomaly": "boolean"})
+
+    def _repr_html_(self) -> str:
+        head = "".join(f"<th>{name}</th>" for name in _COLUMNS)
+        rows = "".join(
+            f"<tr>{''.join(_cell(getattr(result, name)) for name in _COLUMNS)}</tr>"
+            for result in self[:_SHOWN_ROWS]
+        )
+        flagged = sum(bool(result.is_anomaly) for result in self)
+        shown = f"; the first {_SHOWN_ROWS} are shown" if len(self) > _SHOWN_ROWS else ""
+        note = f"<p>{flagged:,} of {len(self):,} patches are flagged{shown}.</p>"
+        return f"<table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>{note}"
+
+
+def _cell(value: object) -> str:
+    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return f"<td>{escape(text)}</td>"

@@ -1,10 +1,10 @@
 """The one scorer behind Python calls, evaluation, REST and jobs."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +15,15 @@ from PIL.Image import Image
 from pcir.bundle import Bundle
 from pcir.data import Row
 from pcir.data.sites import site_name
-from pcir.drift import Monitor
 from pcir.errors import BundleError, ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE, ImageSource
 from pcir.imaging.patches import Patch, read_patch
 from pcir.imaging.tissue import is_background, stain_and_focus
-from pcir.results import Result
+from pcir.parallel import batched
+from pcir.results import Result, Results
 from pcir.runtimes import Runtime
+
+log = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
@@ -33,24 +35,24 @@ class Prepared(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """A result, and for an `ok` patch what it adds to a drift `Window`."""
+    """A result, and for a patch of tissue what it adds to drift."""
 
     result: Result
     observation: NDArray[np.floating] | None = None
 
-
-class _Measured(NamedTuple):
-    score: float
-    is_background: bool
-    view: NDArray[np.floating]
-    heatmap: NDArray[np.float32] | None
+    def as_artefact(self, message: str) -> "Scored":
+        """Mark a slide's tile as an artefact, which is never flagged and still counts in drift."""
+        result = replace(self.result, status="artefact", is_anomaly=False, message=message)
+        if self.observation is None:
+            return Scored(result)
+        return Scored(result, np.append(self.observation[:-1], np.float32(0)))
 
 
 class Scorer:
     """Scores patches with one bundle; safe to share between threads. `pcir.load` makes one.
 
-    `score` and `describe` are the public methods. The others are the stages of `score`, apart
-    so that the server and the batch engine can run them on different threads.
+    `score`, `embed` and `describe` are the public methods. The others are the stages of `score`,
+    apart so that the server and the batch engine can run them on different threads.
     """
 
     def __init__(
@@ -71,7 +73,7 @@ class Scorer:
         self.bundle = bundle
         self.runtime = runtime
         self.false_alarm_rate = false_alarm_rate
-        self.monitor = Monitor(bundle.model, bundle.calibration, false_alarm_rate)
+        self.monitor = bundle.calibration.monitor(bundle.model, false_alarm_rate)
 
     def score(
         self,
@@ -80,70 +82,105 @@ class Scorer:
         *,
         slide: str | None = None,
         heatmap: bool = False,
-    ) -> list[Result]:
-        """One result for each path, encoded file, PIL image or uint8 array, in order.
+    ) -> Results:
+        """Give one result for each image, in order.
 
         An image that cannot be read gives a `rejected` result, not an exception.
         """
         rows = (Row(name, image, site_name(site), slide=slide) for name, image in named(images))
-        return [scored.result for _, scored in self.stream(rows, heatmap=heatmap)]
+        return Results(scored.result for _, scored in self.stream(rows, heatmap=heatmap))
+
+    def embed(self, images: Iterable[ImageSource]) -> NDArray[np.float32]:
+        """Give the detector's embedding of each image, as N×D. `images` is as for `score`.
+
+        An image that `score` would reject gets a row of NaN, and a warning says why.
+        """
+        rows = (Row(name, image) for name, image in named(images))
+        width = len(self.bundle.calibration.lens.frequencies)
+        parts = [np.empty((0, width), np.float32)]
+        for batch in batched(map(self.prepare, rows), self.runtime.max_batch):
+            parts.append(np.full((len(batch), width), np.nan, np.float32))
+            if readable := _readable(batch):
+                parts[-1][list(readable)] = self.runtime.run(_stack(readable.values())).embedding
+            for item in batch:
+                if isinstance(item.patch, ImageError):
+                    log.warning("Image %s has no embedding: %s.", item.row.path, item.patch)
+        return np.concatenate(parts)
 
     def describe(self) -> dict[str, Any]:
-        """What `pcir inspect` prints."""
+        """Return what `pcir inspect` prints."""
         return self.bundle.describe()
 
     def stream(
         self, rows: Iterable[Row], *, heatmap: bool = False
     ) -> Iterator[tuple[Prepared, Scored]]:
+        """Score rows in order, holding one batch at a time."""
         prepared = (self.prepare(row, heatmap=heatmap) for row in rows)
-        while batch := list(islice(prepared, self.runtime.max_batch)):
+        for batch in batched(prepared, self.runtime.max_batch):
             yield from zip(batch, self.assess(batch), strict=True)
 
     def prepare(self, row: Row, *, heatmap: bool = False, max_side: int = MAX_SIDE) -> Prepared:
+        """Decode a row's image to the model's size."""
         side = self.bundle.metadata.input_size
         return Prepared(row, read_patch(row.image, side, max_side=max_side), heatmap)
 
     def assess(self, batch: Sequence[Prepared]) -> list[Scored]:
         """Run at most `runtime.max_batch` patches, of any sites, through graph and calibration."""
-        patches = [item.patch for item in batch if isinstance(item.patch, Patch)]
-        measured = self._measure(patches)
+        readable = _readable(batch)
+        scored = self._predict([batch[i] for i in readable], list(readable.values()))
         return [
-            self._judge(item, item.patch, next(measured))
-            if isinstance(item.patch, Patch)
-            else Scored(self._result(item.row, status="rejected", message=str(item.patch)))
-            for item in batch
+            next(scored) if index in readable else self._rejected(item.row, str(item.patch))
+            for index, item in enumerate(batch)
         ]
 
-    def _measure(self, patches: Sequence[Patch]) -> Iterator[_Measured]:
-        pixels = np.stack([patch.pixels for patch in patches])
+    def _predict(self, items: Sequence[Prepared], patches: Sequence[Patch]) -> Iterator[Scored]:
+        """All arithmetic is done on the whole batch, and only the results are built one by one."""
+        pixels, calibration = _stack(patches), self.bundle.calibration
         scores, embeddings, maps = self.runtime.run(pixels)
-        views = self.bundle.calibration.lens.view(stain_and_focus(pixels), embeddings)
-        heatmaps = repeat(None) if maps is None else maps
-        yield from map(_Measured, scores.tolist(), is_background(pixels).tolist(), views, heatmaps)
+        is_glass = is_background(pixels)
+        p_values = self._p_values([item.row.site for item in items], scores)
+        flagged = (p_values <= self.false_alarm_rate) & ~is_glass
+        features = calibration.drift_features(stain_and_focus(pixels), embeddings)
+        observations = np.column_stack([features, flagged])
+        columns = (column.tolist() for column in (scores, p_values, flagged, is_glass))
+        for index, (score, p_value, is_anomaly, glass) in enumerate(zip(*columns, strict=True)):
+            row, _, wants_heatmap = items[index]
+            if not math.isfinite(score):
+                yield self._rejected(row, f"the model gave a score of {score}")
+                continue
+            result = Result(
+                name=row.path,
+                site=row.site,
+                slide=row.slide,
+                status="background" if glass else "ok",
+                score=score,
+                p_value=p_value,
+                is_anomaly=is_anomaly,
+                calibrated=row.site in calibration.sites,
+                message=patches[index].message,
+                heatmap=maps[index].tolist() if wants_heatmap and maps is not None else None,
+            )
+            yield Scored(result, None if glass else observations[index])
 
-    def _judge(self, item: Prepared, patch: Patch, measured: _Measured) -> Scored:
-        score, is_glass, view, heatmap = measured
-        if not math.isfinite(score):
-            message = f"the model gave a score of {score}"
-            return Scored(self._result(item.row, status="rejected", message=message))
-        p_value = self.bundle.calibration.of(item.row.site).p_value(score)
-        is_anomaly = not is_glass and p_value <= self.false_alarm_rate
-        result = self._result(
-            item.row,
-            status="background" if is_glass else "ok",
-            score=score,
-            p_value=p_value,
-            is_anomaly=is_anomaly,
-            message=patch.message,
-            heatmap=heatmap.tolist() if item.heatmap and heatmap is not None else None,
-        )
-        return Scored(result, None if is_glass else np.append(view, is_anomaly))
+    def _p_values(self, sites: Sequence[str], scores: NDArray[np.float32]) -> NDArray[np.float64]:
+        p_values = np.empty(len(scores))
+        for site in set(sites):
+            own = [index for index, other in enumerate(sites) if other == site]
+            p_values[own] = self.bundle.calibration.of(site).p_values(scores[own])
+        return p_values
 
-    def _result(self, row: Row, **fields: Any) -> Result:
+    def _rejected(self, row: Row, message: str) -> Scored:
         calibrated = row.site in self.bundle.calibration.sites
-        return Result(
-            name=row.path, site=row.site, slide=row.slide, calibrated=calibrated, **fields
-        )
+        known: dict[str, Any] = {"name": row.path, "site": row.site, "slide": row.slide}
+        return Scored(Result(**known, status="rejected", calibrated=calibrated, message=message))
+
+
+def _readable(batch: Sequence[Prepared]) -> dict[int, Patch]:
+    return {index: item.patch for index, item in enumerate(batch) if isinstance(item.patch, Patch)}
+
+
+def _stack(patches: Iterable[Patch]) -> NDArray[np.uint8]:
+    return np.array([patch.pixels for patch in patches])
 
 
 def named(images: Iterable[ImageSource]) -> Iterator[tuple[str, ImageSource]]:

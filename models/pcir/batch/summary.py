@@ -4,21 +4,24 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from pcir.batch.shards import Entry
-from pcir.drift import DriftReport, Monitor, Window
-
-# Windows are bounded so that memory is: 8,192 slides, or 262,144 patches without slide ids.
-WINDOW_SLIDES = 8192
-MAX_MONITORED_SITES = 256
+from pcir.drift import BatchDrift, DriftReport, Monitor
+from pcir.drift.messages import report_lines
 
 
 @dataclass(frozen=True, kw_only=True)
 class SiteSummary:
-    """One site's patches by status. `flagged` counts among the `ok` ones."""
+    """One site's patches by status.
+
+    Attributes:
+        flagged: Counts among the `ok` patches.
+        resized: Patches that were scored at another size than their own.
+    """
 
     ok: int = 0
     background: int = 0
     rejected: int = 0
     flagged: int = 0
+    resized: int = 0
     calibrated: bool
     drift: DriftReport
 
@@ -38,27 +41,33 @@ class Totals:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._calibrated: dict[str, bool] = {}
-        self._windows: dict[str, Window] = {}
+        self._drift = BatchDrift(monitor)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, patient: str | None = None) -> None:
+        """Count one row, and add it to its site's drift."""
         result = entry.result
-        self._counts[result.site][result.status] += 1
-        self._counts[result.site]["flagged"] += bool(result.is_anomaly)
-        self._calibrated[result.site] = result.calibrated
-        if result.site not in self._windows and len(self._windows) < MAX_MONITORED_SITES:
-            self._windows[result.site] = Window(WINDOW_SLIDES)
-        if entry.observation is not None and result.site in self._windows:
-            self._windows[result.site].add(result.slide, entry.observation)
+        counts = self._counts[result.site]
+        counts[result.status] += 1
+        if result.status == "rejected":
+            return
+        if result.is_anomaly:
+            counts["flagged"] += 1
+        if result.message and result.message.startswith("resized"):
+            counts["resized"] += 1
+        self._drift.add(
+            result.site, result.slide, entry.observation, patient=patient, name=result.name
+        )
 
     def sites(self) -> dict[str, SiteSummary]:
+        """Sum up each site."""
         return {
-            site: SiteSummary(**counts, calibrated=self._calibrated[site], drift=self._drift(site))
+            site: SiteSummary(
+                **counts, calibrated=site in self._monitor.sites, drift=self._drift.report(site)
+            )
             for site, counts in sorted(self._counts.items())
         }
 
-    def _drift(self, site: str) -> DriftReport:
-        if site in self._windows:
-            return self._monitor.report(site, self._windows[site])
-        message = f"Only the first {MAX_MONITORED_SITES} sites of a run are monitored."
-        return DriftReport(site=site, state="unavailable", message=message)
+
+def drift_lines(summary: BatchSummary) -> list[str]:
+    """Write each site's drift for a terminal: its figures, its message and its bad slides."""
+    return [line for site in summary.sites.values() for line in report_lines(site.drift)]

@@ -8,7 +8,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,14 +16,19 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from pcir.drift.reference import AnomalyShift, Floats, FourierFeatures, Reference
+from pcir.drift.features import Floats, FourierFeatures
+from pcir.drift.monitor import Monitor, SiteBaseline
+from pcir.drift.reference import AnomalyShift, Reference
 from pcir.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# A field is stored under its own name, unless format 1 had another for it.
+_STORED_NAMES = {"covariance_slides": "spread_slides"}
+
 
 def patches_needed(false_alarm_rate: float) -> int:
-    """The fewest calibration scores whose smallest p-value, 1 / (n + 1), is within the rate."""
+    """Return the fewest scores whose smallest p-value, 1 / (n + 1), is within the rate."""
     if not 0 < false_alarm_rate < 1:
         raise InputError(
             f"The false-alarm rate is {false_alarm_rate}. Use a value between 0 and 1."
@@ -38,36 +43,45 @@ class SiteCalibration:
     Attributes:
         scores: Of patches that the detector was not fitted on, ascending.
         slides: The number of each score's slide, or -1 where that is unknown.
+        slide_scores: The slide score of each normal slide that was calibrated on whole.
     """
 
     scores: NDArray[np.float32]
     slides: NDArray[np.int32]
     reference: Reference
+    slide_scores: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
 
-    def p_value(self, score: float) -> float:
-        at_least = len(self.scores) - int(self.scores.searchsorted(np.float32(score)))
+    def p_values(self, scores: Floats) -> NDArray[np.float64]:
+        """Return each score's split conformal p-value."""
+        at_least = len(self.scores) - self.scores.searchsorted(scores.astype(np.float32))
         return (1 + at_least) / (len(self.scores) + 1)
 
+    def p_value(self, score: float) -> float:
+        """Return one score's split conformal p-value."""
+        return float(self.p_values(np.array(score)))
+
     def threshold(self, false_alarm_rate: float) -> float:
-        """The score above which a patch is flagged."""
+        """Return the score above which a patch is flagged."""
         allowed = math.floor(false_alarm_rate * (len(self.scores) + 1) + 1e-9)
         return float(self.scores[-allowed]) if allowed else math.inf
 
     @property
     def slide_count(self) -> int:
+        """How many slides the scores are known to come from."""
         return len(np.unique(self.slides[self.slides >= 0]))
 
     @cached_property
     def digest(self) -> str:
+        """A hash that changes when the site is calibrated again."""
         return hashlib.sha256(self.scores.tobytes() + self.reference.mean.tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A bundle's profiles.
+    """A bundle's thresholds and drift references, site by site.
 
     Attributes:
-        pooled: The training sites together. It serves every site without a profile of its own,
+        pooled: The training sites together. It serves every site that has none of its own,
             and stays as it is when a site is added.
         training: Each training site's drift reference, by which unknown sites are judged.
     """
@@ -79,10 +93,31 @@ class Calibration:
     sites: Mapping[str, SiteCalibration]
 
     def of(self, site: str) -> SiteCalibration:
+        """Return the site's own calibration, or else the pooled one."""
         return self.sites.get(site, self.pooled)
 
+    def drift_features(self, statistics: Floats, embeddings: Floats) -> Floats:
+        """Turn patches' stain and focus statistics and embeddings into drift features."""
+        return self.lens.drift_features(statistics, embeddings)
+
+    def monitor(self, model: str, false_alarm_rate: float) -> Monitor:
+        """Hand these references to a drift monitor."""
+
+        def baseline(site: SiteCalibration) -> SiteBaseline:
+            flags = (site.scores > site.threshold(false_alarm_rate)).astype(float)
+            return SiteBaseline(site.reference, flags, site.slides, site.digest)
+
+        return Monitor(
+            model,
+            false_alarm_rate,
+            sites={name: baseline(site) for name, site in self.sites.items()},
+            pooled=baseline(self.pooled),
+            training=list(self.training.values()),
+            anomalies=self.anomalies,
+        )
+
     def at_rate(self, false_alarm_rate: float) -> Self:
-        """Without the sites whose few scores cannot give this rate."""
+        """Return the calibration without the sites whose few scores cannot give this rate."""
         needed = patches_needed(false_alarm_rate)
         if len(self.pooled.scores) < needed:
             raise InputError(
@@ -99,18 +134,20 @@ class Calibration:
         return replace(self, sites=sites)
 
     def to_bytes(self) -> bytes:
+        """Serialise the calibration as safetensors."""
         names = json.dumps({"training": list(self.training), "sites": list(self.sites)})
         tensors = {"names": np.frombuffer(names.encode(), np.uint8)}
         tensors |= _flatten("lens", self.lens) | _flatten("pooled", self.pooled)
         tensors |= _flatten("anomalies", self.anomalies)
         for number, reference in enumerate(self.training.values()):
             tensors |= _flatten(f"training.{number}", reference)
-        for number, profile in enumerate(self.sites.values()):
-            tensors |= _flatten(f"sites.{number}", profile)
+        for number, site in enumerate(self.sites.values()):
+            tensors |= _flatten(f"sites.{number}", site)
         return safetensors.numpy.save(tensors)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Restore a calibration. A field that its format did not have takes its default."""
         tensors = safetensors.numpy.load(data)
         names = json.loads(tensors["names"].tobytes())
 
@@ -131,21 +168,25 @@ class Calibration:
 
 def _flatten(prefix: str, record: Any) -> dict[str, NDArray[Any]]:
     tensors: dict[str, NDArray[Any]] = {}
-    for field in fields(record):
-        name, value = f"{prefix}.{field.name}", getattr(record, field.name)
-        if field.type is Reference:
-            tensors |= _flatten(name, value)
+    for member in fields(record):
+        key, value = _key(prefix, member.name), getattr(record, member.name)
+        if member.type is Reference:
+            tensors |= _flatten(key, value)
         else:
-            tensors[name] = np.array(value, order="C")
+            tensors[key] = np.array(value, order="C")
     return tensors
 
 
 def _restore(prefix: str, kind: type, tensors: Mapping[str, Floats]) -> Any:
     values = {}
-    for field in fields(kind):
-        name = f"{prefix}.{field.name}"
-        if field.type is Reference:
-            values[field.name] = _restore(name, Reference, tensors)
-        else:
-            values[field.name] = tensors[name] if tensors[name].ndim else tensors[name].item()
+    for member in fields(kind):
+        key = _key(prefix, member.name)
+        if member.type is Reference:
+            values[member.name] = _restore(key, Reference, tensors)
+        elif key in tensors or member.default is member.default_factory is MISSING:
+            values[member.name] = tensors[key] if tensors[key].ndim else tensors[key].item()
     return kind(**values)
+
+
+def _key(prefix: str, name: str) -> str:
+    return f"{prefix}.{_STORED_NAMES.get(name, name)}"

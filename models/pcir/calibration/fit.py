@@ -1,9 +1,9 @@
 """Runs rows through a graph, and makes a calibration of what comes out."""
 
+import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 from pcir.calibration.conformal import Calibration, SiteCalibration, patches_needed
 from pcir.data import Row
-from pcir.drift.reference import AnomalyShift, Floats, FourierFeatures, Reference
+from pcir.drift.features import Floats, FourierFeatures
+from pcir.drift.reference import AnomalyShift, Reference
 from pcir.errors import InputError, PcirError
+from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import Patch, read_patch
-from pcir.imaging.tissue import dark_share, is_background, stain_and_focus
+from pcir.imaging.tissue import is_background, stain_and_focus
+from pcir.parallel import batched
 from pcir.runtimes import Runtime
 
 log = logging.getLogger(__name__)
@@ -25,14 +28,23 @@ MIN_ANOMALIES = 10  # Fewer say too little about what anomalies are like.
 
 @dataclass(frozen=True)
 class Measurements:
-    """A column for each thing known of some tissue patches."""
+    """A column for each thing known of some tissue patches.
+
+    Attributes:
+        slides: Names that tell a site's slides apart, or empty where unknown.
+        colours: The statistics from which the colour baseline is chosen.
+        digests: Hashes of the pixels, by which repeats are found.
+        background: How many patches of bare glass were passed over just before this one.
+    """
 
     sites: NDArray[np.str_]
-    slides: NDArray[np.str_]  # Empty where unknown.
+    slides: NDArray[np.str_]
     scores: NDArray[np.float32]
     embeddings: NDArray[np.float32]
-    looks: NDArray[np.float32]
-    dark_shares: NDArray[np.float32]
+    stain_and_focus: NDArray[np.float32]
+    colours: NDArray[np.floating]
+    digests: NDArray[np.str_]
+    background: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -46,78 +58,89 @@ class Measurements:
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         return type(self)(*map(np.concatenate, pairs))
 
+    @property
+    def looks(self) -> NDArray[np.float32]:
+        return self.stain_and_focus
+
+    def distinct(self) -> Self:
+        """Count each patch once, since a repeat would pass for more evidence than there is."""
+        firsts = np.unique(self.digests, return_index=True)[1]
+        if repeats := len(self) - len(firsts):
+            log.warning("%d patches repeat others pixel for pixel, and count once.", repeats)
+        return self[np.sort(firsts)]
+
     def slide_numbers(self) -> NDArray[np.int32]:
-        """Slide ids may identify patients and repeat across sites: number them, -1 if unknown."""
+        """Number the slides, with -1 for unknown. Ids identify patients, so none is stored."""
         pairs = np.stack([self.sites, self.slides], axis=1)
         numbers = np.unique(pairs, axis=0, return_inverse=True)[1]
         return np.where(self.slides == "", -1, numbers.ravel()).astype(np.int32)
 
 
 def read_tissue(rows: Iterable[Row], side: int) -> Iterator[tuple[Row, Patch]]:
-    """Unreadable images are reported and skipped, and bare glass is left out."""
-    for row in rows:
-        patch = read_patch(row.image, side)
-        if not isinstance(patch, Patch):
-            log.warning("Skipped %s: %s", row.path, patch)
-        elif not is_background(patch.pixels):
-            yield row, patch
+    """Read the rows that hold tissue. Unreadable images are reported and skipped."""
+    return ((row, patch) for row, patch, _ in _tissue_after_glass(rows, side))
 
 
 def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
-    """Of the rows that `read_tissue` keeps."""
-    records = []
-    tissue = read_tissue(rows, side)
-    while batch := list(islice(tissue, runtime.max_batch)):
-        pixels = np.stack([patch.pixels for _, patch in batch])
+    """Run the rows that `read_tissue` keeps through the graph."""
+    batches = []
+    for batch in batched(_tissue_after_glass(rows, side), runtime.max_batch):
+        kept, patches, background = zip(*batch, strict=True)
+        pixels = np.stack([patch.pixels for patch in patches])
         scores, embeddings, _ = runtime.run(pixels)
         if not np.isfinite(scores).all():
-            raise PcirError(f"The model gave a score that is not finite near {batch[0][0].path}.")
-        measured = zip(
-            batch, scores, embeddings, stain_and_focus(pixels), dark_share(pixels), strict=True
+            raise PcirError(f"The model gave a score that is not finite near {kept[0].path}.")
+        sites, slides = [row.site for row in kept], [_slide_of(row) for row in kept]
+        digests = [hashlib.sha256(patch).hexdigest()[:16] for patch in pixels]
+        statistics, colours = stain_and_focus(pixels), colour_statistics(pixels)
+        batches.append(
+            (sites, slides, scores, embeddings, statistics, colours, digests, background)
         )
-        records += [(row.site, row.slide or "", *values) for (row, _), *values in measured]
-    columns = zip(*records, strict=True) if records else [()] * len(fields(Measurements))
-    return Measurements(*map(np.array, columns))
+    if not batches:
+        return Measurements(*(np.array(()) for _ in fields(Measurements)))
+    return Measurements(*map(np.concatenate, zip(*batches, strict=True)))
 
 
 def fit_calibration(
     held_out: Measurements, fitted: Measurements, anomalies: Measurements, false_alarm_rate: float
 ) -> Calibration:
-    """Thresholds from the held-out normals alone; drift references from every slide."""
+    """Set thresholds from the held-out normals alone, and drift references from every slide."""
+    held_out = held_out.distinct()
     require_patches(len(held_out), false_alarm_rate, "The training data")
     normals = held_out + fitted
-    lens = FourierFeatures.fit(normals.embeddings)
-    views = lens.view(normals.looks, normals.embeddings)
-    means = {s: views[normals.sites == s].mean(axis=0) for s in np.unique(normals.sites).tolist()}
+    fourier = FourierFeatures.fit(normals.embeddings)
+    features = _drift_features(fourier, normals)
+    names = np.unique(normals.sites).tolist()
+    means = {site: features[normals.sites == site].mean(axis=0) for site in names}
+    overall = features.mean(axis=0)
 
     def from_own_site(patches: Measurements) -> Floats:
-        centres = [means.get(site, views.mean(axis=0)) for site in patches.sites.tolist()]
-        return np.asarray(lens.view(patches.looks, patches.embeddings) - centres)
+        centres = [means.get(site, overall) for site in patches.sites.tolist()]
+        return np.asarray(_drift_features(fourier, patches) - centres)
 
-    # The spread that sites borrow is that between the slides of one site, not between sites.
-    aligned = from_own_site(normals) + views.mean(axis=0)
-    lender = Reference.fit(aligned, normals.slide_numbers(), sites=len(means))
-    training = {
-        site: _reference(lens, normals[normals.sites == site]).borrowing(lender) for site in means
-    }
+    # The pooled prior holds how the slides of one site differ, not how sites do.
+    prior = Reference.fit(from_own_site(normals) + overall, normals.slide_numbers(), len(names))
+    training = {site: _reference(fourier, normals[normals.sites == site], prior) for site in names}
     if len(anomalies) < MIN_ANOMALIES:  # The oddest tenth of the normals is the best guess.
         anomalies = held_out[held_out.scores >= np.quantile(held_out.scores, 0.9)]
     shift = AnomalyShift(from_own_site(anomalies).mean(axis=0), len(anomalies))
     sites = {
-        site: _profile(own, reference)
+        site: _site_calibration(own, reference)
         for site, reference in training.items()
         if len(own := held_out[held_out.sites == site]) >= patches_needed(false_alarm_rate)
     }
-    return Calibration(lens, shift, _profile(held_out, lender), training, sites)
+    return Calibration(fourier, shift, _site_calibration(held_out, prior), training, sites)
 
 
 def with_site(calibration: Calibration, site: str, normals: Measurements) -> Calibration:
-    """The calibration with this site's profile added or replaced, and all else as it was."""
-    reference = _reference(calibration.lens, normals).borrowing(calibration.pooled.reference)
-    return replace(calibration, sites={**calibration.sites, site: _profile(normals, reference)})
+    """Return the calibration with this site added or replaced, and all else as it was."""
+    reference = _reference(calibration.lens, normals, calibration.pooled.reference)
+    sites = {**calibration.sites, site: _site_calibration(normals, reference)}
+    return replace(calibration, sites=sites)
 
 
 def require_patches(found: int, false_alarm_rate: float, source: str) -> None:
+    """Refuse to calibrate on too few patches for the rate."""
     if found < (needed := patches_needed(false_alarm_rate)):
         raise InputError(
             f"{source} leaves {found} normal tissue patches for calibration, and a false-alarm "
@@ -126,21 +149,47 @@ def require_patches(found: int, false_alarm_rate: float, source: str) -> None:
         )
 
 
-def warn_of_thin_calibration(site: str, profile: SiteCalibration) -> None:
-    if 0 < profile.slide_count < FEW_SLIDES:
+def warn_of_thin_calibration(site: str, calibration: SiteCalibration) -> None:
+    """Warn if a site's threshold rests on few slides, or on patches whose slides are unknown."""
+    if 0 < calibration.slide_count < FEW_SLIDES:
         log.warning(
             "%s: the threshold rests on only %d slides. On others, the false-alarm rate may be far "
             "from the promised one.",
-            *(site, profile.slide_count),
+            *(site, calibration.slide_count),
         )
-    if profile.slide_count and (unnamed := int((profile.slides < 0).sum())):
+    if calibration.slide_count and (unnamed := int((calibration.slides < 0).sum())):
         log.warning("%s: %d calibration patches have no slide id.", site, unnamed)
 
 
-def _reference(lens: FourierFeatures, normals: Measurements) -> Reference:
-    return Reference.fit(lens.view(normals.looks, normals.embeddings), normals.slide_numbers())
+def _tissue_after_glass(rows: Iterable[Row], side: int) -> Iterator[tuple[Row, Patch, int]]:
+    """Each tissue patch, and how many of bare glass have come since the one before."""
+    glass = 0
+    for row in rows:
+        patch = read_patch(row.image, side)
+        if not isinstance(patch, Patch):
+            log.warning("Skipped %s: %s", row.path, patch)
+        elif is_background(patch.pixels):
+            glass += 1
+        else:
+            yield row, patch, glass
+            glass = 0
 
 
-def _profile(normals: Measurements, reference: Reference) -> SiteCalibration:
+def _slide_of(row: Row) -> str:
+    """Laboratories call a slide A1 in every patient, so the patient is part of its name."""
+    return f"{row.patient or ''}\n{row.slide}" if row.slide else ""
+
+
+def _drift_features(fourier: FourierFeatures, patches: Measurements) -> Floats:
+    return fourier.drift_features(patches.stain_and_focus, patches.embeddings)
+
+
+def _reference(fourier: FourierFeatures, normals: Measurements, prior: Reference) -> Reference:
+    reference = Reference.fit(_drift_features(fourier, normals), normals.slide_numbers())
+    glass = int(normals.background.sum())
+    return replace(reference, background=glass / (glass + len(normals))).with_prior(prior)
+
+
+def _site_calibration(normals: Measurements, reference: Reference) -> SiteCalibration:
     ordered = normals[np.argsort(normals.scores)]
     return SiteCalibration(ordered.scores, ordered.slide_numbers(), reference)

@@ -1,68 +1,263 @@
-"""Judges a window of traffic against a bundle's calibration."""
+"""Judges slides and windows against a bundle's references."""
 
 import hashlib
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
-from pcir.drift.reference import Reference
-from pcir.drift.report import Basis, DriftReport, Signal, State
-from pcir.drift.signals import Comparison, Traffic, anomaly_rate
-from pcir.drift.window import WINDOW_SLIDES, Window
-from pcir.evaluation.metrics import MIN_SLIDES
+import numpy as np
+from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from pcir.calibration.conformal import Calibration
+from pcir.drift import changes, messages
+from pcir.drift.features import Floats
+from pcir.drift.reference import AnomalyShift, Reference
+from pcir.drift.report import (
+    CAUSES,
+    Basis,
+    Change,
+    DriftReport,
+    Signal,
+    SlideCheck,
+    SlideReport,
+    State,
+)
+from pcir.drift.signals import ACQUISITION, MIN_SLIDES, WindowMean, WindowTest, anomaly_rate
+from pcir.drift.slide_check import MIN_PATCHES, SlideTest
+from pcir.drift.window import ANONYMOUS, RUN_PATCHES, WINDOW_SLIDES, RunningSum, Window, WindowSlide
 
-MIN_PATCHES = 32
+
+@dataclass(frozen=True)
+class SiteBaseline:
+    """What one site's traffic is compared with.
+
+    Attributes:
+        flags, slides: For each calibration patch, whether it is flagged, and its slide's number.
+        digest: Changes whenever the site's calibration does.
+    """
+
+    reference: Reference
+    flags: Floats
+    slides: NDArray[np.int32]
+    digest: str
 
 
 class Monitor:
-    def __init__(self, model: str, calibration: "Calibration", false_alarm_rate: float) -> None:
+    """Runs the immediate check of each slide and the slow check of a window. It keeps no traffic.
+
+    Args:
+        model: The graph's hash.
+        false_alarm_rate: The rate in force.
+        sites: The calibrated sites.
+        pooled: The training sites together, for any other site.
+        training: Each training site. Any other site is judged by the one that it is most like.
+        anomalies: Which way anomalous tissue lies from normal tissue.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        false_alarm_rate: float,
+        *,
+        sites: Mapping[str, SiteBaseline],
+        pooled: SiteBaseline,
+        training: Sequence[Reference],
+        anomalies: AnomalyShift,
+    ) -> None:
+        self.sites = sites
         self._model = model
-        self._calibration = calibration
         self._rate = false_alarm_rate
+        self._pooled = pooled
+        self._known = [pooled.reference, *training]
+        self._anomalies = anomalies
+        self._own_tests = {name: SlideTest(own.reference, anomalies) for name, own in sites.items()}
+        self._known_tests = [SlideTest(known, anomalies) for known in self._known]
+        self._lenient_tests = [
+            SlideTest(known, anomalies, other_site=True) for known in self._known
+        ]
 
     def key(self, site: str) -> str:
-        """Names all that a site's window depends on, so that adding a hospital resets no other."""
-        parts = f"{self._model} {self._calibration.of(site).digest} {self._rate}"
+        """Name all that a site's window depends on, so that adding a hospital resets no other."""
+        parts = f"{self._model} {self.sites.get(site, self._pooled).digest} {self._rate}"
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
 
-    def report(self, site: str, window: Window) -> DriftReport:
-        if not window.tallies:
-            return DriftReport(site=site, state="warming_up")
-        calibration, traffic = self._calibration, Traffic.of(window)
-        profile = calibration.of(site)
-        # A site that the bundle does not know is judged by the training site that it is most like.
-        references = [profile.reference]
-        if site not in calibration.sites:
-            references += calibration.training.values()
-        basis, signals = min(
-            (self._compare(traffic, reference, window.has_slide_ids) for reference in references),
-            key=lambda judged: max(s.value / s.threshold for s in judged[1].values()),
-        )
-        flags = (profile.scores > profile.threshold(self._rate)).astype(float)
-        slides = profile.slides if basis == "slides" else None
-        signals["anomaly_rate"] = anomaly_rate(traffic, self._rate, flags, slides)
+    def check_slide(self, site: str, slide: RunningSum) -> SlideCheck:
+        """Give one slide's quality verdict, with its cause."""
+        if not slide.count and not slide.background:
+            found = [Change("background", 1.0, "no tissue")]
+            return SlideCheck(
+                quality="unusable", causes=["background"], changes=found, message="No tissue."
+            )
+        test, distance = self._nearest(site, slide)
+        if distance > 1:
+            return test.check(slide, is_unusable=True)
+        if slide.count < MIN_PATCHES:
+            return SlideCheck(message=f"Not checked: it has under {MIN_PATCHES} tissue patches.")
+        if site in self.sites:
+            return test.check(slide, is_unusable=False)
+        nearest = min(self._known_tests, key=lambda known: max(known.distances(slide)))
+        check = nearest.check(slide, is_unusable=False)
+        message = check.message and f"{check.message} {messages.NOT_CALIBRATED}"
+        return replace(check, distance=distance, message=message)
 
-        patches = sum(tally.count for tally in window.tallies)
-        is_warm = len(window.tallies) >= WINDOW_SLIDES and patches >= MIN_PATCHES
-        causes = [name for name, s in signals.items() if is_warm and s.value > s.threshold]
-        return DriftReport(
+    def report_slide(self, site: str, slide: WindowSlide) -> SlideReport:
+        """Check one of a window's slides, and say which it is."""
+        return SlideReport(
+            **vars(self.check_slide(site, slide.sums)),
+            slide=slide.id.slide,
+            patient=slide.id.patient,
+            hash=slide.id.hash or slide.id.patient_hash or None,
+            first_patch=slide.first_patch,
+            first_seen=iso_time(slide.first_seen),
+            last_seen=iso_time(slide.last_seen),
+            patches=slide.sums.count,
+            background=slide.sums.background,
+            site_in_drift=slide.site_in_drift,
+        )
+
+    def is_unusable(self, site: str, slide: RunningSum) -> bool:
+        """Say whether a slide is grossly wrong, without working out why."""
+        return self._nearest(site, slide)[1] > 1
+
+    def is_rescan(self, site: str, earlier: RunningSum, latest: RunningSum) -> bool:
+        """Say whether patches under one id are a sound scan and a broken one, in either order."""
+        test, distance = self._nearest(site, latest)
+        was_unusable = self.is_unusable(site, earlier)
+        is_judged = was_unusable or earlier.count >= MIN_PATCHES
+        return is_judged and was_unusable != (distance > 1) and test.differ(earlier, latest)
+
+    def report(self, site: str, window: Window, *, finished: bool = False) -> DriftReport:
+        """Judge a site by both checks. `finished` says that no more patches will come."""
+        distances = {slide: self._nearest(site, slide.sums)[1] for slide in window.slides}
+        slides = _without_rescanned(distances)
+        report = DriftReport(
             site=site,
-            state=_state(causes) if is_warm else "warming_up",
-            causes=causes,
-            basis=basis,
-            slides=len(window.tallies),
-            patches=patches,
-            signals=signals,
+            state="warming_up",
+            slides=len(window.slides),
+            patches=sum(slide.sums.count for slide in window.slides),
+            calibrated=site in self.sites,
         )
+        is_warm = report.slides >= WINDOW_SLIDES and report.patches >= RUN_PATCHES
+        if tissue := [slide for slide in slides if slide.sums.count]:
+            report = self._with_slow_check(report, tissue, is_warm=is_warm)
+        report = self._with_slide_checks(report, {slide: distances[slide] for slide in slides})
+        if report.causes or is_warm or (finished and "slide" in report.signals):
+            report = replace(report, state=_state(report.causes))
+        if report.state == "drift":
+            first_seen = min((s.first_seen or "" for s in report.bad_slides), default=None)
+            report = replace(report, since=iso_time(window.drift_since) or first_seen or None)
+        return replace(report, message=messages.explain(report, finished=finished))
 
-    def _compare(
-        self, traffic: Traffic, reference: Reference, has_slide_ids: bool
-    ) -> tuple[Basis, dict[str, Signal]]:
-        by_slide = has_slide_ids and reference.spread_slides >= MIN_SLIDES
-        comparison = Comparison(traffic, reference, self._calibration.anomalies, by_slide)
-        signals = {"acquisition": comparison.acquisition(), "features": comparison.features()}
-        return "slides" if by_slide else "patches", signals
+    def follow(self, site: str, window: Window, now: float) -> DriftReport:
+        """Judge a live window, and note in it when the alarm began and which slides it covers."""
+        report = self.report(site, window)
+        if report.state != "drift":
+            window.drift_since = None
+            return report
+        signals = [report.signals.get(name) for name in ("acquisition", "features")]
+        is_shifted = report.slides >= WINDOW_SLIDES and any(
+            s and s.value > s.threshold for s in signals
+        )
+        unmarked = [slide for slide in window.slides if is_shifted and not slide.site_in_drift]
+        for slide in unmarked:
+            slide.site_in_drift = True
+        if window.drift_since and not unmarked:
+            return report
+        window.drift_since = (
+            datetime.fromisoformat(report.since).timestamp() if report.since else now
+        )
+        return self.report(site, window)
+
+    def _nearest(self, site: str, slide: RunningSum) -> tuple[SlideTest, float]:
+        tests = [self._own_tests[site]] if site in self.sites else self._lenient_tests
+        return min(((test, max(test.distances(slide))) for test in tests), key=lambda t: t[1])
+
+    def _with_slow_check(
+        self, report: DriftReport, slides: Sequence[WindowSlide], *, is_warm: bool
+    ) -> DriftReport:
+        site, sums = report.site, [slide.sums for slide in slides]
+        mean, has_ids = WindowMean.of(sums), all(slide.id != ANONYMOUS for slide in slides)
+        baseline = self.sites.get(site, self._pooled)
+        tests = (
+            WindowTest(
+                mean, known, self._anomalies, has_ids and known.covariance_slides >= MIN_SLIDES
+            )
+            for known in ([baseline.reference] if site in self.sites else self._known)
+        )
+        test = min(
+            tests, key=lambda t: max(s.value / s.threshold for s in (t.acquisition, t.features))
+        )
+        numbers = baseline.slides if test.by_slide else None
+        signals = {
+            "acquisition": test.acquisition,
+            "features": test.features,
+            "anomaly_rate": anomaly_rate(mean, self._rate, baseline.flags, numbers),
+        }
+        causes = [name for name, s in signals.items() if is_warm and s.value > s.threshold]
+        basis: Basis = "slides" if test.by_slide else "patches"
+        report = replace(report, basis=basis, signals=signals, causes=causes)
+        if _state(causes) != "drift":
+            return report
+        found = [changes.OTHER_TISSUE]
+        if causes[0] == "acquisition":
+            parts = (
+                mean.features,
+                test.reference.mean,
+                test.acquisition_noise(),
+                self._anomalies.gap,
+            )
+            now, before, noise, anomalies = parts
+            found = changes.describe(
+                now[ACQUISITION], before[ACQUISITION], noise, anomalies[ACQUISITION]
+            )
+        shares = test.shares_of_shift(sums, causes[0])
+        carrying = [slide for slide, share in zip(slides, shares, strict=True) if share > 0.6]
+        bad_slides = [self.report_slide(site, slide) for slide in carrying]
+        return replace(report, changes=found, bad_slides=bad_slides)
+
+    def _with_slide_checks(
+        self, report: DriftReport, distances: Mapping[WindowSlide, float]
+    ) -> DriftReport:
+        signals = dict(report.signals)
+        if worst := max(distances.values(), default=0):
+            signals["slide"] = Signal(worst, 1.0)
+        unusable = [self.report_slide(report.site, s) for s, far in distances.items() if far > 1]
+        if unusable:
+            causes = {*report.causes, *(cause for slide in unusable for cause in slide.causes)}
+            report = replace(
+                report,
+                causes=[cause for cause in CAUSES if cause in causes],
+                changes=_commonest_changes(unusable),
+                bad_slides=unusable,
+            )
+        if "acquisition" in report.causes:
+            moved = [c.name for c in report.changes if c.name not in ("tissue", "background")]
+            signals["acquisition"] = replace(signals["acquisition"], moved=moved)
+        return replace(report, signals=signals)
+
+
+def iso_time(seconds: float | None) -> str | None:
+    """Write a Unix time in ISO 8601, or give None for an unknown one."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds") if seconds else None
+
+
+def _without_rescanned(distances: Mapping[WindowSlide, float]) -> list[WindowSlide]:
+    """Leave out each unusable slide whose id has come again with a sound scan."""
+    sound, kept = set(), []
+    for slide in reversed(list(distances)):
+        if distances[slide] <= 1 or slide.id not in sound:
+            kept.append(slide)
+        if 0 < distances[slide] <= 1 and slide.id != ANONYMOUS:
+            sound.add(slide.id)
+    return kept[::-1]
+
+
+def _commonest_changes(slides: Sequence[SlideReport]) -> list[Change]:
+    """The median change of each kind, the kind that most slides have first."""
+    kinds: dict[str, list[Change]] = {}
+    for change in (change for slide in slides for change in slide.changes):
+        kinds.setdefault(change.name, []).append(change)
+    ranked = sorted(kinds.values(), key=len, reverse=True)
+    return [sorted(kind, key=lambda change: change.amount or 0)[len(kind) // 2] for kind in ranked]
 
 
 def _state(causes: list[str]) -> State:

@@ -1,25 +1,23 @@
-"""The three drift signals, each a statistic with a threshold. docs/drift.md gives the method."""
+"""The slow check: three signals on the mean of a window. docs/drift.md gives the method."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv, chdtri, fdtri, stdtrit
 
-from pcir.drift.reference import (
-    ACQUISITION,
-    FEATURES,
-    MIN_OWN_SPREAD,
-    AnomalyShift,
-    Floats,
-    Reference,
-)
+from pcir.drift.features import FOURIER, Floats
+from pcir.drift.reference import MIN_OWN_SLIDES, AnomalyShift, Reference, without_anomalies
 from pcir.drift.report import Signal
-from pcir.drift.window import Window
+from pcir.drift.window import RunningSum
 from pcir.imaging.stain import UNMIX
-from pcir.imaging.tissue import LOG_DENSITY, LOOK_SIZE, SHARPNESS, WHITE_LEVEL
+from pcir.imaging.tissue import LOG_DENSITY, SHARPNESS, WHITE_LEVEL
+
+MIN_SLIDES = 5  # Fewer say too little about how slides differ.
 
 # Each signal's nominal chance of a false alarm in one window, on `slides`.
 LEVEL = 0.005
@@ -30,115 +28,127 @@ ACQUISITION_FLOOR = 1.5  # Standard deviations of one patch.
 FEATURES_FLOOR = 0.15  # Of the variance of one patch.
 RATE_FLOOR = 0.08  # Over the false-alarm rate.
 
-_RIDGE = 1e-6 * np.eye(LOOK_SIZE)  # Grey or generated images leave some looks constant.
+ACQUISITION = slice(0, FOURIER.start)
+_DIMENSIONS = FOURIER.start
+_RIDGE = 1e-6 * np.eye(_DIMENSIONS)  # Grey or generated images leave some statistics constant.
 
 
 @dataclass(frozen=True)
-class Traffic:
+class WindowMean:
     """A window's mean over slides, which varies by per_slide × between + per_patch × within."""
 
-    view: Floats
+    features: Floats
     flagged: float
     per_slide: float
     per_patch: float
 
     @classmethod
-    def of(cls, window: Window) -> Self:
-        counts = np.array([tally.count for tally in window.tallies])
-        # A slide of a few patches counts for less than one, and no slide counts for more.
+    def of(cls, slides: Sequence[RunningSum]) -> Self:
+        """Average slides that have tissue. Each counts as one, or less if it has few patches."""
+        counts = np.array([slide.count for slide in slides])
         weights = counts / (counts + 2)
         weights /= weights.sum()
-        mean = (weights / counts) @ np.stack([tally.total for tally in window.tallies])
+        mean = (weights / counts) @ np.stack([slide.total for slide in slides])
         return cls(mean[:-1], mean[-1], weights @ weights, weights @ (weights / counts))
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """Traffic against the nearest mixture of a site's normal tissue and anomalous tissue.
+class WindowTest:
+    """A window against the nearest mixture of a site's normal tissue and anomalous tissue."""
 
-    Tumour is darker and denser than what surrounds it, and its share of the traffic is free to be
-    anything. Only what no such share explains is drift.
-    """
-
-    traffic: Traffic
+    window: WindowMean
     reference: Reference
     anomalies: AnomalyShift
     by_slide: bool
 
+    @cached_property
     def acquisition(self) -> Signal:
-        noise = self._noise(ACQUISITION, share=0) + _RIDGE
-        gap, share = self._unexplained(ACQUISITION, np.linalg.inv(noise))
+        """The Mahalanobis distance of the stain and focus statistics."""
+        gap, share = self._acquisition_gap()
         noise = self._noise(ACQUISITION, share) + _RIDGE
-        sizes = _named_changes(gap, noise, self.reference.mean)
-        slides = self.reference.spread_slides
+        slides = self.reference.covariance_slides
         if not self.by_slide:
             value = _mahalanobis(gap, self._one_patch(ACQUISITION) + _RIDGE)
-            chance = np.sqrt(chdtri(LOOK_SIZE, LEVEL) * self._per_patch(share))
+            chance = np.sqrt(chdtri(_DIMENSIONS, LEVEL) * self._per_patch(share))
             threshold = ACQUISITION_FLOOR + chance
-        elif slides >= MIN_OWN_SPREAD:  # Hotelling's T².
-            value, freedom = _mahalanobis(gap, noise), slides - LOOK_SIZE
-            f_quantile = fdtri(LOOK_SIZE, freedom, 1 - LEVEL)
-            threshold = np.sqrt(LOOK_SIZE * (slides - 1) / freedom * f_quantile)
+        elif slides >= MIN_OWN_SLIDES:  # Hotelling's T².
+            value, dof = _mahalanobis(gap, noise), slides - _DIMENSIONS
+            f_quantile = fdtri(_DIMENSIONS, dof, 1 - LEVEL)
+            threshold = np.sqrt(_DIMENSIONS * (slides - 1) / dof * f_quantile)
         else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
-            value, threshold = max(sizes.values()), stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
-        largest = max(sizes.values())
-        clear = [name for name, size in sizes.items() if size >= min(max(3, largest / 5), largest)]
-        moved = sorted(clear, key=lambda name: -sizes[name]) if value > threshold else []
-        return Signal(float(value), float(threshold), moved)
+            value = _largest_t(gap, noise, self.reference.mean)
+            threshold = stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
+        return Signal(float(value), float(threshold))
 
+    @cached_property
     def features(self) -> Signal:
         """MMD², whose null is a weighted sum of chi-squares, by Satterthwaite's approximation."""
-        gap, share = self._unexplained(FEATURES, metric=None)
-        noise = self._noise(FEATURES, share)
+        gap, share = self._unexplained(FOURIER, metric=None)
+        noise = self._noise(FOURIER, share)
         expected = max(np.trace(noise), 1e-12)
-        freedom = max(expected**2 / max(np.square(noise).sum(), 1e-24), 1)
+        dof = max(expected**2 / max(np.square(noise).sum(), 1e-24), 1)
         if self.by_slide:
-            estimated_on = freedom * (self.reference.spread_slides - 1)
-            threshold = expected * fdtri(freedom, estimated_on, 1 - LEVEL)
+            estimated_on = dof * (self.reference.covariance_slides - 1)
+            threshold = expected * fdtri(dof, estimated_on, 1 - LEVEL)
         else:
-            floor = FEATURES_FLOOR * np.trace(self._one_patch(FEATURES))
-            threshold = floor + expected * chdtri(freedom, LEVEL) / freedom
+            floor = FEATURES_FLOOR * np.trace(self._one_patch(FOURIER))
+            threshold = floor + expected * chdtri(dof, LEVEL) / dof
         return Signal(float(gap @ gap), float(threshold))
 
+    def acquisition_noise(self) -> Floats:
+        """Return the covariance of the window's stain and focus statistics, if nothing moved."""
+        return self._noise(ACQUISITION, share=0) + _RIDGE
+
+    def shares_of_shift(self, slides: Sequence[RunningSum], cause: str) -> Floats:
+        """Say how far each slide has moved the way that the window has, which has moved by 1."""
+        if cause == "acquisition":
+            part, (gap, _) = ACQUISITION, self._acquisition_gap()
+            direction = np.linalg.solve(self.acquisition_noise(), gap)
+        else:
+            part, direction = FOURIER, self._unexplained(FOURIER, metric=None)[0]
+        gaps = np.stack([slide.mean[part] for slide in slides]) - self.reference.mean[part]
+        along = gaps @ direction
+        return np.asarray(along / max(along.mean(), 1e-12))
+
+    def _acquisition_gap(self) -> tuple[Floats, float]:
+        return self._unexplained(ACQUISITION, np.linalg.inv(self.acquisition_noise()))
+
     def _unexplained(self, part: slice, metric: Floats | None) -> tuple[Floats, float]:
-        """The gap that is left, and the share of anomalous tissue that leaves the least."""
-        gap, shift = (self.traffic.view - self.reference.mean)[part], self.anomalies.gap[part]
-        along = shift if metric is None else metric @ shift
-        share = float(np.clip(along @ gap / max(float(along @ shift), 1e-12), 0, 1))
-        return gap - share * shift, share
+        gap = self.window.features[part] - self.reference.mean[part]
+        return without_anomalies(gap, self.anomalies.gap[part], metric)
 
     def _noise(self, part: slice, share: float) -> Floats:
         """The gap's covariance, from the window, the reference's mean and the anomalies' mean."""
         if not self.by_slide:
             return self._one_patch(part) * self._per_patch(share)
-        reference, traffic = self.reference, self.traffic
+        reference, window = self.reference, self.window
         guess = share**2 / self.anomalies.patches
-        per_slide = traffic.per_slide + 1 / reference.slides + guess
-        per_patch = traffic.per_patch + 1 / (reference.slides * reference.slide_size) + guess
+        per_slide = window.per_slide + 1 / reference.slides + guess
+        per_patch = window.per_patch + 1 / (reference.slides * reference.slide_size) + guess
         return per_slide * reference.between[part, part] + per_patch * reference.within[part, part]
 
     def _per_patch(self, share: float) -> float:
         estimates = 1 / self.reference.patches + share**2 / self.anomalies.patches
-        return self.traffic.per_patch + estimates
+        return self.window.per_patch + estimates
 
     def _one_patch(self, part: slice) -> Floats:
         return self.reference.between[part, part] + self.reference.within[part, part]
 
 
 def anomaly_rate(
-    traffic: Traffic, rate: float, flags: Floats, slides: NDArray[np.int32] | None
+    window: WindowMean, rate: float, flags: Floats, slides: NDArray[np.int32] | None
 ) -> Signal:
-    """The flagged share against a beta distribution. `flags` are the calibration patches' own."""
-    per_patch = traffic.per_patch + 1 / len(flags)
+    """Test the flagged share against a beta distribution. `flags` are the calibration patches'."""
+    per_patch = window.per_patch + 1 / len(flags)
     if slides is None:
         variance, floor, level = per_patch, RATE_FLOOR, LEVEL
     else:
         alike = _intraclass_correlation(flags, slides)
-        per_slide = traffic.per_slide + 1 / len(np.unique(slides))
+        per_slide = window.per_slide + 1 / len(np.unique(slides))
         variance, floor, level = alike * per_slide + (1 - alike) * per_patch, 0, RATE_LEVEL
     size = max(1 / variance - 1, 0.1)
     threshold = floor + betaincinv(rate * size, (1 - rate) * size, 1 - level)
-    return Signal(float(traffic.flagged), min(float(threshold), 1.0))
+    return Signal(float(window.flagged), min(float(threshold), 1.0))
 
 
 def _intraclass_correlation(flags: Floats, slides: NDArray[np.int32]) -> float:
@@ -153,22 +163,22 @@ def _mahalanobis(gap: Floats, covariance: Floats) -> float:
     return float(np.sqrt(gap @ np.linalg.solve(covariance, gap)))
 
 
-def _named_changes(gap: Floats, noise: Floats, mean: Floats) -> dict[str, float]:
-    """How far each thing that a laboratory can mend has moved, in standard errors."""
-    axes = np.eye(LOOK_SIZE)
+def _largest_t(gap: Floats, noise: Floats, mean: Floats) -> float:
+    """The largest move of either stain, brightness and either sharpness, in standard errors."""
+    axes = np.eye(_DIMENSIONS)
     before = np.exp(mean[LOG_DENSITY])
     # The logarithmic mean of the densities before and after turns a log gap back into density.
     ratios = np.where(np.abs(gap[LOG_DENSITY]) < 1e-6, 1e-6, gap[LOG_DENSITY])
     haematoxylin, eosin, cast = (UNMIX.T * before * np.expm1(ratios) / ratios) @ axes[LOG_DENSITY]
 
-    def size(contrast: Floats, leak: float = 0) -> float:
+    def t(contrast: Floats, leak: float = 0) -> float:
         return float(abs(contrast @ gap) / np.sqrt(contrast @ noise @ contrast + leak**2))
 
-    return {
-        "haematoxylin": size(haematoxylin),
-        "eosin": size(eosin),
-        # A lamp or a gain moves the brightest pixels, and by a colour that neither dye has.
-        "brightness": math.sqrt(size(axes[WHITE_LEVEL]) * size(cast)),
-        # Sharpness hardly varies, so the little that stain moves it would otherwise come first.
-        "sharpness": max(size(axis, leak=0.03) for axis in axes[SHARPNESS]),
-    }
+    return max(
+        t(haematoxylin),
+        t(eosin),
+        # A lamp or a gain moves the brightest pixels, and by a colour that neither stain has.
+        math.sqrt(t(axes[WHITE_LEVEL]) * t(cast)),
+        # Sharpness hardly varies, so the little that stain moves it would otherwise count.
+        *(t(axis, leak=0.03) for axis in axes[SHARPNESS]),
+    )

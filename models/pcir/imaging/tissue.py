@@ -1,4 +1,4 @@
-"""What can be said of patches from their pixels alone, without a network.
+"""What can be said of patches from their pixels alone: glass, stain and focus.
 
 Each function takes one H×W×3 patch or a stack of them. A stack costs far less for each patch, above
 all beside other threads, since each numpy call hands the interpreter's lock over.
@@ -13,43 +13,56 @@ GLASS_LEVEL = 210  # A pixel is glass when all three channels are at least this 
 MIN_TISSUE_SHARE = 0.02  # Fat is mostly empty space, and must still count as tissue.
 DARK_LEVEL = 200
 
-# The parts of a look. Bundles store references to these numbers, so changing what one means needs
-# a new bundle format.
-LOG_DENSITY = slice(0, 3)  # Of tissue, in red, green and blue. Then its spread in red and green.
+# The stain and focus statistics. Bundles store references to these numbers, so changing what one
+# means needs a new bundle format. Format 1 has the first eight.
+LOG_DENSITY = slice(0, 3)  # The mean optical density of tissue, in red, green and blue.
+LOG_CONTRAST = slice(3, 5)  # Its standard deviation, in red and green.
 WHITE_LEVEL = 5
 SHARPNESS = slice(6, 8)  # Of brightness, which focus sets, and of colour, which compression takes.
-LOOK_SIZE = 8
+BLUE_CONTRAST = 8  # The log of blue's standard deviation over red's.
+BLUE_COUPLING = 9  # How much more green correlates with blue than with red, as Fisher's z.
+BLACK_LEVEL = 10
+STATISTICS = 11
+DENSITY_OFFSET = 0.02  # Added before the logarithm, which it keeps finite on glass.
 
 
 def is_background(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Say of each patch whether it is bare glass."""
     return np.asarray(_is_tissue(_sample(pixels)).mean(axis=-1) < MIN_TISSUE_SHARE)
 
 
 def dark_share(pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
-    """The trivial baseline's score."""
+    """Return each patch's share of dark pixels."""
     brightness = _sample(pixels).sum(axis=0, dtype=np.uint16)
     return np.asarray((brightness < 3 * DARK_LEVEL).mean(axis=-1))
 
 
 def stain_and_focus(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """How a patch was stained and scanned, in `LOOK_SIZE` numbers. Meaningless for background."""
+    """Measure how each patch was stained and scanned. Meaningless for bare glass."""
     step = _step(pixels)
     columns = _planes(pixels[..., ::step, :])
     sample = columns[..., ::step, :].reshape(*columns.shape[:-2], -1)
     weights = _is_tissue(sample).astype(np.float32)
-    weights /= weights.sum(axis=-1, keepdims=True).clip(min=1)
+    count = weights.sum(axis=-1).clip(min=1)
 
     density = optical_density(sample)
-    mean = np.einsum("...p,...p", density, weights)
-    deviation = density[:2] - mean[:2, ..., None]
-    variance = np.einsum("...p,...p", deviation * deviation, weights)
+    mean = np.einsum("...p,...p", density, weights) / count
+    density -= mean[..., None]
+    density *= weights
+    variance = np.einsum("...p,...p", density, density) / count
+    with_green = np.einsum("...p,...p", density[::2], density[1]) / count
+    floored = variance + 1e-4
+    coupling = np.arctanh(0.98 * with_green / np.sqrt(floored[::2] * floored[1]))
     red, green, blue = columns.astype(np.int16)
     parts = [
-        *np.log(mean + 0.02),
-        *np.log(np.sqrt(variance) + 0.01),
+        *np.log(mean + DENSITY_OFFSET),
+        *np.log(np.sqrt(variance[:2]) + 0.01),
         sample.max(axis=-1).sum(axis=0) / 765,
         _sharpness(green),
         _sharpness(red - blue),
+        np.log(floored[2] / floored[0]) / 2,
+        coupling[1] - coupling[0],
+        sample[1].min(axis=-1) / 255,
     ]
     return np.stack(parts, axis=-1, dtype=np.float32)
 

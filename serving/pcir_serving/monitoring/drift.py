@@ -10,15 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from pcir.drift.report import DriftReport
-from pcir.drift.window import UNIT_PATCHES, WINDOW_SLIDES
+from pcir.drift import DriftReport, RunningSum, SlideReport, Window
+from pcir.drift.features import Floats
+from pcir.drift.slide_check import MIN_PATCHES
+from pcir.drift.window import RUN_PATCHES, WINDOW_SLIDES, SlideId
 from pcir.errors import PcirError
+from pcir.scorer import Scored
 from pcir_serving.errors import StateUnavailable
 from pcir_serving.monitoring import metrics
-from pcir_serving.schemas import DriftPoint
+from pcir_serving.state.history import DriftPoint
 from pcir_serving.state.windows import Arrival, Windows
 
 logger = logging.getLogger(__name__)
@@ -28,12 +28,13 @@ _FLUSH_SECONDS = 0.4
 _FRESH_SECONDS = 0.6  # Longer than a flush's period, so that steady traffic never waits for one.
 _PATIENCE_SECONDS = 2.0  # After this long, the store counts as down until it next answers.
 _MAX_BUFFERED = 8192  # Observations. Past it the oldest go, as they would leave a window first.
-_HALF_A_WINDOW = WINDOW_SLIDES * UNIT_PATCHES // 2  # Of patches without slide ids.
+_HALF_A_WINDOW = WINDOW_SLIDES * RUN_PATCHES // 2  # Of patches without slide ids.
+_ALARMED = ("drift", "unavailable")
 _STORE_DOWN = "The state store cannot be used; the server's log says why. Scoring goes on."
 
 
 class DriftTracker:
-    """For the event loop only. The store's work is done on one thread, in the order asked."""
+    """Feeds a model's windows from the event loop. The store's work is done on one thread."""
 
     def __init__(self, windows: Windows) -> None:
         self._windows = windows
@@ -47,35 +48,69 @@ class DriftTracker:
         self._flushed = asyncio.Event()  # Set once all that is in the buffer now has been tried.
         self._flusher = asyncio.create_task(self._keep_flushing())
 
-    async def record(
-        self, site: str, slide: str | None, observations: Sequence[NDArray[np.floating]]
+    async def observe(
+        self,
+        site: str,
+        slide: str | None,
+        scored: Sequence[Scored],
+        *,
+        patient: str | None = None,
+        monitor: bool = True,
     ) -> DriftReport:
-        """Add a request's observations, and report on its site. Never fails.
+        """Add a request's patches, and report on its site. Never fails.
+
+        With `monitor` false the patches are a trial: they are judged alone, and nothing is kept.
+        """
+        observations = [
+            observation for result, observation in scored if result.status != "rejected"
+        ]
+        if monitor:
+            return await self.record(site, slide, observations, patient=patient)
+        trial = Window()
+        trial.extend(SlideId.of(slide, patient, keep=True), observations)
+        return await asyncio.to_thread(self._windows.monitor.report, site, trial, finished=True)
+
+    async def record(
+        self,
+        site: str,
+        slide: str | None,
+        observations: Sequence[Floats | None] | RunningSum,
+        *,
+        patient: str | None = None,
+    ) -> DriftReport:
+        """Add some patches' observations, or a whole slide's sum, and report on the site.
 
         A busy site gets the last flush's report. Any other waits for a flush, a few milliseconds,
-        so that a lone caller sees its own patches counted. So does a request that is large enough
-        to turn the report by itself.
+        so that a lone caller sees its own patches counted. So does a request that can turn the
+        report by itself.
         """
-        arrival = Arrival(time.time(), slide, observations)
+        arrival = Arrival(time.time(), slide, observations, patient)
         self._buffer.append((site, arrival))
         self._buffered += _weight(arrival)
         if self._buffered > _MAX_BUFFERED / 2:
             self._relieve()
-        if not self._is_fresh(site) or len(observations) >= _HALF_A_WINDOW:
+        if not self._is_fresh(site) or self._may_turn_report(site, observations):
             await self._flush_now()
         if self._is_down or site not in self._recent:
             return _unavailable(site)
         return self._recent[site][1]
 
     async def reports(self, site: str | None = None) -> list[DriftReport]:
-        """From the store, so that every worker gives the same answer."""
+        """Read reports from the store, so that every worker gives the same answer."""
         return await self._ask(lambda: self._windows.reports(site))
 
     async def points(self, site: str) -> list[DriftPoint] | None:
+        """Return a site's history, or None if the site is unknown."""
         return await self._ask(lambda: self._windows.points(site))
 
+    async def slides(
+        self, site: str, slide: str | None, patient: str | None, limit: int
+    ) -> list[SlideReport]:
+        """Return the checks of a site's slides, newest first."""
+        return await self._ask(lambda: self._windows.slides(site, slide, patient, limit))
+
     async def empty(self, site: str) -> bool:
-        """Whether the site had a window."""
+        """Empty a site's window, and say whether it had one."""
         now = time.time()
         existed = await self._ask(lambda: self._windows.empty(site, now))
         if site in self._recent:
@@ -83,6 +118,7 @@ class DriftTracker:
         return existed
 
     async def close(self) -> None:
+        """Store what is buffered, and stop."""
         self._closing = True
         self._wake.set()
         await self._flusher
@@ -91,13 +127,22 @@ class DriftTracker:
     def _is_fresh(self, site: str) -> bool:
         return site in self._recent and time.monotonic() - self._recent[site][0] < _FRESH_SECONDS
 
+    def _may_turn_report(
+        self, site: str, observations: Sequence[Floats | None] | RunningSum
+    ) -> bool:
+        if isinstance(observations, RunningSum) or len(observations) >= _HALF_A_WINDOW:
+            return True
+        if len(observations) < MIN_PATCHES or self._recent[site][1].state in _ALARMED:
+            return False
+        return self._windows.monitor.is_unusable(site, RunningSum.of(observations))
+
     def _relieve(self) -> None:
         if not self._is_down:
             self._wake.set()
         while self._buffered > _MAX_BUFFERED and len(self._buffer) > 1:
             _, oldest = self._buffer.popleft()
             self._buffered -= _weight(oldest)
-            metrics.DRIFT_DROPPED.inc(len(oldest.observations))
+            metrics.DRIFT_DROPPED.inc(_patches(oldest))
 
     async def _ask(self, work: Callable[[], T]) -> T:
         if self._buffer:
@@ -170,5 +215,10 @@ def _unavailable(site: str) -> DriftReport:
 
 
 def _weight(arrival: Arrival) -> int:
-    """A request of bare glass has no observation, but takes room."""
-    return len(arrival.observations) or 1
+    """How many observations' room an arrival takes in the buffer."""
+    return 1 if isinstance(arrival.observations, RunningSum) else len(arrival.observations) or 1
+
+
+def _patches(arrival: Arrival) -> int:
+    given = arrival.observations
+    return given.count + given.background if isinstance(given, RunningSum) else len(given)

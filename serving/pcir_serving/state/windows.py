@@ -1,139 +1,252 @@
 """One model's drift windows in the store, and the reports on them."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
-import numpy as np
 import sqlalchemy as sa
-from numpy.typing import NDArray
+from safetensors import SafetensorError
 
-from pcir.drift import Monitor
-from pcir.drift.report import DriftReport
-from pcir.drift.window import Window
-from pcir_serving.schemas import DriftPoint
+from pcir.drift import DriftReport, Monitor, RunningSum, SlideReport, Window
+from pcir.drift.features import Floats
+from pcir.drift.window import ANONYMOUS, SlideId, WindowSlide
+from pcir.errors import PcirError
 from pcir_serving.state import history
-from pcir_serving.state.schema import WINDOWS
-from pcir_serving.state.store import StateStoreError, Store
+from pcir_serving.state.schema import SECRETS, WINDOWS
+from pcir_serving.state.store import Store
 
 logger = logging.getLogger(__name__)
 
 SITE_LIMIT = "This site is scored but not monitored: the server is at its limit of sites."
 _DAMAGED = "This site's stored window cannot be used. Empty it with DELETE /v1/drift/SITE."
 
+_HOUR = 3600
+IDLE_SECONDS = _HOUR  # At the limit, a site that has been silent this long gives up its place.
+EXPIRY_SECONDS = 30 * 24 * _HOUR  # Long enough for a rollback to find its windows.
+
 
 class Arrival(NamedTuple):
-    """What one request adds to its site's window."""
+    """What one request adds to its site's window.
+
+    Attributes:
+        observations: One for each patch, with None for bare glass; or a whole slide's sum.
+    """
 
     time: float
     slide: str | None
-    observations: Sequence[NDArray[np.floating]]
+    observations: Sequence[Floats | None] | RunningSum
+    patient: str | None = None
 
 
 class Windows:
-    """Each method is one transaction, and blocks. For one thread at a time."""
+    """Each method blocks. For one thread at a time.
 
-    def __init__(self, store: Store, monitor: Monitor, max_sites: int) -> None:
+    Args:
+        max_sites: How many sites are monitored besides the bundle's own.
+        revision: What is being served, for the history.
+        slide_key: The secret under which ids are hashed. The default is one kept in the store.
+        keep_ids: Whether slide and patient ids are stored as given, beside their hashes.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        monitor: Monitor,
+        max_sites: int,
+        *,
+        revision: str = "",
+        slide_key: str | None = None,
+        keep_ids: bool = False,
+    ) -> None:
+        self.monitor = monitor
         self._store = store
-        self._monitor = monitor
         self._max_sites = max_sites
-        self._judged: dict[str, tuple[bytes | None, DriftReport]] = {}
+        self._revision = revision
+        self._slide_key = slide_key
+        self._keep_ids = keep_ids
+        self._reports: dict[str, tuple[bytes | None, DriftReport]] = {}
+        self._expired_at = 0.0
 
     def add(self, arrivals: Mapping[str, Sequence[Arrival]]) -> list[DriftReport]:
         """Add all the arrivals or none, and report on their sites."""
+        key = self._key()
         with self._store.transaction(write=True) as connection:
-            outcomes = {site: self._add(connection, site, arrivals[site]) for site in arrivals}
-        # Judged after the commit, while the lock is free for other workers.
-        reports = [
-            outcome if isinstance(outcome, DriftReport) else self._judge(site, outcome)
-            for site, outcome in outcomes.items()
-        ]
-        if judged := [report for report in reports if report.state != "unavailable"]:
-            # The arrivals are in. An error from here would have them added a second time.
-            with suppress(StateStoreError), self._store.transaction(write=True) as connection:
-                now = self._store.now(connection)
-                for report in judged:
-                    history.note(connection, report, now)
-        return reports
+            now = self._store.now(connection)
+            if now - self._expired_at > _HOUR:
+                self._expire(connection, now)
+            return [self._add(connection, site, arrivals[site], key, now) for site in arrivals]
 
-    def points(self, site: str) -> list[DriftPoint] | None:
-        """The site's history, under earlier models too. None if nothing is known of the site."""
+    def reports(self, site: str | None = None) -> list[DriftReport]:
+        """Report on every site that has sent patches to this model, or on the one named."""
+        query = sa.select(WINDOWS) if site is None else sa.select(WINDOWS).where(self._row(site))
+        key = self._key()
+        with self._store.transaction() as connection:
+            rows = sorted(self._ours(connection, query), key=lambda row: row.site)
+        return [self._report(row.site, row.sums, key) for row in rows]
+
+    def points(self, site: str) -> list[history.DriftPoint] | None:
+        """Return the site's history, under earlier models too. None if the site is unknown."""
         with self._store.transaction() as connection:
             points = history.points(connection, site)
         return points if points or self.reports(site) else None
 
-    def reports(self, site: str | None = None) -> list[DriftReport]:
-        """On every site that has sent patches to this model, or on the one named."""
-        query = sa.select(WINDOWS) if site is None else sa.select(WINDOWS).where(self._row(site))
+    def slides(
+        self, site: str, slide: str | None, patient: str | None, limit: int
+    ) -> list[SlideReport]:
+        """Return the checks of a site's slides, newest first: all, or those with these ids."""
+        key = self._key()
+        wanted = SlideId.of(slide, patient, key=key)
         with self._store.transaction() as connection:
-            rows = self._ours(connection, query)
-        return [self._judge(row.site, row.sums) for row in sorted(rows, key=lambda row: row.site)]
+            stored = connection.scalar(sa.select(WINDOWS.c.sums).where(self._row(site)))
+            past = history.slides(connection, site, wanted, limit)
+        present = [s for s in reversed(_slides_in(stored, key)) if wanted.matches(s.id)]
+        return [*(self.monitor.report_slide(site, slide) for slide in present), *past][:limit]
 
-    def empty(self, site: str, now: float) -> bool:
-        """Whether the site had a window."""
-        change = sa.update(WINDOWS).where(self._row(site)).values(sums=None, emptied_at=now)
+    def empty(self, site: str, time: float) -> bool:
+        """Empty a site's window of all that came before `time`. Say whether it had one."""
+        key = self._key()
         with self._store.transaction(write=True) as connection:
-            return connection.execute(change).rowcount > 0
-
-    def _add(
-        self, connection: sa.Connection, site: str, arrivals: Sequence[Arrival]
-    ) -> bytes | DriftReport | None:
-        """The site's new sums, or the report that says why it has none."""
-        row = connection.execute(sa.select(WINDOWS).where(self._row(site))).first()
-        if row is None and not self._admit(connection, site):
-            return DriftReport(site=site, state="unavailable", message=SITE_LIMIT)
-        sums, emptied_at = (row.sums, row.emptied_at) if row else (None, 0.0)
-        # What another worker was still holding when the window was emptied went with it.
-        arrivals = [arrival for arrival in arrivals if arrival.time >= emptied_at]
-        if not arrivals:
-            return sums
-        try:
-            window = _window(sums)
-            for arrival in arrivals:
-                for observation in arrival.observations:
-                    window.add(arrival.slide, observation)
-        except Exception:  # noqa: BLE001 - One site's damaged row must not stop the others.
-            return DriftReport(site=site, state="unavailable", message=_DAMAGED)
-        sums = window.to_bytes()
-        connection.execute(sa.update(WINDOWS).where(self._row(site)).values(sums=sums))
-        return sums
-
-    def _admit(self, connection: sa.Connection, site: str) -> bool:
-        """Give a new site a row. At the limit, it may take the place of an emptied one."""
-        is_empty = WINDOWS.c.sums.is_(None).label("is_empty")
-        known = self._ours(connection, sa.select(WINDOWS.c.site, WINDOWS.c.monitor_key, is_empty))
-        if len(known) >= self._max_sites:
-            emptied = next((row.site for row in known if row.is_empty), None)
-            if emptied is None:
+            row = connection.execute(sa.select(WINDOWS).where(self._row(site))).first()
+            if row is None:
                 return False
-            connection.execute(sa.delete(WINDOWS).where(self._row(emptied)))
-            history.forget(connection, emptied)
-        key = self._monitor.key(site)
-        connection.execute(sa.insert(WINDOWS).values(site=site, monitor_key=key, emptied_at=0))
+            self._note_slides(connection, site, _slides_in(row.sums, key))
+            change = sa.update(WINDOWS).where(self._row(site))
+            connection.execute(change.values(sums=None, emptied_at=time))
+            now = self._store.now(connection)
+            history.note(connection, self._report(site, None, key), now, self._revision, "reset")
         return True
 
-    def _judge(self, site: str, sums: bytes | None) -> DriftReport:
-        if site in self._judged and self._judged[site][0] == sums:
-            return self._judged[site][1]
+    def _add(
+        self,
+        connection: sa.Connection,
+        site: str,
+        arrivals: Sequence[Arrival],
+        key: bytes,
+        now: float,
+    ) -> DriftReport:
+        row = connection.execute(sa.select(WINDOWS).where(self._row(site))).first()
+        if row is None and not self._admit(connection, site, now):
+            return DriftReport(site=site, state="unavailable", message=SITE_LIMIT)
+        stored, emptied_at = (row.sums, row.emptied_at) if row else (None, 0.0)
+        departed: list[WindowSlide] = []
         try:
-            report = self._monitor.report(site, _window(sums))
+            window = _window(stored, key)
+            window.on_leaving = departed.append
+            # What another worker was still holding when the window was emptied went with it.
+            self._feed(site, window, (a for a in arrivals if a.time >= emptied_at), key)
+            report = self.monitor.follow(site, window, now)
+        except Exception:  # noqa: BLE001 - One site's damaged row must not stop the others.
+            return DriftReport(site=site, state="unavailable", message=_DAMAGED)
+        stored = window.to_bytes() if window.slides else None
+        change = sa.update(WINDOWS).where(self._row(site))
+        connection.execute(change.values(sums=stored, updated_at=now))
+        self._note_slides(connection, site, departed)
+        history.note(connection, report, now, self._revision)
+        return report
+
+    def _feed(self, site: str, window: Window, arrivals: Iterable[Arrival], key: bytes) -> None:
+        for ids, requests in groupby(arrivals, lambda arrival: (arrival.slide, arrival.patient)):
+            slide = SlideId.of(*ids, key=key, keep=self._keep_ids)
+            for time, _, observations, _ in requests:
+                if isinstance(observations, RunningSum):
+                    window.append(WindowSlide(slide, replace(observations), time, time))
+                else:
+                    window.extend(slide, observations, time=time)
+                    window.split_rescan(slide, partial(self.monitor.is_rescan, site))
+
+    def _note_slides(
+        self, connection: sa.Connection, site: str, slides: Iterable[WindowSlide]
+    ) -> None:
+        """Sound runs of patches without an id are left out: nobody can ask about them."""
+        checks = [
+            (slide.id, self.monitor.report_slide(site, slide))
+            for slide in slides
+            if slide.id != ANONYMOUS or self.monitor.is_unusable(site, slide.sums)
+        ]
+        history.note_slides(connection, site, checks)
+
+    def _admit(self, connection: sa.Connection, site: str, now: float) -> bool:
+        """Give a new site a row. At the limit, it may take the place of an emptied or idle one."""
+        if site not in self.monitor.sites:
+            last_used = sa.case((WINDOWS.c.sums.is_(None), 0), else_=WINDOWS.c.updated_at)
+            query = sa.select(WINDOWS.c.site, WINDOWS.c.monitor_key, last_used.label("last_used"))
+            rows = self._ours(connection, query.order_by("last_used"))
+            others = [row for row in rows if row.site not in self.monitor.sites]
+            if len(others) >= self._max_sites:
+                if not others or now - (others[0].last_used or 0) < IDLE_SECONDS:
+                    return False
+                self._delete(connection, others[0])
+        values = {"site": site, "monitor_key": self.monitor.key(site), "emptied_at": 0}
+        connection.execute(sa.insert(WINDOWS).values(values))
+        return True
+
+    def _expire(self, connection: sa.Connection, now: float) -> None:
+        """Delete windows that are long idle, of any model, but for those of this bundle's sites."""
+        undated = sa.update(WINDOWS).where(WINDOWS.c.updated_at.is_(None))
+        connection.execute(undated.values(updated_at=now))  # An older pcir wrote these.
+        idle = sa.select(WINDOWS.c.site, WINDOWS.c.monitor_key)
+        idle = idle.where(WINDOWS.c.updated_at < now - EXPIRY_SECONDS)
+        for row in connection.execute(idle).all():
+            if row.site not in self.monitor.sites or row.monitor_key != self.monitor.key(row.site):
+                self._delete(connection, row)
+        self._expired_at = now
+
+    def _delete(self, connection: sa.Connection, row: sa.Row[Any]) -> None:
+        """A site's past goes with the last of its windows."""
+        of_site = WINDOWS.c.site == row.site
+        that_window = WINDOWS.c.monitor_key == row.monitor_key
+        connection.execute(sa.delete(WINDOWS).where(of_site, that_window))
+        is_left = connection.scalar(sa.select(sa.exists().where(of_site)))
+        if not is_left and row.site not in self.monitor.sites:
+            history.forget(connection, row.site)
+
+    def _report(self, site: str, stored: bytes | None, key: bytes) -> DriftReport:
+        if site in self._reports and self._reports[site][0] == stored:
+            return self._reports[site][1]
+        try:
+            report = self.monitor.report(site, _window(stored, key))
         except Exception:
             logger.exception("The drift window of %s cannot be judged.", site)
             report = DriftReport(site=site, state="unavailable", message=_DAMAGED)
-        if len(self._judged) > self._max_sites:  # Sites have come and gone.
-            self._judged.clear()
-        self._judged[site] = sums, report
+        if len(self._reports) > self._max_sites + len(self.monitor.sites):  # Sites come and go.
+            self._reports.clear()
+        self._reports[site] = stored, report
         return report
 
+    def _key(self) -> bytes:
+        """The store's is read each time, since all workers must follow if the store is replaced."""
+        if self._slide_key:
+            return self._slide_key.encode()
+        query = sa.select(SECRETS.c.value).where(SECRETS.c.name == "slide_key")
+        with self._store.transaction() as connection:
+            key: bytes | None = connection.scalar(query)
+        if key is None:
+            with self._store.transaction(write=True) as connection:
+                if (key := connection.scalar(query)) is None:
+                    key = secrets.token_bytes(32)
+                    connection.execute(sa.insert(SECRETS).values(name="slide_key", value=key))
+        return key
+
     def _row(self, site: str) -> sa.ColumnElement[bool]:
-        return (WINDOWS.c.site == site) & (WINDOWS.c.monitor_key == self._monitor.key(site))
+        return (WINDOWS.c.site == site) & (WINDOWS.c.monitor_key == self.monitor.key(site))
 
     def _ours(self, connection: sa.Connection, query: sa.Executable) -> list[Any]:
         """Other models' windows are left alone, for a rollback or a replica that serves them."""
         rows = connection.execute(query)
-        return [row for row in rows if row.monitor_key == self._monitor.key(row.site)]
+        return [row for row in rows if row.monitor_key == self.monitor.key(row.site)]
 
 
-def _window(sums: bytes | None) -> Window:
-    return Window() if sums is None else Window.from_bytes(sums)
+def _window(stored: bytes | None, key: bytes) -> Window:
+    return Window() if stored is None else Window.from_bytes(stored, key)
+
+
+def _slides_in(stored: bytes | None, key: bytes) -> list[WindowSlide]:
+    """None if the window is damaged, which must not stop it from being emptied."""
+    try:
+        return list(_window(stored, key).slides)
+    except (PcirError, SafetensorError, KeyError, ValueError):
+        return []

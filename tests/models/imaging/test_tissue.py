@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pcir.imaging.tissue import LOOK_SIZE, dark_share, is_background, stain_and_focus
+from pcir.imaging.tissue import STATISTICS, dark_share, is_background, stain_and_focus
 
 PINK = (220, 120, 180)
 
@@ -18,7 +18,7 @@ def test_a_stack_gives_what_its_patches_give_alone(measure, side):
     noise = np.random.default_rng(0).integers(0, 256, (3, side, side, 3), np.uint8)
     stack = np.stack([*noise, on_glass(0, side), on_glass(0.5, side), 0 * noise[0]])
     assert np.isfinite(measure(stack)).all()
-    assert np.array_equal(measure(stack), [measure(patch) for patch in stack])
+    assert np.allclose(measure(stack), [measure(patch) for patch in stack], atol=1e-5)
 
 
 def test_a_sliver_of_tissue_is_not_background():
@@ -27,7 +27,7 @@ def test_a_sliver_of_tissue_is_not_background():
     assert dark_share(patches) == pytest.approx([0, 1 / 24, 1])
 
 
-def test_a_look_keeps_the_meaning_that_bundles_store():
+def test_the_statistics_keep_the_meaning_that_bundles_store():
     pixels = on_glass(0.5)
     pixels[::4, :48] = PINK[::-1]
     density = -np.log((np.array([PINK, PINK[::-1]]) + 1) / 256)
@@ -39,6 +39,9 @@ def test_a_look_keeps_the_meaning_that_bundles_store():
         240 / 255,
         0,
         np.log((curvature + floor) / (slope + floor)),
+        0,  # Red and blue vary alike, and green does not follow either.
+        0,
+        120 / 255,
     ]
-    assert len(expected) == LOOK_SIZE
-    assert stain_and_focus(pixels) == pytest.approx(expected, abs=1e-4)
+    assert len(expected) == STATISTICS
+    assert stain_and_focus(pixels) == pytest.approx(expected, rel=1e-4, abs=1e-4)

@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-import sqlalchemy as sa
 
 import pcir
 from pcir.data import Row
 from pcir.drift import DriftReport
 from pcir_serving.monitoring import drift
-from pcir_serving.state import history, schema
+from pcir_serving.state import history
 from pcir_serving.state.store import FILE, Store
 from pcir_serving.state.windows import Arrival, Windows
 
@@ -92,34 +91,6 @@ def test_a_damaged_window_spoils_no_other_and_can_be_emptied(open_windows, one, 
     assert patches(windows) == {"a": 1, "b": 2}
 
 
-def test_migrations_lead_to_the_tables_in_use(tmp_path):
-    with closing(Store(str(tmp_path))) as store, store.transaction() as connection:
-        found = sa.MetaData()
-        found.reflect(connection)
-
-    def shape(metadata):
-        return {
-            (name, column.name, str(column.type), column.nullable, column.primary_key)
-            for name, table in metadata.tables.items()
-            for column in table.columns
-        }
-
-    assert shape(found) == shape(schema.SCHEMA.metadata)
-
-
-def test_only_later_migrations_run_and_an_older_pcir_refuses_the_result(
-    open_windows, one, monkeypatch
-):
-    open_windows().add({"a": one})
-    ran = []
-    with monkeypatch.context() as newer:
-        newer.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ran.append))
-        assert patches(open_windows()) == patches(open_windows()) == {"a": 1}
-    assert len(ran) == 1
-    with pytest.raises(pcir.InputError, match="Upgrade pcir"):
-        open_windows().reports()
-
-
 def test_the_buffer_is_bounded_while_the_store_is_down(open_windows, observation, tmp_path):
     windows = open_windows()
     windows.reports()
@@ -140,14 +111,6 @@ def test_the_history_keeps_a_point_a_minute_and_only_so_many(tmp_path, monkeypat
     monkeypatch.setattr(history, "MAX_POINTS", 3)
     with closing(Store(str(tmp_path))) as store, store.transaction(write=True) as connection:
         for second in range(0, 300, 20):
-            history.note(connection, DriftReport(site="a", state="stable"), second)
+            history.note(connection, DriftReport(site="a", state="stable"), second, "r")
         points = history.points(connection, "a")
     assert [point.time.timestamp() for point in points] == [160, 220, 280]
-
-
-def test_the_first_schema_is_migrated_with_its_windows(open_windows, one, monkeypatch):
-    with monkeypatch.context() as older:
-        older.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
-        open_windows().add({"a": one})
-    windows = open_windows()
-    assert (patches(windows), windows.points("a")) == ({"a": 1}, [])

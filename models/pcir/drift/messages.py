@@ -1,0 +1,99 @@
+"""A drift report's figures as sentences: what is wrong, and what to do."""
+
+from pcir.drift.changes import in_words
+from pcir.drift.report import DriftReport, SlideReport
+from pcir.drift.window import RUN_PATCHES, WINDOW_SLIDES
+
+NOT_CALIBRATED = (
+    "This site is not calibrated, so it is compared with the training sites. "
+    "Add it with `pcir calibrate`."
+)
+_NAMED_SLIDES = 3
+_LISTED_SLIDES = 40
+_STAIN = "Ask the laboratory about its staining, and calibrate again if the change is meant."
+_ADVICE = {
+    "haematoxylin": _STAIN,
+    "eosin": _STAIN,
+    "brightness": "Check the scanner's lamp, white balance and colour profile.",
+    "sharpness": "Check the focus, the JPEG quality and the µm per pixel.",
+    "colour": "Check that the software which cuts patches sends RGB.",
+    "tissue": "Check the organ and the magnification of what is being sent.",
+    "background": "Check for blank or washed-out scans, and that tissue is what is being cut.",
+}
+
+
+def explain(report: DriftReport, *, finished: bool) -> str | None:
+    """Write a report's message. A calibrated site that is `stable` on a full window has none."""
+    sentences = []
+    if report.state == "drift":
+        sentences.append(_alarm(report))
+        if report.calibrated:
+            sentences.append(_ADVICE[report.changes[0].name])
+    elif report.state == "elevated":
+        share = report.signals["anomaly_rate"].value
+        sentences.append(f"{share:.0%} of tissue is flagged, which is no fault if it holds tumour.")
+    elif missing := _missing(report):
+        start = "Too little to find a slow shift, which needs" if finished else "The window needs"
+        sentences.append(f"{start} {missing}.")
+        if "slide" in report.signals:
+            sentences.append("No single slide is grossly wrong.")
+    if not report.calibrated:
+        sentences.insert(0, NOT_CALIBRATED)
+    return " ".join(sentences) or None
+
+
+def report_lines(report: DriftReport) -> list[str]:
+    """Write a report for a terminal."""
+    figures = [
+        f"{name} {s.value:.3g} (limit {s.threshold:.3g})" for name, s in report.signals.items()
+    ]
+    lines = [f"{report.site}: {'; '.join([report.state, *figures])}"]
+    if report.message:
+        lines.append(f"  {report.message}")
+    unusable = [slide for slide in report.bad_slides if slide.quality == "unusable"]
+    lines += [
+        f"  {_label(slide)}: {in_words(slide.changes)}" for slide in unusable[:_LISTED_SLIDES]
+    ]
+    if len(unusable) > _LISTED_SLIDES:
+        lines.append(f"  The provenance file lists the other {len(unusable) - _LISTED_SLIDES}.")
+    return lines
+
+
+def _label(slide: SlideReport) -> str:
+    """Name a slide by the best that is known of it."""
+    if slide.slide:
+        return f"{slide.slide} of patient {slide.patient}" if slide.patient else slide.slide
+    if slide.patient:
+        return f"patient {slide.patient}"
+    if slide.hash:
+        return f"#{slide.hash}"
+    start = f" from {slide.first_patch}" if slide.first_patch else ""
+    return f"{slide.patches + slide.background} patches{start}"
+
+
+def _alarm(report: DriftReport) -> str:
+    slides, since = report.bad_slides, f" since {report.since}" if report.since else ""
+    names = [_label(slide) for slide in slides[:_NAMED_SLIDES]]
+    more = f" and {len(slides) - len(names)} more" if len(slides) > len(names) else ""
+    which = (
+        f"{len(slides)} of {_counted(report.slides, 'slide', 'slides')} ({', '.join(names)}{more})"
+    )
+    if any(slide.quality == "unusable" for slide in slides):
+        return f"Unusable{since}: {which}, with {in_words(report.changes)}."
+    return f"Shifted{since}: {in_words(report.changes)} on average, mostly in {which}."
+
+
+def _missing(report: DriftReport) -> str:
+    slides, patches = WINDOW_SLIDES - report.slides, RUN_PATCHES - report.patches
+    needs = []
+    if slides > 0:
+        needs.append(_counted(slides, "more slide", "more slides"))
+        if report.basis == "patches":
+            needs[0] += f" (without ids, {RUN_PATCHES} patches count as one)"
+    if patches > 0:
+        needs.append(_counted(patches, "more tissue patch", "more tissue patches"))
+    return " and ".join(needs)
+
+
+def _counted(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"

@@ -1,0 +1,156 @@
+"""The immediate check: one slide against its site's normal tissue. docs/drift.md has the method."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pcir.drift import changes
+from pcir.drift.features import FOURIER, Floats, statistics_in
+from pcir.drift.reference import AnomalyShift, Reference, without_anomalies
+from pcir.drift.report import Change, SlideCheck
+from pcir.drift.window import RunningSum
+from pcir.imaging.stain import MIX
+from pcir.imaging.tissue import BLUE_CONTRAST, BLUE_COUPLING, LOG_CONTRAST, LOG_DENSITY, STATISTICS
+
+MIN_PATCHES = 4
+
+# Where a slide becomes unusable. Fat, stroma or glands can fill a slide, so both limits are in
+# terms of how single patches vary, and not of the far smaller error of a slide's mean.
+ACQUISITION_LIMIT = 4.7  # Mahalanobis distance.
+FEATURES_LIMIT = 1.2  # MMD, in standard deviations of one patch.
+WARNING = 0.8  # Of the limit.
+BACKGROUND_LIMIT = 0.8  # Of the share that is tissue at the site's calibration.
+
+# Standard deviations that are added to the reference's, a statistic each. The first are changes
+# too small to matter. The second are how sound laboratories differ, for a site not calibrated.
+_NEGLIGIBLE = np.array([0.01, 0.01, 0.01, 0.02, 0.02, 0.01, 0.02, 0.03, 0.02, 0.03, 0.01])
+_BETWEEN_SITES = np.array([0.25, 0.25, 0.35, 0.2, 0.2, 0.03, 0.1, 0.2, 0.3, 0.4, 0.04])
+
+# A site that sends its glass sends long runs of it, as at the edge of every slide.
+_SENDS_GLASS = 0.2
+_LONG_RUN = 1024
+
+
+class Distances(NamedTuple):
+    """How far out a slide is in each respect, where more than 1 is over the limit."""
+
+    acquisition: float = 0.0
+    features: float = 0.0
+    background: float = 0.0
+
+
+class SlideTest:
+    """Measures slides against one reference. `other_site` allows for how laboratories differ."""
+
+    def __init__(
+        self, reference: Reference, anomalies: AnomalyShift, *, other_site: bool = False
+    ) -> None:
+        self._reference = reference
+        self._anomalies = anomalies
+        self._columns = columns = statistics_in(len(reference.mean))
+        total = reference.total
+        extra = np.square(_NEGLIGIBLE) + other_site * np.square(_BETWEEN_SITES)
+        self._covariance = total[np.ix_(columns, columns)] + np.diag(extra[: len(columns)])
+        self._precision = np.linalg.inv(self._covariance)
+        denser = _denser_tissue(reference.mean[columns], anomalies.gap[columns])
+        self._denser_precision = np.linalg.inv(self._covariance + denser.T @ denser)
+        self._fourier_variance = max(float(total.diagonal()[FOURIER].sum()), 1e-6)
+        # A reference of few slides has not seen how much slides can differ.
+        self._allowance = math.sqrt(1 + 4 / reference.slides) if reference.slides else 1.0
+
+    def distances(self, slide: RunningSum) -> Distances:
+        """Measure a slide. What it has too few patches for is 0."""
+        background = self._background(slide)
+        if slide.count < MIN_PATCHES:
+            return Distances(background=background)
+        mean, allowance = slide.mean, self._allowance * math.sqrt(1 + 2 / slide.count)
+        statistics = mean[self._columns]
+        acquisition = self._mahalanobis(statistics) / (ACQUISITION_LIMIT * allowance)
+        if self._colour_fault(statistics):
+            acquisition = max(acquisition, 1.5)
+        gap = mean[FOURIER] - self._reference.mean[FOURIER]
+        gap, _ = without_anomalies(gap, self._anomalies.gap[FOURIER], metric=None)
+        features = math.sqrt(gap @ gap / self._fourier_variance) / (FEATURES_LIMIT * allowance)
+        return Distances(acquisition, features, background)
+
+    def check(self, slide: RunningSum, *, is_unusable: bool) -> SlideCheck:
+        """Say what is wrong with a slide, if anything."""
+        distances = self.distances(slide)
+        level = 1 if is_unusable else WARNING
+        causes = [name for name, distance in distances._asdict().items() if distance > level]
+        found: list[Change] = []
+        if "background" in causes:
+            share = slide.background_share
+            found.append(Change("background", round(share, 3), f"{share:.0%} bare glass"))
+        if "acquisition" in causes:
+            found += self._acquisition_changes(slide.mean[self._columns])
+        elif "features" in causes:  # A changed image moves the features too.
+            found.append(changes.OTHER_TISSUE)
+        return SlideCheck(
+            quality="unusable" if is_unusable else "warning" if causes else "ok",
+            causes=causes,
+            changes=found,
+            distance=max(distances),
+            message=f"{changes.in_words(found).capitalize()}." if found else None,
+        )
+
+    def differ(self, first: RunningSum, second: RunningSum) -> bool:
+        """Say whether two sets of patches are too unlike to have come from one scan."""
+        if min(first.count, second.count) < MIN_PATCHES:
+            return (self._background(first) > 1) != (self._background(second) > 1)
+        gap = (first.mean - second.mean)[self._columns]
+        return bool(gap @ self._precision @ gap > (WARNING * ACQUISITION_LIMIT) ** 2)
+
+    def _background(self, slide: RunningSum) -> float:
+        usual = self._reference.background
+        if usual > _SENDS_GLASS and slide.background < _LONG_RUN:
+            return 0.0
+        # With these 1.5 patches, seven of glass are the fewest that can be over the limit.
+        share = slide.background / (slide.background + slide.count + 1.5)
+        excess = max(share - usual, 0) / max(1 - usual, 1e-6)
+        return excess / BACKGROUND_LIMIT if excess > BACKGROUND_LIMIT else 0.0
+
+    def _mahalanobis(self, statistics: Floats) -> float:
+        gap = statistics - self._reference.mean[self._columns]
+        is_denser = gap[LOG_DENSITY.start] > 0
+        precision = self._denser_precision if is_denser else self._precision
+        gap, _ = without_anomalies(gap, self._anomalies.gap[self._columns], precision)
+        return math.sqrt(gap @ precision @ gap)
+
+    def _colour_fault(self, statistics: Floats) -> Change | None:
+        """Two faults of software are tested for directly, as either can be a small distance."""
+        if changes.is_greyscale(statistics) and not changes.is_greyscale(self._reference.mean):
+            return changes.GREYSCALE
+        if len(statistics) == STATISTICS and (distance := self._mahalanobis(statistics)) > 3:
+            swapped_back = self._mahalanobis(_swap_red_and_blue(statistics))
+            if swapped_back < min(0.75 * distance, ACQUISITION_LIMIT * self._allowance):
+                return changes.SWAPPED
+        return None
+
+    def _acquisition_changes(self, statistics: Floats) -> list[Change]:
+        if fault := self._colour_fault(statistics):
+            return [fault]
+        before, anomalies = self._reference.mean[self._columns], self._anomalies.gap[self._columns]
+        return changes.describe(statistics, before, self._covariance / 2, anomalies)
+
+
+def _denser_tissue(mean: Floats, anomalies: Floats) -> Floats:
+    """Ways in which a lesion of unknown kind may lie from normal tissue, a standard deviation each.
+
+    They are more nuclei, more cytoplasm, more contrast, and further along the known anomalies.
+    """
+    ways = np.zeros((4, len(mean)))
+    stains = MIX[:2] / np.exp(mean[LOG_DENSITY])
+    ways[:2, LOG_DENSITY] = [[0.2], [0.1]] * stains / stains.max(axis=1, keepdims=True)
+    ways[2, LOG_CONTRAST] = 0.15
+    ways[3] = anomalies / 2
+    return ways
+
+
+def _swap_red_and_blue(statistics: Floats) -> Floats:
+    swapped = statistics.copy()
+    swapped[[0, 2]] = statistics[[2, 0]]
+    swapped[LOG_CONTRAST.start] += statistics[BLUE_CONTRAST]
+    swapped[[BLUE_CONTRAST, BLUE_COUPLING]] *= -1
+    return swapped
