@@ -1,12 +1,54 @@
-"""The one place where a file of DATA is opened, and the one where a path becomes an image."""
+"""Opening the files of DATA within limits, and finding the image that a path names."""
 
+import io
 import os
 import unicodedata
-from typing import BinaryIO
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, BinaryIO, cast
 
 from pcir.data.urls import Location, Url, is_url, locate
 from pcir.errors import InputError
-from pcir.imaging.decode import ImageSource
+
+MIB = 2**20
+MAX_CELL_CHARACTERS = 4096
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much DATA may hold, where it may be, and when to stop reading it.
+
+    Attributes:
+        max_rows: The most lines in a table, entries in a tree of folders, or patches in arrays.
+        allows: Whether a local path may be opened or listed. None allows all, and URLs too.
+            The images that rows name are not checked, as they are read later.
+        check_cancelled: Called often while DATA is read. It may wait, or raise.
+    """
+
+    max_rows: int = 20_000_000
+    allows: Callable[[str], bool] | None = None
+    check_cancelled: Callable[[], None] = lambda: None
+
+    def is_allowed(self, path: Location) -> bool:
+        """Tell whether `path` may be opened."""
+        return self.allows is None or (not isinstance(path, Url) and self.allows(str(path)))
+
+    def check_path(self, path: Location) -> None:
+        """Refuse a path that may not be opened."""
+        if not self.is_allowed(path):
+            raise InputError(
+                f"{path} is outside the folders that this job may read, or is a link out of them."
+            )
+
+    def check_count(self, count: int, what: str, data: object) -> None:
+        """Refuse `data` if it has more of `what` than the limit, and stop if cancelled."""
+        self.check_cancelled()
+        if count > self.max_rows:
+            raise InputError(f"{data} has over {self.max_rows:,} {what}, the limit. Split it up.")
+
+
+DEFAULT_LIMITS = Limits()
 
 
 def open_file(path: Location) -> BinaryIO:
@@ -18,8 +60,34 @@ def open_file(path: Location) -> BinaryIO:
         raise InputError(f"{path} cannot be read: {cause}.") from error
 
 
-def image_in(folder: Location, path: str) -> ImageSource:
-    """The image at a URL, or at a path that is absolute or relative to an absolute folder."""
+def open_zip(file: IO[bytes], max_index_bytes: int = 4 * MIB) -> zipfile.ZipFile:
+    """Open a zip archive, unless its list of members, which `zipfile` parses whole, is too long."""
+    position = file.tell()
+    zipfile.ZipFile(cast(IO[bytes], _BoundedReads(file, max_index_bytes))).close()
+    file.seek(position)
+    archive = zipfile.ZipFile(file)
+    # zipfile unpacks the other methods with no limit on memory.
+    plain = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    if any(member.compress_type not in plain for member in archive.infolist()):
+        raise InputError("it is compressed by another method than deflate")
+    return archive
+
+
+class _BoundedReads(io.RawIOBase):
+    def __init__(self, file: IO[bytes], limit: int) -> None:
+        self._file, self._limit = file, limit
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        if size > self._limit:
+            raise InputError(f"its list of members is over the limit of {self._limit:,} bytes")
+        return self._file.read(size)
+
+
+def image_in(folder: Location, path: str) -> str | Location:
+    """Locate the image at a URL, or at a path that is absolute or relative to `folder`."""
     if is_url(path):
         return locate(path)
     if isinstance(folder, Url):
@@ -36,3 +104,8 @@ def image_in(folder: Location, path: str) -> ImageSource:
     ]
     locations = [os.path.join(folder, spelling) for spelling in spellings]  # noqa: PTH118
     return next(filter(os.path.exists, locations), locations[0])
+
+
+def is_file(path: str | Location) -> bool:
+    """Tell whether a regular file is there. A name that no file could have is no error."""
+    return path.is_file() if isinstance(path, Url) else os.path.isfile(path)  # noqa: PTH113

@@ -1,168 +1,266 @@
-"""A folder of images, whose subfolders may name their site, label, slide, patient or split."""
+"""A folder of images or array files, whose subfolders may name their site, label and so on."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
-from pcir.data.dataset import Dataset, Row
-from pcir.data.files import image_in
-from pcir.data.sites import site_name
-from pcir.data.spellings import LABELS, SPLIT_WORDS, label_word, parse_label, parse_split
+from pcir.data.arrays import ARRAY_SUFFIXES, ArrayFile, open_arrays
+from pcir.data.dataset import Dataset, Row, describe_skipped, site_name, split_name
+from pcir.data.files import DEFAULT_LIMITS, Limits, image_in
+from pcir.data.labels import Labels, quoted
+from pcir.data.layouts import Layout, Parts, given_layout, guess_layout
+from pcir.data.masks import find_masks
+from pcir.data.scale import TILES_RECORD, TileRecords
 from pcir.data.urls import Location, Url
 from pcir.errors import InputError
-from pcir.imaging.decode import IMAGE_SUFFIXES
+from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES
+from pcir.imaging.formats import FORMAT_NAMES
 
-_SKIP = "_"
-_LEVELS = ("site", "label", "slide", "patient", "split", _SKIP)
-_GUESSED_ORDER = ("split", "site", "label")
+MAX_DEPTH = 64
+MAX_LINKS_TO_A_FOLDER = 1000
 _SYSTEM_NAMES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+_USUAL_LABELS = Labels()
 
-Parts = tuple[str, ...]
 
-
-@dataclass(frozen=True)
+@dataclass
 class _Listing:
-    folders: list[str]
-    images: list[str]
-    others: int
+    folders: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
+    arrays: list[str] = field(default_factory=list)
+    slides: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
 
 
-def open_folder(root: Location, layout: str | None) -> Dataset:
-    """Read `root` by `layout`, such as "site/slide/label", or else by its folders' names."""
-    folders: list[Parts] = []
-    images = others = 0
-    for parts, listing in _walk(root):
-        images, others = images + len(listing.images), others + listing.others
-        if listing.images:
-            folders.append(parts)
-    if not images:
-        raise InputError(
-            f"{root} holds no PNG, JPEG, TIFF, WebP or BMP files. "
-            "Give a folder of patches, or a manifest file."
-        )
-    levels = (
-        _guess_levels(root, folders) if layout is None else _given_levels(root, folders, layout)
-    )
-    facts = {parts: _facts(root, parts, levels) for parts in folders}
+@dataclass
+class _Tree:
+    """What a walk found. The names of images are not kept, as there may be millions."""
+
+    images: dict[Parts, int] = field(default_factory=dict)
+    masks: dict[Parts, set[str]] = field(default_factory=dict)
+    arrays: dict[Parts, list[ArrayFile]] = field(default_factory=dict)
+    skipped: Counter[str] = field(default_factory=Counter)
+
+
+def open_folder(
+    root: Location,
+    layout: str | None,
+    labels: Labels | None = _USUAL_LABELS,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Dataset:
+    """Open a folder by `layout`, such as "site/slide/label", or else by its folders' names."""
     absolute = root.absolute()
+    tree = _survey(root, limits)
+    folders = sorted({*tree.images, *tree.arrays})
+    found = (
+        guess_layout(root, folders, labels)
+        if layout is None
+        else given_layout(root, folders, layout, labels)
+    )
+    templates = {parts: _template(root, parts, found) for parts in folders}
+    files = [file for parts in tree.arrays for file in tree.arrays[parts]]
+    if found.labels:
+        classes = {names["label"] for names in found.names.values() if "label" in names}
+        classes = classes or _checked_classes(files, found.labels)
+        found.labels.check_found(classes, root)
+    tiles = TileRecords(limits)
 
     def rows() -> Iterator[Row]:
-        for parts in folders:
-            for name in _list(absolute.joinpath(*parts)).images:
-                path = "/".join((*parts, name))
-                yield Row(_printable(path), image_in(absolute, path), *facts[parts])
+        for parts, like in templates.items():
+            for file in tree.arrays.get(parts, ()):
+                name = _printable("/".join((*parts, file.path.name)))
+                has_label = "label" in found.names[parts]
+                yield from _array_rows(name, file, like, None if has_label else found.labels)
+            listing = _list(absolute.joinpath(*parts), limits)
+            facts = like.site, like.label, like.slide, like.patient, like.split
+            for name in listing.images if parts in tree.images else ():
+                if name not in tree.masks[parts]:
+                    image = image_in(absolute, path := "/".join((*parts, name)))
+                    yield Row(_printable(path), image, *facts, tiles.mpp_of(image))
 
-    description = (
-        f"{root}: a folder of {images:,} {'image' if images == 1 else 'images'}, "
-        f"read as {'/'.join([*levels, 'image'])}"
-    )
-    return Dataset(description + (f"; other files passed over: {others:,}" if others else ""), rows)
+    count = sum(tree.images.values()) + sum(map(len, files))
+    description = [
+        f"{root}: a folder of {count:,} {'image' if count == 1 else 'images'}, "
+        f"read as {'/'.join([*found.levels, 'image'])}",
+        *_describe_levels(found, templates, is_guess=layout is None),
+        *describe_skipped(tree.skipped),
+    ]
+    sources = tuple(file.path for file in files)
+    return Dataset("; ".join(description), rows, dict(+tree.skipped), absolute, sources)
 
 
-def count_images(root: Location) -> int:
-    """How many image files are under a folder, which need not exist."""
-    return sum(len(listing.images) for _, listing in _walk(root)) if root.is_dir() else 0
+def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Dataset:
+    """Open one HDF5, .npy or .npz file of patches."""
+    file = open_arrays(path, limits)
+    if labels:
+        labels.check_found(_checked_classes([file], labels), path)
+    rows = partial(_array_rows, _printable(path.name), file, Row("", b""), labels)
+    with_labels = ", with labels" if labels and any(file.classes.values()) else ""
+    description = f"{path}: an array file of {len(file):,} patches{with_labels}"
+    return Dataset(description, rows, root=file.path.parent, files=(file.path,))
 
 
-def _list(folder: Location) -> _Listing:
-    folders, images, others = [], [], 0
+def count_images(root: Path) -> int:
+    """Count the image files under a folder, which need not exist."""
+    walk = _walk(root, DEFAULT_LIMITS) if root.is_dir() else ()
+    return sum(len(listing.images) for _, listing in walk)
+
+
+def _survey(root: Location, limits: Limits) -> _Tree:
+    tree = _Tree()
+    array_files: list[tuple[Parts, str, bool]] = []
+    slide = None
+    for parts, listing in _walk(root, limits):
+        folder = root.absolute().joinpath(*parts)
+        masks = find_masks(parts, listing.images, partial(image_in, folder))
+        if len(listing.images) > len(masks):
+            tree.images[parts], tree.masks[parts] = len(listing.images) - len(masks), masks
+        is_alone = not (listing.images or listing.folders)
+        array_files += [(parts, name, is_alone) for name in listing.arrays]
+        slide = slide or next(iter(listing.slides), None)
+        others = sum(name != TILES_RECORD for name in listing.others)
+        tree.skipped.update(
+            {"masks": len(masks), "whole slides": len(listing.slides), "other files": others}
+        )
+    cause = None
+    for parts, name, is_alone in array_files:
+        # Among images, an array is more likely their features or a copy than further patches.
+        if tree.images and not is_alone:
+            tree.skipped["array files beside images"] += 1
+            continue
+        try:
+            file = open_arrays(root.joinpath(*parts, name), limits)
+        except InputError as error:
+            cause = cause or error
+            tree.skipped[f"array files without readable patches ({str(cause).rstrip('.')})"] += 1
+        else:
+            tree.arrays.setdefault(parts, []).append(file)
+    patches = sum(len(file) for files in tree.arrays.values() for file in files)
+    limits.check_count(patches + sum(tree.images.values()), "patches", root)
+    if tree.images or tree.arrays:
+        return tree
+    if slide:
+        raise InputError(
+            f"{root} holds whole slides, such as {slide}. Use `pcir slide`, or `pcir tile` first."
+        )
+    held = "only masks" if tree.skipped["masks"] else f"no {FORMAT_NAMES} files"
+    raise cause or InputError(f"{root} holds {held}. Give a folder of patches, or a manifest file.")
+
+
+def _walk(root: Location, limits: Limits) -> Iterator[tuple[Parts, _Listing]]:
+    """List every folder in sorted order, following links but not in a circle."""
+    waiting: list[tuple[Parts, tuple[Location, ...]]] = [((), ())]
+    visits: Counter[Location] = Counter()
+    entries = 0
+    while waiting:
+        parts, above = waiting.pop()
+        folder = root.joinpath(*parts)
+        if (real := folder.resolve()) in above:
+            continue
+        visits[real] += 1
+        if len(parts) > MAX_DEPTH:
+            raise InputError(f"{root} has folders nested over the limit of {MAX_DEPTH} deep.")
+        if visits[real] > MAX_LINKS_TO_A_FOLDER:
+            raise InputError(
+                f"{root}: links lead to {real} by over the limit of {MAX_LINKS_TO_A_FOLDER:,} ways."
+            )
+        listing = _list(folder, limits)
+        entries += sum(map(len, vars(listing).values()))
+        limits.check_count(entries // 2, "files", root)  # Each patch may have a mask or a folder.
+        yield parts, listing
+        waiting += [((*parts, name), (*above, real)) for name in reversed(listing.folders)]
+
+
+def _list(folder: Location, limits: Limits) -> _Listing:
+    listing = _Listing()
     try:
-        for name, is_folder in _entries(folder):
+        for name, is_folder in sorted(_entries(folder, limits)):
             folded = name.casefold()
+            suffix = folded[folded.rfind(".") :]
             if folded.startswith(".") or folded in _SYSTEM_NAMES:
                 continue
             if is_folder:
-                folders.append(name)
-            elif folded[folded.rfind(".") :] in IMAGE_SUFFIXES:
-                images.append(name)
+                listing.folders.append(name)
+            elif suffix in IMAGE_SUFFIXES:
+                listing.images.append(name)
+            elif suffix in ARRAY_SUFFIXES:
+                listing.arrays.append(name)
             else:
-                others += 1
+                (listing.slides if suffix in SLIDE_SUFFIXES else listing.others).append(name)
     except OSError as error:
         raise InputError(f"{folder} cannot be listed: {error.strerror or error}.") from error
-    return _Listing(sorted(folders), sorted(images), others)
+    return listing
 
 
-def _entries(folder: Location) -> Iterator[tuple[str, bool]]:
+def _entries(folder: Location, limits: Limits) -> Iterator[tuple[str, bool]]:
+    limits.check_path(folder)
     if isinstance(folder, Url):
         yield from folder.entries()
-    else:
-        with os.scandir(folder) as entries:
-            yield from ((entry.name, entry.is_dir()) for entry in entries)
-
-
-def _walk(
-    folder: Location, parts: Parts = (), above: tuple[Location, ...] = ()
-) -> Iterator[tuple[Parts, _Listing]]:
-    real = folder.resolve()
-    if real in above:  # Links are followed, but not in a circle.
         return
-    listing = _list(folder)
-    yield parts, listing
-    for name in listing.folders:
-        yield from _walk(folder / name, (*parts, name), (*above, real))
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if limits.allows and entry.is_symlink() and not entry.name.startswith("."):
+                limits.check_path(Path(entry.path))
+            yield entry.name, entry.is_dir()
 
 
-def _guess_levels(root: Location, folders: Sequence[Parts]) -> list[str]:
-    levels: list[str] = []
-    for depth in range(max(map(len, folders))):
-        names = sorted({parts[depth] for parts in folders if len(parts) > depth})
-        kinds = {_kind(name): name for name in reversed(names)}
-        if len(kinds) > 1:
-            found = " and ".join(f'"{name}" looks like a {kind}' for kind, name in kinds.items())
-            raise InputError(
-                f"{root}: among folders of one level, {found}. Rename them, or say what each "
-                "level is, as in --layout site/label, with _ for a level that means nothing."
-            )
-        levels.extend(kinds)
-    if levels != [level for level in _GUESSED_ORDER if level in levels]:
-        deepest = max(folders, key=len)
-        raise InputError(
-            f'{root}: the folder "{"/".join(deepest)}" is not [site/][label/]. Say '
-            "what each level is, as in --layout site/slide/label, with _ for a level to skip."
-        )
-    return levels
-
-
-def _kind(name: str) -> str:
-    if label_word(name) in LABELS:
-        return "label"
-    return "split" if parse_split(name) in SPLIT_WORDS else "site"
-
-
-def _given_levels(root: Location, folders: Sequence[Parts], layout: str) -> list[str]:
-    words = [word.strip() for word in layout.casefold().replace("\\", "/").split("/") if word]
-    levels = words[:-1] if words[-1:] == ["image"] else words
-    for level in levels:
-        if level not in _LEVELS or (level != _SKIP and levels.count(level) > 1):
-            raise InputError(
-                f'--layout {layout}: "{level}" is unknown or repeated. Join site, label, slide, '
-                "patient and split with /, with _ for a level that means nothing."
-            )
-    shallowest = min(folders, key=len)
-    if len(shallowest) < len(levels):
-        raise InputError(
-            f"{root.joinpath(*shallowest)} holds images at depth {len(shallowest)}, but --layout "
-            f"{layout} puts them at depth {len(levels)}. Move them, or change the layout."
-        )
-    return levels
-
-
-def _facts(
-    root: Location, parts: Parts, levels: Sequence[str]
-) -> tuple[str, bool | None, str | None, str | None, str | None]:
-    names = dict(zip(levels, map(_printable, parts), strict=False))
+def _template(root: Location, parts: Parts, layout: Layout) -> Row:
+    """Return a row with all that a folder's names say of its patches."""
+    names = {level: _printable(name) for level, name in layout.names[parts].items()}
     try:
-        label = parse_label(names.get("label", ""))
+        label = layout.labels.parse(names.get("label", "")) if layout.labels else None
     except InputError:
         raise InputError(
             f'{root.joinpath(*parts)}: label "{names["label"]}" is neither normal nor anomalous. '
-            "Call the folder normal, tumor or unlabelled, or change --layout."
+            "Name the normal classes with --normal, or change --layout."
         ) from None
-    patient, slide = names.get("patient"), names.get("slide")
-    split = parse_split(names.get("split", ""))
-    return site_name(names.get("site")), label, slide or patient, patient, split
+    patient, split = names.get("patient"), split_name(names.get("split"))
+    return Row(
+        "", b"", site_name(names.get("site")), label, names.get("slide", patient), patient, split
+    )
+
+
+def _array_rows(name: str, file: ArrayFile, like: Row, labels: Labels | None) -> Iterator[Row]:
+    slide = _printable(file.path.stem) if file.is_slide and like.slide == like.patient else None
+    for suffix, image, word, split in file.patches():
+        yield Row(
+            name + suffix,
+            image,
+            like.site,
+            labels.parse(word) if labels else like.label,
+            slide or like.slide,
+            like.patient,
+            like.split or split,
+        )
+
+
+def _checked_classes(files: list[ArrayFile], labels: Labels) -> set[str]:
+    classes: set[str] = set()
+    for file in files:
+        classes.update(*file.classes.values())
+        try:
+            for word in sorted(classes):
+                labels.parse(word)
+        except InputError as error:
+            raise InputError(f"{file.path}: {error}") from None
+    return classes
+
+
+def _describe_levels(
+    layout: Layout, templates: Mapping[Parts, Row], *, is_guess: bool
+) -> Iterator[str]:
+    if layout.labels and layout.labels.normal and "label" in layout.levels:
+        rest = {layout.names[parts]["label"] for parts, row in templates.items() if row.label}
+        yield f"normal: {quoted(layout.labels.normal.values())}"
+        yield f"anomalous: {quoted(sorted(map(_printable, rest))) or 'none'}"
+    sites = sorted({row.site for row in templates.values()})
+    if is_guess and len(sites) > 1:
+        hint = " (if these are patients or slides, say so with --layout)" if sites[5:] else ""
+        yield f"{len(sites):,} sites: {quoted(sites, 5)}{hint}"
 
 
 def _printable(name: str) -> str:
-    """A file's name may not be UTF-8, which every table of results must be."""
+    """Escape a name that is not UTF-8, which every table of results must be."""
     return os.fsencode(name).decode(errors="backslashreplace")

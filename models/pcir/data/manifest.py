@@ -1,125 +1,251 @@
 """A manifest: a table with a row for each patch."""
 
+import json
+import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
 
-from pcir.data.dataset import Dataset, Row
-from pcir.data.files import image_in
-from pcir.data.sites import site_name
-from pcir.data.spellings import parse_label, parse_name, parse_split
-from pcir.data.tables import Table, open_table
-from pcir.data.urls import Location
+from pcir.data.arrays import ARRAY_SUFFIXES, open_arrays
+from pcir.data.columns import clean, find_columns, header_score, heading_key, parse_mpp, parse_name
+from pcir.data.dataset import Dataset, Row, describe_skipped, site_name, split_name
+from pcir.data.files import (
+    DEFAULT_LIMITS,
+    MAX_CELL_CHARACTERS,
+    MIB,
+    Limits,
+    image_in,
+    is_file,
+    open_file,
+)
+from pcir.data.labels import Labels, quoted
+from pcir.data.scale import TileRecords
+from pcir.data.tables import DataFrame, Table, frame_table, open_table
+from pcir.data.urls import Location, Url, locate
 from pcir.errors import InputError
-from pcir.imaging.decode import IMAGE_SUFFIXES
+from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES, ImageSource
 
-# A column under a field's own name wins over one under another of its names.
-_NAMES = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image"),
-    "site": ("site", "siteid", "environment", "hospital", "center", "centre"),
-    "label": ("label", "labels"),
-    "slide": ("slide", "slideid"),
-    "patient": ("patient", "patientid"),
-    "split": ("split",),
-}
-_FIELDS = {name: field for field, names in _NAMES.items() for name in names}
+_FACTS = ("site", "label", "slide", "patient", "split", "mpp")
 _BROKEN_CELL = re.compile(r"=|#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)$")
+_IN_ARRAY_FILE = re.compile(rf"(?i)(.+(?:{'|'.join(map(re.escape, ARRAY_SUFFIXES))}))(?:#(.*))?")
+_IMAGE_ENDINGS = tuple(IMAGE_SUFFIXES)
+_PROVENANCE = ".provenance.json"
+_USUAL_LABELS = Labels()
+
+Facts = tuple[str, bool | None, str | None, str | None, str | None]
 
 
-def open_manifest(path: Location) -> Dataset:
-    """Check every row now, so that no run stops halfway for a mistake near the end."""
-    table = open_table(path, _header_score)
-    columns = _columns(path, table.header)
-    rows = partial(_rows, table, columns, path.absolute().parent)
-    count = sum(1 for _ in rows())
-    if not count:
-        raise InputError(f"{path} has a header and no rows. Add a row for each patch.")
-    return Dataset(_describe(path, table, columns, count), rows)
+def open_manifest(
+    path: Location, labels: Labels | None = _USUAL_LABELS, limits: Limits = DEFAULT_LIMITS
+) -> Dataset:
+    """Open a manifest file. With `labels` None, its labels are not read."""
+    table = open_table(path, header_score, limits)
+    manifest = _Manifest(path, table, path.absolute().parent, labels, limits)
+    if manifest.is_results:
+        manifest.folder = _scored_folder(path, manifest, limits)
+    return replace(manifest.checked(), files=(path,))
 
 
-def _clean(cell: str) -> str:
-    # Pasting and joining files leave zero-width spaces and byte-order marks behind.
-    return cell.strip() if cell.isascii() else cell.strip().strip("\ufeff\u200b").strip()
+def open_frame(frame: DataFrame, labels: Labels | None, limits: Limits) -> Dataset:
+    """Open a data frame with a manifest's columns. Its paths start from the current folder."""
+    table = frame_table(frame)
+    manifest = _Manifest("the DataFrame", table, Path.cwd(), labels, limits)
+    manifest.held = list(frame[list(frame.columns)[manifest.columns["path"]]])
+    return manifest.checked()
 
 
-def _key(heading: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading).casefold())
+class _Manifest:
+    """Turns a table's records into rows."""
 
+    def __init__(
+        self, name: object, table: Table, folder: Location, labels: Labels | None, limits: Limits
+    ) -> None:
+        self.name, self.table, self.folder = name, table, folder
+        self.labels, self.limits = labels, limits
+        self.columns = find_columns(name, table, labels)
+        self.is_results = {"p_value", "is_anomaly", "status"} <= set(map(clean, table.header))
+        # A data frame's column of paths, which may hold the images themselves.
+        self.held: list[ImageSource] | None = None
+        self._classes: set[str] = set()
+        self._tiles = TileRecords(limits)
+        self._arrays = lru_cache(maxsize=256)(partial(open_arrays, limits=limits))
+        self._facts = lru_cache(maxsize=4096)(self._parse_facts)  # Neighbours mostly say the same.
 
-def _header_score(cells: Sequence[str]) -> int:
-    fields = {_FIELDS.get(_key(cell)) for cell in cells} - {None}
-    return len(fields) if "path" in fields else 0
+    def checked(self) -> Dataset:
+        """Check every row now, so that no run stops halfway for a mistake near the end."""
+        skipped: Counter[str] = Counter()
+        count, accented = 0, None
+        for row in self.rows(skipped):
+            count += 1
+            if accented is None and not (names := f"{row.site} {row.path}").isascii():
+                accented = next(word for word in names.split(" ") if not word.isascii())
+        if not count:
+            raise InputError(f"{self.name} has a header and no rows. Add a row for each patch.")
+        if self.labels:
+            self.labels.check_found(self._classes, self.name)
+        note = self.table.note
+        if accented and note and "1252" in note:
+            note += f', which gives "{accented}" (if that is wrong, save it as UTF-8)'
+        parts = [*self._describe(count), note, *describe_skipped(skipped)]
+        return Dataset("; ".join(filter(None, parts)), self.rows, dict(skipped), self.folder)
 
-
-def _columns(path: Location, header: Sequence[str]) -> dict[str, int]:
-    if not any(header):
-        raise InputError(f'{path} is empty. A manifest has a header with a column "path".')
-    keys = [_key(heading) for heading in header]
-    columns = {}
-    for field, names in _NAMES.items():
-        found = [index for index, key in enumerate(keys) if key == field]
-        found = found or [index for index, key in enumerate(keys) if key in names]
-        if len(found) > 1:
-            raise InputError(
-                f"{path}: columns {_quoted([header[index] for index in found])} could each be "
-                f'the {field}. Name one of them "{field}", and the others something else.'
-            )
-        if found:
-            columns[field] = found[0]
-    if "path" not in columns:
-        raise InputError(
-            f'{path} has no column "path". Found: {_quoted(header)[:200]}. '
-            'Add a header that calls the column of image files "path".'
-        )
-    return columns
-
-
-def _rows(table: Table, columns: dict[str, int], folder: Location) -> Iterator[Row]:
-    width = len(table.header)
-    path_at = columns["path"]
-    path_heading = _clean(table.header[path_at])
-    # Position -1 is the empty cell that is added to every record.
-    facts_at = [columns.get(field, -1) for field in ("site", "label", "slide", "patient", "split")]
-    sites: dict[str, str] = {}
-    for number, record in table.records(list(columns.values())):
-        cells = [*record, *[""] * (width - len(record)), ""]
-        path = _clean(cells[path_at])
-        facts = [cells[index] for index in facts_at]
-        if not path and not any(map(_clean, facts)):
-            continue
-        if path == path_heading or _is_comment(cells, path_at):
-            continue  # The header of a file joined on, or a comment.
-        try:
-            if len(record) > width and any(map(_clean, record[width:])):
+    def records(self, skipped: Counter[str] | None = None) -> Iterator[tuple[int, list[str]]]:
+        """Yield each row's number and cells, with an empty one last, and count the comments."""
+        width, path_at = len(self.table.header), self.columns["path"]
+        path_heading = clean(self.table.header[path_at])
+        used = list(self.columns.values())
+        for number, record in self.table.records(used):
+            if not number % 1024:
+                self.limits.check_count(number - 1024, "rows", self.name)
+            cells = [*record, *[""] * (width - len(record)), ""]
+            if self.is_results:  # Its writer guards cells from spreadsheets with an apostrophe.
+                cells = [cell.removeprefix("'") for cell in cells]
+            if self.held is None:
+                path = clean(cells[path_at])
+                if path == path_heading or not (path or any(clean(cells[at]) for at in used)):
+                    continue  # The header of a file that was joined on, or a blank row.
+                if cells[0].startswith(("# ", "```")) and self._is_comment(path, path_at):
+                    if skipped is not None:
+                        skipped["comment lines"] += 1
+                    continue
+            if len(record) > width and any(map(clean, record[width:])):
                 raise InputError(
-                    f"{len(record)} values under {width} headings ({_quoted(record)[:200]}). "
-                    "Name every column, and quote any value that holds the delimiter."
+                    f"{self.table.place} {number}: {len(record)} values under {width} headings "
+                    f"({quoted(record)}). Name every column, and quote any value that holds the "
+                    "delimiter."
                 )
-            _check_path(path)
-            row = Row(path, image_in(folder, path), *_parse_facts(*facts))
-            _check_spelling(row.site, sites)
-        except InputError as error:
-            raise InputError(f"{table.place} {number}: {error}") from None
-        yield row
+            yield number, cells
+
+    def rows(self, skipped: Counter[str] | None = None) -> Iterator[Row]:
+        """Start a pass over the patches."""
+        path_at = self.columns["path"]
+        facts_at = [self.columns.get(field, -1) for field in _FACTS]
+        sites: dict[str, str] = {}
+        for number, cells in self.records(skipped):
+            try:
+                path, image = self._image(number, clean(cells[path_at]))
+                facts, mpp = self._facts(*[cells[at] for at in facts_at])
+                row = Row(path, image, *facts, mpp or self._tiles.mpp_of(image))
+                check_spelling(row.site, sites)
+            except InputError as error:
+                raise InputError(f"{self.table.place} {number}: {error}") from None
+            yield row
+
+    def _is_comment(self, path: str, path_at: int) -> bool:
+        """Tell a comment from a row whose first cell, or whose file's name, begins with "# "."""
+        if not path.casefold().endswith((*IMAGE_SUFFIXES, *SLIDE_SUFFIXES)):
+            return True
+        image = locate(image_in(self.folder, path))
+        return path_at == 0 and not (self.limits.is_allowed(image) and is_file(image))
+
+    def _image(self, number: int, path: str) -> tuple[str, ImageSource]:
+        if self.held is not None and not isinstance(self.held[number], str | os.PathLike):
+            return str(number), self.held[number]
+        if not path:
+            raise InputError("the path is empty. Fill it in, or delete the row.")
+        if "\n" in path or "\r" in path:
+            raise InputError(
+                f"path {path[:80]!r} runs over several lines. Check its quotation marks."
+            )
+        if len(path) > MAX_CELL_CHARACTERS or not path.casefold().endswith(_IMAGE_ENDINGS):
+            check_cell(path)
+            if match := _IN_ARRAY_FILE.fullmatch(path):
+                file = locate(image_in(self.folder, match[1]))
+                if self.limits.is_allowed(file) and is_file(file):
+                    if image := self._arrays(file).image(match[2] or ""):
+                        return path, image
+                    raise InputError(
+                        f'"{path}" names no single patch of that file. Write "{match[1]}#0" for '
+                        "its first."
+                    )
+        return path, image_in(self.folder, path)
+
+    def _parse_facts(self, *cells: str) -> tuple[Facts, float | None]:
+        site, label, slide, patient, split, mpp = cleaned = [clean(cell) for cell in cells]
+        for cell in cleaned:
+            check_cell(cell)
+        if self.labels and self.labels.normal:
+            self._classes.add(label)
+        patient_id = parse_name(patient, "patient")
+        facts = (
+            site_name(parse_name(site, "site")),
+            self.labels.parse(label) if self.labels else None,
+            parse_name(slide, "slide") or patient_id,
+            patient_id,
+            split_name(parse_name(split, "split")),
+        )
+        return facts, parse_mpp(mpp)
+
+    def _describe(self, count: int) -> Iterator[str]:
+        headings = [clean(heading) for heading in self.table.header]
+        used = [
+            field if heading_key(headings[at]) == field else f'{field} (from "{headings[at]}")'
+            for field, at in self.columns.items()
+        ]
+        rows = "row" if count == 1 else "rows"
+        yield f"{self.name}: a manifest of {count:,} {rows} with {', '.join(used)}"
+        taken = self.columns.values()
+        if unused := [name for at, name in enumerate(headings) if name and at not in taken]:
+            yield f"not used: {quoted(unused)}"
 
 
-def _is_comment(cells: Sequence[str], path_at: int) -> bool:
-    """A comment may hold the delimiter, but a "# 3" beside an image's path is a cell of its row."""
-    names_image = path_at > 0 and _clean(cells[path_at]).casefold().endswith(tuple(IMAGE_SUFFIXES))
-    return cells[0].startswith(("# ", "```")) and not names_image
+def _scored_folder(path: Location, manifest: _Manifest, limits: Limits) -> Location:
+    """Find where a results table's paths start, by the provenance records of `pcir score`.
+
+    The table may have been saved under a new name, so any record beside it may be its own.
+    """
+    here = manifest.folder
+    at = manifest.columns["path"]
+    records = islice(manifest.table.records([at]), 20)
+    paths = [cells[at].removeprefix("'").partition("#")[0] for _, cells in records if cells[at:]]
+    names = [name for name, _ in here.entries()] if isinstance(here, Url) else os.listdir(here)  # noqa: PTH208
+    own = path.name + _PROVENANCE
+    roots: dict[str, Location] = {}
+    for name in [own] if own in names else sorted(n for n in names if n.endswith(_PROVENANCE)):
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            limits.check_path(here / name)
+            if is_file(here / name):
+                with open_file(here / name) as file:
+                    root = json.loads(file.read(MIB))["root"]
+                roots[root] = locate(root)
+
+    def has_patches(folder: Location) -> bool:
+        return limits.is_allowed(folder) and any(is_file(image_in(folder, p)) for p in paths if p)
+
+    found = [root for root in roots.values() if has_patches(root)]
+    if len(found) > 1 and any(image_in(found[0], p) != image_in(found[1], p) for p in paths):
+        raise InputError(
+            f"{path} is a table of results whose patches could be in {found[0]} or {found[1]}. "
+            f"Copy the provenance record of the run that wrote it to {own}."
+        )
+    if not found and limits.allows is None and not has_patches(here):
+        raise InputError(
+            f"{path} is a table of results, and its patches, such as {quoted(paths[:1])}, are not "
+            f"beside it. Keep it beside the {_PROVENANCE} file that `pcir score` wrote with it, "
+            "or move it to the folder that was scored."
+        )
+    return found[0] if found else here
 
 
-def _check_path(path: str) -> None:
-    if not path:
-        raise InputError("the path is empty. Fill it in, or delete the row.")
-    if "\n" in path or "\r" in path:
-        raise InputError(f"path {path[:80]!r} runs over several lines. Check its quotation marks.")
-    _check_calculated(path)
+def check_cell(cell: str) -> None:
+    """Refuse a cell that is too long, or that holds a formula in place of its result."""
+    if len(cell) > MAX_CELL_CHARACTERS:
+        raise InputError(f'"{cell[:40]}…" is over the limit of {MAX_CELL_CHARACTERS:,} characters.')
+    if _BROKEN_CELL.match(cell):
+        raise InputError(
+            f'"{cell}" is a formula that failed or was never calculated. '
+            "Open the file in a spreadsheet, fix the cell and save it again."
+        )
 
 
-def _check_spelling(site: str, sites: dict[str, str]) -> None:
-    """A slip of punctuation would make a second hospital, and the penalty would believe it."""
+def check_spelling(site: str, sites: dict[str, str]) -> None:
+    """Refuse a slip of punctuation, which would make a second hospital."""
     if (first := sites.setdefault(_unpunctuated(site), site)) != site:
         raise InputError(
             f'site "{site}" is spelled almost like "{first}" above. '
@@ -132,45 +258,3 @@ def _unpunctuated(site: str) -> str:
     mark = r"[ ._'\u2019-]"
     # Marks between digits stay, as "1-11" and "11-1" are not one place.
     return re.sub(rf"(?<!\d){mark}|{mark}(?!\d)", "", unicodedata.normalize("NFKC", site))
-
-
-def _check_calculated(cell: str) -> None:
-    if _BROKEN_CELL.match(cell):
-        raise InputError(
-            f'"{cell}" is a formula that failed or was never calculated. '
-            "Open the file in a spreadsheet, mend the cell and save it again."
-        )
-
-
-@lru_cache(maxsize=4096)  # Neighbouring rows mostly say the same.
-def _parse_facts(*cells: str) -> tuple[str, bool | None, str | None, str | None, str | None]:
-    site, label, slide, patient, split = cleaned = [_clean(cell) for cell in cells]
-    for cell in cleaned:
-        _check_calculated(cell)
-    patient_id = parse_name(patient, "patient")
-    return (
-        site_name(parse_name(site, "site")),
-        parse_label(label),
-        parse_name(slide, "slide") or patient_id,
-        patient_id,
-        parse_split(split),
-    )
-
-
-def _describe(path: Location, table: Table, columns: dict[str, int], count: int) -> str:
-    headings = [_clean(heading) for heading in table.header]
-    used = [
-        field if _key(headings[index]) == field else f'{field} (from "{headings[index]}")'
-        for field, index in columns.items()
-    ]
-    unused = [name for index, name in enumerate(headings) if name and index not in columns.values()]
-    parts = [
-        f"{path}: a manifest of {count:,} {'row' if count == 1 else 'rows'} with {', '.join(used)}",
-        unused and f"not used: {_quoted(unused)}",
-        table.note,
-    ]
-    return "; ".join(str(part) for part in parts if part)
-
-
-def _quoted(cells: Sequence[str]) -> str:
-    return ", ".join(f'"{cell}"' for cell in cells)

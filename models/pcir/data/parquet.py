@@ -5,13 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pcir.data.files import open_file
+from pcir.data.files import MAX_CELL_CHARACTERS, MIB, Limits, open_file
 from pcir.data.urls import Location
 from pcir.errors import ImageError, InputError
+
+MAX_COLUMN_MIB = 256  # Of one column in one row group, which may be a single page.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +28,7 @@ class ParquetImage:
     index: int
 
     def read(self) -> bytes:
+        """Return the encoded image."""
         try:
             cell = _image_column(self.path, self.modified_ns, self.row_group)[self.index].as_py()
         except InputError as error:
@@ -31,22 +36,27 @@ class ParquetImage:
         return (cell or {}).get("bytes") or b""
 
     def stamp(self) -> str:
+        """Return text that changes when the file does."""
         return repr(self)
 
 
-def column_names(path: Location) -> list[str]:
+def column_names(path: Location, limits: Limits) -> list[str]:
+    """Read the headings, and refuse a file of too many rows."""
     with _open(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        limits.check_count(sum(group.num_rows for group in groups), "rows", path)
         return list(file.schema_arrow.names)
 
 
 def records(
     path: Location, header: Sequence[str], columns: Sequence[int]
 ) -> Iterator[tuple[int, Sequence[str]]]:
-    """Numbered rows of text, in which only the given columns are read and filled."""
+    """Yield numbered rows of text, in which only the given columns are read and filled."""
+    names = [header[column] for column in columns]
+    batch_size = _safe_batch_size(path, names)
     with _open(path) as file:
         first = 1
-        names = [header[column] for column in columns]
-        for batch in file.iter_batches(4096, columns=names, use_threads=False):
+        for batch in file.iter_batches(batch_size, columns=names, use_threads=False):
             cells = [[""] * len(batch)] * len(header)
             for column, name in zip(columns, names, strict=True):
                 cells[column] = _as_text(batch[name], f'{path}: column "{name}"')
@@ -55,7 +65,7 @@ def records(
 
 
 def images(path: Path) -> Iterator[ParquetImage]:
-    """Where each row's image is, in the order of `records`."""
+    """Yield where each row's image is, in the order of `records`."""
     with _open(path) as file:
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
     path, modified_ns = path.absolute(), path.stat().st_mtime_ns
@@ -64,12 +74,48 @@ def images(path: Path) -> Iterator[ParquetImage]:
             yield ParquetImage(path, modified_ns, group, index)
 
 
+def _safe_batch_size(path: Location, names: list[str]) -> int:
+    """Refuse columns that would unpack to any size, as one long value that repeats does."""
+    batch_size = 4096
+    with _open(path) as file:
+        for name in names:
+            kind = file.schema_arrow.field(name).type
+            if pa.types.is_nested(kind) or pa.types.is_fixed_size_binary(kind):
+                raise InputError(f'{path}: column "{name}" holds {kind}. Store it as text.')
+    with _open(path, read_dictionary=names) as file:
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            for chunk in map(group.column, range(group.num_columns)):
+                name, size = chunk.path_in_schema, chunk.total_uncompressed_size
+                if name not in names or chunk.physical_type != "BYTE_ARRAY" or not group.num_rows:
+                    continue
+                if size > MAX_COLUMN_MIB * MIB:
+                    raise InputError(
+                        f'{path}: column "{name}" unpacks to over the limit of {MAX_COLUMN_MIB} '
+                        "MiB in one row group. Write the file with smaller row groups."
+                    )
+                if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
+                    # Each value may repeat most of the one before, and none is over `size`.
+                    batch_size = min(batch_size, max(1, MAX_COLUMN_MIB * MIB // (4 * size + 1)))
+                elif chunk.has_dictionary_page:
+                    first = next(file.iter_batches(1, [number], [name], use_threads=False))[0]
+                    _check_lengths(getattr(first, "dictionary", first), f'{path}: column "{name}"')
+    return batch_size
+
+
+def _check_lengths(values: pa.Array, place: str) -> None:
+    if (pc.max(pc.binary_length(values)).as_py() or 0) > 4 * MAX_CELL_CHARACTERS:
+        raise InputError(
+            f"{place} holds a value over the limit of {MAX_CELL_CHARACTERS:,} characters."
+        )
+
+
 @contextmanager
-def _open(path: Location) -> Iterator[pq.ParquetFile]:
+def _open(path: Location, **options: Any) -> Iterator[pq.ParquetFile]:
     with open_file(path) as file:
         try:
             # Without a buffer, Arrow holds a whole row group's column at once.
-            yield pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+            yield pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
         except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
             raise InputError(
                 f"{path} is a truncated or damaged Parquet file ({error}). Copy it again."
@@ -80,7 +126,9 @@ def _as_text(values: pa.Array, place: str) -> list[str]:
     try:
         if pa.types.is_floating(values.type):  # Arrow would write a long id with an exponent.
             return ["" if value is None else str(value) for value in values.to_pylist()]
-        return [value or "" for value in values.cast(pa.string()).to_pylist()]
+        text = values.cast(pa.string())
+        _check_lengths(text, place)
+        return [value or "" for value in text.to_pylist()]
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
         raise InputError(f"{place} holds {values.type}. Store it as text or numbers.") from error
 

@@ -1,15 +1,19 @@
-"""CSV, TSV, Parquet and xlsx files as one thing: a header, and numbered records of text."""
+"""CSV, TSV, Parquet, xlsx and data frames as one thing: a header, and numbered records of text."""
 
 import codecs
 import csv
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Any, Protocol, runtime_checkable
 
-from pcir.data.files import open_file
+from charset_normalizer import from_bytes
+
+from pcir.data.files import DEFAULT_LIMITS, MIB, Limits, open_file
 from pcir.data.urls import Location
 from pcir.errors import InputError
 
@@ -17,20 +21,31 @@ Record = tuple[int, Sequence[str]]
 # How many of the wanted columns these cells name. Zero means that they are not the header.
 HeaderScore = Callable[[Sequence[str]], int]
 
-_HEADER_WITHIN = 50
+MAX_RECORD_CHARACTERS = MIB
+_HEADER_WITHIN = 200
 _DELIMITERS = "\t,;|"
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# No Western word looks so, but another code page's do in Windows-1252: "£ódŸ", "Wroc³aw", "Ìîñêâà".
+_MOJIBAKE = re.compile(
+    r"[£¥³¹¿¯¼¾±¶¡¦¬¢¤¨\xb8÷\u0192\u2039\u203a\u201e\u02c6\u02dc†‡‰][^\W\d_]"
+    r"|[^\W\d_][£¥¹¿¯¼¾¶¦¬¢¤¨\xb8Ÿ]|Ÿ|ñ[b-df-hj-np-tv-z]|[^\0-\x7f]{4}"
+)
+
+
+@runtime_checkable
+class DataFrame(Protocol):
+    """A data frame of pandas, or of another library that has these two members."""
+
+    @property
+    def columns(self) -> Any:
+        """The headings."""
+
+    def __getitem__(self, heading: Any, /) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Table:
-    """A table that can be gone through any number of times.
+    """A table that can be iterated any number of times.
 
     Attributes:
         place: What goes before a record's number in a message, such as "train.csv line".
@@ -45,90 +60,155 @@ class Table:
     note: str | None = None
 
 
-def open_table(path: Location, score: HeaderScore) -> Table:
-    """Tell the format from the contents, and find the header below any title.
+def open_table(path: Location, score: HeaderScore, limits: Limits = DEFAULT_LIMITS) -> Table:
+    """Open a table, telling its format from its contents and finding the header below any title.
 
     If nothing scores as a header, the first record stands in, for the caller's message to show.
     """
+    limits.check_path(path)
     with open_file(path) as file:
         start = file.read(4)
     if start == b"PAR1":
-        return _parquet_table(path)
+        return _parquet_table(path, limits)
     if start == b"PK\x03\x04":
-        return _workbook_table(path, score)
+        return _workbook_table(path, score, limits)
     if start == b"\xd0\xcf\x11\xe0":
         raise InputError(f"{path} is an old or encrypted Excel file. Save it as xlsx or CSV.")
-    return _text_table(path, score)
+    return _text_table(path, score, limits)
+
+
+def frame_table(frame: DataFrame) -> Table:
+    """View a data frame as a table whose records are numbered from 0, as `iloc` numbers them."""
+    header = [str(heading) for heading in frame.columns]
+
+    def records(columns: Sequence[int]) -> Iterator[Record]:
+        headings = list(frame.columns)
+        for number, values in enumerate(zip(*(frame[headings[c]] for c in columns), strict=True)):
+            cells = [""] * len(header)
+            for column, value in zip(columns, values, strict=True):
+                cells[column] = "" if value is None else str(value)
+            yield number, cells
+
+    return Table("the DataFrame's row", header, records)
 
 
 def _find_header(records: Iterable[Record], score: HeaderScore) -> Record:
     top: list[Record] = []
     # A wrong delimiter upsets the quoting. Real damage is met again on reading the records.
-    with suppress(InputError):
-        for record in islice((r for r in records if any(r[1])), _HEADER_WITHIN):
-            top.append(record)
+    with suppress(_BadQuoting):
+        for record in islice(records, _HEADER_WITHIN):
+            if any(record[1]):
+                top.append(record)
+                if len(record[1]) > 1000:  # No title is so wide, and scoring many such is slow.
+                    break
     return max(top, key=lambda record: score(record[1]), default=(0, []))
 
 
-def _below(header: int, records: Iterable[Record]) -> Iterator[Record]:
-    return (record for record in records if record[0] > header)
-
-
-def _text_table(path: Location, score: HeaderScore) -> Table:
-    encoding = _encoding(path)
+def _text_table(path: Location, score: HeaderScore, limits: Limits) -> Table:
+    encoding = _encoding(path, limits)
     read = partial(_text_records, path, encoding)
     headers = {mark: _find_header(read(mark), score) for mark in _DELIMITERS}
     # A table of one column ties, and gets the tab, which no path holds.
     delimiter = max(headers, key=lambda mark: (score(headers[mark][1]), len(headers[mark][1])))
-    line, header = headers[delimiter]
+    header_line, header = headers[delimiter]
+
+    def records(columns: Sequence[int]) -> Iterator[Record]:
+        for line, cells in read(delimiter):
+            if line > header_line:
+                if encoding == "cp1252":
+                    _check_western(f"{path} line {line}", cells, columns)
+                yield line, cells
+
     note = "not UTF-8, so read as Windows-1252" if encoding == "cp1252" else None
-    return Table(f"{path} line", header, lambda _: _below(line, read(delimiter)), note)
+    return Table(f"{path} line", header, records, note)
 
 
-def _encoding(path: Location) -> str:
+def _encoding(path: Location, limits: Limits) -> str:
+    """Name the file's encoding, in one pass that also refuses too many lines."""
+    sample, lines = None, 0
+    utf8 = codecs.getincrementaldecoder("utf-8")()
     with open_file(path) as file:
-        start = file.read(4)
-        encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)][:1]
-        if not encodings and b"\0" in start[:2]:
-            encodings = ["utf-16-be" if start[0] == 0 else "utf-16-le"]
-        for encoding in encodings or ["utf-8-sig", "cp1252"]:
-            file.seek(0)
-            with suppress(UnicodeError):
-                text = codecs.iterdecode(iter(partial(file.read, 1 << 16), b""), encoding)
-                if not any("\0" in piece for piece in text):
-                    return encoding
-    raise InputError(
-        f"{path} is not a manifest or an image that pcir reads, or it is damaged. "
-        "Save a manifest as CSV in UTF-8, TSV, Parquet or xlsx."
+        while sample is None or b"\0" not in sample:
+            block = file.read(1 << 16)
+            lines += block.count(b"\n") or block.count(b"\r")
+            limits.check_count(lines - 1, "lines", path)
+            try:
+                utf8.decode(block, final=not block)
+            except UnicodeError as error:
+                sample = sample or block or getattr(error, "object", b"")
+            if b"\0" in block:
+                sample = block
+            if not block:
+                break
+    if sample is None:
+        return "utf-8-sig"
+    # Offered other code pages too, the detector reads "São Paulo" as "Săo Paulo".
+    candidates = _WIDE_ENCODINGS if b"\0" in sample else ["cp1252"]
+    match = from_bytes(sample, cp_isolation=candidates, threshold=10).best()
+    if match is None or "\0" in str(match):
+        raise _not_text(path)
+    return match.encoding
+
+
+def _not_text(path: Location) -> InputError:
+    return InputError(
+        f"{path} is not a manifest or an image that pcir reads, or its text has an encoding other "
+        "than UTF-8, UTF-16 and Windows-1252. Save a manifest as CSV in UTF-8, Parquet or xlsx."
     )
 
 
+def _check_western(place: str, cells: Sequence[str], columns: Sequence[int]) -> None:
+    for cell in (cells[column] for column in columns if column < len(cells)):
+        if not cell.isascii() and _MOJIBAKE.search(cell):
+            raise InputError(
+                f'{place}: "{cell[:80]}" is not text in Windows-1252, and the file is not UTF-8, '
+                "so its encoding would be a guess. Save it as CSV in UTF-8."
+            )
+
+
+class _BadQuoting(InputError):
+    """The text does not parse as CSV with this delimiter."""
+
+
 def _text_records(path: Location, encoding: str, delimiter: str) -> Iterator[Record]:
+    line, length = 1, 0
+
+    def lines(text: io.TextIOWrapper) -> Iterator[str]:
+        nonlocal length
+        while piece := text.readline(MAX_RECORD_CHARACTERS + 1):
+            if (length := length + len(piece)) > MAX_RECORD_CHARACTERS:
+                raise InputError(
+                    f"{path} line {line} is over the limit of {MAX_RECORD_CHARACTERS:,} "
+                    "characters. A manifest has a line for each patch."
+                )
+            yield piece
+
     with io.TextIOWrapper(open_file(path), encoding, newline="") as text:
-        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-        line = 1
+        reader = csv.reader(lines(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
                 yield line, cells
-                line = reader.line_num + 1
+                line, length = reader.line_num + 1, 0
+        except UnicodeError as error:
+            raise _not_text(path) from error
         except csv.Error as error:
-            raise InputError(
-                f"{path} line {line}: a quotation mark is unclosed or out of place ({error}). "
-                "Quote whole values, and double any quotation mark inside one."
+            raise _BadQuoting(
+                f"{path} line {line}: a quotation mark is unclosed or out of place, or a value is "
+                f"too long ({error}). Quote whole values, and double any quotation mark inside one."
             ) from error
 
 
-def _parquet_table(path: Location) -> Table:
+def _parquet_table(path: Location, limits: Limits) -> Table:
     from pcir.data import parquet  # Importing Arrow takes longer than reading most manifests.
 
-    header = parquet.column_names(path)
+    header = parquet.column_names(path, limits)
     return Table(f"{path} row", header, partial(parquet.records, path, header))
 
 
-def _workbook_table(path: Location, score: HeaderScore) -> Table:
+def _workbook_table(path: Location, score: HeaderScore, limits: Limits) -> Table:
     from pcir.data import workbooks
 
-    sheets = workbooks.read_sheets(path)
+    sheets = workbooks.read_sheets(path, limits)
     headers = {name: _find_header(records, score) for name, records in sheets.items()}
     names = [name for name, (_, header) in headers.items() if score(header)] or list(sheets)[:1]
     if len(names) != 1:
@@ -137,6 +217,7 @@ def _workbook_table(path: Location, score: HeaderScore) -> Table:
             "Save the one that you mean as a file of its own."
         )
     name = names[0]
-    row, header = headers[name]
+    header_row, header = headers[name]
+    below = [record for record in sheets[name] if record[0] > header_row]
     note = f'sheet "{name}"' if len(sheets) > 1 else None
-    return Table(f'{path} sheet "{name}" row', header, lambda _: _below(row, sheets[name]), note)
+    return Table(f'{path} sheet "{name}" row', header, lambda _: iter(below), note)

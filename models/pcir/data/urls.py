@@ -1,22 +1,26 @@
-"""Files and folders behind fsspec URLs."""
+"""Files and folders behind fsspec URLs.
 
+`universal_pathlib` would do much of this, but it cuts a key at "::" and prints signatures.
+"""
+
+import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Self, cast
 
-from pcir.errors import ImageError, InputError, PcirError, require
+from pcir.errors import InputError, require
+from pcir.imaging.decode import ReadFailure
+from pcir.imaging.formats import check_file_size
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+://")
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "mtime", "created")
 
-
-class RemoteStoreError(PcirError):
-    """A remote store failed, which says nothing about the file that was asked for."""
+RemoteStoreError = ReadFailure
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -26,7 +30,7 @@ class Url:
     address: str
 
     def __str__(self) -> str:
-        """Without a password or a signature, as it goes into messages and records."""
+        """Leave out a password or a signature, as this goes into messages and records."""
         shown = _PASSWORD.sub(r"\1@", self.address)
         return shown.partition("?")[0] if shown.startswith("http") else shown
 
@@ -36,9 +40,10 @@ class Url:
         return self.joinpath(*name.split("/"))
 
     def joinpath(self, *names: str) -> Self:
+        """Append names, resolving ".." here, since an object store would take it as a key."""
         joined = self
         for name in names:
-            if name == "..":  # An object store would take it as part of the key.
+            if name == "..":
                 joined = joined.parent
             elif name not in ("", "."):
                 joined = type(self)(f"{joined.address.removesuffix('/')}/{name}")
@@ -46,33 +51,40 @@ class Url:
 
     @property
     def parent(self) -> Self:
+        """The folder above."""
         scheme, _, path = self.address.partition("://")
         return type(self)(f"{scheme}://{path.rstrip('/').rsplit('/', 1)[0]}")
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return PurePosixPath(str(self)).name
 
     @property
     def suffix(self) -> str:
+        """The name's extension, with its dot."""
         return PurePosixPath(self.name).suffix
 
     def absolute(self) -> Self:
+        """Return the URL, which is always absolute."""
         return self
 
     resolve = absolute
 
     def exists(self) -> bool:
-        return self._info() is not None
+        """Tell whether a file or a folder is there."""
+        return bool(self._info())
 
     def is_dir(self) -> bool:
-        return (self._info() or {}).get("type") == "directory"
+        """Tell whether a folder is there."""
+        return self._info().get("type") == "directory"
 
     def is_file(self) -> bool:
-        return (self._info() or {}).get("type") == "file"
+        """Tell whether a file is there."""
+        return self._info().get("type") == "file"
 
     def entries(self) -> list[tuple[str, bool]]:
-        """Each name in the folder, and whether it is a folder."""
+        """List each name in the folder, and whether it is a folder."""
         with self.store() as (store, path):
             found = store.ls(path, detail=True)
         return [
@@ -82,65 +94,98 @@ class Url:
         ]
 
     def open(self, mode: str) -> BinaryIO:
+        """Open the file to stream it."""
         with self.store() as (store, path):
-            return cast(BinaryIO, store.open(path, mode, block_size=5 << 20))
+            return io.BufferedReader(_Download(self, store.open(path, mode, block_size=5 << 20)))
 
     def read(self) -> bytes:
-        try:
-            with self.store() as (store, path):
-                return cast(bytes, store.cat_file(path))
-        except FileNotFoundError as error:
-            raise ImageError("no such file") from error
-        except PcirError as error:
-            raise ImageError(str(error)) from error
+        """Download an image. A slide is refused first, at the cost of a request for its size."""
+        may_be_slide = self.suffix.casefold() not in (".png", ".jpg", ".jpeg")
+        if may_be_slide:
+            check_file_size(self._info().get("size") or 0)
+        with self.store() as (store, path):
+            return cast(bytes, store.cat_file(path))
 
     def stamp(self) -> str:
-        """Changes when the file does."""
-        info = self._info() or {}
+        """Return text that changes when the file does."""
+        info = self._info()
         return " ".join([str(self), *(str(info[key]) for key in _VERSION_FIELDS if key in info)])
 
     @contextmanager
     def store(self) -> Iterator[tuple[Any, str]]:
-        """The file system and the path within it. All failures but a missing file get a message."""
+        """Yield the file system and the path in it. Only a missing file is not its failure."""
         from fsspec.core import url_to_fs  # Local DATA should not pay for the import.
 
         if self.address.startswith(("s3://", "s3a://")):
             require("s3fs", extra="s3", purpose="An s3:// URL")
+        # fsspec takes "::" for a chain of file systems, which only an archive's URL begins.
+        is_chain = self.address.startswith(("zip://", "tar://"))
+        escaped = self.address if is_chain else self.address.replace("::", "\0")
         try:
             # A remembered listing would hide changes, and grow with the data.
-            opened = url_to_fs(self.address, use_listings_cache=False)
+            store, path = url_to_fs(escaped, use_listings_cache=False)
         except (ValueError, ImportError) as error:
             raise InputError(f"{self} cannot be opened: {error}.") from error
         except Exception as error:
-            raise self._failure(error) from error
+            raise _failure(self, error) from error
         try:
-            yield opened
+            yield store, path.replace("\0", "::")
         except FileNotFoundError:
             raise
         except Exception as error:  # Each store's client has errors of its own.
-            raise self._failure(error) from error
+            raise _failure(self, error) from error
 
-    def _failure(self, error: Exception) -> RemoteStoreError:
-        cause = str(error).replace(self.address, str(self)) or type(error).__name__
-        return RemoteStoreError(f"{self}: {cause}. Check the connection and the credentials.")
+    def _info(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError), self.store() as (store, path):
+            return cast(dict[str, Any], store.info(path))
+        return {}
 
-    def _info(self) -> dict[str, Any] | None:
+
+class _Download(io.RawIOBase):
+    """A remote file whose failure midway is the store's, so that no reader calls it damage."""
+
+    def __init__(self, url: Url, file: Any) -> None:
+        self._url, self._file = url, file
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def tell(self) -> int:
+        return int(self._file.tell())
+
+    def readinto(self, buffer: Any) -> int:
         try:
-            with self.store() as (store, path):
-                return cast(dict[str, Any], store.info(path))
-        except FileNotFoundError:
-            return None
+            data = self._file.read(len(buffer))
+        except Exception as error:
+            raise _failure(self._url, error) from error
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def _failure(url: Url, error: Exception) -> ReadFailure:
+    cause = str(error).replace(url.address, str(url)) or type(error).__name__
+    return ReadFailure(f"{url}: {cause}. Check the connection and the credentials.")
 
 
 Location = Path | Url
 
 
 def is_url(text: str) -> bool:
+    """Tell whether `text` begins with a scheme, such as s3://."""
     return _SCHEME.match(text) is not None
 
 
 def locate(given: str | Location) -> Location:
-    """What the user typed, as a path or a URL. Only text can be a URL."""
+    """Turn what the user typed into a path or a URL. Only text can be a URL."""
     if isinstance(given, str):
         given = given.removeprefix("file://")
         if is_url(given):

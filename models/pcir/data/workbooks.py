@@ -2,67 +2,116 @@
 
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
 
-from openpyxl import Workbook, load_workbook
-from openpyxl.cell.cell import Cell, MergedCell
-from openpyxl.worksheet.worksheet import Worksheet
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.worksheet.cell_range import CellRange
 
-from pcir.data.files import open_file
+from pcir.data.files import MIB, Limits, open_file, open_zip
 from pcir.data.urls import Location
-from pcir.errors import InputError
+from pcir.errors import InputError, PcirError
+
+MAX_UNPACKED_MIB = 128
+MAX_CELLS = 5_000_000  # The empty ones before a row's last cell count, and those in merged ranges.
+_MAX_PART_MIB = 8  # Of styles and the like, which openpyxl parses whole.
+_STREAMED_OR_UNREAD = re.compile(r"xl/(worksheets/|sharedStrings|calcChain|media/|pivotCache/)")
+_MERGED = re.compile(rb"""mergeCell\s+ref\s*=\s*["']([^"']+)""")
+
+Records = list[tuple[int, Sequence[str]]]
 
 
-def read_sheets(path: Location) -> dict[str, list[tuple[int, Sequence[str]]]]:
-    """Each visible sheet's numbered rows. A formula with no saved result is left as "=…"."""
-    book = _load(path, results=False)
-    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    formulas = [
-        (sheet.title, cell) for sheet in sheets for cell in _cells(sheet) if cell.data_type == "f"
-    ]
-    if formulas:
-        results = _load(path, results=True)
-        for title, cell in formulas:
-            result = results[title][cell.coordinate]
-            if result.value is not None or result.data_type == "str":
-                cell.value = result.value
-    return {sheet.title: _rows(sheet) for sheet in sheets}
-
-
-def _load(path: Location, *, results: bool) -> Workbook:
+def read_sheets(path: Location, limits: Limits) -> dict[str, Records]:
+    """Read each visible sheet's numbered rows. A formula with no saved result is left as "=…"."""
     with open_file(path) as file, warnings.catch_warnings(action="ignore"):
         try:
-            # The streaming mode knows nothing of merged cells, and would leave them empty.
-            return load_workbook(file, data_only=results, keep_links=False)
-        except Exception as error:
-            # openpyxl passes on whatever its zip and XML readers raise.
+            _check_size(open_zip(file))
+            return dict(_sheets(file, limits))
+        except InputError as error:
+            raise InputError(f"{path}: {str(error).rstrip('.')}.") from None
+        except (PcirError, MemoryError):
+            raise
+        except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+            limits.check_cancelled()
             raise InputError(
                 f"{path} is not an xlsx workbook, or it is damaged ({error}). "
                 "Save it again as xlsx or CSV."
             ) from error
 
 
-def _cells(sheet: Worksheet) -> Iterator[Cell | MergedCell]:
-    # `iter_rows` would create every cell up to the furthest that was ever formatted.
-    return (cell for cell in sheet._cells.values() if cell.value is not None)
+def _check_size(archive: zipfile.ZipFile) -> None:
+    if "[Content_Types].xml" not in archive.namelist():
+        raise InputError("it is a zip archive, not a workbook. Unpack it, and give the folder")
+    if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_MIB * MIB:
+        raise _too_large(f"it unpacks to over the limit of {MAX_UNPACKED_MIB} MiB")
+    for part in archive.infolist():
+        if part.file_size > _MAX_PART_MIB * MIB and not _STREAMED_OR_UNREAD.match(part.filename):
+            raise _too_large(f"its {part.filename} is over the limit of {_MAX_PART_MIB} MiB")
 
 
-def _rows(sheet: Worksheet) -> list[tuple[int, Sequence[str]]]:
-    rows: dict[int, dict[int, str]] = {}
-    for cell in _cells(sheet):
-        rows.setdefault(cell.row or 0, {})[cell.column or 0] = _shown(cell)
-    for merged in sheet.merged_cells.ranges:
-        value = rows.get(merged.min_row, {}).get(merged.min_col, "")
-        for row in range(merged.min_row + 1, merged.max_row + 1):
-            if row in rows:
-                rows[row][merged.min_col] = value
-    return [
-        (row, [cells.get(column, "") for column in range(1, max(cells) + 1)])
-        for row, cells in sorted(rows.items())
-    ]
+def _too_large(cause: str) -> InputError:
+    return InputError(f"{cause}. Save the workbook as CSV")
 
 
-def _shown(cell: Cell | MergedCell) -> str:
-    if type(cell.value) is int and re.fullmatch("00+", cell.number_format):
-        return str(cell.value).zfill(len(cell.number_format))
-    return str(cell.value)
+def _sheets(file: BinaryIO, limits: Limits) -> Iterator[tuple[str, Records]]:
+    formulas, results = (
+        ExcelReader(file, read_only=True, data_only=saved, keep_links=False)
+        for saved in (False, True)
+    )
+    formulas.read()
+    parts = {sheet.name: link.target for sheet, link in formulas.parser.find_sheets()}
+    cells = 0
+
+    def count(more: int) -> None:
+        nonlocal cells
+        if (cells := cells + more) > MAX_CELLS:
+            raise _too_large(
+                f"its rows and merged ranges span over the limit of {MAX_CELLS:,} cells"
+            )
+
+    for sheet in formulas.wb.worksheets:
+        if sheet.sheet_state != "visible":
+            continue
+        # Only openpyxl's other mode knows of merged ranges, and it makes an object of each cell.
+        xml = formulas.archive.read(parts[sheet.title])
+        merged = [CellRange(match[1].decode()) for match in _MERGED.finditer(xml)]
+        count(sum(area.size["rows"] * area.size["columns"] for area in merged))
+        rows: dict[int, list[str]] = {}
+        saved: Iterator[Any] | None = None
+        if re.search(rb"<(\w+:)?f[ >]", xml):
+            if not hasattr(results, "wb"):
+                results.read()
+            saved = _rows(results.wb[sheet.title])
+        for number, row in enumerate(_rows(sheet), 1):
+            count(len(row) or 4)
+            if any(texts := list(map(_shown, row, next(saved) if saved else row))):
+                rows[number] = texts
+                limits.check_count(len(rows) - 1, "rows", "it")
+        _fill_merged(rows, merged)
+        yield sheet.title, list(rows.items())
+
+
+def _rows(sheet: Any) -> Iterator[Any]:
+    sheet.reset_dimensions()  # Writers often declare them wrongly.
+    return iter(sheet.iter_rows())
+
+
+def _fill_merged(rows: dict[int, list[str]], merged: Sequence[CellRange]) -> None:
+    """Repeat a merged range's value down its first column."""
+    for area in merged:
+        value = rows.get(area.min_row, [])[area.min_col - 1 : area.min_col]
+        for number in range(area.min_row + 1, area.max_row + 1):
+            if value and (row := rows.get(number)):
+                row += [""] * (area.min_col - len(row))
+                row[area.min_col - 1] = value[0]
+
+
+def _shown(cell: Any, saved: Any) -> str:
+    if cell.value is None:
+        return ""
+    has_result = saved.value is not None or saved.data_type == "str"
+    value = saved.value if has_result else cell.value
+    if type(value) is int and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))
+    return "" if value is None else str(value)

@@ -1,59 +1,79 @@
-"""The one road from an image, however it is stored, to the uint8 RGB pixels that a model sees."""
+"""Decoding an image, however it is stored, to the uint8 RGB pixels that a model sees."""
 
+import errno
 import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO, Protocol
+import stat
+from collections.abc import Callable
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
 
-from pcir.errors import ImageError
-from pcir.imaging import formats
+from pcir.errors import ImageError, PcirError
+from pcir.imaging.formats import USE_SLIDE_SCORING, Decoded, ImageTooLarge, open_header
 
 MAX_SIDE = 4096
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp"})
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".jp2", ".j2k"}
+)
+SLIDE_SUFFIXES = frozenset(
+    {".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".dcm", ".czi"}
+)
 # Most tile extractors drop a slide's profile, so honouring it would give one slide two looks.
 COLOUR_POLICY: str = "ICC profiles are ignored, except to turn CMYK into sRGB"
 
 _FILTER = Image.Resampling.BILINEAR
 _STRIP_PIXELS = 2**20
+_CHANNELS = (1, 3, 4)
+# A disk, a network mount or this process has failed, whatever the file holds.
+_SYSTEM_FAILURES = frozenset(
+    {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EMFILE}
+)
 
 
 class Stored(Protocol):
     """An image inside a container. Small, picklable, and safe to read from several threads."""
 
     def read(self) -> bytes | NDArray[np.uint8]:
-        """The encoded file, or its pixels."""
+        """Return the encoded file, or its pixels."""
 
 
-_Opened = Image.Image | NDArray[np.uint8]  # Upright and 8-bit. An array is RGB already.
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8] | Stored
+class Tensor(Protocol):
+    """A torch tensor of uint8."""
+
+    def cpu(self) -> Any:
+        """Return it in main memory."""
 
 
-class ImageTooLarge(ImageError):
-    """An image's header gives a side over the limit."""
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8] | Tensor | Stored
+SizeCheck = Callable[[int, int], None]  # Raises an ImageError for a width and height.
+
+
+class ReadFailure(PcirError):
+    """A store or a disk failed. That says nothing of the image, so it stops the run."""
 
 
 def read_image(source: ImageSource, *, max_side: int = MAX_SIDE) -> NDArray[np.uint8]:
-    """The image as H×W×3 RGB: upright, 8 bits a channel, and laid over white if it has alpha.
+    """Read an image as H×W×3 RGB: upright, 8 bits a channel, and over white if it has alpha.
 
     Raises:
-        ImageError: For any failure, with the cause as its message.
+        ImageError: For any fault of the image's, with the cause as its message.
+        ReadFailure: If its store failed.
     """
-    with _failures_as_causes():
-        return _pixels(_open(source, max_side))
+    try:
+        return _pixels(_open(source, max_side, None))
+    except Exception as error:  # noqa: BLE001 - Decoders raise a dozen types of error.
+        raise _explained(error, source) from error.__cause__
 
 
 def read_resized(
-    source: ImageSource, side: int, *, max_side: int = MAX_SIDE
+    source: ImageSource, side: int, *, max_side: int = MAX_SIDE, check: SizeCheck | None = None
 ) -> tuple[NDArray[np.uint8], tuple[int, int]]:
-    """What `resize` makes of `read_image`, and the width and height before, in far less memory."""
-    with _failures_as_causes():
-        image = _open(source, max_side)
+    """Return `resize(read_image(source), side)` and the size before, using far less memory."""
+    try:
+        image = _open(source, max_side, check)
         width, height = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
         if width * height <= _STRIP_PIXELS or (width, height) == (side, side):
             return resize(_pixels(image), side), (width, height)
@@ -64,97 +84,126 @@ def read_resized(
             strip = _strip(image, top, min(top + rows, height))
             narrow.paste(strip.resize((side, strip.height), _FILTER), (0, top))
         return np.array(narrow.resize((side, side), _FILTER)), (width, height)
+    except Exception as error:  # noqa: BLE001
+        raise _explained(error, source) from error.__cause__
 
 
 def image_size(data: bytes) -> tuple[int, int]:
-    """The width and height that an encoded image declares. Nothing is decoded."""
-    with _failures_as_causes():
-        return formats.open_header(io.BytesIO(data)).size
+    """Return the width and height that an encoded image declares. Nothing is decoded."""
+    try:
+        return open_header(io.BytesIO(data)).size
+    except Exception as error:  # noqa: BLE001
+        raise _explained(error, data) from error.__cause__
 
 
 def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
-    """The pixels at side×side, by antialiased bilinear interpolation."""
+    """Resize to side×side, by antialiased bilinear interpolation."""
     if pixels.shape[:2] == (side, side):
         return pixels
     return np.array(Image.fromarray(pixels).resize((side, side), _FILTER))
 
 
-@contextmanager
-def _failures_as_causes() -> Iterator[None]:
-    try:
-        yield
-    except ImageError:
-        raise
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise ImageError("no such file") from error
-    except IsADirectoryError as error:
-        raise ImageError("it is a folder, not an image") from error
-    except Exception as error:
-        # Decoders meet damage with a dozen types of error, and one bad image must not end a run.
-        if isinstance(error, OSError) and error.strerror:
-            raise ImageError(f"the file cannot be read: {error.strerror.lower()}") from error
-        raise ImageError(f"the image is truncated or damaged ({error})") from error
+def _explained(error: Exception, source: ImageSource) -> Exception:
+    if isinstance(error, PcirError):
+        return error
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return ImageError("no such file")
+    if isinstance(error, IsADirectoryError):
+        return ImageError("it is a folder, not an image")
+    if isinstance(error, MemoryError):
+        return ImageError("there is not enough memory to decode it")
+    if isinstance(error, OSError) and error.errno in _SYSTEM_FAILURES:
+        name = source if isinstance(source, str | os.PathLike) else error.filename or "An image"
+        return ReadFailure(f"{name} cannot be read: {error.strerror}. Check the disk or the mount.")
+    if isinstance(error, OSError) and error.strerror and error.errno != errno.EINVAL:
+        return ImageError(f"the file cannot be read: {error.strerror.lower()}")
+    return ImageError(f"the image is truncated, damaged or of an unsupported kind ({error})")
 
 
-def _check_size(size: tuple[int, int], max_side: int) -> None:
+def _check_size(size: tuple[int, int], max_side: int, check: SizeCheck | None) -> None:
     width, height = size
     if min(size) < 1:
         raise ImageError(f"the image is empty: {width}×{height} pixels")
     if max(size) > max_side:
         raise ImageTooLarge(
             f"the image is {width}×{height} pixels, over the limit of {max_side} a side. "
-            "Cut it into patches"
+            + USE_SLIDE_SCORING
         )
+    if check:
+        check(width, height)
 
 
-def _open(source: ImageSource, max_side: int) -> _Opened:
+def _open(source: ImageSource, max_side: int, check: SizeCheck | None) -> Decoded:
+    """Decode any source to an upright image of 8 bits a channel."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(io.BytesIO(source), max_side)
+        return _decode(io.BytesIO(source), max_side, check)
     if isinstance(source, str | os.PathLike):
-        if "\0" in os.fspath(source):
-            raise FileNotFoundError
-        with Path(source).open("rb") as file:
-            return _decode(file, max_side)
+        with _open_file(os.fspath(source)) as file:
+            return _decode(file, max_side, check)
     if isinstance(source, np.ndarray):
-        return _from_array(source, max_side)
+        return _from_array(source, max_side, check)
     if isinstance(source, Image.Image):
-        _check_size(source.size, max_side)
+        _check_size(source.size, max_side, check)
         return _loaded(source)
-    if not hasattr(source, "read"):
+    if hasattr(source, "read"):
+        return _open(source.read(), max_side, check)
+    if hasattr(source, "cpu"):
+        _check_dtype(str(getattr(source, "dtype", "")).removeprefix("torch."))
+        return _from_array(np.asarray(source.cpu()), max_side, check)
+    raise ImageError(
+        f"a {type(source).__name__} is not an image. "
+        "Give a path, bytes, a PIL image, or a uint8 array or tensor"
+    )
+
+
+def _open_file(path: str) -> BinaryIO:
+    if "\0" in path:
+        raise FileNotFoundError
+    mode = os.stat(path).st_mode  # noqa: PTH116 - A Path costs more than the call.
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # Opening a pipe would wait for ever.
+        raise ImageError("it is a pipe or a device, not an image file")
+    if path[path.rfind(".") :].casefold() in SLIDE_SUFFIXES:
+        raise ImageError(f"it is a whole slide, not a patch. {USE_SLIDE_SCORING}")
+    if path.endswith(".npy"):
+        raise ImageError("it is an array file. Give the array, or give the file as DATA")
+    return open(path, "rb")  # noqa: PTH123
+
+
+def _decode(file: BinaryIO, max_side: int, check: SizeCheck | None) -> Decoded:
+    header = open_header(file)
+    _check_size(header.size, max_side, check)
+    image = header.decode()
+    return image if isinstance(image, np.ndarray) else _loaded(image)
+
+
+def _check_dtype(name: str) -> None:
+    if name != "uint8":
         raise ImageError(
-            f"a {type(source).__name__} is not an image. "
-            "Give a path, bytes, a PIL image or a uint8 array"
+            f"the array is {name}, whose scale would be a guess. Give uint8, from 0 to 255"
         )
-    return _open(source.read(), max_side)
 
 
-def _decode(file: BinaryIO, max_side: int) -> Image.Image:
-    header = formats.open_header(file)
-    _check_size(header.size, max_side)
-    return _loaded(header.decode())
-
-
-def _from_array(array: NDArray[np.uint8], max_side: int) -> _Opened:
+def _from_array(array: NDArray[np.uint8], max_side: int, check: SizeCheck | None) -> Decoded:
     if array.dtype != np.uint8:
-        raise ImageError(
-            f"the array is {array.dtype}, whose scale would be a guess. Give uint8, from 0 to 255"
-        )
+        _check_dtype(str(array.dtype))
+    if array.ndim == 3 and array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
+        array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.ndim < 2 or array.shape[2:] not in {(), (3,), (4,)}:
         raise ImageError(
-            f"the array has shape {array.shape}. Give height × width × 3 (RGB), "
-            "× 4 (RGBA), or height × width (grey)"
+            f"the array has shape {array.shape}. Give height × width with 1 (grey), 3 (RGB) or "
+            "4 (RGBA) channels, first or last"
         )
-    _check_size((array.shape[1], array.shape[0]), max_side)
+    _check_size((array.shape[1], array.shape[0]), max_side, check)
     return array if array.shape[2:] == (3,) else Image.fromarray(array)
 
 
-def _pixels(image: _Opened) -> NDArray[np.uint8]:
+def _pixels(image: Decoded) -> NDArray[np.uint8]:
     return np.ascontiguousarray(image) if isinstance(image, np.ndarray) else np.array(_rgb(image))
 
 
-def _strip(image: _Opened, top: int, bottom: int) -> Image.Image:
+def _strip(image: Decoded, top: int, bottom: int) -> Image.Image:
     if isinstance(image, np.ndarray):
         return Image.fromarray(image[top:bottom])
     return _rgb(image.crop((0, top, image.width, bottom)))

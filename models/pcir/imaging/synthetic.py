@@ -26,6 +26,8 @@ def synthetic_patch(
     stain: tuple[float, float] = (1.0, 1.0),
     side: int = 96,
 ) -> NDArray[np.uint8]:
+    """Draw one patch, with `stain` scaling its haematoxylin and its eosin."""
+
     def texture(scale: float | tuple[float, float]) -> NDArray[np.float64]:
         noise = gaussian_filter(rng.standard_normal((side, side)), scale)
         return np.asarray(noise / noise.std())
@@ -45,8 +47,8 @@ def synthetic_patch(
         haematoxylin += large * (0.75 + 0.25 * texture(0.6) - haematoxylin)
     fibres = texture((1, 5) if rng.random() < 0.5 else (5, 1))
     eosin = np.clip(0.42 + 0.1 * fibres + 0.08 * texture(10), 0, None)
-    dyes = [(0.12 + haematoxylin) * stain[0], eosin * stain[1], 0.01 * texture(0.5)]
-    return render(np.stack(dyes, axis=-1))
+    stains = [(0.12 + haematoxylin) * stain[0], eosin * stain[1], 0.01 * texture(0.5)]
+    return render(np.stack(stains, axis=-1))
 
 
 def write_synthetic(

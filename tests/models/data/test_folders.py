@@ -73,7 +73,8 @@ def test_a_single_image(tmp_path):
     ("paths", "layout", "message"),
     [
         (["notes.txt"], None, "holds no PNG"),
-        (["normal/a.png", "stroma/a.png"], None, '"stroma" looks like a site.*--layout'),
+        (["normal/a.png", "leeds/a.png", "test/a.png"], None, '"leeds".*--layout'),
+        (["0/a.png", "leeds/a.png"], None, '"leeds" looks like a site.*--layout'),
         (["leeds/s1/normal/a.png"], None, '"leeds/s1/normal" is not .*--layout'),
         (["normal/s1/a.png"], None, '"normal/s1" is not .*--layout'),
         (["stroma/a.png"], "label", 'label "stroma" is neither'),

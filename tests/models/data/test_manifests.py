@@ -140,10 +140,11 @@ def test_paths_are_absolute_or_relative_to_the_manifest(tmp_path, monkeypatch):
 
 
 def test_the_description_says_what_was_used_and_what_was_not(tmp_path):
-    dataset = manifest(tmp_path, "path,Hospital,tumour?\na.png,Zürich,1\n".encode("cp1252"))
+    dataset = manifest(tmp_path, "path,Hospital,stain\na.png,Zürich,1\n".encode("cp1252"))
     assert dataset.description == (
         f'{tmp_path}/m.csv: a manifest of 1 row with path, site (from "Hospital"); '
-        'not used: "tumour?"; not UTF-8, so read as Windows-1252'
+        'not used: "stain"; not UTF-8, so read as Windows-1252, which gives "zürich" '
+        "(if that is wrong, save it as UTF-8)"
     )
 
 

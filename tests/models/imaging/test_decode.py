@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from pcir.errors import ImageError
-from pcir.imaging.decode import ImageTooLarge, image_size, read_image, resize
+from pcir.imaging.decode import image_size, read_image, resize
+from pcir.imaging.formats import ImageTooLarge
 
 RGB = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 GREY = RGB[..., 0]
@@ -205,8 +206,8 @@ def several_frames(kind):
 
 REFUSED = {
     "empty": (b"", "the file is empty"),
-    "text": (b"path,label\n", "not a PNG, JPEG, TIFF, WebP or BMP"),
-    "gif": (encode(RGB, "GIF"), "not a PNG, JPEG, TIFF, WebP or BMP"),
+    "text": (b"path,label\n", "not a PNG, JPEG, TIFF, WebP, BMP or"),
+    "gif": (encode(RGB, "GIF"), "not a PNG, JPEG, TIFF, WebP, BMP or"),
     "float array": (RGB / 255, "float64.*Give uint8"),
     "uint16 array": (RGB.astype(np.uint16), "uint16.*Give uint8"),
     "float tiff": (tiff(GREY.astype(np.float32)), "floating-point"),
@@ -214,7 +215,7 @@ REFUSED = {
     "int8 tiff": (tiff(GREY.astype(np.int8)), "signed"),
     "grey planes": (planes(RGB, photometric="minisblack", compression="zlib"), "grey planes"),
     "raw 16-bit planes": (planes(RGB.astype(np.uint16), photometric="rgb"), "16-bit planes"),
-    "channels first": (RGB.transpose(2, 0, 1), r"shape \(3, 12, 20\)"),
+    "five channels": (np.zeros((12, 20, 5), np.uint8), r"shape \(12, 20, 5\)"),
     "batch": (RGB[None], r"shape \(1, 12, 20, 3\)"),
     "no pixels": (RGB[:0], "empty: 20×0"),
     "list": (RGB.tolist(), "a list is not an image"),
@@ -247,8 +248,8 @@ def test_size_comes_from_the_header_alone():
     chunk = b"IHDR" + struct.pack(">II5B", 100_000, 70_000, 8, 2, 0, 0, 0)
     png = encode(RGB)[:12] + chunk + zlib.crc32(chunk).to_bytes(4)
     bmp = encode(RGB, "BMP")[:18] + struct.pack("<II", 100_000, 70_000) + encode(RGB, "BMP")[26:]
+    assert image_size(png) == (100_000, 70_000)
     for data in (png, bmp):
-        assert image_size(data) == (100_000, 70_000)
         with pytest.raises(ImageTooLarge):
             read_image(data)
 

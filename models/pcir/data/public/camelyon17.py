@@ -24,7 +24,7 @@ _LABELS = {"0": False, "1": True}
 
 
 def open_folder(path: Path) -> Dataset | None:
-    """The official download, if `path` is its folder or its metadata.csv."""
+    """Open the official download, if `path` is its folder or its metadata.csv."""
     found = find_metadata(path, _CSV_COLUMNS)
     if found is None:
         return None
@@ -35,7 +35,7 @@ def open_folder(path: Path) -> Dataset | None:
 
 
 def open_shards(path: Path) -> Dataset | None:
-    """The Hugging Face form, if `path` is its folder, the `data` folder in that, or one shard."""
+    """Open the Hugging Face form, if `path` is its folder, its `data` folder, or one shard."""
     files = sorted([*path.glob(_SHARD_NAME), *path.glob(f"data/{_SHARD_NAME}")]) or [path]
     files = [file for file in files if file.suffix == ".parquet" and file.name[0] != "."]
     tables = {file: table_with(file, ("image", *_SHARD_COLUMNS)) for file in files}
@@ -57,9 +57,14 @@ def _shard_rows(shards: dict[Path, Table]) -> Iterator[Row]:
                 f"{file}: the name does not say which split this is. "
                 'Keep the shards\' own names, which begin "train-", "validation-" or "test-".'
             )
-        rows = parse_records(table, _SHARD_COLUMNS, partial(_row, file.parent, split))
+        rows = parse_records(table, _SHARD_COLUMNS, partial(_shard_row, file.parent, split))
         for row, image in zip(rows, parquet.images(file), strict=False):
             yield replace(row, image=image)
+
+
+def _shard_row(root: Path, split: str, tumor: str, code: str, patient: str, *place: str) -> Row:
+    # Here `center` is a class code that differs by split. Each centre gave 20 patients, in order.
+    return _row(root, split, tumor, str(int(patient) // 20), patient, *place)
 
 
 def _row(

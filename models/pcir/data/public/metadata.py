@@ -11,7 +11,7 @@ from pcir.errors import InputError
 
 
 def table_with(path: Path, columns: Sequence[str]) -> Table | None:
-    """The table in this file, if there is one and it has all these columns."""
+    """Open the table in this file, if there is one and it has all these columns."""
     if not path.is_file():
         return None
     table = open_table(path, lambda cells: set(columns) <= set(cells))
@@ -19,7 +19,7 @@ def table_with(path: Path, columns: Sequence[str]) -> Table | None:
 
 
 def find_metadata(path: Path, columns: Sequence[str]) -> tuple[Table, Path] | None:
-    """The metadata table that `path` is or holds, with the folder that its images are under."""
+    """Open the metadata table that `path` is or holds, and give the folder of its images."""
     file = path / "metadata.csv" if path.is_dir() else path
     try:
         table = table_with(file, columns) if file.suffix == ".csv" else None

@@ -1,42 +1,24 @@
 """PatchCamelyon (Veeling et al. 2018): HDF5 files of patches and labels, and a CSV of slides."""
 
-import os
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pcir.data.dataset import Dataset, Row
+from pcir.data.arrays import ArrayImage, read_array
+from pcir.data.dataset import DEFAULT_SITE, Dataset, Row
 from pcir.data.public.metadata import checked_copy, table_with
-from pcir.data.sites import DEFAULT_SITE
-from pcir.errors import InputError, require
+from pcir.errors import InputError
 
 OFFICIAL_COUNTS = {"train": 262_144, "valid": 32_768, "test": 32_768}
 
 _PREFIX = "camelyonpatch_level_2_split_"
 # Camelyon16 numbers each kind of training slide from Radboud first, then from Utrecht.
 _LAST_FROM_RADBOUD = {"normal": 100, "tumor": 70}
-
-
-@dataclass(frozen=True, slots=True)
-class Hdf5Image:
-    """One patch of the array `x`. `modified_ns` keeps a rewritten file out of the cache."""
-
-    path: Path
-    modified_ns: int
-    index: int
-
-    def read(self) -> NDArray[np.uint8]:
-        return np.asarray(_patches(self.path, self.modified_ns, os.getpid())[self.index])
-
-    def stamp(self) -> str:
-        return repr(self)
 
 
 @dataclass(frozen=True)
@@ -49,14 +31,14 @@ class _Split:
     def rows(self) -> Iterator[Row]:
         modified_ns = self.path.stat().st_mtime_ns
         for index, (label, slide) in enumerate(zip(self.labels, self.slides, strict=True)):
-            image = Hdf5Image(self.path, modified_ns, index)
+            image = ArrayImage(self.path, modified_ns, "x", index)
             yield Row(
                 f"{self.path.name}#{index}", image, _site(slide), label, slide, None, self.name
             )
 
 
 def open_files(path: Path) -> Dataset | None:
-    """Every split in the folder `path`, or the one split that the file `path` belongs to."""
+    """Open every split in the folder `path`, or the one split that the file `path` belongs to."""
     if path.is_dir():
         folder, names = path, [file.name for file in path.glob(f"{_PREFIX}*.h5*")]
     else:
@@ -64,7 +46,6 @@ def open_files(path: Path) -> Dataset | None:
     wanted = [s for s in OFFICIAL_COUNTS if any(n.startswith(f"{_PREFIX}{s}_") for n in names)]
     if not wanted:
         return None
-    require("h5py", extra="train", purpose="Reading PatchCamelyon")
     splits = [_open_split(folder, name) for name in wanted]
     dataset = checked_copy(
         f"{path}: PatchCamelyon",
@@ -85,11 +66,11 @@ def _open_split(folder: Path, name: str) -> _Split:
             raise InputError(f"{file}.gz is still compressed. Run: gunzip {file}.gz")
     if not x.exists():
         raise InputError(f"{x} is missing. Put the split's patches beside its other files.")
-    count = len(_array(x, "x"))
+    count = len(read_array(x, "x"))
     labels: list[bool | None] = [None] * count
     slides: list[str | None] = [None] * count
     if y.exists():
-        labels = np.ravel(_array(y, "y")).astype(bool).tolist()
+        labels = np.ravel(read_array(y, "y")).astype(bool).tolist()
     if meta.exists():
         slides = list(_slides(meta))
     for file, found in ((y, len(labels)), (meta, len(slides))):
@@ -108,26 +89,8 @@ def _slides(meta: Path) -> Iterator[str]:
 
 @lru_cache(maxsize=1024)
 def _site(slide: str | None) -> str:
-    """The hospital, which a training slide's number gives and a test slide's does not."""
+    """Infer the hospital, which a training slide's number gives and a test slide's does not."""
     match = re.fullmatch(r"camelyon16_train_(normal|tumor)_(\d+)", slide or "")
     if match is None:
         return DEFAULT_SITE
     return "radboud" if int(match[2]) <= _LAST_FROM_RADBOUD[match[1]] else "utrecht"
-
-
-def _array(path: Path, name: str) -> Any:
-    import h5py
-
-    try:
-        # The file closes with its last array. Locks would fail on many network file systems.
-        return h5py.File(path, locking=False)[name]
-    except (OSError, KeyError) as error:
-        raise InputError(
-            f'{path} is truncated, or is not HDF5 with an array "{name}" ({error}). Copy it again.'
-        ) from error
-
-
-@lru_cache(maxsize=8)
-def _patches(path: Path, modified_ns: int, process: int) -> Any:
-    # h5py takes turns between threads, but a forked process needs a handle of its own.
-    return _array(path, "x")

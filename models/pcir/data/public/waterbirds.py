@@ -25,7 +25,7 @@ _SPLITS = {"0": "train", "1": "val", "2": "test"}
 
 
 def open_folder(path: Path) -> Dataset | None:
-    """The data set, if `path` is its folder or its metadata.csv."""
+    """Open the data set, if `path` is its folder or its metadata.csv."""
     found = find_metadata(path, _COLUMNS)
     if found is None:
         return None
@@ -44,4 +44,5 @@ def open_folder(path: Path) -> Dataset | None:
 
 
 def _row(root: Path, path: str, bird: str, place: str, split: str) -> Row:
-    return Row(path, image_in(root, path), _SITES[place], _LABELS[bird], split=_SPLITS[split])
+    image = image_in(root, path)
+    return Row(path, image, _SITES[place], _LABELS[bird], split=_SPLITS[split], any_shape=True)

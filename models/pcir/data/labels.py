@@ -1,0 +1,127 @@
+"""The words in which people write labels, and the user's own choice of normal classes."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+
+from pcir.errors import InputError
+
+Normal = str | Iterable[str] | None
+
+# What R, pandas, databases and spreadsheets write for a missing value.
+MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
+_UNKNOWN = MISSING | {"?", "unknown", "unlabelled", "unlabeled"}
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These can only be a diagnosis, whereas "yes" or "good" may answer any question.
+_HEALTHY = _words("normal normals benign healthy")
+_DISEASED = _words(
+    "anomalous anomaly anomalies abnormal malignant malignancy tumor tumors tumour tumours "
+    "tumoral cancer cancerous carcinoma adenocarcinoma metastasis metastases metastatic "
+    "neoplastic neoplasm lesion diseased"
+)
+_NORMAL = _HEALTHY | _words("0 false no n negative neg good ok")
+_ANOMALOUS = _DISEASED | _words("1 true yes y positive pos bad ungood defect defective ko")
+# Beside a label these change nothing, as in "normal_tissue" and "Primary Tumor".
+_QUALIFIERS = _words(
+    "tissue tissues patch patches tile tiles slide slides image images region regions sample "
+    "samples case cases cells class solid primary invasive mucosa epithelium colon lung breast "
+    "prostate lymph node"
+)
+# Classes of NCT-CRC, Kather 2016, LC25000, BACH, BreakHis and their like. Which of them count as
+# normal is the user's decision.
+_TISSUE_CLASSES = _words(
+    "adi back deb lym muc mus norm str tum aca scc stroma lympho lymphocytes debris mucus mucosa "
+    "muscle adipose fat necrosis background insitu situ invasive idc dcis adenoma adenosis "
+    "fibroadenoma dysplasia hyperplasia inflammation lymphoma melanoma sarcoma glioma gleason"
+)
+_INSTITUTIONS = _words("institute center centre hospital clinic university lab biobank registry")
+
+
+class Labels:
+    """Reads labels by the usual words or, given `normal`, as those classes against the rest."""
+
+    def __init__(self, normal: Normal = None) -> None:
+        names = normal.split(",") if isinstance(normal, str) else map(str, normal or ())
+        self.normal = {_class_key(name): name.strip() for name in names if name.strip()}
+        if normal is not None and not self.normal:
+            raise InputError("--normal is empty. Name the normal classes, as in --normal NORM,LYM.")
+
+    def parse(self, text: str) -> bool | None:
+        """Return True for anomalous, False for normal and None for unknown, or raise."""
+        if self.is_named(text):
+            return False
+        if text.casefold() in _UNKNOWN:
+            return None
+        if (label := True if self.normal else meaning(text)) is None:
+            raise InputError(
+                f'label "{text}" is neither normal nor anomalous. Use 0/1, normal/tumor, or leave '
+                "it empty. Or name the normal classes with --normal."
+            )
+        return label
+
+    def is_named(self, text: str) -> bool:
+        """Tell whether the user named this class as normal."""
+        return bool(self.normal) and _class_key(text) in self.normal
+
+    def check_found(self, classes: Collection[str], data: object) -> None:
+        """Refuse a normal class that `data` lacks: a slip would make its patches anomalous."""
+        found = set(map(_class_key, classes))
+        if missing := [name for key, name in self.normal.items() if key not in found]:
+            names = sorted(name for name in classes if name)
+            raise InputError(
+                f"--normal names {quoted(missing)}, which {data} does not have. "
+                + (f"Its classes are {quoted(names)}." if names else "It has no labels.")
+            )
+
+
+@lru_cache(maxsize=1024)
+def meaning(text: str) -> bool | None:
+    """Return True for a word for anomalous, False for a word for normal, and otherwise None."""
+    words = _tokens(text)
+    joined = "".join(word for word in words if word not in _QUALIFIERS)
+    if len(words) > 1 and len(joined) < 3:  # "slide_1" is no label, and "lung_n" is a class.
+        return None
+    if joined in _NORMAL or joined in _ANOMALOUS:
+        return joined in _ANOMALOUS
+    if match := re.fullmatch(r"(?:non|not|no)(\D{3,})|(\D{3,})(?:free|negative)", joined):
+        for vocabulary, label in ((_ANOMALOUS, False), (_NORMAL, True)):
+            if (match[1] or match[2]) in vocabulary:
+                return label
+    return True if joined.removesuffix("positive") in _DISEASED else None
+
+
+def is_label(text: str) -> bool:
+    """Tell whether `text` is one of the usual words for normal, anomalous or unknown."""
+    return text.casefold() in _UNKNOWN or meaning(text) is not None
+
+
+def is_tissue_class(text: str) -> bool:
+    """Tell whether `text` names a diagnosis or a kind of tissue, and so no hospital."""
+    words = set(_tokens(text))
+    is_lc25000 = words in ({"colon", "n"}, {"lung", "n"})
+    names_tissue = bool(words & (_HEALTHY | _DISEASED | _TISSUE_CLASSES))
+    return is_lc25000 or (names_tissue and not words & _INSTITUTIONS)
+
+
+def quoted(names: Iterable[str], most: int = 12) -> str:
+    """List the first few names in quotation marks, for a message."""
+    shown = [f'"{name[:80]}"' for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if shown[most:] else "")
+
+
+def _tokens(text: str) -> list[str]:
+    """Split into lower-case words and numbers. The sign stays, as in -1 and ER+."""
+    text = unicodedata.normalize("NFKC", text).strip()
+    text = re.sub(r"^(\d+)([.,]0+)?([eE]\+?0+)?$", r"\1", text)  # A whole number, saved as a float.
+    text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).casefold()
+    return re.findall(r"[^\W\d_]+|\d+(?:[.,]\d+)?|^-|-$|[^\w\s-]", text)
+
+
+def _class_key(text: str) -> str:
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(_tokens(text)))

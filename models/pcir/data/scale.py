@@ -1,0 +1,135 @@
+"""The scale of patches in µm per pixel: where it is recorded, and whether it suits a model."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from pcir.data.dataset import Row
+from pcir.data.files import DEFAULT_LIMITS, MIB, Limits, is_file, open_file
+from pcir.data.urls import Location, Url
+from pcir.errors import ImageError, InputError
+from pcir.imaging.decode import MAX_SIDE, read_image
+from pcir.imaging.patches import Patch, check_shape, read_patch
+
+TILES_RECORD = "slide.json"  # `pcir tile` writes one beside each slide's tiles.
+# Scanners at one nominal magnification differ by about 10%, as 0.226 and 0.25 µm do at 40×.
+_TOLERANCE = 1.15
+
+
+class TileRecords:
+    """Finds the scale that `pcir tile` recorded for an image, reading each folder's record once."""
+
+    def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
+        self._limits = limits
+        self._in_folder = lru_cache(maxsize=4096)(self._read)
+
+    def mpp_of(self, image: object) -> float | None:
+        """Return the recorded µm per pixel, or None for an image that is not such a tile."""
+        if isinstance(image, Url):  # Looking costs a request, so only for a tile's own name.
+            is_tile = re.search(r"/\d+_\d+\.png$", image.address)
+            return self._in_folder(image.parent) if is_tile else None
+        if isinstance(image, str | Path):
+            return self._in_folder(os.path.dirname(image))  # noqa: PTH120 - Once a row.
+        return None
+
+    def _read(self, folder: str | Url) -> float | None:
+        path: Location = (folder if isinstance(folder, Url) else Path(folder)) / TILES_RECORD
+        if self._limits.is_allowed(path) and is_file(path):
+            # Another program's file may have this name.
+            with suppress(ValueError, LookupError, TypeError, RecursionError), open_file(path) as f:
+                record = json.loads(f.read(MIB))
+                if record["tile_size"] and record["mpp"] > 0:
+                    return float(record["mpp"])
+        return None
+
+
+def read_row(
+    row: Row,
+    side: int,
+    *,
+    mpp: float | None = None,
+    patch_size: int | None = None,
+    max_side: int = MAX_SIDE,
+) -> Patch | ImageError:
+    """Read a row's image for a model, or return the reason why the model cannot judge it.
+
+    Args:
+        row: The patch.
+        side: The model's input size in pixels.
+        mpp: The µm per pixel of the model's input, where known.
+        patch_size: The side of the model's training patches before resizing, where known.
+        max_side: The longest side that is decoded.
+    """
+
+    def check(width: int, height: int) -> None:
+        if row.mpp and mpp:
+            check_shape(width, height, side=max(width, height))
+            if mismatch := _mismatch(row.mpp, max(width, height), mpp, side):
+                raise ImageError(mismatch)
+        elif not row.any_shape:
+            check_shape(width, height, side=side, patch_size=patch_size)
+
+    return read_patch(row.image, side, max_side=max_side, check=check)
+
+
+def check_scale(rows: Iterable[Row], side: int, mpp: float | None) -> None:
+    """Refuse DATA whose recorded field of view is not that of a model of `side` px at `mpp`."""
+    if mpp is not None:
+        for row_mpp, (row, pixels) in _examples(rows)[0].items():
+            if mismatch := _mismatch(row_mpp, pixels, mpp, side):
+                raise InputError(f"{row.path}: {mismatch}.")
+
+
+def recorded_mpp(rows: Iterable[Row], given: float | None) -> float | None:
+    """Return the scale to train at: DATA's own, which `given` must agree with, or else `given`."""
+    examples, counts = _examples(rows)
+    if not examples:
+        return given
+    usual = max(examples, key=counts.__getitem__)
+    first, side = examples[usual]
+    for mpp, (row, pixels) in examples.items():
+        if _differ(mpp * pixels, usual * side):
+            raise InputError(
+                f"DATA mixes scales: {first.path} is {side} px at {usual:g} µm per pixel, and "
+                f"{row.path} is {pixels} px at {mpp:g}. Cut all slides with one --mpp."
+            )
+    if given is not None and _differ(given, usual):
+        raise InputError(
+            f"--mpp is {given:g}, but DATA records {usual:g} µm per pixel, as for {first.path}. "
+            f"Leave out --mpp, or cut the tiles again with `pcir tile --mpp {given:g}`."
+        )
+    return usual
+
+
+def _examples(rows: Iterable[Row]) -> tuple[dict[float, tuple[Row, int]], Counter[float]]:
+    """For each recorded scale, return a readable square patch with its side, and count the rows."""
+    examples: dict[float, tuple[Row, int]] = {}
+    counts: Counter[float] = Counter()
+    for row in rows:
+        if row.mpp:
+            counts[row.mpp] += 1
+            if row.mpp not in examples:
+                with suppress(ImageError):
+                    height, width, _ = read_image(row.image).shape
+                    check_shape(width, height, side=max(width, height))
+                    examples[row.mpp] = row, max(width, height)
+    return examples, counts
+
+
+def _mismatch(mpp: float, pixels: int, model_mpp: float, side: int) -> str | None:
+    if not _differ(mpp * pixels, model_mpp * side):
+        return None
+    return (
+        f"the patch is at the wrong scale: it spans {mpp * pixels:.0f} µm ({pixels} px at {mpp:g} "
+        f"µm per pixel), and the model's span {model_mpp * side:.0f} µm. Cut tiles with "
+        f"`pcir tile --mpp {model_mpp:g} --tile-size {side}`"
+    )
+
+
+def _differ(one: float, other: float) -> bool:
+    return max(one / other, other / one) > _TOLERANCE
