@@ -1,5 +1,8 @@
 """Moved to `pcir.data`."""
 
 from pcir.data.dataset import TRAIN
+from pcir.data.labels import Labels
 
-__all__ = ["TRAIN"]
+parse_label = Labels().parse
+
+__all__ = ["TRAIN", "parse_label"]
