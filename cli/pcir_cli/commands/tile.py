@@ -1,61 +1,59 @@
-import shlex
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+"""`pcir tile`: from whole slides to a folder of patches."""
 
-import typer
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
 from typer import Option
 
-from pcir_cli.commands.slide import SlideMpp, Slides, SlideSite
-from pcir_cli.tables import echo_table
-
-if TYPE_CHECKING:
-    from pcir.slides.extract import Cut
+from pcir_cli.arguments import Normal
+from pcir_cli.commands.slide import SlideMpp, Slides, SlideSite, raise_for_failures
+from pcir_cli.tables import echo, echo_table
 
 
 def tile(
     slides: Slides,
     out: Annotated[Path, Option(metavar="FOLDER", help="For the tiles and their manifest.")],
-    mpp: Annotated[float, Option(help="µm a pixel of the tiles.")],
+    mpp: Annotated[float, Option(metavar="X", help="µm per pixel of the tiles.")],
     site: SlideSite = None,
     tile_size: Annotated[int, Option(metavar="PX", min=16, max=4096, help="A tile's side.")] = 96,
     max_tiles: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="At most this many a slide, spread over its tissue."),
+        Option(metavar="N", min=1, help="At most this many a slide and label, spread evenly."),
     ] = None,
     slide_mpp: SlideMpp = None,
+    normal: Normal = None,
+    icc: Annotated[
+        Literal["ignore", "srgb"], Option(help="Ignore slides' ICC profiles, or convert to sRGB.")
+    ] = "ignore",
 ) -> None:
-    """Cut slides into patches to train on. Running it again adds to the manifest."""
-    from pcir.batch.output import check_folder
+    """Cut whole slides into patches to train on.
+
+    Running it again into the same folder adds to the manifest.
+
+    \b
+    Example:
+      pcir tile slides.csv --out tiles/ --mpp 1 --max-tiles 500
+    """
+    from pcir import slides as api
     from pcir.data.open import MANIFEST
-    from pcir.data.sites import site_name
-    from pcir.slides.extract import Tiling, check_scale, cut_slide
-    from pcir.slides.manifest import add_slides, check_addition, listed_sites
-    from pcir.slides.resolution import check_mpp
-    from pcir.slides.series import each_slide
 
-    check_mpp(mpp, "--mpp")
-    check_mpp(slide_mpp, "--slide-mpp")
-    site, tiling = site_name(site), Tiling(mpp, tile_size, max_tiles)
-    check_folder(out)
-    check_scale(out, tiling)
-    check_addition(out, site)
-    listed = listed_sites(out / MANIFEST)
-    work = partial(cut_slide, out=out, tiling=tiling, site=site, listed=listed)
-    cuts = []
-    try:
-        for cut in each_slide(slides, slide_mpp, work):
-            cuts.append(cut)
-    finally:
-        if cuts:
-            check_scale(out, tiling)  # Another run may have begun at the same time.
-            add_slides(out, [cut.slide for cut in cuts], site)
-            _echo_cuts(cuts, out / MANIFEST, mpp)
-
-
-def _echo_cuts(cuts: list["Cut"], manifest: Path, mpp: float) -> None:
-    rows = [[cut.slide, f"{cut.tiles:,}", "now" if cut.is_new else "before"] for cut in cuts]
-    echo_table([["slide", "tiles", "cut"], *rows])
-    if manifest.exists():
-        command = f"pcir train {shlex.quote(str(manifest))} --mpp {mpp:g} --out BUNDLE"
-        typer.echo(f"If these slides are normal, train on them with: {command}")
+    tiled = api.tile(
+        slides,
+        out,
+        mpp=mpp,
+        site=site,
+        tile_size=tile_size,
+        max_tiles=max_tiles,
+        slide_mpp=slide_mpp,
+        normal=normal,
+        icc=icc,
+    )
+    rows = [[s.folder, f"{s.tiles:,}", "now" if s.is_new else "before"] for s in tiled if s.folder]
+    if rows:
+        echo_table([["slide", "tiles", "cut"], *rows])
+    if rows and (out / MANIFEST).exists():
+        policy = "" if icc == "ignore" else f" --icc {icc}"
+        command = f"pcir train {shlex.quote(str(out / MANIFEST))}{policy} --out BUNDLE"
+        echo(f"Tiles without a label count as normal. Train on them with: {command}")
+    raise_for_failures([(s.path, s.message) for s in tiled if not s.folder], len(tiled))

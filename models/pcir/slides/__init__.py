@@ -1,5 +1,24 @@
-"""Whole slides: scored tile by tile, or cut into patches to train on."""
+"""Whole slides: scored into a worklist, cut into tiles, or read as patches to train on.
 
-from pcir.errors import require
+The libraries of the `slides` extra are imported when the first slide is opened.
+"""
 
-require("openslide", extra="slides", purpose="Reading whole slides")
+from pcir.slides.extract import TiledSlide, tile
+from pcir.slides.patches import open_patches, whole_slide_scores
+from pcir.slides.readers import Box, open_slide
+from pcir.slides.run import score_slides
+from pcir.slides.sources import is_slides
+from pcir.slides.worklist import Worklist, WorklistEntry
+
+__all__ = [
+    "Box",
+    "TiledSlide",
+    "Worklist",
+    "WorklistEntry",
+    "is_slides",
+    "open_patches",
+    "open_slide",
+    "score_slides",
+    "tile",
+    "whole_slide_scores",
+]

@@ -1,117 +1,122 @@
-"""The manifest of a folder of tiles. It is only ever added to, so the user's edits are kept."""
+"""A slide manifest: a table with a row for each slide."""
 
-import csv
-import logging
-import shutil
-from collections.abc import Iterable, Mapping
-from itertools import islice
-from pathlib import Path, PureWindowsPath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
-from pcir.data.manifest import open_manifest
-from pcir.data.open import MANIFEST
+from pcir.data.columns import clean, find_columns, header_score, heading_key, parse_mpp, parse_name
+from pcir.data.dataset import DEFAULT_SITE, site_name, split_name
+from pcir.data.files import image_in
+from pcir.data.labels import MISSING, Labels, quoted
+from pcir.data.manifest import check_cell, check_spelling
+from pcir.data.tables import DataFrame, frame_table, open_table
 from pcir.errors import InputError
-from pcir.slides.drafts import drafting
-from pcir.storage import atomic_file
+from pcir.slides.readers import Box
 
-log = logging.getLogger(__name__)
+CheckPath = Callable[[Path], None]
 
-_COLUMNS = ["path", "site", "slide", "x", "y"]
-
-
-def listed_sites(manifest: Path) -> dict[str, str]:
-    """The site of each folder that has a row. By path, since the user may have renamed slides."""
-    if not manifest.exists() or not _has_rows(manifest):
-        return {}
-    # A Windows path takes either slash, as the manifest's reader does.
-    return {PureWindowsPath(row.path).parent.name: row.site for row in open_manifest(manifest)}
+_ANNOTATIONS = re.compile(r"(annotations?|geojson)(path|file)?")
+_TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
 
 
-def check_addition(out: Path, site: str) -> None:
-    """Try a row on a copy, so that a site or a manifest is refused before any slide is cut."""
-    with drafting(out, "manifest") as draft:
-        row = {"path": "probe/probe.png", "site": site, "slide": "probe"}
-        _extend(out / MANIFEST, draft / MANIFEST, [row])
-        try:
-            read_back = listed_sites(draft / MANIFEST)["probe"]
-        except InputError as error:
-            raise InputError(str(error).replace(str(draft), str(out))) from None
-    if read_back != site:
-        raise InputError(f'In a manifest, site "{site}" is read as "{read_back}". Choose another.')
+@dataclass(frozen=True)
+class SlideSource:
+    """One slide, and what SLIDES says of it.
+
+    Attributes:
+        path: As the user gave it.
+        slide: The user's own id.
+        diagnosis: As it was written. Only the commands that need labels read it.
+        box: The one tile that a path of the form SLIDE#xywh=X,Y,W,H names.
+        place: The manifest's line, for messages.
+    """
+
+    path: str
+    file: Path
+    site: str = DEFAULT_SITE
+    slide: str | None = None
+    patient: str | None = None
+    diagnosis: str = ""
+    split: str | None = None
+    mpp: float | None = None
+    annotations: Path | None = None
+    box: Box | None = None
+    place: str = ""
 
 
-def add_slides(out: Path, names: Iterable[str], site: str) -> None:
-    """Add the tiles in each of these folders, unless the manifest has rows for it already."""
-    with drafting(out, "manifest") as draft:
-        listed = listed_sites(out / MANIFEST)
-        new = [name for name in dict.fromkeys(names) if name not in listed]
-        rows = (row for name in new for row in _rows(out / name, site))
-        if not _extend(out / MANIFEST, draft / MANIFEST, rows):
-            return
-        with atomic_file(out / MANIFEST) as temporary:
-            (draft / MANIFEST).rename(temporary)
-        if "split" in _header(out / MANIFEST):
-            log.warning(
-                "The new rows of %s have no split, so `pcir train` may leave them out. "
-                'Fill in "split".',
-                out / MANIFEST,
-            )
+def tile_path(slide: object, box: Box) -> str:
+    """Return the path by which a manifest names one tile of a slide."""
+    return f"{slide}#xywh={box.x},{box.y},{box.width},{box.height}"
 
 
-def tiles_in(folder: Path) -> list[tuple[int, int]]:
-    """The x and y of each, row by row."""
-    corners = (tile.stem.partition("_") for tile in folder.glob("*_*.png"))
-    found = [(int(x), int(y)) for x, _, y in corners if x.isdecimal() and y.isdecimal()]
-    return sorted(found, key=lambda corner: corner[::-1])
-
-
-def tile_name(x: int, y: int) -> str:
-    return f"{x}_{y}.png"
-
-
-def _rows(folder: Path, site: str) -> Iterable[Mapping[str, object]]:
-    for x, y in tiles_in(folder):
-        path = f"{folder.name}/{tile_name(x, y)}"
-        yield {"path": path, "site": site, "slide": folder.name, "x": x, "y": y}
-
-
-def _extend(manifest: Path, copy: Path, rows: Iterable[Mapping[str, object]]) -> int:
-    """Write the manifest's bytes and then the rows to `copy`, and count the rows."""
-    if manifest.exists():
-        columns = _header(manifest)
-        shutil.copy(manifest, copy)
-        with copy.open("rb") as old:
-            old.seek(-1, 2)
-            opening = "" if old.read() in b"\r\n" else "\r\n"
+def read_manifest(
+    manifest: Path | DataFrame, labels: Labels | None, check: CheckPath
+) -> Iterator[SlideSource]:
+    """Yield a manifest's slides. With `labels` None, no column of diagnoses is looked for."""
+    if isinstance(manifest, Path):
+        check(manifest)
+        if not manifest.is_file():
+            raise InputError(f"{manifest} does not exist, or is not a file.")
+        name, folder = str(manifest), manifest.absolute().parent
+        table = open_table(manifest, header_score)
     else:
-        columns, opening = _COLUMNS, ",".join(_COLUMNS) + "\r\n"
-    added = 0
-    with copy.open("a", encoding="utf-8", newline="") as file:
-        file.write(opening)
-        writer = csv.DictWriter(file, columns, extrasaction="ignore")
-        for row in rows:
-            writer.writerow(row)
-            added += 1
-    return added
+        name, folder, table = "the DataFrame", Path.cwd(), frame_table(manifest)
+    columns = find_columns(name, table, labels)
+    for at, heading in enumerate(table.header):
+        is_free = at not in columns.values() and _ANNOTATIONS.fullmatch(heading_key(heading))
+        if is_free and columns.setdefault("annotations", at) != at:
+            raise InputError(f"{name} has two columns of annotations. Keep one.")
+
+    sites: dict[str, str] = {}
+    width, path_heading = len(table.header), clean(table.header[columns["path"]])
+    for number, record in table.records(list(columns.values())):
+        cells = {field: clean(record[at]) for field, at in columns.items() if at < len(record)}
+        path = cells.get("path", "")
+        if path == path_heading or not any(cells.values()):
+            continue  # The header of a file that was joined on, or a blank row.
+        if record[0].startswith(("# ", "```")) and not (path and (folder / path).exists()):
+            continue
+        place = f"{table.place} {number}"
+        try:
+            if any(map(clean, record[width:])):
+                raise InputError(
+                    f"{len(record)} values under {width} headings ({quoted(record)}). "
+                    "Name every column, and quote any value that holds the delimiter."
+                )
+            source = _source(cells, folder, place)
+            check_spelling(source.site, sites)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        yield source
 
 
-def _has_rows(manifest: Path) -> bool:
-    """A spreadsheet leaves commas where rows were deleted."""
-    with manifest.open(encoding="utf-8", errors="replace") as lines:
-        return any(line.strip(', \t\n"') for line in islice(lines, 1, None))
+def _source(cells: Mapping[str, str], folder: Path, place: str) -> SlideSource:
+    def name(field: str) -> str | None:
+        return parse_name(cells.get(field, ""), field)
 
+    def file(field: str, path: str) -> Path:
+        if "://" in path or re.search(r"[\0\r\n]", path):
+            raise InputError(f"{field} {path[:80]!r} is not the path of a local or mounted file.")
+        return Path(str(image_in(folder, path)))
 
-def _header(manifest: Path) -> list[str]:
-    try:
-        with manifest.open(encoding="utf-8-sig", newline="") as file:
-            header = next(csv.reader([file.readline()]))
-            while file.read(1 << 20):  # Rows in UTF-8 must not be added to another encoding.
-                pass
-    except (UnicodeDecodeError, csv.Error):
-        header = []
-    columns = [heading.strip().casefold() for heading in header]
-    if not {"path", "site", "slide"} <= set(columns):
-        raise InputError(
-            f"{manifest} cannot be added to. Save it as UTF-8 with commas and the columns path, "
-            "site and slide, or choose another --out."
-        )
-    return columns
+    for cell in cells.values():
+        check_cell(cell)
+    if not (path := cells.get("path", "")):
+        raise InputError("the path is empty. Fill it in, or delete the row.")
+    tile = _TILE.fullmatch(path)
+    annotations = cells.get("annotations", "")
+    has_annotations = annotations.casefold() not in MISSING | {"none"}
+    return SlideSource(
+        path=path,
+        file=file("path", tile[1] if tile else path),
+        site=site_name(name("site")),
+        slide=name("slide"),
+        patient=name("patient"),
+        diagnosis=cells.get("label", ""),
+        split=split_name(name("split")),
+        mpp=parse_mpp(cells.get("mpp", "")),
+        annotations=file("annotations", annotations) if has_annotations else None,
+        box=Box(*map(int, tile.groups()[1:])) if tile else None,
+        place=place,
+    )

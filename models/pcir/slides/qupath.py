@@ -1,47 +1,55 @@
-"""Scored tiles as the GeoJSON that QuPath imports, written as they come."""
+"""Tiles and regions as the GeoJSON that QuPath imports."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from pcir.results import Result
 from pcir.slides.readers import Box
+from pcir.slides.regions import Region
 
-FORMAT_VERSION = 1
-_FLAGGED = {"name": "Flagged", "color": [255, 240, 0]}
-_NOT_FLAGGED = {"name": "Not flagged", "color": [0, 130, 140]}
+FORMAT_VERSION = 2
+FLAGGED, NOT_FLAGGED, ARTEFACT = "Flagged", "Not flagged", "Artefact"
+ARTEFACT_COLOUR = (70, 110, 150)
+_COLOURS = {FLAGGED: (255, 140, 0), NOT_FLAGGED: (160, 160, 160), ARTEFACT: ARTEFACT_COLOUR}
+
+Feature = dict[str, Any]
 
 
-@contextmanager
-def feature_collection(path: Path) -> Iterator[Callable[[Box, Result], None]]:
-    """A function that adds a tile. The file is complete when the block ends."""
+def write_features(path: Path, features: Iterable[Feature]) -> None:
+    """Write a FeatureCollection, a feature at a time."""
+    encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
     with path.open("w", encoding="utf-8") as file:
         file.write(f'{{"type":"FeatureCollection","format_version":{FORMAT_VERSION},"features":[')
-        separator = "\n"
-
-        def add(box: Box, result: Result) -> None:
-            nonlocal separator
-            file.write(separator + json.dumps(_feature(box, result), separators=(",", ":")))
-            separator = ",\n"
-
-        yield add
+        for number, feature in enumerate(features):
+            file.write((",\n" if number else "\n") + encode(feature))
         file.write("\n]}\n")
 
 
-def _feature(box: Box, result: Result) -> dict[str, object]:
+def tile_feature(box: Box, name: str, score: float, p_value: float) -> Feature:
+    """Return a QuPath tile of the class `name`."""
     left, top, right, bottom = box.x, box.y, box.x + box.width, box.y + box.height
     ring = [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
+    outline = {"type": "Polygon", "coordinates": [ring]}
+    return _feature("tile", outline, name, {"score": score, "p_value": p_value})
+
+
+def region_feature(region: Region) -> Feature:
+    """Return a QuPath annotation around a region."""
+    sizes = {name: value for name, value in vars(region).items() if name != "outline"}
+    return _feature("annotation", region.outline, FLAGGED, sizes)
+
+
+def _feature(
+    kind: str, outline: Mapping[str, Any], name: str, measurements: Mapping[str, float]
+) -> Feature:
     return {
         "type": "Feature",
-        "geometry": {"type": "Polygon", "coordinates": [ring]},
+        "geometry": outline,
         "properties": {
-            "objectType": "tile",
-            "classification": _FLAGGED if result.is_anomaly else _NOT_FLAGGED,
-            "measurements": {  # QuPath takes only numbers here.
-                "score": result.score,
-                "p_value": result.p_value,
-                "is_anomaly": 1 if result.is_anomaly else 0,
-            },
+            "objectType": kind,
+            "classification": {"name": name, "color": _COLOURS[name]},
+            # QuPath takes only numbers here. `is_anomaly` later shows which classes were corrected.
+            "measurements": {**measurements, "is_anomaly": int(name == FLAGGED)},
         },
     }

@@ -1,4 +1,4 @@
-"""µm a pixel, of slides and models. A wrong value spoils every score, so none is ever guessed."""
+"""The µm per pixel of slides and models. A wrong value spoils every score, so none is guessed."""
 
 import logging
 import math
@@ -15,15 +15,16 @@ COARSEST_SCAN = 10
 
 
 def check_mpp(mpp: float | None, option: str) -> None:
+    """Refuse a value of `option` that cannot be µm per pixel."""
     if mpp is not None and not FINEST <= mpp <= COARSEST:
         raise InputError(
-            f"{option} is {mpp:g}. Give µm a pixel, from {FINEST} to {COARSEST}: "
+            f"{option} is {mpp:g}. Give µm per pixel, from {FINEST} to {COARSEST}: "
             "a 40× scan has about 0.25, and a 20× scan 0.5."
         )
 
 
 def model_mpp(bundle: Bundle, given: float | None) -> float:
-    """Of the model's own input, so that a tile spans `input_size` times this many µm."""
+    """Return the µm per pixel of the model's input: `given`, or else the bundle's."""
     check_mpp(given, "--model-mpp")
     recorded = bundle.metadata.mpp
     if given is not None:
@@ -38,35 +39,32 @@ def model_mpp(bundle: Bundle, given: float | None) -> float:
 
 
 def slide_mpp(
-    path: str, recorded: tuple[str | None, str | None], given: float | None
+    path: str, recorded: tuple[float | None, float | None], given: float | None
 ) -> tuple[float, float]:
-    """Across and down, at full resolution."""
-    across, down = map(_number, recorded)
+    """Return a slide's µm per pixel across and down: `given`, or else the file's."""
+    across, down = recorded
     if given is not None:
-        _warn_if_overruled(path, across, given, "--slide-mpp")
+        if across is not None and across <= COARSEST_SCAN:
+            _warn_if_overruled(path, across, given, "the given")
         return given, given
     return _credible(path, across), _credible(path, down)
 
 
 def _credible(path: str, mpp: float | None) -> float:
     if mpp is None or not FINEST <= mpp <= COARSEST_SCAN:
-        raise InputError(f"{path} {_fault(mpp)}. Give its µm a pixel with --slide-mpp.")
+        raise InputError(
+            f"{path} {_fault(mpp)}. Give its µm per pixel with --slide-mpp, or in a slide "
+            'manifest\'s column "mpp".'
+        )
     return mpp
 
 
 def _fault(mpp: float | None) -> str:
     if mpp is None:
         return "does not record its resolution"
-    return f"records {mpp:g} µm a pixel, which is not credible"
-
-
-def _number(text: str | None) -> float | None:
-    try:
-        return float(text or "")
-    except ValueError:
-        return None
+    return f"records {mpp:g} µm per pixel, which is not credible"
 
 
 def _warn_if_overruled(item: str, recorded: float | None, given: float, option: str) -> None:
     if recorded is not None and not math.isclose(recorded, given, rel_tol=0.02):
-        log.warning("%s records %g µm a pixel. Using %s %g.", item, recorded, option, given)
+        log.warning("%s records %g µm per pixel. Using %s %g.", item, recorded, option, given)

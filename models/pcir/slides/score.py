@@ -1,142 +1,168 @@
-"""From a slide to its tile table, heat map, GeoJSON and summary."""
+"""Scoring one slide's tiles, and its quality verdict."""
 
-import logging
+import random
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
-from pathlib import Path
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pcir.batch.provenance import recipe
-from pcir.batch.tables import Cell, write_csv
 from pcir.data import Row
-from pcir.imaging.heatmaps import heat_range, overlay
-from pcir.parallel import batched
+from pcir.drift import RunningSum, SlideCheck
+from pcir.imaging.patches import Patch
+from pcir.parallel import INFERENCE_THREADS, batched, map_ahead
 from pcir.progress import track
-from pcir.results import Result
-from pcir.scorer import Prepared, Scorer
-from pcir.slides.drafts import drafting, write_json
-from pcir.slides.qupath import feature_collection
-from pcir.slides.ranking import Rank, rank
-from pcir.slides.readers import Box, Slide
-from pcir.slides.tiling import Grid
-from pcir.slides.tissue_mask import Survey, shrunk, survey
-from pcir.storage import atomic_file
+from pcir.scorer import Prepared, Scored, Scorer
+from pcir.slides.tiling import Grid, Numbers
+from pcir.slides.tissue_mask import Tile, TissueMask
 
-log = logging.getLogger(__name__)
+Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
+Quality = Literal["ok", "warning", "unusable", "failed"]
 
-FORMAT_VERSION = 1
-TABLE = "tiles.csv"
-GEOJSON = "tiles.geojson"
-HEATMAP = "heatmap.png"
-SUMMARY = "summary.json"
-_FIELDS = ("slide", "site", "status", "score", "p_value", "is_anomaly", "calibrated", "message")
+KEPT_OBSERVATIONS = 512
+_QUALITIES: tuple[Quality, ...] = ("ok", "warning", "unusable")
 
 
-@dataclass(frozen=True)
-class SlideSummary:
-    """One slide's outcome. `tiles` counts those of tissue that were scored."""
+class TileState(IntEnum):
+    """What became of a tile of the grid."""
 
-    slide: str
-    site: str
-    calibrated: bool
-    tiles: int
-    rejected: int
-    flagged: int
-    flagged_share: float | None
-    rank: Rank | None
+    NO_TISSUE = 0
+    NOT_FLAGGED = 1
+    FLAGGED = 2
+    INK = 3
+    BLUR = 4
+    REJECTED = 5
 
 
-def score_slide(scorer: Scorer, slide: Slide, out: Path, *, mpp: float, site: str) -> SlideSummary:
-    """Write the slide's results to `out / slide.name`, in place of any earlier ones."""
-    grid = Grid.over(slide, scorer.bundle.metadata.input_size, mpp)
-    with drafting(out, slide.fingerprint) as draft:
-        surveyed = survey(grid)
-        scale = heat_range(scorer, site)
-        with closing(_score_tiles(scorer, grid, surveyed, site)) as tiles:
-            verdicts = _write_tiles(tiles, surveyed, scale, draft)
-        summary = _summarise(verdicts, scorer, slide, site)
-        record = {
-            "format_version": FORMAT_VERSION,
-            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-            **asdict(summary),
-            **slide.describe(),
-            "model_mpp": mpp,
-            "level": grid.level,
-            "heat_range": scale,
-            **recipe(scorer, scorer.runtime.name, heatmaps=True),
-        }
-        write_json(draft / SUMMARY, record)
-        _publish(draft, out / slide.name)
-    if not verdicts:
-        log.warning("%s has no stained tissue.", slide.path)
-    if summary.rejected:
-        log.warning("%s: %d tiles were rejected. %s says why.", slide.path, summary.rejected, TABLE)
-    return summary
+# The shares of a slide's tiles from which it gets a warning, and is unusable. A pen ring on the
+# glass can be most of the tiles and harm none of the tissue.
+_LIMITS = {
+    TileState.INK: ("ink", "inked", 0.05, 0.9),
+    TileState.BLUR: ("blur", "out of focus", 0.1, 0.5),
+    TileState.REJECTED: ("rejected", "rejected", 0.01, 0.5),
+}
 
 
-def _score_tiles(
-    scorer: Scorer, grid: Grid, surveyed: Survey, site: str
-) -> Generator[tuple[Box, Result]]:
-    name = grid.slide.name
-    stained = np.flatnonzero(surveyed.stained)
-    with closing(grid.tissue(track(stained, name, len(stained)))) as tiles:
-        for batch in batched(tiles, scorer.runtime.max_batch):
-            prepared = [Prepared(Row(name, p.pixels, site, slide=name), p) for _, p in batch]
-            for (box, _), scored in zip(batch, scorer.assess(prepared), strict=True):
-                yield box, scored.result
+class Verdict(NamedTuple):
+    """Whether a slide's scores can be trusted, and why not."""
+
+    quality: Quality
+    causes: list[str]
+    message: str | None
 
 
-def _write_tiles(
-    tiles: Iterable[tuple[Box, Result]], surveyed: Survey, scale: tuple[float, float], folder: Path
-) -> Counter[bool | None]:
-    """Write the table, GeoJSON and heat map in one pass, and count each verdict."""
-    thumbnail = np.asarray(surveyed.thumbnail)
-    heat = np.full(thumbnail.shape[:2], np.nan, np.float32)
-    verdicts: Counter[bool | None] = Counter()
+@dataclass
+class TileScores:
+    """Every tile's result, in arrays of the grid's shape, and what drift monitoring needs.
 
-    def rows() -> Iterator[list[Cell]]:
-        with feature_collection(folder / GEOJSON) as add_feature:
-            for box, result in tiles:
-                verdicts[result.is_anomaly] += 1
-                if result.score is not None:
-                    add_feature(box, result)
-                    x, y, width, height = shrunk(box, surveyed.shrink)
-                    # The highest where tiles share a pixel, so that one odd tile stays visible.
-                    covered = heat[y : y + height, x : x + width]
-                    np.fmax(covered, result.score, out=covered)
-                yield [*box, *(getattr(result, field) for field in _FIELDS)]
+    Attributes:
+        messages: Why each rejected tile was, by its number.
+        observations: A uniform sample of those that `sums` adds up.
+    """
 
-    write_csv(folder / TABLE, (*Box._fields, *_FIELDS), rows())
-    overlay(thumbnail, heat, *scale).save(folder / HEATMAP, compress_level=1)
-    return verdicts
+    grid: Grid
+    states: NDArray[np.uint8]
+    scores: NDArray[np.float32]
+    p_values: NDArray[np.float64]
+    messages: dict[int, str | None] = field(default_factory=dict)
+    sums: RunningSum = field(default_factory=RunningSum)
+    observations: list[NDArray[np.floating]] = field(default_factory=list)
+
+    def numbers(self, *states: TileState) -> Numbers:
+        """Return the tiles that are in any of these states, row by row."""
+        return np.flatnonzero(np.isin(self.states, states))
+
+    def usable(self) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        """Return the scores and positions of the tiles whose status is `ok`."""
+        numbers = self.numbers(TileState.NOT_FLAGGED, TileState.FLAGGED)
+        return self.scores.flat[numbers], self.grid.positions(numbers)
+
+    def counts(self) -> Counter[TileState]:
+        """Count the tiles of tissue in each state."""
+        return Counter({state: int((self.states == state).sum()) for state in TileState if state})
 
 
-def _summarise(
-    verdicts: Counter[bool | None], scorer: Scorer, slide: Slide, site: str
-) -> SlideSummary:
-    calibration = scorer.bundle.calibration
-    tiles = verdicts[True] + verdicts[False]
-    share = verdicts[True] / tiles if tiles else None
-    return SlideSummary(
-        slide=slide.name,
-        site=site,
-        calibrated=site in calibration.sites,
-        tiles=tiles,
-        rejected=verdicts[None],
-        flagged=verdicts[True],
-        flagged_share=share,
-        rank=None if share is None else rank(share, calibration.of(site), scorer.false_alarm_rate),
+def score_tiles(
+    scorer: Scorer,
+    mask: TissueMask,
+    allowed: NDArray[np.bool_],
+    site: str,
+    *,
+    assess: Assess | None = None,
+    check_cancelled: Callable[[], None] = lambda: None,
+) -> TileScores:
+    """Score the allowed tiles of tissue, reading ahead of the model."""
+    grid = mask.grid
+    name = grid.slide.path.name
+    found = TileScores(
+        grid,
+        np.zeros(grid.shape, np.uint8),
+        np.zeros(grid.shape, np.float32),
+        np.zeros(grid.shape, np.float64),
     )
 
+    def predict(batch: list[Tile]) -> list[tuple[Tile, Scored]]:
+        check_cancelled()
+        prepared = [Prepared(Row(name, tile.pixels, site), Patch(tile.pixels)) for tile in batch]
+        return list(zip(batch, (assess or scorer.assess)(prepared), strict=True))
 
-def _publish(draft: Path, folder: Path) -> None:
-    """File by file, so as to keep whatever else the user has put in the folder."""
-    folder.mkdir(exist_ok=True)
-    (folder / SUMMARY).unlink(missing_ok=True)  # It must never stand beside another run's files.
-    for name in (TABLE, GEOJSON, HEATMAP, SUMMARY):
-        with atomic_file(folder / name) as temporary:
-            (draft / name).rename(temporary)
+    numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed))
+    threads, sampler = 1 if assess else INFERENCE_THREADS, random.Random(0)
+    with (
+        closing(mask.tiles(track(numbers, name, len(numbers)), check_cancelled)) as tiles,
+        closing(map_ahead(predict, batched(tiles, scorer.runtime.max_batch), threads)) as batches,
+    ):
+        for batch in batches:
+            for tile, scored in batch:
+                _record(found, tile, scored, sampler)
+    return found
+
+
+def quality_verdict(counts: Counter[TileState], check: SlideCheck) -> Verdict:
+    """Join the shares of spoilt tiles with drift monitoring's check of the slide's tissue."""
+    if not (total := counts.total()):
+        return Verdict("unusable", ["background"], "No stained tissue was found.")
+    level, causes, sentences = 0, [], []
+    for state, (cause, words, warning, unusable) in _LIMITS.items():
+        if (share := counts[state] / total) >= warning:
+            level = max(level, 2 if share >= unusable else 1)
+            causes.append(cause)
+            sentences.append(f"{share:.0%} of the tiles are {words}, and cannot be flagged.")
+    if not counts[TileState.FLAGGED] + counts[TileState.NOT_FLAGGED]:
+        level = 2
+    if counts[TileState.INK] < total:
+        level = max(level, _QUALITIES.index(check.quality))
+        causes += check.causes
+        sentences += filter(None, [check.message])
+    return Verdict(_QUALITIES[level], causes, " ".join(sentences) or None)
+
+
+def _record(found: TileScores, tile: Tile, scored: Scored, sampler: random.Random) -> None:
+    result = scored.result
+    if result.score is None:
+        found.states.flat[tile.number] = TileState.REJECTED
+        found.messages[tile.number] = result.message
+        return
+    if result.status == "background":
+        return
+    found.scores.flat[tile.number] = result.score
+    found.p_values.flat[tile.number] = result.p_value
+    if tile.artefact == "ink":
+        # It counts by its share. In the drift check, a pen ring would pass for a change of stain.
+        found.states.flat[tile.number] = TileState.INK
+        return
+    if tile.artefact == "blur":
+        state, scored = TileState.BLUR, scored.as_artefact("out of focus")
+    else:
+        state = TileState.FLAGGED if result.is_anomaly else TileState.NOT_FLAGGED
+    found.states.flat[tile.number] = state
+    if (observation := scored.observation) is not None:
+        found.sums.add(observation)
+        if len(found.observations) < KEPT_OBSERVATIONS:
+            found.observations.append(observation)
+        elif (place := sampler.randrange(found.sums.count)) < KEPT_OBSERVATIONS:
+            found.observations[place] = observation

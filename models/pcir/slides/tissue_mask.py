@@ -1,80 +1,150 @@
-"""One pass over a small level, block by block: where tissue may be, and a thumbnail."""
+"""Where a slide has tissue, judged against the colour of its own glass.
+
+One pass over a small level picks the tiles that have stain in them and makes a thumbnail. The bar
+is low, so as to keep fat: a tile that passes in error is dropped when it is read in full.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pcir.slides.readers import Box
-from pcir.slides.tiling import Grid
+from pcir.imaging.tissue import GLASS_LEVEL, MIN_TISSUE_SHARE
+from pcir.parallel import available_cores, batched, map_ahead
+from pcir.slides.quality import FOCUS_MPP, Artefact, find_artefacts
+from pcir.slides.readers import BLOCK_SIDE, Box
+from pcir.slides.tiling import Grid, spread_order
 
 THUMBNAIL_SIDE = 2048
-_BLOCK_SIDE = 1024  # Of one read, which bounds memory even where a slide has no small level.
+
 _SAMPLES = 8  # Along a tile's side.
-# Stain has colour, which glass, shadow and unscanned black lack. The bar is low so as to keep fat:
-# a tile that passes in error is dropped when it is read in full.
-_MIN_CHROMA = 8
+_MIN_CHROMA = 8  # Stain has colour, which glass, shadow and unscanned black lack.
+_CLEAR_GLASS = 243  # The glass for which `GLASS_LEVEL` was set.
+_UNSCANNED = 254
+_MAX_GLASS_CHROMA, _MIN_GLASS_LEVEL, _MAX_GLASS_NOISE = 50, 140, 3.5
+_GLASS_PROBES = 15
+_READ_BATCH = 32
 
 
-class Survey(NamedTuple):
-    stained: NDArray[np.bool_]  # One for each tile of the grid.
+class Tile(NamedTuple):
+    """A tile that is not bare glass. `number` is its place in the grid."""
+
+    number: int
+    pixels: NDArray[np.uint8]
+    artefact: Artefact | None
+
+
+@dataclass(frozen=True)
+class TissueMask:
+    """What one pass over a small level found.
+
+    Attributes:
+        stained: For each tile of the grid, whether it may hold tissue.
+        glass: The RGB of the slide's glass, or white if none was found.
+        thumbnail_scale: Full-resolution pixels to one of the thumbnail's.
+    """
+
+    grid: Grid
+    stained: NDArray[np.bool_]
+    glass: NDArray[np.uint8]
     thumbnail: Image.Image
-    shrink: float  # Full-resolution pixels to one of the thumbnail's.
+    thumbnail_scale: float
+
+    def tiles(
+        self, numbers: Iterable[int], check_cancelled: Callable[[], None] = lambda: None
+    ) -> Generator[Tile]:
+        """Read these tiles in order, leaving out bare glass. Close it before the slide."""
+        threads = min(4, max(1, available_cores() // 2))
+        with closing(map_ahead(self._read, batched(numbers, _READ_BATCH), threads)) as batches:
+            for batch in batches:
+                check_cancelled()
+                yield from batch
+
+    def _read(self, numbers: list[int]) -> list[Tile]:
+        grid = self.grid
+        level = np.minimum(self.glass * (GLASS_LEVEL / _CLEAR_GLASS), GLASS_LEVEL).astype(np.uint8)
+        pixels = np.stack([grid.read(number) for number in numbers])
+        step = max(1, round(grid.side / 48))
+        red, green, blue = (pixels[:, ::step, ::step, c] < level[c] for c in range(3))
+        kept = np.flatnonzero((red | green | blue).mean(axis=(1, 2)) >= MIN_TISSUE_SHARE)
+        if not len(kept):
+            return []
+        pixels = pixels[kept]
+        artefacts = find_artefacts(pixels, level, max(FOCUS_MPP, *grid.slide.mpp) / grid.mpp)
+        return list(map(Tile, (int(numbers[index]) for index in kept), pixels, artefacts))
 
 
-def survey(grid: Grid) -> Survey:
+def find_tissue(grid: Grid, check_cancelled: Callable[[], None] = lambda: None) -> TissueMask:
+    """Measure the slide's glass, and find the tiles whose colour differs from it."""
     slide = grid.slide
-    shrink = max(1, max(slide.bounds.width, slide.bounds.height) / THUMBNAIL_SIDE)
-    level = max(grid.level, slide.level_for(min(shrink, min(grid.width, grid.height) / _SAMPLES)))
-    whole = shrunk(slide.bounds._replace(x=0, y=0), shrink)
-    thumbnail = Image.new("RGB", (whole.width, whole.height), "white")
-    stained = np.zeros(grid.shape, bool)
+    scale = max(1, max(slide.bounds.width, slide.bounds.height) / THUMBNAIL_SIDE)
+    level = max(grid.level, slide.level_for(min(scale, min(grid.width, grid.height) / _SAMPLES)))
+    thumbnail = Image.new("RGB", _scaled(slide.bounds._replace(x=0, y=0), scale)[2:], "white")
+    # For each tile, the range of green, of red less green and of blue less green.
+    lowest, highest = (np.zeros((3, *grid.shape), np.int16) for _ in range(2))
     for block in _blocks(grid, slide.downsamples[level]):
-        picture = slide.read(block, level)
-        x, y, width, height = shrunk(block, shrink)
+        check_cancelled()
+        picture = Image.fromarray(slide.read(block, level))
+        x, y, width, height = _scaled(block, scale)
         thumbnail.paste(picture.resize((width, height), Image.Resampling.BOX), (x, y))
-        found = _stained_tiles(picture, block.height / grid.height, block.width / grid.width)
+        low, high = _colour_ranges(picture, block.height / grid.height, block.width / grid.width)
         row, column = block.y // grid.height, block.x // grid.width
-        stained[row : row + found.shape[0], column : column + found.shape[1]] = found
-    return Survey(stained, thumbnail, shrink)
+        place = np.s_[:, row : row + low.shape[1], column : column + low.shape[2]]
+        lowest[place], highest[place] = low, high
+
+    glass = _measure_glass(grid, lowest, highest)
+    # Shadows and unscanned areas lie between grey and the glass's tint. Stain lies beyond.
+    tint = (glass[[0, 2]].astype(np.int16) - glass[1])[:, None, None]
+    beyond = np.maximum(highest[1:] - tint.clip(min=0), tint.clip(max=0) - lowest[1:])
+    return TissueMask(grid, beyond.max(axis=0) >= _MIN_CHROMA, glass, thumbnail, scale)
 
 
-def shrunk(box: Box, shrink: float) -> Box:
+def _scaled(box: Box, scale: float) -> Box:
     """Where a box lies on a thumbnail. It is never less than a pixel."""
-    x, y = int(box.x / shrink), int(box.y / shrink)
-    right, bottom = int((box.x + box.width) / shrink), int((box.y + box.height) / shrink)
+    x, y = int(box.x / scale), int(box.y / scale)
+    right, bottom = int((box.x + box.width) / scale), int((box.y + box.height) / scale)
     return Box(x, y, max(1, right - x), max(1, bottom - y))
-
-
-def spread(stained: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """The stained tiles' numbers, in an order whose every beginning covers the tissue evenly."""
-    rows, columns = np.nonzero(stained)
-    curve = np.zeros_like(rows)  # Z-order, along which neighbours stay near each other.
-    for bit in range(max(stained.shape).bit_length()):
-        curve |= (rows >> bit & 1) << 2 * bit + 1 | (columns >> bit & 1) << 2 * bit
-    along = np.flatnonzero(stained)[curve.argsort()]
-    # The multiples of the golden ratio whose fractions are under any limit are evenly spaced.
-    return along[(np.arange(1, len(along) + 1) * (1 + 5**0.5) / 2 % 1).argsort()]
 
 
 def _blocks(grid: Grid, downsample: float) -> Iterator[Box]:
     bounds = grid.slide.bounds
-    tiles = max(1, int(_BLOCK_SIDE * downsample / max(grid.width, grid.height)))
+    tiles = max(1, int(BLOCK_SIDE * downsample / max(grid.width, grid.height)))
     width, height = tiles * grid.width, tiles * grid.height
     for y in range(0, bounds.height, height):
         for x in range(0, bounds.width, width):
             yield Box(x, y, min(width, bounds.width - x), min(height, bounds.height - y))
 
 
-def _stained_tiles(picture: Image.Image, down: float, across: float) -> NDArray[np.bool_]:
+def _colour_ranges(
+    picture: Image.Image, down: float, across: float
+) -> tuple[NDArray[np.int16], NDArray[np.int16]]:
     """For each tile of a picture that is `down` by `across` tiles, part tiles included."""
     rows, columns = math.ceil(down), math.ceil(across)
     width, height = picture.width * columns / across, picture.height * rows / down
     padded = picture.crop((0, 0, math.ceil(width), math.ceil(height)))  # With black: no colour.
     size = columns * _SAMPLES, rows * _SAMPLES
     samples = padded.resize(size, Image.Resampling.BOX, (0, 0, width, height))
-    chroma = np.ptp(np.array(samples.split()), axis=0).reshape(rows, _SAMPLES, columns, _SAMPLES)
-    return np.asarray(chroma.max(axis=(1, 3)) >= _MIN_CHROMA)
+    red, green, blue = np.array(samples.split(), np.int16)
+    planes = np.stack([green, red - green, blue - green])
+    planes = planes.reshape(3, rows, _SAMPLES, columns, _SAMPLES)
+    return planes.min(axis=2).min(axis=3), planes.max(axis=2).max(axis=3)
+
+
+def _measure_glass(
+    grid: Grid, lowest: NDArray[np.int16], highest: NDArray[np.int16]
+) -> NDArray[np.uint8]:
+    """The median colour of tiles that are light, nearly grey and even, at full resolution too."""
+    is_even = (highest - lowest).max(axis=0) <= 10
+    is_light = (lowest[0] >= _MIN_GLASS_LEVEL) & (lowest[0] < _UNSCANNED)
+    is_pale = np.maximum(highest[1:], -lowest[1:]).max(axis=0) <= _MAX_GLASS_CHROMA
+    colours = []
+    for number in spread_order(is_even & is_light & is_pale)[:_GLASS_PROBES]:
+        pixels = grid.read(number)[::2, ::2].reshape(-1, 3)
+        if pixels[:, 1].std() <= _MAX_GLASS_NOISE:  # Pale tissue looks even only from afar.
+            colours.append(pixels.mean(axis=0))
+    return np.median(colours or [(255, 255, 255)], axis=0).round().astype(np.uint8)

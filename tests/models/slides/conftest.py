@@ -1,6 +1,8 @@
 import pytest
 
 import pcir
+from pcir.slides import score_slides
+from tests.models.slides.outputs import SITE
 from tests.models.slides.pyramids import tissue, write_pyramid
 
 
@@ -18,3 +20,17 @@ def make_slide(tmp_path):
         return write_pyramid(tmp_path / name, (400, 300), pieces, **options)
 
     return make
+
+
+@pytest.fixture
+def score(scorer, tmp_path):
+    """Score one slide and return its folder, or raise what made it fail."""
+
+    def run(path, slide_mpp=None, mpp=1.0):
+        options = {"site": SITE, "slide_mpp": slide_mpp, "model_mpp": mpp}
+        [entry] = score_slides(scorer, path, tmp_path / "out", **options).entries
+        if entry.quality == "failed":
+            raise pcir.InputError(entry.message)
+        return tmp_path / "out" / entry.folder
+
+    return run

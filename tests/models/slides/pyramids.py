@@ -1,5 +1,6 @@
 """Slides in real formats. Each distinct stored tile is encoded once, so huge ones are cheap."""
 
+import io
 import zlib
 from collections import defaultdict
 from functools import cache
@@ -8,6 +9,9 @@ from itertools import product
 import numpy as np
 import tifffile
 from PIL import Image
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.encaps import encapsulate
+from pydicom.uid import JPEGBaseline8Bit, VLWholeSlideMicroscopyImageStorage
 
 from pcir.imaging.synthetic import synthetic_patch
 
@@ -26,17 +30,67 @@ def tissue(rows, columns, *, anomalous=(), zoom=1, seed=0):
     return np.vstack([np.hstack(row) for row in patches]).repeat(zoom, 0).repeat(zoom, 1)
 
 
-def write_pyramid(path, size, pieces, *, mpp=1.0, downsamples=(1, 4), sparse=False):
-    """Glass with `pieces` of tissue by (x, y). If `sparse`, empty tiles are left transparent."""
+def write_pyramid(
+    path, size, pieces, *, mpp=1.0, downsamples=(1, 4), padded=False, ome=False, **options
+):
+    """A tiled TIFF of glass with `pieces` of tissue by (x, y). Options are `_write_level`'s."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    resolution = {}
-    if mpp is not None:
+    if mpp is not None and not ome:
         per_cm = tuple(1e4 / np.broadcast_to(mpp, 2))
-        resolution = {"resolution": per_cm, "resolutionunit": "CENTIMETER"}
+        options |= {"resolution": per_cm, "resolutionunit": "CENTIMETER"}
+    with tifffile.TiffWriter(path, ome=ome) as tiff:
+        for scale in downsamples:
+            tags = {"subfiletype": scale > 1, "padded": padded, **options}
+            if ome and scale == 1:
+                sizes = {"PhysicalSizeX": mpp, "PhysicalSizeY": mpp}
+                tags |= {"subifds": len(downsamples) - 1, "metadata": {"axes": "YXS", **sizes}}
+            _write_level(tiff, size, pieces, scale, **tags)
+    return path
+
+
+def write_aperio(path, size, pieces, *, mpp=1.0, downsamples=(1, 4), **options):
+    description = f"Aperio Image Library\n{size[0]}x{size[1]}|MPP = {mpp}"
     with tifffile.TiffWriter(path) as tiff:
         for scale in downsamples:
-            _write_level(tiff, size, pieces, scale, sparse, subfiletype=scale > 1, **resolution)
+            _write_level(tiff, size, pieces, scale, jpeg=True, description=description, **options)
     return path
+
+
+def write_dicom(
+    folder, size, pieces, *, mpp=1.0, downsamples=(1, 2, 4), padded=False, series=1, suffix=".dcm"
+):
+    """A series with a file for each level, the largest named last."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for scale in downsamples:
+        (width, height), frames = _stored_tiles(size, pieces, scale, padded=padded, jpeg=True)
+        frames = list(frames)
+        spacing, groups, path = Dataset(), Dataset(), Dataset()
+        spacing.PixelSpacing = [f"{mpp * scale / 1000:.8f}"] * 2
+        groups.PixelMeasuresSequence = [spacing]
+        path.OpticalPathIdentifier = "1"
+        level = Dataset()
+        level.update(
+            {
+                "ImageType": ["DERIVED", "PRIMARY", "VOLUME", "RESAMPLED"],
+                "SOPClassUID": VLWholeSlideMicroscopyImageStorage,
+                "SOPInstanceUID": f"2.25.{series}.{scale}",
+                "SeriesInstanceUID": f"2.25.{series}",
+                "DimensionOrganizationType": "TILED_FULL",
+                "PhotometricInterpretation": "YBR_FULL_422",
+                **{"SamplesPerPixel": 3, "PlanarConfiguration": 0, "PixelRepresentation": 0},
+                **{"BitsAllocated": 8, "BitsStored": 8, "HighBit": 7},
+                **{"NumberOfFrames": len(frames), "Rows": STORED, "Columns": STORED},
+                **{"TotalPixelMatrixColumns": width, "TotalPixelMatrixRows": height},
+                "TotalPixelMatrixFocalPlanes": 1,
+                "OpticalPathSequence": [path],
+                "SharedFunctionalGroupsSequence": [groups],
+            }
+        )
+        level.add_new("PixelData", "OB", encapsulate(frames))
+        level.file_meta = FileMetaDataset()
+        level.file_meta.TransferSyntaxUID = JPEGBaseline8Bit
+        level.save_as(folder / f"{series}-{100 - scale}{suffix}", enforce_file_format=True)
+    return folder
 
 
 def write_leica(path, size, corner, pixels):
@@ -56,12 +110,12 @@ def write_leica(path, size, corner, pixels):
         </image></collection></scn>"""
     tags = {"description": description, "resolution": (1e4, 1e4), "resolutionunit": "CENTIMETER"}
     with tifffile.TiffWriter(path) as tiff:
-        _write_level(tiff, (width, height), {(0, 0): pixels}, 1, sparse=False, **tags)
+        _write_level(tiff, (width, height), {(0, 0): pixels}, 1, **tags)
     return path
 
 
 def damage(path):
-    """Spoil the first full-resolution tile. The slide still opens, and its survey succeeds."""
+    """Spoil the first full-resolution tile. The slide still opens, and its tissue is found."""
     with tifffile.TiffFile(path) as tiff:
         offset = tiff.pages[0].dataoffsets[0]
     with path.open("r+b") as file:
@@ -70,7 +124,25 @@ def damage(path):
     return path
 
 
-def _write_level(tiff, size, pieces, scale, sparse, **tags):
+def _write_level(
+    tiff, size, pieces, scale, *, padded=False, jpeg=False, sparse=False, glass=GLASS, **tags
+):
+    (width, height), tiles = _stored_tiles(
+        size, pieces, scale, padded=padded, jpeg=jpeg, sparse=sparse, glass=glass
+    )
+    coding = {"compression": "jpeg", "subsampling": (2, 1)} if jpeg else {"compression": "zlib"}
+    tiff.write(
+        tiles,
+        shape=(height, width, 3),
+        dtype=np.uint8,
+        tile=(STORED, STORED),
+        photometric="rgb",
+        **{"metadata": None, **coding, **tags},
+    )
+
+
+def _stored_tiles(size, pieces, scale, *, padded, jpeg, sparse=False, glass=GLASS):
+    """A level's size, and its encoded tiles. If `sparse`, those with no tissue are left out."""
     distinct = {id(pixels): pixels for pixels in pieces.values()}
     reduced = {key: Image.fromarray(pixels).reduce(scale) for key, pixels in distinct.items()}
     contents = defaultdict(tuple)
@@ -83,20 +155,17 @@ def _write_level(tiff, size, pieces, scale, sparse, **tags):
 
     @cache
     def encoded(placed):
-        tile = Image.new("RGB", (STORED, STORED), (GLASS,) * 3)
+        if sparse and not placed:
+            return b""
+        tile = Image.new("RGB", (STORED, STORED), tuple(np.broadcast_to(glass, 3).tolist()))
         for key, x, y in placed:
             tile.paste(reduced[key], (x, y))
-        return b"" if sparse and not placed else zlib.compress(tile.tobytes(), 1 if placed else 9)
+        if not jpeg:
+            return zlib.compress(tile.tobytes(), 1 if placed else 9)
+        tile.save(file := io.BytesIO(), "JPEG", quality=90, subsampling="4:2:2")
+        return file.getvalue()
 
     width, height = size[0] // scale, size[1] // scale
-    places = product(range(-(-height // STORED)), range(-(-width // STORED)))
-    tiff.write(
-        (encoded(contents.get(place, ())) for place in places),
-        shape=(height, width, 3),
-        dtype=np.uint8,
-        tile=(STORED, STORED),
-        compression="zlib",
-        photometric="rgb",
-        metadata=None,
-        **tags,
-    )
+    across, down = -(-width // STORED), -(-height // STORED)
+    tiles = (encoded(contents.get(place, ())) for place in product(range(down), range(across)))
+    return ((across * STORED, down * STORED) if padded else (width, height)), tiles

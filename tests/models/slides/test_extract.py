@@ -10,7 +10,7 @@ import pytest
 from pcir import InputError
 from pcir.data import open_data
 from pcir.imaging.decode import read_image
-from pcir.slides.tissue_mask import spread
+from pcir.slides.tiling import spread_order
 from pcir_cli.commands import tile as command
 from pcir_cli.commands.slide import slide as score_slides
 from tests.commands import pcir
@@ -83,7 +83,7 @@ def test_a_killed_run_is_completed(tile, make_slide, manifest):
     manifest.unlink()
     [second] = manifest.parent.glob("b-*")
     (second / "1_1.png").touch()
-    second.rename(manifest.parent / ".pcir" / second.name.removeprefix("b-"))
+    second.rename(manifest.parent / f".{second.name}.tmp")
     tile(*slides)
     assert manifest.read_bytes() == unbroken
 
@@ -132,8 +132,8 @@ def test_a_manifest_in_another_form_is_left_alone(tile, make_slide, manifest, co
 def test_a_newer_format_is_refused(tile, make_slide, manifest):
     tile(make_slide())
     [record] = manifest.parent.glob("*/slide.json")
-    record.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match=r"has format 2.*Upgrade"):
+    record.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(InputError, match=r"has format 3.*Upgrade"):
         tile(make_slide(seed=1))
 
 
@@ -151,7 +151,7 @@ def test_the_cap_is_filled_with_tissue_from_every_piece(tile, manifest, tmp_path
 
 @pytest.mark.parametrize("cap", [32, 160, 1000])
 def test_every_beginning_of_the_order_is_even(cap):
-    order = spread(np.ones((64, 64), bool))
+    order = spread_order(np.ones((64, 64), bool))
     assert sorted(order) == list(range(64 * 64))
     rows, columns = np.divmod(order[:cap], 64)
     in_each_sixteenth = np.bincount(rows // 16 * 4 + columns // 16, minlength=16)

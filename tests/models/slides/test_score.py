@@ -1,50 +1,30 @@
-import csv
-import json
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Event
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from pcir import InputError
-from pcir.slides.ranking import rank
-from pcir.slides.readers import open_slide
+from pcir.batch.engine import Cancelled
+from pcir.slides import open_slide, score_slides
+from pcir.slides.ranking import rank_score, rank_share
 from pcir.slides.resolution import model_mpp
-from pcir.slides.score import score_slide
 from pcir.slides.tiling import Grid
-from pcir.slides.tissue_mask import survey
+from pcir.slides.tissue_mask import find_tissue
 from tests.commands import pcir
+from tests.models.slides.outputs import SITE, read_csv, read_json, scores, table
 from tests.models.slides.pyramids import GLASS, damage, tissue, write_leica, write_pyramid
-
-SITE = "synthetic-a"
-
-
-@pytest.fixture
-def score(scorer, tmp_path):
-    def run(path, slide_mpp=None, mpp=1.0):
-        with open_slide(path, slide_mpp) as slide:
-            score_slide(scorer, slide, tmp_path / "out", mpp=mpp, site=SITE)
-            return tmp_path / "out" / slide.name
-
-    return run
-
-
-def table(folder):
-    with (folder / "tiles.csv").open(newline="") as file:
-        return {(int(row["x"]), int(row["y"])): row for row in csv.DictReader(file)}
-
-
-def scores(folder):
-    return [float(row["score"]) for row in table(folder).values()]
-
-
-def read_json(path):
-    return json.loads(path.read_text())
 
 
 def test_every_output_gives_what_the_scorer_gives_for_the_patches(score, scorer, tmp_path):
     pixels = tissue(4, 6).copy()
-    noise = np.random.default_rng(0).integers(0, 200, (48, 48, 3))
+    noise = np.random.default_rng(0).random((48, 48, 1)) * (250, 170, 240)
     pixels[48:96, 96:144] = noise
     folder = score(write_pyramid(tmp_path / "a.tiff", (400, 300), {(96, 48): pixels}))
 
@@ -66,13 +46,13 @@ def test_every_output_gives_what_the_scorer_gives_for_the_patches(score, scorer,
     summary = read_json(folder / "summary.json")
     flagged = sum(result.is_anomaly for result in expected)
     assert (summary["tiles"], summary["flagged_share"]) == (24, flagged / 24)
-    assert (summary["format_version"], summary["model"]) == (1, scorer.bundle.model)
+    assert (summary["format_version"], summary["model"]) == (2, scorer.bundle.model)
     assert summary["rank"]["slides"] == 24
 
     picture = np.asarray(Image.open(folder / "heatmap.png"))
-    red, green, blue = picture[96:144, 192:240].mean(axis=(0, 1))
-    assert min(red, green) > 200 > 50 > blue
-    assert (picture[:48] == GLASS).all()
+    red, _, blue = picture[96:144, 192:240].mean(axis=(0, 1))
+    assert red > 180 > 60 > blue
+    assert (picture[:48, :400] == GLASS).all()
 
 
 def test_coordinates_start_at_the_bounds(score, scorer, tmp_path):
@@ -99,7 +79,7 @@ def test_transparent_areas_lie_over_white(tmp_path):
     path = write_pyramid(tmp_path / "a.tiff", (1536, 512), pieces, sparse=True)
     with open_slide(path) as slide:
         grid = Grid.over(slide, 48, 1.0)
-        straddling = grid.read(grid.box(10))
+        straddling = grid.read(10)
     assert (straddling[:, :32] == pieces[0, 0][:, 480:]).all()
     assert (straddling[:, 32:] == 255).all()
 
@@ -123,7 +103,7 @@ def test_finds_each_speck_of_tissue_on_50000_pixels(score, tmp_path):
     folder = score(write_pyramid(tmp_path / "a.tiff", (50_000, 50_000), pieces, **options))
     steps = [(0, 0), (192, 0), (0, 192), (192, 192)]
     assert list(table(folder)) == [(x + dx, y + dy) for x, y in corners for dx, dy in steps]
-    assert Image.open(folder / "heatmap.png").size == (2048, 2048)
+    assert Image.open(folder / "heatmap.png").width == 2048
 
 
 def test_a_slide_without_small_levels_is_read_in_blocks(tmp_path, monkeypatch):
@@ -132,7 +112,7 @@ def test_a_slide_without_small_levels_is_read_in_blocks(tmp_path, monkeypatch):
     with open_slide(path) as slide:
         boxes, read = [], slide.read
         monkeypatch.setattr(slide, "read", lambda box, level: boxes.append(box) or read(box, level))
-        stained = survey(Grid.over(slide, 48, 1.0)).stained
+        stained = find_tissue(Grid.over(slide, 48, 1.0)).stained
     assert np.argwhere(stained).tolist() == [[21, 42]]
     assert max(max(box.width, box.height) for box in boxes) <= 1024
 
@@ -143,23 +123,24 @@ def test_black_grey_and_glass_are_no_tissue(score, tmp_path, level):
     folder = score(write_pyramid(tmp_path / "a.tiff", (200, 200), pieces))
     summary = read_json(folder / "summary.json")
     assert (summary["tiles"], summary["flagged_share"], summary["rank"]) == (0, None, None)
+    assert (summary["quality"], summary["slide_score"]) == ("unusable", None)
     assert read_json(folder / "tiles.geojson")["features"] == []
 
 
-def test_the_survey_misses_no_tissue_on_a_real_slide(real_data):
+def test_the_tissue_mask_misses_no_tissue_on_a_real_slide(real_data):
     with open_slide(real_data / "slides" / "cmu_small_region.svs") as slide:
         grid = Grid.over(slide, 96, 0.97)
-        stained = survey(grid).stained
-        found = {box for box, _ in grid.tissue(np.flatnonzero(stained))}
-        assert found == {box for box, _ in grid.tissue(range(stained.size))}
-    assert 50 < len(found) < stained.size
+        mask = find_tissue(grid)
+        found = {tile.number for tile in mask.tiles(np.flatnonzero(mask.stained))}
+        assert found == {tile.number for tile in mask.tiles(range(mask.stained.size))}
+    assert 50 < len(found) < mask.stained.size
 
 
 @pytest.mark.parametrize(
     ("mpp", "cause"),
     [
         (None, "does not record its resolution.*--slide-mpp"),
-        (352.8, "352.8 µm a pixel, which is not credible.*--slide-mpp"),
+        (352.8, "352.8 µm per pixel, which is not credible.*--slide-mpp"),
         (0.001, "not credible"),
         (4, "cannot supply the detail"),
         (0.1, "one tile needs 480×480"),
@@ -185,11 +166,11 @@ def test_a_models_resolution_is_never_guessed(scorer, recorded):
 def test_a_share_is_ranked_among_the_calibration_slides(scorer):
     # At a rate of 0.3 the two highest of these nine are flagged, as the scorer's p-values say.
     slides = np.array([-1, 0, 0, 2, 5, 5, 5, 5, 2])
-    profile = replace(scorer.bundle.calibration.pooled, scores=np.arange(9.0), slides=slides)
-    assert [profile.p_value(score) <= 0.3 for score in (6, 7, 8)] == [False, True, True]
-    ranks = [rank(share, profile, 0.3) for share in (0, 0.25, 0.3, 0.6)]
+    calibration = replace(scorer.bundle.calibration.pooled, scores=np.arange(9.0), slides=slides)
+    assert [calibration.p_value(score) <= 0.3 for score in (6, 7, 8)] == [False, True, True]
+    ranks = [rank_share(share, calibration, 0.3) for share in (0, 0.25, 0.3, 0.6)]
     assert [(r.as_high, r.p_value) for r in ranks] == [(3, 1), (2, 0.75), (1, 0.5), (0, 0.25)]
-    assert rank(0.5, replace(profile, slides=np.full(9, -1)), 0.3) is None
+    assert rank_share(0.5, replace(calibration, slides=np.full(9, -1)), 0.3) is None
 
 
 def test_a_failed_run_keeps_the_earlier_results(score, make_slide, monkeypatch):
@@ -201,7 +182,7 @@ def test_a_failed_run_keeps_the_earlier_results(score, make_slide, monkeypatch):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patched:
-        patched.setattr("pcir.slides.score.write_json", no_space)
+        patched.setattr("pcir.slides.results.write_json", no_space)
         with pytest.raises(OSError, match="No space"):
             score(make_slide(), mpp=2.0)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
@@ -212,12 +193,13 @@ def test_a_failed_run_keeps_the_earlier_results(score, make_slide, monkeypatch):
 def test_bad_slides_are_named_and_stop_no_others(toy_bundle, make_slide, tmp_path):
     Image.fromarray(tissue(4, 6)).save(tmp_path / "thumbnail.png")
     (tmp_path / "empty.svs").touch()
+    (tmp_path / "nothing").mkdir()
     bad = {
         damage(make_slide("damaged.tiff", seed=2)): "is damaged",
-        tmp_path / "thumbnail.png": "is not a slide",
+        tmp_path / "thumbnail.png": "does not record its resolution",
         tmp_path / "empty.svs": "is not a slide",
         tmp_path / "missing.svs": "cannot be read: No such file",
-        tmp_path: "is not a file",
+        tmp_path / "nothing": "is not a file, nor a folder that holds slides",
     }
     namesakes = [make_slide("a/=1 é.tiff"), make_slide("b/=1 é.tiff", seed=1)]
     out = tmp_path / "out"
@@ -227,9 +209,118 @@ def test_bad_slides_are_named_and_stop_no_others(toy_bundle, make_slide, tmp_pat
     for path, cause in bad.items():
         assert f"{path} {cause}" in done.stderr
     assert "5 of 7 slides were left out" in done.stderr
-    summaries = [read_json(folder / "summary.json") for folder in out.glob("[!.]*")]
+    summaries = [read_json(folder / "summary.json") for folder in out.glob("[!.]*/")]
     assert sorted(summary["path"] for summary in summaries) == list(map(str, namesakes))
     for summary in summaries:
         assert summary["slide"].startswith("_1_é-")
         assert summary["slide"] in done.stdout
         assert (summary["site"], summary["false_alarm_rate"]) == (SITE, 0.1)
+    qualities = [row["quality"] == "failed" for row in read_csv(out / "worklist.csv")]
+    assert qualities == [False] * 2 + [True] * 5
+
+
+def with_noise(places, rows=12, columns=12):
+    pixels = tissue(rows, columns).copy()
+    for row, column in places:
+        part = pixels[48 * row : 48 * row + 48, 48 * column : 48 * column + 48]
+        part[::2, ::2] //= 2
+    return pixels
+
+
+def test_a_cluster_leads_the_worklist_and_is_one_region(scorer, tmp_path):
+    cluster = [(row, column) for row in (4, 5, 6) for column in (4, 5, 6)]
+    slides = {"none": [], "scattered": [(4 * r - 15, 4 * c - 15) for r, c in cluster]}
+    for name, places in (slides | {"cluster": cluster}).items():
+        write_pyramid(tmp_path / "in" / f"{name}.tif", (576, 576), {(0, 0): with_noise(places)})
+    worklist = score_slides(scorer, tmp_path / "in", tmp_path / "out", site=SITE)
+    rows = read_csv(tmp_path / "out" / "worklist.csv")
+    assert [row["slide"].split("-")[0] for row in rows] == ["cluster", "scattered", "none"]
+    assert [float(row["slide_score"]) for row in rows] == [e.slide_score for e in worklist.entries]
+    assert worklist.entries[0].p_value < worklist.entries[2].p_value
+    assert (worklist.drift[SITE].slides, rows[0]["revision"]) == (3, scorer.bundle.revision)
+
+    regions = read_json(tmp_path / "out" / rows[0]["folder"] / "regions.geojson")["features"]
+    sizes = [region["properties"]["measurements"] for region in regions]
+    assert sizes[0]["tiles"] >= 9
+    assert sizes[0]["area_mm2"] == pytest.approx(sizes[0]["tiles"] * 0.048**2)
+    assert float(rows[0]["largest_region_mm"]) == sizes[0]["length_mm"] >= 0.2036
+    assert sum(size["tiles"] for size in sizes) == round(144 * float(rows[0]["flagged_share"]))
+
+
+def test_whole_calibration_slides_give_the_rank(scorer):
+    normal = np.array([0.5, 1, 2, 4], np.float32)
+    calibration = replace(scorer.bundle.calibration.pooled, slide_scores=normal)
+    rank = rank_score(2.0, np.zeros((1, 2), int), calibration)
+    assert (rank.as_high, rank.p_value, rank.basis) == (2, 0.6, "whole slides")
+
+
+def test_a_cancelled_run_resumes_and_ends_as_an_unbroken_one(scorer, make_slide, tmp_path):
+    slides = [make_slide(f"{seed}.tiff", seed=seed) for seed in range(3)]
+    cancel, out = Event(), tmp_path / "out"
+    with pytest.raises(Cancelled):
+        score_slides(scorer, slides, out, cancel=cancel, on_slide=lambda *_: cancel.set())
+    resumed = score_slides(scorer, slides, out)
+    unbroken = score_slides(scorer, slides, tmp_path / "unbroken")
+    assert (resumed.resumed, resumed.drift) == (1, unbroken.drift)
+    assert (out / "worklist.csv").read_text() == (tmp_path / "unbroken/worklist.csv").read_text()
+    assert score_slides(scorer, slides, out, false_alarm_rate=0.2).resumed == 0
+
+
+def test_runs_at_the_same_time_share_one_worklist(scorer, make_slide, tmp_path):
+    slides = [make_slide(f"{seed}.tiff", seed=seed) for seed in range(3)]
+    with ThreadPoolExecutor() as pool:
+        runs = [slides[:2], slides[1:]]
+        done = list(pool.map(lambda some: score_slides(scorer, some, tmp_path / "out"), runs))
+    assert sum(worklist.resumed for worklist in done) == 1
+    paths = [row["path"] for row in read_csv(tmp_path / "out" / "worklist.csv")]
+    assert sorted(paths) == list(map(str, slides))
+
+
+def test_a_kill_leaves_the_earlier_results_whole(score, toy_bundle, make_slide):
+    slide = make_slide()
+    folder = score(slide)
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    program = f"""if True:
+        import os, pcir.slides.results as results
+        results.write_json = lambda *_: os.kill(os.getpid(), 9)
+        import pcir.slides
+        pcir.slides.score_slides({str(toy_bundle)!r}, {str(slide)!r}, {str(folder.parent)!r})"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+    score(slide, mpp=2.0)
+    assert not list(folder.parent.glob(".*"))
+
+
+def test_edited_results_are_never_lost(score, scorer, make_slide, tmp_path):
+    slide = make_slide()
+    folder = score(slide)
+    corrected = (folder / "tiles.geojson").read_text().replace("Not flagged", "Tumor", 1)
+    (folder / "tiles.geojson").write_text(corrected)
+    (folder.parent / "worklist.csv").write_text(f"path,notes\n{slide},seen\n")
+
+    with pytest.raises(InputError, match="would destroy the input"):
+        score_slides(scorer, folder.parent / "worklist.csv", folder.parent)
+    (tmp_path / "slides.csv").write_text(f"path,annotations\n{slide},{folder}/tiles.geojson\n")
+    [entry] = score_slides(scorer, tmp_path / "slides.csv", folder.parent).entries
+    assert "would destroy the input" in entry.message
+
+    score(slide, mpp=2.0)
+    assert [file.read_text() for file in folder.glob("*.edited-*")] == [corrected]
+    [kept] = folder.parent.glob("*.edited-*")
+    assert kept.read_text().endswith("seen\n")
+
+
+@pytest.mark.system
+def test_ray_gives_the_local_worklist(toy_bundle, make_slide, tmp_path):
+    """Ray only ever starts in a network namespace that has nothing but loopback."""
+    slides = [make_slide("a.tiff"), make_slide("b.tiff", seed=1), tmp_path / "missing.svs"]
+    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    isolated += ["sh", "-c", 'ip link set lo up && "$@"', "sh", sys.executable, "-m", "pcir_cli"]
+    command = ["slide", toy_bundle, *slides, "--out", tmp_path / "ray", "--ray", "local"]
+    with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path.
+        environment = os.environ | {"TMPDIR": short}
+        done = subprocess.run([*isolated, *command], env=environment, check=False, timeout=900)
+    assert done.returncode == 2
+    score_slides(toy_bundle, slides, tmp_path / "local")
+    assert read_csv(tmp_path / "ray/worklist.csv") == read_csv(tmp_path / "local/worklist.csv")
+    assert score_slides(toy_bundle, slides, tmp_path / "ray").resumed == 2

@@ -1,0 +1,82 @@
+"""Artefacts in a slide's tiles: ink and lack of focus, told from the pixels alone.
+
+The thresholds were set on training patches of five hospitals. No model is needed, so that the same
+tiles are left out of training, calibration and scoring.
+"""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Artefact = Literal["ink", "blur"]
+Flags = NDArray[np.bool_]
+
+# Focus is judged at about this many µm per pixel. At finer scales every scan is smooth.
+FOCUS_MPP = 1.0
+
+_SAMPLES = 24  # Along a tile's side.
+_WINDOWS = 4
+_MIN_FOCUS = 0.32
+_NOISE_VARIANCE = 2.0  # Of a difference of two pixels, which no blur takes away.
+
+
+def find_artefacts(
+    tiles: NDArray[np.uint8], glass_level: NDArray[np.uint8], spacing: float = 1
+) -> list[Artefact | None]:
+    """Return what spoils each of N×H×W×3 tiles, if anything does.
+
+    Args:
+        tiles: Tiles that are not bare glass.
+        glass_level: The RGB at and above which a pixel is glass.
+        spacing: How many of the tiles' pixels apart focus is judged.
+    """
+    step = max(1, min(round(spacing), tiles.shape[1] // 12))
+    is_blurred = focus(tiles[:, ::step, ::step]) < _MIN_FOCUS
+    return [
+        "ink" if inked else "blur" if blurred else None
+        for inked, blurred in zip(has_ink(tiles, glass_level), is_blurred, strict=True)
+    ]
+
+
+def focus(tiles: NDArray[np.uint8]) -> NDArray[np.float64]:
+    """Return how much green changes over one pixel, as a share of its change over four.
+
+    That is 0.25 for a smooth ramp and 1 for noise. As a ratio it does not depend on the stain.
+    """
+    green = tiles[..., 1]
+    lines = np.concatenate([green[:, ::4], green[:, :, ::4].swapaxes(1, 2)], axis=1)
+    values = lines.astype(np.float32)
+
+    def change(distance: int) -> NDArray[np.float64]:
+        difference = values[..., distance:] - values[..., :-distance]
+        energy = np.einsum("nlp,nlp->n", difference, difference) / difference[0].size
+        return np.asarray(energy - _NOISE_VARIANCE, np.float64).clip(min=0)
+
+    return np.asarray(np.sqrt(change(1) / (change(4) + 1e-3)))
+
+
+def has_ink(tiles: NDArray[np.uint8], glass_level: NDArray[np.uint8]) -> Flags:
+    """Tell which tiles have blue, green, red or black ink on them."""
+    places = (np.arange(_SAMPLES) * 2 + 1) * tiles.shape[1] // (2 * _SAMPLES)
+    sample = tiles.take(places, axis=1).take(places, axis=2)
+    red, green, blue = planes = np.moveaxis(sample, -1, 0).astype(np.int16, order="C")
+    covered = (planes < glass_level[:, None, None, None]).any(axis=0)
+    area = covered.sum(axis=(1, 2)).clip(min=1)
+
+    def share(pixels: Flags) -> NDArray[np.float64]:
+        return np.asarray((pixels & covered).sum(axis=(1, 2)) / area)
+
+    # Both dyes of H&E absorb green most, so only ink leaves clearly more green than red.
+    green_or_blue = share(green - red >= 12 + red // 16) >= 0.1
+    # Thin blue ink on purple tissue is the colour of some nuclei, but covers what lies between.
+    thin_blue = share((blue - red >= 50) & (red - green <= 20)) >= 0.5
+    # Redder than blood.
+    deep_red = share((red >= 60) & (2 * red >= 5 * green) & (red >= 2 * blue)) >= 0.35
+    brightest = planes.max(axis=0)
+    black = share((brightest < 100) & (brightest - planes.min(axis=0) < 12)) >= 0.2
+    # Light passes between the darkest nuclei, but not through black ink on tissue.
+    side = _SAMPLES // _WINDOWS
+    windows = brightest.reshape(-1, _WINDOWS, side, _WINDOWS, side).max(axis=(2, 4))
+    opaque = (windows < 80).mean(axis=(1, 2)) >= 0.25
+    return np.asarray(green_or_blue | thin_blue | deep_red | black | opaque)

@@ -1,0 +1,250 @@
+"""SLIDES, whatever its form, as a list of slides: from files, folders or a slide manifest."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from PIL import Image
+from PIL.TiffImagePlugin import IMAGEDESCRIPTION, TILEWIDTH
+
+from pcir.data import Data, site_name
+from pcir.data.dataset import split_name
+from pcir.data.labels import Labels, is_tissue_class, meaning
+from pcir.data.layouts import given_layout
+from pcir.data.open import MANIFEST
+from pcir.data.tables import DataFrame
+from pcir.errors import InputError
+from pcir.imaging.decode import IMAGE_SUFFIXES, MAX_SIDE
+from pcir.imaging.decode import SLIDE_SUFFIXES as VENDOR_SUFFIXES
+from pcir.slides.manifest import CheckPath, SlideSource, read_manifest
+from pcir.slides.readers import dicom, require_readers
+
+log = logging.getLogger(__name__)
+
+Slides = Data | Sequence[str | os.PathLike[str]]
+
+_TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
+_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
+SLIDE_SUFFIXES = VENDOR_SUFFIXES | _TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
+MAX_FILES = 1_000_000
+_PEEKED_FILES = 64
+_REGION_TILES = 5  # An image of more tiles than this a side is a region, and no patch.
+
+
+def _anywhere(_: Path) -> None:
+    """Allow every path."""
+
+
+@dataclass(frozen=True)
+class SlideList:
+    """The slides of SLIDES, with the manifests that named them."""
+
+    slides: Sequence[SlideSource]
+    manifests: Sequence[Path]
+
+    @property
+    def files(self) -> list[Path]:
+        """Every input file, which no output may replace."""
+        annotations = (slide.annotations for slide in self.slides if slide.annotations)
+        return [*self.manifests, *(slide.file for slide in self.slides), *annotations]
+
+
+def list_slides(
+    slides: Slides,
+    *,
+    site: str | None = None,
+    mpp: float | None = None,
+    labels: Labels | None = None,
+    layout: str | None = None,
+    check_path: CheckPath | None = None,
+) -> SlideList:
+    """List each slide once. A file that is missing or is no slide is listed, and fails later.
+
+    Args:
+        slides: Files, folders and slide manifests, or a data frame with a manifest's columns.
+        site: Every slide's, whatever a manifest says. So is `mpp`.
+        labels: Helps to find a manifest's column of diagnoses.
+        layout: What each level of a folder means, such as "site/label".
+        check_path: Called with each file or folder before it is opened.
+    """
+    require_readers()
+    check = check_path or _anywhere
+    found: list[SlideSource] = []
+    manifests = []
+    if isinstance(slides, DataFrame):
+        found += read_manifest(slides, labels or Labels(), check)
+    else:
+        for given in [slides] if isinstance(slides, str | os.PathLike) else slides:
+            if "://" in os.fspath(given):
+                raise InputError(f"{given} is a URL. Slides are read from local or mounted files.")
+            check(path := Path(given))
+            if manifest := _manifest_at(path, layout):
+                manifests.append(manifest)
+                found += read_manifest(manifest, labels or Labels(), check)
+            elif path.is_dir():
+                found += _folder_slides(path, layout, check)
+            else:
+                found.append(SlideSource(str(given), path.absolute()))
+    if not found:
+        raise InputError("SLIDES is empty. Give slide files, folders or a slide manifest.")
+    overrides = {"site": site_name(site)} if site is not None else {}
+    unique: dict[object, SlideSource] = {}
+    for source in _one_file_each(found, check):
+        source = replace(source, **overrides, mpp=mpp or source.mpp)
+        first = unique.setdefault((source.file, source.slide, source.box), source)
+        if replace(first, path="", place="") != replace(source, path="", place=""):
+            raise InputError(
+                f"{source.place or source.path}: this slide is listed before, with other values "
+                f"({first.place or first.path}). Keep one, or give each its own slide id."
+            )
+    return SlideList(list(unique.values()), manifests)
+
+
+def is_slides(data: Slides, tile_size: int = 256) -> bool:
+    """Tell SLIDES from DATA that holds patches, by a look at the first files or rows."""
+    if not isinstance(data, str | os.PathLike | DataFrame):
+        return isinstance(data, Sequence) and any(is_slides(one, tile_size) for one in data)
+    with suppress(InputError, OSError):  # Whoever opens it as patches then says what is wrong.
+        if isinstance(data, DataFrame):
+            return _lists_slides(data, tile_size)
+        path = Path(data)
+        if manifest := _manifest_at(path, None):
+            return _lists_slides(manifest, tile_size)
+        files = islice(_walk(path, _anywhere), _PEEKED_FILES) if path.is_dir() else [path]
+        kinds = [
+            is_slide
+            for file in files
+            if (is_slide := _is_slide_file(file, tile_size)) or file.suffix in IMAGE_SUFFIXES
+        ]
+        return 4 * sum(kinds) >= max(1, len(kinds))  # A slide may have thumbnails beside it.
+    return False
+
+
+def _lists_slides(manifest: Path | DataFrame, tile_size: int) -> bool:
+    kinds = [
+        bool(source.box or source.annotations)
+        or _is_slide_file(source.file, tile_size, has_mpp=source.mpp is not None)
+        for source in islice(read_manifest(manifest, None, _anywhere), _PEEKED_FILES)
+    ]
+    return 2 * sum(kinds) >= max(1, len(kinds))
+
+
+def _is_slide_file(path: Path, tile_size: int, *, has_mpp: bool = False) -> bool:
+    suffix = path.suffix.casefold()
+    if suffix not in IMAGE_SUFFIXES:
+        files = islice(path.iterdir(), _PEEKED_FILES) if path.is_dir() else [path]
+        return suffix in SLIDE_SUFFIXES or any(map(dicom.is_dicom, files))
+    if not path.is_file() or not (has_mpp or suffix in _TIFF_SUFFIXES):
+        return False  # Photographs are large too, and without a resolution nothing can be tiled.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    try:
+        with Image.open(path) as image:
+            tags = getattr(image, "tag_v2", {})
+            is_tiled, is_ome = TILEWIDTH in tags, "<OME" in str(tags.get(IMAGEDESCRIPTION, ""))
+            # A TIFF in strips may be a photograph, unless it records a microscope's resolution.
+            is_scan = has_mpp or is_tiled or is_ome or image.info.get("dpi", (0,))[0] >= 2540
+            side = max(image.size)
+            return side > MAX_SIDE or (is_scan and side > _REGION_TILES * tile_size)
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError, SyntaxError):  # Pillow does not know every slide's compression.
+        return suffix in _TIFF_SUFFIXES and path.stat().st_size > 2**16
+
+
+def _manifest_at(path: Path, layout: str | None) -> Path | None:
+    if path.suffix.casefold() in _TABLE_SUFFIXES and not path.is_dir():
+        return path
+    return path / MANIFEST if layout is None and (path / MANIFEST).is_file() else None
+
+
+def _walk(folder: Path, check: CheckPath) -> Iterator[Path]:
+    """The files in and below a folder, but for hidden ones and pcir's own results."""
+    pending, seen = [folder], set()
+    while pending:
+        check(current := pending.pop())
+        if (real := current.resolve()) in seen or (current / "tiles.geojson").exists():
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(current) as listing:
+                entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+        except OSError as error:
+            raise InputError(f"{current} cannot be listed: {error.strerror}.") from error
+        entries = [entry for entry in entries if not entry[0].startswith(".")]
+        yield from (current / name for name, is_folder in entries if not is_folder)
+        pending += [current / name for name, is_folder in reversed(entries) if is_folder]
+
+
+def _folder_slides(folder: Path, layout: str | None, check: CheckPath) -> list[SlideSource]:
+    files = list(islice(_walk(folder, check), MAX_FILES + 1))
+    if len(files) > MAX_FILES:
+        raise InputError(f"{folder} has over {MAX_FILES:,} files. List its slides in a manifest.")
+    scans, pictures = [], []
+    for file in files:
+        suffix = file.suffix.casefold()
+        if suffix in IMAGE_SUFFIXES - _TIFF_SUFFIXES:
+            pictures.append(file)
+        elif suffix in SLIDE_SUFFIXES:
+            scans.append(file)
+        elif not suffix[1:].isalpha() and file.name != "DICOMDIR":
+            check(file)
+            scans += [file] if dicom.is_dicom(file) else []
+    if scans and pictures:  # Thumbnails, labels, or the parts of a slide in several files.
+        log.warning("%s: %d pictures beside its slides are passed over.", folder, len(pictures))
+    chosen = scans or pictures
+    if not chosen:
+        return [SlideSource(str(folder), folder.absolute())]
+    parts = {file: file.parent.relative_to(folder).parts for file in chosen}
+    if layout is None:
+        names = {folders: {"label": _diagnosis(folders)} for folders in parts.values()}
+    else:
+        names = dict(given_layout(folder, list(set(parts.values())), layout, None).names)  # type: ignore[arg-type]
+    return [
+        SlideSource(
+            path=str(file),
+            file=file.absolute(),
+            site=site_name(named.get("site")),
+            slide=named.get("slide"),
+            patient=named.get("patient"),
+            diagnosis=named.get("label", ""),
+            split=split_name(named.get("split")),
+        )
+        for file in chosen
+        for named in [names[parts[file]]]
+    ]
+
+
+def _diagnosis(folders: Sequence[str]) -> str:
+    """The name of a folder such as "tumor", so that its slides are not taken as normal."""
+    words = [name for name in folders if len(name) > 2]  # "1" is more likely a case than a label.
+    return next((name for name in words if meaning(name) is not None or is_tissue_class(name)), "")
+
+
+def _one_file_each(sources: Sequence[SlideSource], check: CheckPath) -> Iterator[SlideSource]:
+    """Put the largest level's file for any file of a DICOM series, or for the series' folder."""
+    largest: dict[Path, dict[Path, Path]] = {}
+    for source in sources:
+        check(source.file)
+        is_folder = source.file.is_dir()
+        if not is_folder and not dicom.is_dicom(source.file):
+            yield source
+            continue
+        folder = source.file if is_folder else source.file.parent
+        if folder not in largest:
+            series = dicom.group_series(folder.iterdir())
+            largest[folder] = {one.path: files[0].path for files in series for one in files}
+        if not is_folder:
+            file = largest[folder].get(source.file, source.file)
+            yield replace(source, file=file, path=str(Path(source.path).with_name(file.name)))
+        elif len(files := set(largest[folder].values())) > 1:
+            raise InputError(
+                f"{source.place}: {source.path} holds {len(files)} DICOM series. "
+                "Name a file of the one that is meant."
+            )
+        else:
+            yield replace(source, file=next(iter(files), source.file))

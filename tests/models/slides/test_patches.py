@@ -1,0 +1,168 @@
+import json
+import pickle
+import shutil
+from collections import Counter
+
+import pytest
+from PIL import Image
+
+from pcir import InputError
+from pcir.data import open_data
+from pcir.slides import is_slides, open_patches, score_slides, tile, whole_slide_scores
+from tests.models.slides.outputs import SITE, read_json, table
+from tests.models.slides.pyramids import tissue
+
+
+def feature(name, column, row, columns=1, rows=1):
+    """A rectangle in tiles, from the corner of `make_slide`'s tissue."""
+    left, top = 96 + 48 * column, 48 + 48 * row
+    right, bottom = left + 48 * columns, top + 48 * rows
+    ring = [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
+    return {
+        "type": "Feature",
+        "geometry": {"type": "Polygon", "coordinates": [ring]},
+        "properties": {
+            "objectType": "annotation",
+            **({"classification": {"name": name}} if name else {}),
+        },
+    }
+
+
+@pytest.fixture
+def annotated(make_slide, tmp_path):
+    def make(features, label=""):
+        make_slide()
+        (tmp_path / "a.geojson").write_text(json.dumps(features))
+        (tmp_path / "slides.csv").write_text(
+            f"path,site,slide,patient,diagnosis,annotations\nslide.tiff,A,007,p1,{label},a.geojson"
+        )
+        return tmp_path / "slides.csv"
+
+    return make
+
+
+def rows_of(data, **options):
+    return list(open_patches(data, mpp=1, tile_size=48, **options))
+
+
+def drawn(rows):
+    """The labels as a picture of the tissue: N, T, ? for none, and . for a tile left out."""
+    found = {row.position: {False: "N", True: "T", None: "?"}[row.label] for row in rows}
+    return " ".join("".join(found.get((c, r), ".") for c in range(2, 8)) for r in range(1, 5))
+
+
+@pytest.mark.parametrize(
+    ("features", "label", "expected"),
+    [
+        ([], "normal", "NNNNNN NNNNNN NNNNNN NNNNNN"),
+        ([], "", "?????? ?????? ?????? ??????"),
+        ([feature("Tumor", 0, 0, 2.3, 1.6)], "tumor", "TT.... TT.... ...... ......"),
+        ([feature("Tumor", 1.2, 1.2, 0.2, 0.2)], "", "...... .T.... ...... ......"),
+        (
+            [feature("Normal", 0, 0, 4, 2), feature("Tumor", 0, 0, 1.2)],
+            "1",
+            "T.NN.. NNNN.. ...... ......",
+        ),
+        (
+            [feature("Normal", 1, 1), feature("Tumor", 0, 0, 3, 3)],
+            "",
+            "TTT... TNT... TTT... ......",
+        ),
+        (
+            [feature("Region*", 0, 0, 3, 2), feature("Ignore*", 1, 0)],
+            "0",
+            "N.N... NNN... ...... ......",
+        ),
+        ([feature(None, 0, 0, 6, 3)], "normal", "...... ...... ...... NNNNNN"),
+    ],
+)
+def test_annotations_label_limit_and_exclude(annotated, features, label, expected, tmp_path):
+    manifest = annotated({"type": "FeatureCollection", "features": features}, label)
+    rows = rows_of(manifest)
+    assert drawn(rows) == expected
+    assert {(row.site, row.slide, row.patient, row.mpp) for row in rows} == {("a", "007", "p1", 1)}
+    tile(manifest, tmp_path / "tiles", mpp=1, tile_size=48)
+    facts = [
+        Counter((r.site, r.slide, r.patient, r.label, r.mpp) for r in some)
+        for some in (rows, open_data(tmp_path / "tiles"))
+    ]
+    assert facts[0] == facts[1]
+
+
+def test_evaluation_gets_every_tile_and_the_diagnosis(annotated):
+    rows = rows_of(annotated(feature("Tumor", 0, 0, 2)), whole=True)
+    assert drawn(rows) == "TT???? ?????? ?????? ??????"
+    assert {row.slide_label for row in rows} == {True}
+    [row] = [row for row in rows if row.position == (3, 2)]
+    assert (pickle.loads(pickle.dumps(row)).image.read() == tissue(4, 6)[48:96, 48:96]).all()
+
+
+def test_regions_limit_scoring_and_no_class_is_refused(annotated, scorer, tmp_path):
+    features = [feature("Region*", 0, 0, 3), feature("Ignore*", 1, 0), feature("Stroma", 0, 0)]
+    [entry] = score_slides(scorer, annotated(features, "grade II"), tmp_path / "out").entries
+    assert (entry.slide, entry.patient, entry.label) == ("007", "p1", "grade II")
+    assert list(table(tmp_path / "out" / entry.folder)) == [(96, 48), (192, 48)]
+
+
+def test_corrected_tiles_come_back_as_labels(annotated, make_slide, score):
+    tiles = read_json(score(make_slide()) / "tiles.geojson")
+    for one in tiles["features"]:
+        one["properties"]["classification"]["name"] = "Not flagged"
+        one["properties"]["measurements"]["is_anomaly"] = 0
+    for at, name in enumerate(["Tumor", "Flagged", "Normal"]):
+        tiles["features"][at]["properties"]["classification"]["name"] = name
+    manifest = annotated(tiles, "tumor")
+    assert drawn(rows_of(manifest)) == "TTN... ...... ...... ......"
+    assert drawn(rows_of(manifest, normal="Not flagged")) == "TTNNNN NNNNNN NNNNNN NNNNNN"
+
+
+@pytest.mark.parametrize(
+    ("features", "label", "message"),
+    [
+        ([feature("Stroma", 0, 0)], "", 'a.geojson: class "Stroma" is neither.*--normal'),
+        ([feature("Tumor", 0, 0)], "normal", "its slide is labelled normal"),
+        ([feature("Tumor", 50, 0)], "", "1 of its 1 annotations outside the 400×300"),
+        ([{"type": "Feature"}], "", "object 1 is not a GeoJSON feature"),
+        ([], "maybe", 'slides.csv line 2: label "maybe"'),
+        ([], "tumor", "no tiles to use; unannotated tiles of anomalous slides passed over: 24"),
+    ],
+)
+def test_what_would_mislabel_tiles_is_refused(annotated, features, label, message):
+    with pytest.raises(InputError, match=message):
+        rows_of(annotated(features, label))
+
+
+def test_a_folder_named_tumor_and_a_copy_are_not_trained_on(make_slide, tmp_path):
+    shutil.copy(make_slide("normal/a.tiff"), tmp_path / "normal" / "copy.tiff")
+    make_slide("tumor/b.tiff", seed=1)
+    assert Counter(row.label for row in rows_of(tmp_path)) == {False: 24}
+
+
+def test_a_manifest_may_name_single_tiles(make_slide, tmp_path):
+    make_slide()
+    (tmp_path / "a.csv").write_text('path,label\n"slide.tiff#xywh=144,96,48,48",1\n')
+    [row] = rows_of(tmp_path / "a.csv")
+    assert (row.label, row.mpp, row.path) == (True, 1, "slide.tiff#xywh=144,96,48,48")
+    assert (row.image.read() == tissue(4, 6)[48:96, 48:96]).all()
+
+
+def test_patches_stay_patches(synthetic_manifest, tmp_path):
+    Image.fromarray(tissue(6, 6)).save(tmp_path / "patch.tif")
+    assert not any(is_slides(data, 48) for data in (tmp_path, synthetic_manifest, "s3://a/b.csv"))
+    assert rows_of(synthetic_manifest) == list(open_data(synthetic_manifest))
+
+
+def test_tiles_cut_under_another_icc_policy_are_refused(make_slide, tmp_path):
+    tile(make_slide(), tmp_path / "tiles", mpp=1, tile_size=48, icc="srgb")
+    assert len(rows_of(tmp_path / "tiles", icc="srgb")) == 24
+    with pytest.raises(InputError, match="cut with --icc srgb"):
+        rows_of(tmp_path / "tiles")
+
+
+def test_normal_slides_are_scored_whole_as_pcir_slide_scores_them(make_slide, scorer, tmp_path):
+    make_slide("in/normal/a.tiff")
+    make_slide("in/tumor/b.tiff", seed=1)
+    rows = open_patches(tmp_path / "in", mpp=1, tile_size=48).at(SITE)
+    [entry] = score_slides(scorer, tmp_path / "in/normal", tmp_path / "out", site=SITE).entries
+    found = whole_slide_scores(scorer, tmp_path / "in", rows)
+    assert found[SITE].tolist() == pytest.approx([entry.slide_score])
