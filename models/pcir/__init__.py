@@ -1,35 +1,52 @@
 """Anomaly detection for histology that holds up at a hospital it has never seen.
 
-The names in `__all__` are the public interface. The submodules are internal.
+The names in `__all__`, and `pcir.client`'s, are the public interface. Other modules are internal.
 """
 
-import os
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
-from pcir.bundle import open_bundle
+from pcir.api import calibrate, compare, evaluate, export, inspect, load, score
+from pcir.batch.result import ScoredTable
+from pcir.bundle.info import BundleInfo
+from pcir.calibration.new_site import CalibratedBundle
 from pcir.errors import BundleError, InputError, PcirError
-from pcir.results import Result
-from pcir.runtimes import open_runtime
+from pcir.evaluation.compare import Comparison
+from pcir.evaluation.evaluate import Evaluation
+from pcir.results import Result, Results
 from pcir.scorer import Scorer
 
-__all__ = ["BundleError", "InputError", "PcirError", "Result", "Scorer", "load"]
+if TYPE_CHECKING:
+    from pcir.client import Client
+
+__all__ = [
+    "BundleError",
+    "BundleInfo",
+    "CalibratedBundle",
+    "Client",
+    "Comparison",
+    "Evaluation",
+    "InputError",
+    "PcirError",
+    "Result",
+    "Results",
+    "ScoredTable",
+    "Scorer",
+    "calibrate",
+    "compare",
+    "evaluate",
+    "export",
+    "inspect",
+    "load",
+    "score",
+]
 __version__ = version("pcir")
 
 
-def load(
-    bundle: str | os.PathLike[str],
-    *,
-    runtime: str = "auto",
-    false_alarm_rate: float | None = None,
-    threads: int | None = None,
-) -> Scorer:
-    """Open a bundle for scoring.
+def __getattr__(name: str) -> Any:
+    """Import the client when it is first used, since httpx is slow to import."""
+    if name != "Client":
+        raise AttributeError(f"module 'pcir' has no attribute {name!r}")
+    from pcir.client import Client
 
-    Args:
-        bundle: The folder that `pcir train` wrote.
-        runtime: What runs the graph.
-        false_alarm_rate: Overrides the bundle's.
-        threads: For inference on the CPU. The default is every core that the process may use.
-    """
-    opened = open_bundle(bundle)
-    return Scorer(opened, open_runtime(opened, runtime, threads), false_alarm_rate)
+    return Client

@@ -1,28 +1,51 @@
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from pcir_cli.arguments import Bundle, Data, Layout, OutBundle, Runtime, Split
+from pcir_cli.arguments import Bundle, Data, Layout, Normal, OutBundle, Runtime, Split
+from pcir_cli.tables import echo
 
 
 def calibrate(
     bundle: Bundle,
     data: Data,
-    site: Annotated[str, typer.Option(metavar="NAME", help="The site that DATA is from.")],
     out: OutBundle,
+    site: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The site that DATA is from. Default: every site in DATA."),
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="A new name for the model.")
+    ] = None,
     max_patches: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Use at most N patches, spread over slides.")
+        int, Option(metavar="N", min=1, help="Use at most N patches a site, spread over slides.")
     ] = 2000,
+    normal: Normal = None,
     runtime: Runtime = "auto",
     layout: Layout = None,
     split: Split = None,
 ) -> None:
-    """Give a site its own threshold and drift reference, from its own normal patches."""
-    from pcir import load
-    from pcir.calibration.new_site import calibrate_site
-    from pcir.data import open_data, select_split
+    """Give sites their own thresholds and drift references.
 
-    scorer = load(bundle, runtime=runtime)
-    dataset = select_split(open_data(data, layout=layout), split, default="train")
-    calibrate_site(scorer, dataset, site, out, max_patches=max_patches)
-    typer.echo(f"Wrote {out}", err=True)
+    DATA is their normal patches or slides. The bundle's other sites are kept.
+
+    \b
+    Examples:
+      pcir calibrate model leiden-normals.csv --site leiden --out model
+      pcir calibrate retrained all-sites.csv --out retrained
+    """
+    import pcir
+
+    calibrated = pcir.calibrate(
+        bundle,
+        data,
+        out,
+        site=site,
+        name=name,
+        max_patches=max_patches,
+        normal=normal,
+        runtime=runtime,
+        layout=layout,
+        split=split,
+    )
+    echo(str(calibrated), err=True)

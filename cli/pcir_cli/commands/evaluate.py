@@ -1,58 +1,70 @@
 import json
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Option
 
-from pcir_cli.arguments import Bundle, Data, FalseAlarmRate, Json, Layout, Runtime, Site, Split
-from pcir_cli.tables import echo_table
+from pcir_cli.arguments import (
+    Bundle,
+    Data,
+    FalseAlarmRate,
+    Json,
+    Layout,
+    Normal,
+    Runtime,
+    Site,
+    Split,
+)
+from pcir_cli.tables import echo
+
+if TYPE_CHECKING:
+    import pcir
+
+Report = Annotated[
+    Path | None, Option(metavar="FILE.html", help="Also write a page with plots and patches.")
+]
 
 
 def evaluate(
     bundle: Bundle,
     data: Data,
     as_json: Json = False,
-    report: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.html", dir_okay=False, help="Also write a page with plots."),
-    ] = None,
+    report: Report = None,
     site: Site = None,
+    normal: Normal = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
     layout: Layout = None,
     split: Split = None,
 ) -> None:
-    """Measure a bundle on labelled DATA, site by site, beside the trivial baseline."""
-    from pcir import load
-    from pcir.data import open_data, select_split
-    from pcir.evaluation.evaluate import as_table, caveats, score_rows, summarise
-    from pcir.progress import track
+    """Measure a model on labelled patches or slides.
 
-    if report:
-        _check_report(report)
-    scorer = load(bundle, runtime=runtime, false_alarm_rate=false_alarm_rate)
-    dataset = select_split(open_data(data, layout=layout), split, default="rest").at(site)
-    typer.echo(dataset.description, err=True)
-    outcomes = score_rows(scorer, track(list(dataset), "Scoring"))
-    evaluation = summarise(scorer, outcomes)
+    It reports by site, slide and patient, beside the best simple colour statistic.
+
+    \b
+    Example:
+      pcir evaluate model valid.csv --report valid.html
+    """
+    import pcir
+
+    evaluation = pcir.evaluate(
+        bundle,
+        data,
+        report=report,
+        site=site,
+        normal=normal,
+        false_alarm_rate=false_alarm_rate,
+        runtime=runtime,
+        layout=layout,
+        split=split,
+    )
+    echo_figures(evaluation, as_json=as_json)
+
+
+def echo_figures(result: "pcir.Evaluation | pcir.Comparison", *, as_json: bool) -> None:
+    """Print tables and notes, or else JSON, with the notes on standard error."""
     if as_json:
-        typer.echo(json.dumps(asdict(evaluation), indent=2))
+        echo(json.dumps(result.to_dict(), indent=2))
+        echo("\n".join(result.notes()), err=True)
     else:
-        echo_table(as_table(evaluation))
-    typer.echo("\n".join(caveats(evaluation)), err=as_json)
-    if report:
-        from pcir.evaluation.report import render_report
-
-        report.write_text(render_report(scorer, Path(data).name, outcomes, evaluation), "utf-8")
-        typer.echo(f"Wrote {report}", err=True)
-
-
-def _check_report(report: Path) -> None:
-    from pcir.errors import InputError, require
-
-    for module in ("matplotlib", "sklearn"):
-        require(module, extra="train", purpose="A report")
-    if report.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--report {report} is not an HTML file. End its name with .html.")
-    report.parent.mkdir(parents=True, exist_ok=True)
+        echo(str(result))

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from pcir_cli.arguments import Bundle, Layout, OutBundle, Split
+from pcir_cli.arguments import Bundle, Layout, Normal, OutBundle, Split
+from pcir_cli.tables import echo
 
 
 class Target(StrEnum):
@@ -25,27 +26,38 @@ def export(
             help="Patches of each site, such as the training data. int8 needs them.",
         ),
     ] = None,
+    normal: Normal = None,
     layout: Layout = None,
     split: Split = None,
 ) -> None:
-    """Make a faster bundle, which is written only if it agrees with the FP32 one."""
-    from pcir.bundle import open_bundle
-    from pcir.data import open_data, select_split
-    from pcir.errors import InputError, require
+    """Make a faster bundle, in INT8 or for TensorRT.
 
-    opened, dataset = open_bundle(bundle), None
-    if data is not None:
-        dataset = select_split(open_data(data, layout=layout), split, default="train")
+    It is written only if it agrees with the FP32 one.
+
+    \b
+    Example:
+      pcir export model --to int8 --data train.csv --out model-int8
+    """
+    import pcir
+
     if to is Target.TENSORRT:
+        from pcir.bundle import open_bundle
+        from pcir.data import open_data, select_split
+        from pcir.errors import require
+
+        opened, dataset = open_bundle(bundle), None
+        if data is not None:
+            dataset = open_data(data, layout=layout, normal=normal)
+            dataset = select_split(dataset, split, default="train")
         for module in ("torch_tensorrt", "timm"):
             require(module, extra="tensorrt", purpose="Building a TensorRT engine")
         from pcir_training.export.tensorrt import export_tensorrt
 
         export_tensorrt(opened, dataset, out)
-    elif dataset is None:
-        raise InputError("--to int8 needs --data DATA: normal patches, such as the training data.")
+    elif data is None:
+        raise pcir.InputError(
+            "--to int8 needs --data DATA: normal patches, such as the training data."
+        )
     else:
-        from pcir.precision.int8 import export_int8
-
-        export_int8(opened, dataset, out)
-    typer.echo(f"Wrote {out}", err=True)
+        pcir.export(bundle, data, out, normal=normal, layout=layout, split=split)
+    echo(f"Wrote {out}", err=True)

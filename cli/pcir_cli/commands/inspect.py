@@ -1,16 +1,17 @@
 import json
 
-import typer
-
 from pcir_cli.arguments import Bundle, Json
+from pcir_cli.tables import echo
 
 
 def inspect(bundle: Bundle, as_json: Json = False) -> None:
-    """Check a bundle and say what it holds."""
-    from pcir.bundle import CARD, open_bundle
+    """Check a bundle and print its model card.
 
-    opened = open_bundle(bundle)
-    if as_json:
-        typer.echo(json.dumps(opened.describe(), indent=2))
-    else:
-        typer.echo(f"{opened.read(CARD).decode()}\nModel: {opened.model}")
+    \b
+    Example:
+      pcir inspect model --json
+    """
+    import pcir
+
+    info = pcir.inspect(bundle)
+    echo(json.dumps(info.details, indent=2) if as_json else str(info))

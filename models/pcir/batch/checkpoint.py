@@ -1,6 +1,6 @@
-"""The work folder: finished parts, kept until the output is in place.
+"""The work folder: finished shards, kept until the output is in place.
 
-A part's name holds a hash of everything that it depends on, so a part made from anything else is
+A shard's name holds a hash of everything that it depends on, so a shard made from anything else is
 never found, and one that is found needs no other record.
 """
 
@@ -14,95 +14,82 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pcir.batch.shards import FORMAT_VERSION, is_sound
+from pcir.batch.shards import FORMAT_VERSION, is_intact
 from pcir.data.urls import Location
 from pcir.errors import InputError, PcirError
+from pcir.provenance import check_format_version
+from pcir.storage import write_file
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _RECIPE = "pcir-recipe.json"
-_DRAFT = "pcir-draft"
 _LOCK = "pcir-lock"
-_PART = ".pcir-part"
+_SHARD = ".pcir-part"
 
 
 def default_work(out: Location) -> Path:
-    """Beside a local output. Stores have neither locks nor renames, so theirs is in the cache."""
+    """Name a folder beside a local output, or in the cache for a store, which has no locks."""
     if isinstance(out, Path):
         return out.with_name(f".{out.name}.work")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "pcir" / "batch" / short_hash(str(out))
+    return cache / "pcir" / "batch" / _short_hash(str(out))
 
 
-def short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
-
-
-class Work:
-    """The parts that one recipe (the model and the options) has made. `open_work` makes one."""
+class Checkpoint:
+    """The shards of one recipe (the model and the options). `open_checkpoint` makes one."""
 
     def __init__(self, folder: Path, recipe: Mapping[str, object]) -> None:
         self.folder = folder
         stored = {"format_version": FORMAT_VERSION, **recipe}
-        self._key = short_hash(json.dumps(stored, sort_keys=True))
-        self._compare(stored)
-        self._write(folder / _RECIPE, json.dumps(stored).encode())
-        self._earlier = {part.name.partition("-")[0] for part in folder.glob(self.part("*").name)}
+        self._key = _short_hash(json.dumps(stored, sort_keys=True))
+        self._warn_of_changes(stored)
+        write_file(folder / _RECIPE, json.dumps(stored).encode(), durable=False)
+        self._earlier = {path.name.partition("-")[0] for path in folder.glob(self.shard("*").name)}
         self._has_warned = False
 
-    def part(self, chunk: str) -> Path:
-        return self.folder / f"{chunk}-{self._key}{_PART}"
+    def shard(self, chunk: str) -> Path:
+        """Return where a chunk's shard is kept."""
+        return self.folder / f"{chunk}-{self._key}{_SHARD}"
 
     def has(self, chunk: str) -> bool:
+        """Say whether an interrupted run left this chunk's shard intact."""
         if chunk.partition("-")[0] not in self._earlier:
             return False
-        if is_sound(self.part(chunk)):
+        if is_intact(self.shard(chunk)):
             return True
         if not self._has_warned:
-            logger.warning(
+            log.warning(
                 "Some of DATA has changed since the interrupted run, or its saved work is "
                 "damaged. Those rows are scored again."
             )
         self._has_warned = True
         return False
 
-    def save(self, chunk: str, part: bytes) -> None:
-        self._write(self.part(chunk), part)
+    def save(self, chunk: str, shard: bytes) -> None:
+        """Keep a shard. One that a power cut tears fails its checksums, and is scored again."""
+        write_file(self.shard(chunk), shard, durable=False)
 
     def clear(self) -> None:
-        """Only our own files, since the folder may be the user's."""
-        for path in [*self.folder.glob(f"*{_PART}"), self.folder / _RECIPE]:
-            path.unlink(missing_ok=True)
+        """Remove our own files and no others, since the folder may be the user's."""
+        for pattern in (f"*{_SHARD}*", "pcir-draft", _RECIPE):  # The second is release 0.1.0's.
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
 
-    def _compare(self, recipe: Mapping[str, object]) -> None:
+    def _warn_of_changes(self, recipe: Mapping[str, object]) -> None:
         try:
             earlier = dict(json.loads((self.folder / _RECIPE).read_bytes()))
-            is_newer = earlier["format_version"] > FORMAT_VERSION
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, ValueError, TypeError):
             return
-        if is_newer:
-            raise InputError(
-                f"{self.folder} holds work in format {earlier['format_version']}, and this pcir "
-                f"reads up to {FORMAT_VERSION}. Upgrade pcir, or delete the folder to start again."
-            )
+        check_format_version(self.folder, earlier.get("format_version"), FORMAT_VERSION)
         if changed := [key for key, value in recipe.items() if earlier.get(key) != value]:
-            logger.warning(
+            log.warning(
                 "Changed since the interrupted run: %s. None of that run's rows are used.",
                 ", ".join(changed).replace("_", " "),
             )
 
-    def _write(self, path: Path, data: bytes) -> None:
-        # No fsync: a part that a power cut tears fails its checksums, and is scored again.
-        draft = self.folder / _DRAFT
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
 
 @contextmanager
-def open_work(folder: Path, recipe: Mapping[str, object]) -> Iterator[Work]:
+def open_checkpoint(folder: Path, recipe: Mapping[str, object]) -> Iterator[Checkpoint]:
     """Hold the folder against other runs. The system lets go of it if this process dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -110,6 +97,7 @@ def open_work(folder: Path, recipe: Mapping[str, object]) -> Iterator[Work]:
         raise InputError(
             f"The work folder {folder} cannot be made: a file is in its way. Choose another --work."
         ) from None
+    # Not `writer_lock`: a --work folder's parent need not be writable.
     lock = FileLock(folder / _LOCK, thread_local=False)
     try:
         lock.acquire(blocking=False)
@@ -119,10 +107,14 @@ def open_work(folder: Path, recipe: Mapping[str, object]) -> Iterator[Work]:
             "Wait for it, or choose another --out."
         ) from None
     try:
-        yield Work(folder, recipe)
+        yield Checkpoint(folder, recipe)
     finally:
         with suppress(OSError):
             if not (folder / _RECIPE).exists():
                 (folder / _LOCK).unlink()
                 folder.rmdir()
         lock.release()
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -1,8 +1,9 @@
-"""One run: score the chunks that have no part yet, then join all the parts into the output."""
+"""One run: score the chunks that have no shard yet, then join all the shards into the output."""
 
 import errno
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
@@ -11,23 +12,35 @@ from threading import Event
 from typing import Protocol, TypeVar
 
 from pcir.batch import provenance
-from pcir.batch.checkpoint import Work, default_work, open_work
+from pcir.batch.checkpoint import Checkpoint, default_work, open_checkpoint
 from pcir.batch.chunks import CHUNK_ROWS, REMOTE_THREADS, Chunk, chunks
-from pcir.batch.output import check_folder, check_output, picture_name, publishing, write_picture
+from pcir.batch.output import (
+    atomic_output,
+    check_folder,
+    check_output,
+    outside_pictures,
+    picture_name,
+    record_of,
+    remove,
+    write_picture,
+)
 from pcir.batch.scoring import Assess, score_chunk, score_chunks
-from pcir.batch.shards import FIELDS, Entry, unpack
+from pcir.batch.shards import FIELDS, Entry, cells_of, unpack
 from pcir.batch.summary import BatchSummary, Totals
 from pcir.batch.tables import WRITERS, Cell
-from pcir.data import Dataset
+from pcir.data import Dataset, Row, check_scale
 from pcir.data.urls import Location, Url, locate
 from pcir.errors import InputError, PcirError
-from pcir.parallel import INFERENCE_THREADS, map_ahead
+from pcir.parallel import available_cores, map_ahead
 from pcir.scorer import Scorer
+from pcir.storage import writer_lock
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 Progress = Callable[[int, int], None]
+
+_MISSING = "no such file"
 
 
 class Cancelled(PcirError):
@@ -38,7 +51,8 @@ class Cluster(Protocol):
     """Other processes that do the scoring."""
 
     @property
-    def runtime(self) -> str: ...
+    def runtime(self) -> str:
+        """The name of the runtime that they all use."""
 
     def map(
         self, scorer: Scorer, function: Callable[[Scorer, T], U], items: Iterable[T]
@@ -62,50 +76,55 @@ def score_dataset(
 
     Args:
         scorer: The model.
-        dataset: Gone through three times: to count, to score, and to see that it stayed the same.
+        dataset: Gone through three times: to check it, to score it, and to write the table.
         out: A .csv or .parquet file, by path or URL. Its provenance record goes beside it.
-        work: A local folder for finished parts, emptied at the end. By default beside `out`.
+        work: A local folder for finished shards, emptied at the end. By default beside `out`.
         heatmaps: A folder that gets a PNG for each scored patch.
         progress: Called on this thread with the rows that are saved, and the total.
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
-        assess: Takes the place of `scorer.assess`. Called from one thread, a batch at a time.
+        assess: Takes the place of `scorer.assess`. Called for one batch at a time.
         cluster: Scores in place of this process.
     """
     target = locate(out)
     pictures = None if heatmaps is None else locate(heatmaps)
-    _check_destinations(scorer, target, pictures)
+    _check_destinations(scorer, dataset, target, pictures)
+    cancel = cancel or Event()
+    total = _check_rows(scorer, dataset, pictures, cancel)
     runtime = cluster.runtime if cluster else scorer.runtime.name
     recipe = provenance.recipe(scorer, runtime, heatmaps=pictures is not None)
-    folder = work or default_work(target)
+    # Two runs on one output may have different work folders.
+    only_writer = writer_lock(target, wait=False) if isinstance(target, Path) else nullcontext()
 
-    with _full_disk_explained(target), open_work(folder, recipe) as saved:
-        run = _Run(dataset, saved, progress or (lambda done, total: None), cancel or Event())
+    with (
+        _full_disk_explained(target),
+        only_writer,
+        open_checkpoint(work or default_work(target), recipe) as saved,
+    ):
+        run = _Run(dataset, total, saved, progress or (lambda done, total: None), cancel)
         if cluster:
-            parts = cluster.map(
-                scorer, partial(score_chunk, heatmaps=pictures is not None), run.unscored()
-            )
+            score = partial(score_chunk, heatmaps=pictures is not None)
+            shards = cluster.map(scorer, score, run.unscored())
         else:
-            parts = score_chunks(
+            shards = score_chunks(
                 scorer,
                 run.unscored(),
                 heatmaps=pictures is not None,
                 assess=lambda batch: (assess or scorer.assess)(run.unless_cancelled(batch)),
-                threads=1 if assess else INFERENCE_THREADS,
+                threads=1 if assess else available_cores(),
             )
-        with closing(parts):
-            run.save(parts)
-        run.check_unchanged()
+        with closing(shards):
+            run.save(shards)
+        run.refuse_if_nothing_scored(target)
 
         totals = Totals(scorer.monitor)
         columns = ["path", *FIELDS[1:], *(["heatmap"] if pictures else [])]
-        with publishing(target, folder) as (table, record):
+        with atomic_output(target, saved.folder) as table:
             WRITERS[target.suffix.casefold()](table, columns, _rows(run, totals, pictures))
-            summary = BatchSummary(run.total, run.resumed, totals.sites())
-            made_by = {"bundle": str(scorer.bundle.path.absolute()), **recipe}
-            names = list(run.sizes)
-            record.write_text(
-                provenance.record(table, made_by, dataset.description, names, summary)
-            )
+            summary = BatchSummary(sum(run.sizes.values()), run.resumed, totals.sites())
+            record = provenance.record(table, scorer, recipe, dataset, list(run.sizes), summary)
+            remove(record_of(target))  # The old record must never stand beside the new table.
+        with atomic_output(record_of(target), saved.folder) as temporary:
+            temporary.write_text(record)
         saved.clear()
     return summary
 
@@ -115,16 +134,15 @@ class _Run:
     """How far a run has come. `sizes` has the rows in each chunk met so far, in order."""
 
     dataset: Dataset
-    saved: Work
+    total: int
+    saved: Checkpoint
     progress: Progress
     cancel: Event
     sizes: dict[str, int] = field(default_factory=dict)
-    total: int = 0
     done: int = 0
     resumed: int = 0
 
     def unscored(self) -> Iterator[Chunk]:
-        self.total = sum(1 for _ in map(self.unless_cancelled, self.dataset))
         self._advance(0)
         for chunk in map(self.unless_cancelled, chunks(self.dataset)):
             self.sizes[chunk.name] = len(chunk.rows)
@@ -134,29 +152,42 @@ class _Run:
             else:
                 yield chunk
 
-    def save(self, parts: Iterable[tuple[str, bytes]]) -> None:
-        for name, part in parts:
-            self.saved.save(name, part)
+    def save(self, shards: Iterable[tuple[str, bytes]]) -> None:
+        for name, shard in shards:
+            self.saved.save(name, shard)
             self._advance(self.unless_cancelled(self.sizes[name]))
 
-    def check_unchanged(self) -> None:
-        now = (self.unless_cancelled(chunk.name) for chunk in chunks(self.dataset))
-        for number, (before, after) in enumerate(zip_longest(self.sizes, now)):
-            if before != after:
+    def refuse_if_nothing_scored(self, out: Location) -> None:
+        """A table of nothing but rejections is no answer to a wrong path, and replaces no other."""
+        example = None
+        for name in self.sizes:
+            for result, *_ in unpack(self.saved.shard(name)):
+                if result.status != "rejected":
+                    return
+                if example is None or example.message == _MISSING != result.message:
+                    example = result
+        if example and (example.message == _MISSING or out.exists()):
+            self.saved.clear()
+            raise InputError(
+                f"Not one of DATA's {self.total:,} patches can be read ({example.name}: "
+                f"{example.message}), so {out} is left as it was. A manifest's relative paths "
+                "start from its own folder."
+            )
+
+    def entries(self) -> Iterator[tuple[Row, Entry]]:
+        """Yield each row with its result, having checked that DATA is still what was scored."""
+        now = map(self.unless_cancelled, chunks(self.dataset))
+        for number, (name, chunk) in enumerate(zip_longest(self.sizes, now)):
+            if chunk is None or chunk.name != name:
                 raise PcirError(
                     f"DATA changed while it was being scored, in or after row "
-                    f"{number * CHUNK_ROWS + 1:,}, so nothing was written. Once it has settled, "
+                    f"{number * CHUNK_ROWS + 1:,}, so no table was written. Once it has settled, "
                     "run the same command to score what changed."
                 )
-        self.total = sum(self.sizes.values())
-
-    def entries(self) -> Iterator[Entry]:
-        for name in map(self.unless_cancelled, self.sizes):
-            yield from unpack(self.saved.part(name))
+            yield from zip(chunk.rows, unpack(self.saved.shard(name)), strict=True)
 
     def unless_cancelled(self, value: T) -> T:
-        if self.cancel.is_set():
-            raise Cancelled("The run was cancelled.")
+        _stop_if(self.cancel)
         return value
 
     def _advance(self, rows: int) -> None:
@@ -165,37 +196,61 @@ class _Run:
 
 
 def _rows(run: _Run, totals: Totals, pictures: Location | None) -> Iterator[Sequence[Cell]]:
-    def cells(numbered: tuple[int, Entry]) -> list[Cell]:
-        number, entry = numbered
-        row: list[Cell] = [getattr(entry.result, name) for name in FIELDS]
-        if pictures is None:
-            return row
-        if entry.picture is None:
-            return [*row, None]
-        name = picture_name(number, entry.result.name)
-        write_picture(pictures / name, entry.picture)
-        return [*row, name]
+    def entries() -> Iterator[Entry]:
+        for row, entry in run.entries():
+            totals.add(entry, patient=row.patient)
+            yield entry
 
-    def counted() -> Iterator[tuple[int, Entry]]:
-        for number, entry in enumerate(run.entries(), 1):
-            totals.add(entry)
-            yield number, entry
+    if pictures is None:
+        return (cells_of(entry.result) for entry in entries())
+
+    def with_picture(numbered: tuple[int, Entry]) -> Sequence[Cell]:
+        number, (result, _, picture) = numbered
+        if picture is None:
+            return (*cells_of(result), None)
+        name = picture_name(number, result.name)
+        write_picture(pictures / name, picture)
+        return (*cells_of(result), name)
 
     if isinstance(pictures, Url):
-        return map_ahead(cells, counted(), REMOTE_THREADS)
-    return map(cells, counted())
+        return map_ahead(with_picture, enumerate(entries(), 1), REMOTE_THREADS)
+    return map(with_picture, enumerate(entries(), 1))
 
 
-def _check_destinations(scorer: Scorer, out: Location, pictures: Location | None) -> None:
+def _check_destinations(
+    scorer: Scorer, dataset: Dataset, out: Location, pictures: Location | None
+) -> None:
     metadata = scorer.bundle.metadata
     if pictures is not None and not metadata.has_heatmap:
         raise InputError(
             f"The detector {metadata.detector} scores whole patches and has no heat map. "
-            "Leave out --heatmaps, or train one that has a map, such as region-knn."
+            "Leave out --heatmaps, or train one that has a map, such as the default."
         )
-    check_output(out)
+    check_output(out, dataset)
     if pictures is not None:
         check_folder(pictures)
+
+
+def _check_rows(scorer: Scorer, dataset: Dataset, pictures: Location | None, cancel: Event) -> int:
+    """Refuse rows at the wrong scale or in the way of heat maps, and count them, in one pass."""
+    total = 0
+
+    def counted() -> Iterator[Row]:
+        nonlocal total
+        for row in dataset:
+            _stop_if(cancel)
+            total += 1
+            yield row
+
+    rows, metadata = outside_pictures(counted(), pictures), scorer.bundle.metadata
+    check_scale(rows, metadata.input_size, metadata.mpp)
+    deque(rows, maxlen=0)  # For a model with no recorded scale, none has been read yet.
+    return total
+
+
+def _stop_if(cancel: Event) -> None:
+    if cancel.is_set():
+        raise Cancelled("The run was cancelled.")
 
 
 @contextmanager

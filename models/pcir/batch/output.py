@@ -1,36 +1,50 @@
-"""Puts finished files in place, whole or not at all, on a disk or in a store."""
+"""Where results go: checked before any scoring, and written whole, on a disk or in a store."""
 
+import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from pcir.batch.checkpoint import short_hash
 from pcir.batch.tables import WRITERS
+from pcir.data import Dataset, Row
+from pcir.data.open import MANIFEST
 from pcir.data.urls import Location, Url
 from pcir.errors import InputError
 from pcir.storage import atomic_file
 
 # In these, an upload is invisible until it is complete.
 _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
+_PICTURE = re.compile(r"\d{7,}-[A-Za-z0-9_-]*\.png")
 
 
 def record_of(out: Location) -> Location:
+    """Name a table's provenance record."""
     return out.parent / f"{out.name}.provenance.json"
 
 
-def check_output(out: Location) -> None:
-    """Refuse an output that cannot be written, before any time is spent on scoring."""
+def check_output(out: Location, dataset: Dataset) -> None:
+    """Refuse a table that cannot be written, or that would take the place of an input."""
     if out.suffix.casefold() not in WRITERS:
         raise InputError(f"--out {out} is neither a .csv nor a .parquet file. Name it as one.")
     if out.is_dir():
         raise InputError(f"--out {out} is a folder. Name a file.")
+    if out.resolve().suffix.casefold() != out.suffix.casefold():
+        raise InputError(f"--out {out} is a link to {out.resolve()}, which would be lost.")
+    for target in (out, record_of(out)):
+        if any(_is_same(target, source) for source in dataset.files):
+            raise InputError(f"{target} is DATA itself, which would be lost. Choose another --out.")
+    if out.name.casefold() == MANIFEST and dataset.root and _is_same(out.parent, dataset.root):
+        raise InputError(
+            f"--out {out} is the manifest of DATA's folder, where its labels are kept. Choose "
+            "another name."
+        )
     check_folder(out.parent)
 
 
 def check_folder(folder: Location) -> None:
-    """Make the folder, and try writing to it."""
+    """Make a folder, and try writing to it."""
     probe = folder / f".pcir-{uuid.uuid4().hex}"
     try:
         if isinstance(folder, Path):
@@ -39,19 +53,33 @@ def check_folder(folder: Location) -> None:
             with folder.store() as (store, path):
                 store.makedirs(path, exist_ok=True)
         write_picture(probe, b"")
-        _remove(probe)
+        remove(probe)
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
         raise InputError(f"{folder} cannot be written to: {cause}.") from error
 
 
+def outside_pictures(rows: Iterable[Row], folder: Location | None) -> Iterator[Row]:
+    """Pass rows on, but refuse one whose image a heat map in `folder` could overwrite."""
+    for row in rows:
+        if folder is not None and isinstance(row.image, str | Path | Url):
+            image = row.image if isinstance(row.image, Url) else Path(row.image)
+            if _PICTURE.fullmatch(image.name) and _is_same(image.parent, folder):
+                raise InputError(
+                    f"--heatmaps {folder} holds {row.path}, a patch of DATA that a picture could "
+                    "overwrite. Choose another folder."
+                )
+        yield row
+
+
 def picture_name(row: int, path: str) -> str:
-    """Unique by its row's number, and with nothing in it that any system reads as a path."""
+    """Name a heat map by its row's number, with nothing that any system reads as a path."""
     stem = PurePosixPath(path.replace("\\", "/")).stem
     return f"{row:07d}-{re.sub(r'[^A-Za-z0-9_-]+', '_', stem)[:80]}.png"
 
 
 def write_picture(target: Location, data: bytes) -> None:
+    """Write a heat map. One that a kill cuts short is written again by the resumed run."""
     if isinstance(target, Url):
         with target.store() as (store, path):
             store.pipe_file(path, data)
@@ -61,40 +89,36 @@ def write_picture(target: Location, data: bytes) -> None:
 
 
 @contextmanager
-def publishing(out: Location, work: Path) -> Iterator[tuple[Path, Path]]:
-    """Drafts of the table and its record, which take their places if the block succeeds."""
-    # A rename needs the same disk. Named after the work folder, whose lock then covers them,
-    # and whose next run overwrites any that a kill left behind.
-    folder = out.parent if isinstance(out, Path) else work
-    stem = f".pcir-{short_hash(str(work.resolve()))}"
-    table, record = folder / f"{stem}-table.draft", folder / f"{stem}-record.draft"
-    try:
-        yield table, record
-        _remove(record_of(out))  # The old record must never stand beside the new table.
-        _move(table, out)
-        _move(record, record_of(out))
-    finally:
-        table.unlink(missing_ok=True)
-        record.unlink(missing_ok=True)
-
-
-def _move(draft: Path, target: Location) -> None:
+def atomic_output(target: Location, work: Path) -> Iterator[Path]:
+    """Yield a local path, whose file replaces `target` if the block succeeds."""
     if isinstance(target, Path):
         with atomic_file(target) as temporary:
-            draft.rename(temporary)
+            yield temporary
         return
-    with target.store() as (store, path):
-        if target.address.startswith(_OBJECT_STORES):
-            store.put_file(str(draft), path)
-        else:
-            store.put_file(str(draft), partial := f"{path}{draft.name}")
-            store.mv(partial, path)
+    temporary = work / "pcir-upload"
+    try:
+        yield temporary
+        with target.store() as (store, path):
+            if target.address.startswith(_OBJECT_STORES):
+                store.put_file(str(temporary), path)
+            else:
+                store.put_file(str(temporary), partial := f"{path}.{os.getpid()}.tmp")
+                store.mv(partial, path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
-def _remove(target: Location) -> None:
+def remove(target: Location) -> None:
+    """Remove a file, if it is there."""
     with suppress(FileNotFoundError):
         if isinstance(target, Path):
             target.unlink()
         else:
             with target.store() as (store, path):
                 store.rm_file(path)
+
+
+def _is_same(one: Location, other: Location) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return one.exists() and other.exists() and one.samefile(other)
+    return str(one).rstrip("/") == str(other).rstrip("/")

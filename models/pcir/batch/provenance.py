@@ -9,15 +9,16 @@ from pathlib import Path
 
 from pcir.batch.summary import BatchSummary
 from pcir.bundle import CALIBRATION
+from pcir.data import Dataset
 from pcir.provenance import library_versions
 from pcir.runtimes.tensorrt import ENGINE
 from pcir.scorer import Scorer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def recipe(scorer: Scorer, runtime: str, *, heatmaps: bool) -> dict[str, object]:
-    """All that a row's result depends on, but for the row."""
+    """Return all that a row's result depends on, but for the row."""
     files = scorer.bundle.metadata.files
     return {
         "model": scorer.bundle.model,
@@ -33,19 +34,26 @@ def recipe(scorer: Scorer, runtime: str, *, heatmaps: bool) -> dict[str, object]
 
 def record(
     table: Path,
-    made_by: Mapping[str, object],
-    data: str,
+    scorer: Scorer,
+    recipe: Mapping[str, object],
+    dataset: Dataset,
     chunks: Sequence[str],
     summary: BatchSummary,
 ) -> str:
+    """Return the JSON that goes beside a table. `chunks` has the name of each of its chunks."""
     with table.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     contents = {
         "format_version": FORMAT_VERSION,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "output_sha256": digest,
-        **made_by,
-        "data": data,
+        "bundle": str(scorer.bundle.path.absolute()),
+        "name": scorer.bundle.metadata.name,
+        "revision": scorer.bundle.revision,
+        **recipe,
+        "data": dataset.description,
+        "root": dataset.root and str(dataset.root),  # By it, the table finds its patches again.
+        "skipped": dict(dataset.skipped),
         "data_fingerprint": hashlib.sha256(" ".join(chunks).encode()).hexdigest(),
         **asdict(summary),
     }

@@ -11,7 +11,6 @@ from threading import Semaphore
 from pcir.batch.chunks import REMOTE_THREADS, Chunk, fingerprint
 from pcir.batch.shards import Entry, pack
 from pcir.data import Row
-from pcir.data.urls import RemoteStoreError
 from pcir.errors import ImageError, PcirError
 from pcir.imaging.heatmaps import HeatScale, draw_heat
 from pcir.imaging.patches import Patch
@@ -68,8 +67,6 @@ def score_chunk(scorer: Scorer, chunk: Chunk, *, heatmaps: bool) -> tuple[str, b
 
 def _checked(item: Prepared, seen: str) -> Prepared:
     """A patch is rejected for its own faults. One that has changed or vanished stops the run."""
-    if isinstance(cause := getattr(item.patch, "__cause__", None), RemoteStoreError):
-        raise cause
     if isinstance(item.patch, ImageError) and fingerprint(item.row.image) != seen:
         raise PcirError(
             f"{item.row.path} changed while it was being scored, or this machine cannot see "

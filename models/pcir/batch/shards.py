@@ -1,9 +1,10 @@
-"""A scored chunk as bytes: a zip file, for the checksums that it brings."""
+"""A shard is a scored chunk as bytes: a zip file, for the checksums that it brings."""
 
 import io
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ FIELDS = (
     "calibrated",
     "message",
 )
+cells_of = attrgetter(*FIELDS)
 
 
 class Entry(NamedTuple):
@@ -35,7 +37,8 @@ class Entry(NamedTuple):
 
 
 def pack(entries: Sequence[Entry]) -> bytes:
-    results = [[getattr(entry.result, field) for field in FIELDS] for entry in entries]
+    """Turn a chunk's entries into a shard."""
+    results = [cells_of(entry.result) for entry in entries]
     observed = {i: e.observation for i, e in enumerate(entries) if e.observation is not None}
     index = json.dumps({"results": results, "observed": list(observed)}, ensure_ascii=False)
     packed = io.BytesIO()
@@ -49,8 +52,9 @@ def pack(entries: Sequence[Entry]) -> bytes:
     return packed.getvalue()
 
 
-def unpack(part: Path) -> Iterator[Entry]:
-    with zipfile.ZipFile(part) as archive:
+def unpack(shard: Path) -> Iterator[Entry]:
+    """Read a shard's entries, in order."""
+    with zipfile.ZipFile(shard) as archive:
         index = json.loads(archive.read("index.json"))
         observations = np.load(io.BytesIO(archive.read("observations.npy")))
         observed = dict(zip(index["observed"], observations, strict=True))
@@ -61,9 +65,10 @@ def unpack(part: Path) -> Iterator[Entry]:
             yield Entry(result, observed.get(number), picture)
 
 
-def is_sound(part: Path) -> bool:
+def is_intact(shard: Path) -> bool:
+    """Say whether a shard is there, and passes its checksums."""
     try:
-        with zipfile.ZipFile(part) as archive:
+        with zipfile.ZipFile(shard) as archive:
             return archive.testzip() is None and "index.json" in archive.namelist()
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile):
         return False

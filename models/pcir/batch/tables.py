@@ -6,8 +6,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
+from pcir.errors import require
 from pcir.parallel import batched
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Cell = str | float | bool | None
 Writer = Callable[[Path, Sequence[str], Iterable[Sequence[Cell]]], None]
@@ -16,6 +21,7 @@ Writer = Callable[[Path, Sequence[str], Iterable[Sequence[Cell]]], None]
 # so that taking one off always gives the name back.
 _NEEDS_APOSTROPHE = re.compile(r"['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _TYPES = {"score": "double", "p_value": "double", "is_anomaly": "bool", "calibrated": "bool"}
+_TEXT = ("path", "site", "slide", "patient", "message", "heatmap", "model", "revision")
 _CSV_GROUP = 256
 _ROW_GROUP = 8192
 
@@ -46,6 +52,31 @@ def write_parquet(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Ce
 
 
 WRITERS: dict[str, Writer] = {".csv": write_csv, ".parquet": write_parquet}
+
+
+def read_table(file: BinaryIO, suffix: str) -> "DataFrame":
+    """Read what one of `WRITERS` wrote. Both give the same frame, in which a slide 007 is text."""
+    require("pandas", extra="pandas", purpose="A DataFrame")
+    import pyarrow.compute
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    if suffix.casefold() == ".parquet":
+        return pyarrow.parquet.read_table(file).to_pandas()
+    table = pyarrow.csv.read_csv(
+        file,
+        parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
+        convert_options=pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(_TEXT, "string") | _TYPES,
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+    for index, name in enumerate(table.column_names):
+        if name in _TEXT:
+            text = pyarrow.compute.replace_substring_regex(table[name], "^'", "")
+            table = table.set_column(index, name, text)
+    return table.to_pandas()
 
 
 def _as_text(cell: Cell) -> Cell:

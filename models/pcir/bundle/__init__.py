@@ -1,6 +1,13 @@
 """The bundle: a folder that holds one model whole, with its calibration and model card."""
 
-from pcir.bundle.io import Bundle, BundleReplaced, check_destination, open_bundle, write_bundle
+from pcir.bundle.io import (
+    Bundle,
+    BundleReplaced,
+    check_destination,
+    open_bundle,
+    reopening,
+    write_bundle,
+)
 from pcir.bundle.metadata import CALIBRATION, CARD, FITTED, GRAPH, INDEX, WEIGHTS
 
 __all__ = [
@@ -14,5 +21,6 @@ __all__ = [
     "BundleReplaced",
     "check_destination",
     "open_bundle",
+    "reopening",
     "write_bundle",
 ]

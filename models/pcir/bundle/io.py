@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from safetensors import SafetensorError
@@ -30,6 +31,10 @@ from pcir.calibration.conformal import Calibration
 from pcir.errors import BundleError, InputError
 from pcir.provenance import check_format_version
 from pcir.storage import atomic_folder, recover_folder
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _REOPENINGS = 20
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -92,10 +97,15 @@ class Bundle:
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Check every file of a bundle. One that is being replaced opens as the old or the new."""
+    return reopening(path, lambda bundle: bundle)
+
+
+def reopening(path: str | os.PathLike[str], read: Callable[[Bundle], T]) -> T:
+    """Open a bundle and `read` what is needed of it, starting again if it is replaced meanwhile."""
     for _ in range(_REOPENINGS):
         with suppress(BundleReplaced):
-            return _open(Path(path))
-    return _open(Path(path))
+            return read(_open(Path(path)))
+    return read(_open(Path(path)))
 
 
 def _open(folder: Path) -> Bundle:
@@ -155,9 +165,20 @@ def write_bundle(
     files[INDEX] = metadata.model_dump_json(indent=2).encode()
 
     with atomic_folder(folder) as temporary:
+        _warn_of_lost_sites(folder, calibration)
         for name, data in files.items():
             (temporary / name).write_bytes(data)
     return Bundle(Path(path), metadata, calibration)
+
+
+def _warn_of_lost_sites(folder: Path, calibration: Calibration) -> None:
+    with suppress(BundleError):
+        if lost := sorted(open_bundle(folder).calibration.sites.keys() - calibration.sites.keys()):
+            log.warning(
+                "%s was calibrated for %s, and the bundle that replaces it is not. Run "
+                "`pcir calibrate` on those sites' normal patches.",
+                *(folder, ", ".join(lost)),
+            )
 
 
 def _refuse_to_lose_files(folder: Path) -> None:

@@ -1,178 +1,208 @@
 """How well a bundle does on labelled data, measured through the scorer that is served."""
 
-import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from pcir.data import Row
+from pcir.display import Table, Tabular, data_frame, number
 from pcir.errors import InputError
-from pcir.evaluation.baseline import beats_baseline
-from pcir.evaluation.metrics import MIN_SLIDES, auroc, auroc_interval, average_precision
-from pcir.imaging.patches import Patch
-from pcir.imaging.tissue import dark_share
-from pcir.results import Result
+from pcir.evaluation import plots
+from pcir.evaluation.baseline import baseline_verdict
+from pcir.evaluation.cases import Case, CaseMetrics, case_metrics, patient_cases, slide_cases
+from pcir.evaluation.metrics import MIN_SLIDES
+from pcir.evaluation.outcomes import Outcome, by_site, score_rows
+from pcir.evaluation.site_metrics import Metrics, patch_metrics
 from pcir.scorer import Scorer
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
+__all__ = ["ALL_SITES", "Evaluation", "score_rows", "summarise"]
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    row: Row
-    result: Result
-    dark_share: float | None
+FORMAT_VERSION = 2
+ALL_SITES = "all sites"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Metrics:
-    """One site's figures. Each is None where the labels cannot give it.
+class Evaluation(Tabular):
+    """A model's figures on labelled data.
 
     Attributes:
-        normal, anomalous: Labelled patches that were scored, which AUROC counts.
-        auroc_interval: 95%, by resampling `interval_basis`. On patches it is too narrow.
-        baseline_auroc: Of the share of dark pixels.
-        false_alarm_rate, sensitivity: The share of normal and of anomalous `ok` patches flagged.
+        sites, overall: The figures of each site, and of all together.
+        thresholds: The score above which each site's patches are flagged.
+        skipped: Files in DATA that were not taken as patches, by reason.
+        may_be_fitted: Training sites among `sites`, if the bundle does not record its patches.
     """
 
-    normal: int
-    anomalous: int
-    unlabelled: int
-    background: int
-    rejected: int
-    calibrated: bool
-    auroc: float | None = None
-    auroc_interval: tuple[float, float] | None = None
-    interval_basis: str | None = None
-    average_precision: float | None = None
-    baseline_auroc: float | None = None
-    beats_baseline: bool | None = None
-    false_alarm_rate: float | None
-    sensitivity: float | None
-
-
-@dataclass(frozen=True)
-class Evaluation:
+    name: str | None
     model: str
+    revision: str
     promised_false_alarm_rate: float
     sites: dict[str, Metrics]
     overall: Metrics
-    format_version: int = 1
+    thresholds: dict[str, float]
+    skipped: dict[str, int]
+    may_be_fitted: list[str]
+    slides: list[Case] = field(repr=False)
+    patients: list[Case] = field(repr=False)
+    outcomes: Sequence[Outcome] = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `pcir evaluate --json` prints."""
+        fields = asdict(replace(self, outcomes=()))
+        del fields["outcomes"]
+        return {"format_version": FORMAT_VERSION, **fields, "notes": self.notes()}
+
+    def to_pandas(self, by: Literal["site", "patient", "slide", "patch"] = "site") -> "DataFrame":
+        """Return a row for each site, or for each patient, slide or patch with its label."""
+        match by:
+            case "site":
+                return data_frame(({"site": s} | asdict(m) for s, m in self.sites.items()), "site")
+            case "patient" | "slide":
+                return data_frame(map(asdict, self.slides if by == "slide" else self.patients))
+            case "patch":
+                return data_frame(map(_patch_record, self.outcomes))
+        raise InputError(f'by is "{by}". Use "site", "patient", "slide" or "patch".')
+
+    def plot(self) -> "Figure":
+        """Draw each site's ROC curve and score histogram. Needs matplotlib."""
+        return plots.roc_and_scores(self.outcomes, self.thresholds)
+
+    def tables(self) -> dict[str, Table]:
+        """Return the figures of patches, slides and patients, with 95% intervals in brackets."""
+        named = [*self.sites.items(), *[(ALL_SITES, self.overall)] * (len(self.sites) > 1)]
+        promised = f"{self.promised_false_alarm_rate:.1%}"
+        tables = {
+            "Ranking of patches": _ranking_table(named),
+            f"Flagged patches, with {promised} of normal ones promised": _flagged_table(named),
+        }
+        if self.overall.slides and self.overall.slides.auroc is not None:
+            tables["Ranking of slides"] = _case_table([(s, m.slides) for s, m in named])
+        if self.overall.patients and self.overall.patients.auroc is not None:
+            tables["Ranking of patients"] = _case_table([(s, m.patients) for s, m in named])
+        return tables
+
+    def verdicts(self) -> list[str]:
+        """Say for each site how the model stands to the baseline."""
+        return [
+            f"{site}: the model {baseline_verdict(own.auroc, own.baseline_auroc, own.baseline)}."
+            for site, own in self.sites.items()
+            if own.auroc is not None and own.baseline_auroc is not None and own.baseline
+        ]
+
+    def caveats(self) -> list[str]:
+        """Say what makes the figures less than they seem, and what was left out of them."""
+        overall, notes = self.overall, []
+        if overall.fitted:
+            notes.append(
+                f"{overall.fitted:,} of these patches are training data, which flatters the "
+                "model. Evaluate on other slides."
+            )
+        elif self.may_be_fitted:
+            notes.append(
+                f"The model was trained at {', '.join(self.may_be_fitted)}, and does not record "
+                "on which patches. Any training data among these flatters it."
+            )
+        notes += [
+            f"{site} is not calibrated, so its false-positive rate may be far from the promised."
+            for site, own in self.sites.items()
+            if not own.calibrated
+        ]
+        if any(own.interval_basis == "patches" for own in self.sites.values()):
+            notes.append(
+                f"Without {MIN_SLIDES} slide ids, intervals resample patches and are too narrow."
+            )
+        counts = {
+            "Rows left out as unreadable": overall.rejected,
+            "Rows with no label, which count only for their slide": overall.unlabelled,
+            "Rows that repeat another's pixels": overall.repeated,
+            "Patches resized to the model's input": overall.resized,
+            **{f"Passed over, as {reason}": count for reason, count in self.skipped.items()},
+        }
+        return notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+    def notes(self) -> list[str]:
+        """Return the verdicts and the caveats."""
+        return self.verdicts() + self.caveats()
 
 
-def score_rows(scorer: Scorer, rows: Iterable[Row]) -> list[Outcome]:
-    outcomes = []
-    for (row, patch, _), (result, _) in scorer.stream(rows):
-        if result.status == "rejected":
-            log.warning("Skipped %s: %s", row.path, result.message)
-        baseline = float(dark_share(patch.pixels)) if isinstance(patch, Patch) else None
-        outcomes.append(Outcome(row, result, baseline))
-    return outcomes
+def summarise(
+    scorer: Scorer, outcomes: Sequence[Outcome], skipped: Mapping[str, int] | None = None
+) -> Evaluation:
+    """Measure what `score_rows` gave."""
+    bundle, sites = scorer.bundle, by_site(outcomes)
+    slides = slide_cases(outcomes, bundle.calibration)
 
+    def measure(own: Sequence[Outcome], cases: list[Case]) -> Metrics:
+        patients = case_metrics(patient_cases(cases))
+        return replace(patch_metrics(own), slides=case_metrics(cases), patients=patients)
 
-def summarise(scorer: Scorer, outcomes: list[Outcome]) -> Evaluation:
-    overall = _figures(outcomes)
-    if not overall.normal + overall.anomalous:
+    overall = measure(outcomes, slides)
+    if not (overall.normal or overall.anomalous or overall.slides):
         raise InputError(
             f"DATA has no readable, labelled patch ({overall.unlabelled} have no label and "
             f"{overall.rejected} cannot be read). Add a `label` column, or use `pcir score`."
         )
-    sites = {
-        site: _figures([outcome for outcome in outcomes if outcome.row.site == site])
-        for site in sorted({outcome.row.site for outcome in outcomes})
-    }
-    return Evaluation(scorer.bundle.model, scorer.false_alarm_rate, sites, overall)
-
-
-def _figures(outcomes: list[Outcome]) -> Metrics:
-    scored = [outcome for outcome in outcomes if outcome.result.status != "rejected"]
-    labelled = [outcome for outcome in scored if outcome.row.label is not None]
-    anomalous = sum(outcome.row.label is True for outcome in labelled)
-    return Metrics(
-        normal=len(labelled) - anomalous,
-        anomalous=anomalous,
-        unlabelled=len(scored) - len(labelled),
-        background=sum(outcome.result.status == "background" for outcome in scored),
-        rejected=len(outcomes) - len(scored),
-        calibrated=all(outcome.result.calibrated for outcome in outcomes),
-        false_alarm_rate=_flagged_share(labelled, label=False),
-        sensitivity=_flagged_share(labelled, label=True),
-        **(_ranking(labelled) if 0 < anomalous < len(labelled) else {}),
+    trained_at = bundle.metadata.data.sites if bundle.fitted_hashes() is None else {}
+    return Evaluation(
+        name=bundle.metadata.name,
+        model=bundle.model,
+        revision=bundle.revision,
+        promised_false_alarm_rate=scorer.false_alarm_rate,
+        sites={
+            site: measure(own, [s for s in slides if s.site == site]) if len(sites) > 1 else overall
+            for site, own in sites.items()
+        },
+        overall=overall,
+        thresholds={s: bundle.calibration.of(s).threshold(scorer.false_alarm_rate) for s in sites},
+        skipped=dict(skipped or {}),
+        may_be_fitted=[site for site in sites if site in trained_at],
+        slides=slides,
+        patients=patient_cases(slides),
+        outcomes=outcomes,
     )
 
 
-def _ranking(labelled: list[Outcome]) -> dict[str, Any]:
-    scores = np.array([outcome.result.score for outcome in labelled])
-    labels = np.array([outcome.row.label for outcome in labelled])
-    groups = [f"{o.row.site}/{o.row.group}" for o in labelled if o.row.group]
-    by_slide = len(groups) == len(labelled) and len(set(groups)) >= MIN_SLIDES
-    units = np.unique(groups, return_inverse=True)[1] if by_slide else np.arange(len(labelled))
-    model = auroc(scores, labels)
-    baseline = auroc(np.array([outcome.dark_share for outcome in labelled]), labels)
-    return {
-        "auroc": model,
-        "auroc_interval": auroc_interval(scores, labels, units),
-        "interval_basis": "slides" if by_slide else "patches",
-        "average_precision": average_precision(scores, labels),
-        "baseline_auroc": baseline,
-        "beats_baseline": beats_baseline(model, baseline),
-    }
+def _patch_record(outcome: Outcome) -> dict[str, Any]:
+    row, result = outcome.row, outcome.result
+    given = {name: getattr(row, name) for name in ("path", "site", "patient", "slide", "label")}
+    found = ("status", "score", "p_value", "is_anomaly", "calibrated", "message")
+    return given | {name: getattr(result, name) for name in found} | {"fitted": outcome.fitted}
 
 
-def _flagged_share(outcomes: list[Outcome], *, label: bool) -> float | None:
-    flags = [
-        bool(outcome.result.is_anomaly)
-        for outcome in outcomes
-        if outcome.row.label is label and outcome.result.status == "ok"
+_RANKING = ["Site", "Normal", "Anomalous", "AUROC", "Spec. at 90% sens.", "at 95%"]
+
+
+def _ranking_cells(site: str, own: Metrics | CaseMetrics) -> list[str]:
+    return [
+        site,
+        f"{own.normal:,}",
+        f"{own.anomalous:,}",
+        number(own.auroc, ".3f", own.auroc_interval),
+        number(own.specificity_at_90, ".1%"),
+        number(own.specificity_at_95, ".1%"),
     ]
-    return sum(flags) / len(flags) if flags else None
 
 
-def as_table(evaluation: Evaluation) -> list[list[str]]:
-    """A header and a row for each site, for the terminal and the report."""
+def _ranking_table(named: Sequence[tuple[str, Metrics]]) -> Table:
+    return [[*_RANKING, "AP", "Baseline"]] + [
+        [*_ranking_cells(site, own), number(own.average_precision), number(own.baseline_auroc)]
+        for site, own in named
+    ]
 
-    def show(value: float | None, form: str = ".3f") -> str:
-        return "–" if value is None else format(value, form)
 
-    named = list(evaluation.sites.items())
-    if len(named) > 1:
-        named.append(("all sites", evaluation.overall))
-    header = "Site,Normal,Anomalous,AUROC,95% interval,Baseline,AP,False alarms,Sensitivity"
-    return [header.split(",")] + [
+def _case_table(named: Sequence[tuple[str, CaseMetrics | None]]) -> Table:
+    return [_RANKING] + [_ranking_cells(site, own) for site, own in named if own]
+
+
+def _flagged_table(named: Sequence[tuple[str, Metrics]]) -> Table:
+    return [["Site", "False-positive rate", "Sensitivity", "Calibrated"]] + [
         [
             site,
-            str(figures.normal),
-            str(figures.anomalous),
-            show(figures.auroc),
-            "–".join(map(show, figures.auroc_interval or [None])),
-            show(figures.baseline_auroc),
-            show(figures.average_precision),
-            show(figures.false_alarm_rate, ".1%"),
-            show(figures.sensitivity, ".1%"),
+            number(own.false_alarm_rate, ".1%", own.false_alarm_rate_interval),
+            number(own.sensitivity, ".1%", own.sensitivity_interval),
+            "yes" if own.calibrated else "no",
         ]
-        for site, figures in named
+        for site, own in named
     ]
-
-
-def caveats(evaluation: Evaluation) -> list[str]:
-    """What a reader of the table must not miss."""
-    notes = [
-        "Baseline: AUROC of the share of dark pixels. "
-        f"Promised false alarms: {evaluation.promised_false_alarm_rate:.1%}."
-    ]
-    for site, figures in evaluation.sites.items():
-        if figures.beats_baseline is False:
-            notes.append(
-                f"{site}: this does NOT beat the trivial baseline and chance by a clear margin."
-            )
-        if not figures.calibrated:
-            notes.append(f"{site} is not calibrated, so its false alarms may be far from promised.")
-    if any(figures.interval_basis == "patches" for figures in evaluation.sites.values()):
-        notes.append(
-            f"Without {MIN_SLIDES} slide ids, intervals resample patches and are too narrow."
-        )
-    if left_out := evaluation.overall.rejected + evaluation.overall.unlabelled:
-        notes.append(f"{left_out} rows were unreadable or unlabelled, and are left out.")
-    return notes

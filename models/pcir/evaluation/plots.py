@@ -1,82 +1,109 @@
-"""The report's figures, each as a PNG, or None when the data cannot give it."""
+"""Figures for reports and notebooks. matplotlib is imported only when one is drawn."""
 
 import io
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from sklearn.manifold import TSNE
-from sklearn.metrics import roc_curve
 
-from pcir.calibration.fit import Measurements
-from pcir.evaluation.evaluate import Outcome
-from pcir.scorer import Scorer
+from pcir.display import printable
+from pcir.errors import require
+from pcir.evaluation.baseline import best_baseline
+from pcir.evaluation.metrics import auroc, roc_curve
+from pcir.evaluation.outcomes import Outcome, by_site, labelled, scores_and_labels
 
-MAX_SITES = 10  # The largest ones. The table has them all.
-_NORMAL, _ANOMALOUS, _GUIDE = "#2b7bba", "#d1495b", "#777777"
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+MAX_SITES = 10  # The largest ones. The tables have them all.
+_GUIDE = "#777777"
+_LABELS = {
+    False: ("labelled normal", "#2b7bba"),
+    True: ("labelled anomalous", "#d1495b"),
+    None: ("unlabelled", _GUIDE),
+}
 
 
-def by_site(scorer: Scorer, outcomes: list[Outcome]) -> bytes:
-    sites = _sites([outcome for outcome in outcomes if outcome.row.label is not None])
-    figure = Figure(figsize=(10, 3.2 * len(sites)), layout="constrained")
-    rows = figure.subplots(len(sites), 2, squeeze=False, width_ratios=(1, 2))
+def roc_and_scores(outcomes: Sequence[Outcome], thresholds: Mapping[str, float]) -> "Figure":
+    """Draw each site's ROC curve beside the histogram of its scores."""
+    sites = _largest_sites([outcome for outcome in outcomes if outcome.result.score is not None])
+    figure = _figure(3.3 * len(sites))
+    rows = figure.subplots(len(sites), 2, squeeze=False, width_ratios=(2, 3))
     for (site, own), (roc, histogram) in zip(sites.items(), rows, strict=True):
-        scores = np.array([outcome.result.score for outcome in own])
-        labels = np.array([outcome.row.label for outcome in own])
-        roc.plot([0, 1], [0, 1], ":", color=_GUIDE)
-        if 0 < labels.sum() < len(labels):
-            dark = [outcome.dark_share for outcome in own]
-            roc.plot(*roc_curve(labels, scores)[:2], color="black", label="model")
-            roc.plot(*roc_curve(labels, dark)[:2], "--", color=_GUIDE, label="dark pixels")
-            roc.legend(loc="lower right")
-        roc.set(title=_plain(site), xlabel="false alarms", ylabel="sensitivity")
-
-        bins = np.histogram_bin_edges(scores, 40)
-        histogram.hist(scores[~labels], bins, color=_NORMAL, alpha=0.6, label="normal")
-        histogram.hist(scores[labels], bins, color=_ANOMALOUS, alpha=0.6, label="anomalous")
-        threshold = scorer.bundle.calibration.of(site).threshold(scorer.false_alarm_rate)
-        histogram.axvline(threshold, color="black", label="threshold")
+        _draw_roc(roc, site, {"model": own})
+        bins = np.histogram_bin_edges(np.array([outcome.result.score for outcome in own]), 40)
+        for label, (name, colour) in _LABELS.items():
+            if scores := [outcome.result.score for outcome in own if outcome.row.label is label]:
+                histogram.hist(scores, bins, color=colour, alpha=0.6, label=name)
+        histogram.axvline(thresholds[site], color="black", label="threshold")
         histogram.set(title=_plain(site), xlabel="score", ylabel="patches")
         histogram.legend()
-    return _png(figure)
+    return figure
 
 
-def false_alarms(scorer: Scorer, outcomes: list[Outcome]) -> bytes | None:
-    sites = _sites([outcome for outcome in outcomes if outcome.row.label is False])
+def two_models(a: Sequence[Outcome], b: Sequence[Outcome], rates: tuple[float, float]) -> "Figure":
+    """Draw each site's two ROC curves beside its patches' p-values, with both cut-offs."""
+    sites, sites_of_b = _largest_sites(a), by_site(b)
+    figure = _figure(3.8 * len(sites))
+    rows = figure.subplots(len(sites), 2, squeeze=False)
+    for (site, own), (roc, scatter) in zip(sites.items(), rows, strict=True):
+        _draw_roc(roc, site, {"A": own, "B": sites_of_b[site]})
+        points = np.array([[o.result.p_value for o in each] for each in (own, sites_of_b[site])])
+        for label, (name, colour) in _LABELS.items():
+            if any(chosen := [outcome.row.label is label for outcome in own]):
+                scatter.scatter(*points[:, chosen], s=8, color=colour, alpha=0.5, label=name)
+        scatter.axvline(rates[0], color="black", linewidth=1, label="flagged at or below")
+        scatter.axhline(rates[1], color="black", linewidth=1)
+        scatter.set(title=_plain(site), xlabel="p-value in A", ylabel="p-value in B")
+        scatter.set(xscale="log", yscale="log")
+        scatter.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def false_positives(outcomes: Sequence[Outcome], promised: float) -> "Figure | None":
+    """Draw the share of normal patches that each promised rate would flag, if there are any."""
+    sites = _largest_sites(
+        [o for o in outcomes if o.row.label is False and o.result.status == "ok"]
+    )
     if not sites:
         return None
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = _figure(3.6)
     axes = figure.subplots()
-    rates = np.linspace(0, min(1, 4 * scorer.false_alarm_rate), 200)
+    rates = np.linspace(0, min(1, 4 * promised), 200)
     for site, own in sites.items():
         p_values = np.sort([outcome.result.p_value or 1 for outcome in own])
         label = _plain(site) + ("" if own[0].result.calibrated else " (not calibrated)")
         axes.plot(rates, p_values.searchsorted(rates, "right") / len(own), label=label)
     axes.plot(rates, rates, ":", color=_GUIDE, label="as promised")
-    axes.axvline(scorer.false_alarm_rate, color="black", label="the rate in use")
+    axes.axvline(promised, color="black", label="the rate in use")
     axes.set(xlabel="promised false-alarm rate", ylabel="share of normal patches flagged")
     axes.legend()
-    return _png(figure)
+    return figure
 
 
-def embeddings(normal: Measurements, anomalous: Measurements) -> bytes | None:
-    if len(normal) + len(anomalous) < 10:
-        return None
-    both = normal + anomalous
-    points = tsne(both.embeddings)
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
+def embeddings(outcomes: Sequence[Outcome], vectors: NDArray[np.floating]) -> "Figure":
+    """Draw a t-SNE of the outcomes' embeddings, coloured by site and by label."""
+    points = tsne(vectors)
+    figure = _figure(4.6)
     left, right = figure.subplots(1, 2, subplot_kw={"xticks": [], "yticks": []})
-    for site in np.unique(both.sites)[:MAX_SITES]:
-        left.scatter(*points[both.sites == site].T, s=8, label=_plain(site))
-    right.scatter(*points[: len(normal)].T, s=8, color=_NORMAL, label="normal")
-    right.scatter(*points[len(normal) :].T, s=8, color=_ANOMALOUS, label="anomalous")
+    for site in _largest_sites(outcomes):
+        left.scatter(*points[[o.row.site == site for o in outcomes]].T, s=8, label=_plain(site))
+    for label, (name, colour) in _LABELS.items():
+        if any(chosen := [outcome.row.label is label for outcome in outcomes]):
+            right.scatter(*points[chosen].T, s=8, color=colour, label=name)
     for axes, title in ((left, "t-SNE by site: mixed is invariant"), (right, "The same, by label")):
         axes.set_title(title)
         axes.legend()
-    return _png(figure)
+    return figure
 
 
 def tsne(vectors: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Place vectors in two dimensions, the same way at every call."""
+    from sklearn.manifold import TSNE
+
     perplexity = min(30, (len(vectors) - 1) / 3)
     # A start from PCA divides by zero when all the vectors are the same.
     return np.asarray(
@@ -84,20 +111,46 @@ def tsne(vectors: NDArray[np.floating]) -> NDArray[np.floating]:
     )
 
 
-def _sites(outcomes: list[Outcome]) -> dict[str, list[Outcome]]:
-    sites: dict[str, list[Outcome]] = {}
-    for outcome in outcomes:
-        sites.setdefault(outcome.row.site, []).append(outcome)
+def as_png(figure: "Figure") -> bytes:
+    """Render a figure."""
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=110, metadata={"Software": None})
+    return file.getvalue()
+
+
+def _figure(height: float) -> "Figure":
+    require("matplotlib", extra="report", purpose="A plot")
+    from matplotlib.figure import Figure
+
+    figure: Any = Figure(figsize=(10, height), layout="constrained")
+    # A notebook draws only figures that it knows, which without pyplot are those with this hook.
+    figure._repr_png_ = partial(as_png, figure)
+    return figure  # type: ignore[no-any-return]
+
+
+def _draw_roc(axes: "Axes", site: str, models: Mapping[str, Sequence[Outcome]]) -> None:
+    axes.plot([0, 1], [0, 1], ":", color=_GUIDE)
+    axes.set(title=_plain(site), xlabel="false-positive rate", ylabel="sensitivity")
+    for (name, outcomes), colour in zip(models.items(), ("black", "#e07b00"), strict=False):
+        known = labelled(outcomes)
+        scores, labels = scores_and_labels(known)
+        if labels.all() or not labels.any():
+            axes.text(0.5, 0.7, "needs both labels", ha="center", color=_GUIDE)
+            return
+        label = f"{name}, {auroc(scores, labels):.2f}"
+        axes.plot(*roc_curve(scores, labels), color=colour, label=label)
+    baseline = best_baseline(np.array([outcome.colours for outcome in known]), labels)
+    label = f"{baseline.name}, {baseline.auroc:.2f}"
+    axes.plot(*roc_curve(baseline.scores, labels), "--", color=_GUIDE, label=label)
+    axes.legend(loc="lower right", fontsize="small")
+
+
+def _largest_sites(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+    sites = by_site(outcomes)
     largest = sorted(sites, key=lambda site: -len(sites[site]))[:MAX_SITES]
     return {site: sites[site] for site in sorted(largest)}
 
 
 def _plain(name: str) -> str:
-    """Matplotlib would read what lies between dollar signs as a formula."""
-    return name.replace("$", r"\$")
-
-
-def _png(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=110, metadata={"Software": None})
-    return file.getvalue()
+    """Escape dollar signs, between which matplotlib would read a formula."""
+    return printable(name).replace("$", r"\$")

@@ -1,78 +1,175 @@
-"""Gathers what the page shows, and fills the template."""
+"""Self-contained HTML reports of an evaluation and of a comparison."""
 
 import base64
 import io
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import jinja2
 from PIL import Image
 
-from pcir.calibration.fit import measure
-from pcir.data.sampling import balanced_order
+from pcir.data import Dataset, Row, balanced_order
+from pcir.errors import InputError, PcirError, require
 from pcir.evaluation import plots
-from pcir.evaluation.evaluate import Evaluation, Outcome, as_table, caveats
+from pcir.evaluation.compare import Comparison, flagged_only_by
+from pcir.evaluation.evaluate import Evaluation
+from pcir.evaluation.outcomes import Outcome, labelled
 from pcir.imaging.decode import resize
-from pcir.imaging.heatmaps import heat_range, overlay
+from pcir.imaging.heatmaps import RAMP, HeatScale, draw_heat
 from pcir.imaging.patches import Patch
 from pcir.scorer import Scorer
+from pcir.storage import refuse_overwrite, write_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
 
 GALLERY = 10
 EMBEDDED = 400  # Patches of each label in the t-SNE.
 _THUMBNAIL = 96
 
 
-def render_report(
-    scorer: Scorer, data: str, outcomes: list[Outcome], evaluation: Evaluation
-) -> str:
-    scored = [outcome for outcome in outcomes if outcome.result.score is not None]
-    # By p-value first, since raw scores of two sites are not on one scale.
-    ranked = sorted(
-        (outcome for outcome in scored if outcome.result.status == "ok"),
-        key=lambda outcome: (outcome.result.p_value, -(outcome.result.score or 0)),
-    )
-    false_alarms = [o for o in ranked if o.row.label is False and o.result.is_anomaly]
-    misses = [o for o in reversed(ranked) if o.row.label and not o.result.is_anomaly]
+def check_report(report: Path, dataset: Dataset) -> None:
+    """Refuse a report that cannot be written, before any time is spent on scoring."""
+    for module in ("jinja2", "matplotlib", "sklearn"):
+        require(module, extra="report", purpose="A report")
+    if {report.suffix.lower(), report.resolve().suffix.lower()} - {".html", ".htm"}:
+        raise InputError(f"--report {report} is not an HTML file. End its name with .html.")
+    if report.is_dir():
+        raise InputError(f"--report {report} is a folder. Name a file.")
+    refuse_overwrite(report, (file for file in dataset.files if isinstance(file, Path)))
+    report.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_report(report: Path, page: str) -> None:
+    """Replace `report` with `page`, or leave it as it was."""
+    try:
+        write_file(report, page.encode(errors="replace"))
+    except OSError as error:
+        raise PcirError(
+            f"{report} cannot be written: {error.strerror}. Any earlier report is unchanged."
+        ) from error
+    log.info("Wrote %s", report)
+
+
+def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
+    """Render an evaluation. Its banner is this evaluation's verdict, and not training's."""
+    ranked = _most_anomalous_first(o for o in evaluation.outcomes if o.result.status == "ok")
     galleries = {
         "Most anomalous": ranked,
-        "Worst false alarms": false_alarms,
-        "Worst misses": misses,
+        "Worst false positives": [
+            o for o in ranked if o.row.label is False and o.result.is_anomaly
+        ],
+        "Worst misses": [o for o in reversed(ranked) if o.row.label and not o.result.is_anomaly],
     }
-
-    normal, anomalous = (
-        measure(
-            scorer.runtime,
-            balanced_order(o.row for o in ranked if o.row.label is label)[:EMBEDDED],
-            scorer.runtime.side,
-        )
-        for label in (False, True)
+    beaten = {own.beats_baseline for own in evaluation.sites.values()}
+    trusted = beaten == {True} and not evaluation.overall.fitted
+    return _render(
+        evaluation,
+        title=f"Evaluation of {evaluation.name or scorer.bundle.metadata.detector}",
+        subtitle=f"Model {evaluation.model[:12]}, revision {evaluation.revision}, on {data}.",
+        tone="bad" if False in beaten else "good" if trusted else "unclear",
+        at_training=scorer.bundle.metadata.check.message,
+        figures={
+            "ROC and scores, by site": evaluation.plot(),
+            "False positives against the promised rate": plots.false_positives(
+                ranked, scorer.false_alarm_rate
+            ),
+            "Embeddings, by site": _embeddings(scorer, labelled(ranked)),
+        },
+        galleries=galleries,
+        scorers={"": scorer},
     )
-    figures = {
-        "ROC and scores, by site": plots.by_site(scorer, scored),
-        "False alarms against the promised rate": plots.false_alarms(scorer, ranked),
-        "Embeddings, by site": plots.embeddings(normal, anomalous),
-    }
+
+
+def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> str:
+    """Render a comparison, with the patches on which each model is surest against the other."""
+    of_a, of_b = comparison.outcomes
+    intervals = [own.auroc_difference_interval or (0, 0) for own in comparison.sites.values()]
+    is_worse, is_better = any(i[1] < 0 for i in intervals), all(i[0] > 0 for i in intervals)
+    return _render(
+        comparison,
+        title=f"{comparison.a.name} (A) and {comparison.b.name} (B)",
+        subtitle=f"Compared on {data}.",
+        tone="bad"
+        if is_worse
+        else "good"
+        if is_better and not comparison.overall.b.fitted
+        else "unclear",
+        figures={"ROC and p-values, by site": comparison.plot()},
+        galleries={
+            "Flagged by A only": _most_anomalous_first(flagged_only_by(of_a, of_b)),
+            "Flagged by B only": _most_anomalous_first(flagged_only_by(of_b, of_a)),
+        },
+        scorers={"A": a, "B": b},
+    )
+
+
+def _render(
+    result: Evaluation | Comparison,
+    *,
+    figures: Mapping[str, "Figure | None"],
+    galleries: Mapping[str, Sequence[Outcome]],
+    scorers: Mapping[str, Scorer],
+    **text: str,
+) -> str:
+    import jinja2
+
     source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True).from_string(source)
-    return template.render(
-        data=data,
-        model=scorer.describe(),
-        table=as_table(evaluation),
-        caveats=caveats(evaluation),
-        figures={title: _url(png) for title, png in figures.items() if png},
-        galleries={title: list(_cards(scorer, o[:GALLERY])) for title, o in galleries.items()},
+    cards = {
+        title: (len(outcomes), [_card(scorers, outcome.row) for outcome in outcomes[:GALLERY]])
+        for title, outcomes in galleries.items()
+    }
+    return (
+        jinja2.Environment(autoescape=True)
+        .from_string(source)
+        .render(
+            result=result,
+            figures={title: _data_url(plots.as_png(f)) for title, f in figures.items() if f},
+            galleries=cards,
+            ramp=RAMP if any(s.bundle.metadata.has_heatmap for s in scorers.values()) else None,
+            **text,
+        )
     )
 
 
-def _cards(scorer: Scorer, outcomes: list[Outcome]) -> Iterator[dict[str, Any]]:
-    for (row, patch, _), (result, _) in scorer.stream((o.row for o in outcomes), heatmap=True):
-        if isinstance(patch, Patch):
-            pixels = resize(patch.pixels, _THUMBNAIL)
-            pictures = [Image.fromarray(pixels)]
-            if result.heatmap:
-                pictures.append(overlay(pixels, result.heatmap, *heat_range(scorer, row.site)))
-            yield {"row": row, "result": result, "pictures": [_url(_png(p)) for p in pictures]}
+def _most_anomalous_first(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    """Sort by p-value first, since the raw scores of two sites are not on one scale."""
+    return sorted(outcomes, key=lambda o: (o.result.p_value, -(o.result.score or 0)))
+
+
+def _embeddings(scorer: Scorer, outcomes: Sequence[Outcome]) -> "Figure | None":
+    outcome_of = {id(outcome.row): outcome for outcome in outcomes}
+    rows = [
+        row
+        for label in (False, True)
+        for row in balanced_order(o.row for o in outcomes if o.row.label is label)[:EMBEDDED]
+    ]
+    if len(rows) < 10:
+        return None
+    return plots.embeddings(
+        [outcome_of[id(row)] for row in rows], scorer.embed(r.image for r in rows)
+    )
+
+
+def _card(scorers: Mapping[str, Scorer], row: Row) -> dict[str, Any]:
+    """Gather a patch, each model's result, and the heat map of any model that flags it."""
+    results, pictures = {}, {}
+    for name, scorer in scorers.items():
+        [(prepared, scored)] = scorer.stream([row], heatmap=True)
+        results[name] = result = scored.result
+        if not isinstance(prepared.patch, Patch):
+            raise PcirError(f"{row.path} changed while the report was made: {result.message}.")
+        pixels = resize(prepared.patch.pixels, _THUMBNAIL)
+        pictures["The patch"] = Image.fromarray(pixels)
+        if result.heatmap and result.is_anomaly:
+            scale = HeatScale.of(scorer.bundle.calibration.of(row.site), scorer.false_alarm_rate)
+            pictures["Its heat map"] = draw_heat(pixels, result.heatmap, result.score, True, scale)
+    urls = {caption: _data_url(_png(picture)) for caption, picture in pictures.items()}
+    return {"row": row, "results": results, "pictures": urls}
 
 
 def _png(picture: Image.Image) -> bytes:
@@ -81,5 +178,5 @@ def _png(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _url(png: bytes) -> str:
+def _data_url(png: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"

@@ -3,17 +3,17 @@ import subprocess
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from pcir import InputError, Scorer
+from pcir import InputError, Scorer, evaluate, score
 from pcir.batch import score_dataset
 from pcir.data import Dataset, Row, open_data
 from pcir.drift import Window
 from pcir.imaging.heatmaps import HeatScale, draw_heat
-from pcir_cli.commands.score import score
-from tests.models.batch.runs import command, read_record, read_rows, run
+from tests.models.batch.runs import command, read_record, read_rows, run, write_manifest
 
 
 def rows_of(rows):
@@ -53,7 +53,8 @@ def test_only_the_table_and_its_record_are_left(scorer, manifest, tmp_path):
     assert {file.name for file in out.parent.iterdir()} == {"out.csv", "out.csv.provenance.json"}
     record = read_record(out)
     assert record["output_sha256"] == hashlib.sha256(out.read_bytes()).hexdigest()
-    assert (record["format_version"], record["model"]) == (1, scorer.bundle.model)
+    assert (record["format_version"], record["model"]) == (2, scorer.bundle.model)
+    assert (record["revision"], record["name"]) == (scorer.bundle.revision, "bundle")
     assert record["sites"]["synthetic-a"]["rejected"] == 2
 
 
@@ -72,6 +73,7 @@ def test_formulas_stay_text_in_csv_and_names_stay_exact_in_parquet(scorer, tmp_p
 
 
 def test_heat_maps_have_distinct_names_inside_their_folder(scorer, patches, tmp_path):
+    patches = [next(path for path in patches if scorer.score([path])[0].is_anomaly)]
     names = ["a.png", "a.png", "../../a.png", "/a.png", "..\\a.png", "..", "x" * 400, "\udcff"]
     rows = [Row(name, patches[0]) for name in names] + [Row("bad", b"no image")]
     folder, outside = tmp_path / "maps", tmp_path / "outside"
@@ -88,6 +90,7 @@ def test_heat_maps_have_distinct_names_inside_their_folder(scorer, patches, tmp_
     pixels = np.array(Image.open(patches[0]))
     scale = HeatScale.of(scorer.bundle.calibration.pooled, scorer.false_alarm_rate)
     expected = draw_heat(pixels, result.heatmap, result.score, result.is_anomaly, scale)
+    assert not np.array_equal(expected, pixels)
     assert np.array_equal(Image.open(folder / written[0]), expected)
 
 
@@ -136,3 +139,66 @@ def test_the_command_takes_every_split_and_sums_up(toy_bundle, patches, tmp_path
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[1].split()[:4] == ["synthetic-b", "1", "0", "1"]
     assert [row["message"] for row in read_rows(out)] == ["", "no such file"]
+
+
+def test_a_folders_manifest_is_never_replaced(scorer, manifest):
+    folder, before = manifest.parent, manifest.read_bytes()
+    (folder / "other.csv").write_text("path\nown.png\n")
+    (folder / "link.csv").symlink_to(manifest)
+    (folder / "image.csv").symlink_to("own.png")
+    for data, out in [
+        (folder, manifest),
+        (folder, folder / "link.csv"),
+        (folder / "other.csv", manifest),
+        (manifest, folder / "image.csv"),
+    ]:
+        with pytest.raises(InputError, match=r"would be lost|its labels"):
+            score(scorer, data, out)
+    assert manifest.read_bytes() == before
+
+
+def test_heat_maps_never_take_the_place_of_patches(scorer, patches, tmp_path):
+    (tmp_path / "maps").mkdir()
+    (tmp_path / "maps/0000001-a.png").write_bytes(patches[0].read_bytes())
+    manifest = write_manifest(tmp_path / "m.csv", ["a.png", "maps/0000001-a.png"])
+    with pytest.raises(InputError, match="a picture could overwrite"):
+        score(scorer, manifest, tmp_path / "out.csv", heatmaps=tmp_path / "maps")
+    assert {path.name for path in tmp_path.iterdir()} == {"maps", "m.csv"}
+
+
+def test_a_table_of_nothing_replaces_no_other(scorer, tmp_path):
+    missing = write_manifest(tmp_path / "missing.csv", ["a.png", "b.png"])
+    junk = write_manifest(tmp_path / "junk.csv", ["a.png", "missing.csv"])
+    out = tmp_path / "out.csv"
+    with pytest.raises(InputError, match=r"Not one of DATA's 2 patches.*a\.png: no such file"):
+        score(scorer, missing, out)
+    assert score(scorer, junk, out).rows == 2  # It says why each was rejected.
+    out.write_text("good")
+    for data in (missing, junk):
+        with pytest.raises(InputError, match="is left as it was"):
+            score(scorer, data, out)
+    assert out.read_text() == "good"
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_a_frame_goes_in_and_a_frame_comes_out(scorer, patches, tmp_path, name):
+    Image.open(patches[0]).resize((96, 96)).save(tmp_path / "large.png")
+    paths = [str(patches[0]), str(tmp_path / "large.png"), str(tmp_path / "absent.png")]
+    given = pd.DataFrame({"path": paths, "slide": ["007", "-1", "'a"], "label": "no label word"})
+    table = score(scorer, given, tmp_path / name)
+    found = table.to_pandas()
+    assert (found.path.tolist(), found.slide.tolist()) == (paths, given.slide.tolist())
+    assert found.score[0] == pytest.approx(scorer.score(paths)[0].score)
+    assert found.score.isna().tolist() == [False, False, True]
+    assert "Patches resized to the model's input: 1." in table.notes()
+
+
+def test_a_table_with_labels_added_finds_its_patches_from_another_folder(
+    scorer, synthetic_manifest, tmp_path
+):
+    table = score(scorer, synthetic_manifest, tmp_path / "out.csv").to_pandas()
+    labels = [int(row.label) for row in open_data(synthetic_manifest)]
+    table.assign(label=labels)[:30].to_csv(tmp_path / "out.csv", index=False)
+    overall = evaluate(scorer, tmp_path / "out.csv").overall
+    assert (overall.normal + overall.anomalous, overall.rejected) == (30, 0)

@@ -21,7 +21,7 @@ from pcir_cli.main import main
 fatal, renames = int(sys.argv.pop(1)), itertools.count(1)
 
 def audit(event, arguments):
-    if event == "os.rename" and "pcir-" in str(arguments[0]) and next(renames) == fatal:
+    if event == "os.rename" and str(arguments[0]).endswith(".tmp") and next(renames) == fatal:
         os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(audit)
@@ -41,7 +41,7 @@ def assert_as_unbroken(scorer, manifest, out, *, resumed, **options):
 @pytest.mark.parametrize(
     ("rename", "name", "resumed"),
     [(3, "out.parquet", 256), (5, "out.csv", 600), (6, "out.csv", 600)],
-    ids=["saving a part", "before the table", "before the record"],
+    ids=["saving a shard", "before the table", "before the record"],
 )
 def test_a_killed_run_resumes(scorer, toy_bundle, manifest, tmp_path, rename, name, resumed):
     out = tmp_path / name
@@ -119,7 +119,7 @@ def test_another_recipe_starts_again(scorer, manifest, tmp_path, caplog, change)
     assert f"Changed since the interrupted run: {change}" in caplog.text
 
 
-@pytest.mark.parametrize("change", ["pixels", "appeared", "row", "torn part"])
+@pytest.mark.parametrize("change", ["pixels", "appeared", "row", "torn shard"])
 def test_only_what_changed_is_scored_again(scorer, manifest, tmp_path, caplog, change):
     out, own = tmp_path / "out.csv", manifest.with_name("own.png")
     Image.new("RGB", (48, 48), "purple").save(own, "BMP")
@@ -168,7 +168,7 @@ def test_a_second_run_on_one_output_is_turned_away(scorer, toy_bundle, manifest,
 
     run(scorer, manifest, out, progress=progress)
     assert rivals[0].returncode == 1
-    assert "Another run is writing this output" in rivals[0].stderr
+    assert "Another run is writing" in rivals[0].stderr
     run(scorer, manifest, tmp_path / "alone.csv")
     assert out.read_bytes() == (tmp_path / "alone.csv").read_bytes()
 

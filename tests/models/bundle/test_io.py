@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import pcir
 from pcir.bundle import CALIBRATION, CARD, GRAPH, INDEX, open_bundle, write_bundle
+from tests.toy import write_toy_bundle
 
 
 @pytest.fixture
@@ -129,3 +131,30 @@ def test_replacing_keeps_permissions_and_refuses_the_working_folder(copy, monkey
     monkeypatch.chdir(copy)
     with pytest.raises(pcir.InputError, match="working folder"):
         rewrite(copy, ".")
+
+
+@pytest.mark.parametrize("one_step", [True, False])
+def test_a_reader_gets_the_old_bundle_or_the_new(copy, synthetic_manifest, monkeypatch, one_step):
+    if not one_step:  # As on NFS, where a folder is replaced by two renames.
+        monkeypatch.setattr("pcir.storage._RENAME_EXCHANGE", -1)
+    other = write_toy_bundle(copy.with_name("other"), synthetic_manifest, seed=1)
+    sources = [shutil.copytree(copy, copy.with_name("first")), other]
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(lambda: [rewrite(source, copy) for source in sources * 15])
+        seen = set()
+        while not writing.done():
+            seen.add(pcir.load(copy, threads=1).bundle.revision)
+    assert set() < seen <= {bundle.revision for bundle in writing.result()}
+
+
+def test_a_bundle_replaced_since_it_was_opened_is_not_called_damaged(copy, synthetic_manifest):
+    opened = open_bundle(copy)
+    write_toy_bundle(copy, synthetic_manifest, seed=1)
+    with pytest.raises(pcir.BundleError, match="was replaced while"):
+        opened.read(GRAPH)
+
+
+def test_a_bundle_comes_back_from_a_kill_between_two_renames(copy):
+    revision = open_bundle(copy).revision
+    copy.rename(copy.with_name(".bundle.previous"))
+    assert open_bundle(copy).revision == revision

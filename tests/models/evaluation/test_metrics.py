@@ -1,8 +1,17 @@
 import numpy as np
 import pytest
-from sklearn.metrics import average_precision_score, roc_auc_score
+from scipy.stats import binomtest
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
-from pcir.evaluation.metrics import auroc, auroc_interval, average_precision
+from pcir.evaluation.metrics import (
+    auroc,
+    auroc_difference_interval,
+    auroc_interval,
+    average_precision,
+    rate_interval,
+    sensitivity_at,
+    specificity_at,
+)
 
 
 @pytest.mark.parametrize("decimals", [0, 1, 8])
@@ -25,3 +34,42 @@ def test_copies_of_a_slides_patches_do_not_narrow_the_interval():
     assert low < auroc(scores, labels) < high
     assert auroc_interval(*copies) == pytest.approx((low, high))
     assert np.ptp(auroc_interval(*copies[:2], np.arange(1000))) < (high - low) / 3
+
+
+@pytest.mark.parametrize("decimals", [0, 8])
+def test_operating_points_match_scikit_learns_curve(decimals):
+    rng = np.random.default_rng(1)
+    labels = np.arange(300) < 100
+    scores = (rng.normal(size=300) + labels).round(decimals)
+    false_positives, found, _ = roc_curve(labels, scores, drop_intermediate=False)
+    for level in (0.9, 0.95):
+        expected = 1 - false_positives[found >= level].min()
+        assert specificity_at(scores, labels, level) == pytest.approx(expected)
+    for rate in (0.01, 0.05):
+        expected = found[false_positives <= rate].max()
+        assert sensitivity_at(scores, labels, rate) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("flagged", [0, 3, 40])
+def test_a_rates_interval_is_wilsons_and_is_never_a_point(flagged):
+    flags = np.arange(40) < flagged
+    expected = binomtest(flagged, 40).proportion_ci(method="wilson")
+    assert rate_interval(flags) == pytest.approx(tuple(expected), abs=1e-6)
+    assert np.ptp(rate_interval(flags, np.arange(40) // 4)) >= np.ptp(expected) - 1e-6
+
+
+def test_flags_that_come_from_one_slide_widen_a_rates_interval():
+    flags, slides = np.arange(1000) < 100, np.arange(1000) // 100
+    assert rate_interval(flags)[1] < 0.13
+    assert rate_interval(flags, slides) == pytest.approx((0, 0.3), abs=0.06)
+
+
+def test_pairing_tells_apart_two_models_whose_own_intervals_overlap():
+    rng = np.random.default_rng(0)
+    labels, slides = np.arange(200) % 2 == 0, np.arange(200) // 10
+    a = rng.normal(size=200) + labels
+    b = a + 0.2 * labels
+    assert auroc_interval(a, labels, slides)[1] > auroc_interval(b, labels, slides)[0]
+    low, high = auroc_difference_interval(a, b, labels, slides)
+    assert 0 < low < auroc(b, labels) - auroc(a, labels) < high
+    assert auroc_difference_interval(a, a, labels, slides) == (0, 0)

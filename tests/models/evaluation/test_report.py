@@ -1,51 +1,82 @@
+import errno
 import re
 from dataclasses import replace
 
 import pytest
 
-from pcir import load
-from pcir.data import open_data
-from pcir.evaluation.evaluate import score_rows, summarise
-from pcir.evaluation.report import render_report
-from tests.commands import pcir
+import pcir
+from pcir.bundle.metadata import Check
 
 HOSTILE = r"<b id=x>$\frac$"
 
 
-def page_of(bundle, rows):
-    scorer = load(bundle, threads=1)
-    outcomes = score_rows(scorer, rows)
-    return render_report(scorer, "rows.csv", outcomes, summarise(scorer, outcomes))
+def banner_of(page):
+    return re.search(r'class="banner (\w+)">(.*?)</div>', page, re.DOTALL).groups()
 
 
-def test_the_page_has_every_part_and_loads_nothing(toy_bundle, synthetic_manifest, tmp_path):
-    header, *lines = synthetic_manifest.read_text().splitlines()
-    few = synthetic_manifest.with_name("few.csv")
-    few.write_text("\n".join([header, *lines[::4]]))
-    pcir("evaluate", toy_bundle, few, "--report", tmp_path / "new/report.html")
-    page = (tmp_path / "new/report.html").read_text()
-    assert re.findall("<h2>(.*)</h2>", page) == [
+def test_the_page_has_every_part_and_loads_nothing(scorer, frame, tmp_path):
+    report = tmp_path / "new/report.html"
+    evaluation = pcir.evaluate(scorer, frame, report=report, false_alarm_rate=0.8)
+    page = report.read_text()
+    assert re.findall("<h2>(.*)</h2>", page)[-6:] == [
         "ROC and scores, by site",
-        "False alarms against the promised rate",
+        "False positives against the promised rate",
         "Embeddings, by site",
         "Most anomalous",
-        "Worst false alarms",
+        "Worst false positives",
         "Worst misses",
     ]
-    assert page.count("Its heat map") >= 10
+    assert page.count('alt="Its heat map"') == page.count("Model: flagged") >= 10
+    assert set(re.findall("Model: ([a-z ]+)", page)) <= {"flagged", "not flagged"}
+    assert "Each label is the true one" in page
+    assert evaluation.revision in page
     assert set(re.findall(r'(?:src|href)="(.{10})', page)) == {"data:image"}
 
 
-@pytest.mark.parametrize("label", [False, True])
-def test_names_stay_text_and_one_label_is_enough(toy_bundle, synthetic_manifest, label):
-    rows = [row for row in open_data(synthetic_manifest) if row.label is label][:12]
-    page = page_of(toy_bundle, [replace(row, site=HOSTILE, path=HOSTILE) for row in rows])
+def test_the_banner_is_this_evaluations_and_not_trainings(scorer, frame, tmp_path):
+    passed = {"check": Check(verdict="beats_baseline", message="It beats the baseline.")}
+    bundle = replace(scorer.bundle, metadata=scorer.bundle.metadata.model_copy(update=passed))
+    swapped = frame.assign(label=1 - frame.label)[:9]
+    pcir.evaluate(pcir.Scorer(bundle, scorer.runtime), swapped, report=tmp_path / "r.html")
+    tone, text = banner_of((tmp_path / "r.html").read_text())
+    assert tone == "bad"
+    assert "does NOT beat" in text
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_names_stay_text_and_one_label_is_enough(scorer, frame, tmp_path, label):
+    pcir.evaluate(scorer, frame[frame.label == label][:9], site=HOSTILE, report=tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
     assert "<b id=x>" not in page
     assert "&lt;b id=x&gt;" in page
+    assert banner_of(page)[0] == "unclear"
 
 
-def test_a_report_never_takes_the_place_of_a_manifest(toy_bundle, synthetic_manifest):
-    done = pcir(
-        "evaluate", toy_bundle, synthetic_manifest, "--report", synthetic_manifest, status=2
-    )
-    assert "End its name with .html" in done.stderr
+def test_a_comparison_shows_the_patches_that_only_one_model_flags(scorer, frame, tmp_path):
+    loose = pcir.Scorer(scorer.bundle, scorer.runtime, 0.9)
+    comparison = pcir.compare(scorer, loose, frame, site="synthetic-a", report=tmp_path / "r.html")
+    of_a, of_b = (tmp_path / "r.html").read_text().split("Flagged by B only")
+    assert "<figure>" not in of_a
+    assert of_b.count("A: not flagged") == min(10, comparison.overall.only_b) > 0
+
+
+def test_a_report_never_takes_the_place_of_an_input(scorer, frame, tmp_path):
+    manifest, misnamed = tmp_path / "rows.csv", tmp_path / "rows.html"
+    for file in (manifest, misnamed):
+        frame.to_csv(file, index=False)
+    (tmp_path / "link.html").symlink_to(manifest)
+    for data, report in ((manifest, manifest), (manifest, "link.html"), (misnamed, misnamed)):
+        with pytest.raises(pcir.InputError):
+            pcir.evaluate(scorer, data, report=tmp_path / report)
+    assert manifest.read_text() == misnamed.read_text() == frame.to_csv(index=False)
+
+
+def test_a_full_disk_leaves_the_old_report(scorer, frame, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (report := tmp_path / "r.html").write_text("old")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(pcir.PcirError, match=r"r\.html cannot be written: No space"):
+        pcir.evaluate(scorer, frame[:2], report=report)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("r.html", "old")]

@@ -1,0 +1,306 @@
+"""`Client`: a method for each of the server's routes."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+from urllib.parse import quote
+
+from pcir.client.connection import Connection, ServerError
+from pcir.client.records import Job, TableFile, from_json
+from pcir.client.scoring import score_rows
+from pcir.data import rows_of, site_name
+from pcir.data.open import Images, OneOrEach
+from pcir.drift.report import DriftReport, SlideReport
+from pcir.errors import InputError, PcirError
+from pcir.results import Results
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+Sampling = Literal["selected", "random"]
+
+_LABEL_FIELDS = ("path", "label", "is_anomaly", "site", "slide", "patient", "revision", "sampling")
+
+
+class Client:
+    """Calls a server. It is safe to share between threads, and uses no proxy.
+
+    A refusal raises `ServerError`. Lists of dictionaries are the route's own JSON, and go into
+    `pandas.json_normalize` as they are.
+
+    Args:
+        url: The server's, such as "http://127.0.0.1:3000".
+        api_key: If the server has keys.
+        ca_file: The certificate to trust, if no public authority signed the server's.
+        chunk_size: The most patches in a request.
+        retries: How often a request is sent again after a 429.
+        timeout: Seconds of silence before a request fails.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:3000",
+        *,
+        api_key: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        chunk_size: int = 64,
+        retries: int = 30,
+        timeout: float = 120,
+    ) -> None:
+        if chunk_size < 1:
+            raise InputError(f"chunk_size is {chunk_size}. It must be at least 1.")
+        self._chunk_size = chunk_size
+        self._server = Connection(url, api_key, ca_file, retries, timeout)
+
+    def score(
+        self,
+        images: Images,
+        site: OneOrEach = None,
+        *,
+        slide: OneOrEach = None,
+        patient: str | None = None,
+        heatmap: bool = False,
+        monitor: bool = True,
+    ) -> Results:
+        """Score what `Scorer.score` takes, and return what it does. File names are not sent.
+
+        With `monitor=False`, the patches stay out of their site's drift window.
+        """
+        rows = rows_of(images, site, slide)
+        if patient is not None:
+            rows = (replace(row, patient=patient) for row in rows)
+        options = {"heatmap": heatmap, "monitor": None if monitor else False}
+        return Results(score_rows(self._server, rows, self._chunk_size, options))
+
+    # The model
+
+    def describe(self) -> Json:
+        """Return what `pcir inspect --json` prints of the model that is being served."""
+        return self._server.call("GET", "v1/model")
+
+    def reload(self, *, keep_sites: bool = False) -> Json:
+        """Have the server take the bundle that is now at its path, and describe that bundle.
+
+        If it lacks a site that is calibrated now, the reload goes on with a warning, and
+        `lost_sites` names it. With `keep_sites`, it is refused as `calibration_lost` instead.
+        """
+        answer = self._server.call("POST", "v1/model/reload", {"keep_sites": keep_sites or None})
+        if answer.get("warning"):
+            log.warning("%s", answer["warning"])
+        return answer
+
+    def shadow(self) -> Json:
+        """Return how the verdicts of `pcir serve --shadow` compare with the live ones, by site."""
+        return self._server.call("GET", "v1/shadow")
+
+    # Drift
+
+    def drift(self, site: str | None = None) -> DriftReport:
+        """Return a site's drift report."""
+        return from_json(DriftReport, self._server.call("GET", _drift_path(site)))
+
+    def drift_reports(self) -> list[DriftReport]:
+        """Return every monitored site's drift report."""
+        return [from_json(DriftReport, r) for r in self._server.call("GET", "v1/drift")["sites"]]
+
+    def drift_history(self, site: str | None = None) -> list[Json]:
+        """Return a site's states and signals over time, oldest first."""
+        return list(self._server.call("GET", f"{_drift_path(site)}/history")["points"])
+
+    def reset_drift(self, site: str | None = None) -> None:
+        """Empty a site's drift window, as after its scanner has been repaired."""
+        self._server.send("DELETE", _drift_path(site))
+
+    def slides(
+        self, site: str | None = None, *, slide: str | None = None, patient: str | None = None
+    ) -> list[SlideReport]:
+        """Return the quality checks of a site's recent slides, or of those with these ids."""
+        query = {"site": site, "slide": slide, "patient": patient}
+        reports = self._server.call("GET", "v1/slides", query)["slides"]
+        return [from_json(SlideReport, report) for report in reports]
+
+    # Jobs
+
+    def submit_job(
+        self,
+        upload: str | os.PathLike[str] | None = None,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        site: str | None = None,
+        layout: str | None = None,
+        kind: Literal["auto", "patches", "slides"] | None = None,
+        slide_mpp: float | None = None,
+        model_mpp: float | None = None,
+    ) -> Job:
+        """Queue a job.
+
+        Args:
+            upload: An archive or one slide on this machine, which is streamed to the server.
+            path: Instead of `upload`, data under one of the server's job roots.
+            site: The site of every patch, whatever the data says.
+            layout: What a folder's levels are.
+            kind: Whether the data is patches or slides. By default the server tells from the data.
+            slide_mpp: µm per pixel of slides that do not record it.
+            model_mpp: µm per pixel of a model that does not record it.
+        """
+        query = {"site": site, "layout": layout, "kind": kind}
+        scales = {"slide_mpp": slide_mpp, "model_mpp": model_mpp}
+        if upload is not None and path is None:
+            if not (file := Path(upload)).is_file():
+                raise InputError(f"{file} is not a file. Upload an archive or a slide.")
+            query["name"] = file.name
+            body: Json = {"content": _Upload(file)}
+            body["headers"] = {"Content-Length": str(file.stat().st_size)}
+        elif path is not None and upload is None:
+            body = {"json": {"path": os.fspath(path)}}
+        else:
+            raise InputError("Give a file to upload, or a path on the server, but not both.")
+        return from_json(Job, self._server.call("POST", "v1/jobs", query | scales, **body))
+
+    def jobs(self) -> list[Job]:
+        """Return every job that is kept, newest first."""
+        return [from_json(Job, job) for job in self._server.call("GET", "v1/jobs")["jobs"]]
+
+    def job(self, job: Job | str) -> Job:
+        """Return a job as it is now."""
+        return from_json(Job, self._server.call("GET", _job_path(job)))
+
+    def wait_for_job(self, job: Job | str, *, timeout: float | None = None) -> Job:
+        """Return a job once it is done. Raise if it fails, is cancelled or outlasts `timeout`."""
+        started, pause = time.monotonic(), 0.05
+        while (now := self.job(job)).state in ("queued", "running"):
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise PcirError(f"Job {now.id} is still {now.state} after {timeout:g} s.")
+            time.sleep(pause := min(1.5 * pause, 2))
+        if now.state != "done":
+            raise PcirError(f"Job {now.id} ended as {now.state}. {now.message or ''}".strip())
+        return now
+
+    def cancel_job(self, job: Job | str, *, purge: bool = False) -> Job:
+        """Cancel a job that has not ended. `purge` also deletes any job's record and results."""
+        return from_json(Job, self._server.call("DELETE", _job_path(job), {"purge": purge}))
+
+    def job_results(self, job: Job | str, format: Literal["csv", "parquet"] = "csv") -> TableFile:
+        """Download a finished job's table: a row for each patch, or the worklist of its slides."""
+        response = self._server.send("GET", f"{_job_path(job)}/results", {"format": format})
+        return TableFile(response.content, format)
+
+    def job_slides(self, job: Job | str) -> list[Json]:
+        """Return a slide job's worklist, most suspicious first, with each slide's `index`."""
+        return list(self._server.call("GET", f"{_job_path(job)}/slides")["slides"])
+
+    def job_slide(self, job: Job | str, index: int) -> Json:
+        """Return the summary of one of a job's slides."""
+        return self._server.call("GET", f"{_job_path(job)}/slides/{index:d}")
+
+    def job_slide_file(self, job: Job | str, index: int, name: str) -> bytes:
+        """Download one of a slide's results, such as "tiles.csv" or "regions.geojson"."""
+        path = f"{_job_path(job)}/slides/{index:d}/files/{quote(name, safe='')}"
+        return self._server.send("GET", path).content
+
+    def job_slide_region(
+        self, job: Job | str, index: int, *, x: int, y: int, width: int, height: int, size: int
+    ) -> bytes:
+        """Download a JPEG of a region in full-resolution pixels, with `size` as its longer side."""
+        query = {"x": x, "y": y, "width": width, "height": height, "size": size}
+        return self._server.send("GET", f"{_job_path(job)}/slides/{index:d}/region", query).content
+
+    # Feedback
+
+    def send_feedback(self, labels: "Iterable[Mapping[str, Any]] | DataFrame") -> Json:
+        """Store reviewers' labels, all or none, and return how many were `received` and `replaced`.
+
+        Each has `path`, `label` and `is_anomaly`, the verdict that it was given. It may have
+        `site`, `slide`, `patient`, `revision` and `sampling`. Of a DataFrame, such as a job's table
+        with a `label` column added, other columns and rows with no label are left out.
+        """
+        if hasattr(labels, "to_json"):
+            rows = json.loads(labels.to_json(orient="records"))
+            labels = [_label_of(row) for row in rows if row.get("label") is not None]
+        return self._server.call("POST", "v1/feedback", json={"labels": list(map(dict, labels))})
+
+    def feedback(self, site: str | None = None, *, revision: str | None = None) -> list[Json]:
+        """Return the false-positive rate and sensitivity measured from the labels, by site."""
+        query = {"site": site, "revision": revision}
+        return list(self._server.call("GET", "v1/feedback", query)["sites"])
+
+    def feedback_manifest(
+        self,
+        site: str | None = None,
+        *,
+        revision: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> TableFile:
+        """Download the labels as a manifest for `pcir train` and `pcir calibrate`."""
+        query = {"site": site, "revision": revision, "sampling": sampling, "format": "csv"}
+        return TableFile(self._server.send("GET", "v1/feedback", query).content, "csv")
+
+    # The server
+
+    def is_live(self) -> bool:
+        """Tell whether the server answers at all."""
+        return self._answers("livez")
+
+    def is_ready(self) -> bool:
+        """Tell whether the server can score."""
+        return self._answers("readyz")
+
+    def metrics(self) -> str:
+        """Return the server's metrics, in Prometheus's text format."""
+        return self._server.send("GET", "metrics").text
+
+    def openapi(self) -> Json:
+        """Return the OpenAPI description of the routes."""
+        return self._server.call("GET", "openapi.json")
+
+    def close(self) -> None:
+        """Close the open connections."""
+        self._server.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _answers(self, probe: str) -> bool:
+        try:
+            self._server.send("GET", probe)
+        except ServerError:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class _Upload:
+    """A file as a request's body, read afresh each time that the request is sent."""
+
+    file: Path
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self.file.open("rb") as opened:
+            yield from iter(lambda: opened.read(2**20), b"")
+
+
+def _drift_path(site: str | None) -> str:
+    # Dots are escaped too, or a site named ".." would be resolved to another route.
+    return f"v1/drift/{quote(site_name(site), safe='').replace('.', '%2E')}"
+
+
+def _job_path(job: Job | str) -> str:
+    return f"v1/jobs/{quote(job.id if isinstance(job, Job) else job, safe='')}"
+
+
+def _label_of(row: Json) -> Json:
+    label = {name: row[name] for name in _LABEL_FIELDS if row.get(name) is not None}
+    return label | {
+        name: str(label[name]) for name in ("site", "slide", "patient") if name in label
+    }

@@ -1,0 +1,104 @@
+"""Any number of patches through `/v1/score`, in requests that the server takes."""
+
+import io
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from pcir.client.connection import Connection, ServerError
+from pcir.client.records import from_json
+from pcir.data import Row, read_row
+from pcir.errors import ImageError
+from pcir.imaging.decode import read_image
+from pcir.parallel import batched
+from pcir.results import Result
+
+_REQUEST_BYTES = 8 * 2**20
+_REQUESTS_AHEAD = 16  # A request has one slide, so rows are gathered by slide this far ahead.
+
+
+class _File(NamedTuple):
+    """A patch to send. One with a `fault` goes empty, so that the server fills in its result."""
+
+    name: str
+    data: bytes
+    fault: str | None = None
+
+
+def score_rows(
+    connection: Connection, rows: Iterable[Row], chunk_size: int, options: dict[str, Any]
+) -> Iterator[Result]:
+    """Yield each row's result, in order. `options` go in the query of every request."""
+    model = cache(lambda: connection.call("GET", "v1/model"))
+
+    def file_of(row: Row) -> _File:
+        if row.mpp:  # The server is not told a tile's scale, so it is checked here.
+            patch = read_row(row, model()["input_size"], mpp=model()["mpp"])
+            if isinstance(patch, ImageError):
+                return _File(row.path, b"", str(patch))
+        return _read(row)
+
+    for ahead in batched(rows, _REQUESTS_AHEAD * chunk_size):
+        slides = defaultdict(list)
+        for index, row in enumerate(ahead):
+            slides[row.site, row.slide, row.patient].append(index)
+        results: dict[int, Result] = {}
+        for (site, slide, patient), indices in slides.items():
+            query = {"site": site, "slide": slide, "patient": patient, **options}
+            chunks = _chunks((file_of(ahead[index]) for index in indices), chunk_size)
+            answers = (result for chunk in chunks for result in _score(connection, chunk, query))
+            results.update(zip(indices, answers, strict=True))
+        yield from (results[index] for index in range(len(ahead)))
+
+
+def _read(row: Row) -> _File:
+    image = row.image
+    if isinstance(image, bytes):
+        return _File(row.path, image)
+    try:
+        if isinstance(image, str | os.PathLike) and os.path.isfile(image):  # noqa: PTH113 - Never raises.
+            return _File(row.path, Path(image).read_bytes())
+        png = io.BytesIO()
+        Image.fromarray(read_image(image)).save(png, "PNG", compress_level=0)
+        return _File(row.path, png.getvalue())
+    except ImageError as error:
+        return _File(row.path, b"", str(error))
+    except OSError as error:
+        return _File(row.path, b"", f"the file cannot be read: {str(error.strerror).lower()}")
+
+
+def _chunks(files: Iterable[_File], most: int) -> Iterator[list[_File]]:
+    chunk: list[_File] = []
+    size = 0
+    for file in files:
+        if chunk and (len(chunk) == most or size + len(file.data) > _REQUEST_BYTES):
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(file)
+        size += len(file.data)
+    if chunk:
+        yield chunk
+
+
+def _score(connection: Connection, chunk: Sequence[_File], query: dict[str, Any]) -> list[Result]:
+    form = [("images", (str(index), file.data)) for index, file in enumerate(chunk)]
+    try:
+        answer = connection.call("POST", "v1/score", query, files=form)
+    except ServerError as error:
+        if error.status != 413 or (len(chunk) == 1 and not chunk[0].data):
+            raise
+        if len(chunk) == 1:  # One image that is too large must not cost the others' results.
+            return _score(connection, [_File(chunk[0].name, b"", str(error))], query)
+        half = len(chunk) // 2
+        return _score(connection, chunk[:half], query) + _score(connection, chunk[half:], query)
+    results = (from_json(Result, result) for result in answer["results"])
+    return [
+        replace(result, name=file.name, message=file.fault or result.message)
+        for file, result in zip(chunk, results, strict=True)
+    ]

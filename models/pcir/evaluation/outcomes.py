@@ -1,0 +1,91 @@
+"""Labelled rows beside what the served scorer says of them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcir.bundle.fingerprints import pixel_hash
+from pcir.data import TRAIN, Row
+from pcir.evaluation.metrics import MIN_SLIDES, Labels, Scores, Units
+from pcir.imaging.colour import colour_statistics
+from pcir.imaging.patches import Patch
+from pcir.results import Result
+from pcir.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+Key = TypeVar("Key", bound=Hashable)
+Basis = Literal["slides", "patches"]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One row and its result.
+
+    Attributes:
+        colours: Its `colour_statistics`, if it could be read.
+        fitted: Whether the model was fitted on this patch. For a bundle that does not record its
+            patches, whether the row is in the training split.
+        repeated: Whether an earlier row had the same pixels.
+    """
+
+    row: Row
+    result: Result
+    colours: NDArray[np.float32] | None = None
+    fitted: bool = False
+    repeated: bool = False
+
+
+def score_rows(scorer: Scorer, rows: Iterable[Row]) -> list[Outcome]:
+    """Score rows in order. One that cannot be read is reported, and kept as `rejected`."""
+    outcomes, fitted, seen = [], scorer.bundle.fitted_hashes(), set()
+    for prepared, scored in scorer.stream(rows):
+        row, patch, result = prepared.row, prepared.patch, scored.result
+        if result.status == "rejected" or not isinstance(patch, Patch):
+            log.warning("Skipped %s: %s", row.path, result.message)
+            outcomes.append(Outcome(row, result))
+            continue
+        digest = pixel_hash(patch.pixels)
+        was_fitted = row.split == TRAIN if fitted is None else digest in fitted
+        repeated = result.status == "ok" and digest in seen
+        outcomes.append(Outcome(row, result, colour_statistics(patch.pixels), was_fitted, repeated))
+        seen.add(digest)
+    return outcomes
+
+
+def group_by(outcomes: Iterable[Outcome], key: Callable[[Row], Key]) -> dict[Key, list[Outcome]]:
+    """Gather outcomes by a key of their rows, in order of first appearance."""
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        groups[key(outcome.row)].append(outcome)
+    return dict(groups)
+
+
+def by_site(outcomes: Iterable[Outcome]) -> dict[str, list[Outcome]]:
+    """Gather outcomes by site, in alphabetical order."""
+    return dict(sorted(group_by(outcomes, lambda row: row.site).items()))
+
+
+def labelled(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    """Keep the outcomes that have both a label and a score."""
+    return [o for o in outcomes if o.row.label is not None and o.result.score is not None]
+
+
+def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Scores, Labels]:
+    """Return the columns of `labelled` outcomes that metrics take."""
+    scores = np.array([outcome.result.score for outcome in outcomes], float)
+    return scores, np.array([outcome.row.label for outcome in outcomes], bool)
+
+
+def resampling_units(outcomes: Sequence[Outcome]) -> tuple[Units, Basis]:
+    """Number each outcome's patient or slide, or else the patch itself if too few are known."""
+    groups = [(o.row.site, o.row.group) for o in outcomes if o.row.group]
+    numbers = {group: number for number, group in enumerate(sorted(set(groups)))}
+    if len(groups) < len(outcomes) or len(numbers) < MIN_SLIDES:
+        return np.arange(len(outcomes)), "patches"
+    return np.array([numbers[group] for group in groups]), "slides"

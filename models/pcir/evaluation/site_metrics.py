@@ -1,0 +1,102 @@
+"""The figures of one site, or of all sites together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pcir.evaluation import metrics
+from pcir.evaluation.baseline import beats_baseline, best_baseline
+from pcir.evaluation.cases import CaseMetrics
+from pcir.evaluation.metrics import Interval
+from pcir.evaluation.outcomes import Basis, Outcome, labelled, resampling_units, scores_and_labels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """A model's figures on some patches. Each is None where the labels cannot give it.
+
+    Attributes:
+        normal, anomalous: Labelled patches that were scored, which AUROC counts.
+        fitted: Patches that the model was fitted on, which flatter it.
+        repeated: Patches with the same pixels as an earlier one.
+        interval_basis: What the 95% intervals resample. On patches they are too narrow.
+        baseline: The colour statistic with the highest AUROC on these patches.
+        specificity_at_90, specificity_at_95: At the thresholds that give that sensitivity here.
+        false_alarm_rate, sensitivity: The share of normal and of anomalous `ok` patches flagged.
+        slides, patients: The same ranking for whole slides and patients, where DATA names them.
+    """
+
+    normal: int
+    anomalous: int
+    unlabelled: int
+    background: int
+    rejected: int
+    resized: int
+    fitted: int
+    repeated: int
+    calibrated: bool
+    auroc: float | None = None
+    auroc_interval: Interval | None = None
+    interval_basis: Basis | None = None
+    average_precision: float | None = None
+    specificity_at_90: float | None = None
+    specificity_at_95: float | None = None
+    baseline: str | None = None
+    baseline_auroc: float | None = None
+    beats_baseline: bool | None = None
+    false_alarm_rate: float | None
+    false_alarm_rate_interval: Interval | None
+    sensitivity: float | None
+    sensitivity_interval: Interval | None
+    slides: CaseMetrics | None = None
+    patients: CaseMetrics | None = None
+
+
+def patch_metrics(outcomes: Sequence[Outcome]) -> Metrics:
+    """Measure all that `Metrics` holds but for slides and patients."""
+    known = labelled(outcomes)
+    scores, labels = scores_and_labels(known)
+    units, basis = resampling_units(known)
+    is_ok = np.array([outcome.result.status == "ok" for outcome in known], bool)
+    flags = np.array([outcome.result.is_anomaly for outcome in known], bool)
+
+    def flagged(among: metrics.Labels) -> tuple[float | None, Interval | None]:
+        if not among.any():
+            return None, None
+        slides = units[among] if basis == "slides" else None
+        return float(flags[among].mean()), metrics.rate_interval(flags[among], slides)
+
+    false_positives, found = flagged(is_ok & ~labels), flagged(is_ok & labels)
+    rejected = sum(outcome.result.status == "rejected" for outcome in outcomes)
+    counted = Metrics(
+        normal=int((~labels).sum()),
+        anomalous=int(labels.sum()),
+        unlabelled=len(outcomes) - rejected - len(known),
+        background=sum(outcome.result.status == "background" for outcome in outcomes),
+        rejected=rejected,
+        resized=sum((o.result.message or "").startswith("resized from") for o in outcomes),
+        fitted=sum(outcome.fitted for outcome in outcomes),
+        repeated=sum(outcome.repeated for outcome in outcomes),
+        calibrated=all(outcome.result.calibrated for outcome in outcomes),
+        interval_basis=basis if known else None,
+        false_alarm_rate=false_positives[0],
+        false_alarm_rate_interval=false_positives[1],
+        sensitivity=found[0],
+        sensitivity_interval=found[1],
+    )
+    if not (counted.normal and counted.anomalous):
+        return counted
+    auroc = metrics.auroc(scores, labels)
+    baseline = best_baseline(np.array([outcome.colours for outcome in known]), labels)
+    return replace(
+        counted,
+        auroc=auroc,
+        auroc_interval=metrics.auroc_interval(scores, labels, units),
+        average_precision=metrics.average_precision(scores, labels),
+        specificity_at_90=metrics.specificity_at(scores, labels, 0.90),
+        specificity_at_95=metrics.specificity_at(scores, labels, 0.95),
+        baseline=baseline.name,
+        baseline_auroc=baseline.auroc,
+        beats_baseline=beats_baseline(auroc, baseline.auroc),
+    )

@@ -1,0 +1,55 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+import pcir
+from pcir.bundle import write_bundle
+from tests import commands
+
+
+def test_it_agrees_with_two_evaluations_and_lists_the_disagreements(scorer, other_bundle, frame):
+    options = {"false_alarm_rate": 0.3, "site": "synthetic-a"}
+    comparison = pcir.compare(scorer, other_bundle, frame, **options)
+    a, b = (pcir.evaluate(model, frame, **options) for model in (scorer, other_bundle))
+    paired = comparison.sites["synthetic-a"]
+    assert (comparison.a.revision, comparison.b.revision) == (a.revision, b.revision)
+    assert paired.auroc_difference == pytest.approx(b.overall.auroc - a.overall.auroc)
+    low, high = paired.auroc_difference_interval
+    assert low <= paired.auroc_difference <= high
+    assert paired.a.interval_basis == "slides"
+    assert [at.false_positive_rate for at in paired.matched_sensitivity] == [0.01, 0.05, 0.1]
+
+    differ = a.to_pandas("patch").is_anomaly != b.to_pandas("patch").is_anomaly
+    assert comparison.to_pandas("disagreement").path.tolist() == frame.path[differ].tolist()
+    assert paired.only_a + paired.only_b == differ.sum() > 0
+    assert comparison.to_pandas().loc["synthetic-a", "b.auroc"] == b.overall.auroc
+
+
+def test_a_candidate_that_ranks_worse_is_called_so(scorer, frame):
+    class Backwards:
+        name, max_batch, side = "cpu", 16, scorer.runtime.side
+
+        def run(self, pixels):
+            outputs = scorer.runtime.run(pixels)
+            return outputs._replace(score=-outputs.score)
+
+    backwards = pcir.Scorer(scorer.bundle, Backwards())
+    assert "B ranks patches WORSE" in str(pcir.compare(scorer, backwards, frame))
+    assert "B ranks patches better" in str(pcir.compare(backwards, scorer, frame))
+
+
+def test_unlabelled_data_shows_a_lost_calibration(scorer, frame, tmp_path):
+    bundle = scorer.bundle
+    pooled = replace(bundle.calibration, sites={})
+    write_bundle(tmp_path / "b", bundle.metadata, pooled, bundle.contents())
+    frame.loc[0, "path"] = str(tmp_path / "absent.png")
+    comparison = pcir.compare(scorer, tmp_path / "b", frame[["path"]], site="synthetic-a")
+    assert (comparison.overall.auroc_difference, comparison.left_out) == (None, 1)
+    assert "synthetic-a is calibrated in A and not in B" in str(comparison)
+
+
+def test_the_command_prints_json(toy_bundle, labelled):
+    found = json.loads(commands.pcir("compare", toy_bundle, toy_bundle, labelled, "--json").stdout)
+    assert found["sites"]["synthetic-c"]["auroc_difference_interval"] == [0, 0]
+    assert (found["format_version"], found["disagreements"]) == (1, [])

@@ -1,0 +1,90 @@
+import json
+import pickle
+import shutil
+
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import pcir
+from pcir.bundle import FITTED, open_bundle, write_bundle
+from pcir.bundle.fingerprints import hash_rows
+from pcir.data import open_data
+from tests.toy import SIDE
+
+
+def test_a_frame_gives_what_its_manifest_gives(scorer, toy_bundle, labelled, frame):
+    evaluation = pcir.evaluate(toy_bundle, labelled)
+    assert pcir.evaluate(scorer, frame).overall.auroc == pytest.approx(evaluation.overall.auroc)
+    patches, site = evaluation.to_pandas("patch"), evaluation.to_pandas().loc["synthetic-c"]
+    assert site.auroc == pytest.approx(roc_auc_score(patches.label, patches.score))
+    assert site.false_alarm_rate == pytest.approx(patches[~patches.label].is_anomaly.mean())
+    for rate in ("false_alarm_rate", "sensitivity"):
+        low, high = site[f"{rate}_interval"]
+        assert low <= site[rate] <= high > low
+    assert site.specificity_at_90 >= site.specificity_at_95
+    assert f"for the {site.baseline}" in str(evaluation)
+    stored = json.loads(json.dumps(evaluation.to_dict(), allow_nan=False))
+    assert (stored["format_version"], stored["revision"]) == (2, scorer.bundle.revision)
+    assert pickle.loads(pickle.dumps(evaluation)) == evaluation
+
+
+def test_another_rate_is_another_revision(scorer, frame):
+    usual, loose = pcir.evaluate(scorer, frame), pcir.evaluate(scorer, frame, false_alarm_rate=0.5)
+    assert (usual.model, loose.promised_false_alarm_rate) == (loose.model, 0.5)
+    assert usual.revision != loose.revision
+
+
+def test_slides_of_one_name_in_several_patients_are_ranked_apart(scorer, frame):
+    number = frame.groupby("slide").ngroup()
+    frame = frame.assign(patient=number // 2, slide=(number % 2).map({0: "A1", 1: "A2"}))
+    evaluation = pcir.evaluate(scorer, frame[(frame.label == 0) | number.isin([0, 2, 3])])
+    slides, patients = evaluation.to_pandas("slide"), evaluation.to_pandas("patient")
+    assert slides.label.tolist() == [True, False, True, True, False, False, False, False]
+    assert patients.label.tolist() == [True, True, False, False]
+    assert patients.score.tolist() == slides.groupby("patient").score.max().tolist()
+    for cases, metrics in (
+        (slides, evaluation.overall.slides),
+        (patients, evaluation.overall.patients),
+    ):
+        assert metrics.auroc == pytest.approx(roc_auc_score(cases.label, cases.score))
+    assert {"Ranking of slides", "Ranking of patients"} <= evaluation.tables().keys()
+
+
+def test_training_patches_are_known_under_any_name(toy_bundle, labelled, frame, tmp_path):
+    bundle, fitted = open_bundle(toy_bundle), hash_rows(list(open_data(labelled))[:5], SIDE)
+    contents = bundle.contents() | {FITTED: fitted}
+    trained = write_bundle(tmp_path / "m", bundle.metadata, bundle.calibration, contents).path
+    frame.loc[0, "path"] = str(shutil.copy(frame.path[0], tmp_path / "renamed.png"))
+    assert "5 of these patches are training data" in str(pcir.evaluate(trained, frame))
+    assert "training data" not in str(pcir.evaluate(trained, frame[5:]))
+
+
+def test_a_bundle_with_no_record_of_its_patches_warns_by_split_or_site(scorer, frame):
+    assert "72 of these patches are training" in str(
+        pcir.evaluate(scorer, frame.assign(split="train"), split="all")
+    )
+    assert "trained at synthetic-a" in str(pcir.evaluate(scorer, frame, site="synthetic-a"))
+
+
+def test_resized_repeated_and_unreadable_rows_are_counted(scorer, frame, tmp_path):
+    Image.open(frame.path[0]).resize((96, 96)).save(tmp_path / "large.png")
+    frame.loc[:2, "path"] = [str(tmp_path / "large.png"), frame.path[3], str(tmp_path / "no.png")]
+    evaluation = pcir.evaluate(scorer, frame)
+    overall = evaluation.overall
+    assert (overall.resized, overall.repeated, overall.rejected) == (1, 1, 1)
+    assert "Patches resized to the model's input: 1." in evaluation.notes()
+
+
+def test_normal_names_the_normal_classes(scorer, frame):
+    classes = frame.assign(label=frame.label.map({0: "stroma", 1: "lesion-x"}))
+    overall = pcir.evaluate(scorer, classes, normal=["stroma"]).overall
+    assert (overall.normal, overall.anomalous) == (48, 24)
+
+
+def test_a_notebook_gets_tables_and_a_picture_with_names_as_text(scorer, frame):
+    evaluation = pcir.evaluate(scorer, frame, site="<b>\x1b[31m$x^$")
+    assert "<td>&lt;b&gt;" in evaluation._repr_html_()
+    assert "<b>" not in evaluation._repr_html_()
+    assert "\x1b" not in str(evaluation)
+    assert evaluation.plot()._repr_png_().startswith(b"\x89PNG")
