@@ -1,32 +1,47 @@
 """The models that the speed and fault benchmarks run, made once and kept in a work folder."""
 
+import argparse
 import csv
+import os
 import random
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
+import onnx
+
+import pcir
+from pcir.bundle import GRAPH, write_bundle
 from pcir.data import Row, open_data
 
 # Speed does not depend on the weights, so both STFPMs get the same, very short, training.
 STFPM_PATCHES, STFPM_EPOCHS = 600, 2
+MODELS = ("peer", "stfpm", "default", "int8", "fast", "fast-int8", "free")
 
 
 @dataclass(frozen=True)
 class Contenders:
-    """`data` is a folder with train.csv and valid.csv, of 96×96 patches."""
+    """Finds or makes each model.
+
+    Attributes:
+        data: A folder with train.csv and valid.csv, of 96×96 patches.
+        work: Keeps a folder for each model. Delete one to have it made again.
+        ready: Bundles to take as they are, by the model's name.
+    """
 
     data: Path
     work: Path
+    ready: Mapping[str, Path] = field(default_factory=dict)
 
     def model(self, name: str) -> Path:
-        """The folder of `peer`, `stfpm`, `default` or `int8`. Delete it to have it made again."""
-        out, train = self.work.absolute() / name, self.data / "train.csv"
+        """Give the folder of one of `MODELS`."""
+        out, train = self.ready.get(name, self.work / name).absolute(), self.data / "train.csv"
         if out.exists():
             return out
         self.work.mkdir(parents=True, exist_ok=True)
@@ -39,13 +54,25 @@ class Contenders:
                 run_pcir("train", train, "--out", out, "--detector", "stfpm", *short)
             case "default":
                 run_pcir("train", train, "--out", out, "--max-patches", 2000)
-            case "int8":
-                fp32 = self.model("default")
+            case "fast":
+                run_pcir("train", train, "--out", out, "--preset", "fast")
+            case "int8" | "fast-int8":
+                fp32 = self.model("default" if name == "int8" else "fast")
                 run_pcir("export", fp32, "--to", "int8", "--data", train, "--out", out)
+            case "free":
+                _write_free_model(self.model("default"), out)
+        return out
+
+    def model_of(self, checkout: Path) -> Path:
+        """Give another checkout's default model, which both its server and ours can load."""
+        out = self.ready.get("checkout", self.work / "checkout").absolute()
+        if not out.exists():
+            train = ["train", self.data / "train.csv", "--out", out, "--max-patches", 2000]
+            run_pcir(*train, env=environment_of(checkout))
         return out
 
     def valid(self) -> list[Row]:
-        """Shuffled, so that any part has both hospitals and both labels."""
+        """Give the rows shuffled, so that any part has both hospitals and both labels."""
         rows = list(open_data(self.data.absolute() / "valid.csv"))
         random.Random(0).shuffle(rows)
         return rows
@@ -62,15 +89,61 @@ class Contenders:
             subprocess.run([sys.executable, script, folder, out, str(STFPM_EPOCHS)], check=True)
 
 
-def run_pcir(*arguments: object) -> None:
+def parser_for(description: str) -> argparse.ArgumentParser:
+    """Make a parser with the arguments from which `Contenders` is made."""
+
+    def ready(argument: str) -> tuple[str, Path]:
+        name, _, folder = argument.partition("=")
+        if name not in (*MODELS, "checkout") or not (folder and Path(folder).is_dir()):
+            raise argparse.ArgumentTypeError(f"write NAME=FOLDER, with a name from {MODELS}")
+        return name, Path(folder)
+
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--bundle", type=ready, action="append", default=[], metavar="NAME=FOLDER")
+    return parser
+
+
+def _write_free_model(source: Path, out: Path) -> None:
+    """Copy a bundle, with a graph that costs nothing: it repeats one patch's real outputs."""
+    scorer = pcir.load(source, runtime="cpu", threads=1)
+    model = onnx.load_from_string(scorer.bundle.read(GRAPH))
+    side = scorer.bundle.metadata.input_size
+    noise = np.random.default_rng(0).integers(0, 256, (1, side, side, 3), np.uint8)
+    nodes = [onnx.helper.make_node("Shape", ["pixels"], ["count"], end=1)]
+    constants = []
+    for output, value in zip(model.graph.output, scorer.runtime.run(noise), strict=False):
+        one, rest, shape = (f"{output.name}.{part}" for part in ("one", "rest", "shape"))
+        constants.append(onnx.numpy_helper.from_array(value, one))
+        constants.append(onnx.numpy_helper.from_array(np.array(value.shape[1:], np.int64), rest))
+        nodes.append(onnx.helper.make_node("Concat", ["count", rest], [shape], axis=0))
+        nodes.append(onnx.helper.make_node("Expand", [one, shape], [output.name]))
+    graph = onnx.helper.make_graph(nodes, "free", model.graph.input, model.graph.output, constants)
+    model.graph.CopyFrom(graph)
+    bundle = scorer.bundle
+    write_bundle(out, bundle.metadata, bundle.calibration, {GRAPH: model.SerializeToString()})
+
+
+def environment_of(checkout: Path) -> dict[str, str]:
+    """Give the variables under which Python imports pcir from another checkout."""
+    roots = (str(checkout.absolute() / root) for root in ("models", "training", "serving", "cli"))
+    return {"PYTHONPATH": os.pathsep.join(roots)}
+
+
+def run_pcir(*arguments: object, env: Mapping[str, str] | None = None) -> None:
+    """Run a command, and stop with its message if it fails."""
     command = [sys.executable, "-m", "pcir_cli", *map(str, arguments)]
-    finished = subprocess.run(command, capture_output=True, text=True)
+    finished = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, **(env or {})}
+    )
     if finished.returncode:
         sys.exit(f"pcir {arguments[0]} failed:\n{finished.stderr}")
 
 
 def write_manifest(rows: Sequence[Row], count: int, path: Path) -> Path:
-    """The rows are repeated to make up the count, with a new slide every 500."""
+    """Write the rows, repeated to make up the count, with a new slide every 500."""
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["path", "site", "slide"])

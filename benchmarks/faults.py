@@ -1,16 +1,16 @@
 """What a server does under overload, kills, bad uploads, a long run and a running job.
 
-    python benchmarks/faults.py DATA WORK [--parts overload kill stop uploads endurance job]
+    python benchmarks/faults.py DATA WORK [--parts overload kill stop shadow ...]
 
-DATA and WORK are as for speed.py. Each part starts its own server, with the default settings.
+DATA, WORK and --bundle are as for speed.py. Each part starts its own server, with the default settings.
 Give it an idle machine. Linux only.
 """
 
-import argparse
 import asyncio
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from typing import Any
 import httpx
 import load
 import uvloop
-from contenders import Contenders, write_manifest
+from contenders import Contenders, parser_for, write_manifest
 from load import at_rate, in_turn, latency_ms, now, per_second, statuses, worker_mb
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -129,7 +129,7 @@ async def kill(bench: Bench) -> None:
 
 
 async def stop(bench: Bench) -> None:
-    """SIGTERM with 12 requests of 64 patches in hand."""
+    """SIGTERM with 12 requests of 64 patches in flight."""
     single, large = bench.requests(1)[0].replace(b"radboud", b"utrecht", 1), bench.requests(64)[0]
     with tempfile.TemporaryDirectory() as state:
         with bench.serving("--state", state) as server:
@@ -241,16 +241,45 @@ async def job(bench: Bench) -> None:
     print(f"  p99 is {ratio:.2f}× idle; the job did {median(speeds):.0f} rows a second")
 
 
+async def shadow(bench: Bench) -> None:
+    """Half of capacity, one patch a request. The servers take turns, three each."""
+    singles, candidate = bench.requests(1), bench.contenders.model("default")
+    with ExitStack() as stack:
+        servers = {0.0: stack.enter_context(bench.serving())}
+        for share in (0.1, 1.0):
+            options = "--shadow", candidate, f"--shadow-share={share}"
+            servers[share] = stack.enter_context(bench.serving(*options))
+        capacity = per_second(await in_turn(servers[0], singles, 16, bench.seconds / 2))
+        turns = defaultdict(list)
+        for _ in range(3):
+            for share, server in servers.items():
+                turns[share] += await at_rate(server, singles, capacity / 2, bench.seconds)
+                await asyncio.sleep(1)  # A shadow finishes its queue.
+        print(f"{capacity / 2:.0f} a second, no shadow: {waits(turns[0])}, {statuses(turns[0])}")
+        for share in (0.1, 1.0):
+            report = call(servers[share], "/v1/shadow").json()
+            print(
+                f"share {share}: {waits(turns[share])}, {statuses(turns[share])}\n"
+                f"  p99 is {latency_ms(turns[share], 99) / latency_ms(turns[0], 99):.2f}× that "
+                f"with no shadow (must: 1.5); {sum(s['patches'] for s in report['sites']):,} "
+                f"compared, {report['shed']:,} shed"
+            )
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (overload, kill, stop, uploads, endurance, job)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
+    parts = {
+        part.__name__: part for part in (overload, kill, stop, uploads, endurance, job, shadow)
+    }
+    parser = parser_for(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seconds", type=float, default=8, help="Of each load.")
     parser.add_argument("--patches", type=int, default=100_000, help="For endurance.")
     options = parser.parse_args()
-    bench = Bench(Contenders(options.data, options.work), options.seconds, options.patches)
+    bench = Bench(
+        Contenders(options.data, options.work, dict(options.bundle)),
+        options.seconds,
+        options.patches,
+    )
     for name in options.parts:
         print(f"\n== {name}", flush=True)
         uvloop.run(parts[name](bench))

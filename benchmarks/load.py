@@ -182,6 +182,11 @@ def statuses(replies: Sequence[Reply]) -> str:
     return ", ".join(f"{n:,} × {names.get(status, status)}" for status, n in counts.most_common())
 
 
+def cpu_seconds(server: Server) -> float:
+    """Sum the CPU time that a server's workers have used."""
+    return sum(sum(worker.cpu_times()[:2]) for worker in server.workers())
+
+
 def worker_mb(server: Server, field: str = "VmHWM") -> float:
     """The largest worker's resident memory: its peak so far, or with `VmRSS` its present."""
     texts = [Path(f"/proc/{worker.pid}/status").read_text() for worker in server.workers()]

@@ -1,142 +1,154 @@
 """pcir's speed against anomalib's STFPM behind a plain BentoML service, in one run.
 
-    python benchmarks/speed.py DATA WORK [--parts graphs rest shares help] [--models peer default]
+    python benchmarks/speed.py DATA WORK [--bundle fast-int8=FOLDER] [--checkout FOLDER]
 
-DATA is a folder with train.csv and valid.csv, of 96×96 JPEG patches. WORK keeps the trained models
-for the next run. Give it an idle machine. Linux only.
+DATA is a folder with train.csv and valid.csv, of 96×96 JPEG patches. WORK keeps the models that
+are trained, for the next run; --bundle gives one that is ready. `free` is a model that costs
+nothing, which shows the ceiling of one worker. --checkout adds the server of another checkout,
+and ours beside it with the same bundle. Give it an idle machine. Linux only.
 """
 
 import argparse
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
-from itertools import cycle
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from statistics import median
-from typing import Any, NamedTuple
+from statistics import mean, median
+from typing import NamedTuple
 
+import bare
 import load
 import numpy as np
 import uvloop
-from contenders import Contenders, run_pcir, write_manifest
+from contenders import MODELS, Contenders, environment_of, parser_for, run_pcir, write_manifest
 from numpy.typing import NDArray
-from peer.graph import Graph, planes_of
 from peer.launch import running_peer, setups
 
 import pcir
+from pcir.data import Row, open_data
 from pcir.evaluation.metrics import auroc
 from pcir.imaging.decode import read_image
 from pcir.parallel import available_cores
 from pcir_cli.local_server import Server, running_server
 
-MODELS = ("peer", "stfpm", "default", "int8")
-PARTS = ("graphs", "rest", "shares", "help")
-BATCH, PATCHES = 16, 1024
+PARTS = ("graphs", "rest", "score", "help")
+PATCHES = 1024
+LONE, SINGLES, FORMS, ARRAYS = "1 client", "16 clients", "form of 64", ".npy of 64"
+THEIRS, OURS = "checkout", "this-checkout"
+
+# A rate of ours, the rate that divides it, and the ratio that must hold and that is aimed at.
+RATIOS = [
+    (("fast-int8", ARRAYS), ("peer", "best"), 14, 25),
+    (("fast-int8", FORMS), ("peer", "best"), 10, 20),
+    (("fast-int8", SINGLES), ("peer", SINGLES), 3, 5),
+    (("fast-int8", "pcir score"), ("fast-int8", "graph or decoding"), 0.5, 0.7),
+    (("default", SINGLES), ("peer", SINGLES), 1.7, None),
+    (("default", "graph"), ("peer", "graph"), 2, 3),
+    (("default", "pcir score"), ("default", "graph or decoding"), None, None),
+    (("int8", FORMS), ("peer", "best"), None, None),
+    (("stfpm", SINGLES), ("peer", SINGLES), None, None),
+    *(((OURS, kind), (THEIRS, kind), 0.9, None) for kind in (LONE, SINGLES, FORMS, ARRAYS)),
+]
 
 Rates = dict[tuple[str, str], float]  # Patches a second, by model and by how it was run.
 
 
 class Load(NamedTuple):
+    """Clients that each send a request as soon as their last is answered."""
+
     name: str
     clients: int
     patches: int
     requests: list[bytes]
 
 
-def open_graph(folder: Path, threads: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """What makes a model's input of pixels, and what makes scores of that."""
-    if folder.name == "peer":
-        return planes_of, Graph(folder, threads).run
-    runtime = pcir.load(folder, runtime="cpu", threads=threads).runtime
-    return np.asarray, lambda batch: runtime.run(batch).score
-
-
-def bare_rate(
-    run: Callable[..., Any], batches: Sequence[Any], callers: int, seconds: float
-) -> float:
-    started = load.now()
-
-    def keep_running(_: int) -> float:
-        done, supply = 0, cycle(batches)
-        while load.now() < started + seconds:
-            done += len(run(next(supply)))
-        return done / (load.now() - started)
-
-    with ThreadPoolExecutor(callers) as pool:
-        return sum(pool.map(keep_running, range(callers)))
+def site_aurocs(bundle: Path, rows: Sequence[Row], *, unseen: bool = False) -> list[float]:
+    """Measure a bundle's AUROC at each site, or only at those that it has no calibration for."""
+    scorer, areas = pcir.load(bundle, runtime="cpu"), []
+    seen = scorer.bundle.calibration.sites.keys() if unseen else ()
+    for site in sorted({row.site for row in rows}.difference(seen)):
+        own = [row for row in rows if row.site == site]
+        scores = [result.score for result in scorer.score([row.image for row in own], site)]
+        areas.append(auroc(np.array(scores), np.array([row.label for row in own])))
+    return areas
 
 
 def graphs(
-    folders: Sequence[Path], pixels: NDArray[np.uint8], labels: NDArray[np.bool_], options: Any
+    folders: Mapping[str, Path], pixels: NDArray[np.uint8], options: argparse.Namespace
 ) -> Rates:
-    """Each graph alone on decoded arrays, in whichever of two ways uses the cores better."""
-    cores, ways, aurocs = available_cores(), {}, {}
-    for folder in folders:
-        for threads, callers in ((cores, 1), (1, cores)):
-            convert, run = open_graph(folder, threads)
-            batches = [convert(pixels[at : at + BATCH]) for at in range(0, len(pixels), BATCH)]
-            run(batches[0])
-            timed = batches[: PATCHES // BATCH]
-            ways[folder.name, callers] = partial(
-                bare_rate, run, timed, callers, options.seconds / 2
-            )
-        with ThreadPoolExecutor(cores) as pool:
-            aurocs[folder.name] = auroc(np.concatenate(list(pool.map(run, batches))), labels)
-    rounds = [{way: measure() for way, measure in ways.items()} for _ in range(options.rounds)]
-    rates = {way: median(each[way] for each in rounds) for way in ways}
-    print(f"\n{'Bare graph':12} AUROC  patches/s: one call on all cores  a call on each core")
-    for name, area in aurocs.items():
-        print(f"{name:12} {area:.3f} {rates[name, 1]:33,.0f} {rates[name, cores]:20,.0f}")
-    return {(name, "bare"): max(rates[name, 1], rates[name, cores]) for name in aurocs}
+    """Time each graph alone on decoded arrays, in whichever way uses the cores better."""
+    timers = {
+        name: bare.graph_timers(name, folder, pixels, options.seconds / 2)
+        for name, folder in folders.items()
+        if name != "free"
+    }
+    rounds = [{n: [time() for time in timers[n]] for n in timers} for _ in range(options.rounds)]
+    rates = {name: np.median([each[name] for each in rounds], axis=0) for name in timers}
+    print(f"\n{'Bare graph':12} patches/s: one call on all cores  a call on each core")
+    for name, (shared, separate) in rates.items():
+        print(f"{name:12} {shared:32,.0f} {separate:20,.0f}")
+    return {(name, "graph"): max(both) for name, both in rates.items()}
 
 
-def start_servers(folders: Sequence[Path], stack: ExitStack) -> dict[str, tuple[Server, float]]:
-    """Each with the seconds from its command to all its workers being ready."""
+def servers_for(
+    folders: Mapping[str, Path], contenders: Contenders, checkout: Path | None
+) -> dict[str, AbstractContextManager[Server]]:
+    """Name each server that is to run, with what starts it."""
     starts = {}
-    for folder in folders:
-        if folder.name == "peer":
+    for name, folder in folders.items():
+        if name == "peer":
             starts |= {f"peer {s}": running_peer(folder, s) for s in setups(available_cores())}
         else:
-            starts[folder.name] = running_server(folder, "--runtime", "cpu")
-    servers = {}
-    for name, start in starts.items():
-        started = load.now()
-        servers[name] = stack.enter_context(start), load.now() - started
-    return servers
+            workers = ["--workers=1"] if name == "free" else []
+            starts[name] = running_server(folder, "--runtime=cpu", *workers)
+    if checkout:
+        bundle = contenders.model_of(checkout)
+        starts[THEIRS] = running_server(bundle, "--runtime=cpu", env=environment_of(checkout))
+        starts[OURS] = running_server(bundle, "--runtime=cpu")
+    return starts
 
 
-def rest(folders: Sequence[Path], loads: Sequence[Load], options: Any) -> Rates:
-    """The servers take turns within each round, so that a slow minute is slow for all."""
+def rest(
+    starts: Mapping[str, AbstractContextManager[Server]],
+    loads: Sequence[Load],
+    options: argparse.Namespace,
+) -> Rates:
+    """Load each server. They take turns within a round, so that a slow minute is slow for all."""
     runs: dict[tuple[str, str], list[list[load.Reply]]] = defaultdict(list)
+    cpu: dict[tuple[str, str], float] = defaultdict(float)
+    servers, ready = {}, {}
     with ExitStack() as stack:
-        servers, busiest = start_servers(folders, stack), max(each.clients for each in loads)
-        for server, _ in servers.values():
+        for name, start in starts.items():
+            started = load.now()
+            servers[name], ready[name] = stack.enter_context(start), load.now() - started
             # BentoML fits its batching to the first requests.
-            uvloop.run(load.in_turn(server, loads[0].requests, busiest, options.seconds))
-        for _ in range(options.rounds):
-            for each in loads:
-                for name, (server, _) in servers.items():
-                    if each.name != ".npy of 64" or not name.startswith("peer"):
-                        run = load.in_turn(server, each.requests, each.clients, options.seconds)
-                        runs[name, each.name].append(uvloop.run(run))
+            busiest = max(each.clients for each in loads)
+            uvloop.run(load.in_turn(servers[name], loads[0].requests, busiest, options.seconds))
+        for each in [*loads] * options.rounds:
+            for name, server in servers.items():
+                # The peer takes no arrays, and after a burst its batching holds a lone client back.
+                is_unfair = each.name == ARRAYS or (each.name == LONE and not options.lone)
+                if not (name.startswith("peer") and is_unfair):
+                    cpu[name, each.name] -= load.cpu_seconds(server)
+                    run = load.in_turn(server, each.requests, each.clients, options.seconds)
+                    runs[name, each.name].append(uvloop.run(run))
+                    cpu[name, each.name] += load.cpu_seconds(server)
         print(f"\n{'Server':30} workers  ready s  peak MB a worker")
-        for name, (server, seconds) in servers.items():
-            print(
-                f"{name:30} {len(server.workers()):7} {seconds:8.1f} {load.worker_mb(server):17.0f}"
-            )
+        for name, server in servers.items():
+            workers, peak = len(server.workers()), load.worker_mb(server)
+            print(f"{name:30} {workers:7} {ready[name]:8.1f} {peak:17.0f}")
 
     rates: Rates = defaultdict(float)
     for each in loads:
-        print(f"\n{each.name:30} patches/s (lowest, highest)   p50 ms   p99 ms")
+        print(f"\n{each.name:30} patches/s (lowest, highest)   p50 ms   p99 ms  CPU µs a patch")
         for name in (name for name, kind in runs if kind == each.name):
             speeds = [each.patches * load.per_second(run) for run in runs[name, each.name]]
             replies = [reply for run in runs[name, each.name] for reply in run]
             print(
                 f"{name:30} {median(speeds):9,.0f} ({min(speeds):6,.0f}, {max(speeds):7,.0f}) "
-                f"{load.latency_ms(replies, 50):8.1f} {load.latency_ms(replies, 99):8.1f}  "
+                f"{load.latency_ms(replies, 50):8.1f} {load.latency_ms(replies, 99):8.1f} "
+                f"{1e6 * cpu[name, each.name] / len(replies) / each.patches:15,.0f}  "
                 f"{load.statuses(replies)}"
             )
             model = name.split()[0]
@@ -146,98 +158,130 @@ def rest(folders: Sequence[Path], loads: Sequence[Load], options: Any) -> Rates:
 
 
 def seconds_of(*arguments: object) -> float:
+    """Time a command from its start to its end."""
     started = load.now()
     run_pcir(*arguments)
     return load.now() - started
 
 
-def shares(
+def score(
+    name: str,
     folder: Path,
-    loads: Sequence[Load],
+    rows: Sequence[Row],
     pixels: NDArray[np.uint8],
-    contenders: Contenders,
-    options: Any,
-) -> None:
-    """What is left of the bare graph's speed, which is timed just before and after each load.
+    options: argparse.Namespace,
+) -> Rates:
+    """Time `pcir score`, start included, with the bare speeds taken just before and after it."""
+    files = [Path(row.image) for row in rows]
+    timers = bare.graph_timers(name, folder, pixels, options.seconds / 2)
 
-    `pcir score` is timed from its start to its end, so with imports, loading and writing.
-    """
-    _, run = open_graph(folder, threads=1)
-    batches = np.split(pixels[:PATCHES], PATCHES // BATCH)
-    bare = partial(bare_rate, run, batches, available_cores(), options.seconds / 2)
+    def bare_rates() -> tuple[float, float]:
+        return max(time() for time in timers), bare.decoding_rate(files, options.seconds / 2)
 
-    def report(name: str, measure: Callable[[], float], rounds: int) -> None:
-        turns = [(bare(), measure(), bare()) for _ in range(rounds)]
-        left = sorted(2 * rate / (before + after) for before, rate, after in turns)
-        print(
-            f"{folder.name:8} {name:12} {median(rate for _, rate, _ in turns):7,.0f} a second, "
-            f"{median(left):.2f} of bare ({left[0]:.2f} to {left[-1]:.2f})"
-        )
-
-    def served(each: Load) -> float:
-        run = load.in_turn(server, each.requests, each.clients, options.seconds)
-        return each.patches * load.per_second(uvloop.run(run))
-
-    with running_server(folder, "--runtime", "cpu") as server:
-        for each in loads:
-            report(each.name, partial(served, each), options.rounds)
+    before = bare_rates()
+    count = options.rows or min(100_000, round(8 * options.seconds * min(before)))
     with tempfile.TemporaryDirectory() as scratch:
-        manifest = write_manifest(contenders.valid(), options.rows, Path(scratch, "rows.csv"))
-        command = ("score", folder, manifest, "--out", Path(scratch, "out.csv"), "--runtime", "cpu")
-        report("pcir score", lambda: options.rows / seconds_of(*command), rounds=1)
+        manifest = write_manifest(rows, count, Path(scratch, "rows.csv"))
+        out = Path(scratch, "out.csv")
+        rate = count / seconds_of("score", folder, manifest, "--out", out, "--runtime=cpu")
+    graph, decoding = np.mean([before, bare_rates()], axis=0)
+    print(
+        f"\npcir score, {name}, {count:,} files: {rate:,.0f} a second. "
+        f"Bare graph {graph:,.0f}, bare decoding {decoding:,.0f}."
+    )
+    return {(name, "pcir score"): rate, (name, "graph or decoding"): min(graph, decoding)}
 
 
-def print_ratios(rates: Rates) -> None:
-    pairs = [
-        (("default", "bare"), ("peer", "bare")),
-        (("stfpm", "bare"), ("peer", "bare")),
-        (("stfpm", "16 clients"), ("peer", "16 clients")),
-        (("default", "16 clients"), ("peer", "16 clients")),
-        (("int8", "form of 64"), ("peer", "best")),
-    ]
-    print()
-    for ours, other in pairs:
+def print_summary(rates: Rates, aurocs: Mapping[str, float]) -> None:
+    """Print each ratio that was measured, beside its model's AUROC."""
+    print(f"\n{'Ratio':>6} {'must':>5} {'target':>6} {'AUROC':>6}")
+    for ours, other, must, target in RATIOS:
         if ours in rates and other in rates:
-            print(f"{rates[ours] / rates[other]:6.2f}  {', '.join(ours)} / {', '.join(other)}")
+            area = f"{aurocs[ours[0]]:.3f}" if ours[0] in aurocs else ""
+            print(
+                f"{rates[ours] / rates[other]:6.2f} {must or '':>5} {target or '':>6} {area:>6}  "
+                f"{', '.join(ours)} / {', '.join(other)}"
+            )
+    if ceilings := [
+        f"{rates[key]:,.0f} ({key[1]})" for key in rates if key[0] == "free" and key[1] != "best"
+    ]:
+        print(f"\nOne worker's ceiling, patches a second: {', '.join(ceilings)}")
+    if {"default", "fast-int8"} <= aurocs.keys():
+        lost = aurocs["default"] - aurocs["fast-int8"]
+        print(f"\nAUROC lost by fast-int8 to the default, on DATA: {lost:.3f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
+def print_unseen_labs(labs: Sequence[Sequence[Path]]) -> None:
+    """Print the mean AUROC that the fast model loses at sites that neither bundle has seen."""
+    default, fast = [], []
+    for manifest, default_bundle, fast_bundle in labs:
+        rows = list(open_data(manifest))
+        default += site_aurocs(default_bundle, rows, unseen=True)
+        fast += site_aurocs(fast_bundle, rows, unseen=True)
+    print(
+        f"AUROC over {len(default)} unseen labs: default {mean(default):.3f}, fast "
+        f"{mean(fast):.3f}, lost {mean(default) - mean(fast):.3f} (must 0.03, target 0.01)"
+    )
+
+
+def parse_options() -> argparse.Namespace:
+    """Read the command line."""
+    parser = parser_for(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    default = ["peer", "default", "fast-int8", "free"]
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=default)
+    parser.add_argument("--checkout", type=Path, help="Another clone, whose server runs too.")
+    parser.add_argument(
+        "--lab",
+        nargs=3,
+        type=Path,
+        action="append",
+        metavar=("MANIFEST", "DEFAULT", "FAST"),
+        help="Two bundles trained without one of the manifest's sites. Repeat it for each lab.",
+    )
     parser.add_argument("--lone", action="store_true", help="Over REST, only the one client.")
     parser.add_argument("--seconds", type=float, default=2, help="Of each load in each round.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--rows", type=int, default=20_000, help="For `pcir score`.")
-    options = parser.parse_args()
+    parser.add_argument("--rows", type=int, help="For `pcir score`. Default: 16 s of bare speed.")
+    return parser.parse_args()
 
-    contenders = Contenders(options.data, options.work)
-    folders = [contenders.model(name) for name in options.models]
+
+def main() -> None:
+    options = parse_options()
+    contenders = Contenders(options.data, options.work, dict(options.bundle))
+    folders = {name: contenders.model(name) for name in options.models}
     rows = contenders.valid()
     files = [Path(row.image) for row in rows[:PATCHES]]
-    pixels = np.stack([read_image(row.image) for row in rows])
+    pixels = np.stack(list(map(read_image, files)))
     print(f"{available_cores()} cores; medians of {options.rounds} rounds.")
+
+    # The STFPMs are trained just enough to be timed, so their AUROCs would mean nothing.
+    trained = {n: folder for n, folder in folders.items() if n not in ("peer", "stfpm", "free")}
+    aurocs = {name: mean(site_aurocs(folder, rows)) for name, folder in trained.items()}
+    for name, area in aurocs.items():
+        print(f"{name}: AUROC {area:.3f} on valid.csv, the mean of its sites")
 
     rates: Rates = {}
     if "graphs" in options.parts:
-        rates |= graphs(folders, pixels, np.array([row.label for row in rows]), options)
-    singles = load.forms(files, 1)
-    loads = [
-        Load("1 client", 1, 1, singles),
-        Load("16 clients", 16, 1, singles),
-        Load("form of 64", 4, 64, load.forms(files, 64)),
-        Load(".npy of 64", 4, 64, load.arrays(pixels[:PATCHES], 64)),
-    ]
+        rates |= graphs(folders, pixels, options)
     if "rest" in options.parts:
-        rates |= rest(folders, loads[:1] if options.lone else loads, options)
-    if "shares" in options.parts:
-        for folder in (folder for folder in folders if folder.name in ("default", "int8")):
-            shares(folder, loads[2:], pixels, contenders, options)
+        singles = load.forms(files, 1)
+        loads = [
+            Load(LONE, 1, 1, singles),
+            Load(SINGLES, 16, 1, singles),
+            Load(FORMS, 4, 64, load.forms(files, 64)),
+            Load(ARRAYS, 4, 64, load.arrays(pixels, 64)),
+        ]
+        starts = servers_for(folders, contenders, options.checkout)
+        rates |= rest(starts, loads[:1] if options.lone else loads, options)
+    if "score" in options.parts:
+        for name, folder in trained.items():
+            rates |= score(name, folder, rows, pixels, options)
     if "help" in options.parts:
         print(f"\npcir --help: {median(seconds_of('--help') for _ in range(5)):.2f} s")
-    print_ratios(rates)
+    print_summary(rates, aurocs)
+    if options.lab:
+        print_unseen_labs(options.lab)
 
 
 if __name__ == "__main__":

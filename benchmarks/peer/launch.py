@@ -1,9 +1,6 @@
 """Runs the peer under `bentoml serve`, on loopback and with its usage reports off."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from pcir_cli.local_server import Server, _stop, _wait_until_ready
+from pcir_cli.local_server import Server, running_command
 
 
 class Setup(NamedTuple):
+    """One way to configure the peer."""
+
     workers: int
     threads: int
     batch: int
@@ -25,7 +24,7 @@ class Setup(NamedTuple):
 
 
 def setups(cores: int) -> list[Setup]:
-    """What its owner would try. The third is what ONNX Runtime does unless told otherwise."""
+    """List what its owner would try. The third is what ONNX Runtime does unless told otherwise."""
     return [
         Setup(cores, 1, 4),
         Setup(cores, 1, 16),
@@ -36,25 +35,11 @@ def setups(cores: int) -> list[Setup]:
 
 @contextmanager
 def running_peer(model: Path, setup: Setup) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    """Serve the peer's model on a free loopback port."""
     command = [sys.executable, "-m", "bentoml", "serve", "peer.service:Peer"]
+    command += ["--working-dir", str(Path(__file__).parents[1])]
     with tempfile.TemporaryDirectory(prefix="peer-") as home:
-        log_file = Path(home, "server.log")
-        with log_file.open("wb") as log:
-            process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--port", str(port)],
-                cwd=Path(__file__).parents[1],
-                env=os.environ
-                | {"BENTOML_DO_NOT_TRACK": "True", "BENTOML_HOME": home}
-                | {"PEER_MODEL": str(model.absolute()), "PEER_SETUP": json.dumps(setup._asdict())},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        server = Server(f"http://127.0.0.1:{port}", process, log_file)
-        try:
-            _wait_until_ready(server, timeout=120)
+        env = {"BENTOML_DO_NOT_TRACK": "True", "BENTOML_HOME": home}
+        env |= {"PEER_MODEL": str(model.absolute()), "PEER_SETUP": json.dumps(setup._asdict())}
+        with running_command(command, env) as server:
             yield server
-        finally:
-            _stop(server)

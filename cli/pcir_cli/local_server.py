@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,21 +57,34 @@ def running_server(
     Raises:
         PcirError: With the server's log, if it stops or is not ready within `timeout` seconds.
     """
+    given = " ".join(map(str, [*options, *(env or {})]))
+    scheme = "https" if "--tls-cert" in given or "PCIR_TLS_CERT" in given else "http"
+    command = [sys.executable, "-m", "pcir_cli", "serve", bundle, *options]
+    with running_command(command, env or {}, scheme=scheme, timeout=timeout) as server:
+        yield server
+
+
+@contextmanager
+def running_command(
+    command: Sequence[str | os.PathLike[str]],
+    env: Mapping[str, str],
+    *,
+    scheme: str = "http",
+    timeout: float = 120,
+) -> Iterator[Server]:
+    """Run any server that takes `--host` and `--port`, and logs "Worker PID is ready"."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "pcir_cli", "serve", bundle, *options]
     with tempfile.TemporaryDirectory(prefix="pcir-launch-") as folder:
         log_file = Path(folder, "server.log")
         with log_file.open("wb") as log:
             process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],
-                env={**os.environ, "PCIR_STATE": folder, **(env or {})},
+                env={**os.environ, "PCIR_STATE": folder, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
-        given = " ".join(map(str, [*options, *(env or {})]))
-        scheme = "https" if "--tls-cert" in given or "PCIR_TLS_CERT" in given else "http"
         server = Server(f"{scheme}://127.0.0.1:{port}", process, log_file)
         try:
             _wait_until_ready(server, timeout)
