@@ -1,8 +1,8 @@
 """What a server does under overload, kills, bad uploads, a long run and a running job.
 
-    python benchmarks/faults.py DATA WORK [--parts overload kill stop shadow ...]
+    python benchmarks/faults.py DATA WORK [--parts overload kill shadow ...]
 
-DATA, WORK and --bundle are as for speed.py. Each part starts its own server, with the default settings.
+DATA, WORK and --bundle are as for speed.py. Each part starts its own server, with the defaults.
 Give it an idle machine. Linux only.
 """
 

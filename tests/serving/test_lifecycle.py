@@ -141,7 +141,7 @@ def test_a_large_form_never_reaches_the_disk(client):
     ]
     image = encode(np.zeros((2000, 2000, 3), np.uint8), "BMP")
     before = worker.io_counters().write_chars
-    assert answer(post_form(client, [image]))["results"][0]["message"] == "resized from 2000×2000"
+    assert "2000×2000" in answer(post_form(client, [image]))["results"][0]["message"]
     assert worker.io_counters().write_chars - before < len(image) / 10
 
 

@@ -13,7 +13,7 @@ from starlette.types import Lifespan
 
 import pcir
 from pcir_serving import console, errors
-from pcir_serving.api import docs, feedback, model, open_inference, routes, scoring
+from pcir_serving.api import docs, drift, feedback, model, open_inference, routes, scoring
 from pcir_serving.api.middleware import FrontDoor, refusal
 from pcir_serving.jobs import routes as jobs
 from pcir_serving.schemas import InferenceError, ProblemDetails
@@ -23,6 +23,7 @@ from pcir_serving.worker import open_worker, worker_of
 # Scoring is first, since routers are tried in order.
 _KEYED_ROUTERS = (
     scoring.router,
+    drift.router,
     model.router,
     feedback.router,
     jobs.router,

@@ -21,6 +21,7 @@ from python_multipart.multipart import parse_options_header
 
 from pcir.errors import ImageError
 from pcir.imaging.decode import image_size
+from pcir.imaging.formats import USE_SLIDE_SCORING, ImageTooLarge
 from pcir_serving.errors import (
     InvalidParameter,
     MalformedBody,
@@ -85,6 +86,8 @@ class RawBody:
             return Upload(base64_items(parse_json(data, EncodedImages).images, settings))
         try:
             size = image_size(data)
+        except ImageTooLarge as error:
+            raise TooManyPixels(f"The body cannot be scored: {error}.") from None
         except ImageError as error:
             raise UnreadableImage(f"The body cannot be scored: {error}.") from None
         _check_side(size, settings)
@@ -260,7 +263,7 @@ def _check_side(size: tuple[int, int], settings: Settings) -> None:
     if max(size) > settings.max_side:
         raise TooManyPixels(
             f"The image is {size[0]}×{size[1]} pixels, over the limit of {settings.max_side} "
-            "a side. Score a slide or a large region with `pcir slide` or a job."
+            f"a side. {USE_SLIDE_SCORING}."
         )
 
 

@@ -8,8 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import ValidationError
 
-from pcir.data import Row
-from pcir.data.sites import site_name
+from pcir.data import Row, site_name
 from pcir_serving import errors
 from pcir_serving.api.bodies import FIELD, Upload, body_for
 from pcir_serving.api.uploads import receive, run_parser
@@ -70,8 +69,9 @@ async def score_upload(
             for result in results:
                 if result.status == "rejected":
                     raise errors.UnreadableImage(f"The body cannot be scored: {result.message}.")
-        observations = [observation for _, observation in scored if observation is not None]
-        drift = await deployment.drift.record(site, slide, observations)
+        drift = await deployment.drift.observe(
+            site, slide, scored, patient=patient, monitor=query.monitor
+        )
     model, revision = deployment.scorer.bundle.model, deployment.revision
     if worker.audit:
         images = [item.image for item in upload.items]

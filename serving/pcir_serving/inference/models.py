@@ -69,8 +69,16 @@ class Deployments:
         await asyncio.gather(self._retire(self.current), *self._retiring)
 
     def _deploy(self, scorer: pcir.Scorer) -> Deployment:
-        drift = DriftTracker(Windows(self._store, scorer.monitor, self._settings.max_sites))
-        return Deployment(scorer, Batcher(scorer, self._settings.max_side), drift)
+        settings = self._settings
+        windows = Windows(
+            self._store,
+            scorer.monitor,
+            settings.max_sites,
+            revision=scorer.bundle.revision,
+            slide_key=settings.slide_key,
+            keep_ids=settings.keep_slide_ids,
+        )
+        return Deployment(scorer, Batcher(scorer, settings.max_side), DriftTracker(windows))
 
     async def _retire(self, deployment: Deployment) -> None:
         """What is queued is scored, and then what is buffered is stored."""

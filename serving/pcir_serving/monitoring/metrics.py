@@ -25,9 +25,10 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 import pcir
-from pcir.drift.report import SIGNALS, DriftReport, State
+from pcir.drift.report import DriftReport
 from pcir_serving.folders import METRICS_VARIABLE
 from pcir_serving.monitoring import metric_files
+from pcir_serving.monitoring.drift_metrics import drift_metrics
 from pcir_serving.schemas import JobState
 
 # Site names are case-folded, so no real site has this one.
@@ -116,7 +117,7 @@ def exposition(
     further: Iterable[Metric],
 ) -> bytes:
     """Write the text of /metrics. What the store could not give is None. It reads files."""
-    families = [*_model_metrics(scorer), *_drift_metrics(reports), *_job_metrics(jobs)]
+    families = [*_model_metrics(scorer), *drift_metrics(reports), *_job_metrics(jobs)]
     return generate_latest(_Snapshot([*_recorded(), *families, *further]))
 
 
@@ -164,27 +165,3 @@ def _model_metrics(scorer: pcir.Scorer) -> Iterator[Metric]:
     info.add_metric(list(labels.values()), 1)
     yield info
     yield GaugeMetricFamily("pcir_false_alarm_rate", "The rate in use.", scorer.false_alarm_rate)
-
-
-def _drift_metrics(reports: Sequence[DriftReport] | None) -> Iterator[Metric]:
-    def family(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"pcir_drift_{name}", meaning, labels=["site", *labels])
-
-    states = family("state", "1 for the site's state, 0 for the others.", "state")
-    causes = family("cause", "1 for a signal that is raising an alarm.", "signal")
-    values = family("signal", "A drift signal's value.", "signal")
-    thresholds = family("threshold", "A drift signal's alarm level.", "signal")
-    slides = family("window_slides", "Slides in the site's window.")
-    patches = family("window_patches", "Patches in the site's window.")
-    for report in reports or ():
-        for state in get_args(State):
-            states.add_metric([report.site, state], state == report.state)
-        for name in SIGNALS:
-            causes.add_metric([report.site, name], name in report.causes)
-        for name, signal in report.signals.items():
-            values.add_metric([report.site, name], signal.value)
-            thresholds.add_metric([report.site, name], signal.threshold)
-        slides.add_metric([report.site], report.slides)
-        patches.add_metric([report.site], report.patches)
-    yield from (states, causes, values, thresholds, slides, patches)
-    yield GaugeMetricFamily("pcir_state_up", "1 if the state store answers.", reports is not None)

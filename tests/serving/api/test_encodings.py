@@ -18,6 +18,7 @@ from tests.serving.calls import (
     metric,
     npy,
     post,
+    post_form,
     problem,
     rows_of,
     zipped,
@@ -117,3 +118,13 @@ def test_a_damaged_or_unknown_compression_is_named(client, normals):
 def test_a_slide_is_refused_and_pointed_to_slide_scoring(client):
     slide = encode(np.zeros((3000, 5000, 3), np.uint8), "JPEG")
     assert "pcir slide" in problem(post(client, slide), 413, "too_many_pixels")
+    region = encode(np.zeros((3000, 3000, 3), np.uint8), "JPEG")
+    assert "pcir slide" in problem(post(client, region), 422, "unreadable_image")
+    for result in answer(post_form(client, [slide, region]))["results"]:
+        assert result["status"] == "rejected"
+        assert "pcir slide" in result["message"]
+
+
+@pytest.mark.parametrize("site", ["..", " . "])
+def test_a_site_that_no_url_could_name_is_refused(client, normals, site):
+    assert "dots" in problem(post(client, encode(normals[0]), site=site), 422, "invalid_parameter")
