@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from pcir_cli.commands.calibrate import calibrate
+from pcir_cli.commands.compare import compare
 from pcir_cli.commands.demo import demo
 from pcir_cli.commands.doctor import doctor
 from pcir_cli.commands.evaluate import evaluate
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(train)
 app.command()(evaluate)
+app.command()(compare)
 app.command()(calibrate)
 app.command()(export)
 app.command()(score)

@@ -13,7 +13,12 @@ def demo(
         Path, Option(metavar="FOLDER", help="Where the bundle, a patch and the picture go.")
     ] = Path("demo"),
 ) -> None:
-    """Train on some hospitals, start the server, and score a hospital that it has never seen."""
+    """Train, serve, and score an unseen hospital.
+
+    \b
+    Example:
+      pcir demo --data patches.csv
+    """
     from pcir_cli.demo import run_demo
 
     run_demo(data, out)

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 from pcir.batch.tables import csv_text
-from pcir.data.sites import site_name
-from pcir.data.spellings import parse_label
+from pcir.data import site_name
+from pcir.data.labels import meaning
 from pcir.errors import PcirError
 from pcir_serving import errors
 from pcir_serving.api.uploads import read_json
@@ -22,6 +22,10 @@ T = TypeVar("T")
 
 MAX_LABELS = 10_000
 _MAX_BYTES = 8 * 2**20
+_BODY = {
+    "required": True,
+    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Labels"}}},
+}
 
 Revision = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{12}$")]
 
@@ -49,7 +53,11 @@ class Label(BaseModel):
     @field_validator("label", mode="before")
     @classmethod
     def _read_label_word(cls, label: Any) -> Any:
-        return parse_label(label) if isinstance(label, str) else label
+        if not isinstance(label, str):
+            return label
+        if (is_anomalous := meaning(label)) is None:
+            raise ValueError("it is neither normal nor anomalous. Use true/false or normal/tumor")
+        return is_anomalous
 
 
 class Labels(BaseModel):
@@ -76,7 +84,11 @@ class FeedbackAnswer(BaseModel):
     sites: list[SiteFeedback]
 
 
-@router.post("/v1/feedback")
+@router.post(
+    "/v1/feedback",
+    openapi_extra={"requestBody": _BODY},
+    responses=errors.documented(errors.MalformedBody, errors.SlowUpload, errors.TooManyBytes),
+)
 async def add_feedback(request: Request) -> FeedbackReceipt:
     """Store reviewers' labels, all or none. A second label for a patch replaces the first."""
     worker = worker_of(request)
