@@ -39,7 +39,8 @@ def run_demo(data: str | None, out: Path) -> None:
         if data is None:
             echo("[1/3] Generating three hospitals of synthetic patches. They are not real tissue.")
             manifest = Path(scratch, "synthetic.csv")
-            data = str(write_synthetic(manifest, HOSPITALS, slides=20, normal=15, anomalous=5))
+            write_synthetic(manifest, HOSPITALS, slides=20, normal=15, anomalous=5, subtle=True)
+            data = str(manifest)
         else:
             echo(f"[1/3] Reading {data}.")
         training, unseen = _leave_one_out(list(open_data(_manifest_in(data))))
@@ -52,7 +53,7 @@ def run_demo(data: str | None, out: Path) -> None:
         echo(f"[3/3] Starting the server, and sending it the unseen patches of {site}.")
         with running_server(bundle, "--workers", "1") as server, pcir.Client(server.url) as client:
             answers = _send(client, normal)
-            reports = client.drift()
+            reports = client.drift_reports()
             answers += _send(client, anomalous)
         if not answers:
             raise InputError(f"No patch of {site} can be scored.")

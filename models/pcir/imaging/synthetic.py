@@ -25,8 +25,12 @@ def synthetic_patch(
     anomalous: bool = False,
     stain: tuple[float, float] = (1.0, 1.0),
     side: int = 96,
+    subtle: bool = False,
 ) -> NDArray[np.uint8]:
-    """Draw one patch, with `stain` scaling its haematoxylin and its eosin."""
+    """Draw one patch, with `stain` scaling its haematoxylin and its eosin.
+
+    A `subtle` anomaly has fewer nuclei, so that its amount of stain does not give it away.
+    """
 
     def texture(scale: float | tuple[float, float]) -> NDArray[np.float64]:
         noise = gaussian_filter(rng.standard_normal((side, side)), scale)
@@ -39,10 +43,12 @@ def synthetic_patch(
         nearest = (rows[:, :, None] ** 2 + columns[:, None, :] ** 2).min(axis=0)
         return np.asarray(np.clip(3 * (1.1 - nearest), 0, 1))
 
-    count = int(side * side / 96 * rng.uniform(0.5, 1.1))
+    thinning = 0.5 if anomalous and subtle else 1
+    count = int(side * side / 96 * rng.uniform(0.5, 1.1) * thinning)
     haematoxylin = nuclei(rng.uniform(0, side, (count, 2)), (2.0, 3.0)) * (1 + 0.15 * texture(1))
     if anomalous:
-        nest = rng.uniform(0.35, 0.65, 2) * side + rng.normal(0, side / 7, (side // 6, 2))
+        size = int(side * thinning / 6)
+        nest = rng.uniform(0.35, 0.65, 2) * side + rng.normal(0, side / 7, (size, 2))
         large = nuclei(nest, (5.0, 9.0))
         haematoxylin += large * (0.75 + 0.25 * texture(0.6) - haematoxylin)
     fibres = texture((1, 5) if rng.random() < 0.5 else (5, 1))
@@ -60,6 +66,7 @@ def write_synthetic(
     anomalous: int = 0,
     side: int = 96,
     seed: int = 0,
+    subtle: bool = False,
 ) -> Path:
     """Write a manifest and its patches: `slides` a hospital, with these counts on each slide."""
     rng = np.random.default_rng(seed)
@@ -73,7 +80,7 @@ def write_synthetic(
             for index, label in enumerate([False] * normal + [True] * anomalous):
                 path = folder / f"{slide}-{index}.png"
                 patch = synthetic_patch(
-                    rng, anomalous=label, stain=(haematoxylin, eosin), side=side
+                    rng, anomalous=label, stain=(haematoxylin, eosin), side=side, subtle=subtle
                 )
                 Image.fromarray(patch).save(manifest.parent / path, compress_level=1)
                 rows.append((path.as_posix(), site, slide, int(label)))
