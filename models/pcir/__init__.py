@@ -15,6 +15,7 @@ from pcir.evaluation.compare import Comparison
 from pcir.evaluation.evaluate import Evaluation
 from pcir.results import Result, Results
 from pcir.scorer import Scorer
+from pcir.slides import Worklist, score_slides, tile
 
 if TYPE_CHECKING:
     from pcir.client import Client
@@ -32,6 +33,7 @@ __all__ = [
     "Results",
     "ScoredTable",
     "Scorer",
+    "Worklist",
     "calibrate",
     "compare",
     "evaluate",
@@ -39,6 +41,8 @@ __all__ = [
     "inspect",
     "load",
     "score",
+    "score_slides",
+    "tile",
 ]
 __version__ = version("pcir")
 

@@ -18,15 +18,15 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pcir.batch import score_dataset
 from pcir.batch.ray import connect
 from pcir.batch.result import ScoredTable
-from pcir.bundle import check_destination, open_bundle, reopening, write_bundle
+from pcir.bundle import Bundle, check_destination, open_bundle, reopening, write_bundle
 from pcir.bundle.info import BundleInfo
-from pcir.bundle.metadata import Metadata
 from pcir.calibration.new_site import CalibratedBundle, calibrate_sites, select_sites
 from pcir.data import Data, Dataset, check_scale, open_data, select_split
 from pcir.data.urls import locate
@@ -38,6 +38,7 @@ from pcir.precision.int8 import export_int8
 from pcir.progress import progress_bar, track
 from pcir.runtimes import open_runtime
 from pcir.scorer import Scorer
+from pcir.slides import is_slides, open_patches, resolution, whole_slide_scores
 from pcir.storage import writer_lock
 
 log = logging.getLogger(__name__)
@@ -138,6 +139,7 @@ def evaluate(
     report: StrPath | None = None,
     site: str | None = None,
     normal: Classes = None,
+    model_mpp: float | None = None,
     false_alarm_rate: float | None = None,
     runtime: str = "auto",
     layout: str | None = None,
@@ -151,13 +153,14 @@ def evaluate(
         report: Also write an HTML page with plots and patches. It needs the `report` extra.
         site: The site of every row.
         normal: The normal classes among the labels.
+        model_mpp: For slides, the µm per pixel of a model that does not record it.
         false_alarm_rate: Overrides the bundle's.
         runtime: What runs the graph.
         layout: What a folder's levels are.
         split: By default, all but the training split is taken.
     """
     scorer = _scorer(bundle, runtime, false_alarm_rate)
-    dataset = _open_for(scorer.bundle.metadata, data, layout, normal, split, "rest").at(site)
+    dataset = _open_for(scorer.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
     if report is not None:
         check_report(Path(report), dataset)
     outcomes = score_rows(scorer, track(list(dataset), "Scoring"))
@@ -175,6 +178,7 @@ def compare(
     report: StrPath | None = None,
     site: str | None = None,
     normal: Classes = None,
+    model_mpp: float | None = None,
     false_alarm_rate: float | None = None,
     runtime: str = "auto",
     layout: str | None = None,
@@ -189,13 +193,14 @@ def compare(
         report: Also write an HTML page with plots and patches. It needs the `report` extra.
         site: The site of every row.
         normal: The normal classes among the labels.
+        model_mpp: For slides, the µm per pixel of a model that does not record it.
         false_alarm_rate: Overrides both bundles'.
         runtime: What runs the graphs.
         layout: What a folder's levels are.
         split: By default, all but the training split is taken.
     """
     first, second = (_scorer(bundle, runtime, false_alarm_rate) for bundle in (a, b))
-    dataset = _open_for(first.bundle.metadata, data, layout, normal, split, "rest").at(site)
+    dataset = _open_for(first.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
     check_scale(dataset, second.bundle.metadata.input_size, second.bundle.metadata.mpp)
     if report is not None:
         check_report(Path(report), dataset)
@@ -214,6 +219,7 @@ def calibrate(
     name: str | None = None,
     max_patches: int = 2000,
     normal: Classes = None,
+    model_mpp: float | None = None,
     runtime: str = "auto",
     layout: str | None = None,
     split: str | None = None,
@@ -228,6 +234,7 @@ def calibrate(
         name: A new name for the model.
         max_patches: The most to use at each site, spread over slides. Repeats count once.
         normal: The normal classes among the labels.
+        model_mpp: For slides, the µm per pixel of a model that does not record it.
         runtime: What runs the graph.
         layout: What a folder's levels are.
         split: By default, the training split is taken.
@@ -238,9 +245,17 @@ def calibrate(
     with writer_lock(check_destination(out)):
         scorer = load(bundle, runtime=runtime)
         source, contents = scorer.bundle, scorer.bundle.contents()
-        dataset = _open_for(source.metadata, data, layout, normal, split, "train")
+        dataset = _open_for(source, data, layout, normal, split, "train", model_mpp)
         dataset = select_sites(dataset, site)
         calibration, sites, failed = calibrate_sites(scorer, dataset, max_patches)
+        recalibrated = Scorer(replace(source, calibration=calibration), scorer.runtime)
+        slide_scores = whole_slide_scores(recalibrated, data, dataset, layout=layout)
+        ranked = {
+            site: replace(calibration.sites[site], slide_scores=scores)
+            for site, scores in slide_scores.items()
+            if site in sites
+        }
+        calibration = replace(calibration, sites={**calibration.sites, **ranked})
         metadata = source.metadata.model_copy(update={"name": name or source.metadata.name})
         written = write_bundle(out, metadata, calibration, contents)
     return CalibratedBundle(
@@ -280,7 +295,7 @@ def export(
             "pcir_training.export_tensorrt."
         )
     opened = open_bundle(bundle)
-    dataset = _open_for(opened.metadata, data, layout, normal, split, "train")
+    dataset = _open_for(opened, data, layout, normal, split, "train")
     return BundleInfo.of(export_int8(opened, dataset, Path(out)))
 
 
@@ -297,17 +312,30 @@ def _scorer(
 
 
 def _open_for(
-    model: Metadata,
+    bundle: Bundle,
     data: Data,
     layout: str | None,
     normal: Classes,
     split: str | None,
     default: Literal["train", "rest"],
+    model_mpp: float | None = None,
 ) -> Dataset:
     """Open labelled data at a model's scale. Slides are sampled to fit on, and whole to test on."""
-    dataset = open_data(data, layout=layout, normal=normal)
+    model = bundle.metadata
+    mpp = (
+        resolution.model_mpp(bundle, model_mpp) if is_slides(data, model.input_size) else model.mpp
+    )
+    dataset = open_patches(
+        data,
+        mpp=mpp,
+        tile_size=model.input_size,
+        icc=model.icc,
+        layout=layout,
+        normal=normal,
+        whole=default == "rest",
+    )
     dataset = select_split(dataset, split, default=default)
-    check_scale(dataset, model.input_size, model.mpp)
+    check_scale(dataset, model.input_size, mpp)
     log.info("%s", dataset.description)
     return dataset
 

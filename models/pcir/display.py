@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rich.cells import cell_len
+
 from pcir.errors import require
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ class Tabular(ABC):
 
     def __str__(self) -> str:
         tables = (
-            f"{title}\n{_as_text(table)}".lstrip("\n") for title, table in self.tables().items()
+            f"{title}\n{text_table(table)}".lstrip("\n") for title, table in self.tables().items()
         )
         return "\n\n".join([*tables, "\n".join(map(printable, self.notes()))]).rstrip()
 
@@ -52,12 +54,16 @@ def data_frame(records: Iterable[Mapping[str, Any]], index: str | None = None) -
     return frame.set_index(index) if index and len(frame) else frame
 
 
-def _as_text(table: Table) -> str:
+def text_table(table: Sequence[Sequence[str]]) -> str:
+    """Lay out a header and its rows for a terminal, with all but the first column to the right."""
     rows = [[printable(cell) for cell in row] for row in table]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    )
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])])
+
+    return "\n".join(map(line, rows))
 
 
 def printable(text: str) -> str:

@@ -3,11 +3,13 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import pandas as pd
 import pytest
 
 import pcir
 from pcir.data import Dataset, Row, open_data
 from pcir.imaging.decode import ReadFailure
+from tests.models.slides.pyramids import tissue, write_pyramid
 
 
 def test_every_public_name_is_there_and_documented():
@@ -45,7 +47,7 @@ def test_a_store_that_fails_midway_stops_the_call(
 ):
     rows = list(open_data(synthetic_manifest))[:60]
     rows.insert(30, Row("a.png", Unreachable(), rows[0].site, label=False))
-    for opener in ("open_data",):
+    for opener in ("open_data", "open_patches"):
         monkeypatch.setattr(pcir.api, opener, lambda *_, **__: Dataset("", lambda: iter(rows)))
     arguments = {"evaluate": ["data"], "compare": [toy_bundle, "data"]}
     with pytest.raises(ReadFailure):
@@ -58,3 +60,22 @@ def test_a_bundle_never_takes_the_place_of_its_data(call, toy_bundle, synthetic_
     for out in (synthetic_manifest, synthetic_manifest.parent):
         with pytest.raises(pcir.InputError, match="is not a bundle"):
             getattr(pcir, call)(toy_bundle, synthetic_manifest, out)
+
+
+def test_slides_calibrate_and_are_ranked_as_the_worklist_ranks_them(toy_bundle, tmp_path):
+    lesion = ((1, 1), (1, 2), (2, 1), (2, 2))
+    pieces = [{(48, 48): tissue(4, 5, seed=n, anomalous=lesion * (n > 1))} for n in range(4)]
+    paths = [write_pyramid(tmp_path / f"{n}.tiff", (340, 300), p) for n, p in enumerate(pieces)]
+    columns = {"path": list(map(str, paths)), "slide": list("abcd"), "patient": list("pqrr")}
+    slides = pd.DataFrame(columns).assign(site="delft", label=["normal"] * 2 + ["tumor"] * 2)
+
+    model = pcir.calibrate(toy_bundle, slides, tmp_path / "model")
+    assert (model.sites["delft"].patches, model.sites["delft"].slides) == (40, 2)
+    evaluation = pcir.evaluate(model, slides)
+    assert (evaluation.overall.normal, evaluation.overall.unlabelled) == (40, 40)
+    assert (evaluation.overall.slides.anomalous, evaluation.overall.patients.anomalous) == (2, 1)
+    entries = pcir.score_slides(model, slides, tmp_path / "out").entries
+    assert all(entry.p_value for entry in entries)
+    assert {case.slide: case.score for case in evaluation.slides} == pytest.approx(
+        {entry.slide: entry.slide_score for entry in entries}, abs=1e-4
+    )

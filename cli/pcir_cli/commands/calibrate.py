@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from pcir_cli.arguments import Bundle, Data, Layout, Normal, OutBundle, Runtime, Split
+from pcir_cli.commands.evaluate import ModelMpp
 from pcir_cli.tables import echo
 
 
@@ -21,6 +22,7 @@ def calibrate(
         int, Option(metavar="N", min=1, help="Use at most N patches a site, spread over slides.")
     ] = 2000,
     normal: Normal = None,
+    model_mpp: ModelMpp = None,
     runtime: Runtime = "auto",
     layout: Layout = None,
     split: Split = None,
@@ -44,6 +46,7 @@ def calibrate(
         name=name,
         max_patches=max_patches,
         normal=normal,
+        model_mpp=model_mpp,
         runtime=runtime,
         layout=layout,
         split=split,

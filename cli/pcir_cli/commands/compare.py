@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument
 
 from pcir_cli.arguments import Data, FalseAlarmRate, Json, Layout, Normal, Runtime, Site, Split
-from pcir_cli.commands.evaluate import Report, echo_figures
+from pcir_cli.commands.evaluate import ModelMpp, Report, echo_figures
 
 
 def compare(
@@ -15,6 +15,7 @@ def compare(
     report: Report = None,
     site: Site = None,
     normal: Normal = None,
+    model_mpp: ModelMpp = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
     layout: Layout = None,
@@ -38,6 +39,7 @@ def compare(
         report=report,
         site=site,
         normal=normal,
+        model_mpp=model_mpp,
         false_alarm_rate=false_alarm_rate,
         runtime=runtime,
         layout=layout,

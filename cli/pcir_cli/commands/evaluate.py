@@ -20,6 +20,10 @@ from pcir_cli.tables import echo
 if TYPE_CHECKING:
     import pcir
 
+ModelMpp = Annotated[
+    float | None,
+    Option(metavar="MPP", help="For slides: µm per pixel of a model that does not record it."),
+]
 Report = Annotated[
     Path | None, Option(metavar="FILE.html", help="Also write a page with plots and patches.")
 ]
@@ -32,6 +36,7 @@ def evaluate(
     report: Report = None,
     site: Site = None,
     normal: Normal = None,
+    model_mpp: ModelMpp = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
     layout: Layout = None,
@@ -53,6 +58,7 @@ def evaluate(
         report=report,
         site=site,
         normal=normal,
+        model_mpp=model_mpp,
         false_alarm_rate=false_alarm_rate,
         runtime=runtime,
         layout=layout,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pcir.calibration.conformal import Calibration
+from pcir.calibration.slide_score import slide_score
 from pcir.evaluation.metrics import Interval, auroc, auroc_interval, specificity_at
 from pcir.evaluation.outcomes import Outcome, group_by
 
@@ -92,13 +93,16 @@ def case_metrics(cases: Iterable[Case]) -> CaseMetrics | None:
 def _slide_case(outcomes: Sequence[Outcome], calibration: Calibration) -> Case:
     first = outcomes[0].row
     scores = np.array([outcome.result.score for outcome in outcomes], np.float32)
+    positions = [outcome.row.position for outcome in outcomes]
     from_patches = _any_anomalous(outcome.row.label for outcome in outcomes)
     return Case(
         site=first.site,
         patient=first.patient,
         slide=first.slide,
         label=from_patches if first.slide_label is None else first.slide_label,
-        score=float(scores.max()),
+        score=slide_score(
+            scores, None if None in positions else np.array(positions), calibration.of(first.site)
+        ),
         patches=len(outcomes),
         flagged=sum(bool(outcome.result.is_anomaly) for outcome in outcomes),
     )

@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 from sklearn.metrics import roc_auc_score
@@ -9,7 +10,8 @@ from sklearn.metrics import roc_auc_score
 import pcir
 from pcir.bundle import FITTED, open_bundle, write_bundle
 from pcir.bundle.fingerprints import hash_rows
-from pcir.data import open_data
+from pcir.data import Row, open_data
+from pcir.evaluation.evaluate import score_rows, summarise
 from tests.toy import SIDE
 
 
@@ -27,6 +29,19 @@ def test_a_frame_gives_what_its_manifest_gives(scorer, toy_bundle, labelled, fra
     stored = json.loads(json.dumps(evaluation.to_dict(), allow_nan=False))
     assert (stored["format_version"], stored["revision"]) == (2, scorer.bundle.revision)
     assert pickle.loads(pickle.dumps(evaluation)) == evaluation
+
+
+def test_a_model_that_sees_more_than_colour_beats_the_baseline(scorer):
+    rng = np.random.default_rng(0)
+    labels = np.arange(40) % 2 == 0
+    patches = [np.zeros((SIDE, SIDE, 3), np.uint8) + np.uint8([160, 90, 160]) for _ in labels]
+    for patch, is_anomalous in zip(patches, labels, strict=True):
+        order = rng.permutation(SIDE) if is_anomalous else np.arange(SIDE)  # Stripes, or a block.
+        patch[order[:24]] = 90, 40, 120
+    rows = [Row(str(n), patch, label=bool(labels[n])) for n, patch in enumerate(patches)]
+    evaluation = summarise(scorer, score_rows(scorer, rows))
+    assert evaluation.overall.beats_baseline
+    assert "beats the trivial baseline: AUROC 1.00" in evaluation.verdicts()[0]
 
 
 def test_another_rate_is_another_revision(scorer, frame):

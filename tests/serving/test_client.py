@@ -1,0 +1,117 @@
+"""The client against a real server. Keys, TLS and waiting for room are in api/test_auth.py."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pcir
+from pcir.bundle import open_bundle, write_bundle
+from pcir.client import ServerError
+from pcir.client.records import from_json
+from pcir.data import open_data
+from pcir.drift import DriftReport
+from tests.serving.calls import encode, serving, zipped
+
+
+@pytest.fixture(scope="module")
+def served(toy_bundle, tmp_path_factory):
+    return shutil.copytree(toy_bundle, tmp_path_factory.mktemp("served") / "model")
+
+
+@pytest.fixture(scope="module")
+def client(served, toy_bundle, synthetic_manifest):
+    options = ["--shadow", toy_bundle, "--job-roots", synthetic_manifest.parent]
+    with serving(served, *options) as (server, _), pcir.Client(server.url, chunk_size=4) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def frame(synthetic_manifest):
+    rows = list(open_data(synthetic_manifest))[::9]
+    table = pd.DataFrame(
+        [(r.image, r.site, r.slide) for r in rows], columns=["path", "site", "slide"]
+    )
+    return table.sample(12, random_state=0)
+
+
+def assert_same(got, wanted):
+    assert [r.score for r in got] == pytest.approx([r.score for r in wanted], rel=1e-4)
+    assert [(r.name, r.site, r.slide, r.status) for r in got] == [
+        (r.name, r.site, r.slide, r.status) for r in wanted
+    ]
+
+
+def test_frames_and_a_site_for_each_image_score_as_in_the_library(client, scorer, frame, normals):
+    frame = frame.assign(mpp=[4.0] + [1.0] * 11)
+    assert_same(results := client.score(frame), scorer.score(frame))
+    assert results.to_pandas().status.tolist() == ["rejected"] + ["ok"] * 11
+    planes, sites = np.stack(normals[:10]).transpose(0, 3, 1, 2), ["x", "y"] * 5
+    assert_same(client.score(planes, sites), scorer.score(planes, sites))
+
+
+def test_drift_is_read_and_reset(client, normals):
+    site = "lab 1/v2.0"
+    client.score(normals[:8], site, slide="s", patient="p")
+    client.score(normals[:8], site, monitor=False)
+    assert client.drift(site).patches == 8
+    assert site in [report.site for report in client.drift_reports()]
+    assert [slide.patches for slide in client.slides(site, slide="s", patient="p")] == [8]
+    client.reset_drift(site)
+    assert client.drift(site).patches == 0
+    assert client.drift_history(site)[-1]["event"] == "reset"
+
+
+def test_a_job_is_uploaded_awaited_downloaded_and_reviewed(client, scorer, normals, tmp_path):
+    patches = {f"{number}.png": encode(patch) for number, patch in enumerate(normals[:3])}
+    (tmp_path / "a.zip").write_bytes(zipped(patches))
+    job = client.wait_for_job(client.submit_job(tmp_path / "a.zip", site="007"))
+    assert (job.done, job.revision, job.name) == (3, scorer.bundle.revision, "a.zip")
+    table = client.job_results(job).to_pandas()
+    assert table.score.tolist() == pytest.approx([r.score for r in scorer.score(normals[:3])])
+    assert table.equals(client.job_results(job.id, "parquet").to_pandas())
+
+    assert client.send_feedback(table.assign(label=[0, 1, None]))["received"] == 2
+    assert [site["labels"] for site in client.feedback("007")] == [2]
+    manifest = client.feedback_manifest("007").save(tmp_path / "reviewed.csv")
+    assert [(row.site, row.label) for row in open_data(manifest)] == [("007", False), ("007", True)]
+
+    assert job.id in [kept.id for kept in client.jobs()]
+    client.cancel_job(job, purge=True)
+    with pytest.raises(ServerError) as raised:
+        client.job(job)
+    assert raised.value.status == 404
+
+
+def test_a_job_that_fails_raises_its_cause(client, synthetic_manifest):
+    job = client.submit_job(path=synthetic_manifest, layout="site")
+    with pytest.raises(pcir.PcirError, match=r"ended as failed\. .*layout"):
+        client.wait_for_job(job)
+
+
+def test_the_server_describes_itself(client, scorer):
+    assert client.is_live() and client.is_ready()  # noqa: PT018
+    assert "pcir_" in client.metrics()
+    assert "/v1/score" in client.openapi()["paths"]
+    assert client.shadow()["shadow"]["revision"] == scorer.bundle.revision
+
+
+def test_a_newer_servers_states_and_fields_are_taken():
+    signals = {"new": {"value": 1, "threshold": 2, "more": 3}}
+    report = from_json(DriftReport, {"site": "a", "state": "new", "more": 1, "signals": signals})
+    assert (report.state, report.signals["new"].threshold) == ("new", 2)
+
+
+def test_a_reload_that_loses_a_site_is_refused_or_warned_of(client, served, caplog):
+    bundle = open_bundle(served)
+    one_site = replace(bundle.calibration, sites={"synthetic-a": bundle.calibration.pooled})
+    written = write_bundle(served, bundle.metadata, one_site, bundle.contents())
+    with pytest.raises(ServerError) as raised:
+        client.reload(keep_sites=True)
+    assert raised.value.code == "calibration_lost"
+    caplog.clear()
+    assert client.reload()["lost_sites"] == ["synthetic-b"]
+    assert "synthetic-b" in caplog.text
+    assert client.describe()["revision"] == written.revision
