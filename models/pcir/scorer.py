@@ -18,7 +18,7 @@ from pcir.data.sites import site_name
 from pcir.errors import BundleError, ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE, ImageSource
 from pcir.imaging.patches import Patch, read_patch
-from pcir.imaging.tissue import is_background, stain_and_focus
+from pcir.imaging.tissue import stain_focus_and_background
 from pcir.parallel import batched
 from pcir.results import Result, Results
 from pcir.runtimes import Runtime
@@ -137,10 +137,10 @@ class Scorer:
         """All arithmetic is done on the whole batch, and only the results are built one by one."""
         pixels, calibration = _stack(patches), self.bundle.calibration
         scores, embeddings, maps = self.runtime.run(pixels)
-        is_glass = is_background(pixels)
+        statistics, is_glass = stain_focus_and_background(pixels)
         p_values = self._p_values([item.row.site for item in items], scores)
         flagged = (p_values <= self.false_alarm_rate) & ~is_glass
-        features = calibration.drift_features(stain_and_focus(pixels), embeddings)
+        features = calibration.drift_features(statistics, embeddings)
         observations = np.column_stack([features, flagged])
         columns = (column.tolist() for column in (scores, p_values, flagged, is_glass))
         for index, (score, p_value, is_anomaly, glass) in enumerate(zip(*columns, strict=True)):

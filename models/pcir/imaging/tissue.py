@@ -25,6 +25,10 @@ BLACK_LEVEL = 10
 STATISTICS = 11
 DENSITY_OFFSET = 0.02  # Added before the logarithm, which it keeps finite on glass.
 
+# Patches at a time. With more, the temporary arrays leave the cache, and the allocator hands them
+# back to the system after each use: that cost four times the arithmetic.
+_BLOCK = 8
+
 
 def is_background(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """Say of each patch whether it is bare glass."""
@@ -39,32 +43,63 @@ def dark_share(pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
 
 def stain_and_focus(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     """Measure how each patch was stained and scanned. Meaningless for bare glass."""
-    step = _step(pixels)
-    columns = _planes(pixels[..., ::step, :])
-    sample = columns[..., ::step, :].reshape(*columns.shape[:-2], -1)
-    weights = _is_tissue(sample).astype(np.float32)
-    count = weights.sum(axis=-1).clip(min=1)
+    statistics, _ = stain_focus_and_background(pixels.reshape(-1, *pixels.shape[-3:]))
+    return statistics.reshape(*pixels.shape[:-3], STATISTICS)
 
-    density = optical_density(sample)
-    mean = np.einsum("...p,...p", density, weights) / count
-    density -= mean[..., None]
-    density *= weights
-    variance = np.einsum("...p,...p", density, density) / count
-    with_green = np.einsum("...p,...p", density[::2], density[1]) / count
+
+def stain_focus_and_background(
+    stack: NDArray[np.uint8],
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """Give `stain_and_focus` and `is_background` of a stack, in one pass over its pixels."""
+    blocks = [_moments(stack[start : start + _BLOCK]) for start in range(0, len(stack), _BLOCK)]
+    moments = np.concatenate(blocks, axis=1)
+    tissue_share, white, black = moments[:3]
+    mean, variance, with_green = moments[3:6], moments[6:9], moments[9:11]
+    slope, curvature = moments[11:13], moments[13:15]
     floored = variance + 1e-4
     coupling = np.arctanh(0.98 * with_green / np.sqrt(floored[::2] * floored[1]))
-    red, green, blue = columns.astype(np.int16)
-    parts = [
-        *np.log(mean + DENSITY_OFFSET),
-        *np.log(np.sqrt(variance[:2]) + 0.01),
-        sample.max(axis=-1).sum(axis=0) / 765,
-        _sharpness(green),
-        _sharpness(red - blue),
-        np.log(floored[2] / floored[0]) / 2,
-        coupling[1] - coupling[0],
-        sample[1].min(axis=-1) / 255,
-    ]
-    return np.stack(parts, axis=-1, dtype=np.float32)
+
+    statistics = np.empty((STATISTICS, len(stack)), np.float32)
+    statistics[LOG_DENSITY] = np.log(mean + DENSITY_OFFSET)
+    statistics[LOG_CONTRAST] = np.log(np.sqrt(variance[:2]) + 0.01)
+    statistics[WHITE_LEVEL] = white / 765
+    # As a ratio, sharpness hardly depends on contrast, and so on stain.
+    statistics[SHARPNESS] = np.log((curvature + 0.05) / (slope + 0.05))
+    statistics[BLUE_CONTRAST] = np.log(floored[2] / floored[0]) / 2
+    statistics[BLUE_COUPLING] = coupling[1] - coupling[0]
+    statistics[BLACK_LEVEL] = black / 255
+    return statistics.T, tissue_share < MIN_TISSUE_SHARE
+
+
+def _moments(block: NDArray[np.uint8]) -> NDArray[np.float64]:
+    """All that needs the pixels, as a row for each number and a column for each patch."""
+    step = _step(block)
+    columns = _planes(block[:, :, ::step])
+    sample = columns[:, :, ::step].reshape(3, len(block), -1)
+    weights = _is_tissue(sample).astype(np.float32)
+    count = weights.sum(axis=-1)
+    divisor = np.maximum(count, 1)
+
+    density = optical_density(sample)
+    mean = np.vecdot(density, weights) / divisor
+    density -= mean[..., None]
+    density *= weights
+
+    edges = columns[:2].astype(np.int16)  # Red less blue, and green.
+    edges[0] -= columns[2]
+    slope = edges[:, :, 1:] - edges[:, :, :-1]
+    curvature = slope[:, :, 1:] - slope[:, :, :-1]
+    sums = [np.abs(c, out=c).sum(axis=(2, 3), dtype=np.int32)[::-1] for c in (slope, curvature)]
+    return np.concatenate(
+        [
+            [count / np.float64(sample.shape[-1])],
+            [sample.max(axis=-1).sum(axis=0), sample[1].min(axis=-1)],
+            mean,
+            np.vecdot(density, density) / divisor,
+            np.vecdot(density[::2], density[1]) / divisor,
+            np.concatenate(sums) / columns[0, 0].size,
+        ]
+    )
 
 
 def _step(pixels: NDArray[np.uint8]) -> int:
@@ -83,14 +118,3 @@ def _sample(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:  # 3 × … × pixe
 
 def _is_tissue(sample: NDArray[np.uint8]) -> NDArray[np.bool_]:
     return np.asarray(sample.min(axis=0) < GLASS_LEVEL)
-
-
-def _sharpness(plane: NDArray[np.int16]) -> NDArray[np.float64]:
-    """Curvature over slope. As a ratio it hardly depends on contrast, and so on stain."""
-    slope = np.diff(plane, axis=-2)
-    floor = 0.05 * plane.shape[-2] * plane.shape[-1]
-    bent, steep = (
-        np.abs(change).sum(axis=(-2, -1), dtype=np.int32) + floor
-        for change in (np.diff(slope, axis=-2), slope)
-    )
-    return np.asarray(np.log(bent / steep))
