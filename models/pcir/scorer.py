@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from pcir.bundle import Bundle
-from pcir.data import Row
-from pcir.data.sites import site_name
+from pcir.data import Row, read_row, rows_of
+from pcir.data.open import Images, OneOrEach
 from pcir.errors import BundleError, ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE, ImageSource
-from pcir.imaging.patches import Patch, read_patch
+from pcir.imaging.patches import Patch
 from pcir.imaging.tissue import stain_focus_and_background
 from pcir.parallel import batched
 from pcir.results import Result, Results
@@ -77,28 +77,35 @@ class Scorer:
 
     def score(
         self,
-        images: Iterable[ImageSource],
-        site: str | None = None,
+        images: Images,
+        site: OneOrEach = None,
         *,
-        slide: str | None = None,
+        slide: OneOrEach = None,
         heatmap: bool = False,
     ) -> Results:
         """Give one result for each image, in order.
 
-        An image that cannot be read gives a `rejected` result, not an exception.
+        An image that cannot be read, or is not a patch at the model's scale, gives a `rejected`
+        result and not an exception.
+
+        Args:
+            images: Paths, encoded files, PIL images, uint8 arrays or tensors with channels first or
+                last, a stack of those, or a DataFrame with a manifest's columns.
+            site: One for all the images, or one for each.
+            slide: The same.
+            heatmap: Whether each result has its map of raw scores.
         """
-        rows = (Row(name, image, site_name(site), slide=slide) for name, image in named(images))
+        rows = rows_of(images, site, slide)
         return Results(scored.result for _, scored in self.stream(rows, heatmap=heatmap))
 
-    def embed(self, images: Iterable[ImageSource]) -> NDArray[np.float32]:
+    def embed(self, images: Images) -> NDArray[np.float32]:
         """Give the detector's embedding of each image, as N×D. `images` is as for `score`.
 
         An image that `score` would reject gets a row of NaN, and a warning says why.
         """
-        rows = (Row(name, image) for name, image in named(images))
         width = len(self.bundle.calibration.lens.frequencies)
         parts = [np.empty((0, width), np.float32)]
-        for batch in batched(map(self.prepare, rows), self.runtime.max_batch):
+        for batch in batched(map(self.prepare, rows_of(images)), self.runtime.max_batch):
             parts.append(np.full((len(batch), width), np.nan, np.float32))
             if readable := _readable(batch):
                 parts[-1][list(readable)] = self.runtime.run(_stack(readable.values())).embedding
@@ -120,9 +127,12 @@ class Scorer:
             yield from zip(batch, self.assess(batch), strict=True)
 
     def prepare(self, row: Row, *, heatmap: bool = False, max_side: int = MAX_SIDE) -> Prepared:
-        """Decode a row's image to the model's size."""
-        side = self.bundle.metadata.input_size
-        return Prepared(row, read_patch(row.image, side, max_side=max_side), heatmap)
+        """Decode a row's image to the model's size, unless its shape or its scale is wrong."""
+        model = self.bundle.metadata
+        patch = read_row(
+            row, model.input_size, mpp=model.mpp, patch_size=model.patch_size, max_side=max_side
+        )
+        return Prepared(row, patch, heatmap)
 
     def assess(self, batch: Sequence[Prepared]) -> list[Scored]:
         """Run at most `runtime.max_batch` patches, of any sites, through graph and calibration."""
@@ -137,7 +147,7 @@ class Scorer:
         """All arithmetic is done on the whole batch, and only the results are built one by one."""
         pixels, calibration = _stack(patches), self.bundle.calibration
         scores, embeddings, maps = self.runtime.run(pixels)
-        statistics, is_glass = stain_focus_and_background(pixels)
+        statistics, is_glass = stain_focus_and_background(pixels, calibration.lens.grid)
         p_values = self._p_values([item.row.site for item in items], scores)
         flagged = (p_values <= self.false_alarm_rate) & ~is_glass
         features = calibration.drift_features(statistics, embeddings)

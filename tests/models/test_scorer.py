@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -97,8 +98,8 @@ def test_the_description_has_the_rate_in_use(scorer, toy_bundle):
 
 
 def test_resizing_is_reported_and_maps_come_on_request(scorer):
-    wide = np.zeros((60, 224, 3), np.uint8)
-    assert scorer.score([wide])[0].message == "resized from 224×60"
+    wide = np.zeros((200, 224, 3), np.uint8)
+    assert scorer.score([wide])[0].message == "resized from 224×200"
     assert scorer.score([wide])[0].heatmap is None
     assert np.shape(scorer.score([wide], heatmap=True)[0].heatmap) == (3, 3)
 
@@ -113,3 +114,45 @@ def test_a_site_too_small_for_the_rate_counts_as_not_calibrated(toy_bundle, patc
     (result,) = pcir.load(toy_bundle, false_alarm_rate=0.004).score(patches[:1], "synthetic-a")
     assert not result.calibrated
     assert "synthetic-a has 192 calibration patches" in caplog.text
+
+
+def test_a_data_frame_goes_in_and_comes_out(scorer, patches, tmp_path):
+    paths = [tmp_path / f"{index}.png" for index in range(3)]
+    for path, patch in zip(paths[:2], patches, strict=False):
+        Image.fromarray(patch).save(path)
+    sites = ["Synthetic-A", "elsewhere", "elsewhere"]
+    results = scorer.score(pd.DataFrame({"path": paths, "site": sites}))
+    assert [r.p_value for r in results[:2]] == [
+        r.p_value for r in scorer.score(patches[:2], sites[:2])
+    ]
+    frame = results.to_pandas()
+    assert frame["calibrated"].tolist() == [True, False, False]
+    assert (
+        frame["score"].isna().tolist()
+        == frame["is_anomaly"].isna().tolist()
+        == [False, False, True]
+    )
+    assert pd.DataFrame(results)["status"].tolist() == ["ok", "ok", "rejected"]
+
+
+def test_channels_may_come_first(scorer, patches):
+    assert scorer.score(patches[:3].transpose(0, 3, 1, 2)) == scorer.score(patches[:3])
+
+
+def test_a_notebook_shows_a_table_in_which_names_stay_text(scorer, patches):
+    results = scorer.score(patches[:2], slide="<script>")
+    assert isinstance(results, list)
+    assert results._repr_html_().count("<td>&lt;script&gt;</td>") == 2
+
+
+def test_a_strip_or_a_region_is_rejected(scorer):
+    images = [np.zeros(shape, np.uint8) for shape in [(6, 96, 3), (2000, 2000, 3)]]
+    assert [result.status for result in scorer.score(images)] == ["rejected"] * 2
+
+
+def test_embeddings_keep_their_rows_when_an_image_is_bad(scorer, patches, caplog):
+    embeddings = scorer.embed([patches[0], b"junk", *patches[1:]])
+    assert np.isnan(embeddings[1]).all()
+    assert "Image 1 has no embedding" in caplog.text
+    assert embeddings[[0, 2]] == pytest.approx(scorer.runtime.run(patches[:2]).embedding)
+    assert (embeddings.shape, scorer.embed([]).shape) == ((41, 16), (0, 16))

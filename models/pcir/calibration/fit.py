@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.calibration.conformal import Calibration, SiteCalibration, patches_needed
-from pcir.data import Row
+from pcir.data import Row, read_row
 from pcir.drift.features import Floats, FourierFeatures
 from pcir.drift.reference import AnomalyShift, Reference
 from pcir.errors import InputError, PcirError
 from pcir.imaging.colour import colour_statistics
-from pcir.imaging.patches import Patch, read_patch
-from pcir.imaging.tissue import is_background, stain_and_focus
+from pcir.imaging.patches import Patch
+from pcir.imaging.tissue import FINE_GRID, is_background, stain_and_focus
 from pcir.parallel import batched
 from pcir.runtimes import Runtime
 
@@ -32,6 +32,7 @@ class Measurements:
 
     Attributes:
         slides: Names that tell a site's slides apart, or empty where unknown.
+        fine_stain_and_focus: The statistics as a bundle of format 1 has them.
         colours: The statistics from which the colour baseline is chosen.
         digests: Hashes of the pixels, by which repeats are found.
         background: How many patches of bare glass were passed over just before this one.
@@ -42,6 +43,7 @@ class Measurements:
     scores: NDArray[np.float32]
     embeddings: NDArray[np.float32]
     stain_and_focus: NDArray[np.float32]
+    fine_stain_and_focus: NDArray[np.float32]
     colours: NDArray[np.floating]
     digests: NDArray[np.str_]
     background: NDArray[np.int64]
@@ -76,15 +78,24 @@ class Measurements:
         return np.where(self.slides == "", -1, numbers.ravel()).astype(np.int32)
 
 
-def read_tissue(rows: Iterable[Row], side: int) -> Iterator[tuple[Row, Patch]]:
-    """Read the rows that hold tissue. Unreadable images are reported and skipped."""
-    return ((row, patch) for row, patch, _ in _tissue_after_glass(rows, side))
+def read_tissue(
+    rows: Iterable[Row], side: int, *, mpp: float | None = None, patch_size: int | None = None
+) -> Iterator[tuple[Row, Patch]]:
+    """Read the rows that hold tissue. What `read_row` refuses is reported and skipped."""
+    return ((row, patch) for row, patch, _ in _tissue_after_glass(rows, side, mpp, patch_size))
 
 
-def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
+def measure(
+    runtime: Runtime,
+    rows: Iterable[Row],
+    side: int,
+    *,
+    mpp: float | None = None,
+    patch_size: int | None = None,
+) -> Measurements:
     """Run the rows that `read_tissue` keeps through the graph."""
     batches = []
-    for batch in batched(_tissue_after_glass(rows, side), runtime.max_batch):
+    for batch in batched(_tissue_after_glass(rows, side, mpp, patch_size), runtime.max_batch):
         kept, patches, background = zip(*batch, strict=True)
         pixels = np.stack([patch.pixels for patch in patches])
         scores, embeddings, _ = runtime.run(pixels)
@@ -92,10 +103,12 @@ def measure(runtime: Runtime, rows: Iterable[Row], side: int) -> Measurements:
             raise PcirError(f"The model gave a score that is not finite near {kept[0].path}.")
         sites, slides = [row.site for row in kept], [_slide_of(row) for row in kept]
         digests = [hashlib.sha256(patch).hexdigest()[:16] for patch in pixels]
-        statistics, colours = stain_and_focus(pixels), colour_statistics(pixels)
-        batches.append(
-            (sites, slides, scores, embeddings, statistics, colours, digests, background)
+        of_pixels = (
+            stain_and_focus(pixels),
+            stain_and_focus(pixels, FINE_GRID),
+            colour_statistics(pixels),
         )
+        batches.append((sites, slides, scores, embeddings, *of_pixels, digests, background))
     if not batches:
         return Measurements(*(np.array(()) for _ in fields(Measurements)))
     return Measurements(*map(np.concatenate, zip(*batches, strict=True)))
@@ -161,11 +174,13 @@ def warn_of_thin_calibration(site: str, calibration: SiteCalibration) -> None:
         log.warning("%s: %d calibration patches have no slide id.", site, unnamed)
 
 
-def _tissue_after_glass(rows: Iterable[Row], side: int) -> Iterator[tuple[Row, Patch, int]]:
+def _tissue_after_glass(
+    rows: Iterable[Row], side: int, mpp: float | None, patch_size: int | None
+) -> Iterator[tuple[Row, Patch, int]]:
     """Each tissue patch, and how many of bare glass have come since the one before."""
     glass = 0
     for row in rows:
-        patch = read_patch(row.image, side)
+        patch = read_row(row, side, mpp=mpp, patch_size=patch_size)
         if not isinstance(patch, Patch):
             log.warning("Skipped %s: %s", row.path, patch)
         elif is_background(patch.pixels):
@@ -181,7 +196,9 @@ def _slide_of(row: Row) -> str:
 
 
 def _drift_features(fourier: FourierFeatures, patches: Measurements) -> Floats:
-    return fourier.drift_features(patches.stain_and_focus, patches.embeddings)
+    is_fine = fourier.grid == FINE_GRID
+    statistics = patches.fine_stain_and_focus if is_fine else patches.stain_and_focus
+    return fourier.drift_features(statistics, patches.embeddings)
 
 
 def _reference(fourier: FourierFeatures, normals: Measurements, prior: Reference) -> Reference:

@@ -22,22 +22,26 @@ OTHER_TISSUE = Change("tissue", None, "tissue unlike the calibration's")
 
 _STAIN = slice(0, WHITE_LEVEL + 1)  # The statistics that the models predict.
 _FACTORS = np.geomspace(0.15, 3, 61)
-_GAINS = np.linspace(0.5, 1.3, 81)
+_GAINS = np.concatenate([np.linspace(0.5, 0.96, 47), np.linspace(1.04, 1.3, 27)])
 _CHANNELS = {"red": [1, 0, 0], "green": [0, 1, 0], "blue": [0, 0, 1], "": [1, 1, 1]}
 # How the log contrasts in red and green, and the white level, follow the log of each stain.
 _FOLLOWING = np.array([[1.0, 0.5, -0.02], [0.05, 0.6, -0.01]])
-_SECOND_STAIN_COST = 6  # In chi-square, by which naming both stains must beat naming one.
+_COST = 3  # In chi-square, by which both stains, or the lamp, must beat one stain as the cause.
 _BLURRED = 0.12  # Stain moves the log sharpness by less than this.
 
 
-def describe(now: Floats, before: Floats, noise: Floats, anomalies: Floats) -> list[Change]:
+def describe(
+    now: Floats, before: Floats, noise: Floats, anomalies: Floats, flagged: float
+) -> list[Change]:
     """Name what moved, the best lead first.
 
     Args:
         now, before: Mean statistics of the traffic and of the reference.
         noise: The covariance of their difference, if nothing had moved.
         anomalies: What wholly anomalous tissue adds to the statistics.
+        flagged: The share of the traffic that is flagged, which bounds its anomalous share.
     """
+    anomalies = anomalies * min(1, 0.1 + 3 * flagged)
     if is_greyscale(now) and not is_greyscale(before):
         return [GREYSCALE]
     gap = now[SHARPNESS] - before[SHARPNESS]
@@ -46,10 +50,10 @@ def describe(now: Floats, before: Floats, noise: Floats, anomalies: Floats) -> l
         return [_change("sharpness", math.expm1(gap[0]), "sharpness", "lower", "higher")]
     found, misfit = _best_stain_model(now[_STAIN], before[_STAIN], noise, anomalies[_STAIN])
     # Paler stain raises the colour's sharpness, and only compression lowers it far.
-    if gap[1] < -max(_BLURRED, 3 * error[1]):
+    if gap[1] < -max(_BLURRED / 2, 3 * error[1]):
         colour = _change("sharpness", math.expm1(gap[1]), "colour sharpness", "lower", "higher")
         return [colour, *found] if gap[1] < -2 * _BLURRED else [*found, colour]
-    return found if misfit < 0.5 else [OTHER_COLOURS]
+    return found if misfit < 0.7 else [OTHER_COLOURS]
 
 
 def is_greyscale(statistics: Floats) -> bool:
@@ -69,7 +73,7 @@ def _best_stain_model(
     gap = now - before
     # The models are approximate, more so the larger the shift, and above all for the contrasts.
     size = np.abs(gap[:WHITE_LEVEL]).max()
-    slack = size * np.array([0.02, 0.02, 0.02, 0.1, 0.1, 0.02]) + 0.002
+    slack = size * np.array([0.03, 0.03, 0.03, 0.1, 0.1, 0.03]) + 0.005
     precision = np.linalg.inv(noise[_STAIN, _STAIN] + np.diag(slack**2))
     along = precision @ anomalies
 
@@ -80,7 +84,8 @@ def _best_stain_model(
 
     fits = []
     for names, sizes, predicted in _models(before):
-        misfits = chi_square(gap - predicted) + _SECOND_STAIN_COST * (len(names) - 1)
+        is_one_stain = names in (["haematoxylin"], ["eosin"])
+        misfits = chi_square(gap - predicted) + (0 if is_one_stain else _COST)
         fits.append((misfits.min(), names, sizes[misfits.argmin()]))
     misfit, names, sizes = min(fits, key=lambda fit: fit[0])
     ranked = sorted(zip(names, sizes.tolist(), strict=True), key=lambda m: -abs(math.log(m[1])))

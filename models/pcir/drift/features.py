@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.imaging.tissue import STATISTICS
+from pcir.imaging.tissue import COARSE_GRID, FINE_GRID, STATISTICS
 
 Floats = NDArray[np.floating]
 
@@ -47,6 +47,11 @@ class FourierFeatures:
         typical_distance = max(float(np.sqrt(2 * embeddings.var(axis=0).sum())), 1e-6)
         draws = np.random.default_rng(0).standard_normal((embeddings.shape[1], _FREQUENCIES))
         return cls((draws / typical_distance).astype(np.float32), STATISTICS)
+
+    @property
+    def grid(self) -> int:
+        """The grid on which the bundle's stain and focus statistics are sampled."""
+        return COARSE_GRID if self.statistics == STATISTICS else FINE_GRID
 
     def drift_features(self, statistics: Floats, embeddings: Floats) -> Floats:
         """Join each patch's stain and focus statistics with its embedding's Fourier features."""

@@ -78,7 +78,7 @@ def _alarm(report: DriftReport) -> str:
     which = (
         f"{len(slides)} of {_counted(report.slides, 'slide', 'slides')} ({', '.join(names)}{more})"
     )
-    if any(slide.quality == "unusable" for slide in slides):
+    if all(slide.quality == "unusable" for slide in slides):
         return f"Unusable{since}: {which}, with {in_words(report.changes)}."
     return f"Shifted{since}: {in_words(report.changes)} on average, mostly in {which}."
 

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.drift import changes, messages
-from pcir.drift.features import Floats
+from pcir.drift import messages
+from pcir.drift.changes import OTHER_TISSUE
+from pcir.drift.features import FOURIER, Floats
 from pcir.drift.reference import AnomalyShift, Reference
 from pcir.drift.report import (
     CAUSES,
@@ -21,7 +22,7 @@ from pcir.drift.report import (
     SlideReport,
     State,
 )
-from pcir.drift.signals import ACQUISITION, MIN_SLIDES, WindowMean, WindowTest, anomaly_rate
+from pcir.drift.signals import MIN_SLIDES, WindowMean, WindowTest, anomaly_rate
 from pcir.drift.slide_check import MIN_PATCHES, SlideTest
 from pcir.drift.window import ANONYMOUS, RUN_PATCHES, WINDOW_SLIDES, RunningSum, Window, WindowSlide
 
@@ -177,9 +178,16 @@ class Monitor:
         site, sums = report.site, [slide.sums for slide in slides]
         mean, has_ids = WindowMean.of(sums), all(slide.id != ANONYMOUS for slide in slides)
         baseline = self.sites.get(site, self._pooled)
+        # A bundle of format 1 keeps the thresholds that it was released with.
+        is_format_1 = len(baseline.reference.mean) == FOURIER.stop
+        lesions = 0.0 if is_format_1 else max(mean.flagged - self._rate, 0)
         tests = (
             WindowTest(
-                mean, known, self._anomalies, has_ids and known.covariance_slides >= MIN_SLIDES
+                mean,
+                known,
+                self._anomalies,
+                has_ids and known.covariance_slides >= MIN_SLIDES,
+                lesions,
             )
             for known in ([baseline.reference] if site in self.sites else self._known)
         )
@@ -197,18 +205,7 @@ class Monitor:
         report = replace(report, basis=basis, signals=signals, causes=causes)
         if _state(causes) != "drift":
             return report
-        found = [changes.OTHER_TISSUE]
-        if causes[0] == "acquisition":
-            parts = (
-                mean.features,
-                test.reference.mean,
-                test.acquisition_noise(),
-                self._anomalies.gap,
-            )
-            now, before, noise, anomalies = parts
-            found = changes.describe(
-                now[ACQUISITION], before[ACQUISITION], noise, anomalies[ACQUISITION]
-            )
+        found = test.acquisition_changes() if causes[0] == "acquisition" else [OTHER_TISSUE]
         shares = test.shares_of_shift(sums, causes[0])
         carrying = [slide for slide, share in zip(slides, shares, strict=True) if share > 0.6]
         bad_slides = [self.report_slide(site, slide) for slide in carrying]
@@ -223,12 +220,12 @@ class Monitor:
         unusable = [self.report_slide(report.site, s) for s, far in distances.items() if far > 1]
         if unusable:
             causes = {*report.causes, *(cause for slide in unusable for cause in slide.causes)}
-            report = replace(
-                report,
-                causes=[cause for cause in CAUSES if cause in causes],
-                changes=_commonest_changes(unusable),
-                bad_slides=unusable,
-            )
+            report = replace(report, causes=[cause for cause in CAUSES if cause in causes])
+            shifted = [slide for slide in report.bad_slides if slide.quality != "unusable"]
+            if len(shifted) > len(unusable):  # The window's mean measures their shift best.
+                report = replace(report, bad_slides=unusable + shifted)
+            else:
+                report = replace(report, changes=_commonest_changes(unusable), bad_slides=unusable)
         if "acquisition" in report.causes:
             moved = [c.name for c in report.changes if c.name not in ("tissue", "background")]
             signals["acquisition"] = replace(signals["acquisition"], moved=moved)
@@ -252,12 +249,16 @@ def _without_rescanned(distances: Mapping[WindowSlide, float]) -> list[WindowSli
 
 
 def _commonest_changes(slides: Sequence[SlideReport]) -> list[Change]:
-    """The median change of each kind, the kind that most slides have first."""
+    """The median change of each kind, the commonest kind first, and rare ones left out."""
     kinds: dict[str, list[Change]] = {}
     for change in (change for slide in slides for change in slide.changes):
         kinds.setdefault(change.name, []).append(change)
     ranked = sorted(kinds.values(), key=len, reverse=True)
-    return [sorted(kind, key=lambda change: change.amount or 0)[len(kind) // 2] for kind in ranked]
+    return [
+        sorted(kind, key=lambda change: change.amount or 0)[len(kind) // 2]
+        for kind in ranked
+        if 3 * len(kind) > len(ranked[0])
+    ]
 
 
 def _state(causes: list[str]) -> State:

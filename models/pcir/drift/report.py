@@ -7,7 +7,6 @@ State = Literal["warming_up", "stable", "elevated", "drift", "unavailable"]
 Quality = Literal["ok", "warning", "unusable"]
 Basis = Literal["slides", "patches"]
 CAUSES = ("acquisition", "features", "background", "anomaly_rate")
-SIGNALS = CAUSES
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class DriftReport:
         calibrated: Whether the site has a reference of its own.
         since: On a server, when the first slide of the present alarm came, in ISO 8601.
         changes: What has moved, which way and how far, the best lead first.
-        bad_slides: The unusable slides. If there is none, those that carry the window's shift.
+        bad_slides: The unusable slides, or those that carry a shift of the whole window.
         message: What is wrong and what to do, or what `warming_up` still needs.
     """
 

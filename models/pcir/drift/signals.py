@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv, chdtri, fdtri, stdtrit
 
-from pcir.drift.features import FOURIER, Floats
+from pcir.drift.changes import describe
+from pcir.drift.features import FOURIER, Floats, statistics_in
 from pcir.drift.reference import MIN_OWN_SLIDES, AnomalyShift, Reference, without_anomalies
-from pcir.drift.report import Signal
+from pcir.drift.report import Change, Signal
 from pcir.drift.window import RunningSum
 from pcir.imaging.stain import UNMIX
 from pcir.imaging.tissue import LOG_DENSITY, SHARPNESS, WHITE_LEVEL
+
+Columns = slice | NDArray[np.intp]
 
 MIN_SLIDES = 5  # Fewer say too little about how slides differ.
 
@@ -28,9 +31,11 @@ ACQUISITION_FLOOR = 1.5  # Standard deviations of one patch.
 FEATURES_FLOOR = 0.15  # Of the variance of one patch.
 RATE_FLOOR = 0.08  # Over the false-alarm rate.
 
-ACQUISITION = slice(0, FOURIER.start)
-_DIMENSIONS = FOURIER.start
-_RIDGE = 1e-6 * np.eye(_DIMENSIONS)  # Grey or generated images leave some statistics constant.
+# A lesion may be of any kind, so flagged tissue may lie this far from normal tissue in any
+# direction, in standard deviations of one patch.
+LESION_ALLOWANCE = 4.0
+
+_RIDGE = 1e-6  # Grey or generated images leave some statistics constant.
 
 
 @dataclass(frozen=True)
@@ -54,27 +59,39 @@ class WindowMean:
 
 @dataclass(frozen=True)
 class WindowTest:
-    """A window against the nearest mixture of a site's normal tissue and anomalous tissue."""
+    """A window against the nearest mixture of a site's normal tissue and anomalous tissue.
+
+    Attributes:
+        by_slide: Whether both the window and the reference have slide ids.
+        lesions: The share of the window's tissue that is allowed to be a lesion of unknown kind.
+    """
 
     window: WindowMean
     reference: Reference
     anomalies: AnomalyShift
     by_slide: bool
+    lesions: float
+
+    @cached_property
+    def statistics(self) -> NDArray[np.intp]:
+        """The positions of the stain and focus statistics."""
+        return statistics_in(len(self.reference.mean))
 
     @cached_property
     def acquisition(self) -> Signal:
         """The Mahalanobis distance of the stain and focus statistics."""
         gap, share = self._acquisition_gap()
-        noise = self._noise(ACQUISITION, share) + _RIDGE
-        slides = self.reference.covariance_slides
+        slides, dimensions = self.reference.covariance_slides, len(gap)
+        ridge = _RIDGE * np.eye(dimensions)
+        noise = self._noise(self.statistics, share) + ridge
         if not self.by_slide:
-            value = _mahalanobis(gap, self._one_patch(ACQUISITION) + _RIDGE)
-            chance = np.sqrt(chdtri(_DIMENSIONS, LEVEL) * self._per_patch(share))
-            threshold = ACQUISITION_FLOOR + chance
+            value = _mahalanobis(gap, self._one_patch(self.statistics) + ridge)
+            chance = np.sqrt(chdtri(dimensions, LEVEL) * self._per_patch(share))
+            threshold = ACQUISITION_FLOOR + LESION_ALLOWANCE * self.lesions + chance
         elif slides >= MIN_OWN_SLIDES:  # Hotelling's T².
-            value, dof = _mahalanobis(gap, noise), slides - _DIMENSIONS
-            f_quantile = fdtri(_DIMENSIONS, dof, 1 - LEVEL)
-            threshold = np.sqrt(_DIMENSIONS * (slides - 1) / dof * f_quantile)
+            value, dof = _mahalanobis(gap, noise), slides - dimensions
+            f_quantile = fdtri(dimensions, dof, 1 - LEVEL)
+            threshold = np.sqrt(dimensions * (slides - 1) / dof * f_quantile)
         else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
             value = _largest_t(gap, noise, self.reference.mean)
             threshold = stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
@@ -91,19 +108,28 @@ class WindowTest:
             estimated_on = dof * (self.reference.covariance_slides - 1)
             threshold = expected * fdtri(dof, estimated_on, 1 - LEVEL)
         else:
-            floor = FEATURES_FLOOR * np.trace(self._one_patch(FOURIER))
+            floor = (FEATURES_FLOOR + self.lesions**2) * np.trace(self._one_patch(FOURIER))
             threshold = floor + expected * chdtri(dof, LEVEL) / dof
         return Signal(float(gap @ gap), float(threshold))
 
-    def acquisition_noise(self) -> Floats:
-        """Return the covariance of the window's stain and focus statistics, if nothing moved."""
-        return self._noise(ACQUISITION, share=0) + _RIDGE
+    def acquisition_changes(self) -> list[Change]:
+        """Say what has moved in stain, scanner or focus."""
+        part = self.statistics
+        now, before = self.window.features[part], self.reference.mean[part]
+        return describe(
+            now, before, self._acquisition_noise(), self.anomalies.gap[part], self.window.flagged
+        )
+
+    def _acquisition_noise(self) -> Floats:
+        return self._noise(self.statistics, share=0) + _RIDGE * np.eye(len(self.statistics))
 
     def shares_of_shift(self, slides: Sequence[RunningSum], cause: str) -> Floats:
         """Say how far each slide has moved the way that the window has, which has moved by 1."""
         if cause == "acquisition":
-            part, (gap, _) = ACQUISITION, self._acquisition_gap()
-            direction = np.linalg.solve(self.acquisition_noise(), gap)
+            part: Columns = self.statistics
+            direction: Floats = np.linalg.solve(
+                self._acquisition_noise(), self._acquisition_gap()[0]
+            )
         else:
             part, direction = FOURIER, self._unexplained(FOURIER, metric=None)[0]
         gaps = np.stack([slide.mean[part] for slide in slides]) - self.reference.mean[part]
@@ -111,13 +137,13 @@ class WindowTest:
         return np.asarray(along / max(along.mean(), 1e-12))
 
     def _acquisition_gap(self) -> tuple[Floats, float]:
-        return self._unexplained(ACQUISITION, np.linalg.inv(self.acquisition_noise()))
+        return self._unexplained(self.statistics, np.linalg.inv(self._acquisition_noise()))
 
-    def _unexplained(self, part: slice, metric: Floats | None) -> tuple[Floats, float]:
+    def _unexplained(self, part: Columns, metric: Floats | None) -> tuple[Floats, float]:
         gap = self.window.features[part] - self.reference.mean[part]
         return without_anomalies(gap, self.anomalies.gap[part], metric)
 
-    def _noise(self, part: slice, share: float) -> Floats:
+    def _noise(self, part: Columns, share: float) -> Floats:
         """The gap's covariance, from the window, the reference's mean and the anomalies' mean."""
         if not self.by_slide:
             return self._one_patch(part) * self._per_patch(share)
@@ -125,14 +151,16 @@ class WindowTest:
         guess = share**2 / self.anomalies.patches
         per_slide = window.per_slide + 1 / reference.slides + guess
         per_patch = window.per_patch + 1 / (reference.slides * reference.slide_size) + guess
-        return per_slide * reference.between[part, part] + per_patch * reference.within[part, part]
+        between, within = reference.between[part][:, part], reference.within[part][:, part]
+        lesions = (LESION_ALLOWANCE / 5 * self.lesions) ** 2  # Thresholds lie near 5.
+        return (per_slide + lesions) * between + (per_patch + lesions) * within
 
     def _per_patch(self, share: float) -> float:
         estimates = 1 / self.reference.patches + share**2 / self.anomalies.patches
         return self.window.per_patch + estimates
 
-    def _one_patch(self, part: slice) -> Floats:
-        return self.reference.between[part, part] + self.reference.within[part, part]
+    def _one_patch(self, part: Columns) -> Floats:
+        return self.reference.between[part][:, part] + self.reference.within[part][:, part]
 
 
 def anomaly_rate(
@@ -165,7 +193,7 @@ def _mahalanobis(gap: Floats, covariance: Floats) -> float:
 
 def _largest_t(gap: Floats, noise: Floats, mean: Floats) -> float:
     """The largest move of either stain, brightness and either sharpness, in standard errors."""
-    axes = np.eye(_DIMENSIONS)
+    axes = np.eye(len(gap))
     before = np.exp(mean[LOG_DENSITY])
     # The logarithmic mean of the densities before and after turns a log gap back into density.
     ratios = np.where(np.abs(gap[LOG_DENSITY]) < 1e-6, 1e-6, gap[LOG_DENSITY])

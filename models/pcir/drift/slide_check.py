@@ -17,9 +17,9 @@ MIN_PATCHES = 4
 
 # Where a slide becomes unusable. Fat, stroma or glands can fill a slide, so both limits are in
 # terms of how single patches vary, and not of the far smaller error of a slide's mean.
-ACQUISITION_LIMIT = 4.7  # Mahalanobis distance.
+ACQUISITION_LIMIT = 4.1  # Mahalanobis distance.
 FEATURES_LIMIT = 1.2  # MMD, in standard deviations of one patch.
-WARNING = 0.8  # Of the limit.
+WARNING = 0.85  # Of the limit.
 BACKGROUND_LIMIT = 0.8  # Of the share that is tissue at the site's calibration.
 
 # Standard deviations that are added to the reference's, a statistic each. The first are changes
@@ -84,7 +84,7 @@ class SlideTest:
             share = slide.background_share
             found.append(Change("background", round(share, 3), f"{share:.0%} bare glass"))
         if "acquisition" in causes:
-            found += self._acquisition_changes(slide.mean[self._columns])
+            found += self._acquisition_changes(slide.mean[self._columns], flagged=slide.mean[-1])
         elif "features" in causes:  # A changed image moves the features too.
             found.append(changes.OTHER_TISSUE)
         return SlideCheck(
@@ -128,11 +128,11 @@ class SlideTest:
                 return changes.SWAPPED
         return None
 
-    def _acquisition_changes(self, statistics: Floats) -> list[Change]:
+    def _acquisition_changes(self, statistics: Floats, flagged: float) -> list[Change]:
         if fault := self._colour_fault(statistics):
             return [fault]
         before, anomalies = self._reference.mean[self._columns], self._anomalies.gap[self._columns]
-        return changes.describe(statistics, before, self._covariance / 2, anomalies)
+        return changes.describe(statistics, before, self._covariance / 2, anomalies, flagged)
 
 
 def _denser_tissue(mean: Floats, anomalies: Floats) -> Floats:

@@ -14,7 +14,7 @@ MIN_TISSUE_SHARE = 0.02  # Fat is mostly empty space, and must still count as ti
 DARK_LEVEL = 200
 
 # The stain and focus statistics. Bundles store references to these numbers, so changing what one
-# means needs a new bundle format. Format 1 has the first eight.
+# means needs a new bundle format. Format 1 has the first eight, on the fine grid.
 LOG_DENSITY = slice(0, 3)  # The mean optical density of tissue, in red, green and blue.
 LOG_CONTRAST = slice(3, 5)  # Its standard deviation, in red and green.
 WHITE_LEVEL = 5
@@ -25,9 +25,13 @@ BLACK_LEVEL = 10
 STATISTICS = 11
 DENSITY_OFFSET = 0.02  # Added before the logarithm, which it keeps finite on glass.
 
-# Patches at a time. With more, the temporary arrays leave the cache, and the allocator hands them
-# back to the system after each use: that cost four times the arithmetic.
-_BLOCK = 8
+# Pixels are sampled on a grid with about this many to a side.
+COARSE_GRID = 24
+FINE_GRID = 48  # For glass, and for the statistics of format 1.
+
+# Sampled pixels at a time. With more, the allocator hands the temporary arrays back to the system
+# after each use, which costs four times the arithmetic.
+_BLOCK = 4 * FINE_GRID**2
 
 
 def is_background(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -41,17 +45,18 @@ def dark_share(pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
     return np.asarray((brightness < 3 * DARK_LEVEL).mean(axis=-1))
 
 
-def stain_and_focus(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+def stain_and_focus(pixels: NDArray[np.uint8], grid: int = COARSE_GRID) -> NDArray[np.float32]:
     """Measure how each patch was stained and scanned. Meaningless for bare glass."""
-    statistics, _ = stain_focus_and_background(pixels.reshape(-1, *pixels.shape[-3:]))
+    statistics, _ = stain_focus_and_background(pixels.reshape(-1, *pixels.shape[-3:]), grid)
     return statistics.reshape(*pixels.shape[:-3], STATISTICS)
 
 
 def stain_focus_and_background(
-    stack: NDArray[np.uint8],
+    stack: NDArray[np.uint8], grid: int
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Give `stain_and_focus` and `is_background` of a stack, in one pass over its pixels."""
-    blocks = [_moments(stack[start : start + _BLOCK]) for start in range(0, len(stack), _BLOCK)]
+    size, step = _BLOCK // grid**2, _step(stack, grid)
+    blocks = [_moments(stack[start : start + size], step) for start in range(0, len(stack), size)]
     moments = np.concatenate(blocks, axis=1)
     tissue_share, white, black = moments[:3]
     mean, variance, with_green = moments[3:6], moments[6:9], moments[9:11]
@@ -68,13 +73,17 @@ def stain_focus_and_background(
     statistics[BLUE_CONTRAST] = np.log(floored[2] / floored[0]) / 2
     statistics[BLUE_COUPLING] = coupling[1] - coupling[0]
     statistics[BLACK_LEVEL] = black / 255
-    return statistics.T, tissue_share < MIN_TISSUE_SHARE
+
+    # Only a patch with little tissue on this grid needs the fine one, which has the last word.
+    is_glass = tissue_share < 10 * MIN_TISSUE_SHARE
+    if is_glass.any():
+        is_glass[is_glass] = is_background(stack[is_glass])
+    return statistics.T, is_glass
 
 
-def _moments(block: NDArray[np.uint8]) -> NDArray[np.float64]:
+def _moments(block: NDArray[np.uint8], step: int) -> NDArray[np.float64]:
     """All that needs the pixels, as a row for each number and a column for each patch."""
-    step = _step(block)
-    columns = _planes(block[:, :, ::step])
+    columns = np.ascontiguousarray(block[:, :, ::step].transpose(3, 0, 1, 2))
     sample = columns[:, :, ::step].reshape(3, len(block), -1)
     weights = _is_tissue(sample).astype(np.float32)
     count = weights.sum(axis=-1)
@@ -102,17 +111,13 @@ def _moments(block: NDArray[np.uint8]) -> NDArray[np.float64]:
     )
 
 
-def _step(pixels: NDArray[np.uint8]) -> int:
-    """About 48×48 pixels tell as much as all of them."""
-    return max(1, round(int(pixels.shape[-3]) / 48))
-
-
-def _planes(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:  # 3 × … × H × W
-    return np.ascontiguousarray(np.moveaxis(pixels, -1, 0))
+def _step(pixels: NDArray[np.uint8], grid: int) -> int:
+    return max(1, round(int(pixels.shape[-3]) / grid))
 
 
 def _sample(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:  # 3 × … × pixels
-    planes = _planes(pixels[..., :: _step(pixels), :: _step(pixels), :])
+    step = _step(pixels, FINE_GRID)
+    planes = np.ascontiguousarray(np.moveaxis(pixels[..., ::step, ::step, :], -1, 0))
     return planes.reshape(*planes.shape[:-2], -1)
 
 

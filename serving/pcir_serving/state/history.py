@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from pcir.drift.report import DriftReport, SlideReport, State
 from pcir.drift.window import SlideId
-from pcir_serving import schemas
 from pcir_serving.state.schema import HISTORY, SLIDES
 
 MAX_POINTS = 1440
@@ -29,11 +28,12 @@ class Reading(BaseModel):
     threshold: float
 
 
-class DriftPoint(schemas.DriftPoint):
+class DriftPoint(BaseModel):
     """A site's drift at one time."""
 
     time: datetime
     state: State
+    signals: dict[str, Reading]
     event: Event | None = Field(description="The window was emptied, or the revision changed.")
     revision: str | None = Field(description="What was served; null if an older pcir wrote this.")
 

@@ -84,7 +84,8 @@ def measurements(rng, sites, slides, digests=None):
     scores = rng.random(len(sites), np.float32)
     digests = np.arange(len(sites)).astype(str) if digests is None else digests
     none = np.zeros(len(sites), int)
-    return Measurements(sites, slides, scores, features, features[:, :11], none, digests, none)
+    statistics = [features[:, :11]] * 2
+    return Measurements(sites, slides, scores, features, *statistics, none, digests, none)
 
 
 def test_one_slide_a_site_says_nothing_of_how_slides_differ():

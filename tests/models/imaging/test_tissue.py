@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
 
-from pcir.imaging.tissue import STATISTICS, dark_share, is_background, stain_and_focus
+from pcir.imaging.tissue import (
+    COARSE_GRID,
+    FINE_GRID,
+    STATISTICS,
+    dark_share,
+    is_background,
+    stain_and_focus,
+    stain_focus_and_background,
+)
 
 PINK = (220, 120, 180)
 
@@ -24,6 +32,7 @@ def test_a_stack_gives_what_its_patches_give_alone(measure, side):
 def test_a_sliver_of_tissue_is_not_background():
     patches = np.stack([on_glass(share) for share in (0, 1 / 24, 1)])
     assert is_background(patches).tolist() == [True, False, False]
+    assert stain_focus_and_background(patches, COARSE_GRID)[1].tolist() == [True, False, False]
     assert dark_share(patches) == pytest.approx([0, 1 / 24, 1])
 
 
@@ -44,4 +53,4 @@ def test_the_statistics_keep_the_meaning_that_bundles_store():
         120 / 255,
     ]
     assert len(expected) == STATISTICS
-    assert stain_and_focus(pixels) == pytest.approx(expected, rel=1e-4, abs=1e-4)
+    assert stain_and_focus(pixels, FINE_GRID) == pytest.approx(expected, rel=1e-4, abs=1e-4)
