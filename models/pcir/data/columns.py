@@ -10,6 +10,7 @@ from pcir.data.labels import MISSING, Labels, is_label, is_tissue_class, meaning
 from pcir.data.tables import Table
 from pcir.errors import InputError
 
+MARKS_NORMAL = ("isnormal", "normal", "isbenign", "benign", "ishealthy", "healthy")  # 1 is normal.
 # Each field's headings, in groups from the surest down. The first group that is there wins.
 _HEADINGS = {
     "path": (
@@ -28,6 +29,7 @@ _HEADINGS = {
         "groundtruth truelabel classlabel labelname gt truth",
         "tumor tumour istumor istumour cancer iscancer malignant ismalignant abnormal isabnormal",
         "diagnosis dx",
+        " ".join(MARKS_NORMAL),
     ),
     "slide": ("slide", "slideid", "slidename wsi wsiid wsiname"),
     "patient": (

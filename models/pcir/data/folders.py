@@ -20,7 +20,7 @@ from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES
 from pcir.imaging.formats import FORMAT_NAMES
 
 MAX_DEPTH = 64
-MAX_LINKS_TO_A_FOLDER = 1000
+MAX_LINKS_TO_A_FOLDER = 100
 _SYSTEM_NAMES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 _USUAL_LABELS = Labels()
 

@@ -74,8 +74,9 @@ def guess_layout(root: object, folders: Sequence[Parts], labels: Labels | None) 
     # Below a label, any other name is more likely a slide than a site.
     after_label = levels[levels.index("label") :] if "label" in levels else []
     if len(set(levels)) < len(levels) or "site" in after_label:
+        deepest = max(folders, key=len)
         raise InputError(
-            f'{root}: the folder "{"/".join(max(folders, key=len))}" is not [site/][label/]. Say '
+            f'{root}: the folder "{"/".join(deepest)}" is not [site/][label/]. Say '
             "what each level is, as in --layout site/slide/label, with _ for a level to skip."
         )
     named = {parts: dict(zip(levels, telling[parts], strict=False)) for parts in folders}

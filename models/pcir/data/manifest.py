@@ -13,7 +13,15 @@ from itertools import islice
 from pathlib import Path
 
 from pcir.data.arrays import ARRAY_SUFFIXES, open_arrays
-from pcir.data.columns import clean, find_columns, header_score, heading_key, parse_mpp, parse_name
+from pcir.data.columns import (
+    MARKS_NORMAL,
+    clean,
+    find_columns,
+    header_score,
+    heading_key,
+    parse_mpp,
+    parse_name,
+)
 from pcir.data.dataset import Dataset, Row, describe_skipped, site_name, split_name
 from pcir.data.files import (
     DEFAULT_LIMITS,
@@ -24,7 +32,7 @@ from pcir.data.files import (
     is_file,
     open_file,
 )
-from pcir.data.labels import Labels, quoted
+from pcir.data.labels import MISSING, Labels, is_tissue_class, quoted
 from pcir.data.scale import TileRecords
 from pcir.data.tables import DataFrame, Table, frame_table, open_table
 from pcir.data.urls import Location, Url, locate
@@ -72,6 +80,8 @@ class _Manifest:
         self.is_results = {"p_value", "is_anomaly", "status"} <= set(map(clean, table.header))
         # A data frame's column of paths, which may hold the images themselves.
         self.held: list[ImageSource] | None = None
+        heading = table.header[self.columns["label"]] if "label" in self.columns else ""
+        self._marks_normal = heading_key(heading) in MARKS_NORMAL and not (labels and labels.normal)
         self._classes: set[str] = set()
         self._tiles = TileRecords(limits)
         self._arrays = lru_cache(maxsize=256)(partial(open_arrays, limits=limits))
@@ -100,10 +110,11 @@ class _Manifest:
         width, path_at = len(self.table.header), self.columns["path"]
         path_heading = clean(self.table.header[path_at])
         used = list(self.columns.values())
+        needed = max(used) + 1
         for number, record in self.table.records(used):
             if not number % 1024:
                 self.limits.check_count(number - 1024, "rows", self.name)
-            cells = [*record, *[""] * (width - len(record)), ""]
+            cells = [*record, *[""] * (needed - len(record)), ""]
             if self.is_results:  # Its writer guards cells from spreadsheets with an apostrophe.
                 cells = [cell.removeprefix("'") for cell in cells]
             if self.held is None:
@@ -145,8 +156,11 @@ class _Manifest:
         return path_at == 0 and not (self.limits.is_allowed(image) and is_file(image))
 
     def _image(self, number: int, path: str) -> tuple[str, ImageSource]:
-        if self.held is not None and not isinstance(self.held[number], str | os.PathLike):
-            return str(number), self.held[number]
+        if self.held is not None:
+            if path.casefold() in MISSING:
+                path = ""
+            elif not isinstance(self.held[number], str | os.PathLike):
+                return str(number), self.held[number]
         if not path:
             raise InputError("the path is empty. Fill it in, or delete the row.")
         if "\n" in path or "\r" in path:
@@ -172,10 +186,13 @@ class _Manifest:
             check_cell(cell)
         if self.labels and self.labels.normal:
             self._classes.add(label)
+        is_anomalous = self.labels.parse(label) if self.labels else None
+        if self._marks_normal and is_anomalous is not None and not is_tissue_class(label):
+            is_anomalous = not is_anomalous
         patient_id = parse_name(patient, "patient")
         facts = (
             site_name(parse_name(site, "site")),
-            self.labels.parse(label) if self.labels else None,
+            is_anomalous,
             parse_name(slide, "slide") or patient_id,
             patient_id,
             split_name(parse_name(split, "split")),

@@ -30,11 +30,11 @@ class TileRecords:
 
     def mpp_of(self, image: object) -> float | None:
         """Return the recorded µm per pixel, or None for an image that is not such a tile."""
+        if isinstance(image, str):
+            return self._in_folder(image.rpartition(os.sep)[0])
         if isinstance(image, Url):  # Looking costs a request, so only for a tile's own name.
             is_tile = re.search(r"/\d+_\d+\.png$", image.address)
             return self._in_folder(image.parent) if is_tile else None
-        if isinstance(image, str | Path):
-            return self._in_folder(os.path.dirname(image))  # noqa: PTH120 - Once a row.
         return None
 
     def _read(self, folder: str | Url) -> float | None:

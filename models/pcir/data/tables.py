@@ -22,13 +22,14 @@ Record = tuple[int, Sequence[str]]
 HeaderScore = Callable[[Sequence[str]], int]
 
 MAX_RECORD_CHARACTERS = MIB
+MAX_COLUMNS = 16_384  # As in a spreadsheet.
 _HEADER_WITHIN = 200
 _DELIMITERS = "\t,;|"
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 # No Western word looks so, but another code page's do in Windows-1252: "£ódŸ", "Wroc³aw", "Ìîñêâà".
 _MOJIBAKE = re.compile(
     r"[£¥³¹¿¯¼¾±¶¡¦¬¢¤¨\xb8÷\u0192\u2039\u203a\u201e\u02c6\u02dc†‡‰][^\W\d_]"
-    r"|[^\W\d_][£¥¹¿¯¼¾¶¦¬¢¤¨\xb8Ÿ]|Ÿ|ñ[b-df-hj-np-tv-z]|[^\0-\x7f]{4}"
+    r"|[^\W\d_][£¥¹¿¯¼¾¶¦¬¢¤¨\xb8]|Ÿ|ñ[b-df-hj-np-tv-z]|eò\b|ì[jnkv]|ø[eií]b|[^\0-\x7f]{4}"
 )
 
 
@@ -86,17 +87,21 @@ def frame_table(frame: DataFrame) -> Table:
         for number, values in enumerate(zip(*(frame[headings[c]] for c in columns), strict=True)):
             cells = [""] * len(header)
             for column, value in zip(columns, values, strict=True):
-                cells[column] = "" if value is None else str(value)
+                # A cell may hold a whole image, which would be slow to print.
+                is_image = isinstance(value, bytes) or getattr(value, "ndim", 0)
+                cells[column] = "" if value is None else "image" if is_image else str(value)
             yield number, cells
 
     return Table("the DataFrame's row", header, records)
 
 
-def _find_header(records: Iterable[Record], score: HeaderScore) -> Record:
+def _find_header(path: Location, records: Iterable[Record], score: HeaderScore) -> Record:
     top: list[Record] = []
     # A wrong delimiter upsets the quoting. Real damage is met again on reading the records.
     with suppress(_BadQuoting):
         for record in islice(records, _HEADER_WITHIN):
+            if len(record[1]) > MAX_COLUMNS:
+                raise InputError(f"{path} has over {MAX_COLUMNS:,} columns, the limit.")
             if any(record[1]):
                 top.append(record)
                 if len(record[1]) > 1000:  # No title is so wide, and scoring many such is slow.
@@ -107,7 +112,7 @@ def _find_header(records: Iterable[Record], score: HeaderScore) -> Record:
 def _text_table(path: Location, score: HeaderScore, limits: Limits) -> Table:
     encoding = _encoding(path, limits)
     read = partial(_text_records, path, encoding)
-    headers = {mark: _find_header(read(mark), score) for mark in _DELIMITERS}
+    headers = {mark: _find_header(path, read(mark), score) for mark in _DELIMITERS}
     # A table of one column ties, and gets the tab, which no path holds.
     delimiter = max(headers, key=lambda mark: (score(headers[mark][1]), len(headers[mark][1])))
     header_line, header = headers[delimiter]
@@ -209,7 +214,7 @@ def _workbook_table(path: Location, score: HeaderScore, limits: Limits) -> Table
     from pcir.data import workbooks
 
     sheets = workbooks.read_sheets(path, limits)
-    headers = {name: _find_header(records, score) for name, records in sheets.items()}
+    headers = {name: _find_header(path, records, score) for name, records in sheets.items()}
     names = [name for name, (_, header) in headers.items() if score(header)] or list(sheets)[:1]
     if len(names) != 1:
         raise InputError(

@@ -84,8 +84,9 @@ def _sheets(file: BinaryIO, limits: Limits) -> Iterator[tuple[str, Records]]:
                 results.read()
             saved = _rows(results.wb[sheet.title])
         for number, row in enumerate(_rows(sheet), 1):
-            count(len(row) or 4)
-            if any(texts := list(map(_shown, row, next(saved) if saved else row))):
+            results_row = next(saved) if saved else row
+            count(len(row) or 4)  # So a row far below the last that Excel allows is refused too.
+            if row and any(texts := list(map(_shown, row, results_row))):
                 rows[number] = texts
                 limits.check_count(len(rows) - 1, "rows", "it")
         _fill_merged(rows, merged)
@@ -94,7 +95,7 @@ def _sheets(file: BinaryIO, limits: Limits) -> Iterator[tuple[str, Records]]:
 
 def _rows(sheet: Any) -> Iterator[Any]:
     sheet.reset_dimensions()  # Writers often declare them wrongly.
-    return iter(sheet.iter_rows())
+    yield from sheet.iter_rows()
 
 
 def _fill_merged(rows: dict[int, list[str]], merged: Sequence[CellRange]) -> None:

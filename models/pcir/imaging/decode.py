@@ -138,7 +138,9 @@ def _open(source: ImageSource, max_side: int, check: SizeCheck | None) -> Decode
     if isinstance(source, bytes | bytearray | memoryview):
         return _decode(io.BytesIO(source), max_side, check)
     if isinstance(source, str | os.PathLike):
-        with _open_file(os.fspath(source)) as file:
+        with _open_file(path := os.fspath(source)) as file:
+            if path.endswith(".npy"):
+                return _from_array(np.asarray(np.load(path, mmap_mode="r")), max_side, check)
             return _decode(file, max_side, check)
     if isinstance(source, np.ndarray):
         return _from_array(source, max_side, check)
@@ -159,14 +161,17 @@ def _open(source: ImageSource, max_side: int, check: SizeCheck | None) -> Decode
 def _open_file(path: str) -> BinaryIO:
     if "\0" in path:
         raise FileNotFoundError
-    mode = os.stat(path).st_mode  # noqa: PTH116 - A Path costs more than the call.
-    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # Opening a pipe would wait for ever.
+    status = os.stat(path)  # noqa: PTH116 - A Path costs more than the call.
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):  # A pipe would block.
         raise ImageError("it is a pipe or a device, not an image file")
     if path[path.rfind(".") :].casefold() in SLIDE_SUFFIXES:
         raise ImageError(f"it is a whole slide, not a patch. {USE_SLIDE_SCORING}")
-    if path.endswith(".npy"):
-        raise ImageError("it is an array file. Give the array, or give the file as DATA")
-    return open(path, "rb")  # noqa: PTH123
+    if path.endswith((".npz", ".h5", ".hdf5")):
+        raise ImageError("it is an array file, not one image. Give it as DATA")
+    if status.st_size > 2**20:  # Perhaps a slide, of which only the header will be read.
+        return open(path, "rb")  # noqa: PTH123
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return io.BytesIO(file.read(status.st_size))
 
 
 def _decode(file: BinaryIO, max_side: int, check: SizeCheck | None) -> Decoded:

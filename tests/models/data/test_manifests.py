@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import tracemalloc
 import unicodedata
 import zipfile
@@ -235,3 +236,40 @@ def test_a_real_manifest_agrees_with_its_folder(real_data):
     found = {(r.image, r.site, r.label) for r in open_data(real_data / "pcam/valid")}
     assert len(listed) == 978 + 840 + 462 + 567
     assert listed == found
+
+
+def test_a_path_may_begin_like_a_comment(tmp_path):
+    (tmp_path / "# 1.png").touch()
+    dataset = manifest(tmp_path, "path,label\n# 1.png,0\n# gone.png,0\n# A note\nb.png,1\n")
+    assert [row.path for row in dataset] == ["# 1.png", "b.png"]
+    assert dataset.description.endswith("comment lines passed over: 2")
+
+
+@pytest.mark.parametrize("site", ["São Paulo", "Genève", "A Coruña", "Tromsø", "St Mary\u2019s"])
+def test_western_names_are_read_from_windows_1252(tmp_path, site):
+    text = "path,site\n" + "a.png,x\n" * 9000 + f"b.png,{site}"
+    rows = manifest(tmp_path, text.encode("cp1252"))
+    assert list(rows)[-1].site == site.casefold()
+
+
+@pytest.mark.parametrize(
+    ("site", "encoding"),
+    [
+        *((site, "cp1250") for site in ["Łódź", "Wrocław", "Gdańsk", "Plzeň", "Győr", "Třebíč"]),
+        ("Москва", "cp1251"),
+        ("Αθήνα", "cp1253"),
+        ("Eskişehir", "cp1254"),
+        ("東京", "shift_jis"),
+        ("北京", "gbk"),
+        ("Zürich", "mac_roman"),
+        ("Zürich", "cp850"),
+    ],
+)
+def test_other_code_pages_are_refused_or_their_reading_is_shown(tmp_path, site, encoding):
+    try:
+        message = manifest(tmp_path, f"path,site\na.png,{site}\n".encode(encoding)).description
+    except InputError as error:
+        message = str(error)
+    else:
+        assert site in {"Győr", "Eskişehir"}  # These are plausible in Estonian and Icelandic.
+    assert re.search("[Ss]ave .* UTF-8", message)

@@ -77,6 +77,8 @@ def shards(tmp_path):
         | dict(zip(header[:-1], map(int, record), strict=False))
         for record, pixels in zip(records, PIXELS, strict=True)
     ]
+    for row in rows:
+        row["center"] = 0  # A class code, which starts from 0 in each split.
     for split, part in {"train": rows[:1], "validation": rows[1:3], "test": rows[3:]}.items():
         path = tmp_path / f"data/{split}-00000-of-00001.parquet"
         pq.write_table(pa.Table.from_pylist(part), path, row_group_size=1)

@@ -1,4 +1,6 @@
+import errno
 import io
+import os
 import struct
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from pcir.errors import ImageError
-from pcir.imaging.decode import image_size, read_image, resize
+from pcir.imaging.decode import ReadFailure, image_size, read_image, resize
 from pcir.imaging.formats import ImageTooLarge
 
 RGB = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
@@ -200,6 +202,69 @@ def test_a_tiff_with_a_preview_gives_its_first_page():
     assert_reads_as(encode(RGB, "TIFF", save_all=True, append_images=[preview]), RGB)
 
 
+def test_a_tiff_with_a_thumbnail_first_gives_its_full_page():
+    full = Image.fromarray(RGB)
+    assert_reads_as(encode(full.resize((5, 3)), "TIFF", save_all=True, append_images=[full]), RGB)
+
+
+@pytest.mark.parametrize("no_jp2", [False, True])
+def test_jpeg_2000(no_jp2):
+    assert_reads_as(encode(RGB, "JPEG2000", no_jp2=no_jp2), RGB)
+
+
+@pytest.mark.parametrize("subsampling", ["444", "422", "420", "440", "411"])
+@pytest.mark.parametrize("size", [(96, 96), (97, 50), (5, 3)], ids=str)
+def test_both_jpeg_decoders_give_the_same_pixels(subsampling, size):
+    noise = np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)
+    jpeg = imagecodecs.jpeg8_encode(noise, 85, subsampling=subsampling)
+    assert_reads_as(jpeg, np.array(Image.open(io.BytesIO(jpeg))))
+
+
+def test_a_jpeg_with_stray_bytes_or_a_preview_is_read():
+    jpeg, expected = encode(RGB, "JPEG"), read_image(encode(RGB, "JPEG"))
+    assert_reads_as(jpeg.replace(b"\xff\xda", b"stray\xff\xda", 1), expected)
+    previewed = encode(RGB, "MPO", save_all=True, append_images=[Image.fromarray(RGB)])
+    assert_reads_as(previewed, expected)
+
+
+def test_a_named_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "a.png")
+    with pytest.raises(ImageError, match="pipe"):
+        read_image(tmp_path / "a.png")
+
+
+def test_a_failing_disk_is_no_fault_of_the_image():
+    class Unmounted:
+        def read(self):
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    with pytest.raises(ReadFailure, match="Stale file handle"):
+        read_image(Unmounted())
+
+
+def pyramid():
+    buffer = io.BytesIO()
+    with tifffile.TiffWriter(buffer) as writer:
+        for side in (640, 320):
+            writer.write(np.zeros((side, side, 3), np.uint8), tile=(64, 64), compression="zlib")
+    return buffer.getvalue()
+
+
+def many_scans():
+    jpeg = encode(RGB, "JPEG", progressive=True)
+    return jpeg[:-2] + jpeg[jpeg.rindex(b"\xff\xda") : -2] * 2000 + jpeg[-2:]
+
+
+def many_chunks():
+    png = encode(RGB)
+    return png[:33] + (bytes(4) + b"IDAT" + zlib.crc32(b"IDAT").to_bytes(4)) * 60_000 + png[33:]
+
+
+def many_markers():
+    jpeg = encode(RGB, "JPEG", exif=with_orientation(6))
+    return jpeg[:2] + b"\xff\xfe\0\2" * 100_000 + jpeg[2:]
+
+
 def several_frames(kind):
     return encode(RGB, kind, save_all=True, append_images=[Image.fromarray(255 - RGB)])
 
@@ -219,6 +284,12 @@ REFUSED = {
     "batch": (RGB[None], r"shape \(1, 12, 20, 3\)"),
     "no pixels": (RGB[:0], "empty: 20×0"),
     "list": (RGB.tolist(), "a list is not an image"),
+    "pyramid": (pyramid(), "tiled slide.*pcir slide"),
+    "dicom": (bytes(128) + b"DICM" + bytes(9), "DICOM.*pcir slide"),
+    "many scans": (many_scans(), "over 100 scans"),
+    "many chunks": (many_chunks(), "over 50,000 chunks"),
+    "many markers": (many_markers(), "more markers"),
+    "many tiles": (encode(Image.new("L", (160, 160)), "JPEG2000", tile_size=(4, 4)), "1,024 tiles"),
     "missing": ("no/such.png", "no such file"),
     "folder": (".", "a folder"),
     "impossible name": ("a\0.png", "no such file"),

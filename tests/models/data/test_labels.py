@@ -1,0 +1,111 @@
+"""Label words, their headings, `normal`, and the columns that name a patient."""
+
+import pytest
+
+from pcir.data import open_data
+from pcir.data.labels import Labels
+from pcir.errors import InputError
+
+
+def labels_of(folder, text, **options):
+    (folder / "m.csv").write_text(text)
+    return [row.label for row in open_data(folder / "m.csv", **options)]
+
+
+@pytest.mark.parametrize(
+    ("normal", "anomalous"),
+    [
+        ("normal_tissue", "tumor_tissue"),
+        ("Solid Tissue Normal", "Primary Tumor"),
+        ("NormalPatch", "TumourPatch"),
+        ("non-neoplastic", "neoplastic"),
+        ("tumour-free", "tumour positive"),
+        ("No Cancer", "invasive carcinoma"),
+        ("benign lung", "colon adenocarcinoma"),
+        ("Good", "Ungood"),
+        ("not_anomalous", "not normal"),
+        ("FALSE", "TRUE"),
+    ],
+)
+def test_usual_words(normal, anomalous):
+    assert (Labels().parse(normal), Labels().parse(anomalous)) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "word", ["tumor adjacent normal", "normal?", "-1", "0.5", "2", "10", "tissue", "slide_1", "LYM"]
+)
+def test_other_words_are_refused(word):
+    with pytest.raises(InputError, match=r"neither normal nor anomalous.*--normal"):
+        Labels().parse(word)
+
+
+@pytest.mark.parametrize(
+    "heading", ["diagnosis", "Dx", "Ground truth", "class", "tissue_type", "Befund", "category"]
+)
+def test_labels_are_found_under_other_headings(tmp_path, heading):
+    text = f"path,{heading},note\na,normal,bad\nb,,good\nc,tumour,good\n"
+    assert labels_of(tmp_path, text) == [False, None, True]
+
+
+@pytest.mark.parametrize("heading", ["target", "is_tumor", "y", "class"])
+def test_numbers_are_labels_under_a_heading_that_says_so(tmp_path, heading):
+    assert labels_of(tmp_path, f"path,{heading}\na,0\nb,1\n") == [False, True]
+
+
+@pytest.mark.parametrize("heading", ["is_normal", "Benign"])
+def test_a_column_that_marks_the_normal_rows(tmp_path, heading):
+    assert labels_of(tmp_path, f"path,{heading}\na,TRUE\nb,0\nc,\n") == [False, True, None]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,x,y\na,0,0\nb,1,1\n",
+        "path,prediction\na,normal\nb,tumor\n",
+        "path,er_status\na,negative\nb,positive\n",
+        "path,type\na,biopsy\nb,resection\n",
+        "path,exposure\na,normal\nb,dark\n",
+    ],
+)
+def test_other_columns_are_no_labels(tmp_path, text):
+    assert labels_of(tmp_path, text) == [None, None]
+
+
+@pytest.mark.parametrize("heading", ["label", "class", "Gewebe"])
+@pytest.mark.parametrize("normal", ["norm, LYM", ["NORM", "lym"]])
+def test_normal_names_the_normal_classes(tmp_path, heading, normal):
+    text = f"path,{heading}\na,NORM\nb,TUM\nc,LYM\nd,\ne,benign\n"
+    assert labels_of(tmp_path, text, normal=normal) == [False, True, False, None, True]
+
+
+def test_normal_takes_numbers(tmp_path):
+    assert labels_of(tmp_path, "path,label\na,0\nb,6.0\nc,16\n", normal="6") == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "normal", "message"),
+    [
+        ("path,class\na,NORM\nb,TUM\n", None, 'line 2: label "NORM".*--normal'),
+        ("path,label\na,NORM\nb,LYM\n", "NORM,LMY", '"LMY".*Its classes are "LYM", "NORM"'),
+        ("path\na\n", "NORM", "It has no labels"),
+        ("path,label\na,0\n", " ,", "--normal is empty"),
+    ],
+)
+def test_unclear_classes_are_refused(tmp_path, text, normal, message):
+    with pytest.raises(InputError, match=message):
+        labels_of(tmp_path, text, normal=normal)
+
+
+def test_scoring_refuses_no_label(tmp_path):
+    assert labels_of(tmp_path, "path,label,Label\na,maybe,#REF!\n", labels=False) == [None]
+
+
+@pytest.mark.parametrize("heading", ["case_id", "Case", "subject", "Patient No.", "MRN"])
+def test_other_headings_name_the_patient(tmp_path, heading):
+    (tmp_path / "m.csv").write_text(f"path,{heading},slide_id\na,c1,s1\n")
+    assert [(row.patient, row.slide) for row in open_data(tmp_path / "m.csv")] == [("c1", "s1")]
+
+
+def test_a_patient_wins_over_a_case(tmp_path):
+    (tmp_path / "m.csv").write_text("path,case_id,patient_id\na,c1,p1\n")
+    assert [row.patient for row in open_data(tmp_path / "m.csv")] == ["p1"]
