@@ -1,23 +1,34 @@
 """Trains, exports, checks and benchmarks every runtime on this machine, on generated data.
 
-    python benchmarks/gpu_check.py [--detectors region-knn stfpm] [--device cuda] [--seconds 3]
+    python benchmarks/gpu_check.py --out gpu-check.json
 
 It needs no network: the backbone's weights are random, so it shows that the paths run and agree,
-and nothing about accuracy. A step that lacks a package is skipped, and named. The exit status is 1
-if a step failed.
+and nothing about accuracy. Each step ends as one of:
+
+    ok       It ran.
+    refused  The parity gate turned an export down, which is the gate's job.
+    skipped  A package or an earlier step's bundle is missing, or --minutes would be overrun.
+    FAILED   Anything else. The exit status is then 1.
+
+The record names the GPU and the libraries' versions, and is rewritten after each step.
 """
 
 import argparse
+import json
 import logging
+import platform
 import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -28,17 +39,31 @@ from pcir.data import open_data
 from pcir.doctor import examine
 from pcir.imaging.synthetic import write_synthetic
 from pcir.precision.int8 import export_int8
-from pcir.precision.parity import draw_tissue, enforce_parity, flagged, pixels_of, run_both
+from pcir.precision.parity import (
+    ParityError,
+    draw_tissue,
+    enforce_parity,
+    flagged,
+    pixels_of,
+    run_both,
+)
+from pcir.provenance import SCORING, library_versions
 from pcir.runtimes import Runtime
-from pcir.runtimes.sessions import installed
+from pcir.runtimes.onnx import find_gpu, installed
+from pcir.storage import write_file
 from pcir_training import train
-from pcir_training.detectors import DETECTORS, registered
+from pcir_training.detectors import DEFAULT_DETECTOR, DETECTORS, registered
 
 TRAINING = ("torch", "lightning", "timm", "onnxscript", "onnxruntime")
+LIBRARIES = (*SCORING, "torch", "lightning", "timm", "tensorrt")
+SERVED = [name for name in (DEFAULT_DETECTOR, "fast") if name in DETECTORS]
+ALTERNATING = (1, 7, 64, 3, 33)  # Batch sizes, as a server under mixed load would see them.
+# A step is not begun with fewer seconds left than this.
+STEP_SECONDS, ENGINE_SECONDS = 30, 120
 
 
 class SkippedError(Exception):
-    pass
+    """A step cannot run on this machine."""
 
 
 def need(*modules: str) -> None:
@@ -47,7 +72,9 @@ def need(*modules: str) -> None:
 
 
 @dataclass(frozen=True)
-class Trial:
+class DetectorCheck:
+    """The steps for one detector. Each returns what it found."""
+
     detector: str
     folder: Path
     manifest: Path
@@ -55,14 +82,18 @@ class Trial:
 
     def steps(self, device: str) -> Iterator[tuple[str, Callable[[], str]]]:
         yield f"train on {device}", partial(self.train, device)
-        yield "cpu", partial(self.measure, "fp32", "cpu")
-        yield "export int8", self.quantise
-        yield "cpu int8", partial(self.measure, "int8", "cpu")
         yield "cuda", partial(self.measure, "fp32", "cuda")
+        yield "export int8", self.quantise
+        if self.detector in SERVED:
+            yield "cpu", partial(self.measure, "fp32", "cpu")
+            yield "cpu int8", partial(self.measure, "int8", "cpu")
+            yield "serve cuda", partial(self.serve, "fp32", "cuda")
+
+    def engine_steps(self) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "export tensorrt", self.compile
         yield "tensorrt", partial(self.measure, "fp16", "tensorrt")
-        yield "serve cuda", partial(self.serve, "fp32", "cuda")
-        yield "serve tensorrt", partial(self.serve, "fp16", "tensorrt")
+        if self.detector == DEFAULT_DETECTOR:
+            yield "serve tensorrt", partial(self.serve, "fp16", "tensorrt")
 
     def bundle(self, precision: str, runtime: str = "cpu") -> Path:
         if runtime == "cuda" and not installed("onnxruntime-gpu"):
@@ -81,13 +112,14 @@ class Trial:
         import timm
         import torch
 
-        torch.manual_seed(1)  # Not training's seed, whose own random weights it would refuse.
+        torch.manual_seed(1)
         network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
         self.folder.mkdir()
         safetensors.torch.save_file(network.state_dict(), weights := self.folder / "w.safetensors")
         options = {"detector": self.detector, "weights": weights, "device": device, "epochs": 1}
-        train(self.manifest, self.folder / "fp32", **options)
-        return "exported, and ONNX Runtime agrees with torch"
+        out = train(self.manifest, self.folder / "fp32", input_size=96, **options)
+        precision = open_bundle(out).metadata.options["precision"]
+        return f"trained in {precision} and calibrated, and ONNX Runtime agrees with torch"
 
     def quantise(self) -> str:
         source = open_bundle(self.bundle("fp32"))
@@ -114,15 +146,20 @@ class Trial:
                 flagged(patches, bundle.calibration, scorer.false_alarm_rate)
                 for patches in (paired.before, paired.after)
             )
-            enforce_parity(paired, before == after, "fp16", "generated patches")
+            try:
+                enforce_parity(paired, before == after, "fp16", "generated patches")
+            except ParityError as error:  # The same graph in the same precision has no excuse.
+                raise AssertionError(f"cuda differs from cpu. {error}") from error
         batch = pixels_of(rows[: runtime.max_batch], runtime.side)
-        alone, one, two = (
-            throughput(runtime, pixels, callers, self.seconds)
-            for pixels, callers in ((batch[:1], 1), (batch, 1), (batch, 2))
+        mixed = [batch[:size] for size in ALTERNATING]
+        alone, one, two, alternating = (
+            throughput(runtime, batches, callers, self.seconds)
+            for batches, callers in (([batch[:1]], 1), ([batch], 1), ([batch], 2), (mixed, 1))
         )
         return (
             f"{1000 / alone:.2f} ms for one patch; in batches of {len(batch)}, {one:,.0f} patches "
-            f"a second from one caller and {two:,.0f} from two"
+            f"a second from one caller and {two:,.0f} from two; {alternating:,.0f} in batches that "
+            f"alternate between {', '.join(str(len(pixels)) for pixels in mixed)}"
         )
 
     def serve(self, precision: str, name: str) -> str:
@@ -143,27 +180,46 @@ class Trial:
         return "the server's score is the scorer's"
 
 
-def throughput(runtime: Runtime, pixels: np.ndarray, callers: int, seconds: float) -> float:
+def throughput(runtime: Runtime, batches: list[np.ndarray], callers: int, seconds: float) -> float:
+    """Return the patches scored in a second, going round `batches`."""
+
     def call(_: int) -> int:
-        done = 0
+        done, turns = 0, cycle(batches)
         while time.perf_counter() < start + seconds:
-            done += len(runtime.run(pixels).score)
+            done += len(runtime.run(next(turns)).score)
         return done
 
-    runtime.run(pixels)
+    runtime.run(batches[0])
     start = time.perf_counter()
     with ThreadPoolExecutor(callers) as pool:
         return sum(pool.map(call, range(callers))) / (time.perf_counter() - start)
 
 
 def attempt(step: Callable[[], str]) -> tuple[str, str]:
+    """Run a step, and return its outcome and what it said."""
     try:
         return "ok", step()
     except SkippedError as reason:
         return "skipped", str(reason)
+    except ParityError as refusal:
+        return "refused", str(refusal)
     except Exception as error:  # noqa: BLE001 - Time on a GPU is dear, so the other steps go on.
         traceback.print_exc()
         return "FAILED", f"{type(error).__name__}: {error}"
+
+
+def describe_machine() -> dict[str, object]:
+    try:
+        gpu = find_gpu()
+    except pcir.PcirError:
+        gpu = None
+    return {
+        "date": datetime.now(UTC).date().isoformat(),
+        "gpu": gpu,
+        "python": platform.python_version(),
+        "versions": library_versions(LIBRARIES),
+        "doctor": {finding.name: finding.detail for finding in examine()},
+    }
 
 
 def main() -> None:
@@ -172,25 +228,44 @@ def main() -> None:
     )
     parser.add_argument("--detectors", nargs="+", choices=DETECTORS, default=list(DETECTORS))
     parser.add_argument("--device", default="cuda", help="to train on")
-    parser.add_argument("--seconds", type=float, default=3, help="for each timing")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each timing")
+    parser.add_argument("--minutes", type=float, default=8, help="for the whole check")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the record")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
-    for finding in examine():
-        print(f"{finding.name}: {finding.detail}")
-    outcomes = []
+    deadline = time.monotonic() + 60 * arguments.minutes
+    machine, steps = describe_machine(), []
+    print(json.dumps(machine, indent=2))
     with tempfile.TemporaryDirectory(prefix="pcir-gpu-check-") as folder:
         hospitals = ["synthetic-a", "synthetic-b"]
         manifest = write_synthetic(
             Path(folder, "data.csv"), hospitals, slides=20, normal=7, anomalous=1
         )
-        for detector in arguments.detectors:
-            trial = Trial(detector, Path(folder, detector), manifest, arguments.seconds)
-            for name, step in trial.steps(arguments.device):
-                outcome, detail = attempt(step)
-                outcomes.append(outcome)
-                print(f"{detector:21} {name:16} {outcome:8} {detail}", flush=True)
-    print(", ".join(f"{outcomes.count(kind)} {kind}" for kind in ("ok", "skipped", "FAILED")))
-    sys.exit("FAILED" in outcomes)
+        checks = [
+            DetectorCheck(detector, Path(folder, detector), manifest, arguments.seconds)
+            for detector in sorted(arguments.detectors, key=lambda name: name not in SERVED)
+        ]
+        # Engines take longest, so the other detectors' come last, where the deadline cuts them off.
+        served = [check for check in checks if check.detector in SERVED]
+        others = [check for check in checks if check.detector not in SERVED]
+        queue = [
+            *((check, *step) for check in served for step in check.steps(arguments.device)),
+            *((check, *step) for check in served for step in check.engine_steps()),
+            *((check, *step) for check in others for step in check.steps(arguments.device)),
+            *((check, *step) for check in others for step in check.engine_steps()),
+        ]
+        for check, name, step in queue:
+            started = time.monotonic()
+            needed = ENGINE_SECONDS if name == "export tensorrt" else STEP_SECONDS
+            in_time = started + needed < deadline
+            outcome, detail = attempt(step) if in_time else ("skipped", "out of time")
+            print(f"{check.detector:21} {name:16} {outcome:8} {detail}", flush=True)
+            found = {"detector": check.detector, "step": name, "outcome": outcome, "detail": detail}
+            steps.append(found | {"seconds": round(time.monotonic() - started, 1)})
+            write_file(arguments.out, json.dumps(machine | {"steps": steps}, indent=2).encode())
+    outcomes = Counter(step["outcome"] for step in steps)
+    print(", ".join(f"{outcomes[kind]} {kind}" for kind in ("ok", "refused", "skipped", "FAILED")))
+    sys.exit(outcomes["FAILED"] > 0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What works on this machine, and how to mend what does not."""
+"""What works on this machine, and how to fix what does not."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +10,7 @@ from pcir.bundle import Bundle
 from pcir.errors import PcirError, require
 from pcir.parallel import available_cores
 from pcir.runtimes import Runtime, open_runtime
-from pcir.runtimes.cpu import CpuRuntime
-from pcir.runtimes.cuda import open_cuda
-from pcir.runtimes.gpu import find_gpu
-from pcir.runtimes.sessions import import_onnxruntime, installed
+from pcir.runtimes.onnx import CpuRuntime, find_gpu, import_onnxruntime, installed, open_cuda
 from pcir.runtimes.tensorrt import find_target
 
 # pixels → Cast → Conv → score and embedding, for 4 px. The convolution makes CUDA load cuDNN.
@@ -40,13 +37,15 @@ _FEATURES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """Whether a runtime or extra is usable, with its version or its fix."""
+
     name: str
     usable: bool
     detail: str
 
 
 def examine(bundle: Bundle | None = None) -> list[Finding]:
-    """Runtimes run a graph, the bundle's if there is one. Extras are only looked for."""
+    """Try each runtime on a graph, the bundle's if one is given, and look for each extra."""
     checks: dict[str, Callable[[], str]] = {
         "cpu": partial(_cpu, bundle),
         "cuda": partial(_cuda, bundle),

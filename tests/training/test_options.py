@@ -1,13 +1,14 @@
 import inspect
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import timm
 
 from pcir.errors import InputError
 from pcir_cli.commands.train import train
-from pcir_training.options import Options, resolve_options
-from pcir_training.presets import PRESETS
+from pcir_training.detectors import DETECTORS
+from pcir_training.options import PRESETS, Options, resolve_options
 
 
 def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_detector(tmp_path):
@@ -15,11 +16,11 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_detector(tmp
     config.write_text("preset: mnist-stfpm\nbatch-size: 8\nseed: 3\nweights: net.safetensors\n")
     options = resolve_options({"config": config, "seed": 4, "batch_size": None})
     assert (options.seed, options.batch_size, options.learning_rate) == (4, 8, 0.1)
-    assert options.epochs == resolve_options({"detector": "stfpm"}).epochs
+    assert (options.epochs, options.min_steps, options.schedule) == (5, 0, "constant")
     assert options.weights == tmp_path / "net.safetensors"
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"fast"}))
 def test_every_preset_names_a_detector_and_a_backbone_that_exist(name):
     options = resolve_options({"preset": name})
     assert options.detector in name
@@ -58,11 +59,36 @@ def test_a_wrong_option_is_named(given, message):
         resolve_options(given)
 
 
-@pytest.mark.parametrize(("text", "message"), [("a: [", "not valid YAML"), ("- 1", "not hold")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: [", "not valid YAML"),
+        ("- 1", "not hold"),
+        ("epochs: [1, 2]", "line 1: epochs takes one value"),
+        ("epochs: " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("- " * 5000, "nested too deeply"),
+        ("# " * 40_000, "over 64 KiB"),
+    ],
+    ids=lambda text: text[:20],
+)
 def test_a_wrong_config_file_is_named(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(InputError, match=f"run.yaml .*{message}"):
         resolve_options({"config": tmp_path / "run.yaml"})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+def test_a_config_file_may_have_accents_and_a_list_of_normal_classes(tmp_path, encoding):
+    text = "name: Côlon Zürich\nnormal: [NORM, LYM]\nbackbone: ./UNI\n"
+    (tmp_path / "run.yaml").write_text(text, encoding)
+    options = resolve_options({"config": tmp_path / "run.yaml"})
+    assert (options.name, options.normal) == ("Côlon Zürich", ["NORM", "LYM"])
+    assert options.backbone == str(tmp_path / "UNI")
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_the_help_names_every_detector(name):
+    assert name in get_args(inspect.signature(train).parameters["detector"].annotation)[1].help
 
 
 @pytest.mark.parametrize("name", Options.model_fields)

@@ -8,7 +8,8 @@ from pcir.imaging.stain import restain
 from pcir_training import selection
 from pcir_training.data.folds import magnify_centre, make_folds
 from pcir_training.data.splits import groups, make_plan
-from pcir_training.selection import GRID, WeightTrial, best_weight, choose_rule, select_weight
+from pcir_training.options import WEIGHT_GRID
+from pcir_training.selection import WeightTrial, best_weight, choose_rule, select_weight
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.guards import TrainingFailed
 from tests.training import tiny
@@ -107,6 +108,6 @@ def test_a_sweep_resumes_and_passes_over_a_weight_that_fails(monkeypatch, tmp_pa
     with pytest.raises(KeyboardInterrupt):
         select_weight(plan, options, run)
     *trials, failed = select_weight(plan, options, run).trials
-    assert fitted == [trial.weight for trial in trials] == list(GRID[:-1])
+    assert fitted == [trial.weight for trial in trials] == list(WEIGHT_GRID[:-1])
     assert all(0 <= trial.mean <= 1 for trial in trials)
     assert (failed.mean, failed.failure) == (None, "It collapsed.")

@@ -2,13 +2,17 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import pandas
 import pytest
 import safetensors.torch
 import timm
@@ -16,12 +20,14 @@ import torch
 
 import pcir
 from pcir.bundle import WEIGHTS, open_bundle
+from pcir.data import open_data
 from pcir.errors import InputError
+from pcir.imaging.decode import ReadFailure
 from pcir_training import train
 from pcir_training.detectors import DETECTORS
-from pcir_training.options import resolve_options
+from pcir_training.options import WEIGHT_GRID, resolve_options
 from pcir_training.pipeline import train_bundle
-from pcir_training.selection import GRID
+from tests.release import inputs
 from tests.training import tiny
 
 SMALL = {"max_patches": 96, "input_size": 32, "batch_size": 8, "epochs": 1, "device": "cpu"}
@@ -109,6 +115,39 @@ def test_what_cannot_work_is_refused_before_the_data_is_read(monkeypatch, tmp_pa
         train_bundle(tiny.dataset(None), tmp_path / "out", options)
 
 
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"weights": "absent.safetensors"}, "there is no such file"),
+        ({"backbone": "resnet81"}, 'no backbone "resnet81"'),
+        ({"backbone": "encoders/absent"}, "it is not a folder"),
+        ({"weights": __file__}, "does not hold weights for resnet18"),
+    ],
+)
+def test_a_wrong_backbone_is_refused_before_the_data_is_read(tmp_path, given, message):
+    with pytest.raises(InputError, match=message):
+        train_bundle(tiny.dataset(None), tmp_path / "out", resolve_options(given))
+
+
+def test_auroc_is_logged_on_rows_that_the_check_leaves_out_and_changes_no_weight(
+    monkeypatch, tmp_path, caplog
+):
+    tiny.register(monkeypatch)
+    caplog.set_level(logging.INFO, "pcir_training")
+    data = tiny.dataset(tiny.rows(slides=8, normal=9, anomalous=9))
+    plain, watched = (
+        train_bundle(
+            data, tmp_path / "out", resolve_options({"detector": "tiny", "auroc_checks": n})
+        )
+        for n in (0, 2)
+    )
+    assert re.findall(r"Step (\d+) of 28: validation AUROC [01]\.", caplog.text) == ["14", "28"]
+    assert "36 normal and 36 anomalous" in plain.metadata.check.message
+    assert "24 normal and 24 anomalous" in watched.metadata.check.message
+    assert watched.model == plain.model
+    assert watched.calibration.pooled.scores == pytest.approx(plain.calibration.pooled.scores)
+
+
 def test_one_site_trains_and_says_what_that_means(monkeypatch, tmp_path, caplog):
     tiny.register(monkeypatch)
     rows, options = (
@@ -129,7 +168,9 @@ def test_auto_records_its_sweep_and_success_leaves_no_checkpoint(monkeypatch, tm
     train_bundle(data, tmp_path / "auto", resolve_options(given | {"pcir_weight": "auto"}))
     bundle = open_bundle(tmp_path / "auto")
     weight, sweep = map(bundle.metadata.options.get, ("pcir_weight", "weight_selection"))
-    assert [(t["weight"], *t["auroc"]) for t in sweep["trials"]] == [(w, *"abc") for w in GRID]
+    assert [(t["weight"], *t["auroc"]) for t in sweep["trials"]] == [
+        (w, *"abc") for w in WEIGHT_GRID
+    ]
     assert weight == max(sweep["trials"], key=lambda trial: trial["mean"])["weight"]
     assert f"Chose {weight:g} by left-out-auroc." in caplog.text
     assert [path.name for path in (tmp_path / "auto.run").iterdir()] == ["tensorboard"]
@@ -192,3 +233,54 @@ def test_every_detector_trains_on_cuda(synthetic_manifest, small, tmp_path, dete
         synthetic_manifest, tmp_path / "out", **small | {"device": "cuda", "detector": detector}
     )
     assert open_bundle(out).metadata.options["precision"] in ("bf16", "fp16")
+
+
+def test_a_run_that_release_0_1_0_began_is_resumed(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "pcir_training")
+    with tarfile.open(inputs.STORED / "models.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (tmp_path / "checkpoint").rename(tmp_path / "out.run")
+    released = open_bundle(tmp_path / "region-knn")
+    given = released.metadata.options | {"input_size": None}
+    given["weights"] = inputs.write_backbone_weights(tmp_path / "backbone.safetensors")
+    resumed = train(inputs.write_labelled(tmp_path), tmp_path / "out", **given)
+    assert "Resuming after step 1 of 3." in caplog.text
+    now, then = (safetensors.torch.load(b.read(WEIGHTS)) for b in (open_bundle(resumed), released))
+    torch.testing.assert_close(now["projection"], then["projection"], rtol=0, atol=2e-4)
+
+
+def test_a_frame_of_classes_trains_with_its_name_and_its_scale(
+    synthetic_manifest, monkeypatch, tmp_path
+):
+    tiny.register(monkeypatch)
+    rows = list(open_data(synthetic_manifest))
+    frame = pandas.DataFrame(
+        {"path": str(row.image), "label": "carcinoid" if row.label else "mucosa", "mpp": 0.5}
+        for row in rows
+    )
+    given = {"detector": "tiny", "input_size": 32, "max_patches": 64, "normal": "mucosa"}
+    with pytest.raises(InputError, match=r"--mpp is 1, but DATA records 0\.5"):
+        train(frame, tmp_path / "out", mpp=1, **given)
+    metadata = open_bundle(train(frame, tmp_path / "out", name="Colon v2", **given)).metadata
+    assert (metadata.name, metadata.data.anomalous) == ("Colon v2", sum(r.label for r in rows))
+    assert metadata.mpp == pytest.approx(0.5 * metadata.patch_size / 32)
+    assert metadata.created
+
+
+class FailingStore:
+    def read(self):
+        raise ReadFailure("The store does not answer.")
+
+
+def test_a_failing_store_stops_the_run_and_a_strip_is_only_skipped(monkeypatch, tmp_path, caplog):
+    tiny.register(monkeypatch)
+    rows, options = tiny.rows(slides=12), resolve_options({"detector": "tiny"})
+    strip = replace(rows[0], path="edge.png", image=rows[0].image[:6])
+    bundle = train_bundle(tiny.dataset([strip, *rows]), tmp_path / "kept", options)
+    assert bundle.metadata.data.unreadable == 1
+    assert "Skipped edge.png: the image is 32×6 pixels: a strip" in caplog.text
+    with pytest.raises(ReadFailure):
+        train_bundle(
+            tiny.dataset([*rows, replace(strip, image=FailingStore())]), tmp_path / "out", options
+        )
+    assert not (tmp_path / "out").exists()

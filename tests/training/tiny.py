@@ -18,6 +18,7 @@ SIDE = 32
 CPU = torch.device("cpu")
 STAINS = {"a": (1.2, 0.8), "b": (0.7, 1.4), "c": (1.0, 1.0)}
 DEFAULTS = {"epochs": 2, "batch_size": 8, "learning_rate": 0.01, "pcir_weight": 1, "device": "cpu"}
+EXACT = {"precision": "fp32", "schedule": "constant", "auroc_checks": 0}
 
 
 class Tiny(Detector):
@@ -45,7 +46,7 @@ class Tiny(Detector):
 
 
 def register(monkeypatch, kind=Tiny):
-    entry = SimpleNamespace(defaults={**DEFAULTS, "optimizer": "adam"}, load=lambda: kind)
+    entry = SimpleNamespace(defaults={**DEFAULTS, **EXACT, "optimizer": "adam"}, load=lambda: kind)
     monkeypatch.setitem(DETECTORS, "tiny", entry)
 
 
@@ -55,7 +56,7 @@ def seeded(kind=Tiny, **arguments):
 
 
 def options(**given):
-    return resolve_options(DEFAULTS | {"optimizer": "adam"} | given)
+    return resolve_options(DEFAULTS | EXACT | {"optimizer": "adam"} | given)
 
 
 def rows(sites="ab", slides=4, normal=4, anomalous=0):

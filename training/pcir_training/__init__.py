@@ -1,16 +1,18 @@
-"""Making a model. `train` is the public interface; the submodules are internal."""
+"""Making a model. `train` and `export_tensorrt` are public; the submodules are internal."""
 
 import logging
 import os
 from pathlib import Path
 from typing import Any
 
+from pcir.bundle import check_destination, open_bundle
+from pcir.data import Data, open_data, select_split
 from pcir.errors import require
 
-__all__ = ["train"]
+__all__ = ["export_tensorrt", "train"]
 
 
-def train(data: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any) -> Path:
+def train(data: Data, out: str | os.PathLike[str], **options: Any) -> Path:
     """Train a detector on DATA's normal patches, write its bundle to `out`, and return that path.
 
     `options` are those of `pcir train`, with underscores: `max_patches=2000`.
@@ -19,21 +21,49 @@ def train(data: str | os.PathLike[str], out: str | os.PathLike[str], **options: 
     require("lightning", extra="train", purpose="Training")
     require("onnxruntime", extra="cpu", purpose="Checking the exported model")
 
-    from pcir.bundle import check_destination
-    from pcir.data import open_data, select_split
     from pcir_training.options import resolve_options
 
     # Mistakes are reported before torch spends seconds on loading.
     resolved = resolve_options(options)
     check_destination(out)
-    dataset = select_split(open_data(data, layout=resolved.layout), resolved.split, default="train")
+    dataset = select_split(
+        open_data(data, layout=resolved.layout, normal=resolved.normal),
+        resolved.split,
+        default="train",
+    )
 
-    from pcir_training.pipeline import assist, train_bundle
+    from pcir_training.pipeline import train_as_worker, train_bundle
     from pcir_training.trainer.distributed import launched_world
 
-    if launched_world().leads:
+    if launched_world().is_rank_zero:
         train_bundle(dataset, Path(out), resolved)
         logging.getLogger(__name__).info("Wrote %s", out)
     else:
-        assist(dataset, Path(out), resolved)
+        train_as_worker(dataset, Path(out), resolved)
     return Path(out)
+
+
+def export_tensorrt(
+    bundle: str | os.PathLike[str],
+    data: Data | None = None,
+    *,
+    out: str | os.PathLike[str],
+    layout: str | None = None,
+    split: str | None = None,
+    normal: str | list[str] | None = None,
+) -> Path:
+    """Write `bundle` to `out` with a TensorRT engine for this machine's GPU, and return that path.
+
+    The engine must agree with the FP32 graph on DATA or, without it, on synthetic patches.
+    """
+    opened, dataset = open_bundle(bundle), None
+    if data is not None:
+        dataset = select_split(
+            open_data(data, layout=layout, normal=normal), split, default="train"
+        )
+    for module in ("torch_tensorrt", "timm"):
+        require(module, extra="tensorrt", purpose="Building a TensorRT engine")
+
+    from pcir_training.export import tensorrt
+
+    return tensorrt.export_tensorrt(opened, dataset, Path(out)).path

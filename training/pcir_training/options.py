@@ -1,36 +1,46 @@
-"""The options of a training run, and where each value comes from."""
+"""The options of a training run, its presets, and the reading of a config file."""
 
-import json
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import charset_normalizer
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from pcir.errors import InputError
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
-from pcir_training.presets import preset
+
+MAX_CONFIG_BYTES = 64 * 1024
+WEIGHT_GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)  # The PCIR weights that the paper sweeps.
 
 
 class Options(BaseModel):
-    """Those without a default here take the detector's, from its line in the registry."""
+    """A run's options. The detector's line in the registry gives or overrides their defaults."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     detector: str
     preset: str | None = None
+    name: str | None = Field(default=None, min_length=1, max_length=100)
     pcir_weight: Annotated[float, Field(ge=0)] | Literal["auto"]
     epochs: int = Field(ge=1)
+    min_steps: int = Field(default=0, ge=0)
     batch_size: int = Field(ge=4)
     optimizer: Literal["sgd", "adam", "adamw"]
     learning_rate: float = Field(gt=0)
+    norm_rate_factor: float = Field(default=1, gt=0)
+    schedule: Literal["constant", "cosine"] = "constant"
+    auroc_checks: int = Field(default=0, ge=0)
     backbone: str = "resnet18"
     weights: Path | None = None
     input_size: int | None = Field(default=None, ge=32, le=1024)
     known_anomalies: int = Field(default=0, ge=0)
     max_patches: int | None = Field(default=None, ge=1)
     mpp: float | None = Field(default=None, ge=0.05, le=50)
+    tile_size: int | None = Field(default=None, ge=32, le=1024)
+    icc: Literal["ignore", "srgb"] = "ignore"
     false_alarm_rate: float = Field(default=0.05, gt=0, lt=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
@@ -40,15 +50,96 @@ class Options(BaseModel):
     checkpoint_minutes: float = Field(default=2, ge=0)
     layout: str | None = None
     split: str | None = None
+    normal: str | list[str] | None = None
+
+    @field_validator("backbone", mode="before")
+    @classmethod
+    def _accept_a_path(cls, backbone: object) -> object:
+        return str(backbone) if isinstance(backbone, Path) else backbone
+
+    def weights_digest(self) -> str | None:
+        """Hash the weights that are given as a file or a folder. A download has no digest."""
+        path = self.weights or Path(self.backbone).expanduser()
+        if self.weights and path.is_file():
+            files = [path]
+        else:
+            files = sorted(f for f in path.glob("*") if f.suffix in (".safetensors", ".bin"))
+        digests = []
+        for file in files:
+            with file.open("rb") as stream:
+                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+        return "".join(digests) or None
+
+
+# Table 7 of the paper (Carvalho et al., NeurIPS 2023). It has no values for CFA on the two
+# synthetic sets, where its authors could not make CFA work.
+_COLUMNS = ("optimizer", "learning_rate", "batch_size", "backbone", "pcir_weight")
+_TABLE_7: dict[str, dict[str, tuple[str, float, int, str, float]]] = {
+    "camelyon17": {
+        "stfpm": ("sgd", 1e-2, 32, "resnet18", 100),
+        "reverse-distillation": ("adam", 1e-2, 32, "wide_resnet50_2", 10),
+        "cfa": ("adamw", 1e-5, 16, "resnet18", 100),
+        "mean-shift": ("adam", 1e-3, 32, "resnet50", 10),
+        "csi": ("adam", 1e-3, 64, "resnet18", 1),
+        "red-panda": ("sgd", 1e-4, 128, "resnet50", 10),
+    },
+    "mnist": {
+        "stfpm": ("sgd", 1e-1, 32, "resnet18", 1),
+        "reverse-distillation": ("adam", 1e-2, 32, "wide_resnet50_2", 10),
+        "mean-shift": ("adam", 1e-3, 32, "resnet50", 1),
+        "csi": ("adam", 1e-3, 32, "resnet18", 1),
+        "red-panda": ("sgd", 3e-4, 32, "resnet50", 10),
+    },
+    "fashion-mnist": {
+        "stfpm": ("sgd", 1e-1, 32, "resnet18", 0.1),
+        "reverse-distillation": ("adam", 1e-2, 32, "wide_resnet50_2", 1),
+        "mean-shift": ("adam", 1e-3, 32, "resnet50", 10),
+        "csi": ("adam", 1e-3, 32, "resnet18", 1),
+        "red-panda": ("sgd", 3e-4, 32, "resnet50", 1),
+    },
+}
+# What the table leaves out is taken from the authors' code, but for the synthetic sets' epochs.
+_SYNTHETIC_EPOCHS = {"mean-shift": 2, "red-panda": 3}
+_BY_DATA_SET = {
+    "camelyon17": {"input_size": 224, "epochs": 5},
+    "mnist": {"input_size": 256},
+    "fashion-mnist": {"input_size": 256},
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {"detector": "fast"},
+    **{
+        f"{data_set}-{detector}": {
+            "detector": detector,
+            "epochs": _SYNTHETIC_EPOCHS.get(detector, 5),
+            "norm_rate_factor": 1,
+            "schedule": "constant",
+            "precision": "fp32",
+            **dict(zip(_COLUMNS, row, strict=True)),
+            **_BY_DATA_SET[data_set],
+        }
+        for data_set, rows in _TABLE_7.items()
+        for detector, row in rows.items()
+    },
+}
+
+_HINTS = {
+    "pcir-weight": "Use a number from 0 up, or auto",
+    "device": "Use auto, cpu, cuda or cuda:N",
+}
 
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
-    """What the caller gave, over the `config` file, over the preset, over the detector's own."""
+    """Lay the caller's options over the `config` file's, the preset's and the detector's."""
     chosen = {name: value for name, value in given.items() if value is not None}
     if config := chosen.pop("config", None):
         chosen = _read_config(Path(config)) | chosen
     if "preset" in chosen:
-        chosen = preset(str(chosen["preset"])) | chosen
+        if (preset := str(chosen["preset"])) not in PRESETS:
+            raise InputError(f'There is no preset "{preset}". Choose from: {", ".join(PRESETS)}.')
+        chosen = PRESETS[preset] | chosen
+    if "epochs" in chosen:  # Whoever asks for a number of epochs gets no more than that.
+        chosen.setdefault("min_steps", 0)
     detector = str(chosen.setdefault("detector", DEFAULT_DETECTOR))
     try:
         return Options.model_validate({**registered(detector).defaults, **chosen})
@@ -58,34 +149,52 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
         if fault["type"] == "extra_forbidden":
             known = ", ".join(Options.model_fields).replace("_", "-")
             raise InputError(f'There is no option "{name}". Choose from: {known}.') from None
-        cure = "Use a number from 0 up, or auto" if name == "pcir-weight" else fault["msg"]
-        if name == "device":
-            cure = "Use auto, cpu, cuda or cuda:N"
-        raise InputError(f"--{name} is {fault['input']!r}. {cure}.") from None
+        hint = _HINTS.get(name, fault["msg"])
+        raise InputError(f"--{name} is {fault['input']!r}. {hint}.") from None
+
+
+class _FlatLoader(yaml.BaseLoader):
+    """Keeps values as text, as flags are, so that 010 is not 8 and `on` is not true."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        options: dict[str, Any] = {}
+        for key, value in node.value:
+            name, line = str(key.value).replace("-", "_"), key.start_mark.line + 1
+            if name in options:  # PyYAML would keep the last without a word.
+                raise InputError(f"line {line}: {key.value} is given twice. Keep one.")
+            if name != "normal" and not isinstance(value, yaml.ScalarNode):
+                raise InputError(f"line {line}: {key.value} takes one value, not several.")
+            options[name] = self.construct_object(value, deep=True)
+        return options
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """Values stay text, as flags are, so that YAML cannot take 010 for 8 or `on` for 1."""
     try:
-        data = path.read_bytes()
-        # JSON may be indented with tabs, which YAML forbids.
-        text = data.decode(json.detect_encoding(data)).replace("\t", " ")
-        root = yaml.compose(text, yaml.SafeLoader)
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except (yaml.YAMLError, UnicodeDecodeError) as error:
+    if len(data) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over {MAX_CONFIG_BYTES // 1024} KiB, so it is no config file.")
+    encodings = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+    text = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1).best()
+    if text is None:
+        raise InputError(f"{path} is not text. Save it as UTF-8.")
+    try:
+        # JSON may be indented with tabs, which YAML forbids.
+        stored = yaml.load(str(text).replace("\t", " "), _FlatLoader) or {}
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Write one option a line.") from None
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML or JSON: {error}") from error
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if not isinstance(stored, dict):
         raise InputError(f'{path} does not hold options. Write one a line, such as "epochs: 5".')
-    options: dict[str, Any] = {}
-    for key, value in root.value if root else []:
-        name, where = str(key.value).replace("-", "_"), f"{path} line {key.start_mark.line + 1}"
-        if name in options:
-            raise InputError(f"{where}: {key.value} is given twice. Keep one.")
-        if not isinstance(value, yaml.ScalarNode):
-            raise InputError(f"{where}: {key.value} takes one value, not a list or a mapping.")
-        if not value.tag.endswith(":null"):
-            options[name] = value.value
+    nulls = ("", "~", "null", "Null", "NULL")
+    options = {name: value for name, value in stored.items() if value not in nulls}
     if "weights" in options:
         options["weights"] = path.parent / Path(options["weights"]).expanduser()
+    if options.get("backbone", "").startswith(("./", "../")):
+        options["backbone"] = path.absolute().parent / options["backbone"]
     return options

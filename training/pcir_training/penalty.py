@@ -8,7 +8,7 @@ BANDWIDTHS = (0.5, 1.5, 5.0)
 
 
 def pcir_penalty(representations: Tensor, sites: Tensor) -> Tensor:
-    """Half the sum, over pairs of sites and over bandwidths, of the biased MMD².
+    """Return half the sum, over pairs of sites and over bandwidths, of the biased MMD².
 
     Each row of `representations` is flattened and scaled to unit length. One site gives zero.
     """
@@ -19,8 +19,9 @@ def pcir_penalty(representations: Tensor, sites: Tensor) -> Tensor:
         squared_distances = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
         kernel = torch.stack([torch.exp(-squared_distances / (2 * s)) for s in BANDWIDTHS]).sum(0)
 
-        members = (sites.unique()[:, None] == sites).float()  # sites × N
-        members = members / members.sum(dim=1, keepdim=True)
-        means = members @ kernel @ members.T  # The mean kernel between each two sites.
-        mmd = means.diagonal()[:, None] + means.diagonal() - 2 * means
-        return torch.triu(mmd, diagonal=1).sum() / 2
+        # Over all pairs of S sites, the mean kernel within a site is added S − 1 times, and that
+        # between two sites is subtracted. Listing the sites instead would wait for the GPU.
+        same_site = sites[:, None] == sites
+        shares = 1 / same_site.sum(dim=1)
+        signs = same_site * shares.sum().round() - 1
+        return shares @ (signs * kernel) @ shares / 2

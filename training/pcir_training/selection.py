@@ -5,29 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-import numpy as np
-import torch
-
 from pcir.calibration.fit import MIN_ANOMALIES
 from pcir.data import Row
-from pcir.evaluation.metrics import auroc
 from pcir_training.data.folds import HeldOutSite, altered, magnify_centre, make_folds
-from pcir_training.data.loaders import Images
 from pcir_training.data.splits import Plan
-from pcir_training.options import Options
+from pcir_training.options import WEIGHT_GRID, Options
 from pcir_training.trainer.checkpoints import RunFolder
-from pcir_training.trainer.distributed import ALONE, World
-from pcir_training.trainer.fit import choose_device, fit_detector, input_side
+from pcir_training.trainer.devices import choose_device
+from pcir_training.trainer.distributed import SINGLE_PROCESS, World
+from pcir_training.trainer.fit import fit_detector, input_side, measure_auroc
 from pcir_training.trainer.guards import TrainingFailed
 
 log = logging.getLogger(__name__)
 
-GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
-
 
 @dataclass(frozen=True)
 class Rule:
-    """A weight is as good as its AUROC: the left-out site's normal patches against `positives`."""
+    """A model-selection rule: the AUROC of `positives` against the left-out site's normals."""
 
     name: str
     positives: Callable[[HeldOutSite], list[Row]]
@@ -51,29 +45,37 @@ class WeightTrial:
 
 @dataclass(frozen=True)
 class Selection:
+    """The chosen weight, and the sweep that it came from."""
+
     rule: str
     weight: float
     trials: list[WeightTrial]
 
 
 def choose_rule(folds: list[HeldOutSite]) -> Rule:
+    """Use real anomalies if every left-out site has enough, and else synthetic lesions."""
     labelled = all(len(fold.anomalies) >= MIN_ANOMALIES for fold in folds)
     return LEFT_OUT_AUROC if labelled else LESION_OVER_SITE
 
 
 def best_weight(trials: list[WeightTrial]) -> float:
-    """The highest mean wins, and the smaller weight of two that tie."""
+    """Return the weight with the highest mean AUROC, and the smaller of two that tie."""
     ranked = [(-trial.mean, trial.weight) for trial in trials if trial.mean is not None]
     if not ranked:
         raise TrainingFailed(f"No PCIR weight could be trained. {trials[0].failure}")
     return min(ranked)[1]
 
 
-def select_weight(plan: Plan, options: Options, run: RunFolder, world: World = ALONE) -> Selection:
+def select_weight(
+    plan: Plan, options: Options, run: RunFolder, world: World = SINGLE_PROCESS
+) -> Selection:
+    """Fit each weight of the grid with each site left out, and choose the best."""
     folds = make_folds(plan, options.seed)
     rule = choose_rule(folds)
-    log.info("Choosing the PCIR weight by %s, in %d fits.", rule.name, len(GRID) * len(folds))
-    trials = [_try(weight, folds, rule, options, run, world) for weight in GRID]
+    log.info(
+        "Choosing the PCIR weight by %s, in %d fits.", rule.name, len(WEIGHT_GRID) * len(folds)
+    )
+    trials = [_try(weight, folds, rule, options, run, world) for weight in WEIGHT_GRID]
     selection = Selection(rule.name, best_weight(trials), trials)
     log.info("%s", _table(selection, [fold.site for fold in folds]))
     return selection
@@ -103,19 +105,16 @@ def _try(
 def _remembered_auroc(
     fold: HeldOutSite, rule: Rule, options: Options, run: RunFolder, world: World
 ) -> float:
-    """A finished fit leaves its figure in place of its checkpoint, so a sweep resumes too."""
+    """Fit and measure one fold. Its AUROC replaces its checkpoint, so a sweep resumes too."""
     record = run.named(f"{run.part}-result")
-    if result := world.from_leader(record.load):
+    if result := world.broadcast(record.load):
         return float(result["auroc"])
     detector = fit_detector(fold.plan, options, run, world)
-    rows = fold.normals + rule.positives(fold)
-    images = Images(rows, input_side(fold.plan, options), choose_device(options.device), "Scoring")
-    with torch.no_grad():
-        scores = world.from_leader(lambda: torch.cat([detector(x).score.cpu() for x in images]))
-    if not scores.isfinite().all():
-        raise TrainingFailed("The detector gave a score that is not finite.")
-    area = auroc(scores.numpy(), np.arange(len(rows)) >= len(fold.normals))
-    if world.leads:
+    side, device = input_side(fold.plan.native_side, options), choose_device(options.device)
+    area = world.broadcast(
+        lambda: measure_auroc(detector, fold.normals, rule.positives(fold), side, device)
+    )
+    if world.is_rank_zero:
         record.save({"auroc": area})
         run.checkpoint.unlink(missing_ok=True)
     return area

@@ -1,3 +1,5 @@
+"""`pcir doctor`."""
+
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -6,6 +8,7 @@ from typing import Annotated
 import typer
 
 from pcir_cli.arguments import Json
+from pcir_cli.tables import echo
 
 
 def doctor(
@@ -14,16 +17,21 @@ def doctor(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show which runtimes and extras work here, and how to mend the rest."""
+    """Show which runtimes and extras work here.
+
+    Each that does not comes with its fix.
+
+    \b
+    Example:
+      pcir doctor model
+    """
     from pcir.bundle import open_bundle
     from pcir.doctor import examine
 
     findings = examine(open_bundle(bundle) if bundle else None)
     if as_json:
-        typer.echo(json.dumps([asdict(finding) for finding in findings], indent=2))
+        echo(json.dumps([asdict(finding) for finding in findings], indent=2))
         return
     width = max(len(finding.name) for finding in findings)
     for finding in findings:
-        typer.echo(
-            f"{finding.name:{width}}  {'yes' if finding.usable else 'no':3}  {finding.detail}"
-        )
+        echo(f"{finding.name:{width}}  {'yes' if finding.usable else 'no':3}  {finding.detail}")

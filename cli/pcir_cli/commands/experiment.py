@@ -1,11 +1,13 @@
+"""`pcir experiment`."""
+
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-import typer
 from typer import Argument, Option
 
 from pcir_cli.arguments import Data, Layout
+from pcir_cli.tables import echo
 
 T = TypeVar("T")
 
@@ -25,7 +27,10 @@ def experiment(
     validation: Annotated[
         str | None, Option(metavar="DATA", help="Patches to test on, if not DATA's own splits.")
     ] = None,
-    budget: Annotated[str, Option(help="small, for a CPU, or paper, for a GPU.")] = "small",
+    budget: Annotated[
+        str,
+        Option(help="small (a smoke test), cpu (each detector's defaults) or paper (for a GPU)."),
+    ] = "small",
     detectors: Annotated[str | None, Option(metavar="A,B", help="Default: all.")] = None,
     pcir_weights: Annotated[
         str | None, Option(metavar="A,B", help="Beside the baseline. Default: the paper's.")
@@ -51,7 +56,14 @@ def experiment(
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
     layout: Layout = None,
 ) -> None:
-    """Compare detectors with and without PCIR under a shift, and write a table and plots."""
+    """Compare detectors with and without PCIR, under a shift.
+
+    Writes a table and plots. If it is killed, the same command resumes it.
+
+    \b
+    Example:
+      pcir experiment leave-one-site-out patches.csv --out runs --budget cpu
+    """
     from pcir.errors import PcirError, require
 
     for module in ("torch", "lightning", "matplotlib", "sklearn"):
@@ -89,10 +101,10 @@ def experiment(
     from pcir_training.experiments.runner import run_trials
 
     runs = run_trials(trials, out, retry_failed=retry_failed)
-    typer.echo(write_report(request, runs, out), nl=False)
+    echo(write_report(request, runs, out).rstrip())
     if all(run.failure for run in runs):
-        raise PcirError("Every run failed. Cure the cause, then add --retry-failed.")
-    typer.echo(f"Wrote {out / 'table.md'}, with the plots and bundles beside it.", err=True)
+        raise PcirError("Every run failed. Fix the cause, then add --retry-failed.")
+    echo(f"Wrote {out / 'table.md'}, with the plots and bundles beside it.", err=True)
 
 
 def _listed(text: str, parse: Callable[[str], T], option: str) -> list[T]:

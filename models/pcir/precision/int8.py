@@ -12,8 +12,7 @@ from pcir.errors import InputError, require
 from pcir.evaluation.metrics import auroc
 from pcir.precision.parity import Paired, draw_tissue, enforce_parity, flagged, pixels_of, run_both
 from pcir.precision.recalibrate import refit
-from pcir.runtimes.cpu import CpuRuntime
-from pcir.runtimes.sessions import import_onnxruntime
+from pcir.runtimes.onnx import CpuRuntime, import_onnxruntime
 from pcir.runtimes.tensorrt import ENGINE
 
 log = logging.getLogger(__name__)
@@ -23,6 +22,7 @@ NOTABLE_AUROC_LOSS = 0.01
 
 
 def export_int8(bundle: Bundle, data: Dataset, out: Path) -> Bundle:
+    """Quantise the bundle's graph, move its calibration, and write it if it passes the gate."""
     require("onnx", extra="int8", purpose="Quantising")
     from pcir.precision.quantize import quantise
 
@@ -38,13 +38,13 @@ def export_int8(bundle: Bundle, data: Dataset, out: Path) -> Bundle:
     paired = run_both(original, CpuRuntime(graph), rows)
     calibration = refit(bundle.calibration, paired)
 
-    # A site that lost its profile would differ by its threshold, which is not the graph's doing.
+    # A site that lost its calibration would differ by its threshold, and not by the graph.
     kept = {site: bundle.calibration.sites[site] for site in calibration.sites}
-    judged = paired.unfitted(bundle.calibration)
-    before = flagged(judged.before, replace(bundle.calibration, sites=kept), rate)
-    agreed = before == flagged(judged.after, calibration, rate)
-    parity = enforce_parity(judged, agreed, "int8", "patches of DATA")
-    _compare_auroc(judged)
+    compared = paired.unfitted(bundle.calibration)
+    before = flagged(compared.before, replace(bundle.calibration, sites=kept), rate)
+    agreed = before == flagged(compared.after, calibration, rate)
+    parity = enforce_parity(compared, agreed, "int8", "patches of DATA")
+    _compare_auroc(compared)
 
     versions = metadata.versions | {"onnxruntime-int8": import_onnxruntime().__version__}
     changes = {"precision": "int8", "parity": parity, "engine": None, "versions": versions}
@@ -69,9 +69,9 @@ def _compare_auroc(paired: Paired) -> None:
 
 def _report_sites(original: Bundle, written: Bundle) -> None:
     rate, path = original.metadata.false_alarm_rate, shlex.quote(str(written.path))
-    for site, profile in original.calibration.sites.items():
+    for site, before in original.calibration.sites.items():
         if moved := written.calibration.sites.get(site):
-            thresholds = moved.threshold(rate), profile.threshold(rate)
+            thresholds = moved.threshold(rate), before.threshold(rate)
             log.info("%s: threshold %.5g in place of %.5g.", site, *thresholds)
         else:
             log.warning(

@@ -12,10 +12,9 @@ from pcir.bundle import Bundle
 from pcir.bundle.metadata import Parity
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.fit import Measurements, measure, read_tissue
-from pcir.data import Dataset, Row
-from pcir.data.sampling import balanced_order, grouped
+from pcir.data import Dataset, Row, balanced_order, check_scale, grouped, read_row
 from pcir.errors import InputError, PcirError
-from pcir.imaging.patches import Patch, read_patch
+from pcir.imaging.patches import Patch
 from pcir.progress import track
 from pcir.runtimes import Outputs, Runtime
 
@@ -26,13 +25,19 @@ ANOMALIES = 400
 MIN_PATCHES = 19  # As many as the default false-alarm rate needs.
 
 
+class ParityError(PcirError):
+    """An export runs, but does not agree closely enough with the FP32 graph."""
+
+
 @dataclass(frozen=True)
-class Limits:
+class ParityLimits:
+    """The least agreement with the FP32 graph that an export must reach."""
+
     rank_correlation: float
     same_verdicts: float
 
 
-LIMITS = {"int8": Limits(0.95, 0.95), "fp16": Limits(0.99, 0.98)}
+LIMITS = {"int8": ParityLimits(0.95, 0.95), "fp16": ParityLimits(0.99, 0.98)}
 
 
 @dataclass(frozen=True)
@@ -50,18 +55,19 @@ class Paired:
         return Paired(self.before[chosen], self.after[chosen], self.anomalous[chosen])
 
     def unfitted(self, calibration: Calibration) -> "Paired":
-        """Without those that score below every calibration patch.
+        """Drop the patches that score below every calibration patch.
 
         A patch that is in a detector's bank scores next to nothing, and ranks by rounding alone.
         """
-        profiles = [calibration.pooled, *calibration.sites.values()]
-        return self[self.before.scores >= min(profile.scores[0] for profile in profiles)]
+        sites = [calibration.pooled, *calibration.sites.values()]
+        return self[self.before.scores >= min(site.scores[0] for site in sites)]
 
 
 def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
-    """Readable tissue, spread over slides: normals of each of the bundle's sites, and anomalies."""
+    """Sample readable tissue over slides: normals of each of the bundle's sites, and anomalies."""
     log.info("%s", data.description)
     rows, side = balanced_order(data), bundle.metadata.input_size
+    check_scale(rows, side, bundle.metadata.mpp)
 
     def first(count: int, among: Iterable[Row]) -> list[Row]:
         return [row for row, _ in islice(read_tissue(among, side), count)]
@@ -80,12 +86,13 @@ def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
 
 
 def pixels_of(rows: Sequence[Row], side: int) -> NDArray[np.uint8]:
-    patches = (read_patch(row.image, side) for row in rows)
+    """Read the rows that can be read, as N×side×side×3 bytes."""
+    patches = (read_row(row, side) for row in rows)
     return np.stack([patch.pixels for patch in patches if isinstance(patch, Patch)])
 
 
 def run_both(reference: Runtime, export: Runtime, rows: Sequence[Row]) -> Paired:
-    """Refuses an export that gives anything but finite values for tissue, white or black."""
+    """Score the rows with both runtimes, refusing an export with any output that is not finite."""
     tissue = pixels_of(rows[: export.max_batch], export.side)
     probes = {"white": np.full_like(tissue[:1], 255), "black": np.zeros_like(tissue[:1])}
     for name, pixels in (probes | {"tissue": tissue}).items():
@@ -103,6 +110,7 @@ def run_both(reference: Runtime, export: Runtime, rows: Sequence[Row]) -> Paired
 
 
 def flagged(patches: Measurements, calibration: Calibration, rate: float) -> NDArray[np.bool_]:
+    """Return whether each patch is above its site's threshold."""
     thresholds = [calibration.of(site).threshold(rate) for site in patches.sites.tolist()]
     return patches.scores > np.array(thresholds)
 
@@ -110,7 +118,7 @@ def flagged(patches: Measurements, calibration: Calibration, rate: float) -> NDA
 def enforce_parity(
     paired: Paired, agreed: NDArray[np.bool_], precision: str, source: str
 ) -> Parity:
-    """The record of an export that passes. `agreed` is whether each patch kept its verdict."""
+    """Refuse an export, or return its record. `agreed` is whether each verdict was kept."""
     from scipy.stats import spearmanr  # Takes most of a second, which scoring must not pay.
 
     if len(paired) < MIN_PATCHES:
@@ -126,7 +134,7 @@ def enforce_parity(
         f"{correlation:.3f}, {same:.1%} of the same verdicts."
     )
     if correlation < limits.rank_correlation or same < limits.same_verdicts:
-        raise PcirError(
+        raise ParityError(
             f"{found} It needs {limits.rank_correlation} and {limits.same_verdicts:.0%}. Nothing "
             "was written: serve this model in FP32."
         )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from pcir.errors import InputError
-from pcir.runtimes.sessions import import_onnxruntime
+from pcir.runtimes.onnx import import_onnxruntime
 
 # Without VNNI, x86 adds pairs of products in 16 bits. 2 × 255 × 64 fits; 2 × 255 × 127 saturates.
 WEIGHT_LIMIT = 64
@@ -24,7 +24,7 @@ Weights = NDArray[np.float32]  # Outputs × inputs × height × width
 
 
 def quantise(graph: bytes, tissue: NDArray[np.uint8]) -> bytes:
-    """`tissue` is N×H×W×3 patches, which set the range of each activation."""
+    """Return the INT8 graph. `tissue` is N×H×W×3 patches, which set the activations' ranges."""
     import_onnxruntime()
     from onnxruntime import quantization
 
@@ -67,7 +67,7 @@ def round_in_balance(weights: Weights) -> Weights:
 
 
 def fold_stem(weights: Weights) -> Weights:
-    """A 7×7 kernel of stride 2, as the same sum over 2×2 pixel blocks: 4×4, stride 1.
+    """Rewrite a 7×7 kernel of stride 2 as a 4×4 one of stride 1, over 2×2 pixel blocks.
 
     ONNX Runtime's fast INT8 kernels need channels in fours. With three, a ResNet's first layer
     takes as long as its next two stages.

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from pcir.calibration.conformal import Calibration, SiteCalibration
 from pcir.calibration.fit import MIN_ANOMALIES
-from pcir.drift.reference import Floats, FourierFeatures, Reference
+from pcir.drift.features import Floats
+from pcir.drift.reference import Reference
 from pcir.errors import InputError
 from pcir.precision.parity import Paired
 
@@ -19,8 +20,8 @@ MIN_HIGH_SCORES = 10
 
 
 def refit(calibration: Calibration, paired: Paired) -> Calibration:
-    """A site of which `paired` holds too little loses its profile, and must be calibrated again."""
-    lens, normals = calibration.lens, paired[~paired.anomalous]
+    """Move the calibration. A site with too few patches in `paired` must be calibrated again."""
+    normals = paired[~paired.anomalous]
     trained_on = normals[np.isin(normals.before.sites, list(calibration.training))]
     pool = trained_on if _covers(trained_on, calibration.pooled) else normals
     if not _covers(pool, calibration.pooled):
@@ -31,29 +32,29 @@ def refit(calibration: Calibration, paired: Paired) -> Calibration:
         )
     own = {
         site: patches
-        for site, profile in calibration.sites.items()
-        if _covers(patches := normals[normals.before.sites == site], profile)
+        for site, known in calibration.sites.items()
+        if _covers(patches := normals[normals.before.sites == site], known)
     }
     anomalies = calibration.anomalies
     if paired.anomalous.sum() >= MIN_ANOMALIES:  # Otherwise both kinds are taken to move alike.
-        moves = _moves(lens, paired[paired.anomalous]).mean(axis=0)
+        moves = _moves(calibration, paired[paired.anomalous]).mean(axis=0)
         anomalies = replace(
-            anomalies, gap=anomalies.gap + moves - _moves(lens, normals).mean(axis=0)
+            anomalies, gap=anomalies.gap + moves - _moves(calibration, normals).mean(axis=0)
         )
-    return Calibration(
-        lens=lens,
+    return replace(
+        calibration,
         anomalies=anomalies,
-        pooled=_profile(calibration.pooled, lens, pool),
+        pooled=_moved_site(calibration.pooled, calibration, pool),
         training={
-            site: _reference(reference, lens, own.get(site, pool))
+            site: _reference(reference, calibration, own.get(site, pool))
             for site, reference in calibration.training.items()
         },
-        sites={site: _profile(calibration.sites[site], lens, own[site]) for site in own},
+        sites={site: _moved_site(calibration.sites[site], calibration, own[site]) for site in own},
     )
 
 
 def carry_over(scores: Floats, before: Floats, after: Floats) -> NDArray[np.float32]:
-    """`scores` through the rising map from the quantiles of `before` to those of `after`.
+    """Map `scores` quantile by quantile, from `before` to `after`.
 
     Beyond the ends of `before`, the shift at the end goes on.
     """
@@ -61,24 +62,31 @@ def carry_over(scores: Floats, before: Floats, after: Floats) -> NDArray[np.floa
     return np.asarray(scores + np.interp(scores, before, after - before), np.float32)
 
 
-def _covers(normals: Paired, profile: SiteCalibration) -> bool:
-    """Thresholds lie in the upper half of a profile, so that is where the map must be known."""
-    return int((normals.before.scores >= np.median(profile.scores)).sum()) >= MIN_HIGH_SCORES
+def _covers(normals: Paired, known: SiteCalibration) -> bool:
+    """Thresholds lie in the upper half of the scores, so that is where the map must be known."""
+    return int((normals.before.scores >= np.median(known.scores)).sum()) >= MIN_HIGH_SCORES
 
 
-def _profile(profile: SiteCalibration, lens: FourierFeatures, normals: Paired) -> SiteCalibration:
-    scores = carry_over(profile.scores, normals.before.scores, normals.after.scores)
+def _moved_site(
+    known: SiteCalibration, calibration: Calibration, normals: Paired
+) -> SiteCalibration:
+    scores = carry_over(known.scores, normals.before.scores, normals.after.scores)
     ascending = np.maximum.accumulate(scores)  # Rounding may swap near ties.
-    return SiteCalibration(ascending, profile.slides, _reference(profile.reference, lens, normals))
+    return replace(
+        known, scores=ascending, reference=_reference(known.reference, calibration, normals)
+    )
 
 
-def _reference(reference: Reference, lens: FourierFeatures, normals: Paired) -> Reference:
+def _reference(reference: Reference, calibration: Calibration, normals: Paired) -> Reference:
     """The same slides as before, moved by quantising's bias and widened by its noise."""
-    change = Reference.fit(_moves(lens, normals), np.full(len(normals), -1))
+    change = Reference.fit(_moves(calibration, normals), np.full(len(normals), -1))
     mean, within = reference.mean + change.mean, reference.within + change.within
     return replace(reference, mean=mean, within=within)
 
 
-def _moves(lens: FourierFeatures, paired: Paired) -> Floats:
-    before, after = (lens.view(m.looks, m.embeddings) for m in (paired.before, paired.after))
+def _moves(calibration: Calibration, paired: Paired) -> Floats:
+    before, after = (
+        calibration.drift_features(m.stain_and_focus, m.embeddings)
+        for m in (paired.before, paired.after)
+    )
     return after - before

@@ -5,9 +5,7 @@ import logging
 from pcir.bundle import GRAPH, Bundle
 from pcir.errors import InputError, PcirError
 from pcir.runtimes.base import Outputs, Runtime
-from pcir.runtimes.cpu import CpuRuntime
-from pcir.runtimes.cuda import open_cuda
-from pcir.runtimes.sessions import installed
+from pcir.runtimes.onnx import CpuRuntime, installed, open_cuda
 from pcir.runtimes.tensorrt import open_tensorrt
 
 __all__ = ["RUNTIMES", "Outputs", "Runtime", "check_name", "open_runtime"]
@@ -18,12 +16,13 @@ RUNTIMES = ("cpu", "cuda", "tensorrt")
 
 
 def check_name(name: str) -> None:
+    """Refuse a name that is no runtime's."""
     if name not in ("auto", *RUNTIMES):
         raise InputError(f'There is no runtime "{name}". Use auto, {", ".join(RUNTIMES)}.')
 
 
 def open_runtime(bundle: Bundle, name: str = "auto", threads: int | None = None) -> Runtime:
-    """The named runtime or an error, never another in its place. `auto` is the fastest to load."""
+    """Open the named runtime, and never another. `auto` takes the fastest that can start."""
     if threads is not None and threads < 1:
         raise InputError(f"The number of threads is {threads}. Use 1 or more.")
     check_name(name)

@@ -15,6 +15,8 @@ class Outputs(NamedTuple):
 
 
 class Runtime(Protocol):
+    """Runs a scorer graph on batches of patches."""
+
     name: str
     max_batch: int
     side: int  # Of the patches that the graph takes.

@@ -11,13 +11,13 @@ from pcir.bundle import Bundle
 from pcir.bundle.metadata import Engine
 from pcir.errors import BundleError, PcirError, require
 from pcir.runtimes.base import Outputs
-from pcir.runtimes.gpu import find_gpu
+from pcir.runtimes.onnx import find_gpu
 
 ENGINE = "scorer.engine"
 
 
 class TensorRtRuntime:
-    """The engine runs on one stream and uploads on another, so two callers overlap."""
+    """Runs an engine on one stream and uploads on another, so that two callers overlap."""
 
     name = "tensorrt"
 
@@ -32,7 +32,7 @@ class TensorRtRuntime:
         self._context = self._engine and self._engine.create_execution_context()
         if self._context is None:
             raise PcirError("TensorRT could not load the engine: see its own message above.")
-        self._turn = threading.Lock()  # A context holds one batch's shapes and addresses.
+        self._lock = threading.Lock()  # A context holds one batch's shapes and addresses.
         names = set(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
         self._outputs = [name for name in Outputs._fields if name in names]
         largest = self._engine.get_tensor_profile_shape("pixels", 0)[2]
@@ -40,6 +40,7 @@ class TensorRtRuntime:
         self.side: int = largest[1]
 
     def run(self, pixels: NDArray[np.uint8]) -> Outputs:
+        """Score N×H×W×3 patches."""
         import torch
 
         staged = torch.empty(pixels.shape, dtype=torch.uint8, pin_memory=True)
@@ -47,7 +48,7 @@ class TensorRtRuntime:
         with torch.cuda.stream(self._uploads):
             batch = staged.to("cuda", non_blocking=True)
             uploaded = self._uploads.record_event()
-        with self._turn, torch.cuda.stream(self._work):
+        with self._lock, torch.cuda.stream(self._work):
             self._work.wait_event(uploaded)
             results = [output.to("cpu", non_blocking=True) for output in self._enqueue(batch)]
             done = self._work.record_event()
@@ -69,7 +70,7 @@ class TensorRtRuntime:
 
 
 def find_target() -> tuple[str, str]:
-    """This machine's GPU and TensorRT version."""
+    """Return this machine's GPU and TensorRT version."""
     for module in ("tensorrt", "torch"):
         require(module, extra="tensorrt", purpose="TensorRT")
     gpu = find_gpu()
@@ -89,6 +90,7 @@ def find_target() -> tuple[str, str]:
 
 
 def open_tensorrt(bundle: Bundle) -> TensorRtRuntime:
+    """Open the bundle's engine, if it was built for this machine."""
     if bundle.metadata.engine is None:
         raise BundleError(f"{bundle.path} has no TensorRT engine. {_how_to_build(bundle)}")
     check_target(bundle, bundle.metadata.engine, *find_target())
@@ -100,6 +102,7 @@ def open_tensorrt(bundle: Bundle) -> TensorRtRuntime:
 
 
 def check_target(bundle: Bundle, built: Engine, gpu: str, tensorrt: str) -> None:
+    """Refuse an engine that was built for another GPU or another TensorRT."""
     if (built.gpu, built.tensorrt) != (gpu, tensorrt):
         raise BundleError(
             f"The engine in {bundle.path} was built for {built.gpu} with TensorRT "

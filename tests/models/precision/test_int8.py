@@ -16,7 +16,7 @@ from pcir.precision import quantize as quantising
 from pcir.precision.int8 import export_int8
 from pcir.precision.parity import Paired
 from pcir.precision.recalibrate import carry_over, refit
-from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes.onnx import CpuRuntime
 from tests import commands
 from tests.toy import SIDE, toy_graph
 
@@ -138,7 +138,7 @@ def test_drift_references_follow_the_embedding(bundle, normals):
     moved = replace(normals, embeddings=normals.embeddings * 1.3)
     before = bundle.calibration
     after = refit(before, Paired(normals, moved, np.zeros(len(normals), bool)))
-    views = after.lens.view(moved.looks, moved.embeddings)
+    views = after.drift_features(moved.stain_and_focus, moved.embeddings)
     for site, profile in after.sites.items():
         wanted = views[moved.sites == site].mean(axis=0)
         assert np.abs(before.sites[site].reference.mean - wanted).max() > 0.01

@@ -5,7 +5,7 @@ from pcir import PcirError
 from pcir.bundle import GRAPH, open_bundle
 from pcir.data import Dataset, Row, open_data
 from pcir.precision.parity import draw_tissue, enforce_parity, run_both
-from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes.onnx import CpuRuntime
 from tests.toy import SIDE
 
 

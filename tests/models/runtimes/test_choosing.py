@@ -17,9 +17,7 @@ from pcir.calibration.new_site import calibrate_site
 from pcir.data import open_data
 from pcir.doctor import examine
 from pcir.runtimes import open_runtime
-from pcir.runtimes.cpu import CpuRuntime
-from pcir.runtimes.cuda import CudaRuntime
-from pcir.runtimes.sessions import installed, open_session
+from pcir.runtimes.onnx import CUDA_BATCH_SIZES, CpuRuntime, CudaRuntime, installed, open_session
 from pcir.runtimes.tensorrt import ENGINE, check_target
 from tests import commands
 from tests.toy import SIDE
@@ -42,26 +40,42 @@ def with_engine(bundle, tmp_path):
 
 
 def agrees_from_two_threads(runtime, bundle):
-    batches = [PIXELS, PIXELS[:1], PIXELS[::2], PIXELS[:65]]
+    batches = [PIXELS, PIXELS[:1], PIXELS[::2], PIXELS[:65], PIXELS[:5]]
     with ThreadPoolExecutor(2) as pool:
         for batch, outputs in zip(batches, pool.map(runtime.run, batches), strict=True):
             for found, wanted in zip(outputs, open_runtime(bundle, "cpu").run(batch), strict=True):
                 np.testing.assert_allclose(found, wanted, rtol=1e-4)
 
 
-def test_bound_parts_come_back_in_order(bundle):
-    session = open_session(bundle.read(GRAPH), 1, "CPUExecutionProvider")
-    agrees_from_two_threads(CudaRuntime(session), bundle)
+def cpu_sessions(bundle):
+    graph = bundle.read(GRAPH)
+    return {size: open_session(graph, 1, "CPUExecutionProvider") for size in CUDA_BATCH_SIZES}
+
+
+def test_each_cuda_session_is_warmed_up_and_sees_one_shape(bundle, monkeypatch):
+    sessions, seen = cpu_sessions(bundle), []
+    for size, session in sessions.items():
+
+        def run(binding, size=size, real=session.run_with_iobinding):
+            real(binding)
+            seen.append((size, len(binding.copy_outputs_to_cpu()[0])))
+
+        monkeypatch.setattr(session, "run_with_iobinding", run)
+    runtime = CudaRuntime(sessions)
+    warm_up = [(size, size) for size in CUDA_BATCH_SIZES]
+    assert seen == warm_up
+    agrees_from_two_threads(runtime, bundle)
+    assert set(seen) == set(warm_up)
 
 
 def test_a_session_that_opens_and_cannot_compute_stops_the_start(bundle, monkeypatch):
     def fail(binding):
         raise RuntimeError("libcudnn.so.9: cannot open shared object file")
 
-    session = open_session(bundle.read(GRAPH), 1, "CPUExecutionProvider")
-    monkeypatch.setattr(session, "run_with_iobinding", fail)
+    sessions = cpu_sessions(bundle)
+    monkeypatch.setattr(sessions[1], "run_with_iobinding", fail)
     with pytest.raises(pcir.PcirError, match=r"libcudnn.*pip install"):
-        CudaRuntime(session)
+        CudaRuntime(sessions)
 
 
 @pytest.mark.gpu
@@ -161,7 +175,7 @@ def test_no_threads_is_refused(bundle):
         open_runtime(bundle, threads=0)
 
 
-def test_doctor_runs_a_graph_and_gives_cures(bundle):
+def test_doctor_runs_a_graph_and_gives_fixes(bundle):
     findings = {f["name"]: f for f in json.loads(commands.pcir("doctor", "--json").stdout)}
     assert findings["cpu"]["usable"]
     assert findings.keys() >= {"train", "slides", "ray", "s3", "postgres"}

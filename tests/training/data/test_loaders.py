@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pcir_training.data.loaders import Schedule, SiteBalancedBatches
+from pcir_training.data.loaders import ResumableBatches, SiteBalancedBatches
 
 SITES = np.array([0] * 2000 + [1] * 390 + [2] * 10)
 
@@ -22,7 +22,7 @@ def test_an_epoch_of_equal_sites_has_each_patch_once(sites):
 
 
 def schedule(seed=0, **arguments):
-    return Schedule(SiteBalancedBatches(SITES, 16, seed), epochs=2, **arguments)
+    return ResumableBatches(SiteBalancedBatches(SITES, 16, seed), epochs=2, **arguments)
 
 
 def test_batches_depend_on_the_seed_and_the_epoch_alone():

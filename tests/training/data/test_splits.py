@@ -1,3 +1,4 @@
+import logging
 from collections import Counter
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 from pcir.data import Row
 from pcir.errors import InputError
 from pcir_training.data.splits import groups, make_plan
+from tests.training import tiny
 from tests.training.tiny import options
 
 RNG = np.random.default_rng(0)
@@ -127,3 +129,13 @@ def test_a_patient_written_on_one_row_holds_for_the_whole_slide():
     ]
     plan = make_plan(rows, options())
     assert {row.slide for row in plan.fitted}.isdisjoint(row.slide for row in plan.held_out)
+
+
+def test_the_log_says_what_two_slides_and_known_anomalies_do_to_the_split(caplog):
+    caplog.set_level(logging.INFO, "pcir_training")
+    rows = tiny.rows("a", slides=2, normal=30, anomalous=6)
+    plan = make_plan(rows, tiny.options(known_anomalies=4))
+    assert (len(plan.fitted), len(plan.held_out), len(plan.known)) == (30, 30, 4)
+    assert "50% of the normal patches are held out, not a quarter" in caplog.text
+    assert "That leaves 1 of 2 slides to fit on" in caplog.text
+    assert "4 anomalous rows are learnt from, and 8 are left out of the fit" in caplog.text

@@ -1,7 +1,12 @@
 import pytest
 import torch
 
+from pcir.calibration.fit import measure
 from pcir.errors import PcirError
+from pcir.precision.parity import pixels_of
+from pcir_training.export import torch_runtime
+from pcir_training.export.onnx import export_onnx
+from pcir_training.export.torch_runtime import TorchRuntime, runtime_on
 from pcir_training.options import resolve_options
 from pcir_training.pipeline import train_bundle
 from tests.training import tiny
@@ -40,3 +45,15 @@ def test_a_wrong_export_is_refused_and_nothing_is_written(monkeypatch, tmp_path,
     with pytest.raises(PcirError, match=message):
         train_bundle(tiny.dataset(ROWS), tmp_path / "out", resolve_options({"detector": "tiny"}))
     assert not (tmp_path / "out").exists()
+
+
+def test_torch_measures_for_a_gpu_what_the_graph_does_or_is_refused(monkeypatch):
+    detector, tissue = tiny.seeded(), torch.tensor(pixels_of(ROWS[:8], tiny.SIDE))
+    graph = export_onnx(detector, tissue)
+    monkeypatch.setattr(torch_runtime, "TorchRuntime", lambda *a: TorchRuntime(*a[:2], tiny.CPU))
+    runtimes = [runtime_on(torch.device(name), detector, graph, tissue) for name in ("cpu", "cuda")]
+    assert [runtime.name for runtime in runtimes] == ["cpu", "torch"]
+    exported, in_torch = (measure(runtime, ROWS, tiny.SIDE).scores for runtime in runtimes)
+    assert in_torch == pytest.approx(exported, rel=1e-4)
+    with pytest.raises(PcirError, match="differs from torch's"):
+        runtime_on(torch.device("cuda"), tiny.Tiny(), graph, tissue)

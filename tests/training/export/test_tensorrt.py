@@ -1,8 +1,12 @@
 """Exports of trained bundles. On a CPU, torch runs the FP16 program that TensorRT would compile."""
 
+import logging
+import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,6 +75,32 @@ def test_half_precision_passes_the_gate(bundle, half, rows, caplog, monkeypatch)
     assert "synthetic patches only" not in caplog.text
     assert tensorrt.check_engine(bundle, half, None).source == "synthetic patches"
     assert "synthetic patches only" in caplog.text
+
+
+def test_only_the_networks_are_in_half_precision(half):
+    types = defaultdict(set)
+    for node in half.module.graph.nodes:
+        if node.op == "call_function" and isinstance(value := node.meta.get("val"), torch.Tensor):
+            types[node.target.__name__.partition(".")[0]].add(value.dtype)
+    assert torch.float16 in types["conv2d"]
+    for operation in ("linalg_vector_norm", "matmul", "div", "sub", "square", "sqrt", "rsqrt"):
+        assert torch.float16 not in types[operation], operation
+    assert types["linalg_vector_norm"] | types["square"] == {torch.float32}
+
+
+def test_a_failed_build_gives_the_builders_reason(monkeypatch):
+    """The stand-in fails as torch-tensorrt's source does: it logs, and asserts with no message."""
+
+    def build(*_, **__):
+        builder_log = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
+        builder_log.error("Error Code 10: no implementation for node topk")
+        raise AssertionError
+
+    dynamo = SimpleNamespace(convert_exported_program_to_serialized_trt_engine=build)
+    monkeypatch.setitem(sys.modules, "torch_tensorrt", SimpleNamespace(Input=dict, dynamo=dynamo))
+    program = SimpleNamespace(graph_signature=SimpleNamespace(user_outputs=["score"]))
+    with pytest.raises(pcir.PcirError, match=r"no implementation for node topk\. Nothing was"):
+        tensorrt._compile(program, SIDE, 8)
 
 
 def test_a_bias_that_keeps_the_ranks_fails_the_gate(bundle, half, monkeypatch):

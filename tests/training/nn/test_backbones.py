@@ -13,7 +13,7 @@ from pcir_training.nn.backbones import Backbone
     [
         ("resnet34", {}, "resnet18", "layer1.2.bn1.weight"),
         ("seresnet18", {}, "resnet18", "layer1.0.se.fc1.weight"),
-        ("vit_tiny_patch16_224", {"init_values": 1}, "vit_tiny_patch16_224", "blocks.0.ls1.gamma"),
+        ("vit_tiny_patch16_224", {"depth": 13}, "vit_tiny_patch16_224", "blocks.12.attn.proj"),
     ],
 )
 def test_the_weights_of_a_larger_network_are_refused(tmp_path, saved, arguments, named, surplus):

@@ -1,11 +1,14 @@
 import os
 import signal
+import subprocess
+import sys
 
+import psutil
 import pytest
 import torch
 
 from pcir.errors import InputError, PcirError
-from pcir_training.trainer.distributed import ALONE, count_processes, run_together
+from pcir_training.trainer.distributed import SINGLE_PROCESS, count_processes, run_distributed
 from pcir_training.trainer.loop import run_loop
 from tests.training.tiny import CPU, ROWS, SIDE, options, seeded
 
@@ -35,24 +38,56 @@ two_gpus = [
 def test_two_processes_have_the_gradient_of_one(device):
     given = {"epochs": 1, "precision": "fp32", "device": device}
     environment = dict(os.environ)
-    two = run_together(gradients, options(processes=2, **given), torch.device(device))
+    two = run_distributed(gradients, options(processes=2, **given), torch.device(device))
     assert os.environ.keys() - environment.keys() <= {"OMP_NUM_THREADS"}
-    one = gradients(options(**given), ALONE)
+    one = gradients(options(**given), SINGLE_PROCESS)
     torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-5)
     assert (one[1, 0] - one[2, 0]).abs().max() > 1e-3  # The penalty's part is far above that.
 
 
-def die_if_following(options, world):
-    if not world.leads:
+def die_unless_rank_zero(options, world):
+    if not world.is_rank_zero:
         os.kill(os.getpid(), signal.SIGKILL)
     world.gather(torch.ones(1))
 
 
 @pytest.mark.system
-def test_a_follower_that_dies_ends_the_run_with_the_cause():
-    with pytest.raises(PcirError, match="1: killed by signal 9"):
-        run_together(die_if_following, options(processes=2), CPU)
+def test_a_worker_that_dies_ends_the_run_with_the_cause():
+    with pytest.raises(PcirError, match=r"(?s)rank +: 1.*SIGKILL"):
+        run_distributed(die_unless_rank_zero, options(processes=2), CPU)
     assert not torch.distributed.is_initialized()
+
+
+def refuse(options, world):
+    if not world.is_rank_zero:
+        raise InputError("A message for the user.")
+    world.gather(torch.ones(1))
+
+
+@pytest.mark.system
+def test_a_workers_error_reaches_the_caller_as_it_was():
+    with pytest.raises(InputError, match=r"^A message for the user\.$"):
+        run_distributed(refuse, options(processes=2), CPU)
+
+
+def listening_addresses(options, world):
+    world.gather(torch.ones(1))
+    sockets = (
+        s for p in (psutil.Process(), psutil.Process().parent()) for s in p.net_connections()
+    )
+    return {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
+
+
+@pytest.mark.system
+def test_a_script_needs_no_main_guard_and_nothing_listens_beyond_loopback(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "from tests.training.trainer.test_distributed import *\n"
+        "print('started')\n"
+        "print(run_distributed(listening_addresses, options(processes=2), CPU))\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, script], text=True, env=environment)
+    assert printed.splitlines() == ["started", "{'127.0.0.1'}"]
 
 
 @pytest.mark.parametrize(("batch", "processes"), [(32, 3), (8, 4)])

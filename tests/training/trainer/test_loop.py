@@ -1,16 +1,20 @@
+import re
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from lightning.pytorch.plugins import Precision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pcir.errors import InputError
-from pcir_training.trainer import checkpoints
+from pcir_training.trainer import checkpoints, loop
 from pcir_training.trainer.checkpoints import RunFolder
+from pcir_training.trainer.devices import choose_precision
+from pcir_training.trainer.distributed import SINGLE_PROCESS
 from pcir_training.trainer.guards import PATIENCE, CollapseGuard, TrainingFailed
+from pcir_training.trainer.reporting import TrainingLog
 from tests.training.tiny import ROWS, Tiny, fit, options, seeded, weights
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -52,10 +56,62 @@ def test_a_resumed_run_ends_as_the_unbroken_one(run, optimizer, after):
     assert torch.equal(weights(resumed), weights(fit(seeded(), optimizer=optimizer)))
 
 
-def test_a_run_begun_without_fp16_resumes_where_there_is_a_loss_scaler(run, monkeypatch):
-    interrupt(run, 3)
-    monkeypatch.setattr(Precision, "load_state_dict", torch.amp.GradScaler("cpu").load_state_dict)
-    assert fit(seeded(Scripted), run).steps == 5
+def test_a_run_begun_without_fp16_resumes_where_there_is_a_loss_scaler():
+    saved = {"done": 3, "guard": {}, "loss_scaler": {}}
+    assert loop._resume(saved, {"loss_scaler": torch.amp.GradScaler("cpu")}, 8)[0] == 3
+
+
+def test_a_decaying_rate_resumes_where_it_was(run):
+    interrupt(run, 3, schedule="cosine")
+    resumed = weights(fit(seeded(), run, schedule="cosine"))
+    assert torch.equal(resumed, weights(fit(seeded(), schedule="cosine")))
+    assert not torch.equal(resumed, weights(fit(seeded())))
+
+
+def test_the_rate_warms_up_and_then_falls_to_nearly_nothing():
+    factors = [loop.rate_factor("cosine", step, 200) for step in range(1, 201)]
+    assert factors[:10] == sorted(factors[:10])
+    assert factors[9:] == sorted(factors[9:], reverse=True)
+    assert (factors[0], factors[9], factors[-1]) == pytest.approx((0.1, 1, 0), abs=0.01)
+
+
+@pytest.mark.parametrize(("min_steps", "steps"), [(5, 8), (9, 12)])
+def test_whole_epochs_are_added_to_reach_the_floor_on_steps(min_steps, steps):
+    assert fit(seeded(Scripted), min_steps=min_steps).steps == steps
+
+
+def test_batch_norms_can_have_their_own_rate():
+    detector = seeded()
+    detector.norm = torch.nn.BatchNorm2d(3)
+    groups = loop.make_optimizer(detector, options(norm_rate_factor=16)).param_groups
+    assert [(len(group["params"]), group["lr"]) for group in groups] == [(6, 0.01), (2, 0.16)]
+
+
+def test_no_step_reads_a_value_back_from_the_device():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step = Tiny().step(torch.rand(8, 3, 32, 32), torch.arange(8) % 2)
+        loop._objective(step, 1.0, SINGLE_PROCESS)[0].backward()
+    operations = {event.name for event in profile.events()}
+    assert "aten::mm" in operations
+    assert not [name for name in operations if re.search("item|nonzero|unique", name)]
+
+
+def test_metrics_that_are_still_on_their_way_are_not_waited_for():
+    waits = []
+    event = SimpleNamespace(query=lambda: False, synchronize=lambda: waits.append(1))
+    with TrainingLog(0, 4, 1, CollapseGuard(), None) as history:
+        history.in_flight.append((1, torch.tensor([torch.nan, 0, 1]), event))
+        history.record(2, torch.ones(3))
+        assert (waits, len(history.in_flight)) == ([], 2)
+        with pytest.raises(TrainingFailed, match="at step 1"):
+            history.flush()
+    assert waits == [1]
+
+
+@pytest.mark.parametrize(("flags", "chosen"), [({}, "fp32"), ({"avx512_bf16": True}, "bf16")])
+def test_a_cpu_trains_in_bf16_only_if_it_has_it(monkeypatch, flags, chosen):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
+    assert choose_precision("auto", torch.device("cpu")) == chosen
 
 
 def test_a_run_killed_after_its_last_step_trains_no_more(run):
@@ -80,7 +136,8 @@ def test_whatever_changes_the_model_changes_the_run(tmp_path):
     keys = [key(), key("other"), key(seed=1), key(epochs=3), key(processes=2), key(weights=file)]
     file.write_text("two")
     assert len({*keys, key(weights=file)}) == 7
-    assert key(workers=3, checkpoint_minutes=9) == key()
+    assert key(workers=3, checkpoint_minutes=9, name="new", auroc_checks=2) == key()
+    assert len({key(), key(schedule="cosine"), key(min_steps=99)}) == 3
 
 
 def test_another_runs_checkpoint_is_mentioned_and_not_used(run, caplog):
@@ -184,7 +241,7 @@ def test_bf16_trains_as_fp32_does():
 @needs_cuda
 def test_cuda_mixes_precision_by_default():
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-    assert_trains_as_in_fp32(dtype, device=torch.device("cuda"))
+    assert_trains_as_in_fp32(dtype, device=torch.device("cuda"), precision="auto")
 
 
 @pytest.mark.gpu

@@ -48,11 +48,12 @@ class _Altered:
 
 
 def altered(rows: Iterable[Row], alter: Callable[[Pixels], Pixels]) -> list[Row]:
+    """Return the rows with `alter` applied to each image when it is read."""
     return [replace(row, image=_Altered(row.image, alter)) for row in rows]
 
 
 def magnify_centre(pixels: Pixels) -> Pixels:
-    """A stand-in for a lesion: the same stain, and nuclei twice the size in the middle."""
+    """Make a synthetic lesion: the same stain, and nuclei twice the size in the middle."""
     reach = max(min(pixels.shape[:2]) // 6, 1)
     y, x = pixels.shape[0] // 2, pixels.shape[1] // 2
     centre = resize(pixels[y - reach : y + reach, x - reach : x + reach].copy(), 4 * reach)
@@ -62,6 +63,7 @@ def magnify_centre(pixels: Pixels) -> Pixels:
 
 
 def make_folds(plan: Plan, seed: int) -> list[HeldOutSite]:
+    """Leave out each real site in turn or, if there are too few, one simulated site."""
     if len(plan.sites) >= MIN_REAL_SITES:
         return [_fold(plan, site, seed) for site in plan.sites]
     return [_fold(plan, None, seed)]
@@ -85,7 +87,9 @@ def _fold(plan: Plan, site: str | None, seed: int) -> HeldOutSite:
     if site is None:
         simulate = partial(restain, haematoxylin=1.4, eosin=0.7)
         own, anomalies = altered(familiar, simulate), altered(anomalies, simulate)
-    inner = replace(plan, fitted=fitted, known=known, held_out=[], unseen=[], tuning=[])
+    inner = replace(
+        plan, fitted=fitted, known=known, held_out=[], unseen=[], tuning=[], validation=[]
+    )
     return HeldOutSite(site or SIMULATED_SITE, inner, own, anomalies, familiar)
 
 

@@ -17,11 +17,12 @@ from pcir.progress import track
 
 
 def as_images(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """From N×H×W×3 bytes to what detectors take. The exported graph starts with this too."""
+    """Convert N×H×W×3 bytes to what detectors take. The exported graph starts with this too."""
     return pixels.to(dtype).permute(0, 3, 1, 2) / 255
 
 
 def read_pixels(row: Row, side: int) -> Tensor:
+    """Read a row that the plan found readable, as side×side×3 bytes."""
     try:
         return torch.tensor(resize(read_image(row.image), side))
     except ImageError as error:
@@ -70,9 +71,6 @@ class SiteBalancedBatches(Sampler[list[int]]):
         self.seed = seed
         self.epoch = 0
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
     def __len__(self) -> int:
         return self.batches
 
@@ -92,7 +90,7 @@ class SiteBalancedBatches(Sampler[list[int]]):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ResumableBatches:
     """One process's share of each batch of a run, from step `start` on."""
 
     batches: SiteBalancedBatches
@@ -107,6 +105,6 @@ class Schedule:
     def __iter__(self) -> Iterator[list[int]]:
         first, done = divmod(self.start, len(self.batches))
         for epoch in range(first, self.epochs):
-            self.batches.set_epoch(epoch)
+            self.batches.epoch = epoch
             for batch in islice(self.batches, done if epoch == first else 0, None):
                 yield batch[self.rank :: self.processes]  # Striding gives each both sites.

@@ -12,10 +12,10 @@ from functools import partial
 from pcir.bundle.metadata import DataCounts, SiteCounts
 from pcir.calibration.conformal import patches_needed
 from pcir.calibration.fit import MIN_ANOMALIES
-from pcir.data import Row
-from pcir.data.sampling import balanced_order, grouped
+from pcir.data import Row, balanced_order, grouped
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
+from pcir.imaging.patches import check_shape, is_region
 from pcir.imaging.tissue import is_background
 from pcir.progress import track
 from pcir_training.options import Options
@@ -26,7 +26,9 @@ HELD_OUT_SHARE = 0.25
 MAX_HELD_OUT = 1000  # For each site.
 MAX_CHECKED = 400
 MAX_TUNING = 1000
+MAX_VALIDATION = 100  # Of each label.
 MIN_FITTED = 8
+MAX_NATIVE_SIDE = 224  # Larger patches are shrunk to this, unless --input-size says otherwise.
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Plan:
         native_side: The commonest size of patch.
         tuning: Anomalous rows for choosing the weight. They share no patient with `held_out` or
             `unseen`.
+        validation: The part of `held_out` and `unseen` whose AUROC is logged during training.
         digest: Changes with any row's pixels, site, slide, patient or label.
     """
 
@@ -51,21 +54,20 @@ class Plan:
     counts: DataCounts
     tuning: list[Row] = field(default_factory=list)
     digest: str = ""
+    validation: list[Row] = field(default_factory=list)
 
     @property
     def sites(self) -> list[str]:
+        """The sites that are fitted on, in order."""
         return sorted({row.site for row in self.fitted})
 
 
 def make_plan(data: Iterable[Row], options: Options) -> Plan:
+    """Read the rows that a run will use, and split them by patient."""
     rows = with_patients(list(data))
     normal_rows = [row for row in rows if not row.label]
     anomalous_rows = balanced_order((row for row in rows if row.label), options.seed)
     unlabelled = sum(row.label is None for row in rows)
-    log.info(
-        "%d normal rows (%d of them unlabelled); %d anomalous rows are left out of the fit.",
-        *(len(normal_rows), unlabelled, len(anomalous_rows)),
-    )
     reader = _Reader()
     normals = reader.take(balanced_order(normal_rows, options.seed), options.max_patches)
     fitted, held_out = _hold_out(normals, options, reader.is_tissue)
@@ -106,19 +108,40 @@ def make_plan(data: Iterable[Row], options: Options) -> Plan:
             for site in sorted({row.site for row in normals})
         },
     )
+    _log_split(counts)
     side = reader.sides.most_common(1)[0][0]
-    return Plan(fitted, held_out, known, unseen, side, counts, tuning, reader.digest.hexdigest())
+    validation = _validation_rows(held_out, unseen) if options.auroc_checks else []
+    digest = reader.digest.hexdigest()
+    return Plan(fitted, held_out, known, unseen, side, counts, tuning, digest, validation)
+
+
+def _validation_rows(held_out: list[Row], unseen: list[Row]) -> list[Row]:
+    count = min(len(held_out) // 3, len(unseen) // 3, MAX_VALIDATION)
+    return held_out[:count] + unseen[:count] if count >= MIN_ANOMALIES else []
+
+
+def _log_split(counts: DataCounts) -> None:
+    known, others = counts.known_anomalies, counts.anomalous - counts.known_anomalies
+    log.info(
+        "%d normal rows (%d of them unlabelled); %s are left out of the fit.",
+        *(counts.normal, counts.unlabelled),
+        f"{known} anomalous rows are learnt from, and {others}"
+        if known
+        else f"{others} anomalous rows",
+    )
+    for site, own in counts.sites.items():
+        log.info("%s: %d patches to fit, %d held out.", site, own.fitted, own.held_out)
 
 
 def with_shuffled_sites(plan: Plan, seed: int) -> Plan:
-    """A control: the same patches are fitted and held out, and the fitted ones swap sites."""
+    """Shuffle the sites of the fitted patches, as a control. The split stays the same."""
     sites = random.Random(seed).sample([row.site for row in plan.fitted], len(plan.fitted))
     fitted = [replace(row, site=site) for row, site in zip(plan.fitted, sites, strict=True)]
     return replace(plan, fitted=fitted, digest=f"{plan.digest} shuffled")
 
 
 def with_patients(rows: list[Row]) -> list[Row]:
-    """A slide whose patient is written on some of its rows must not be split in two."""
+    """Give all of a slide's rows the patient that some of them name, so that it is not split."""
     patients = {(row.site, row.slide): row.patient for row in rows if row.slide and row.patient}
     return [
         row if row.patient else replace(row, patient=patients.get((row.site, row.slide or "")))
@@ -148,6 +171,7 @@ class _Reader:
         for row in track(rows, "Reading", min(len(rows), limit or len(rows))):
             try:
                 pixels = read_image(row.image)
+                _check_shape(row, *pixels.shape[1::-1])
             except ImageError as error:
                 log.warning("Skipped %s: %s", row.path, error)
                 self.skipped.add(id(row))
@@ -169,6 +193,13 @@ class _Reader:
         return taken
 
 
+def _check_shape(row: Row, width: int, height: int) -> None:
+    """Refuse a strip or a large region. The model's input size is not known yet."""
+    if not row.any_shape:
+        too_large = is_region(width, height, MAX_NATIVE_SIDE)
+        check_shape(width, height, side=MAX_NATIVE_SIDE if too_large else min(width, height))
+
+
 def _hold_out(
     normals: list[Row], options: Options, is_tissue: Callable[[Row], bool]
 ) -> tuple[list[Row], list[Row]]:
@@ -188,6 +219,12 @@ def _hold_out(
             "of the fitted slides. Expect more false alarms than promised on new slides."
         )
         fitted, held_out = split(whole_slides=False)
+    elif (share := len(held_out) / len(normals)) > 0.4 and groups(held_out):
+        log.warning(
+            "%.0f%% of the normal patches are held out, not a quarter, since the threshold needs "
+            "%d or more from whole slides. That leaves %d of %d slides to fit on: add slides.",
+            *(100 * share, needed, len(groups(fitted)), len(groups(normals))),
+        )
     by_site = grouped(filter(is_tissue, held_out), lambda row: row.site)
     held_out = [row for site in by_site for row in site[: max(MAX_HELD_OUT, needed)]]
     return fitted, balanced_order(held_out, options.seed)
@@ -201,7 +238,7 @@ def split_normals(
     whole_slides: bool,
     counts: Callable[[Row], bool] = lambda row: True,
 ) -> tuple[list[Row], list[Row]]:
-    """Rows to fit, and a quarter of each site to hold out, or more to reach `needed`.
+    """Split into rows to fit and a quarter of each site to hold out, or more to reach `needed`.
 
     Only the rows that `counts` accepts go towards that number.
     """
@@ -237,4 +274,5 @@ def split_normals(
 
 
 def groups(rows: list[Row]) -> set[str]:
+    """Return the patients, or else the slides, that these rows come from."""
     return {row.group for row in rows if row.group}

@@ -12,6 +12,7 @@ from pcir_training.detectors.base import Detector, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, root, stack_stages
 from pcir_training.nn.memory_bank import Bank, sample_rows
+from pcir_training.options import Options
 
 CENTRES = 256
 CLUSTERED = 16384  # Positions that k-means sees.
@@ -20,6 +21,8 @@ RADIUS = 1e-5
 
 
 class Cfa(Detector):
+    """Scores a patch by the mean distance from its descriptors to the nearest centres."""
+
     coordinates: Tensor  # 1 × 2 × h × w
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
@@ -39,6 +42,7 @@ class Cfa(Detector):
         self.sketch = RandomProjection(channels)
 
     def describe(self, images: Tensor) -> Tensor:  # N × h × w × C
+        """Return a descriptor for each position."""
         features = stack_stages([avg_pool2d(stage, 3, 1, 1) for stage in self.trunk(images)])
         coordinates = self.coordinates.expand(images.shape[0], -1, -1, -1)
         descriptors: Tensor = self.descriptor(torch.cat([features, coordinates], dim=1))
@@ -60,3 +64,10 @@ class Cfa(Detector):
         descriptors = self.describe(images)
         heatmap = root(self.centres(descriptors, ATTRACTING)).mean(dim=-1)
         return Scores(heatmap.mean(dim=(1, 2)), self.sketch(descriptors.mean(dim=(1, 2))), heatmap)
+
+    def optimizer(self, settings: Options) -> torch.optim.Optimizer:
+        """Use AMSGrad without weight decay, as the PCIR authors' code does."""
+        if settings.optimizer != "adamw":
+            return super().optimizer(settings)
+        weights = self.descriptor.parameters()
+        return torch.optim.AdamW(weights, settings.learning_rate, weight_decay=0, amsgrad=True)

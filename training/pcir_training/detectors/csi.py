@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterable
 
 import torch
+from kornia.augmentation import RandomHorizontalFlip
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from pcir_training.data.augment import crop, flip, grey, jitter_colour, permute_tiles, sometimes
+from pcir_training.data.augment import colour_distortion, crop, in_turn, permute_tiles
 from pcir_training.detectors.base import Detector, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.losses import nt_xent
@@ -20,6 +21,8 @@ SHIFTS = 4
 
 
 class Csi(Detector):
+    """Scores a patch by its projection's norm, and its cosine to the nearest normal one."""
+
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
         if backbone.weights:
@@ -31,18 +34,20 @@ class Csi(Detector):
         self.normals = Bank(4096)
 
     def pool(self, images: Tensor) -> Tensor:  # N × C
+        """Return each image's pooled feature."""
         maps: Tensor = self.trunk(images)[0]
         return maps.mean(dim=(2, 3))
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
-        shifted = permute_tiles(sometimes(torch.cat([images, images]), flip, 0.5))
+        shifted = permute_tiles(in_turn(RandomHorizontalFlip())(torch.cat([images, images])))
         by_view = shifted.unflatten(0, (SHIFTS, 2, -1)).transpose(0, 1).flatten(0, 2)
         features = self.pool(_view(by_view))  # (2 views × 4 shifts × N) × C
         shifts = torch.arange(SHIFTS, device=sites.device).repeat_interleave(len(sites)).repeat(2)
         z = self.head(features)
         loss = nt_xent(z, TEMPERATURE) + cross_entropy(self.shift_head(features).float(), shifts)
         # Shifted copies stand for anomalies, and PCIR asks for invariance among normals only.
-        return Step(loss, [z[shifts == 0]], sites.repeat(2))
+        unshifted = z.unflatten(0, (2, SHIFTS, -1))[:, 0].flatten(0, 1)
+        return Step(loss, [unshifted], sites.repeat(2))
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
         self.normals.fill(normalize(self.head(self.pool(x))) for x in normals)
@@ -56,5 +61,4 @@ class Csi(Detector):
 
 def _view(images: Tensor) -> Tensor:
     """Crops keep over half of each side, and so the seams that tell the shifts apart."""
-    images = sometimes(sometimes(images, jitter_colour, 0.8), grey, 0.2)
-    return crop(images, area=(0.54, 1))
+    return in_turn(*colour_distortion(), crop(images.shape[-1], (0.54, 1)))(images)

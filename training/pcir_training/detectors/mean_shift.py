@@ -1,13 +1,13 @@
 """MeanShift (Reiss and Hoshen, 2021): contrastive fine-tuning about the centre of normal tissue."""
 
 from collections.abc import Iterable
-from functools import partial
 
 import torch
+from kornia.augmentation import RandomHorizontalFlip
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pcir_training.data.augment import blur, crop, flip, grey, jitter_colour, sometimes
+from pcir_training.data.augment import blur, colour_distortion, crop, in_turn
 from pcir_training.detectors.base import Detector, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, root
@@ -19,6 +19,8 @@ NEIGHBOURS = 2
 
 
 class MeanShift(Detector):
+    """Scores a patch by the distance from its pooled feature to the nearest normal ones."""
+
     keeps_batch_statistics = True  # Those that the centre was found with.
 
     centre: Tensor
@@ -31,6 +33,7 @@ class MeanShift(Detector):
         self.sketch = RandomProjection(*self.trunk.channels)
 
     def encode(self, images: Tensor) -> Tensor:  # N × C, unit
+        """Return each image's pooled feature."""
         return normalize(self.trunk(images)[0].mean(dim=(2, 3)))
 
     def begin(self, normals: Iterable[Tensor]) -> None:
@@ -38,8 +41,9 @@ class MeanShift(Detector):
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
         z = self.encode(_view(torch.cat([images, images]))).float()
-        angular = (z - normalize(self.centre, dim=0)).square().sum(dim=1).mean()
-        return Step(nt_xent(z - self.centre, TEMPERATURE) + angular, [z], sites.repeat(2))
+        shifted = z - normalize(self.centre, dim=0)
+        angular = shifted.square().sum() / len(images)  # Both views' terms are added.
+        return Step(nt_xent(shifted, TEMPERATURE) + angular, [z], sites.repeat(2))
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
         self.normals.fill(self.encode(x) for x in normals)
@@ -50,7 +54,8 @@ class MeanShift(Detector):
 
 
 def _view(images: Tensor) -> Tensor:
-    images = sometimes(crop(images, area=(0.2, 1)), jitter_colour, 0.8)
-    images = sometimes(images, grey, 0.2)
-    images = sometimes(images, partial(blur, sigma=(0.1 / 224, 2 / 224)), 0.5)
-    return sometimes(images, flip, 0.5)
+    side = images.shape[-1]
+    soften = blur((0.1 * side / 224, 2 * side / 224), probability=0.5)
+    return in_turn(crop(side, (0.2, 1)), *colour_distortion(), soften, RandomHorizontalFlip())(
+        images
+    )

@@ -3,7 +3,7 @@
 import torch
 from anomalib.models.components.backbone import get_decoder
 from anomalib.models.image.reverse_distillation.components import get_bottleneck_layer
-from torch import Tensor
+from torch import Tensor, nn
 
 from pcir.errors import InputError
 from pcir_training.detectors.base import Detector, Scores, Step
@@ -11,10 +11,13 @@ from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
 from pcir_training.options import Options
 
+INITIAL_RESIDUAL_SCALE = 0.1
 MIRRORED = ("resnet18", "resnet34", "resnet50", "resnet101", "wide_resnet50_2", "wide_resnet101_2")
 
 
 class ReverseDistillation(Detector):
+    """Scores a patch by how badly the decoder rebuilds the encoder's feature maps."""
+
     side_multiple = 32
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
@@ -29,10 +32,14 @@ class ReverseDistillation(Detector):
         self.bottleneck = get_bottleneck_layer(architecture)
         del self.bottleneck.conv4, self.bottleneck.bn4  # Never called, which would stall DDP.
         self.decoder = get_decoder(architecture)
+        # Blocks that start close to their shortcuts learn sooner.
+        for module in (*self.bottleneck.bn_layer, *self.decoder.modules()):
+            if last := getattr(module, "bn3", None) or getattr(module, "bn2", None):
+                nn.init.constant_(last.weight, INITIAL_RESIDUAL_SCALE)
         self.sketch = RandomProjection(self.encoder.channels[-1])
 
     def rebuild(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The encoder's maps and the decoder's (N×C×h×w), for each stage."""
+        """Return the encoder's maps and the decoder's (N×C×h×w), for each stage."""
         encoded = self.encoder(images)
         return encoded, self.decoder(self.bottleneck(encoded))
 
@@ -47,11 +54,12 @@ class ReverseDistillation(Detector):
         embedding = self.sketch(decoded[-1].mean(dim=(2, 3)))
         return Scores(_mismatch(encoded, decoded), embedding, heatmap)
 
-    def optimizer(self, options: Options) -> torch.optim.Optimizer:
-        optimizer = super().optimizer(options)
-        if options.optimizer != "sgd":
+    def optimizer(self, settings: Options) -> torch.optim.Optimizer:
+        """Give Adam the authors' β. AdamW has more momentum, which small batches need."""
+        optimizer = super().optimizer(settings)
+        if settings.optimizer != "sgd":
             for group in optimizer.param_groups:
-                group["betas"] = (0.5, 0.99)
+                group["betas"] = (0.5 if settings.optimizer == "adam" else 0.85, 0.99)
         return optimizer
 
 

@@ -14,6 +14,8 @@ STAGES = (1, 2, 3)
 
 
 class Stfpm(Detector):
+    """Scores a patch by how far the student's feature maps lie from the teacher's."""
+
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
         backbone.require_resnet("stfpm")
@@ -28,7 +30,7 @@ class Stfpm(Detector):
         self.sketch = RandomProjection(teacher.channels[-1])
 
     def compare(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The student's maps (N×C×h×w) and 1 − cos to the teacher's (N×h×w), for each stage."""
+        """Return each stage's student map (N×C×h×w) and 1 − cos to the teacher's (N×h×w)."""
         images = self.standardise(images)
         taught = self.pair.teacher_model(images).values()
         learnt = list(self.pair.student_model(images).values())
@@ -43,13 +45,13 @@ class Stfpm(Detector):
         embedding = self.sketch(learnt[-1].mean(dim=(2, 3)))
         return Scores(_total(distances), embedding, sum_stages(distances))
 
-    def optimizer(self, options: Options) -> torch.optim.Optimizer:
-        """The paper's SGD rate and decay are for a loss that is summed over the batch."""
-        optimizer = super().optimizer(options)
-        if options.optimizer == "sgd":
+    def optimizer(self, settings: Options) -> torch.optim.Optimizer:
+        """Rescale SGD's rate and decay: the paper's are for a loss summed over the batch."""
+        optimizer = super().optimizer(settings)
+        if settings.optimizer == "sgd":
             for group in optimizer.param_groups:
-                group["lr"] *= options.batch_size
-                group["weight_decay"] /= options.batch_size
+                group["lr"] *= settings.batch_size
+                group["weight_decay"] /= settings.batch_size
         return optimizer
 
 

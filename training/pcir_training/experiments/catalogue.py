@@ -8,10 +8,9 @@ from typing import Any, Literal, TypeVar
 from pcir.errors import InputError
 from pcir_training.experiments import folds
 from pcir_training.experiments.folds import Fold, Source
+from pcir_training.options import WEIGHT_GRID
 
 T = TypeVar("T")
-
-WEIGHT_GRID = (0.001, 0.01, 0.1, 1, 10, 100)
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Experiment:
 
     @property
     def is_synthetic(self) -> bool:
+        """Whether the experiment draws its own images."""
         return self.presets != "camelyon17"
 
 
@@ -64,6 +64,7 @@ class Budget:
         max_tested: Normal patches in each test set, and as many anomalous ones.
         options: Of training. They override the presets.
         by_detector: Options that override those.
+        uses_presets: Whether the paper's presets replace each detector's own defaults.
     """
 
     canvas: int
@@ -71,10 +72,19 @@ class Budget:
     pretraining_steps: int
     options: Mapping[str, Any] = field(default_factory=dict)
     by_detector: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    uses_presets: bool = True
 
 
 BUDGETS = {
     "paper": Budget(canvas=256, max_tested=None, pretraining_steps=5000),
+    "cpu": Budget(
+        canvas=128,
+        max_tested=500,
+        pretraining_steps=500,
+        options={"max_patches": 2000},
+        uses_presets=False,
+    ),
+    # A smoke test: in 45 steps the paper's detectors learn nothing.
     "small": Budget(
         canvas=64,
         max_tested=200,
@@ -85,6 +95,8 @@ BUDGETS = {
             "batch_size": 32,
             "max_patches": 640,
             "epochs": 3,
+            "schedule": "constant",
+            "auroc_checks": 0,
         },
         by_detector={"csi": {"input_size": 32}},  # Its published size. It sees 8 views an image.
     ),
@@ -92,6 +104,7 @@ BUDGETS = {
 
 
 def named(choices: Mapping[str, T], name: str, kind: str) -> T:
+    """Look `name` up, listing the choices if it is not one."""
     if name not in choices:
         raise InputError(f'There is no {kind} "{name}". Choose from: {", ".join(choices)}.')
     return choices[name]

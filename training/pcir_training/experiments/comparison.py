@@ -22,46 +22,52 @@ class Series:
     failed: int
 
     def aurocs(self, tests: list[str]) -> NDArray[np.float64]:
-        """For each seed, the mean over `tests`."""
+        """Return each seed's mean AUROC over `tests`."""
         return np.array([np.mean([r.tests[t].auroc for t in tests]) for r in self.runs.values()])
 
     def gains(self, other: Self, tests: list[str]) -> NDArray[np.float64]:
-        """For each seed that both finished, how far this series is above the other."""
+        """Return how far this series is above the other, for each seed that both finished."""
         theirs = dict(zip(other.runs, other.aurocs(tests), strict=True))
         ours = zip(self.runs, self.aurocs(tests), strict=True)
         return np.array([value - theirs[seed] for seed, value in ours if seed in theirs])
 
     def side_of_chance(self, test: str) -> int:
-        """1 above, −1 below, and 0 where the seeds' mean 95% interval holds 0.5."""
+        """Return 1 above chance, −1 below, and 0 if the mean 95% interval holds 0.5."""
         low, high = np.mean([run.tests[test].interval for run in self.runs.values()], axis=0)
         return int(low > 0.5) - int(high < 0.5)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """One fold's series, by detector and arm."""
+
     fold: str
     series: dict[tuple[str, Arm], Series]
     tests: dict[str, Measured]  # Of any run, for what all share: counts and shifts.
 
     @property
     def seen(self) -> list[str]:
+        """The names of the tests in distribution."""
         return [name for name, test in self.tests.items() if not test.shifts]
 
     @property
     def shifted(self) -> list[str]:
+        """The names of the tests out of distribution."""
         return [name for name, test in self.tests.items() if test.shifts]
 
     def of(self, detector: str) -> list[Series]:
+        """Return the detector's series that have a finished run."""
         return [s for s in self.series.values() if s.detector == detector and s.runs]
 
     def gains(self, series: Series, over: Arm = BASELINE) -> NDArray[np.float64]:
-        """Out of distribution, seed by seed."""
+        """Return the series' gain out of distribution, seed by seed."""
         other = self.series.get((series.detector, over))
         if other is None or other is series or not self.shifted:
             return np.empty(0)
         return series.gains(other, self.shifted)
 
     def reading(self, series: Series) -> str:
+        """Say in words how the series compares with chance and with its baseline."""
         notes = [f"{series.failed} failed"] if series.failed else []
         if series.runs:
             notes += self._against_chance(series) + self._against_baseline(series)
@@ -93,6 +99,7 @@ class Comparison:
 
 
 def compare(runs: list[RunResult]) -> list[Comparison]:
+    """Group runs by fold, and then by detector and arm."""
     comparisons = []
     for fold in dict.fromkeys(run.fold for run in runs):
         own = [run for run in runs if run.fold == fold]

@@ -11,9 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.data import Row, open_data
-from pcir.data.sampling import grouped
-from pcir.data.spellings import TRAIN
+from pcir.data import TRAIN, Row, grouped, open_data
 from pcir.errors import InputError
 from pcir.imaging.decode import ImageSource, read_image
 from pcir.imaging.stain import restain
@@ -58,6 +56,8 @@ class Fold:
 
 @dataclass(frozen=True, slots=True)
 class Restained:
+    """An image that is given the test's stain shift when it is read."""
+
     image: ImageSource
 
     def read(self) -> NDArray[np.uint8]:
@@ -65,6 +65,7 @@ class Restained:
 
 
 def camelyon17(source: Source, centres: tuple[int, ...]) -> list[Fold]:
+    """Train on these centres of Camelyon17-WILDS, and test on each centre."""
     train, tested = _train_and_test(source)
     sites = {f"centre-{centre}" for centre in centres}
     _require_sites(source, train, sites, "Camelyon17-WILDS")
@@ -73,7 +74,7 @@ def camelyon17(source: Source, centres: tuple[int, ...]) -> list[Fold]:
 
 
 def waterbirds(source: Source) -> list[Fold]:
-    """Training's birds are mostly on their own backgrounds. The shifted test swaps them."""
+    """Train on birds that are mostly on their usual backgrounds, and test with those swapped."""
     train, tested = _train_and_test(source)
     _require_sites(source, train, {"land", "water"}, "Waterbirds")
     usual = [row for row in tested if row.label == (row.site == "water")]
@@ -83,6 +84,7 @@ def waterbirds(source: Source) -> list[Fold]:
 
 
 def stain_shift(source: Source) -> list[Fold]:
+    """Test on each site as it is, and restained."""
     train, tested = _train_and_test(source)
     clean = _by_site(tested, train)
     restained = [
@@ -97,6 +99,7 @@ def stain_shift(source: Source) -> list[Fold]:
 
 
 def leave_one_site_out(source: Source) -> list[Fold]:
+    """Make a fold without each site in turn."""
     train, tested = _train_and_test(source)
     sites = sorted({row.site for row in train if not row.label})
     if len(sites) < 2:
@@ -117,7 +120,7 @@ def leave_one_site_out(source: Source) -> list[Fold]:
 
 
 def synthetic(source: Source, normal: int, anomalous: int) -> list[Fold]:
-    """Every test draws the same unseen glyphs, so that tests differ in their shifts alone."""
+    """Draw glyphs in two styles. Every test has the same unseen ones, and one more shift."""
     folder = Path(source.data).expanduser()
     parts = {"train": read_glyphs(folder, "train"), "t10k": read_glyphs(folder, "t10k")}
     sites = list(TRAINING_STYLES)

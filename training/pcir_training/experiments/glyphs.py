@@ -18,7 +18,7 @@ SIDE = 28
 def read_glyphs(
     folder: Path, part: Literal["train", "t10k"]
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """The N×28×28 images and their N classes."""
+    """Read the N×28×28 images and their N classes."""
     images = _read_idx(folder / f"{part}-images-idx3-ubyte", dimensions=3)
     classes = _read_idx(folder / f"{part}-labels-idx1-ubyte", dimensions=1)
     if images.shape != (len(classes), SIDE, SIDE):

@@ -6,7 +6,7 @@ Its other figures measure set-ups that it does not fully state, so none of ours 
 from pcir.data.public.camelyon17 import OFFICIAL_COUNTS
 from pcir_training.experiments.results import RunResult
 from pcir_training.experiments.trials import Request
-from pcir_training.presets import PRESETS
+from pcir_training.options import PRESETS
 
 # The paper calls them e4 and e5. Their sizes say which centres they are.
 _SIZES = {"centre-1": OFFICIAL_COUNTS["val"], "centre-2": OFFICIAL_COUNTS["test"]}
@@ -31,9 +31,17 @@ _TABLES = {
     },
 }
 
+DIFFERENCES = """\
+The paper's figures come from its authors' code, which differs from these runs:
+- It has torchvision's ResNet weights (resnet18.tv_in1k), and these are timm's defaults.
+- It enlarges a patch to 256 px and crops 224. Here the whole patch is resized.
+- It fits every normal patch. Here some slides are held out to set the threshold.
+- Its CFA has 31 centres and scores squared distances. Ours has 256, and scores distances.
+- One of its configurations picks the checkpoint on the test hospitals. Here the last is kept."""
+
 
 def paper_figure(request: Request, run: RunResult, test: str) -> float | None:
-    """Only for the paper's budget, options and weight, on the whole of the paper's test set."""
+    """Return the paper's AUROC, if the run has its budget, options, weight and test set."""
     table = _TABLES.get(request.experiment.paper_table or 0, {})
     if request.budget != "paper" or request.training.keys() - {"device"}:
         return None

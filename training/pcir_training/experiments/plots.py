@@ -17,6 +17,7 @@ COLUMNS = 4
 
 
 def write_plots(comparison: Comparison, folder: Path) -> None:
+    """Write each plot that the comparison has data for."""
     folder.mkdir(parents=True, exist_ok=True)
     plots = {"shifts": _by_shifts, "weights": _by_weight, "gain": _gain, "tsne": _by_site}
     for name, plot in plots.items():

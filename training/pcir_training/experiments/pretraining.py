@@ -25,7 +25,7 @@ Cell = tuple[str, int]  # A site and a class.
 
 
 def irm_loss(logits: Tensor, classes: Tensor, sites: Tensor, weight: float) -> Tensor:
-    """IRMv1 (Arjovsky et al. 2019): each site's risk, plus its squared slope in a logit scale."""
+    """Return IRMv1's loss (Arjovsky et al. 2019): each site's risk plus its squared slope."""
     scale = logits.new_ones((), requires_grad=True)
     terms = []
     for site in sites.unique():
@@ -38,7 +38,7 @@ def irm_loss(logits: Tensor, classes: Tensor, sites: Tensor, weight: float) -> T
 def lisa_partners(
     batch: Sequence[Cell], cells: Sequence[Cell], rng: np.random.Generator
 ) -> list[Cell]:
-    """LISA (Yao et al. 2022): the same class at another site, or another class at the same site."""
+    """Pair as LISA does (Yao et al. 2022): one class across sites, or one site across classes."""
     across_sites = rng.random() < 0.5
     partners = []
     for site, kind in batch:

@@ -23,6 +23,8 @@ _SECOND_COLOUR = 4  # Elevenths lighter than the first.
 
 @dataclass(frozen=True, slots=True)
 class Style:
+    """The class of each factor that a glyph is drawn under."""
+
     hue: str
     texture: str
     lightness: str
@@ -43,7 +45,7 @@ _FULLY_SHIFTED = {
 
 
 def style_of(site: str, shifts: int) -> Style:
-    """A training style with the first `shifts` of SHIFTED_FACTORS changed."""
+    """Return a training style with the first `shifts` of SHIFTED_FACTORS changed."""
     changes = {factor: getattr(_FULLY_SHIFTED[site], factor) for factor in SHIFTED_FACTORS[:shifts]}
     return replace(TRAINING_STYLES[site], **changes)
 

@@ -11,7 +11,7 @@ from pcir_training.experiments.trials import Request, slug
 
 
 def write_report(request: Request, runs: list[RunResult], out: Path) -> str:
-    """Of these runs and no others that `out` may hold. Returns the table."""
+    """Write the table and plots of these runs alone, and return the table."""
     table = as_markdown(request, runs)
     write_file(out / "table.md", table.encode())
     for comparison in compare(runs):

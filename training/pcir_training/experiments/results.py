@@ -25,6 +25,7 @@ class Arm(_Record):
 
     @property
     def name(self) -> str:
+        """The arm's name in tables and folders."""
         if self.encoder:
             return f"{self.encoder.upper()} encoder"
         if not self.weight:
@@ -36,7 +37,7 @@ BASELINE = Arm()
 
 
 class Measured(_Record):
-    """One test environment. `interval` is AUROC's 95%, and `trivial` the share of dark pixels'."""
+    """One test environment. `interval` is AUROC's 95%, and `trivial` the baseline's AUROC."""
 
     shifts: int
     normal: int
@@ -55,7 +56,7 @@ class Point(_Record):
 
 
 class RunResult(_Record):
-    """`settings` is everything that decides the outcome. A failed run has no `tests`."""
+    """One run's outcome, and the `settings` that decided it. A failed run has no `tests`."""
 
     format_version: int = FORMAT_VERSION
     fold: str
@@ -70,6 +71,7 @@ class RunResult(_Record):
 
 
 def read_run(path: Path) -> RunResult:
+    """Read a run's result.json."""
     try:
         stored = json.loads(path.read_bytes())
         check_format_version(path, stored["format_version"], FORMAT_VERSION)

@@ -6,23 +6,28 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from pcir import load
-from pcir.data import Dataset
-from pcir.data.sampling import balanced_order
+from pcir.bundle import GRAPH, Bundle
+from pcir.data import Dataset, Row, balanced_order, read_row
 from pcir.errors import InputError, PcirError
 from pcir.evaluation.evaluate import score_rows, summarise
-from pcir.imaging.patches import Patch, read_patch
+from pcir.imaging.patches import Patch
+from pcir.precision.parity import pixels_of
 from pcir.progress import track
+from pcir.runtimes import open_runtime
 from pcir.scorer import Scorer
 from pcir.storage import write_file
 from pcir_training.experiments.folds import Environment
 from pcir_training.experiments.pretraining import pretrain
 from pcir_training.experiments.results import Measured, Point, RunResult, read_run
 from pcir_training.experiments.trials import Trial
+from pcir_training.export.restore import restore_detector
+from pcir_training.export.torch_runtime import runtime_on
 from pcir_training.nn.backbones import Backbone
 from pcir_training.pipeline import train_bundle
-from pcir_training.trainer.fit import check_buildable, choose_device
+from pcir_training.trainer.devices import choose_device
+from pcir_training.trainer.fit import check_buildable
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +37,7 @@ COMPONENTS = 16
 
 
 def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) -> list[RunResult]:
-    """A run for each trial, taken from `out` where it was finished before."""
+    """Run each trial, or take its result from `out` if it was finished before."""
     found = [_finished(trial, out) for trial in trials]  # Any conflict shows before any work.
     if retry_failed:
         found = [None if run and run.failure else run for run in found]
@@ -58,7 +63,9 @@ def _finished(trial: Trial, out: Path) -> RunResult | None:
     run = read_run(path)
     for name in trial.settings | run.settings:
         before, now = (s.get(name, "the default") for s in (run.settings, trial.settings))
-        if before != now:
+        if before != now and name == "pcir":
+            log.warning("%s was made by pcir %s, and is kept as it is.", path.parent, before)
+        elif before != now:
             raise InputError(
                 f"{path} is of other settings: its {name.replace('_', '-')} is {before}, and now "
                 f"{now}. Repeat those settings, or choose another --out."
@@ -74,12 +81,13 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
         if trial.arm.encoder:
             options = options.model_copy(update={"weights": _encoder(trial, out)})
         data = Dataset(f"{len(rows):,} training rows", lambda: iter(rows))
-        bundle = out / trial.folder / "bundle"
-        scorer = load(train_bundle(data, bundle, options, shuffle_sites=trial.arm.shuffled).path)
+        path = out / trial.folder / "bundle"
+        bundle = train_bundle(data, path, options, shuffle_sites=trial.arm.shuffled)
+        scorer = _scorer_on(choose_device(options.device), bundle, rows)
         sample = _sample(scorer, trial.fold.tests)
         tests = {test.name: _measure(scorer, test) for test in trial.fold.tests}
     except InputError:
-        raise  # It would end every other run too, and the user can cure it.
+        raise  # It would end every other run too, and the user can fix it.
     except (PcirError, RuntimeError, np.linalg.LinAlgError) as error:  # Torch raises the second.
         failure = str(error).strip().partition("\n")[0] or type(error).__name__
         log.warning("This run failed, and the others go on: %s", failure)
@@ -94,6 +102,13 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
         tests=tests,
         sample=[] if failure else sample,
     )
+
+
+def _scorer_on(device: torch.device, bundle: Bundle, rows: list[Row]) -> Scorer:
+    if device.type == "cpu":
+        return Scorer(bundle, open_runtime(bundle, "cpu"))
+    tissue = torch.tensor(pixels_of(rows[:16], bundle.metadata.input_size))
+    return Scorer(bundle, runtime_on(device, restore_detector(bundle), bundle.read(GRAPH), tissue))
 
 
 def _encoder(trial: Trial, out: Path) -> Path:
@@ -134,14 +149,14 @@ def _sample(scorer: Scorer, tests: list[Environment]) -> list[Point]:
     for shifts in sorted({0, max(test.shifts for test in tests)}):
         normal = (r for test in tests if test.shifts == shifts for r in test.rows if not r.label)
         for row in balanced_order(normal)[:SAMPLED]:
-            patch = read_patch(row.image, scorer.bundle.metadata.input_size)
+            patch = read_row(row, scorer.bundle.metadata.input_size)
             if isinstance(patch, Patch):
                 facts.append((row.site, shifts > 0))
                 embeddings.append(scorer.runtime.run(patch.pixels[None]).embedding[0])
     if not embeddings:
         return []
-    left, spreads, _ = np.linalg.svd(embeddings - np.mean(embeddings, axis=0), full_matrices=False)
-    positions = (left * spreads / (spreads[0] or 1))[:, :COMPONENTS].astype(float).round(5)
+    left, singular, _ = np.linalg.svd(embeddings - np.mean(embeddings, axis=0), full_matrices=False)
+    positions = (left * singular / (singular[0] or 1))[:, :COMPONENTS].astype(float).round(5)
     return [
         Point(site=site, shifted=shifted, position=position)
         for (site, shifted), position in zip(facts, positions.tolist(), strict=True)

@@ -4,19 +4,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir_training.experiments.comparison import Comparison, Series, compare
-from pcir_training.experiments.paper import paper_figure
+from pcir_training.experiments.paper import DIFFERENCES, paper_figure
 from pcir_training.experiments.results import RunResult
 from pcir_training.experiments.trials import Request
 
 _LEGEND = """\
 AUROC, as mean ± sd over seeds. (in) and (out): in and out of distribution.
 Gain: over the baseline of the same seed, averaged out of distribution.
-†: not above chance, by the 95% bootstrap interval. Trivial: the share of dark pixels."""
+†: not above chance, by the 95% bootstrap interval. Trivial: the colour baseline."""
 
 
 def as_markdown(request: Request, runs: list[RunResult]) -> str:
+    """Render the runs as one table for each fold, with a legend and any failures."""
     seeds = ", ".join(map(str, dict.fromkeys(run.seed for run in runs)))
     parts = [f"# {request.name}: {request.budget} budget, seeds {seeds}"]
+    if request.budget == "small":
+        parts.append("This budget is a smoke test: it ends before the paper's detectors learn.")
     comparisons = compare(runs)
     for comparison in comparisons:
         if len(comparisons) > 1:
@@ -25,8 +28,10 @@ def as_markdown(request: Request, runs: list[RunResult]) -> str:
     parts.append(_LEGEND)
     if not any(paper_figure(request, run, test) for run in runs for test in run.tests):
         parts.append("No figure of the paper is comparable with these.")
-    elif request.experiment.paper_table == 2:
-        parts.append("The paper does not say which two hospitals it trained on.")
+    else:
+        parts.append(DIFFERENCES)
+        if request.experiment.paper_table == 2:
+            parts.append("The paper does not say which two hospitals it trained on.")
     if failed := [run for run in runs if run.failure]:
         parts.append("## Failed runs, which the means leave out")
         parts.append("\n".join(map(_failure, failed)))

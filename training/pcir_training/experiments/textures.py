@@ -52,4 +52,5 @@ TEXTURES: dict[str, Callable[[], Field]] = {
 
 @cache
 def texture(name: str) -> Field:
+    """Return the named texture."""
     return TEXTURES[name]().clip(0, 1)

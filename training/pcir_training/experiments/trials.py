@@ -9,16 +9,14 @@ from typing import Any
 from urllib.parse import quote
 
 from pcir import __version__
-from pcir.data import Row
-from pcir.data.sampling import balanced_order
+from pcir.data import Row, balanced_order
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
 from pcir_training.detectors import DETECTORS, registered
 from pcir_training.experiments.catalogue import BUDGETS, EXPERIMENTS, Budget, Experiment, named
 from pcir_training.experiments.folds import Fold, Source
 from pcir_training.experiments.results import BASELINE, Arm
-from pcir_training.options import Options, resolve_options
-from pcir_training.presets import PRESETS
+from pcir_training.options import PRESETS, Options, resolve_options
 
 FROM_SCRATCH = {"csi"}  # No pretrained encoder, however it was made, would reach these.
 
@@ -40,10 +38,12 @@ class Request:
 
     @property
     def experiment(self) -> Experiment:
+        """The experiment that `name` stands for."""
         return named(EXPERIMENTS, self.name, "experiment")
 
     @cached_property
     def allowance(self) -> Budget:
+        """The named budget, with this request's overrides."""
         budget = named(BUDGETS, self.budget, "budget")
         return replace(
             budget,
@@ -63,10 +63,12 @@ class Trial:
 
     @property
     def folder(self) -> Path:
+        """Where the run's bundle and result go, within the experiment's folder."""
         name = f"{self.options.detector} {self.arm.name} seed {self.options.seed}"
         return Path("runs", slug(self.fold.name), slug(name))
 
     def training_rows(self) -> list[Row]:
+        """Draw the rows to train on, within the budget."""
         seed, limit = self.options.seed, self.options.max_patches
         normal = balanced_order((row for row in self.fold.train if not row.label), seed)[:limit]
         anomalous = balanced_order((row for row in self.fold.train if row.label), seed)
@@ -74,12 +76,12 @@ class Trial:
 
 
 def slug(name: str) -> str:
-    """A file's name. Two sites that differ only in punctuation still get two."""
+    """Make a file name. Two sites that differ only in punctuation still get two."""
     return quote(name.lower(), safe=" ").replace("_", "%5F").replace(" ", "_")
 
 
 def plan_trials(request: Request) -> list[Trial]:
-    """Seed by seed, so that a stopped experiment has whole comparisons."""
+    """List the runs seed by seed, so that a stopped experiment has whole comparisons."""
     experiment, budget = request.experiment, request.allowance
     if experiment.is_synthetic and (request.source.validation or request.source.layout):
         raise InputError(f"{request.name} draws its own images: drop --validation and --layout.")
@@ -109,10 +111,12 @@ def plan_trials(request: Request) -> list[Trial]:
 def _options(request: Request, detector: str, **own: Any) -> Options:
     registered(detector)
     experiment, budget = request.experiment, request.allowance
+    preset = PRESETS.get(f"{experiment.presets}-{detector}", {}) if budget.uses_presets else {}
     return resolve_options(
         {
             "input_size": budget.canvas if experiment.is_synthetic else None,
-            **PRESETS.get(f"{experiment.presets}-{detector}", {"detector": detector}),
+            "detector": detector,
+            **preset,
             **budget.options,
             **budget.by_detector.get(detector, {}),
             **request.training,
@@ -144,15 +148,15 @@ def _with_capped_tests(fold: Fold, limit: int | None) -> Fold:
 
 
 def _decisive(options: Options) -> dict[str, Any]:
-    settings = options.model_dump(mode="json", exclude={"device"}, exclude_defaults=True)
-    if options.weights:
-        with options.weights.open("rb") as file:
-            settings["weights"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    incidental = {"auroc_checks", "device", "precision"}
+    settings = options.model_dump(mode="json", exclude=incidental, exclude_defaults=True)
+    if digest := options.weights_digest():
+        settings["weights"] = digest[:16]
     return settings
 
 
 def _fingerprint(rows: list[Row]) -> str:
-    """Of every row's facts, and of a few rows' pixels, since two copies may share their names."""
+    """Hash every row's facts and a few rows' pixels, since two copies may share names."""
     digest = hashlib.sha256()
     for row in rows:
         digest.update(repr((row.path, row.site, row.label, row.slide, row.patient)).encode())

@@ -2,25 +2,27 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from pcir.errors import PcirError
-from pcir.runtimes import Outputs
-from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes import Outputs, Runtime
+from pcir.runtimes.onnx import CpuRuntime
 from pcir_training.data.loaders import as_images
 from pcir_training.detectors.base import Detector
 
-# Of the spread of each output over tissue. Rounding stays far below it; a wrong graph does not.
+# Of each output's standard deviation over tissue. Rounding stays far below this.
 TOLERANCE = 0.01
 
 
 class WholeScorer(nn.Module):
-    """uint8 N×H×W×3 in; score, embedding and any map out."""
+    """Maps N×H×W×3 bytes to the score, the embedding and any heat map."""
 
     def __init__(self, detector: Detector, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -33,7 +35,7 @@ class WholeScorer(nn.Module):
 
 
 def export_onnx(detector: Detector, tissue: Tensor) -> bytes:
-    """`tissue` is a few real patches, as uint8, which the graph is checked on."""
+    """Return the detector's graph, having checked it on `tissue`, a few real patches as bytes."""
     scorer = WholeScorer(detector).cpu().eval()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -49,16 +51,22 @@ def export_onnx(detector: Detector, tissue: Tensor) -> bytes:
     # Stack traces would put this machine's paths in the graph, and so in the model's hash.
     ClearMetadataAndDocStringPass()(program.model)
     graph: bytes = program.model_proto.SerializeToString()
-    check_parity(scorer, graph, tissue)
+    with torch.no_grad():
+        check_parity(
+            lambda pixels: Outputs(*(x.numpy() for x in scorer(torch.tensor(pixels)))),
+            CpuRuntime(graph),
+            tissue,
+        )
     return graph
 
 
-def check_parity(scorer: WholeScorer, graph: bytes, tissue: Tensor) -> None:
-    runtime = CpuRuntime(graph)
+def check_parity(
+    in_torch: Callable[[NDArray[np.uint8]], Outputs], runtime: Runtime, tissue: Tensor
+) -> None:
+    """Refuse a graph that differs from torch on tissue, white or black, at any of three batches."""
     extremes = torch.stack([torch.full_like(tissue[0], level) for level in (0, 255)])
     pixels = torch.cat([extremes, tissue])
-    with torch.no_grad():
-        expected = [output.numpy() for output in scorer(pixels)]
+    expected = [output for output in in_torch(pixels.numpy()) if output is not None]
     if not expected[0][len(extremes) :].std() > 0:
         raise PcirError("The model gives every patch the same score, or none. Nothing was written.")
     for size in (1, 3, runtime.max_batch):
@@ -74,6 +82,7 @@ def check_parity(scorer: WholeScorer, graph: bytes, tissue: Tensor) -> None:
 
 
 def export_weights(detector: Detector) -> bytes:
+    """Return the detector's state as a safetensors file."""
     state = {
         name: value.cpu().contiguous().clone() for name, value in detector.state_dict().items()
     }

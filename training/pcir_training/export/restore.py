@@ -7,14 +7,17 @@ from pcir.errors import BundleError
 from pcir_training.detectors import registered
 from pcir_training.detectors.base import Detector
 from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.encoders import Encoder
 
 
 def restore_detector(bundle: Bundle) -> Detector:
-    """In eval mode, on the CPU."""
+    """Rebuild the detector from a bundle's weights, in eval mode on the CPU."""
     metadata = bundle.metadata
     if WEIGHTS not in metadata.files or "backbone" not in metadata.options:
         raise BundleError(f"{bundle.path} holds a graph without its weights. Train a new bundle.")
-    backbone = Backbone(metadata.options["backbone"], metadata.input_size, restoring=True)
+    name, encoder = metadata.options["backbone"], metadata.options.get("encoder")
+    recorded = Encoder(**encoder) if encoder else None
+    backbone = Backbone(name, metadata.input_size, restoring=True, recorded=recorded)
     site_count = sum(counts.fitted > 0 for counts in metadata.data.sites.values())
     detector = registered(metadata.detector).load()(backbone, site_count)
     try:

@@ -1,14 +1,18 @@
-"""Compiles a bundle's whole scorer into one FP16 TensorRT engine.
+"""Compiles a bundle's whole scorer into one TensorRT engine, with its networks in FP16.
 
 The engine is a cache beside the graph: the model's hash and its calibration stay as they are.
 """
 
 import logging
+from collections.abc import Iterator
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from pcir.bundle import GRAPH, Bundle, check_destination, write_bundle
@@ -18,12 +22,13 @@ from pcir.errors import InputError, PcirError, require
 from pcir.imaging.synthetic import HOSPITALS, synthetic_patch
 from pcir.precision.parity import draw_tissue, enforce_parity, flagged, run_both
 from pcir.runtimes import Outputs, Runtime
-from pcir.runtimes.cpu import CpuRuntime
-from pcir.runtimes.sessions import import_onnxruntime
+from pcir.runtimes.onnx import CpuRuntime, import_onnxruntime
 from pcir.runtimes.tensorrt import ENGINE, TensorRtRuntime, find_target
 from pcir_training.detectors.base import Detector
 from pcir_training.export.onnx import WholeScorer
 from pcir_training.export.restore import restore_detector
+from pcir_training.nn.backbones import Trunk
+from pcir_training.nn.memory_bank import Bank
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +36,11 @@ MAX_BATCH = 256
 BATCH_PIXELS = 64 * 224**2  # Bounds the GPU memory that an engine keeps for its largest batch.
 SYNTHETIC_PATCHES = 300
 
+_BUILDER_LOG = "torch_tensorrt [TensorRT Conversion Context]"
+
 
 def export_tensorrt(bundle: Bundle, data: Dataset | None, out: Path) -> Bundle:
+    """Write the bundle with an engine for this GPU, if the engine passes the parity gate."""
     metadata, side = bundle.metadata, bundle.metadata.input_size
     if metadata.precision != "fp32":
         raise InputError(f"{bundle.path} is quantised for the CPU. Export from the FP32 bundle.")
@@ -54,17 +62,51 @@ def export_tensorrt(bundle: Bundle, data: Dataset | None, out: Path) -> Bundle:
 
 
 def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgram:
-    """Converts `detector` to FP16: TensorRT takes its precision from the graph alone."""
-    scorer = WholeScorer(detector.half(), torch.float16).eval()
+    """Export `detector`, converting its networks to FP16. TensorRT follows the graph's types.
+
+    Normalisations and a bank's distances stay in FP32: a distance is a small difference of large
+    sums, and the 1e-12 that guards a division is zero in FP16.
+    """
+    scorer = WholeScorer(detector).eval()
     device = next(detector.parameters()).device
     example = torch.zeros(2, side, side, 3, dtype=torch.uint8, device=device)
+    for network in list(_networks(detector, _called_modules(scorer, example))):
+        network.half()
+        network.register_forward_pre_hook(lambda _, inputs: _cast(inputs, torch.float16))
+        network.register_forward_hook(lambda _, __, outputs: _cast(outputs, torch.float32))
     batch = torch.export.Dim.DYNAMIC(min=1, max=max_batch)
     with torch.no_grad():
         return torch.export.export(scorer, (example,), dynamic_shapes=({0: batch},))
 
 
+def _called_modules(scorer: WholeScorer, example: Tensor) -> set[nn.Module]:
+    called: set[nn.Module] = set()
+    hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
+    with hook, torch.no_grad():
+        scorer(example)
+    return called
+
+
+def _networks(parent: nn.Module, called: set[nn.Module]) -> Iterator[nn.Module]:
+    """Find the outermost modules that the scorer calls which are convolutions or transformers."""
+    for module in parent.children():
+        parts = list(module.modules())
+        if module not in called or any(isinstance(part, Trunk | Bank) for part in parts):
+            yield from _networks(module, called)
+        elif any(isinstance(part, nn.Conv2d) for part in parts):
+            yield module
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    if isinstance(values, Tensor):
+        return values.to(dtype)
+    if isinstance(values, dict):
+        return {name: _cast(value, dtype) for name, value in values.items()}
+    return type(values)(_cast(value, dtype) for value in values)
+
+
 def check_engine(bundle: Bundle, engine: Runtime, rows: list[Row] | None) -> Parity:
-    """The engine keeps the FP32 thresholds, so both are judged by the same ones."""
+    """Put an engine through the parity gate, at the FP32 thresholds that it keeps."""
     reference, rate = CpuRuntime(bundle.read(GRAPH)), bundle.metadata.false_alarm_rate
     if rows is not None:
         paired = run_both(reference, engine, rows).unfitted(bundle.calibration)
@@ -81,13 +123,17 @@ def check_engine(bundle: Bundle, engine: Runtime, rows: list[Row] | None) -> Par
 
 
 def _compile(program: ExportedProgram, side: int, max_batch: int) -> bytes:
-    """One raw engine. torch-tensorrt's own files are pickles, and may leave parts to torch."""
+    """Build one raw engine. torch-tensorrt's files are pickles, and may leave parts to torch."""
     import torch_tensorrt
 
     least, usual, most = ((size, side, side, 3) for size in (1, min(64, max_batch), max_batch))
     pixels = torch_tensorrt.Input(
         min_shape=least, opt_shape=usual, max_shape=most, dtype=torch.uint8
     )
+    # A failed build raises a bare assertion, and gives its reason only to this log.
+    reasons = BufferingHandler(capacity=1000)
+    reasons.setLevel(logging.ERROR)
+    logging.getLogger(_BUILDER_LOG).addHandler(reasons)
     with TemporaryDirectory(prefix="pcir-tensorrt-") as folder:
         try:
             engine: bytes = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
@@ -96,15 +142,18 @@ def _compile(program: ExportedProgram, side: int, max_batch: int) -> bytes:
                 arg_input_binding_names=("pixels",),
                 output_binding_names=Outputs._fields[: len(program.graph_signature.user_outputs)],
                 require_full_compilation=True,
-                use_fp32_acc=True,  # A bank's distances are small differences of long sums.
+                disable_tf32=True,  # Or the FP32 part would be no more exact than the rest.
                 timing_cache_path=f"{folder}/timings",  # The default is shared by all users.
             )
-        except RuntimeError as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        except (RuntimeError, AssertionError) as error:
+            told = [record.getMessage() for record in reasons.buffer[:3]]
+            cause = " ".join(" ".join([*told, str(error.__cause__ or error)]).split())[:600]
             raise PcirError(
-                f"TensorRT could not compile this model: {cause}. Nothing was written. The cuda "
-                "runtime needs no export."
+                f"TensorRT could not compile this model: {cause or 'it gave no reason'}. Nothing "
+                "was written. The cuda runtime needs no export."
             ) from error
+        finally:
+            logging.getLogger(_BUILDER_LOG).removeHandler(reasons)
     return bytes(engine)
 
 

@@ -1,41 +1,44 @@
 """Pretrained networks from timm, cut down to the stages that a detector reads."""
 
-import logging
-import os
-from collections.abc import Collection, Sequence
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read on import.
+# First, because it switches the hub's telemetry off before timm imports the hub.
+from pcir_training.nn import encoders  # isort: skip
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from pcir.errors import InputError, PcirError
-from pcir_training.nn.dinov2 import DINOV2, from_transformers
+from pcir_training.nn.encoders import Encoder, State
 
-log = logging.getLogger(__name__)
+MAX_BYTES = 2_000_000_000  # An ONNX graph is one protocol buffer, which holds 2 GiB.
+MAX_BLOCKS = 32  # Of a transformer, so that the first two stages of a ViT-g stay under that.
 
-_HUB_FILE = "model.safetensors"
-_HEADS = ("fc.", "head.", "classifier.")  # Never used, so a file may have any or none.
+_HEADS = ("fc.", "head.", "classifier.", "norm.", "fc_norm.")  # After the last stage, so unused.
 _LEARNT = (".weight", ".gamma")  # Files also hold buffers that timm now computes.
+# A config.json or a bundle may shape the network, but not make timm load a file.
+_NOT_FROM_FILES = {*inspect.signature(timm.create_model).parameters, "img_size", "num_classes"}
 
 
 class Standardise(nn.Module):
-    """From images between 0 and 1 to what a network was pretrained on."""
+    """Resizes and normalises images between 0 and 1 as a network's pretraining did."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, config: Any, side: int | None) -> None:
+    def __init__(self, mean: Sequence[float], std: Sequence[float], side: int | None) -> None:
         super().__init__()
         self.side = side
-        self.register_buffer("mean", torch.tensor(config.mean).view(3, 1, 1))
-        self.register_buffer("std", torch.tensor(config.std).view(3, 1, 1))
+        self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         if self.side and self.side != images.shape[-1]:
@@ -44,7 +47,7 @@ class Standardise(nn.Module):
 
 
 class Trunk(nn.Module):
-    """Images from 0 to 1 in, one N×C×h×w map for each stage out."""
+    """Maps images between 0 and 1 to one N×C×h×w feature map for each stage."""
 
     def __init__(self, standardise: Standardise, network: Any) -> None:
         super().__init__()
@@ -71,34 +74,67 @@ class Trunk(nn.Module):
 
 @dataclass(frozen=True)
 class Backbone:
-    """A timm architecture, its weights and the input size.
+    """A pretrained network that detectors take their trunks from.
 
     Attributes:
+        name: A timm architecture, a repository on the Hugging Face hub, or a copy of one.
+        weights: A file or folder to use instead of the weights that `name` stands for.
         restoring: Load no weights, because a bundle's are about to replace them.
+        recorded: What that bundle says of the network. Those of release 0.1.0 say nothing.
     """
 
     name: str
     side: int
     weights: Path | None = None
     restoring: bool = False
+    recorded: Encoder | None = None
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """How the network is built and fed."""
+        architecture = encoders.timm_name(self.name)
+        if self.restoring:
+            released = encoders.PUBLISHED.get(self.name, Encoder(architecture or self.name))
+            return self.recorded or released
+        if architecture:
+            encoder = Encoder(architecture, colour=architecture.startswith("vit_"))
+        else:
+            encoder = encoders.describe(self.name, self._file)
+        if self.weights or not architecture:
+            with self._blaming_the_file():
+                if isinstance(_outline(encoder), timm.models.VisionTransformer):
+                    return encoders.with_transformer_build(encoder, self._state)
+        return encoder
 
     @property
     def architecture(self) -> str:
-        return DINOV2.get(self.name) or self.name.removeprefix("timm/")
+        """The network's name in timm's registry."""
+        return self.encoder.architecture
+
+    @property
+    def wants_colour(self) -> bool:
+        """Whether it should see colour. Pathology encoders have never seen grey tissue."""
+        return self.encoder.colour
 
     def trunk(self, stages: Sequence[int], *, pretrained: bool = True) -> Trunk:
-        """Stages 1 to 4 are a ResNet's: strides 4 to 32, or the quarters of a transformer."""
-        config = self._config()
-        repository = self.name if self.name in DINOV2 else config.hf_hub_id
-        arguments, side = self._arguments(stages)
+        """Build the network up to these stages: strides 4 to 32, or a transformer's quarters."""
+        config: Any = timm.models.get_pretrained_cfg(self.architecture)
+        arguments, side = self._arguments(stages, config.fixed_input_size)
+        size = sum(weight.nbytes for weight in _outline(self.encoder, **arguments).parameters())
+        if size > MAX_BYTES:
+            raise InputError(
+                f"Up to its stage {max(stages)}, {self.name} has {size / 1e9:.1f} GB of weights, "
+                "and a graph holds 2 GB. Use the default detector, or a smaller --backbone."
+            )
         if pretrained and not self.restoring:
-            network = self._load(self.weights or _download(repository), arguments)
+            network = self._load(arguments)
         else:
-            network = timm.create_model(self.architecture, **arguments)
-        return Trunk(Standardise(config, side), network)
+            network = _create(self.encoder, **arguments)
+        mean, std = self.encoder.mean or config.mean, self.encoder.std or config.std
+        return Trunk(Standardise(mean, std, side), network)
 
     def blank_trunk(self, stages: Sequence[int]) -> Trunk:
-        """Random weights to train from scratch, started as the detectors' papers start them."""
+        """Build a trunk to train from scratch, initialised as in the detectors' papers."""
         trunk = self.trunk(stages, pretrained=False)
         # timm starts each residual branch at zero. Only the strided shortcuts are then left, which
         # skip most of the image, and a short run is over before the branches have grown.
@@ -108,99 +144,88 @@ class Backbone:
         return trunk
 
     def require_resnet(self, detector: str) -> None:
-        if not isinstance(self._outline(), timm.models.ResNet):
+        """Refuse any other family of network on behalf of `detector`."""
+        if not isinstance(_outline(self.encoder), timm.models.ResNet):
             raise InputError(
                 f"{detector} needs a ResNet, and the backbone {self.name} is not one. Choose "
                 "resnet18, resnet34, resnet50 or wide_resnet50_2."
             )
 
-    def _outline(self) -> Any:
-        """The whole network, with no memory behind its weights."""
-        self._config()  # Refuses an unknown name.
-        with torch.device("meta"):
-            return timm.create_model(self.architecture)
+    @cached_property
+    def _file(self) -> Path:
+        return encoders.find_weights(self.name, self.weights)
 
-    def _config(self) -> Any:
-        try:
-            config = timm.models.get_pretrained_cfg(self.architecture)
-        except RuntimeError:
-            config = None
-        if config is None:
-            raise InputError(
-                f'timm has no backbone "{self.name}". Name an architecture, such as resnet18, '
-                "resnet50 or facebook/dinov2-small, and give your own weights with --weights."
-            )
-        return config
+    @cached_property
+    def _state(self) -> State:
+        return encoders.read_weights(self._file)
 
-    def _arguments(self, stages: Sequence[int]) -> tuple[dict[str, Any], int | None]:
-        strides = [stage["reduction"] for stage in getattr(self._outline(), "feature_info", [])]
-        if not strides:
+    def _arguments(
+        self, stages: Sequence[int], fixed_size: bool
+    ) -> tuple[dict[str, Any], int | None]:
+        features = getattr(_outline(self.encoder), "feature_info", [])
+        if not (strides := [stage["reduction"] for stage in features]):
             raise InputError(f"The backbone {self.name} has no feature maps. Choose another.")
         if len(set(strides)) > 1:
             nearest = [min(strides, key=lambda s: abs(s - 2 ** (stage + 1))) for stage in stages]
             indices = [len(strides) - 1 - strides[::-1].index(stride) for stride in nearest]
-            cell = max(strides) if self._config().fixed_input_size else None
+            cell = max(strides) if fixed_size else None
         else:
-            indices = [max(len(strides) * stage // 4 - 1, 0) for stage in stages]
+            indices = [max(min(len(strides), MAX_BLOCKS) * stage // 4 - 1, 0) for stage in stages]
             cell = strides[0]
         arguments: dict[str, Any] = {"features_only": True, "out_indices": indices}
         side = cell and -(-self.side // cell) * cell  # Transformers take whole cells only.
-        if self._config().fixed_input_size:
+        if fixed_size:
             arguments["img_size"] = side
         return arguments, side
 
-    def _load(self, file: Path, arguments: dict[str, Any]) -> nn.Module:
-        if not file.is_file():
-            raise InputError(f"--weights {file}: there is no such file.")
-        with torch.random.fork_rng(devices=[]):
-            blank = timm.create_model(self.architecture, num_classes=0, **arguments)
-        try:
-            converted = from_transformers(file)
-            self._check_for_surplus(
-                converted or timm.models.load_state_dict(str(file), weights_only=True)
-            )
-            source = {"state_dict": converted} if converted else {"file": str(file)}
-            network = timm.create_model(
-                self.architecture,
+    def _load(self, arguments: dict[str, Any]) -> nn.Module:
+        with self._blaming_the_file():
+            _check_names(_outline(self.encoder), self._state)
+            source = {"state_dict": dict(self._state), "custom_load": False}
+            return _create(
+                self.encoder,
                 pretrained=True,
-                pretrained_cfg_overlay={**source, "custom_load": False},
+                pretrained_cfg_overlay=source,
                 num_classes=0,
                 **arguments,
             )
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except PcirError:
+            raise
         except Exception as error:  # timm, torch and safetensors each raise their own kinds.
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise InputError(f"{file} does not hold weights for {self.name}: {cause}") from error
-        # timm lets missing weights pass, which would leave a random network without a word.
-        for (name, loaded), initial in zip(
-            network.named_parameters(), blank.parameters(), strict=True
-        ):
-            if loaded.ndim > 1 and loaded.any() and torch.equal(loaded, initial):
-                raise InputError(f"{file} does not hold weights for {self.name}: it lacks {name}.")
-        return network
-
-    def _check_for_surplus(self, stored: Collection[str]) -> None:
-        """timm drops what it has no place for, and resnet34 has every weight of resnet18."""
-        names = (name for name, _ in self._outline().named_parameters())
-        own = {name for name in names if not name.startswith(_HEADS)}
-        if not own.issubset(stored):
-            return  # Under other names, which timm may know how to convert.
-        parts = {name.partition(".")[0] for name in own}
-        for name in sorted(set(stored) - own):
-            if name.partition(".")[0] in parts and name.endswith(_LEARNT):
-                raise ValueError(f"it has {name}, so --backbone should name another architecture.")
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(
+                f"{self._file} does not hold weights for {self.name}: {cause}"
+            ) from error
 
 
-def _download(repository: str | None) -> Path:
-    if not repository:
-        raise InputError("This backbone has no published weights. Give some with --weights FILE.")
-    if isinstance(cached := try_to_load_from_cache(repository, _HUB_FILE), str):
-        return Path(cached)
-    log.warning("Downloading the backbone's weights, %s, from huggingface.co.", repository)
-    try:
-        return Path(hf_hub_download(repository, _HUB_FILE))
-    except Exception as error:  # The hub's client raises several unrelated kinds when offline.
-        raise PcirError(
-            f"The weights of {repository} could not be downloaded ({type(error).__name__}). On a "
-            f"connected machine, fetch https://huggingface.co/{repository}/resolve/main/"
-            f"{_HUB_FILE}, bring it here, and add --weights {_HUB_FILE}."
-        ) from error
+def _create(encoder: Encoder, **arguments: Any) -> nn.Module:
+    own = {name: value for name, value in encoder.arguments.items() if name not in _NOT_FROM_FILES}
+    if encoder.swiglu:
+        own |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
+    return timm.create_model(encoder.architecture, **own | arguments)
+
+
+def _outline(encoder: Encoder, **arguments: Any) -> nn.Module:
+    """Build the network with no memory behind its weights."""
+    with torch.device("meta"):
+        return _create(encoder, **arguments)
+
+
+def _check_names(network: nn.Module, stored: State) -> None:
+    """Refuse what timm lets pass: missing weights stay random, and surplus ones are dropped."""
+    # Each of timm's families has a function that converts the names in its authors' files.
+    if convert := getattr(inspect.getmodule(network), "checkpoint_filter_fn", None):
+        stored = convert(dict(stored), network)
+    own = [name for name in network.state_dict() if not name.startswith(_HEADS)]
+    for name in own:
+        if name not in stored and not name.endswith("num_batches_tracked"):
+            raise ValueError(f"it lacks {name}, which would be left with random weights.")
+    parts = {name.partition(".")[0] for name in own}
+    for name in sorted(stored.keys() - own):
+        if name == "reg_token" or (name.partition(".")[0] in parts and name.endswith(_LEARNT)):
+            raise ValueError(f"it has {name}, so --backbone should name another architecture.")

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 
 def nt_xent(views: Tensor, temperature: float, groups: Tensor | None = None) -> Tensor:
-    """How badly each of 2N rows picks out its other view, N rows away, by cosine similarity.
+    """Return the NT-Xent loss of 2N rows, each of whose other view lies N rows away.
 
     Every other row is a negative or, given `groups` (2N), every other row of the same group.
     """

@@ -1,7 +1,6 @@
-"""Several processes on one run: started here for one machine, or by torchrun for several.
+"""Data-parallel training in processes that torchrun starts, for the user or for `--processes`.
 
-Lightning's own launchers run the caller's script again in each process, which a library must not
-do. Here the caller is the leader, and hands its followers the work alone.
+Fabric's own launchers run the caller's script again in each process, which a library must not do.
 """
 
 import logging
@@ -12,8 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -31,7 +29,8 @@ T = TypeVar("T")
 MIN_SHARE = 4  # Patches of a batch in each process: two from each site.
 TIMEOUT = timedelta(minutes=30)
 
-_FOLLOWER = "from pcir_training.trainer.distributed import follow; follow()"
+_PACKAGES = ("pcir", "pcir_training")
+_WORKER = f"from {__name__} import run_worker; run_worker()"
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,12 @@ class World:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
+        """Whether this is the process that logs and writes."""
         return self.rank == 0
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Every process's rows. Gradients flow back to this process's own."""
+        """Concatenate every process's rows. Gradients flow back to this process's own."""
         if self.size == 1:
             return rows
         rows = rows.contiguous()
@@ -55,29 +55,29 @@ class World:
         parts[self.rank] = rows
         return torch.cat(parts)
 
-    def from_leader(self, get: Callable[[], T]) -> T:
-        """Only the leader calls `get`, so machines need share no disk."""
-        box: list[Any] = [get() if self.leads else None]
+    def broadcast(self, get: Callable[[], T]) -> T:
+        """Call `get` on rank zero and return its value everywhere, so no disk need be shared."""
+        box: list[Any] = [get() if self.is_rank_zero else None]
         if self.size > 1:
             distributed.broadcast_object_list(box)
         value: T = box[0]
         return value
 
 
-ALONE = World()
+SINGLE_PROCESS = World()
 
 Work = Callable[[Options, World], T]
 
 
 def launched_world() -> World:
-    """What torchrun says of this process, if it started it."""
+    """Return what torchrun says of this process, if it started it."""
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return ALONE
+        return SINGLE_PROCESS
     return World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
 
 def count_processes(options: Options, device: torch.device) -> int:
-    """How many will train, having checked that the batch and the devices go round."""
+    """Return how many processes will train, if the batch and the GPUs can be shared among them."""
     launched, here = launched_world().size, options.processes
     if launched > 1:
         if here not in (1, launched):
@@ -97,106 +97,95 @@ def count_processes(options: Options, device: torch.device) -> int:
     return count
 
 
-def keep_quiet() -> None:
-    """The leader speaks for all."""
+def silence() -> None:
+    """Turn off this process's progress bars and log, since rank zero reports for all."""
     console.quiet = True
-    for package in ("pcir", "pcir_training"):
+    for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.ERROR)
 
 
-def run_together(work: Work[T], options: Options, device: torch.device) -> T:
-    """Call `work` in every process, each with its own device, and return this one's result."""
-    if (world := launched_world()).size > 1:
-        return _join(work, options, device, world, "env://", int(os.environ["LOCAL_RANK"]))
+def run_distributed(work: Work[T], options: Options, device: torch.device) -> T:
+    """Call `work` in each of the run's processes, and return this one's or rank zero's result."""
+    if launched_world().size > 1:
+        return _join(work, options, device, "env://")
     if options.processes == 1:
-        return work(options, ALONE)
-    with tempfile.TemporaryDirectory() as scratch, _on_loopback(), ExitStack() as stack:
-        meeting = Path(scratch, "meeting").as_uri()  # A file, so that no port is opened for it.
-        logs = [Path(scratch, f"{rank}.log") for rank in range(1, options.processes)]
-        followers = [stack.enter_context(_follower(log, options.processes)) for log in logs]
-        try:
-            for rank, follower in enumerate(followers, start=1):
-                world = World(rank, options.processes)
-                _hand_over(follower, (work, options, device, world, meeting, rank))
-            return _join(work, options, device, World(0, options.processes), meeting, 0)
-        except (RuntimeError, BrokenPipeError) as error:
-            # Whoever fails first breaks the others' connections, so every account is given.
-            accounts = [f"0: {error}", *map(_last_words, followers, logs)]
-            raise PcirError("A training process failed.\n" + "\n".join(accounts)) from error
+        return work(options, SINGLE_PROCESS)
+    with tempfile.TemporaryDirectory(prefix="pcir-torchrun-") as name:
+        folder = Path(name)  # Only this user can write there, so its pickles are our own.
+        level = logging.getLogger(__name__).getEffectiveLevel()
+        (folder / "job").write_bytes(pickle.dumps((work, options, device, level)))
+        report = _torchrun(folder, options.processes)
+        if errors := sorted(folder.glob("error-*"), key=lambda file: file.stat().st_mtime_ns):
+            raise pickle.loads(errors[0].read_bytes())
+        if not (folder / "result").exists():
+            cause = report.rpartition("Root Cause")[2][-2000:].strip("= \n")
+            raise PcirError(f"A training process died, perhaps for lack of memory. Cause {cause}")
+        result: T = pickle.loads((folder / "result").read_bytes())
+        return result
 
 
-def follow() -> None:
-    """The whole life of a follower."""
-    keep_quiet()
-    job = pickle.load(sys.stdin.buffer)  # From the leader, through a private pipe.
-    os.write(1, b"\n")
-    os.dup2(2, 1)
-    threading.Thread(target=_exit_with_leader, daemon=True).start()
-    _join(*job)
+def run_worker() -> None:
+    """Do the job in the folder that `run_distributed` prepared, and leave its outcome there."""
+    folder, world = Path(sys.argv[1]), launched_world()
+    threading.Thread(target=_exit_with_caller, daemon=True).start()
+    work, options, device, level = pickle.loads((folder / "job").read_bytes())
+    console.file = sys.stdout  # The caller's standard error. Ours is torchrun's report.
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
+    logging.getLogger("pcir_training").setLevel(level)
+    if not world.is_rank_zero:
+        silence()
+    try:
+        result = _join(work, options, device, (folder / "group").as_uri())
+    except Exception as error:
+        told = PcirError(f"Training process {world.rank} failed: {error!r}")
+        outcome = error if isinstance(error, PcirError) else told
+        # A process whose peer has died only sees a closed connection. torchrun knows the cause.
+        if not any(word in str(error) for word in ("by peer", "NCCL")):
+            (folder / f"error-{world.rank}").write_bytes(pickle.dumps(outcome))
+        raise
+    if world.is_rank_zero:
+        (folder / "result").write_bytes(pickle.dumps(result))
 
 
-def _join(
-    work: Work[T], options: Options, device: torch.device, world: World, meeting: str, offset: int
-) -> T:
+def _torchrun(folder: Path, processes: int) -> str:
+    """Run the workers to their end, and return what torchrun said of them."""
+    loopback = socket.if_indextoname(1)
+    environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | os.environ
+    environment |= {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1)),
+        # With this and the rendezvous in a file, torchrun opens no port to the network.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    command = [
+        *(sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}"),
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
+        *(f"--rdzv-endpoint={folder / 'rendezvous'}", f"--log-dir={folder}"),
+        *("--no-python", sys.executable, "-P", "-c", _WORKER, str(folder)),
+    ]
+    with (
+        (folder / "report").open("wb") as report,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=2, stderr=report, env=environment
+        ) as torchrun,
+    ):
+        torchrun.wait()
+    return (folder / "report").read_text(errors="replace")
+
+
+def _exit_with_caller() -> None:
+    os.read(0, 1)  # Returns when the caller's end of the pipe closes, however it died.
+    os._exit(1)
+
+
+def _join(work: Work[T], options: Options, device: torch.device, rendezvous: str) -> T:
+    world = launched_world()
     if device.type == "cuda":
-        device = torch.device("cuda", (device.index or 0) + offset)
+        device = torch.device("cuda", (device.index or 0) + int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, meeting, TIMEOUT, world.size, world.rank)
+    distributed.init_process_group(backend, rendezvous, TIMEOUT, world.size, world.rank)
     try:
         return work(options.model_copy(update={"device": str(device)}), world)
     finally:
         distributed.destroy_process_group()
-
-
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    unset = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys()
-    os.environ.update(dict.fromkeys(unset, socket.if_indextoname(1)))
-    try:
-        yield
-    finally:
-        for name in unset:
-            del os.environ[name]
-
-
-@contextmanager
-def _follower(log: Path, processes: int) -> Iterator[subprocess.Popen[bytes]]:
-    threads = max(torch.get_num_threads() // processes, 1)
-    added = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(threads)}
-    with log.open("wb") as errors:
-        follower = subprocess.Popen(
-            [sys.executable, "-P", "-c", _FOLLOWER],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            env=os.environ | added,
-        )
-    try:
-        yield follower
-    finally:
-        follower.kill()
-        with suppress(BrokenPipeError), follower:  # Closes the pipes, and waits.
-            pass
-
-
-def _hand_over(follower: subprocess.Popen[bytes], job: tuple[Any, ...]) -> None:
-    """Waits for an answer, since the leader would wait long for a follower that never joins."""
-    assert follower.stdin
-    assert follower.stdout
-    pickle.dump(job, follower.stdin)
-    follower.stdin.flush()
-    if not follower.stdout.read(1):
-        raise BrokenPipeError
-
-
-def _exit_with_leader() -> None:
-    os.read(0, 1)  # Returns when the leader's end of the pipe closes, however it died.
-    os._exit(1)
-
-
-def _last_words(follower: subprocess.Popen[bytes], log: Path) -> str:
-    with suppress(subprocess.TimeoutExpired):
-        if (status := follower.wait(timeout=10)) < 0:
-            return f"{log.stem}: killed by signal {-status}, perhaps for lack of memory"
-    return f"{log.stem}: " + log.read_text(errors="replace").strip().rpartition("\n")[2]

@@ -1,35 +1,66 @@
 """From a plan to a trained detector."""
 
+import copy
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 import torch
 
+from pcir.data import Row
 from pcir.errors import InputError
+from pcir.evaluation.metrics import auroc
 from pcir_training.data.loaders import Images
-from pcir_training.data.splits import Plan
+from pcir_training.data.splits import MAX_NATIVE_SIDE, Plan
 from pcir_training.detectors import registered
 from pcir_training.detectors.base import Detector
 from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
 from pcir_training.trainer.checkpoints import RunFolder
-from pcir_training.trainer.distributed import ALONE, World
+from pcir_training.trainer.devices import choose_device
+from pcir_training.trainer.distributed import SINGLE_PROCESS, World
+from pcir_training.trainer.guards import TrainingFailed
 from pcir_training.trainer.loop import run_loop
 
-MAX_NATIVE_SIDE = 224
 MAX_SUMMARISED = 4096  # Patches that closed forms and banks are drawn from.
+MAX_VALIDATION_BANK = 256  # The same, for the AUROC that is logged during training.
 
 
-def input_side(plan: Plan, options: Options) -> int:
-    """--input-size, or else the nearest size to the patches' own that the detector takes."""
-    return _side(plan.native_side, options)
+def fit_detector(
+    plan: Plan, options: Options, run: RunFolder | None = None, world: World = SINGLE_PROCESS
+) -> Detector:
+    """Return the trained detector, in eval mode on the training device. `run` lets it resume."""
+    device, side = choose_device(options.device), input_side(plan.native_side, options)
+    kind = registered(options.detector).load()
+    torch.manual_seed(options.seed)
+    detector = kind(Backbone(options.backbone, side, options.weights), len(plan.sites))
+    normals = Images(plan.fitted[:MAX_SUMMARISED], side, device, "Summarising normal patches")
+    with torch.no_grad():
+        detector.to(device).eval().begin(normals)
+    if options.pcir_weight or not kind.has_closed_form:
+        validate = partial(_validate, detector, plan, side, device) if plan.validation else None
+        run_loop(detector, plan.fitted, side, options, device, run, world, validate)
+    torch.manual_seed(options.seed)
+    with torch.no_grad():
+        anomalies = Images(plan.known, side, device, "Summarising known anomalies")
+        detector.eval().finish(normals, anomalies)
+    return detector
 
 
-def check_buildable(options: Options) -> None:
-    """Refuse a device, input size, backbone or weights file that the detector cannot use."""
+def check_buildable(options: Options) -> Encoder:
+    """Refuse a device, input size, backbone or weights that the detector cannot use.
+
+    Returns how the backbone is built, for the bundle to record.
+    """
     choose_device(options.device)
-    backbone = Backbone(options.backbone, _side(MAX_NATIVE_SIDE, options), options.weights)
+    backbone = Backbone(options.backbone, input_side(64, options), options.weights)
     registered(options.detector).load()(backbone, 1)
+    return backbone.encoder
 
 
-def _side(native_side: int, options: Options) -> int:
+def input_side(native_side: int, options: Options) -> int:
+    """Return --input-size, or else the size nearest to the patches' own that the detector takes."""
     multiple = registered(options.detector).load().side_multiple
     if options.input_size is None:
         side = min(max(native_side, 32), MAX_NATIVE_SIDE)
@@ -42,33 +73,29 @@ def _side(native_side: int, options: Options) -> int:
     return options.input_size
 
 
-def fit_detector(
-    plan: Plan, options: Options, run: RunFolder | None = None, world: World = ALONE
-) -> Detector:
-    """The trained detector, in eval mode and on the training device. `run` makes it resumable."""
-    device, side = choose_device(options.device), input_side(plan, options)
-    kind = registered(options.detector).load()
-    torch.manual_seed(options.seed)
-    detector = kind(Backbone(options.backbone, side, options.weights), len(plan.sites))
-    normals = Images(plan.fitted[:MAX_SUMMARISED], side, device, "Summarising normal patches")
-    with torch.no_grad():
-        detector.to(device).eval().begin(normals)
-    if options.pcir_weight or not kind.has_closed_form:
-        run_loop(detector, plan.fitted, side, options, device, run, world)
-    torch.manual_seed(options.seed)
-    with torch.no_grad():
-        anomalies = Images(plan.known, side, device, "Summarising known anomalies")
-        detector.to(device).eval().finish(normals, anomalies)
-    return detector
+@torch.no_grad()
+def measure_auroc(
+    detector: Detector,
+    normals: Sequence[Row],
+    anomalies: Sequence[Row],
+    side: int,
+    device: torch.device,
+) -> float:
+    """Score both kinds of row with a finished detector, and return its AUROC."""
+    images = Images([*normals, *anomalies], side, device, "Scoring")
+    scores = torch.cat([detector(batch).score for batch in images]).cpu()
+    if not scores.isfinite().all():
+        raise TrainingFailed("The detector gave a score that is not finite.")
+    return auroc(scores.numpy(), np.arange(len(scores)) >= len(normals))
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"--device is {name}, but torch finds {torch.cuda.device_count()} CUDA devices. "
-            "Use --device cpu."
-        )
-    return device
+@torch.no_grad()
+def _validate(detector: Detector, plan: Plan, side: int, device: torch.device) -> float:
+    finished = copy.deepcopy(detector).eval()
+    finished.finish(
+        Images(plan.fitted[:MAX_VALIDATION_BANK], side, device, "Summarising normal patches"),
+        Images(plan.known, side, device, "Summarising known anomalies"),
+    )
+    normals = [row for row in plan.validation if not row.label]
+    anomalies = [row for row in plan.validation if row.label]
+    return measure_auroc(finished, normals, anomalies, side, device)

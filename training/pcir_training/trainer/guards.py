@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from pcir.errors import PcirError
 
 # A random network starts with representations that are much alike, so collapse is judged against
-# the widest spread of the run: patches a thousand times closer together than they once were.
+# the largest variance of the run: patches a thousand times closer together than they once were.
 # A healthy Reverse Distillation passes 1e-4 while its decoder learns the mean map.
 COLLAPSED_SHARE = 1e-6
 IDENTICAL = 1e-10  # Rounding alone.
@@ -22,13 +22,14 @@ class TrainingFailed(PcirError):
     """The run diverged or collapsed."""
 
 
-def spread(representations: Tensor) -> float:
-    """The total variance of the rows at unit length: 0 when they are alike, and at most 1."""
+def total_variance(representations: Tensor) -> Tensor:
+    """Return the variance of the rows at unit length: 0 when they are alike, and at most 1."""
     z = normalize(representations.detach().flatten(1).float())
-    return float((z - z.mean(dim=0)).square().sum(dim=1).mean())
+    return (z - z.mean(dim=0)).square().sum(dim=1).mean()
 
 
 def check_finite(step: int, **terms: float) -> None:
+    """Stop the run if a term of the loss is NaN or infinite."""
     for name, value in terms.items():
         if not math.isfinite(value):
             raise TrainingFailed(
@@ -37,7 +38,7 @@ def check_finite(step: int, **terms: float) -> None:
 
 
 def check_weights(detector: nn.Module) -> None:
-    """No loss follows the last step to show what that step did."""
+    """Stop the run if a weight is not finite, which after the last step no loss would show."""
     for name, weights in detector.named_parameters():
         if not weights.isfinite().all():
             raise TrainingFailed(f"Training diverged: {name} is not finite. {_NOT_FINITE}")
@@ -45,16 +46,17 @@ def check_weights(detector: nn.Module) -> None:
 
 @dataclass
 class CollapseGuard:
-    """Follows the spread of each regularised representation. Its state goes into checkpoints."""
+    """Follows the variance of each regularised representation. Its fields go into checkpoints."""
 
     widest: list[float] = field(default_factory=list)
     strikes: int = 0
 
-    def check(self, step: int, spreads: list[float]) -> None:
-        self.widest = list(map(max, self.widest or spreads, spreads))
+    def check(self, step: int, variances: list[float]) -> None:
+        """Stop the run once a variance has been far below its largest for `PATIENCE` steps."""
+        self.widest = list(map(max, self.widest or variances, variances))
         collapsed = [
             (now, widest)
-            for now, widest in zip(spreads, self.widest, strict=True)
+            for now, widest in zip(variances, self.widest, strict=True)
             if now < max(COLLAPSED_SHARE * widest, IDENTICAL)
         ]
         self.strikes = self.strikes + 1 if collapsed else 0
@@ -62,6 +64,6 @@ class CollapseGuard:
             now, widest = collapsed[0]
             raise TrainingFailed(
                 f"The representation collapsed by step {step}: all patches look alike to the "
-                f"detector (spread {now:.2g}, and {widest:.2g} at its widest). Lower --pcir-weight "
-                "or --learning-rate, or train for fewer --epochs."
+                f"detector (variance {now:.2g}, down from {widest:.2g}). Lower --pcir-weight or "
+                "--learning-rate, or train for fewer --epochs."
             )

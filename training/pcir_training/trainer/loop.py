@@ -1,119 +1,170 @@
-"""The Lightning loop: a detector's own loss plus the weighted PCIR penalty."""
+"""The training loop: a detector's own loss plus the weighted PCIR penalty, on Lightning Fabric."""
 
 import logging
-import signal
-import time
-import warnings
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-import lightning
 import numpy as np
 import torch
+from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
+from lightning.fabric.strategies.ddp import DDPStrategy
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pcir.data import Row
-from pcir.errors import InputError, PcirError
+from pcir.errors import PcirError
 from pcir.parallel import available_cores
-from pcir_training.data.loaders import Patches, Schedule, SiteBalancedBatches, as_images
-from pcir_training.detectors.base import Detector
+from pcir_training.data.loaders import Patches, ResumableBatches, SiteBalancedBatches, as_images
+from pcir_training.detectors.base import Detector, Step
 from pcir_training.options import Options
 from pcir_training.penalty import pcir_penalty
-from pcir_training.trainer.checkpoints import RunFolder
-from pcir_training.trainer.distributed import ALONE, World
-from pcir_training.trainer.guards import CollapseGuard, check_finite, check_weights, spread
-from pcir_training.trainer.reporting import Report, reporting
+from pcir_training.trainer.checkpoints import CheckpointTimer, RunFolder
+from pcir_training.trainer.devices import choose_precision
+from pcir_training.trainer.distributed import SINGLE_PROCESS, World
+from pcir_training.trainer.guards import CollapseGuard, check_weights, total_variance
+from pcir_training.trainer.reporting import TrainingLog
 
 log = logging.getLogger(__name__)
 
 MAX_WORKERS = 8
+WARM_UP_SHARE = 0.05
 
 _PRECISIONS: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
-class Regularised(lightning.LightningModule):
-    def __init__(self, detector: Detector, options: Options, world: World, report: Report) -> None:
+def run_loop(
+    detector: Detector,
+    rows: Sequence[Row],
+    side: int,
+    options: Options,
+    device: torch.device,
+    run: RunFolder | None = None,
+    world: World = SINGLE_PROCESS,
+    validate: Callable[[], float] | None = None,
+) -> None:
+    """Train `detector` in place, from `run`'s checkpoint if it has one.
+
+    `validate` gives the AUROC that is logged `options.auroc_checks` times. It decides nothing.
+    """
+    epoch_steps = math.ceil(len(rows) / options.batch_size)
+    epochs = max(options.epochs, math.ceil(options.min_steps / epoch_steps))
+    steps, checks = epochs * epoch_steps, options.auroc_checks if validate else 0
+    validated = {math.ceil(steps * (number + 1) / checks) for number in range(checks)}
+
+    fabric = _launch(options, device, world)
+    nn.utils.convert_conv2d_weight_memory_format(
+        detector, torch.channels_last
+    )  # As the images are.
+    model = fabric.setup_module(_TrainingStep(detector).train())
+    optimizer: Any = fabric.setup_optimizers(make_optimizer(detector, options))
+    rates = [group["lr"] for group in optimizer.param_groups]
+    stateful = {"detector": detector, "optimizer": optimizer}
+    if choose_precision(options.precision, device) == "fp16":
+        stateful["loss_scaler"] = fabric.strategy.precision
+    start, guard = _resume(world.broadcast(run.load) if run else None, stateful, steps)
+    run = run if world.is_rank_zero else None
+    timer = CheckpointTimer(options.checkpoint_minutes, resumed=start > 0)
+    patches = Patches(rows, side)
+    sampler = SiteBalancedBatches(patches.sites.tolist(), options.batch_size, options.seed)
+    batches = DataLoader(
+        patches,
+        batch_sampler=ResumableBatches(sampler, epochs, start, world.rank, world.size),
+        num_workers=_count_workers(options, device),
+        pin_memory=device.type == "cuda",
+    )
+
+    with _explained(device), TrainingLog(start, epoch_steps, epochs, guard, run) as history:
+        for step, batch in enumerate(batches, start + 1):
+            # A seed for each step lets a run resume at any, and all processes simulate one site.
+            torch.manual_seed(np.random.default_rng([options.seed, step - 1, 1]).integers(2**32))
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * rate_factor(options.schedule, step, steps)
+            result = model(*(part.to(device, non_blocking=True) for part in batch))
+            loss, metrics = _objective(result, float(options.pcir_weight), world)
+            fabric.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+
+            history.record(step, metrics)
+            if validate and step in validated and world.is_rank_zero:
+                history.record_auroc(step, validate())
+            if run and timer.is_due(last=step == steps):
+                history.flush()  # So that a run that has diverged is not saved.
+                state = {name: part.state_dict() for name, part in stateful.items()}
+                run.save(state | {"done": step, "guard": asdict(guard)})
+        history.flush()
+    check_weights(detector)
+
+
+def make_optimizer(detector: Detector, options: Options) -> torch.optim.Optimizer:
+    """Return the detector's optimiser, with a rate of their own for batch norms if that is asked.
+
+    A student must move its batch norms' scales by whole units to match its teacher's channels,
+    which takes thousands of steps at a rate that suits its convolutions.
+    """
+    optimizer = detector.optimizer(options)
+    if options.norm_rate_factor != 1:
+        layers = (module for module in detector.modules() if isinstance(module, nn.BatchNorm2d))
+        norms = {weight for layer in layers for weight in layer.parameters()}
+        for group in list(optimizer.param_groups):
+            if own := [weight for weight in group["params"] if weight in norms]:
+                group["params"] = [weight for weight in group["params"] if weight not in norms]
+                rate = options.norm_rate_factor * group["lr"]
+                optimizer.add_param_group(group | {"params": own, "lr": rate})
+    return optimizer
+
+
+def rate_factor(schedule: str, step: int, steps: int) -> float:
+    """Return the share of the learning rate for this step, of 1 to `steps`."""
+    if schedule == "constant":
+        return 1.0
+    warm_up = min(step / (WARM_UP_SHARE * steps), 1)
+    return warm_up * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
+
+
+def _objective(step: Step, weight: float, world: World) -> tuple[Tensor, Tensor]:
+    """Return what is minimised, and the metrics in `TrainingLog`'s order."""
+    sites = world.gather(step.sites)
+    representations = [world.gather(z.float()) for z in step.representations]
+    with torch.set_grad_enabled(weight > 0):  # The baseline only logs it.
+        penalty = torch.stack([pcir_penalty(z, sites) for z in representations]).sum()
+    loss = world.gather(step.loss.detach().float().view(1)).mean()
+    metrics = torch.stack([loss, penalty.detach(), *map(total_variance, representations)])
+    # DDP averages gradients, and each process has only its own rows' part of the penalty's. A
+    # detector's scale is over its own share of the batch, which makes up for that already.
+    scale = world.size if step.penalty_scale == 1 else step.penalty_scale
+    return step.loss + weight * scale * penalty, metrics
+
+
+def _resume(
+    saved: dict[str, Any] | None, stateful: dict[str, Any], steps: int
+) -> tuple[int, CollapseGuard]:
+    if not saved:
+        return 0, CollapseGuard()
+    log.info("Resuming after step %d of %d.", saved["done"], steps)
+    for name, part in stateful.items():
+        if saved.get(name):  # A run that began without fp16 has no loss scale.
+            part.load_state_dict(saved[name])
+    return saved["done"], CollapseGuard(**saved["guard"])
+
+
+class _TrainingStep(nn.Module):
+    """Makes `step` the forward pass, which is what autocast and DDP wrap."""
+
+    def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
-        self.options = options
-        self.world = world
-        self.report = report
-        self.guard = CollapseGuard()
-        self.done = 0  # Steps, those before a resumption among them.
 
-    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        # Seeding each step lets a run resume at any, and has all processes simulate the same site.
-        torch.manual_seed(np.random.default_rng([self.options.seed, self.done, 1]).integers(2**32))
-        pixels, sites = batch
-        step = self.detector.step(as_images(pixels), sites)
-        sites = self.world.gather(step.sites)
-        representations = [self.world.gather(z.float()) for z in step.representations]
-        penalty = torch.stack([pcir_penalty(z, sites) for z in representations]).sum()
-
-        self.done += 1
-        loss = self.world.gather(step.loss.detach().float().view(1)).mean()
-        figures = {"loss": loss.item(), "penalty": penalty.item()}
-        check_finite(self.done, **figures)
-        spreads = list(map(spread, representations))
-        self.guard.check(self.done, spreads)
-        self.report(self.done, figures | {f"spread/{n}": s for n, s in enumerate(spreads)})
-
-        # DDP averages gradients, and each process has only its own rows' part of the penalty's. A
-        # detector's scale is over its own share of the batch, which makes up for that already.
-        scale = self.world.size if step.penalty_scale == 1 else step.penalty_scale
-        return step.loss + float(self.options.pcir_weight) * scale * penalty
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.detector.optimizer(self.options)
+    def forward(self, pixels: Tensor, sites: Tensor) -> Step:
+        return self.detector.step(as_images(pixels), sites)
 
 
-class _Resumable(lightning.Callback):
-    """Saves by the clock, so a short run writes nothing. Lightning resumes only whole epochs."""
-
-    def __init__(
-        self, module: Regularised, run: RunFolder | None, saved: dict[str, Any] | None
-    ) -> None:
-        self.module = module
-        self.run = run
-        self.saved = saved
-        self.is_long = saved is not None
-        self.saved_at = time.monotonic()
-        self.on_sigterm = signal.getsignal(signal.SIGTERM)
-        if saved:
-            module.detector.load_state_dict(saved["detector"])
-            module.done, module.guard = saved["done"], CollapseGuard(**saved["guard"])
-
-    def on_train_start(self, trainer: lightning.Trainer, *_: Any) -> None:
-        # Lightning's handler exits with status 0, which a scheduler would take for success.
-        if signal.getsignal(signal.SIGTERM) != self.on_sigterm:
-            signal.signal(signal.SIGTERM, self.on_sigterm)
-        if self.saved:
-            trainer.optimizers[0].load_state_dict(self.saved["optimizer"])
-            if scaler := self.saved["loss_scaler"]:  # Empty if the run began without fp16.
-                trainer.precision_plugin.load_state_dict(scaler)
-            self.saved = None
-
-    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
-        due = time.monotonic() - self.saved_at >= 60 * self.module.options.checkpoint_minutes
-        self.is_long |= due
-        if self.run and (due or (self.is_long and trainer.is_last_batch)):
-            state = {
-                "done": self.module.done,
-                "detector": self.module.detector.state_dict(),
-                "optimizer": trainer.optimizers[0].state_dict(),
-                "loss_scaler": trainer.precision_plugin.state_dict(),
-                "guard": asdict(self.module.guard),
-            }
-            self.run.save(state)
-            self.saved_at = time.monotonic()
-
-
-class _Started(LightningEnvironment):
-    """Processes that are running already. Each counts as a node with one device."""
+class _RunningProcesses(LightningEnvironment):
+    """Tells Fabric to start nothing, and to count each process as a node with one device."""
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -129,51 +180,21 @@ class _Started(LightningEnvironment):
     def node_rank(self) -> int:
         return self.world.rank
 
-    def teardown(self) -> None:
-        """Leaves torchrun's variables for the next fit."""
 
-
-def run_loop(
-    detector: Detector,
-    rows: Sequence[Row],
-    side: int,
-    options: Options,
-    device: torch.device,
-    run: RunFolder | None = None,
-    world: World = ALONE,
-) -> None:
-    patches = Patches(rows, side)
-    batches = SiteBalancedBatches(patches.sites.tolist(), options.batch_size, options.seed)
-    saved = world.from_leader(run.load) if run else None
-    start = saved["done"] if saved else 0
-    if saved:
-        log.info("Resuming after step %d of %d.", start, options.epochs * len(batches))
-    schedule = Schedule(batches, options.epochs, start, world.rank, world.size)
-    loader = DataLoader(
-        patches,
-        batch_sampler=schedule,
-        num_workers=_count_workers(options, device),
-        pin_memory=device.type == "cuda",
+def _launch(options: Options, device: torch.device, world: World) -> Fabric:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    fabric = Fabric(
+        accelerator=device.type,
+        devices=[device.index or 0] if device.type == "cuda" else 1,
+        num_nodes=world.size,
+        # A static graph allows parameters that the loss never reaches, as a backbone may have.
+        strategy=DDPStrategy(static_graph=True) if world.size > 1 else "auto",
+        precision=_PRECISIONS[choose_precision(options.precision, device)],
+        plugins=_RunningProcesses(world),
     )
-    written = run if world.leads else None
-    logs = written.tensorboard if written else None
-    with reporting(start, len(batches), options.epochs, logs) as report:
-        module = Regularised(detector, options, world, report).train()
-        resumable = _Resumable(module, written, saved)
-        if len(schedule):
-            _fit(module, loader, device, resumable)
-    check_weights(detector)
-
-
-def choose_precision(name: str, device: torch.device) -> str:
-    if device.type == "cpu":
-        if name == "fp16":
-            raise InputError("--precision fp16 needs a CUDA device. Use bf16 or fp32.")
-        return "fp32" if name == "auto" else name
-    has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
-    if name == "bf16" and not has_bf16:
-        raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16.")
-    return ("bf16" if has_bf16 else "fp16") if name == "auto" else name
+    fabric.launch()
+    return fabric
 
 
 def _count_workers(options: Options, device: torch.device) -> int:
@@ -184,39 +205,16 @@ def _count_workers(options: Options, device: torch.device) -> int:
     return min(available_cores() // torch.cuda.device_count(), MAX_WORKERS)
 
 
-def _fit(
-    module: Regularised, loader: DataLoader[Any], device: torch.device, resumable: _Resumable
-) -> None:
-    world = module.world
-    # A static graph allows parameters that the loss never reaches, as a backbone may have.
-    strategy = DDPStrategy(static_graph=True) if world.size > 1 else "auto"
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+@contextmanager
+def _explained(device: torch.device) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")  # Advice on workers and modes.
-            warnings.filterwarnings("ignore", "Grad strides")  # Of 1×1 kernels, where it is moot.
-            lightning.Trainer(
-                accelerator=device.type,
-                devices=[device.index or 0] if device.type == "cuda" else 1,
-                num_nodes=world.size,
-                strategy=strategy,
-                plugins=[_Started(world)],
-                precision=_PRECISIONS[choose_precision(module.options.precision, device)],
-                max_epochs=1,  # The schedule holds every epoch.
-                use_distributed_sampler=False,
-                callbacks=[resumable],
-                logger=False,
-                enable_checkpointing=False,
-                enable_model_summary=False,
-                enable_progress_bar=False,
-            ).fit(module, loader)
-    except SystemExit as error:
-        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning would end the caller.
-            raise error.__context__ from None
-        raise
-    except InputError as error:  # From a loader's worker, it has a traceback in its message.
-        raise InputError(str(error).rpartition("InputError: ")[2].strip()) from error
+        yield
+    except PcirError as error:
+        if not str(error).startswith("Caught "):
+            raise
+        # From a loader's worker, the message ends a traceback.
+        message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
+        raise type(error)(message) from error
     except torch.OutOfMemoryError as error:
         raise PcirError(
             f"{device} ran out of memory. Lower --batch-size or --input-size, or share the batch "

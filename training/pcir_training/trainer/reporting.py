@@ -1,49 +1,90 @@
-"""What the loop tells people: a progress bar, a line for each epoch, and TensorBoard's logs."""
+"""What the loop reports: a progress bar, lines in the log, and curves for TensorBoard."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+import math
+from collections import deque
+from contextlib import ExitStack
 from statistics import fmean
+from typing import Self
 
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
+import torch
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from pcir.progress import console
+from pcir.progress import progress_bar
+from pcir_training.trainer.checkpoints import RunFolder
+from pcir_training.trainer.guards import CollapseGuard, check_finite
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[int, dict[str, float]], None]  # Steps done, and the last one's figures.
+MAX_EPOCH_LINES = 10
 
 
-@contextmanager
-def reporting(start: int, epoch_steps: int, epochs: int, logs: Path | None) -> Iterator[Report]:
-    columns = (
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[f]}"),
-    )
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = progress.add_task("Training", total=epochs * epoch_steps, completed=start, f="")
-    epoch: list[dict[str, float]] = []
+class TrainingLog(ExitStack):
+    """Reports each step's metrics, and stops the run if they show divergence or collapse.
 
-    def report(done: int, figures: dict[str, float]) -> None:
-        if board:
-            for name, value in figures.items():
-                board.add_scalar(name, value, done)
-        progress.update(task, completed=done, f=_means([figures]))
-        epoch.append(figures)
-        if done % epoch_steps == 0:
-            log.info("Epoch %d of %d: %s.", done // epoch_steps, epochs, _means(epoch))
-            epoch.clear()
+    On a GPU the metrics are copied in the background and read a few steps later, so that the loop
+    never waits for them.
+    """
 
-    with progress, ExitStack() as stack:
+    def __init__(
+        self, start: int, epoch_steps: int, epochs: int, guard: CollapseGuard, run: RunFolder | None
+    ) -> None:
+        super().__init__()
+        self.start, self.epoch_steps, self.epochs = start, epoch_steps, epochs
+        self.guard, self.run = guard, run
+        self.in_flight: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
+        self.since_last_line: list[tuple[float, float]] = []
+
+    def __enter__(self) -> Self:
+        self.advance = self.enter_context(progress_bar("Training"))
         # Purging hides the steps that a killed run logged after its last checkpoint.
-        board = logs and stack.enter_context(
-            SummaryWriter(str(logs), purge_step=start + 1, flush_secs=10)
+        self.board = self.run and self.enter_context(
+            SummaryWriter(str(self.run.tensorboard), purge_step=self.start + 1, flush_secs=10)
         )
-        yield report
+        return self
 
+    def record(self, step: int, metrics: Tensor) -> None:
+        """Take a step's loss, its penalty and each representation's variance, in that order."""
+        copy = metrics.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if metrics.is_cuda else None
+        self.in_flight.append((step, copy, copied))
+        self.flush(wait=False)
 
-def _means(steps: list[dict[str, float]]) -> str:
-    return ", ".join(f"{name} {fmean(s[name] for s in steps):.4g}" for name in ("loss", "penalty"))
+    def flush(self, *, wait: bool = True) -> None:
+        """Report the steps that are recorded or, without `wait`, those that the GPU has done."""
+        while self.in_flight:
+            step, metrics, copied = self.in_flight[0]
+            if copied and not copied.query():
+                if not wait:
+                    return
+                copied.synchronize()
+            self.in_flight.popleft()
+            self._report(step, *metrics.tolist())
+
+    def record_auroc(self, step: int, auroc: float) -> None:
+        """Report the AUROC on the validation rows."""
+        self.flush()
+        log.info("Step %d of %d: validation AUROC %.3f.", step, self._steps, auroc)
+        if self.board:
+            self.board.add_scalar("auroc", auroc, step)
+
+    @property
+    def _steps(self) -> int:
+        return self.epochs * self.epoch_steps
+
+    def _report(self, step: int, loss: float, penalty: float, *variances: float) -> None:
+        check_finite(step, loss=loss, penalty=penalty)
+        self.guard.check(step, list(variances))
+        self.advance(step, self._steps)
+        if self.board:
+            curves = {f"spread/{number}": value for number, value in enumerate(variances)}
+            for name, value in ({"loss": loss, "penalty": penalty} | curves).items():
+                self.board.add_scalar(name, value, step)
+        self.since_last_line.append((loss, penalty))
+        line_steps = self.epoch_steps * math.ceil(self.epochs / MAX_EPOCH_LINES)
+        if step % line_steps == 0 or step == self._steps:
+            means = map(fmean, zip(*self.since_last_line, strict=True))
+            epoch = step // self.epoch_steps
+            log.info("Epoch %d of %d: loss %.4g, penalty %.4g.", epoch, self.epochs, *means)
+            self.since_last_line.clear()
