@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from pcir.bundle import check_destination, open_bundle
-from pcir.data import Data, open_data, select_split
+from pcir.data import select_split
 from pcir.errors import require
+from pcir.slides import open_patches
+from pcir.slides.sources import Slides
 
 __all__ = ["export_tensorrt", "train"]
 
 
-def train(data: Data, out: str | os.PathLike[str], **options: Any) -> Path:
+def train(data: Slides, out: str | os.PathLike[str], **options: Any) -> Path:
     """Train a detector on DATA's normal patches, write its bundle to `out`, and return that path.
 
+    DATA is patches, as a table, a folder or a DataFrame, or else whole-slide images.
     `options` are those of `pcir train`, with underscores: `max_patches=2000`.
     """
     require("torch", extra="train", purpose="Training")
@@ -26,11 +29,15 @@ def train(data: Data, out: str | os.PathLike[str], **options: Any) -> Path:
     # Mistakes are reported before torch spends seconds on loading.
     resolved = resolve_options(options)
     check_destination(out)
-    dataset = select_split(
-        open_data(data, layout=resolved.layout, normal=resolved.normal),
-        resolved.split,
-        default="train",
+    patches = open_patches(
+        data,
+        mpp=resolved.mpp,
+        tile_size=resolved.tile_size,
+        icc=resolved.icc,
+        layout=resolved.layout,
+        normal=resolved.normal,
     )
+    dataset = select_split(patches, resolved.split, default="train")
 
     from pcir_training.pipeline import train_as_worker, train_bundle
     from pcir_training.trainer.distributed import launched_world
@@ -45,22 +52,29 @@ def train(data: Data, out: str | os.PathLike[str], **options: Any) -> Path:
 
 def export_tensorrt(
     bundle: str | os.PathLike[str],
-    data: Data | None = None,
-    *,
+    data: Slides | None,
     out: str | os.PathLike[str],
+    *,
     layout: str | None = None,
     split: str | None = None,
     normal: str | list[str] | None = None,
 ) -> Path:
     """Write `bundle` to `out` with a TensorRT engine for this machine's GPU, and return that path.
 
-    The engine must agree with the FP32 graph on DATA or, without it, on synthetic patches.
+    The engine must agree with the FP32 graph on DATA or, if that is None, on synthetic patches.
     """
     opened, dataset = open_bundle(bundle), None
     if data is not None:
-        dataset = select_split(
-            open_data(data, layout=layout, normal=normal), split, default="train"
+        model = opened.metadata
+        patches = open_patches(
+            data,
+            mpp=model.mpp,
+            tile_size=model.input_size,
+            icc=model.icc,
+            layout=layout,
+            normal=normal,
         )
+        dataset = select_split(patches, split, default="train")
     for module in ("torch_tensorrt", "timm"):
         require(module, extra="tensorrt", purpose="Building a TensorRT engine")
 

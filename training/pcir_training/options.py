@@ -39,7 +39,7 @@ class Options(BaseModel):
     known_anomalies: int = Field(default=0, ge=0)
     max_patches: int | None = Field(default=None, ge=1)
     mpp: float | None = Field(default=None, ge=0.05, le=50)
-    tile_size: int | None = Field(default=None, ge=32, le=1024)
+    tile_size: int = Field(default=96, ge=32, le=1024)
     icc: Literal["ignore", "srgb"] = "ignore"
     false_alarm_rate: float = Field(default=0.05, gt=0, lt=1)
     seed: int = Field(default=0, ge=0, lt=2**32)

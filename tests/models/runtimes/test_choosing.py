@@ -13,8 +13,6 @@ from pcir.batch.provenance import recipe
 from pcir.batch.ray import connect
 from pcir.bundle import GRAPH, open_bundle, write_bundle
 from pcir.bundle.metadata import Engine
-from pcir.calibration.new_site import calibrate_site
-from pcir.data import open_data
 from pcir.doctor import examine
 from pcir.runtimes import open_runtime
 from pcir.runtimes.onnx import CUDA_BATCH_SIZES, CpuRuntime, CudaRuntime, installed, open_session
@@ -140,8 +138,8 @@ def test_an_engine_for_another_machine_is_refused_with_the_command(with_engine, 
 def test_an_engine_survives_calibration_and_leaves_the_hash(
     bundle, with_engine, synthetic_manifest
 ):
-    scorer, data = pcir.load(with_engine.path, runtime="cpu"), open_data(synthetic_manifest)
-    calibrate_site(scorer, data, "synthetic-a", with_engine.path, max_patches=40)
+    given = {"site": "synthetic-a", "max_patches": 40, "runtime": "cpu"}
+    pcir.calibrate(with_engine.path, synthetic_manifest, with_engine.path, **given)
     after = open_bundle(with_engine.path)
     assert (after.read(ENGINE), after.metadata.engine) == (b"built elsewhere", BUILT)
     assert after.model == bundle.model
