@@ -140,7 +140,10 @@ class Monitor:
         is_warm = report.slides >= WINDOW_SLIDES and report.patches >= RUN_PATCHES
         if tissue := [slide for slide in slides if slide.sums.count]:
             report = self._with_slow_check(report, tissue, is_warm=is_warm)
-        report = self._with_slide_checks(report, {slide: distances[slide] for slide in slides})
+        distances = {slide: distances[slide] for slide in slides}
+        if together := _small_slides_together(slides):
+            distances[together] = self._nearest(site, together.sums)[1]
+        report = self._with_slide_checks(report, distances)
         if report.causes or is_warm or (finished and "slide" in report.signals):
             report = replace(report, state=_state(report.causes))
         if report.state == "drift":
@@ -246,6 +249,16 @@ def _without_rescanned(distances: Mapping[WindowSlide, float]) -> list[WindowSli
         if 0 < distances[slide] <= 1 and slide.id != ANONYMOUS:
             sound.add(slide.id)
     return kept[::-1]
+
+
+def _small_slides_together(slides: Sequence[WindowSlide]) -> WindowSlide | None:
+    """Slides too small to be checked alone, as one. Or an id for each patch would hide anything."""
+    small = [slide for slide in slides if slide.sums.count + slide.sums.background < MIN_PATCHES]
+    sums = sum((slide.sums for slide in small), RunningSum())
+    if sums.count + sums.background < 2 * MIN_PATCHES:
+        return None
+    first, last = small[0], small[-1]
+    return WindowSlide(ANONYMOUS, sums, first.first_seen, last.last_seen, first.first_patch)
 
 
 def _commonest_changes(slides: Sequence[SlideReport]) -> list[Change]:

@@ -62,6 +62,11 @@ class RunningSum:
             self.total = self.total + observation if self.count else observation.astype(np.float64)
             self.count += 1
 
+    def __add__(self, other: "RunningSum") -> "RunningSum":
+        both = self.count and other.count
+        total = self.total + other.total if both else (self if self.count else other).total
+        return RunningSum(self.count + other.count, total, self.background + other.background)
+
     def since(self, earlier: "RunningSum") -> "RunningSum":
         """Return the sum of what has been added since this one was `earlier`."""
         total = self.total - earlier.total if earlier.count else self.total

@@ -110,6 +110,14 @@ def test_so_is_a_run_of_patches_without_ids(send, change):
     assert (report.state, report.basis) == ("drift", "patches")
 
 
+@pytest.mark.parametrize(("change", "state"), [(grey, "drift"), (np.copy, "warming_up")])
+def test_slides_of_one_patch_are_checked_together(scorer, observe, change, state):
+    window = Window()
+    for slide, observation in enumerate(observe(0, change)):
+        window.add(str(slide), observation)
+    assert scorer.monitor.report(SITE, window).state == state
+
+
 @pytest.mark.parametrize("site", [SITE, "unknown"])
 def test_unchanged_tissue_warms_up_and_says_what_it_still_needs(send, site):
     reports = [send(slide, site=site) for slide in range(8)]

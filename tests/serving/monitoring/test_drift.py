@@ -1,4 +1,5 @@
 from datetime import datetime
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -121,3 +122,56 @@ def test_the_history_has_each_change_of_state(client, shuffled):
 
 def test_an_empty_name_does_not_empty_the_default_window(client):
     problem(client.delete("/v1/drift/"), 422, "invalid_parameter")
+
+
+def grey(patches):
+    return [np.repeat(patch[..., 1:2], 3, axis=-1) for patch in patches]
+
+
+def test_one_bad_slide_alarms_in_its_own_answer_and_can_be_asked_about(client, shuffled):
+    send(client, shuffled[:16], site=SITE, slide="A1", patient="sound")
+    body = npy(np.stack(grey(shuffled[:16])))
+    report = answer(post(client, body, site=SITE, slide="A1", patient="broken"))["drift"]
+    assert (report["state"], report["causes"]) == ("drift", ["acquisition"])
+    assert "greyscale" in report["message"]
+    (bad,) = report["bad_slides"]
+    assert (bad["slide"], bad["patient"], bad["first_seen"]) == (None, None, report["since"])
+    assert metric(client, "pcir_drift_unusable_slides", site=SITE) == 1
+
+    for slide in range(8):
+        send(client, shuffled[16 + 8 * slide :][:8], site=SITE, slide=f"later-{slide}")
+    assert drift(client, SITE)["bad_slides"] == []
+
+    def ask(**query):
+        return answer(client.get("/v1/slides", params={"site": SITE, **query}))["slides"]
+
+    assert [slide["quality"] for slide in ask(slide="A1")] == ["unusable", "ok"]
+    assert ask(slide="A1", patient="broken") == ask(patient="broken") == [bad]
+    assert [slide["patches"] for slide in ask(slide="later-7")] == [8]
+    assert ask(slide="never sent") == []
+
+
+def test_blank_slides_after_sound_ones_are_drift(client, shuffled):
+    send(client, shuffled, site=SITE)
+    send(client, [np.full_like(shuffled[0], 250)] * 16, site=SITE, slide="blank")
+    assert drift(client, SITE)["causes"] == ["background"]
+    assert metric(client, "pcir_drift_cause", site=SITE, signal="background") == 1
+
+
+def test_trial_patches_are_judged_alone_and_leave_no_trace(client, shuffled):
+    body = npy(np.stack(grey(shuffled[:16])))
+    assert answer(post(client, body, site="trial", monitor=False))["drift"]["state"] == "drift"
+    problem(client.get("/v1/drift/trial"), 404, "not_found")
+
+
+@pytest.mark.parametrize("site", ["lab/history", "a/history/history", "a/../b", "50%2Fhistory"])
+def test_any_site_name_reaches_its_own_report_history_and_reset(client, normals, site):
+    send(client, normals[:2], site=site)
+    url = f"/v1/drift/{quote(site, safe='')}"
+    report = answer(client.get(url))
+    assert (report["site"], report["patches"]) == (site.lower(), 2)
+    assert client.delete(url).status_code == 204
+    assert [point["event"] for point in answer(client.get(f"{url}/history"))["points"]] == [
+        None,
+        "reset",
+    ]

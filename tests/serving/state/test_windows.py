@@ -10,11 +10,11 @@ import pytest
 
 import pcir
 from pcir.data import Row
-from pcir.drift import DriftReport
+from pcir.drift import DriftReport, RunningSum
 from pcir_serving.monitoring import drift
 from pcir_serving.state import history
 from pcir_serving.state.store import FILE, Store
-from pcir_serving.state.windows import Arrival, Windows
+from pcir_serving.state.windows import EXPIRY_SECONDS, IDLE_SECONDS, SITE_LIMIT, Arrival, Windows
 
 
 @pytest.fixture
@@ -22,9 +22,11 @@ def open_windows(scorer, tmp_path):
     """Each call stands for another worker."""
     stores = []
 
-    def open_windows(scorer=scorer):
+    def open_windows(scorer=scorer, max_sites=256, **options):
         stores.append(Store(str(tmp_path)))
-        return Windows(stores[-1], scorer.monitor, 256)
+        return Windows(
+            stores[-1], scorer.monitor, max_sites, revision=scorer.bundle.revision, **options
+        )
 
     yield open_windows
     for store in stores:
@@ -114,3 +116,64 @@ def test_the_history_keeps_a_point_a_minute_and_only_so_many(tmp_path, monkeypat
             history.note(connection, DriftReport(site="a", state="stable"), second, "r")
         points = history.points(connection, "a")
     assert [point.time.timestamp() for point in points] == [160, 220, 280]
+
+
+def test_ids_are_hashed_under_a_key_that_workers_share(open_windows, scorer, one, tmp_path):
+    def stored_hash(windows):
+        windows.add({"a": one})
+        return windows.slides("a", "patient-17", None, 1)[0].hash
+
+    with closing(Store(str(tmp_path / "another"))) as store:
+        elsewhere = stored_hash(Windows(store, scorer.monitor, 1))
+    ours = stored_hash(open_windows())
+    assert stored_hash(open_windows()) == ours
+    assert len({ours, elsewhere, stored_hash(open_windows(slide_key="our own"))}) == 3
+
+
+def test_an_operator_may_keep_the_ids(open_windows, one):
+    windows = open_windows(keep_ids=True)
+    windows.add({"a": one})
+    windows.empty("a", 0)
+    assert [slide.slide for slide in windows.slides("a", None, None, 10)] == ["patient-17"]
+
+
+def test_a_whole_slide_arrives_as_its_sum(open_windows, observation):
+    whole = Arrival(time.time(), "s", RunningSum.of([observation] * 50))
+    (report,) = open_windows().add({"a": [whole, whole]})
+    assert (report.slides, report.patches) == (2, 100)
+
+
+def age(folder, seconds):
+    execute(folder, f"UPDATE pcir_drift_windows SET updated_at = updated_at - {seconds}")
+
+
+def test_the_bundles_sites_always_have_room_and_idle_ones_make_way(open_windows, one, tmp_path):
+    windows = open_windows(max_sites=2)
+    reports = windows.add(dict.fromkeys(["junk-1", "junk-2", "new", "synthetic-a"], one))
+    assert [report.site for report in reports if report.message == SITE_LIMIT] == ["new"]
+    age(tmp_path, IDLE_SECONDS + 1)
+    windows.add(dict.fromkeys(["junk-2", "new"], one))
+    assert patches(windows) == {"junk-2": 2, "new": 1, "synthetic-a": 1}
+    assert windows.points("junk-1") is None
+
+
+def test_idle_windows_expire_but_for_the_bundles_own(open_windows, toy_bundle, one, tmp_path):
+    older = open_windows(pcir.load(toy_bundle, false_alarm_rate=0.1))
+    for windows in (older, open_windows()):
+        windows.add(dict.fromkeys(["junk", "synthetic-a"], one))
+    age(tmp_path, EXPIRY_SECONDS + 1)
+    restarted = open_windows()
+    restarted.add({"new": one})
+    assert (patches(older), patches(restarted)) == ({}, {"new": 1, "synthetic-a": 1})
+
+
+def test_the_history_marks_a_new_model_once_though_two_take_turns(
+    open_windows, toy_bundle, one, monkeypatch
+):
+    monkeypatch.setattr(history, "_POINT_SECONDS", 1e12)
+    first, second = open_windows(), open_windows(pcir.load(toy_bundle, false_alarm_rate=0.1))
+    for windows in (first, second, first, second, second):
+        windows.add({"a": one})
+    before, after = second.points("a")
+    assert (before.event, after.event) == (None, "model_changed")
+    assert before.revision != after.revision
