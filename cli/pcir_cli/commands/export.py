@@ -41,19 +41,9 @@ def export(
     import pcir
 
     if to is Target.TENSORRT:
-        from pcir.bundle import open_bundle
-        from pcir.data import open_data, select_split
-        from pcir.errors import require
+        from pcir_training import export_tensorrt
 
-        opened, dataset = open_bundle(bundle), None
-        if data is not None:
-            dataset = open_data(data, layout=layout, normal=normal)
-            dataset = select_split(dataset, split, default="train")
-        for module in ("torch_tensorrt", "timm"):
-            require(module, extra="tensorrt", purpose="Building a TensorRT engine")
-        from pcir_training.export.tensorrt import export_tensorrt
-
-        export_tensorrt(opened, dataset, out)
+        export_tensorrt(bundle, data, out, normal=normal, layout=layout, split=split)
     elif data is None:
         raise pcir.InputError(
             "--to int8 needs --data DATA: normal patches, such as the training data."

@@ -8,6 +8,8 @@ from functools import lru_cache
 from itertools import chain
 from threading import Semaphore
 
+import numpy as np
+
 from pcir.batch.chunks import REMOTE_THREADS, Chunk, fingerprint
 from pcir.batch.shards import Entry, pack
 from pcir.data import Row
@@ -27,6 +29,7 @@ def score_chunks(
     remaining = iter(chunks)
     if (first := next(remaining, None)) is None:
         return
+    _keep_freed_memory()
     begun: deque[Chunk] = deque()
     inference = Semaphore(threads)
 
@@ -63,6 +66,15 @@ def score_chunk(scorer: Scorer, chunk: Chunk, *, heatmaps: bool) -> tuple[str, b
     """Return one chunk's name and shard. This is what a cluster's worker runs."""
     [shard] = score_chunks(scorer, [chunk], heatmaps=heatmaps, assess=scorer.assess, threads=1)
     return shard
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's arrays to the system, and faulting them in again.
+
+    It keeps freed memory up to twice the largest block that it has seen freed (see mallopt(3)).
+    With a fast model, those page faults are a sixth of a run.
+    """
+    np.empty(16 * 2**20, np.uint8)
 
 
 def _checked(item: Prepared, seen: str) -> Prepared:

@@ -8,7 +8,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pcir.bundle import write_bundle
 from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.fit import measure, require_patches, warn_of_thin_calibration, with_site
@@ -201,9 +200,3 @@ class _Sample:
 def _reasons(left_out: dict[str, int]) -> str:
     counts = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
     return counts and f"Left out: {counts}."
-
-
-def calibrate_site(scorer: Scorer, data: Dataset, site: str, out: Path, max_patches: int) -> None:
-    """Calibrate one site of an open model, and write the bundle."""
-    calibration, _, _ = calibrate_sites(scorer, select_sites(data, site), max_patches)
-    write_bundle(out, scorer.bundle.metadata, calibration, scorer.bundle.contents())
