@@ -214,7 +214,8 @@ def _shape(feature: dict[str, Any]) -> Shape | None:
     measurements = properties.get("measurements") or {}
     if isinstance(measurements, list):  # Before QuPath 0.4.
         measurements = {entry["name"]: entry["value"] for entry in measurements}
-    is_prediction = _MODELS_CLASSES.get(name.casefold(), -1) == measurements.get("is_anomaly")
+    predicted = float(measurements.get("is_anomaly", "nan"))
+    is_prediction = _MODELS_CLASSES.get(name.casefold()) == predicted
     # Outlines drawn by hand often cross themselves.
     return Shape(
         name, geometry if geometry.is_valid else shapely.make_valid(geometry), is_prediction
