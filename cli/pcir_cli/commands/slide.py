@@ -3,16 +3,12 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from pcir.errors import InputError
 from pcir_cli.arguments import Bundle, FalseAlarmRate, Runtime
-from pcir_cli.tables import echo, echo_table
-
-if TYPE_CHECKING:
-    from pcir.slides import Worklist
+from pcir_cli.tables import echo
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +23,7 @@ SlideMpp = Annotated[
     Option(metavar="X", help="µm per pixel of every slide, in place of what its file records."),
 ]
 
-_SHOWN_SLIDES = 50
+_NAMED_SLIDES = 50
 
 
 def slide(
@@ -71,49 +67,22 @@ def slide(
         runtime=runtime,
         ray=ray,
     )
-    _echo_worklist(worklist, out)
     failed = [(e.path, e.message) for e in worklist.entries if e.quality == "failed"]
+    if scored := len(worklist.entries) - len(failed):
+        resumed = f", {worklist.resumed:,} of them in an earlier run" if worklist.resumed else ""
+        echo(str(worklist))
+        echo(f"Slides scored: {scored:,}{resumed}. The worklist is {out / 'worklist.csv'}.")
     raise_for_failures(failed, len(worklist.entries))
 
 
 def raise_for_failures(failed: Sequence[tuple[str, str | None]], total: int) -> None:
     """Name each slide that failed with its cause, and end with an `InputError` if there is one."""
+    from pcir.errors import InputError
+
     if failed and total == 1:
         raise InputError(failed[0][1])
     for _, message in failed:
         log.warning("%s", message)
     if failed:
-        paths = ", ".join(path for path, _ in failed[:_SHOWN_SLIDES])
+        paths = ", ".join(path for path, _ in failed[:_NAMED_SLIDES])
         raise InputError(f"{len(failed)} of {total} slides were left out: {paths}")
-
-
-def _echo_worklist(worklist: "Worklist", out: Path) -> None:
-    def shown(value: float | None, form: str) -> str:
-        return "-" if value is None else format(value, form)
-
-    read = [entry for entry in worklist.entries if entry.quality != "failed"]
-    if not read:
-        return
-    rows = [["slide", "quality", "slide score", "p", "tiles", "flagged", "regions", "largest mm"]]
-    rows += [
-        [
-            *(entry.slide, entry.quality),
-            *(shown(entry.slide_score, ".2f"), shown(entry.p_value, ".3f")),
-            *(shown(entry.tiles, ","), shown(entry.flagged_share, ".1%")),
-            *(shown(entry.regions, ","), shown(entry.largest_region_mm, ".2f")),
-        ]
-        for entry in read[:_SHOWN_SLIDES]
-    ]
-    echo_table(rows)
-    for entry in [entry for entry in read if entry.quality != "ok"][:_SHOWN_SLIDES]:
-        echo(f"{entry.slide}: {entry.quality}. {entry.message}")
-    for site, report in worklist.drift.items():
-        if report.state == "drift":
-            echo(f'Site "{site}" is in drift. {report.message or ""}')
-        if not report.calibrated:
-            echo(
-                f'Site "{site}" is not calibrated, so the false-alarm rate may not hold. '
-                "Name a known site with --site, or add one with `pcir calibrate`."
-            )
-    resumed = f", of which {worklist.resumed:,} were scored before" if worklist.resumed else ""
-    echo(f"Wrote {out / 'worklist.csv'} and a folder for each of {len(read):,} slides{resumed}.")

@@ -5,7 +5,7 @@ import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -14,6 +14,7 @@ from pcir.batch.output import check_folder
 from pcir.data.labels import Labels, Normal
 from pcir.data.open import MANIFEST
 from pcir.data.scale import TILES_RECORD
+from pcir.display import data_frame
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.provenance import library_versions
@@ -34,6 +35,9 @@ from pcir.slides.tile_manifest import (
 )
 from pcir.slides.tiling import Grid
 from pcir.storage import atomic_folder, refuse_overwrite, writer_lock
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +71,14 @@ class TiledSlide:
     message: str | None = None
 
 
+class TiledSlides(list[TiledSlide]):
+    """What `tile` did with each slide."""
+
+    def to_pandas(self) -> "DataFrame":
+        """Return a row for each slide."""
+        return data_frame(map(vars, self))
+
+
 @dataclass(frozen=True)
 class _Tiling:
     mpp: float
@@ -86,7 +98,7 @@ def tile(
     slide_mpp: float | None = None,
     normal: Normal = None,
     icc: IccPolicy = "ignore",
-) -> list[TiledSlide]:
+) -> TiledSlides:
     """Cut slides into PNG tiles, and add them to `manifest.csv` in `out`.
 
     Artefacts are left out, and so are the unannotated tiles of anomalous slides. A slide that
@@ -117,7 +129,7 @@ def tile(
     _check_scale(out, tiling)
     check_addition(out, listed.slides)
     sites = listed_sites(out / MANIFEST)
-    done, folders = [], dict[str, SlideSource]()
+    done, folders = TiledSlides(), dict[str, SlideSource]()
     try:
         for source, diagnosis in zip(listed.slides, diagnoses, strict=True):
             try:

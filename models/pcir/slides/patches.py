@@ -22,12 +22,13 @@ from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
 from pcir.scorer import Scorer
 from pcir.slides.annotations import read_annotations
+from pcir.slides.detection import is_slides
 from pcir.slides.manifest import SlideSource, tile_path
 from pcir.slides.readers import Box, IccPolicy, Slide, open_slide
 from pcir.slides.resolution import check_mpp
 from pcir.slides.score import score_tiles
 from pcir.slides.selection import TileSelection, read_diagnosis
-from pcir.slides.sources import Slides, is_slides, list_slides
+from pcir.slides.sources import Slides, list_slides
 from pcir.slides.tiling import Grid
 from pcir.slides.tissue_mask import find_tissue
 
@@ -133,7 +134,7 @@ def open_patches(
     listed = list_slides(data, labels=labels, layout=layout)
     sources = listed.slides
     diagnoses = [read_diagnosis(source, labels) for source in sources]
-    parts, singles, skipped = [], [], Counter[str]()
+    parts, singles, skipped = [], [], Counter(listed.skipped)
     classes = {source.diagnosis for source in sources}
     seen: dict[object, tuple[SlideSource, bool | None]] = {}
     for source, diagnosis in zip(sources, diagnoses, strict=True):

@@ -10,9 +10,6 @@ from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pcir.batch.engine import Cancelled
 from pcir.batch.output import check_folder
 from pcir.batch.provenance import recipe
@@ -40,15 +37,13 @@ from pcir.slides.worklist import (
 )
 from pcir.storage import recover_folder, refuse_overwrite, writer_lock
 
-Observations = Sequence[NDArray[np.floating]]
-
 
 class _Outcome(NamedTuple):
-    """One slide's entry and what it adds to drift. A resumed slide has no `observations`."""
+    """One slide's entry, and what it adds to drift unless it failed."""
 
     entry: WorklistEntry
     sums: RunningSum | None = None
-    observations: Observations | None = None
+    is_resumed: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,7 +74,7 @@ def score_slides(
     cancel: Event | None = None,
     assess: Assess | None = None,
     check_path: CheckPath | None = None,
-    on_slide: Callable[[WorklistEntry, Observations], None] | None = None,
+    on_slide: Callable[[WorklistEntry, RunningSum], None] | None = None,
 ) -> Worklist:
     """Score whole slides into a folder of results for each, and `worklist.csv`.
 
@@ -100,7 +95,7 @@ def score_slides(
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
         assess: Takes the place of `Scorer.assess`. Called from one thread, a batch at a time.
         check_path: Called with each path before it is opened. It refuses one by an `InputError`.
-        on_slide: Called for each newly scored slide, with a sample of its drift observations.
+        on_slide: Called for each newly scored slide, with what it adds to drift monitoring.
     """
     resolution.check_mpp(slide_mpp, "--slide-mpp")
     if isinstance(bundle, Scorer):
@@ -127,9 +122,9 @@ def score_slides(
     report(0, len(listed.slides))
     with closing(outcomes):
         for outcome in outcomes:
-            if on_slide and outcome.observations is not None:
-                on_slide(outcome.entry, outcome.observations)
-            done.append(outcome._replace(observations=[]) if outcome.observations else outcome)
+            if on_slide and outcome.sums is not None and not outcome.is_resumed:
+                on_slide(outcome.entry, outcome.sums)
+            done.append(outcome)
             report(len(done), len(listed.slides))
             settings.check_cancelled()
     worklist = _worklist(scorer, done)
@@ -158,12 +153,10 @@ def _worklist(scorer: Scorer, outcomes: Sequence[_Outcome]) -> Worklist:
     for entry, sums, _ in sorted(outcomes, key=lambda one: (one.entry.file, one.entry.slide)):
         if sums is not None:
             sites.add(entry.site)
-            # A slide with no tissue counts as one of bare glass.
-            counted = sums if sums.count else RunningSum(background=1)
-            drift.add_slide(entry.site, entry.slide, counted, patient=entry.patient)
+            drift.add_slide(entry.site, entry.slide, sums, patient=entry.patient)
     return Worklist(
         entries=by_suspicion(outcome.entry for outcome in outcomes),
-        resumed=sum(one.sums is not None and one.observations is None for one in outcomes),
+        resumed=sum(outcome.is_resumed for outcome in outcomes),
         drift={site: drift.report(site) for site in sorted(sites)},
     )
 
@@ -180,20 +173,24 @@ def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> 
         "revision": scorer.bundle.revision,
     }
     try:
-        summary, observations = _score(settings, scorer, source, identity)
+        summary, is_resumed = _score(settings, scorer, source, identity)
     except InputError as error:
         return _Outcome(WorklistEntry(**identity, quality="failed", message=str(error)))
     entry = WorklistEntry.from_json(summary | {"path": source.path})
-    return _Outcome(entry, RunningSum.from_json(summary["drift_sums"]), observations)
+    sums = RunningSum.from_json(summary["drift_sums"])
+    # A slide with no tissue counts as one of bare glass.
+    return _Outcome(entry, sums if sums.count else RunningSum(background=1), is_resumed)
 
 
 def _score(
     settings: _Settings, scorer: Scorer, source: SlideSource, identity: dict[str, Any]
-) -> tuple[results.Summary, Observations | None]:
+) -> tuple[results.Summary, bool]:
+    """Return the slide's summary, and whether an earlier run made it."""
     if source.box is not None:
         raise InputError(f"{source.path} names one tile, not a slide.")
-    if settings.check_path and source.annotations:
-        settings.check_path(source.annotations)
+    if settings.check_path:  # Again, as hours may have passed since the slides were listed.
+        for path in filter(None, [source.file, source.annotations]):
+            settings.check_path(path)
     annotations = read_annotations(source.annotations)
     metadata = scorer.bundle.metadata
     with open_slide(source.file, source.mpp, metadata.icc) as slide:
@@ -216,7 +213,7 @@ def _score(
                 (folder / name).exists() for name in results.FILES if name != results.HEATMAP
             )
             if has_tables and _is_done(earlier, inputs):
-                return earlier, None
+                return earlier, True
             for name in results.FILES:
                 refuse_overwrite(folder / name, filter(None, [source.annotations, slide.path]))
             allowed = annotations.allowed_tiles(grid)
@@ -229,7 +226,7 @@ def _score(
                 assess=settings.assess,
                 check_cancelled=settings.check_cancelled,
             )
-            return results.write_results(folder, scorer, mask, tiles, inputs), tiles.observations
+            return results.write_results(folder, scorer, mask, tiles, inputs), False
 
 
 def _is_done(summary: results.Summary, inputs: dict[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """Scoring one slide's tiles, and its quality verdict."""
 
-import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -23,7 +22,6 @@ from pcir.slides.tissue_mask import Tile, TissueMask
 Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
 Quality = Literal["ok", "warning", "unusable", "failed"]
 
-KEPT_OBSERVATIONS = 512
 _QUALITIES: tuple[Quality, ...] = ("ok", "warning", "unusable")
 
 
@@ -61,7 +59,6 @@ class TileScores:
 
     Attributes:
         messages: Why each rejected tile was, by its number.
-        observations: A uniform sample of those that `sums` adds up.
     """
 
     grid: Grid
@@ -70,7 +67,6 @@ class TileScores:
     p_values: NDArray[np.float64]
     messages: dict[int, str | None] = field(default_factory=dict)
     sums: RunningSum = field(default_factory=RunningSum)
-    observations: list[NDArray[np.floating]] = field(default_factory=list)
 
     def numbers(self, *states: TileState) -> Numbers:
         """Return the tiles that are in any of these states, row by row."""
@@ -111,14 +107,14 @@ def score_tiles(
         return list(zip(batch, (assess or scorer.assess)(prepared), strict=True))
 
     numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed))
-    threads, sampler = 1 if assess else INFERENCE_THREADS, random.Random(0)
+    threads = 1 if assess else INFERENCE_THREADS
     with (
         closing(mask.tiles(track(numbers, name, len(numbers)), check_cancelled)) as tiles,
         closing(map_ahead(predict, batched(tiles, scorer.runtime.max_batch), threads)) as batches,
     ):
         for batch in batches:
             for tile, scored in batch:
-                _record(found, tile, scored, sampler)
+                _record(found, tile, scored)
     return found
 
 
@@ -141,7 +137,7 @@ def quality_verdict(counts: Counter[TileState], check: SlideCheck) -> Verdict:
     return Verdict(_QUALITIES[level], causes, " ".join(sentences) or None)
 
 
-def _record(found: TileScores, tile: Tile, scored: Scored, sampler: random.Random) -> None:
+def _record(found: TileScores, tile: Tile, scored: Scored) -> None:
     result = scored.result
     if result.score is None:
         found.states.flat[tile.number] = TileState.REJECTED
@@ -160,9 +156,4 @@ def _record(found: TileScores, tile: Tile, scored: Scored, sampler: random.Rando
     else:
         state = TileState.FLAGGED if result.is_anomaly else TileState.NOT_FLAGGED
     found.states.flat[tile.number] = state
-    if (observation := scored.observation) is not None:
-        found.sums.add(observation)
-        if len(found.observations) < KEPT_OBSERVATIONS:
-            found.observations.append(observation)
-        elif (place := sampler.randrange(found.sums.count)) < KEPT_OBSERVATIONS:
-            found.observations[place] = observation
+    found.sums.add(scored.observation)

@@ -2,15 +2,11 @@
 
 import logging
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-
-from PIL import Image
-from PIL.TiffImagePlugin import IMAGEDESCRIPTION, TILEWIDTH
 
 from pcir.data import Data, site_name
 from pcir.data.dataset import split_name
@@ -19,7 +15,7 @@ from pcir.data.layouts import given_layout
 from pcir.data.open import MANIFEST
 from pcir.data.tables import DataFrame
 from pcir.errors import InputError
-from pcir.imaging.decode import IMAGE_SUFFIXES, MAX_SIDE
+from pcir.imaging.decode import IMAGE_SUFFIXES
 from pcir.imaging.decode import SLIDE_SUFFIXES as VENDOR_SUFFIXES
 from pcir.slides.manifest import CheckPath, SlideSource, read_manifest
 from pcir.slides.readers import dicom, require_readers
@@ -28,24 +24,23 @@ log = logging.getLogger(__name__)
 
 Slides = Data | Sequence[str | os.PathLike[str]]
 
-_TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
+TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
 _TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
-SLIDE_SUFFIXES = VENDOR_SUFFIXES | _TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
+SLIDE_SUFFIXES = VENDOR_SUFFIXES | TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
 MAX_FILES = 1_000_000
-_PEEKED_FILES = 64
-_REGION_TILES = 5  # An image of more tiles than this a side is a region, and no patch.
 
 
-def _anywhere(_: Path) -> None:
+def anywhere(_: Path) -> None:
     """Allow every path."""
 
 
 @dataclass(frozen=True)
 class SlideList:
-    """The slides of SLIDES, with the manifests that named them."""
+    """The slides of SLIDES, the manifests that named them, and the files passed over by reason."""
 
     slides: Sequence[SlideSource]
     manifests: Sequence[Path]
+    skipped: Mapping[str, int]
 
     @property
     def files(self) -> list[Path]:
@@ -73,9 +68,9 @@ def list_slides(
         check_path: Called with each file or folder before it is opened.
     """
     require_readers()
-    check = check_path or _anywhere
+    check = check_path or anywhere
     found: list[SlideSource] = []
-    manifests = []
+    manifests, skipped = [], Counter[str]()
     if isinstance(slides, DataFrame):
         found += read_manifest(slides, labels or Labels(), check)
     else:
@@ -83,87 +78,38 @@ def list_slides(
             if "://" in os.fspath(given):
                 raise InputError(f"{given} is a URL. Slides are read from local or mounted files.")
             check(path := Path(given))
-            if manifest := _manifest_at(path, layout):
+            if manifest := manifest_at(path, layout):
                 manifests.append(manifest)
-                found += read_manifest(manifest, labels or Labels(), check)
+                found += islice(read_manifest(manifest, labels or Labels(), check), MAX_FILES + 1)
             elif path.is_dir():
-                found += _folder_slides(path, layout, check)
+                found += _folder_slides(path, layout, check, skipped)
             else:
                 found.append(SlideSource(str(given), path.absolute()))
     if not found:
         raise InputError("SLIDES is empty. Give slide files, folders or a slide manifest.")
-    overrides = {"site": site_name(site)} if site is not None else {}
+    if len(found) > MAX_FILES:
+        raise InputError(f"SLIDES lists over {MAX_FILES:,} files, the limit. Split it up.")
     unique: dict[object, SlideSource] = {}
-    for source in _one_file_each(found, check):
-        source = replace(source, **overrides, mpp=mpp or source.mpp)
+    for listed in _one_file_each(found, check):
+        source = replace(listed, site=site_name(site or listed.site), mpp=mpp or listed.mpp)
         first = unique.setdefault((source.file, source.slide, source.box), source)
         if replace(first, path="", place="") != replace(source, path="", place=""):
             raise InputError(
                 f"{source.place or source.path}: this slide is listed before, with other values "
                 f"({first.place or first.path}). Keep one, or give each its own slide id."
             )
-    return SlideList(list(unique.values()), manifests)
+    return SlideList(list(unique.values()), manifests, +skipped)
 
 
-def is_slides(data: Slides, tile_size: int = 256) -> bool:
-    """Tell SLIDES from DATA that holds patches, by a look at the first files or rows."""
-    if not isinstance(data, str | os.PathLike | DataFrame):
-        return isinstance(data, Sequence) and any(is_slides(one, tile_size) for one in data)
-    with suppress(InputError, OSError):  # Whoever opens it as patches then says what is wrong.
-        if isinstance(data, DataFrame):
-            return _lists_slides(data, tile_size)
-        path = Path(data)
-        if manifest := _manifest_at(path, None):
-            return _lists_slides(manifest, tile_size)
-        files = islice(_walk(path, _anywhere), _PEEKED_FILES) if path.is_dir() else [path]
-        kinds = [
-            is_slide
-            for file in files
-            if (is_slide := _is_slide_file(file, tile_size)) or file.suffix in IMAGE_SUFFIXES
-        ]
-        return 4 * sum(kinds) >= max(1, len(kinds))  # A slide may have thumbnails beside it.
-    return False
-
-
-def _lists_slides(manifest: Path | DataFrame, tile_size: int) -> bool:
-    kinds = [
-        bool(source.box or source.annotations)
-        or _is_slide_file(source.file, tile_size, has_mpp=source.mpp is not None)
-        for source in islice(read_manifest(manifest, None, _anywhere), _PEEKED_FILES)
-    ]
-    return 2 * sum(kinds) >= max(1, len(kinds))
-
-
-def _is_slide_file(path: Path, tile_size: int, *, has_mpp: bool = False) -> bool:
-    suffix = path.suffix.casefold()
-    if suffix not in IMAGE_SUFFIXES:
-        files = islice(path.iterdir(), _PEEKED_FILES) if path.is_dir() else [path]
-        return suffix in SLIDE_SUFFIXES or any(map(dicom.is_dicom, files))
-    if not path.is_file() or not (has_mpp or suffix in _TIFF_SUFFIXES):
-        return False  # Photographs are large too, and without a resolution nothing can be tiled.
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-    try:
-        with Image.open(path) as image:
-            tags = getattr(image, "tag_v2", {})
-            is_tiled, is_ome = TILEWIDTH in tags, "<OME" in str(tags.get(IMAGEDESCRIPTION, ""))
-            # A TIFF in strips may be a photograph, unless it records a microscope's resolution.
-            is_scan = has_mpp or is_tiled or is_ome or image.info.get("dpi", (0,))[0] >= 2540
-            side = max(image.size)
-            return side > MAX_SIDE or (is_scan and side > _REGION_TILES * tile_size)
-    except Image.DecompressionBombError:
-        return True
-    except (OSError, ValueError, SyntaxError):  # Pillow does not know every slide's compression.
-        return suffix in _TIFF_SUFFIXES and path.stat().st_size > 2**16
-
-
-def _manifest_at(path: Path, layout: str | None) -> Path | None:
+def manifest_at(path: Path, layout: str | None) -> Path | None:
+    """Return the manifest that a path is, or that speaks for a folder."""
     if path.suffix.casefold() in _TABLE_SUFFIXES and not path.is_dir():
         return path
     return path / MANIFEST if layout is None and (path / MANIFEST).is_file() else None
 
 
-def _walk(folder: Path, check: CheckPath) -> Iterator[Path]:
-    """The files in and below a folder, but for hidden ones and pcir's own results."""
+def walk(folder: Path, check: CheckPath) -> Iterator[Path]:
+    """Yield the files in and below a folder, but for hidden ones and pcir's own results."""
     pending, seen = [folder], set()
     while pending:
         check(current := pending.pop())
@@ -180,14 +126,16 @@ def _walk(folder: Path, check: CheckPath) -> Iterator[Path]:
         pending += [current / name for name, is_folder in reversed(entries) if is_folder]
 
 
-def _folder_slides(folder: Path, layout: str | None, check: CheckPath) -> list[SlideSource]:
-    files = list(islice(_walk(folder, check), MAX_FILES + 1))
+def _folder_slides(
+    folder: Path, layout: str | None, check: CheckPath, skipped: Counter[str]
+) -> list[SlideSource]:
+    files = list(islice(walk(folder, check), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise InputError(f"{folder} has over {MAX_FILES:,} files. List its slides in a manifest.")
     scans, pictures = [], []
     for file in files:
         suffix = file.suffix.casefold()
-        if suffix in IMAGE_SUFFIXES - _TIFF_SUFFIXES:
+        if suffix in IMAGE_SUFFIXES - TIFF_SUFFIXES:
             pictures.append(file)
         elif suffix in SLIDE_SUFFIXES:
             scans.append(file)
@@ -196,6 +144,8 @@ def _folder_slides(folder: Path, layout: str | None, check: CheckPath) -> list[S
             scans += [file] if dicom.is_dicom(file) else []
     if scans and pictures:  # Thumbnails, labels, or the parts of a slide in several files.
         log.warning("%s: %d pictures beside its slides are passed over.", folder, len(pictures))
+        skipped["pictures beside slides"] += len(pictures)
+    skipped["files of other kinds"] += len(files) - len(scans) - len(pictures)
     chosen = scans or pictures
     if not chosen:
         return [SlideSource(str(folder), folder.absolute())]
@@ -203,7 +153,7 @@ def _folder_slides(folder: Path, layout: str | None, check: CheckPath) -> list[S
     if layout is None:
         names = {folders: {"label": _diagnosis(folders)} for folders in parts.values()}
     else:
-        names = dict(given_layout(folder, list(set(parts.values())), layout, None).names)  # type: ignore[arg-type]
+        names = dict(given_layout(folder, list(set(parts.values())), layout, None).names)
     return [
         SlideSource(
             path=str(file),

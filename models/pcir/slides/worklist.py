@@ -5,17 +5,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pcir.batch.tables import write_csv
+from pcir.display import Table, Tabular, data_frame, number
 from pcir.drift import DriftReport
 from pcir.slides.records import file_digest, keep_if_edited, read_json, write_json
 from pcir.slides.score import Quality
 from pcir.storage import atomic_file, writer_lock
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 FORMAT_VERSION = 1
 TABLE = "worklist.csv"
 RECORD = "worklist.json"
+_SHOWN_SLIDES = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +65,7 @@ class WorklistEntry:
 
 
 @dataclass(frozen=True)
-class Worklist:
+class Worklist(Tabular):
     """A finished run.
 
     Attributes:
@@ -72,6 +77,49 @@ class Worklist:
     entries: list[WorklistEntry]
     resumed: int
     drift: dict[str, DriftReport]
+
+    def to_pandas(self) -> "DataFrame":
+        """Return a row for each slide, with the columns of `worklist.csv`."""
+        return data_frame(map(asdict, self.entries))
+
+    def tables(self) -> dict[str, Table]:
+        """Return the first slides as a table."""
+        header = [
+            "slide",
+            "quality",
+            "slide score",
+            "p",
+            "tiles",
+            "flagged",
+            "regions",
+            "largest mm",
+        ]
+        rows = [
+            [
+                *(entry.slide, entry.quality),
+                *(number(entry.slide_score, ".2f"), number(entry.p_value)),
+                *(number(entry.tiles, ","), number(entry.flagged_share, ".1%")),
+                *(number(entry.regions, ","), number(entry.largest_region_mm, ".2f")),
+            ]
+            for entry in self.entries[:_SHOWN_SLIDES]
+        ]
+        return {"": [header, *rows]}
+
+    def notes(self) -> list[str]:
+        """Return why slides are of poor quality, and which sites are in drift or uncalibrated."""
+        poor = [entry for entry in self.entries if entry.quality in ("warning", "unusable")]
+        notes = [f"{e.slide}: {e.quality}. {e.message}" for e in poor[:_SHOWN_SLIDES]]
+        if len(self.entries) > _SHOWN_SLIDES:
+            notes.append(f"{TABLE} has all {len(self.entries):,} slides, with their quality.")
+        for site, report in self.drift.items():
+            if report.state == "drift":
+                notes.append(f'Site "{site}" is in drift. {report.message}')
+            elif not report.calibrated:
+                notes.append(
+                    f'Site "{site}" is not calibrated, so the false-alarm rate may not hold. '
+                    "Name a known site with --site, or add one with `pcir calibrate`."
+                )
+        return notes
 
 
 def by_suspicion(entries: Iterable[WorklistEntry]) -> list[WorklistEntry]:

@@ -10,7 +10,7 @@ from pcir import InputError
 from pcir.data import open_data
 from pcir.slides import is_slides, open_patches, score_slides, tile, whole_slide_scores
 from tests.models.slides.outputs import SITE, read_json, table
-from tests.models.slides.pyramids import tissue
+from tests.models.slides.pyramids import tissue, write_pyramid
 
 
 def feature(name, column, row, columns=1, rows=1):
@@ -148,6 +148,9 @@ def test_a_manifest_may_name_single_tiles(make_slide, tmp_path):
 
 def test_patches_stay_patches(synthetic_manifest, tmp_path):
     Image.fromarray(tissue(6, 6)).save(tmp_path / "patch.tif")
+    large = write_pyramid(tmp_path / ".large.tif", (1200, 1200), {(0, 0): tissue(4, 6)})
+    tile(large, tmp_path / ".tiles", mpp=1, tile_size=1100)
+    assert not is_slides(tmp_path / ".tiles", 48)
     assert not any(is_slides(data, 48) for data in (tmp_path, synthetic_manifest, "s3://a/b.csv"))
     assert rows_of(synthetic_manifest) == list(open_data(synthetic_manifest))
 

@@ -236,6 +236,7 @@ def test_a_cluster_leads_the_worklist_and_is_one_region(scorer, tmp_path):
     rows = read_csv(tmp_path / "out" / "worklist.csv")
     assert [row["slide"].split("-")[0] for row in rows] == ["cluster", "scattered", "none"]
     assert [float(row["slide_score"]) for row in rows] == [e.slide_score for e in worklist.entries]
+    assert list(worklist.to_pandas()) == list(rows[0])
     assert worklist.entries[0].p_value < worklist.entries[2].p_value
     assert (worklist.drift[SITE].slides, rows[0]["revision"]) == (3, scorer.bundle.revision)
 
