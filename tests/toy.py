@@ -8,7 +8,7 @@ from pcir.bundle.metadata import FORMAT_VERSION, Check, DataCounts, Metadata, Si
 from pcir.calibration.fit import fit_calibration, measure
 from pcir.data import open_data
 from pcir.imaging.decode import COLOUR_POLICY
-from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes.onnx import CpuRuntime
 
 SIDE = 48
 

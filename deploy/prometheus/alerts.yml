@@ -1,14 +1,21 @@
 # Replicas that share a store all report the same drift, so drift takes their maximum, not their sum.
+# The runbook's links are to a local copy of the docs; docs/monitoring.md says how to change them.
 groups:
   - name: pcir-drift
     rules:
+      # Its value is 2 at a site that is not calibrated, where nothing need have changed.
       - alert: PcirAcquisitionDrift
-        expr: max by (site) (pcir_drift_cause{signal="acquisition"}) == 1
+        expr: |
+          2 * (max by (site) (pcir_drift_cause{signal="acquisition"}) == 1)
+            and on (site) pcir_drift_calibrated == 0
+          or max by (site) (pcir_drift_cause{signal="acquisition"}) == 1
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: Stain, scanner or focus has changed at {{ $labels.site }}.
-          runbook_url: docs/monitoring.md#pciracquisitiondrift
+          summary: >-
+            {{ if eq $value 2.0 }}{{ $labels.site }} is not calibrated, and is unlike the training
+            sites.{{ else }}Stain, scanner or focus has changed at {{ $labels.site }}.{{ end }}
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pciracquisitiondrift
 
       - alert: PcirFeatureDrift
         expr: max by (site) (pcir_drift_cause{signal="features"}) == 1
@@ -16,7 +23,33 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Tissue from {{ $labels.site }} is unlike the calibration's.
-          runbook_url: docs/monitoring.md#pcirfeaturedrift
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirfeaturedrift
+
+      - alert: PcirBackgroundDrift
+        expr: max by (site) (pcir_drift_cause{signal="background"}) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Slides from {{ $labels.site }} are mostly background, being blank or washed out.
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirbackgrounddrift
+
+      # At a busy site one bad slide leaves the window before the alerts above can fire.
+      - alert: PcirUnusableSlide
+        expr: max by (site) (pcir_drift_unusable_slides) > 0
+        for: 30s
+        keep_firing_for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A slide from {{ $labels.site }} is grossly wrong, and its results cannot be used.
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunusableslide
+
+      - alert: PcirFalsePositivesAbovePromise
+        expr: max by (site) (pcir_feedback_promise_broken) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Reviewers find more false positives at {{ $labels.site }} than were promised.
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirfalsepositivesabovepromise
 
       - alert: PcirAnomalyRateElevated
         expr: max by (site) (pcir_drift_state{state="elevated"}) == 1
@@ -24,7 +57,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: More is flagged at {{ $labels.site }} than normal tissue explains.
-          runbook_url: docs/monitoring.md#pciranomalyrateelevated
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pciranomalyrateelevated
 
       - alert: PcirStateUnavailable
         expr: min(pcir_state_up) == 0
@@ -32,7 +65,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The state store does not answer, so no drift alert can fire.
-          runbook_url: docs/monitoring.md#pcirstateunavailable
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirstateunavailable
 
   - name: pcir-service
     rules:
@@ -42,18 +75,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No replica of pcir can be scraped.
-          runbook_url: docs/monitoring.md#pcirdown
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirdown
 
       # By route, or an open console's polling would dilute the failures of scoring.
       - alert: PcirServerErrors
         expr: |
-          sum by (route) (rate(pcir_requests_total{route=~"/v1/.*", code=~"5.."}[5m]))
-            / sum by (route) (rate(pcir_requests_total{route=~"/v1/.*"}[5m])) > 0.01
+          sum by (route) (rate(pcir_requests_total{route=~"/v[12]/.*|/score", code=~"5.."}[5m]))
+            / sum by (route) (rate(pcir_requests_total{route=~"/v[12]/.*|/score"}[5m])) > 0.01
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.route }} fail in the server."
-          runbook_url: docs/monitoring.md#pcirservererrors
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirservererrors
 
       - alert: PcirUnreadablePatches
         expr: |
@@ -63,28 +96,28 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of patches from {{ $labels.site }} are rejected."
-          runbook_url: docs/monitoring.md#pcirunreadablepatches
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunreadablepatches
 
       # A request's time grows with its patches: fit the limit to what your callers send.
       - alert: PcirHighLatency
         expr: |
           histogram_quantile(0.95,
-            sum by (le) (rate(pcir_request_seconds_bucket{route="/v1/score"}[5m]))) > 5
+            sum by (le) (rate(pcir_request_seconds_bucket{route=~".*/(score|infer)"}[5m]))) > 5
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: One request in twenty takes over {{ $value | humanizeDuration }}.
-          runbook_url: docs/monitoring.md#pcirhighlatency
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirhighlatency
 
       - alert: PcirOverloaded
         expr: |
-          sum(rate(pcir_requests_total{route="/v1/score", code="429"}[5m]))
-            / sum(rate(pcir_requests_total{route="/v1/score"}[5m])) > 0.05
+          sum(rate(pcir_requests_total{route=~".*/(score|infer)", code="429"}[5m]))
+            / sum(rate(pcir_requests_total{route=~".*/(score|infer)"}[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of scoring requests are turned away."
-          runbook_url: docs/monitoring.md#pciroverloaded
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pciroverloaded
 
   - name: pcir-sites
     interval: 5m  # It reads two weeks of samples.
@@ -99,4 +132,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.site }} has sent nothing for three days."
-          runbook_url: docs/monitoring.md#pcirsitesilent
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirsitesilent

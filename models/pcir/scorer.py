@@ -2,21 +2,18 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from pcir.bundle import Bundle
 from pcir.data import Row, read_row, rows_of
 from pcir.data.open import Images, OneOrEach
-from pcir.errors import BundleError, ImageError, InputError
-from pcir.imaging.decode import MAX_SIDE, ImageSource
+from pcir.errors import BundleError, ImageError
+from pcir.imaging.decode import MAX_SIDE
 from pcir.imaging.patches import Patch
 from pcir.imaging.tissue import stain_focus_and_background
 from pcir.parallel import batched
@@ -103,7 +100,7 @@ class Scorer:
 
         An image that `score` would reject gets a row of NaN, and a warning says why.
         """
-        width = len(self.bundle.calibration.lens.frequencies)
+        width = len(self.bundle.calibration.fourier.frequencies)
         parts = [np.empty((0, width), np.float32)]
         for batch in batched(map(self.prepare, rows_of(images)), self.runtime.max_batch):
             parts.append(np.full((len(batch), width), np.nan, np.float32))
@@ -147,7 +144,7 @@ class Scorer:
         """All arithmetic is done on the whole batch, and only the results are built one by one."""
         pixels, calibration = _stack(patches), self.bundle.calibration
         scores, embeddings, maps = self.runtime.run(pixels)
-        statistics, is_glass = stain_focus_and_background(pixels, calibration.lens.grid)
+        statistics, is_glass = stain_focus_and_background(pixels, calibration.fourier.grid)
         p_values = self._p_values([item.row.site for item in items], scores)
         flagged = (p_values <= self.false_alarm_rate) & ~is_glass
         features = calibration.drift_features(statistics, embeddings)
@@ -191,15 +188,3 @@ def _readable(batch: Sequence[Prepared]) -> dict[int, Patch]:
 
 def _stack(patches: Iterable[Patch]) -> NDArray[np.uint8]:
     return np.array([patch.pixels for patch in patches])
-
-
-def named(images: Iterable[ImageSource]) -> Iterator[tuple[str, ImageSource]]:
-    """Each image with its file's name, or else its index."""
-    # One H×W or H×W×C array would otherwise be scored row by row.
-    is_one_array = isinstance(images, np.ndarray) and (
-        images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)
-    )
-    if is_one_array or isinstance(images, str | bytes | os.PathLike | Image):
-        raise InputError("score() takes a sequence of images. For one, use score([image]).")
-    for index, image in enumerate(images):
-        yield Path(image).name if isinstance(image, str | os.PathLike) else str(index), image

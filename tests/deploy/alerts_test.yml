@@ -19,7 +19,7 @@ tests:
           - exp_labels: {site: a, severity: critical}
             exp_annotations:
               summary: Stain, scanner or focus has changed at a.
-              runbook_url: docs/monitoring.md#pciracquisitiondrift
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pciracquisitiondrift
       - {alertname: PcirAcquisitionDrift, eval_time: 22m}
       - alertname: PcirFeatureDrift
         eval_time: 15m
@@ -27,7 +27,53 @@ tests:
           - exp_labels: {site: b, severity: warning}
             exp_annotations:
               summary: Tissue from b is unlike the calibration's.
-              runbook_url: docs/monitoring.md#pcirfeaturedrift
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirfeaturedrift
+
+  - name: a new site is said not to be calibrated
+    interval: 1m
+    input_series:
+      - {series: 'pcir_drift_cause{site="new", signal="acquisition"}', values: 1x15}
+      - {series: 'pcir_drift_calibrated{site="new"}', values: 0x15}
+    alert_rule_test:
+      - alertname: PcirAcquisitionDrift
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {site: new, severity: critical}
+            exp_annotations:
+              summary: new is not calibrated, and is unlike the training sites.
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pciracquisitiondrift
+
+  - name: blank slides, one bad slide that soon leaves the window, and a broken promise
+    interval: 1m
+    input_series:
+      - {series: 'pcir_drift_cause{site="a", signal="background"}', values: 1x30}
+      - {series: 'pcir_drift_cause{site="b", signal="background"}', values: 0x30}
+      - {series: 'pcir_drift_unusable_slides{site="b"}', values: 0 1 1 1 0x26}
+      - {series: 'pcir_feedback_promise_broken{site="a"}', values: 0x30}
+      - {series: 'pcir_feedback_promise_broken{site="b"}', values: 1x30}
+    alert_rule_test:
+      - alertname: PcirBackgroundDrift
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {site: a, severity: critical}
+            exp_annotations:
+              summary: Slides from a are mostly background, being blank or washed out.
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirbackgrounddrift
+      - alertname: PcirUnusableSlide
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {site: b, severity: warning}
+            exp_annotations:
+              summary: A slide from b is grossly wrong, and its results cannot be used.
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunusableslide
+      - {alertname: PcirUnusableSlide, eval_time: 25m}
+      - alertname: PcirFalsePositivesAbovePromise
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {site: b, severity: warning}
+            exp_annotations:
+              summary: Reviewers find more false positives at b than were promised.
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirfalsepositivesabovepromise
 
   - name: a high anomaly rate is only news
     interval: 1m
@@ -44,7 +90,7 @@ tests:
           - exp_labels: {site: a, severity: info}
             exp_annotations:
               summary: More is flagged at a than normal tissue explains.
-              runbook_url: docs/monitoring.md#pciranomalyrateelevated
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pciranomalyrateelevated
 
   - name: one replica loses the store, then the replicas go down in turn
     interval: 1m
@@ -61,7 +107,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The state store does not answer, so no drift alert can fire.
-              runbook_url: docs/monitoring.md#pcirstateunavailable
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirstateunavailable
       - {alertname: PcirDown, eval_time: 30m}
       - alertname: PcirDown
         eval_time: 35m
@@ -69,7 +115,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No replica of pcir can be scraped.
-              runbook_url: docs/monitoring.md#pcirdown
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirdown
       - {alertname: PcirDown, eval_time: 60m, exp_alerts: *down}  # With no target left at all.
 
   - name: errors and overload, which probes do not dilute and callers' mistakes do not cause
@@ -89,14 +135,14 @@ tests:
           - exp_labels: {route: /v1/score, severity: critical}
             exp_annotations:
               summary: 10% of requests to /v1/score fail in the server.
-              runbook_url: docs/monitoring.md#pcirservererrors
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirservererrors
       - alertname: PcirOverloaded
         eval_time: 40m
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: 20% of scoring requests are turned away.
-              runbook_url: docs/monitoring.md#pciroverloaded
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pciroverloaded
 
   - name: an open console's polling does not hide failures of scoring
     interval: 1m
@@ -113,7 +159,7 @@ tests:
           - exp_labels: {route: /v1/score, severity: critical}
             exp_annotations:
               summary: 5% of requests to /v1/score fail in the server.
-              runbook_url: docs/monitoring.md#pcirservererrors
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirservererrors
 
   - name: unreadable patches, by site
     interval: 1m
@@ -129,7 +175,7 @@ tests:
           - exp_labels: {site: a, severity: warning}
             exp_annotations:
               summary: 25% of patches from a are rejected.
-              runbook_url: docs/monitoring.md#pcirunreadablepatches
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunreadablepatches
 
   - name: latency, once requests begin to wait
     interval: 1m
@@ -145,4 +191,4 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: One request in twenty takes over 9.75s.
-              runbook_url: docs/monitoring.md#pcirhighlatency
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirhighlatency

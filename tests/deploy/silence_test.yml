@@ -21,8 +21,8 @@ tests:
           - exp_labels: {site: quiet, severity: warning}
             exp_annotations:
               summary: quiet has sent nothing for three days.
-              runbook_url: docs/monitoring.md#pcirsitesilent
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirsitesilent
           - exp_labels: {site: restarted, severity: warning}
             exp_annotations:
               summary: restarted has sent nothing for three days.
-              runbook_url: docs/monitoring.md#pcirsitesilent
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirsitesilent

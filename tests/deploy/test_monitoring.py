@@ -5,6 +5,7 @@ import re
 import time
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -34,8 +35,9 @@ def test_each_rule_passes_its_promtool_cases():
 
 def test_each_rule_links_to_its_part_of_the_runbook():
     for rule in RULES:
-        page, anchor = rule["annotations"]["runbook_url"].split("#")
-        assert anchor == rule["alert"].lower()
+        url = urlsplit(rule["annotations"]["runbook_url"])
+        assert (url.scheme, url.fragment) == ("http", rule["alert"].lower())
+        page = Path(f"docs{url.path}").with_suffix(".md")
         assert f"\n### {rule['alert']}\n" in (ROOT / page).read_text()
 
 
@@ -102,6 +104,11 @@ def test_a_stain_shift_fires_its_alert_and_every_panel_has_data(
         answer(post(client, npy(np.stack(patches[:256])), site=SITE))
         answer(post_form(client, [b"no image"], site="careless"))
         assert post(client, b"no image").status_code == 422
+
+    review = {"path": "a.png", "site": SITE, "label": False, "is_anomaly": False}
+    client.post(
+        "/v1/feedback", json={"labels": [review | {"sampling": "random"}]}
+    ).raise_for_status()
 
     until = partial(wait_for_data, prometheus)
     send(patches)

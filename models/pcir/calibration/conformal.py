@@ -86,7 +86,7 @@ class Calibration:
         training: Each training site's drift reference, by which unknown sites are judged.
     """
 
-    lens: FourierFeatures
+    fourier: FourierFeatures
     anomalies: AnomalyShift
     pooled: SiteCalibration
     training: Mapping[str, Reference]
@@ -98,7 +98,7 @@ class Calibration:
 
     def drift_features(self, statistics: Floats, embeddings: Floats) -> Floats:
         """Turn patches' stain and focus statistics and embeddings into drift features."""
-        return self.lens.drift_features(statistics, embeddings)
+        return self.fourier.drift_features(statistics, embeddings)
 
     def monitor(self, model: str, false_alarm_rate: float) -> Monitor:
         """Hand these references to a drift monitor."""
@@ -137,7 +137,7 @@ class Calibration:
         """Serialise the calibration as safetensors."""
         names = json.dumps({"training": list(self.training), "sites": list(self.sites)})
         tensors = {"names": np.frombuffer(names.encode(), np.uint8)}
-        tensors |= _flatten("lens", self.lens) | _flatten("pooled", self.pooled)
+        tensors |= _flatten("lens", self.fourier) | _flatten("pooled", self.pooled)
         tensors |= _flatten("anomalies", self.anomalies)
         for number, reference in enumerate(self.training.values()):
             tensors |= _flatten(f"training.{number}", reference)
@@ -158,7 +158,7 @@ class Calibration:
             }
 
         return cls(
-            lens=_restore("lens", FourierFeatures, tensors),
+            fourier=_restore("lens", FourierFeatures, tensors),
             anomalies=_restore("anomalies", AnomalyShift, tensors),
             pooled=_restore("pooled", SiteCalibration, tensors),
             training=each("training", Reference),

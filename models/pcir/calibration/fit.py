@@ -60,10 +60,6 @@ class Measurements:
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         return type(self)(*map(np.concatenate, pairs))
 
-    @property
-    def looks(self) -> NDArray[np.float32]:
-        return self.stain_and_focus
-
     def distinct(self) -> Self:
         """Count each patch once, since a repeat would pass for more evidence than there is."""
         firsts = np.unique(self.digests, return_index=True)[1]
@@ -147,7 +143,7 @@ def fit_calibration(
 
 def with_site(calibration: Calibration, site: str, normals: Measurements) -> Calibration:
     """Return the calibration with this site added or replaced, and all else as it was."""
-    reference = _reference(calibration.lens, normals, calibration.pooled.reference)
+    reference = _reference(calibration.fourier, normals, calibration.pooled.reference)
     sites = {**calibration.sites, site: _site_calibration(normals, reference)}
     return replace(calibration, sites=sites)
 

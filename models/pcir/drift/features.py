@@ -61,5 +61,3 @@ class FourierFeatures:
         first = statistics[:, :_FIRST_STATISTICS]
         later = statistics[:, _FIRST_STATISTICS : self.statistics]
         return np.hstack([first, scale * np.cos(phases), scale * np.sin(phases), later])
-
-    view = drift_features

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.drift.features import FOURIER, Floats, statistics_in
-from pcir.drift.features import FourierFeatures as FourierFeatures
 
 MIN_OWN_SLIDES = 20  # With fewer, a site takes the pooled prior's covariance between slides.
 _MIN_OWN_PATCHES = 100

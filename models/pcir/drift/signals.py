@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+import scipy  # Loads `special` on first use, which keeps `import pcir` quick.
 from numpy.typing import NDArray
-from scipy.special import betaincinv, chdtri, fdtri, stdtrit
 
 from pcir.drift.changes import describe
 from pcir.drift.features import FOURIER, Floats, statistics_in
@@ -86,15 +86,15 @@ class WindowTest:
         noise = self._noise(self.statistics, share) + ridge
         if not self.by_slide:
             value = _mahalanobis(gap, self._one_patch(self.statistics) + ridge)
-            chance = np.sqrt(chdtri(dimensions, LEVEL) * self._per_patch(share))
+            chance = np.sqrt(scipy.special.chdtri(dimensions, LEVEL) * self._per_patch(share))
             threshold = ACQUISITION_FLOOR + LESION_ALLOWANCE * self.lesions + chance
         elif slides >= MIN_OWN_SLIDES:  # Hotelling's T².
             value, dof = _mahalanobis(gap, noise), slides - dimensions
-            f_quantile = fdtri(dimensions, dof, 1 - LEVEL)
+            f_quantile = scipy.special.fdtri(dimensions, dof, 1 - LEVEL)
             threshold = np.sqrt(dimensions * (slides - 1) / dof * f_quantile)
         else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
             value = _largest_t(gap, noise, self.reference.mean)
-            threshold = stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
+            threshold = scipy.special.stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
         return Signal(float(value), float(threshold))
 
     @cached_property
@@ -106,10 +106,10 @@ class WindowTest:
         dof = max(expected**2 / max(np.square(noise).sum(), 1e-24), 1)
         if self.by_slide:
             estimated_on = dof * (self.reference.covariance_slides - 1)
-            threshold = expected * fdtri(dof, estimated_on, 1 - LEVEL)
+            threshold = expected * scipy.special.fdtri(dof, estimated_on, 1 - LEVEL)
         else:
             floor = (FEATURES_FLOOR + self.lesions**2) * np.trace(self._one_patch(FOURIER))
-            threshold = floor + expected * chdtri(dof, LEVEL) / dof
+            threshold = floor + expected * scipy.special.chdtri(dof, LEVEL) / dof
         return Signal(float(gap @ gap), float(threshold))
 
     def acquisition_changes(self) -> list[Change]:
@@ -175,7 +175,7 @@ def anomaly_rate(
         per_slide = window.per_slide + 1 / len(np.unique(slides))
         variance, floor, level = alike * per_slide + (1 - alike) * per_patch, 0, RATE_LEVEL
     size = max(1 / variance - 1, 0.1)
-    threshold = floor + betaincinv(rate * size, (1 - rate) * size, 1 - level)
+    threshold = floor + scipy.special.betaincinv(rate * size, (1 - rate) * size, 1 - level)
     return Signal(float(window.flagged), min(float(threshold), 1.0))
 
 

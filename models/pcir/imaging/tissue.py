@@ -11,7 +11,6 @@ from pcir.imaging.stain import optical_density
 
 GLASS_LEVEL = 210  # A pixel is glass when all three channels are at least this bright.
 MIN_TISSUE_SHARE = 0.02  # Fat is mostly empty space, and must still count as tissue.
-DARK_LEVEL = 200
 
 # The stain and focus statistics. Bundles store references to these numbers, so changing what one
 # means needs a new bundle format. Format 1 has the first eight, on the fine grid.
@@ -37,12 +36,6 @@ _BLOCK = 4 * FINE_GRID**2
 def is_background(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """Say of each patch whether it is bare glass."""
     return np.asarray(_is_tissue(_sample(pixels)).mean(axis=-1) < MIN_TISSUE_SHARE)
-
-
-def dark_share(pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
-    """Return each patch's share of dark pixels."""
-    brightness = _sample(pixels).sum(axis=0, dtype=np.uint16)
-    return np.asarray((brightness < 3 * DARK_LEVEL).mean(axis=-1))
 
 
 def stain_and_focus(pixels: NDArray[np.uint8], grid: int = COARSE_GRID) -> NDArray[np.float32]:

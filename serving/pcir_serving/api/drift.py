@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from pcir.data.sites import site_name
+from pcir.data import site_name
 from pcir.drift import DriftReport, SlideReport
 from pcir_serving import errors
 from pcir_serving.errors import documented

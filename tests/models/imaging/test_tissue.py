@@ -5,7 +5,6 @@ from pcir.imaging.tissue import (
     COARSE_GRID,
     FINE_GRID,
     STATISTICS,
-    dark_share,
     is_background,
     stain_and_focus,
     stain_focus_and_background,
@@ -20,7 +19,7 @@ def on_glass(share, side=96):
     return pixels
 
 
-@pytest.mark.parametrize("measure", [is_background, dark_share, stain_and_focus])
+@pytest.mark.parametrize("measure", [is_background, stain_and_focus])
 @pytest.mark.parametrize("side", [32, 96, 225])
 def test_a_stack_gives_what_its_patches_give_alone(measure, side):
     noise = np.random.default_rng(0).integers(0, 256, (3, side, side, 3), np.uint8)
@@ -33,7 +32,6 @@ def test_a_sliver_of_tissue_is_not_background():
     patches = np.stack([on_glass(share) for share in (0, 1 / 24, 1)])
     assert is_background(patches).tolist() == [True, False, False]
     assert stain_focus_and_background(patches, COARSE_GRID)[1].tolist() == [True, False, False]
-    assert dark_share(patches) == pytest.approx([0, 1 / 24, 1])
 
 
 def test_the_statistics_keep_the_meaning_that_bundles_store():
