@@ -11,10 +11,18 @@ DYE_OFFSET = 0.06
 
 
 def simulate_site(images: Tensor, *, alike: bool = False) -> Tensor:
-    """Another stain and another scanner: one for each image or, `alike`, one for them all."""
+    """Change the stain and the focus: differently for each image or, if `alike`, for all alike."""
     draws = 1 if alike else len(images)
     with torch.autocast(images.device.type, enabled=False):
         return jitter_focus(jitter_stain(images, draws), draws)
+
+
+def random_view(images: Tensor, restained_share: float = 1) -> Tensor:
+    """Turn and flip a batch, and show about this share of its images as from other sites."""
+    orientation = int(torch.randint(8, ()))
+    turned = (images.mT if orientation % 2 else images).rot90(orientation // 2, dims=(2, 3))
+    restained = images.new_empty(len(images), 1, 1, 1).uniform_() < restained_share
+    return torch.where(restained, simulate_site(turned), turned)
 
 
 def jitter_stain(images: Tensor, draws: int) -> Tensor:
@@ -27,6 +35,6 @@ def jitter_stain(images: Tensor, draws: int) -> Tensor:
 
 
 def jitter_focus(images: Tensor, draws: int) -> Tensor:
-    """Anything from a 3×3 blur to as much sharpening."""
+    """Apply anything from a 3×3 blur to as much sharpening."""
     blurred = avg_pool2d(pad(images, (1, 1, 1, 1), mode="replicate"), 3, stride=1)
     return images.lerp(blurred, images.new_empty(draws, 1, 1, 1).uniform_(-1, 1)).clamp(0, 1)

@@ -34,8 +34,11 @@ def _recipe(
     }
 
 
-DEFAULT_DETECTOR = "region-knn"
+DEFAULT_DETECTOR = "dense-knn"
 DETECTORS = {
+    "dense-knn": Entry(
+        "dense_knn", "DenseKnn", _recipe("adam", 1e-3, batch=32, epochs=1, weight=0.1)
+    ),
     "region-knn": Entry(
         "region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, epochs=1, weight=0.1)
     ),

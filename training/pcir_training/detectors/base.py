@@ -2,21 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from pcir_training.nn.backbones import Backbone
-from pcir_training.options import Options
+
+
+class OptimizerSettings(Protocol):
+    """The training options that a detector builds its optimiser from."""
+
+    @property
+    def optimizer(self) -> str: ...
+
+    @property
+    def learning_rate(self) -> float: ...
+
+    @property
+    def batch_size(self) -> int: ...
 
 
 class Step(NamedTuple):
-    """What a detector makes of one training batch.
+    """A detector's loss on one training batch, and the representations that PCIR regularises.
 
     Attributes:
-        loss: The detector's own, as a mean over the batch.
-        representations: What PCIR regularises. Each has a row for each entry of `sites`.
+        loss: The detector's own loss, as a mean over the batch.
+        representations: Each has one row for each entry of `sites`.
+        sites: The number of each row's site.
         penalty_scale: Converts the paper's weight where the paper's loss is a sum over the batch.
             It is 1, or proportional to 1 / len(images): distributed runs rely on that.
     """
@@ -28,16 +41,18 @@ class Step(NamedTuple):
 
 
 class Scores(NamedTuple):
+    """The outputs of the exported graph. A higher score is more anomalous."""
+
     score: Tensor  # N
     embedding: Tensor  # N × D, for drift and plots
     heatmap: Tensor | None = None  # N × h × w
 
 
 class Detector(nn.Module, ABC):
-    """Training calls `begin`, `step` on each batch, then `finish`. `forward` is exported."""
+    """An anomaly detector. Training calls `begin`, `step` on each batch, and then `finish`."""
 
     side_multiple: ClassVar[int] = 1
-    has_closed_form: ClassVar[bool] = False  # Without the penalty, `begin` is all the training.
+    has_closed_form: ClassVar[bool] = False  # Without the penalty, `step` is not needed.
     keeps_batch_statistics: ClassVar[bool] = False  # `trunk` trains, but in eval mode.
     simulates_sites: ClassVar[bool] = False
     uses_known_anomalies: ClassVar[bool] = False
@@ -47,27 +62,29 @@ class Detector(nn.Module, ABC):
         self.site_count = site_count
 
     def begin(self, normals: Iterable[Tensor]) -> None:
-        """Set what training starts from. `normals` is a bounded sample, and can be gone through
-        more than once."""
+        """Initialise from a bounded sample of normal batches, which can be iterated repeatedly."""
 
     @abstractmethod
-    def step(self, images: Tensor, sites: Tensor) -> Step: ...
+    def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Compute the loss on one batch of normal images."""
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
-        """Build what scoring needs from the trained weights, such as a bank."""
+        """Build what scoring needs from the trained weights, such as a memory bank."""
 
     @abstractmethod
-    def forward(self, images: Tensor) -> Scores: ...
+    def forward(self, images: Tensor) -> Scores:
+        """Score a batch. This is what is exported."""
 
-    def optimizer(self, options: Options) -> torch.optim.Optimizer:
+    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
+        """Build the optimiser of the parameters that are not frozen."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if options.optimizer == "sgd":
-            return torch.optim.SGD(trained, options.learning_rate, momentum=0.9, weight_decay=1e-4)
-        kind = torch.optim.Adam if options.optimizer == "adam" else torch.optim.AdamW
-        return kind(trained, options.learning_rate)
+        if settings.optimizer == "sgd":
+            return torch.optim.SGD(trained, settings.learning_rate, momentum=0.9, weight_decay=1e-4)
+        kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
+        return kind(trained, settings.learning_rate, fused=True)
 
     def train(self, mode: bool = True) -> Self:
-        """Frozen parts stay in eval mode, so that their batch norms learn nothing either."""
+        """Set the mode, but leave frozen parts in eval mode so their batch norms stay fixed too."""
         super().train(mode)
         for module in self.modules():
             parameters = list(module.parameters())

@@ -15,7 +15,13 @@ def cosine_distance(first: Tensor, second: Tensor) -> Tensor:
     return 1 - (normalize(first.float()) * normalize(second.float())).sum(dim=1)
 
 
+def unit_length(vectors: Tensor) -> Tensor:
+    """Scale along the last dimension, with an epsilon that half precision can hold."""
+    return normalize(vectors, dim=-1, eps=1e-4)
+
+
 def root(squared_distances: Tensor) -> Tensor:
+    """Take the square root of a bank's distances, with a floor under their rounding noise."""
     return squared_distances.clamp(min=_ROUNDING).sqrt()
 
 
