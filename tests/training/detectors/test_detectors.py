@@ -228,7 +228,7 @@ def test_an_unsuitable_backbone_is_refused(name, backbone):
 @pytest.mark.parametrize(
     "backbone", ["convnext_atto", "swin_tiny_patch4_window7_224", "facebook/dinov2-small"]
 )
-@pytest.mark.parametrize("name", ["region-knn", "mean-shift"])
+@pytest.mark.parametrize("name", ["dense-knn", "region-knn", "mean-shift"])
 def test_other_families_of_backbone_serve(name, backbone):
     detector, images = untrained(name, backbone).eval(), NORMALS[0][:2]
     with torch.no_grad():

@@ -33,7 +33,7 @@ class DenseKnn(Detector):
     own_mean_share = 0.35  # Of a patch's mean feature, which holds both its lab and its diagnosis.
     descriptor_size = 48
     bank_size = 1024
-    term_weights = (1.0, 0.2, 2.0)  # Of novelty, solidity and the head, in standard deviations.
+    term_weights = (1.0, 0.2, 1.5)  # Of novelty, solidity and the head, in standard deviations.
 
     centre: Tensor
     initial_projection: Tensor
@@ -103,15 +103,19 @@ class DenseKnn(Detector):
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
         """Fill the bank, train the head, and put each term on the scale of its normal values."""
         self.normals.fill(_rows(self.descriptors(self.features(x)) for x in _views(normals)))
-        weights = self.term_scales.new_tensor(self.term_weights)
-        if any(len(batch) for batch in anomalies):
+        has_anomalies = any(len(batch) for batch in anomalies)
+        if has_anomalies:
             self.head.fit(self._head_examples(normals), self._head_examples(anomalies))
+        normal = self._patch_terms(normals)
+        weights = normal.new_tensor(self.term_weights)
+        if has_anomalies:
+            # Novelty finds what the known anomalies don't show, so it keeps its weight unless it
+            # ranks those at about chance, and keeps a quarter even then.
+            auroc = (self._patch_terms(anomalies)[:, :1] > normal[:, 0]).float().mean()
+            weights[0] *= (5 * (auroc - 0.5)).clamp(0.25, 1)
         else:
             weights[-1] = 0
-        terms = (self.terms(x, self.features(x)) for x in islice(normals, SUMMARISED_BATCHES))
-        deviations, self.term_means = torch.std_mean(
-            torch.cat([maps.mean(dim=(1, 2)) for maps in terms]), dim=0, correction=0
-        )
+        deviations, self.term_means = torch.std_mean(normal, dim=0, correction=0)
         self.term_scales = weights / weights.norm() / deviations.clamp(min=1e-3)
 
     def terms(self, images: Tensor, features: Tensor) -> Tensor:
@@ -127,11 +131,15 @@ class DenseKnn(Detector):
         embedding = self.embedder(features.mean(dim=(1, 2)) + self.centre)
         return Scores(heat.mean(dim=(1, 2)), embedding, heat)
 
+    def _patch_terms(self, batches: Iterable[Tensor]) -> Tensor:
+        maps = (self.terms(x, self.features(x)) for x in islice(batches, SUMMARISED_BATCHES))
+        return torch.cat([terms.mean(dim=(1, 2)) for terms in maps])
+
     def _head_examples(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
         """Both classes get the same augmentation, so that it cannot tell them apart."""
         taken = 0
         for images in cycle(batches):
-            view = random_view(images, restained_share=0.6)
+            view = random_view(images, restained_share=0.7)
             yield _head_inputs(view, self.features(view))
             if (taken := taken + len(images)) >= HEAD_VIEWS:
                 return

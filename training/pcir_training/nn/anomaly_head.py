@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from pcir_training.nn.memory_bank import sample_rows
 
 HIDDEN = 64
-STEPS = 150
+STEPS = 250
 PATCHES = 32  # Of each class in a step.
 POSITIONS = 48  # Of each patch, so that memory does not grow with the input size.
 MAX_VIEWS = 2048  # Of each class.
@@ -34,8 +34,8 @@ class AnomalyHead(nn.Module):
         classes = [sample_rows(map(_some_positions, c), MAX_VIEWS) for c in (normal, anomalous)]
         labels = classes[0].new_tensor([0, 1]).repeat_interleave(PATCHES)
         self.train().requires_grad_()
-        # A few dozen anomalies are soon learnt by heart, hence the short run and the heavy decay.
-        optimizer = torch.optim.AdamW(self.parameters(), 3e-3, weight_decay=1)
+        # A few dozen anomalies are soon learnt by heart, hence the heavy weight decay.
+        optimizer = torch.optim.AdamW(self.parameters(), 3e-3, weight_decay=3)
         with torch.enable_grad():
             for _ in range(STEPS):
                 batch = torch.cat([c[torch.randint(len(c), (PATCHES,))] for c in classes])
