@@ -42,7 +42,7 @@ class DenseKnn(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        self.grey = self.grey and not backbone.wants_colour
+        self.grey = self.grey and not getattr(backbone, "wants_colour", False)
         self.trunk = backbone.trunk(self.stages).eval()
         if self.grey:
             self.trunk.take_grey()
@@ -151,6 +151,7 @@ def morphology(images: Tensor) -> Tensor:
     A lab's stain multiplies the density and its lamp shifts it, so this removes most of both.
     """
     grey = torch.log(images + 0.05).mean(dim=1, keepdim=True)
+    grey = grey - grey[..., :1, :1]  # So that a flat patch is exactly zero, in any runtime.
     grey = grey - grey.mean(dim=(2, 3), keepdim=True)
     return grey / (grey.square().mean(dim=(2, 3), keepdim=True).sqrt() + 0.05)
 
