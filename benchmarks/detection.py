@@ -1,87 +1,163 @@
-"""The default detector on real tissue: AUROC, false alarms, and what calibration mends.
+"""AUROC and false-positive rates at labs that were left out of training.
 
-    python benchmarks/detection.py DATA_FOLDER WORK_FOLDER
+    python benchmarks/detection.py DATA WORK [--models ...] [--labs ...] [--known ...] [--seeds ...]
 
-DATA_FOLDER holds pcam/ and idc/, each with train.csv and valid.csv. Bundles are kept in
-WORK_FOLDER, and one that is there is not trained again.
+DATA holds pcam/, colon/ and idc/, each with train.csv and valid.csv. Every figure goes through the
+product: train, evaluate on the exported graph, calibrate, and evaluate again. Finished runs are
+kept in WORK, so the command resumes, and the tables show all that WORK holds.
 """
 
-import sys
+import argparse
+import json
+import random
+import tempfile
+import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import pcir
-from pcir.calibration.fit import measure, with_site
-from pcir.data import Dataset, open_data
-from pcir.data.sampling import balanced_order
-from pcir.evaluation.evaluate import score_rows, summarise
+from pcir.data import Dataset, balanced_order, grouped, open_data
+from pcir.storage import write_file
 from pcir_training.options import resolve_options
 from pcir_training.pipeline import train_bundle
 
-SEEDS = (0, 1, 2)
-CASES = {  # Data set, the one site to train on, the one to test on, known anomalies.
-    "pcam": ("pcam", None, None, 0),
-    "idc-known": ("idc", None, None, 32),
-    "pcam-known": ("pcam", None, None, 32),
-    "pcam-from-utrecht": ("pcam", "utrecht", "radboud", 0),
-    "pcam-from-radboud": ("pcam", "radboud", "utrecht", 0),
-    "idc": ("idc", None, None, 0),
+# idc records no lab, so it is tested on other patients.
+LABS = {
+    "radboud": "pcam",
+    "utrecht": "pcam",
+    "torino": "colon",
+    "tampa": "colon",
+    "warwick": "colon",
+    "idc": "idc",
 }
+MODELS = {
+    "dense-knn": {},
+    "region-knn": {"detector": "region-knn"},
+    "fast": {"preset": "fast"},
+    "dinov2-small": {"backbone": "facebook/dinov2-small"},
+}
+CALIBRATION_PATCHES = 400
+PATIENT_SPLITS = 8
 
 
-def rows_of(manifest, site):
-    return [row for row in open_data(manifest) if site in (None, row.site)]
+def dataset(rows):
+    return Dataset(f"{len(rows)} rows", lambda: iter(rows))
 
 
-def trained(out, rows, **options):
-    if not out.exists():
-        dataset = Dataset(out.name, lambda: iter(rows))
-        train_bundle(dataset, out, resolve_options({"max_patches": 2000, **options}))
-    return pcir.load(out)
+def split_rows(data, lab):
+    """Return the rows to train on, the lab's rows to calibrate on, and its rows to test on."""
+    train, valid = (list(open_data(data / LABS[lab] / f"{n}.csv")) for n in ("train", "valid"))
+    if lab == "idc":
+        return train, [], valid
+    own, tested = ([row for row in rows if row.site == lab] for rows in (train, valid))
+    others = [row for row in train if row.site != lab]
+    # Warwick has only 152 rows in valid.csv.
+    return (others, [], own + tested) if lab == "warwick" else (others, own, tested)
 
 
-def calibrated_false_alarms(scorer, site, train_rows, outcomes):
-    """The mean of 20 calibrations, each on 400 of 1,200 of the site's normal training patches."""
-    pool = balanced_order(row for row in train_rows if not row.label)[:1200]
-    normals = measure(scorer.runtime, pool, scorer.runtime.side)
-    tested = [o.result.score for o in outcomes if not o.row.label and o.result.status == "ok"]
-    rng, shares = np.random.default_rng(0), []
-    for _ in range(20):
-        draw = normals[rng.choice(len(normals), 400, replace=False)]
-        profile = with_site(scorer.bundle.calibration, site, draw).of(site)
-        shares.append(np.mean(np.array(tested) > profile.threshold(scorer.false_alarm_rate)))
-    return np.mean(shares)
+def calibration_splits(spare, tested, seed):
+    """Yield pairs of normal rows: to calibrate on, and to count false positives on."""
+    spare, tested = ([row for row in rows if not row.label] for rows in (spare, tested))
+    if spare:
+        yield balanced_order(spare, seed)[:CALIBRATION_PATCHES], tested
+        return
+    patients, rng = grouped(tested, lambda row: row.slide), random.Random(seed)
+    for _ in range(PATIENT_SPLITS):
+        rng.shuffle(patients)
+        yield [[row for rows in patients[half::2] for row in rows] for half in (0, 1)]
 
 
-def run(data, work, name, seed):
-    folder, source, target, known = CASES[name]
-    train, valid = data / folder / "train.csv", data / folder / "valid.csv"
-    out = work / f"{name}-{seed}"
-    scorer = trained(out, rows_of(train, source), known_anomalies=known, seed=seed)
-    outcomes = score_rows(scorer, rows_of(valid, target))
-    evaluation = summarise(scorer, outcomes)
-    figures = {"all sites, false alarms": evaluation.overall.false_alarm_rate}
-    for site, own in evaluation.sites.items():
-        figures[f"{site}, AUROC"] = own.auroc
-        figures[f"{site}, baseline AUROC"] = own.baseline_auroc
-        figures[f"{site}, false alarms"] = own.false_alarm_rate
-        figures[f"{site}, sensitivity"] = own.sensitivity
-    if target:
-        shares = calibrated_false_alarms(scorer, target, rows_of(train, target), outcomes)
-        figures[f"{target}, false alarms once calibrated"] = shares
-    figures["passed its own check"] = scorer.bundle.metadata.check.verdict == "beats_baseline"
+def calibrated_rate(bundle, lab, splits):
+    """Return the share of normal patches that are flagged after `pcir calibrate`."""
+    flags = []
+    with tempfile.TemporaryDirectory() as folder:
+        for normals, tested in splits:
+            out = pcir.calibrate(bundle, dataset(normals), Path(folder, "bundle"), site=lab).path
+            results = pcir.load(out).score([row.image for row in tested], site=lab)
+            flags += [result.is_anomaly for result in results if result.status == "ok"]
+    return np.mean(flags)
+
+
+def run(data, bundle, model, lab, known, seed):
+    """Train one model without the lab, and return its figures there."""
+    train, spare, tested = split_rows(data, lab)
+    options = {"max_patches": 2000, "known_anomalies": known, "seed": seed, **MODELS[model]}
+    start = time.process_time()
+    check = train_bundle(dataset(train), bundle, resolve_options(options)).metadata.check
+    seconds = time.process_time() - start
+    found = pcir.evaluate(bundle, dataset(tested)).overall
+    figures = {
+        "auroc": found.auroc,
+        "baseline": found.baseline,
+        "baseline_auroc": found.baseline_auroc,
+        "false_positive_rate": found.false_alarm_rate,
+        "sensitivity": found.sensitivity,
+        "passed_check": check.verdict == "beats_baseline",
+        "training_cpu_seconds": seconds,
+    }
+    if lab != "idc":
+        splits = calibration_splits(spare, tested, seed)
+        figures["calibrated_rate"] = calibrated_rate(bundle, lab, splits)
     return figures
 
 
-def main(data, work):
-    for name in CASES:
-        runs = [run(Path(data), Path(work), name, seed) for seed in SEEDS]
-        print(name)
-        for figure in runs[0]:
-            values = np.array([figures[figure] for figures in runs], float)
-            print(f"  {figure:42}{values.mean():.3f} ± {values.std(ddof=1):.3f}", flush=True)
+def print_table(title, table):
+    print(f"\n{title}\n\n| | " + " | ".join(table.columns) + " |")
+    print("|---" * (len(table.columns) + 1) + "|")
+    for name, cells in table.iterrows():
+        print(f"| {name} | " + " | ".join(cells) + " |")
+
+
+def print_tables(work):
+    """Print the means over seeds of every run in `work`."""
+    runs = pd.DataFrame(json.loads(file.read_text()) for file in sorted(work.glob("*.json")))
+    runs = runs.sort_values(["known", "model"])
+    runs["name"] = runs.model + runs.known.map(lambda n: f", {n} known anomalies" if n else "")
+
+    def table(figure, form, statistic="mean"):
+        means = runs.pivot_table(figure, "name", "lab", statistic, sort=False)
+        means = means.reindex(columns=list(LABS))
+        if figure == "auroc" and statistic == "mean":
+            means["Five labs"] = means.drop(columns="idc").mean(axis=1, skipna=False)
+        return means.map(lambda value: "–" if pd.isna(value) else format(value, form))
+
+    aurocs = table("auroc", ".3f")
+    baselines = runs.groupby("lab").first()
+    aurocs.loc["Best colour statistic"] = baselines.baseline_auroc.map("{:.3f}".format)
+    print_table("AUROC", aurocs.fillna("–"))
+    print("\nBaselines:", "; ".join(f"{lab}, {name}" for lab, name in baselines.baseline.items()))
+    print_table("Its standard deviation over seeds", table("auroc", ".3f", "std"))
+    print_table("Normal patches flagged, for a promised 5%", table("false_positive_rate", ".1%"))
+    if "calibrated_rate" in runs:
+        print_table("The same after pcir calibrate", table("calibrated_rate", ".1%"))
+    print_table("Anomalous patches flagged, before calibration", table("sensitivity", ".0%"))
+    print_table("Models that passed their own check", table("passed_check", ".0%"))
+    print_table("CPU seconds of training", table("training_cpu_seconds", ".0f"))
+    print_table("Seeds", table("seed", ".0f", "count"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--labs", nargs="+", choices=LABS, default=list(LABS))
+    parser.add_argument("--known", nargs="+", type=int, default=[0, 32])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    given = parser.parse_args()
+    given.work.mkdir(parents=True, exist_ok=True)
+    for model, seed, known, lab in product(given.models, given.seeds, given.known, given.labs):
+        name = f"{model}-{lab}-{known}-{seed}"
+        if not (file := given.work / f"{name}.json").exists():
+            case = {"model": model, "lab": lab, "known": known, "seed": seed}
+            figures = run(given.data, given.work / name, **case)
+            write_file(file, json.dumps(case | figures).encode())
+            print(f"{name}: AUROC {figures['auroc']:.3f}", flush=True)
+    print_tables(given.work)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -18,8 +18,8 @@ from tests.toy import SIDE
 @pytest.fixture(scope="module")
 def scorer(synthetic_manifest, tmp_path_factory):
     out = tmp_path_factory.mktemp("known") / "bundle"
-    options = {"known_anomalies": 12, "max_patches": 160, "pcir_weight": 0}
-    return pcir.load(pcir_training.train(synthetic_manifest, out, detector="region-knn", **options))
+    options = {"detector": "region-knn", "known_anomalies": 12, "max_patches": 160}
+    return pcir.load(pcir_training.train(synthetic_manifest, out, pcir_weight=0, **options))
 
 
 def test_known_anomalies_reach_the_exported_scorer(scorer, synthetic_manifest):

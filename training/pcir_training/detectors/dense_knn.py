@@ -42,7 +42,7 @@ class DenseKnn(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        self.grey = self.grey and not getattr(backbone, "wants_colour", False)
+        self.grey = self.grey and not backbone.wants_colour
         self.trunk = backbone.trunk(self.stages).eval()
         if self.grey:
             self.trunk.take_grey()
@@ -76,10 +76,11 @@ class DenseKnn(Detector):
 
     def begin(self, normals: Iterable[Tensor]) -> None:
         """Find the mean normal feature, and start the projection at the principal components."""
-        self.centre += sample_rows(_rows(map(self.features, _views(normals))), 16384).mean(dim=0)
-        windows = (self.windows(self.features(images)) for images in _views(normals))
-        _, _, components = torch.svd_lowrank(
-            sample_rows(_rows(windows), 8192), 2 * self.descriptor_size, niter=4
+        windows = sample_rows(_rows(self.windows(self.features(x)) for x in _views(normals)), 8192)
+        mean = windows.unflatten(1, (4, -1)).mean(dim=(0, 1))
+        self.centre += mean / (1 - self.own_mean_share)
+        _, _, components = torch.pca_lowrank(
+            windows, min(2 * self.descriptor_size, len(windows)), niter=4
         )
         components = components[:, : self.descriptor_size]
         self.initial_projection[:, : components.shape[1]] = components

@@ -35,7 +35,7 @@ class RegionKnn(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        self.grey = self.grey and not getattr(backbone, "wants_colour", False)
+        self.grey = self.grey and not backbone.wants_colour
         self.trunk = backbone.trunk([self.stage]).eval()
         _, channels, side, _ = self.trunk(torch.zeros(1, 3, backbone.side, backbone.side))[0].shape
         if self.grey:
