@@ -58,7 +58,7 @@ def auroc(detector, normal, anomalous):
 
 
 def test_it_finds_anomalies_at_a_lab_with_another_stain(detector):
-    assert auroc(detector, restain(NORMAL, 0.7, 1.4), ANOMALOUS) > 0.95
+    assert auroc(detector, restain(NORMAL, 0.7, 1.4), restain(ANOMALOUS, 0.7, 1.4)) > 0.95
 
 
 def test_it_finds_a_kind_of_anomaly_that_it_was_not_shown(detector):

@@ -37,7 +37,7 @@ class Bank(nn.Module):
         self.vectors = sample_rows(chunks, self.capacity).contiguous()
 
     def forward(self, queries: Tensor, k: int) -> Tensor:
-        """Find the squared distances from each query (… × D) to its k nearest, ascending (… × k)."""
+        """Find each query's (… × D) squared distances to its k nearest, ascending (… × k)."""
         # Expanding the square keeps a queries × bank × channels tensor from ever existing.
         closeness = queries @ (2 * self.vectors).T - self.vectors.square().sum(dim=1)
         nearest = closeness.topk(min(k, len(self)), dim=-1).values
