@@ -50,7 +50,7 @@ def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        echo(f"pcir {version('pcir')}")
+        typer.echo(f"pcir {version('pcir')}")
         raise typer.Exit
 
 
