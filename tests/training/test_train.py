@@ -27,6 +27,7 @@ from pcir_training import train
 from pcir_training.detectors import DETECTORS
 from pcir_training.options import WEIGHT_GRID, resolve_options
 from pcir_training.pipeline import train_bundle
+from tests.models.slides import pyramids
 from tests.release import inputs
 from tests.training import tiny
 
@@ -265,6 +266,21 @@ def test_a_frame_of_classes_trains_with_its_name_and_its_scale(
     assert (metadata.name, metadata.data.anomalous) == ("Colon v2", sum(r.label for r in rows))
     assert metadata.mpp == pytest.approx(0.5 * metadata.patch_size / 32)
     assert metadata.created
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_slides_are_tiled_at_the_scale_that_the_bundle_records(monkeypatch, tmp_path, workers):
+    tiny.register(monkeypatch)
+    for seed in range(4):
+        pieces = {(96, 48): pyramids.tissue(4, 6, seed=seed)}
+        pyramids.write_pyramid(tmp_path / "slides" / f"{seed}.tiff", (400, 300), pieces)
+    given = {"detector": "tiny", "input_size": 32, "tile_size": 48, "workers": workers}
+    metadata = open_bundle(
+        train(tmp_path / "slides", tmp_path / "out", icc="srgb", **given)
+    ).metadata
+    assert (metadata.mpp, metadata.patch_size, metadata.icc) == (1.5, 48, "srgb")
+    (counts,) = metadata.data.sites.values()
+    assert (counts.slides, counts.fitted, counts.held_out) == (4, 72, 24)
 
 
 class FailingStore:

@@ -152,7 +152,7 @@ def _calibrate_and_check(runtime: Runtime, plan: Plan, rate: float) -> tuple[Cal
     # The rows whose AUROC was watched during training stay out of the AUROC that is reported.
     watched = set(map(id, plan.validation))
     checked, validation, fitted, known, unseen = (
-        measure(runtime, track(rows, "Calibrating"), runtime.side)
+        measure(runtime, track(rows, "Calibrating"), runtime.side, patch_size=plan.native_side)
         for rows in (
             [row for row in plan.held_out if id(row) not in watched],
             [row for row in plan.held_out if id(row) in watched],

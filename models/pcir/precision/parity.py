@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -66,11 +66,13 @@ class Paired:
 def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
     """Sample readable tissue over slides: normals of each of the bundle's sites, and anomalies."""
     log.info("%s", data.description)
-    rows, side = balanced_order(data), bundle.metadata.input_size
-    check_scale(rows, side, bundle.metadata.mpp)
+    rows, model = balanced_order(data), bundle.metadata
+    check_scale(rows, model.input_size, model.mpp)
 
     def first(count: int, among: Iterable[Row]) -> list[Row]:
-        return [row for row, _ in islice(read_tissue(among, side), count)]
+        tissue = read_tissue(among, model.input_size, mpp=model.mpp, patch_size=model.patch_size)
+        # Their shapes have been checked against the model now, and need not be again.
+        return [replace(row, any_shape=True) for row, _ in islice(tissue, count)]
 
     known = {*bundle.calibration.sites, *bundle.calibration.training}
     normals = (row for row in rows if not row.label)
