@@ -8,11 +8,10 @@ from anomalib.models.image.cfa.loss import CfaLoss
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
-from pcir_training.detectors.base import Detector, Scores, Step
+from pcir_training.detectors.base import Detector, OptimizerSettings, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, root, stack_stages
 from pcir_training.nn.memory_bank import Bank, sample_rows
-from pcir_training.options import Options
 
 CENTRES = 256
 CLUSTERED = 16384  # Positions that k-means sees.
@@ -65,7 +64,7 @@ class Cfa(Detector):
         heatmap = root(self.centres(descriptors, ATTRACTING)).mean(dim=-1)
         return Scores(heatmap.mean(dim=(1, 2)), self.sketch(descriptors.mean(dim=(1, 2))), heatmap)
 
-    def optimizer(self, settings: Options) -> torch.optim.Optimizer:
+    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
         """Use AMSGrad without weight decay, as the PCIR authors' code does."""
         if settings.optimizer != "adamw":
             return super().optimizer(settings)

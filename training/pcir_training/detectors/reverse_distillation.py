@@ -6,10 +6,9 @@ from anomalib.models.image.reverse_distillation.components import get_bottleneck
 from torch import Tensor, nn
 
 from pcir.errors import InputError
-from pcir_training.detectors.base import Detector, Scores, Step
+from pcir_training.detectors.base import Detector, OptimizerSettings, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
-from pcir_training.options import Options
 
 INITIAL_RESIDUAL_SCALE = 0.1
 MIRRORED = ("resnet18", "resnet34", "resnet50", "resnet101", "wide_resnet50_2", "wide_resnet101_2")
@@ -54,7 +53,7 @@ class ReverseDistillation(Detector):
         embedding = self.sketch(decoded[-1].mean(dim=(2, 3)))
         return Scores(_mismatch(encoded, decoded), embedding, heatmap)
 
-    def optimizer(self, settings: Options) -> torch.optim.Optimizer:
+    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
         """Give Adam the authors' β. AdamW has more momentum, which small batches need."""
         optimizer = super().optimizer(settings)
         if settings.optimizer != "sgd":

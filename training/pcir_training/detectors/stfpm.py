@@ -5,10 +5,9 @@ from anomalib.models.components import TimmFeatureExtractor
 from anomalib.models.image.stfpm.torch_model import STFPMModel
 from torch import Tensor
 
-from pcir_training.detectors.base import Detector, Scores, Step
+from pcir_training.detectors.base import Detector, OptimizerSettings, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
-from pcir_training.options import Options
 
 STAGES = (1, 2, 3)
 
@@ -45,7 +44,7 @@ class Stfpm(Detector):
         embedding = self.sketch(learnt[-1].mean(dim=(2, 3)))
         return Scores(_total(distances), embedding, sum_stages(distances))
 
-    def optimizer(self, settings: Options) -> torch.optim.Optimizer:
+    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
         """Rescale SGD's rate and decay: the paper's are for a loss summed over the batch."""
         optimizer = super().optimizer(settings)
         if settings.optimizer == "sgd":
