@@ -112,6 +112,7 @@ def _allowed_host(entry: str) -> tuple[str, int | None]:
     return name, port
 
 
+@lru_cache(maxsize=64)
 def _name_and_port(host: str) -> tuple[str, int | None]:
     """Split a host as a URL writes it. The name is empty if it is no host at all."""
     try:

@@ -39,7 +39,7 @@ class ScoreQuery(BaseModel):
     """What a caller says about a request's patches, and asks for."""
 
     # A misspelt `site` would otherwise be scored, without a word, against the wrong calibration.
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     site: SiteName = Field(default="", description="The hospital or scanner; `default` if empty.")
     slide: SlideName = Field(default="", description="The slide that the patches were cut from.")

@@ -20,7 +20,6 @@ from pcir_serving.schemas import InferenceError, ProblemDetails
 from pcir_serving.settings import Settings
 from pcir_serving.worker import open_worker, worker_of
 
-# Scoring is first, since routers are tried in order.
 _KEYED_ROUTERS = (
     scoring.router,
     drift.router,
@@ -85,6 +84,7 @@ def create_app(lifespan: Lifespan[FastAPI] = _own_worker, *further: APIRouter) -
     app.include_router(open_inference.router, dependencies=key)  # Its errors have their own form.
     for router in _PUBLIC_ROUTERS:
         app.include_router(router)
+    app.add_middleware(scoring.ScoreShortcut)
     app.add_middleware(FrontDoor)
     return app
 

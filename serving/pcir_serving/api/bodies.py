@@ -11,13 +11,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
-from python_multipart import MultipartParser
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import parse_options_header
 
 from pcir.errors import ImageError
 from pcir.imaging.decode import image_size
@@ -98,78 +96,55 @@ class FormBody:
     """A multipart form.
 
     Starlette's parser would lose input: it drops a cut-off last part without a word, and decodes
-    a part that has no file name as text.
+    a part that has no file name as text. `multipart` does neither, and is the faster.
     """
 
-    def __init__(self, settings: Settings, boundary: bytes) -> None:
+    def __init__(self, settings: Settings, boundary: str) -> None:
         self._settings = settings
         self._files: list[tuple[str, io.BytesIO]] = []
-        self._header, self._value = bytearray(), bytearray()
-        self._disposition = b""
-        self._ended = False
-        try:
-            self._parser = MultipartParser(
-                boundary,
-                {
-                    "on_header_field": lambda data, at, to: self._header.extend(data[at:to]),
-                    "on_header_value": lambda data, at, to: self._value.extend(data[at:to]),
-                    "on_header_end": self._on_header_end,
-                    "on_headers_finished": self._on_headers_finished,
-                    "on_part_data": self._on_part_data,
-                    "on_end": self._on_end,
-                },
-            )
-        except FormParserError as error:
+        try:  # Latin-1 takes any bytes, so that a file's name cannot fail the form.
+            self._parser = PushMultipartParser(boundary, header_charset="latin-1")
+        except MultipartError as error:
             raise MalformedBody(f"The form's boundary cannot be used: {error}.") from None
 
     def feed(self, chunk: bytes) -> None:
         """Take the next piece of the body."""
         try:
-            self._parser.write(chunk)
-        except FormParserError as error:
+            for event in self._parser.parse(chunk):
+                if isinstance(event, MultipartSegment):
+                    self._begin_file(event.name or "", event.filename or "")
+                elif event:
+                    self._files[-1][1].write(event)
+        except MultipartError as error:
+            if "Missing Content-Disposition" in str(error):
+                raise _wrong_field("") from None
             raise MalformedBody(f"The body is not a valid multipart form: {error}.") from None
 
     def finish(self) -> Upload:
         """Give the patches, once the body is whole."""
-        if not self._ended:
-            raise MalformedBody("The multipart form ends before its closing boundary.")
+        try:
+            self._parser.close()
+        except MultipartError:
+            raise MalformedBody("The multipart form ends before its closing boundary.") from None
         if not self._files:
             raise MalformedBody(f'The form is empty. Put each patch in a field named "{FIELD}".')
         items = [_file_item(name, file.getvalue(), self._settings) for name, file in self._files]
         return Upload(_within_limit(items, self._settings))
 
-    def _on_header_end(self) -> None:
-        if self._header.lower() == b"content-disposition":
-            self._disposition = bytes(self._value)
-        self._header.clear()
-        self._value.clear()
-
-    def _on_headers_finished(self) -> None:
-        _, options = parse_options_header(self._disposition)
-        self._disposition = b""
-        field = options.get(b"name", b"").decode(errors="replace")
+    def _begin_file(self, field: str, file_name: str) -> None:
         if field != FIELD:
-            raise InvalidParameter(
-                f'The form has a field "{field[:50]}". Put each patch in a field named "{FIELD}", '
-                "and site, slide and heatmap in the query string."
-            )
+            raise _wrong_field(field)
         _check_count(len(self._files) + 1, self._settings)
-        name = options.get(b"filename", b"").decode(errors="replace")
+        name = file_name.encode("latin-1").decode(errors="replace")
         self._files.append((name or str(len(self._files)), io.BytesIO()))
 
-    def _on_part_data(self, data: bytes, start: int, end: int) -> None:
-        self._files[-1][1].write(memoryview(data)[start:end])
 
-    def _on_end(self) -> None:
-        self._ended = True
-
-
-def body_for(content_type: str | None, settings: Settings) -> RawBody | FormBody:
+def body_for(content_type: str, settings: Settings) -> RawBody | FormBody:
     """Choose the parser. Only a form needs its Content-Type, which callers often get wrong."""
     kind, options = parse_options_header(content_type)
-    if kind.lower() == b"multipart/form-data" and options.get(b"boundary"):
-        return FormBody(settings, options[b"boundary"])
-    return RawBody(settings, says_json=kind.lower() == b"application/json")
+    if kind == "multipart/form-data" and options.get("boundary"):
+        return FormBody(settings, options["boundary"])
+    return RawBody(settings, says_json=kind == "application/json")
 
 
 def parse_json(data: bytes, model: type[M]) -> M:
@@ -250,6 +225,13 @@ def _read_npy(data: bytes) -> NDArray[np.uint8]:
         raise MalformedBody(f"The array has shape {shape}, but {flat.size} bytes of pixels.")
     array = flat.reshape(tuple(map(int, shape)), order="F" if is_fortran else "C")
     return array if array.ndim == 4 else array[None]
+
+
+def _wrong_field(field: str) -> InvalidParameter:
+    return InvalidParameter(
+        f'The form has a field "{field[:50]}". Put each patch in a field named "{FIELD}", and '
+        "site, slide and heatmap in the query string."
+    )
 
 
 def _check_count(count: int, settings: Settings) -> None:

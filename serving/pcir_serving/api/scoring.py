@@ -1,17 +1,20 @@
 """`POST /v1/score`, and the one road from patches to an answer that every protocol takes."""
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.routing import APIRoute
 from pydantic import ValidationError
+from starlette.datastructures import QueryParams
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pcir.data import Row, site_name
 from pcir_serving import errors
 from pcir_serving.api.bodies import FIELD, Upload, body_for
-from pcir_serving.api.uploads import receive, run_parser
+from pcir_serving.api.middleware import refusal
+from pcir_serving.api.uploads import feed_body, run_parser
 from pcir_serving.inference.admission import Claim
 from pcir_serving.inference.batcher import Task
 from pcir_serving.monitoring import metrics
@@ -98,23 +101,38 @@ def parse_query(parameters: Mapping[str, Any]) -> ScoreQuery:
         raise errors.InvalidParameter.of(error.errors()[0]) from None
 
 
-class _LeanRoute(APIRoute):
-    """Skips FastAPI's dependency injection, which costs more than a small model does.
+class ScoreShortcut:
+    """Middleware that calls `score` ahead of FastAPI's routing and dependency injection.
 
-    The endpoint's signature still gives the OpenAPI schema.
+    Together they cost more than a small model does. The route is still declared, for its schema.
     """
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        async def handle(request: Request) -> Response:
-            worker = worker_of(request)
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        [self._route] = router.routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope.get("method"), scope.get("path")) != ("POST", "/v1/score"):
+            await self._app(scope, receive, send)
+            return
+        scope["route"] = self._route  # For the access log and the metrics.
+        request = Request(scope, receive)
+        worker = worker_of(request)
+        try:
             worker.access.check_key(request.headers)
-            worker.capacity.check(patches=1)  # First, as a flooded server has no time for more.
-            return await score(request, parse_query(dict(request.query_params)))
+            worker.capacity.check(patches=1)  # Next, as a flooded server has no time for more.
+            response = await score(request, _query_of(scope["query_string"]))
+        except errors.Problem as problem:
+            response = refusal(request, problem)
+        await response(scope, receive, send)
 
-        return handle
+
+@lru_cache(maxsize=64)  # A slide's requests repeat it.
+def _query_of(query_string: bytes) -> ScoreQuery:
+    return parse_query(dict(QueryParams(query_string)))
 
 
-router = APIRouter(route_class=_LeanRoute)
+router = APIRouter()
 
 
 @router.post(
@@ -128,8 +146,8 @@ async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Resp
     worker = worker_of(request)
     with worker.capacity.claim() as claim:
         with metrics.READ_SECONDS.time():
-            body = body_for(request.headers.get("content-type"), worker.settings)
-            await receive(request, claim, worker.settings, body.feed)
+            body = body_for(request.headers.get("content-type", ""), worker.settings)
+            await feed_body(request, claim, worker.settings, body.feed)
             upload = await run_parser(claim.size, body.finish)
         answer = await score_upload(worker, claim, upload, query)
     return json_response(answer)

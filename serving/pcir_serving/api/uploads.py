@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from pcir_serving.api.bodies import parse_json
 from pcir_serving.errors import MalformedBody, SlowUpload, TooManyBytes, UnsupportedEncoding
@@ -26,13 +26,13 @@ _MAX_GZIP_MEMBERS = 4096
 
 
 async def arriving(request: Request, max_bytes: int, settings: Settings) -> AsyncIterator[bytes]:
-    """Yield the body in pieces, unpacked, for as long as it is within its size and keeps coming."""
+    """Yield the body, unpacked, in pieces that are not empty, while it keeps within the limits."""
     _declared_size(request, max_bytes)
     inflater = _inflater(request.headers.get("content-encoding", ""))
     clock = asyncio.get_running_loop().time
-    chunks, size, unpacked = request.stream(), 0, 0
+    size, unpacked, has_more = 0, 0, True
     waited = 0.0  # Only time spent waiting is the sender's.
-    while True:
+    while has_more:
         # An archive may be many requests' worth, and gets the time for each that it has sent.
         for_all = settings.max_upload_seconds * (1 + size // settings.max_request_bytes)
         for_so_much = settings.max_stall_seconds + size / _MIN_BYTES_A_SECOND
@@ -40,20 +40,20 @@ async def arriving(request: Request, max_bytes: int, settings: Settings) -> Asyn
         asked_at = clock()
         try:
             async with asyncio.timeout(timeout):
-                chunk = await anext(chunks)
+                message = await request.receive()
         except TimeoutError:
             raise SlowUpload(
                 f"The body stalled or came too slowly: {size:,} bytes in "
                 f"{waited + timeout:.0f} s. Send less at a time."
             ) from None
-        except ClientDisconnect:
-            raise MalformedBody("The connection closed before the body was whole.") from None
-        if not chunk:  # Starlette's stream ends with an empty piece.
-            break
+        if message["type"] == "http.disconnect":
+            raise MalformedBody("The connection closed before the body was whole.")
+        chunk, has_more = message.get("body", b""), message.get("more_body", False)
         size, waited = size + len(chunk), waited + clock() - asked_at
         _check_size(size, max_bytes)
         if inflater is None:
-            yield chunk
+            if chunk:
+                yield chunk
             continue
         for piece in inflater.feed(chunk):
             unpacked += len(piece)
@@ -64,7 +64,7 @@ async def arriving(request: Request, max_bytes: int, settings: Settings) -> Asyn
         inflater.finish()
 
 
-async def receive(
+async def feed_body(
     request: Request, claim: Claim, settings: Settings, write: Callable[[bytes], object]
 ) -> None:
     """Pass a scoring request's body to `write`, taking room in the queue as it arrives."""
@@ -77,7 +77,7 @@ async def receive(
 async def read_body(request: Request, claim: Claim, settings: Settings) -> bytes:
     """Give a scoring request's whole body."""
     buffer = io.BytesIO()
-    await receive(request, claim, settings, buffer.write)
+    await feed_body(request, claim, settings, buffer.write)
     return buffer.getvalue()
 
 
@@ -102,7 +102,7 @@ class _Inflater:
         self._members = 0
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        if not self._members:
+        if data and not self._members:
             self._members = 1
             if self._encoding == "deflate" and data[0] != 0x1F and data[0] & 0x8F != 0x08:
                 self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
@@ -117,7 +117,8 @@ class _Inflater:
                     f"Content-Encoding says {self._encoding}, but the body is not, or is damaged."
                 ) from None
             data = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
-            yield piece
+            if piece:
+                yield piece
 
     def finish(self) -> None:
         if not self._stream.eof:

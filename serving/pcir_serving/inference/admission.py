@@ -35,8 +35,10 @@ class Capacity:
         """Add to the bytes and patches in flight, or with negative numbers take from them."""
         self._bytes += size
         self._patches += patches
-        metrics.QUEUE_BYTES.set(self._bytes)
-        metrics.QUEUE_PATCHES.set(self._patches)
+        if size:
+            metrics.QUEUE_BYTES.set(self._bytes)
+        if patches:
+            metrics.QUEUE_PATCHES.set(self._patches)
 
     @contextmanager
     def claim(self) -> Iterator["Claim"]:

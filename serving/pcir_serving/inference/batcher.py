@@ -76,6 +76,8 @@ class Batcher:
         self._batch_pixels = max(_LARGE_PIXELS, 4 * native)
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()
+        self._arrived: list[_Call] = []  # In this turn of the event loop.
+        self._free_threads = 0
         self._waiting: deque[_Call] = deque()
         self._large_in_flight = False
         self._closing = False
@@ -98,9 +100,9 @@ class Batcher:
         call = _Call(tasks, self._loop.create_future())
         self._calls += 1
         self.idle.clear()
-        with self._changed:
-            self._waiting.append(call)
-            self._changed.notify(1 if len(tasks) == 1 else INFERENCE_THREADS)
+        if not self._arrived:
+            self._loop.call_soon(self._hand_over)
+        self._arrived.append(call)
         try:
             return await call.answer
         finally:
@@ -128,11 +130,19 @@ class Batcher:
 
     async def close(self) -> None:
         """Score what is waiting, then stop."""
+        self._hand_over()
         with self._changed:
             self._closing = True
             self._changed.notify_all()
         for thread in self._threads:
             await asyncio.to_thread(thread.join)
+
+    def _hand_over(self) -> None:
+        """Queue a turn's requests together, since each batch has a fixed cost in Python."""
+        arrived, self._arrived = self._arrived, []
+        with self._changed:
+            self._waiting.extend(arrived)
+            self._changed.notify(min(INFERENCE_THREADS, sum(len(call.tasks) for call in arrived)))
 
     def _work(self) -> None:
         while self._score_next_batch():
@@ -143,7 +153,9 @@ class Batcher:
             while not (batch := self._take()):
                 if self._closing:
                     return False
+                self._free_threads += 1
                 self._changed.wait()
+                self._free_threads -= 1
         self._loop.call_soon_threadsafe(_deliver, batch, self._outcomes(batch))
         if batch[0].task.pixels > _LARGE_PIXELS:
             with self._changed:
@@ -154,7 +166,11 @@ class Batcher:
         batch: list[_Slot] = []
         passed_over: list[_Call] = []
         room = self._batch_pixels
-        while self._waiting and len(batch) < self._scorer.runtime.max_batch and room > 0:
+        size = self._scorer.runtime.max_batch
+        if self._free_threads and self._scorer.runtime.name == "cpu":  # Leave the others a share.
+            waiting = sum(len(call.tasks) - call.taken for call in self._waiting)
+            size = min(size, math.ceil(waiting / (1 + self._free_threads)))
+        while self._waiting and len(batch) < size and room > 0:
             call = self._waiting.popleft()
             if call.answer.done():  # Failed, or cancelled.
                 continue

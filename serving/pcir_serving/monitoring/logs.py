@@ -18,7 +18,6 @@ _LEVELS = {
     "bentoml": logging.WARNING,
     "uvicorn.error": logging.WARNING,
     "psycopg": logging.ERROR,  # It warns of each broken connection; an outage is logged once.
-    "python_multipart": logging.CRITICAL,  # It quotes a bad form's bytes; the caller is told.
 }
 
 

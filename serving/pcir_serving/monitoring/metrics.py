@@ -94,9 +94,10 @@ def count_request(route: str, method: str, status: int, seconds: float) -> None:
 def count_results(site_label: str, results: Sequence[pcir.Result]) -> None:
     """Count a request's patches, flags and p-values."""
     for status, count in collections.Counter(result.status for result in results).items():
-        _PATCHES.labels(site_label, status).inc(count)
-    _ANOMALIES.labels(site_label).inc(sum(bool(result.is_anomaly) for result in results))
-    p_values = _P_VALUES.labels(site_label)
+        _patch_series(site_label, status).inc(count)
+    anomalies, p_values = _site_series(site_label)
+    if flagged := sum(bool(result.is_anomaly) for result in results):
+        anomalies.inc(flagged)
     for result in results:
         if result.status == "ok" and result.p_value is not None:
             p_values.observe(result.p_value)
@@ -124,6 +125,16 @@ def exposition(
 @cache
 def _request_series(route: str, method: str, status: int) -> tuple[Counter, Histogram]:
     return _REQUESTS.labels(route, method, status), _REQUEST_SECONDS.labels(route)
+
+
+@cache
+def _patch_series(site_label: str, status: str) -> Counter:
+    return _PATCHES.labels(site_label, status)
+
+
+@cache
+def _site_series(site_label: str) -> tuple[Counter, Histogram]:
+    return _ANOMALIES.labels(site_label), _P_VALUES.labels(site_label)
 
 
 def _recorded() -> Iterable[Metric]:

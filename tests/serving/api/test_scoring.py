@@ -68,6 +68,18 @@ def test_curl(client, normals, tmp_path, option, name):
     assert f'"name":"{name}","site":"default","slide":null,"status":"ok"' in output
 
 
+def test_a_form_loses_no_file_to_its_name_or_to_where_the_body_is_cut(client, normals):
+    image, names = encode(normals[0]), [b"", b'; filename="\xe9.png"', '; filename="à;1"'.encode()]
+    part = b'--b\r\ncontent-disposition: form-data; name="images"%b\r\n\r\n%b\r\n'
+    body = b"".join(part % (name, image) for name in names) + b"--b--\r\n"
+    pieces = (body[at : at + 7] for at in range(0, len(body), 7))
+    results = answer(post(client, pieces, FORM))["results"]
+    assert [result["name"] for result in results] == ["0", "\ufffd.png", "à;1"]
+    assert {result["status"] for result in results} == {"ok"}
+    for end in (-3, -9, -len(image) // 2):
+        assert "closing boundary" in problem(post(client, body[:end], FORM), 400, "malformed_body")
+
+
 def test_heat_maps_come_on_request(client, scorer, normals):
     [result] = answer(post(client, encode(normals[0]), heatmap="true"))["results"]
     assert np.allclose(result["heatmap"], scorer.score(normals[:1], heatmap=True)[0].heatmap)

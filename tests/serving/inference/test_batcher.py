@@ -44,7 +44,7 @@ class Bench:
         call = asyncio.ensure_future(
             self.batcher.score([Task(Row(name, self.patch), pixels)] * count)
         )
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.001)
         return call
 
     async def until_held(self, threads):
@@ -84,6 +84,17 @@ def test_a_small_request_is_in_the_next_batch_after_a_large_one(run, scorer):
     [shared] = [batch for batch in batches if "small" in batch]
     assert shared[:4] == ["large", "small", "large", "small"]
     assert max(map(len, batches)) == scorer.runtime.max_batch
+
+
+def test_a_lone_request_is_shared_between_the_free_threads(run):
+    async def scenario(bench):
+        await asyncio.sleep(0.1)  # Until both threads wait for work.
+        call = await bench.send("held", 2)
+        await bench.until_held(2)
+        bench.scorer.release.set()
+        assert len(await call) == 2
+
+    run(scenario)
 
 
 def test_huge_images_leave_a_thread_free(run):
