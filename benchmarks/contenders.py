@@ -20,8 +20,8 @@ import pcir
 from pcir.bundle import GRAPH, write_bundle
 from pcir.data import Row, open_data
 
-# Speed does not depend on the weights, so both STFPMs get the same, very short, training.
-STFPM_PATCHES, STFPM_EPOCHS = 600, 2
+# Speed does not depend on the weights, so the STFPMs are trained only as far as an export needs.
+PEER_PATCHES, STFPM_PATCHES = 8, 800
 MODELS = ("peer", "stfpm", "default", "int8", "fast", "fast-int8", "free")
 
 
@@ -49,8 +49,7 @@ class Contenders:
             case "peer":
                 self._train_peer(out)
             case "stfpm":
-                patches = STFPM_PATCHES * 4 // 3  # A quarter is held out for the threshold.
-                short = ["--max-patches", patches, "--epochs", STFPM_EPOCHS]
+                short = ["--max-patches", STFPM_PATCHES, "--epochs", 1]
                 run_pcir("train", train, "--out", out, "--detector", "stfpm", *short)
             case "default":
                 run_pcir("train", train, "--out", out, "--max-patches", 2000)
@@ -78,15 +77,11 @@ class Contenders:
         return rows
 
     def _train_peer(self, out: Path) -> None:
-        normal = [row for row in open_data(self.data / "train.csv") if not row.label]
-        sites = sorted({row.site for row in normal})
         script = Path(__file__).with_name("peer") / "train.py"
         with tempfile.TemporaryDirectory() as folder:
-            for site in sites:
-                own = [row for row in normal if row.site == site]
-                for row in random.Random(0).sample(own, STFPM_PATCHES // len(sites)):
-                    shutil.copyfile(row.image, Path(folder, f"{site}-{Path(row.path).name}"))
-            subprocess.run([sys.executable, script, folder, out, str(STFPM_EPOCHS)], check=True)
+            for number, row in enumerate(islice(open_data(self.data / "train.csv"), PEER_PATCHES)):
+                shutil.copyfile(row.image, Path(folder, f"{number}.jpg"))
+            subprocess.run([sys.executable, script, folder, out, "1"], check=True)
 
 
 def parser_for(description: str) -> argparse.ArgumentParser:

@@ -14,7 +14,7 @@ from pydantic import (
 
 from pcir.batch import BatchSummary
 from pcir.bundle.metadata import Metadata
-from pcir.drift.report import DriftReport, State
+from pcir.drift.report import DriftReport
 from pcir.results import Result
 
 
@@ -81,17 +81,6 @@ class ScoreAnswer(ModelIdentity):
 
     results: list[Result] = Field(description="One for each patch, in the order sent.")
     drift: DriftReport
-
-
-class Reading(BaseModel):
-    value: float
-    threshold: float
-
-
-class DriftPoint(BaseModel):
-    time: datetime
-    state: State
-    signals: dict[str, Reading]
 
 
 class JobOptions(BaseModel):

@@ -82,10 +82,15 @@ class Settings:
     max_request_megapixels: Amount = _flag(128, "Pixels of a request's patches together.", _LIMITS)
     max_side: Count = _flag(4096, "A patch's width and height, in pixels.", _LIMITS)
     max_sites: Count = _flag(256, "Sites monitored for drift.", _LIMITS)
-    max_queue_mib: Amount = _flag(80, "Bodies that a worker queues before a 429.", _LIMITS)
-    # The largest request, and room beside it.
-    max_queue_patches: Count = _flag(1280, "Patches that a worker queues before a 429.", _LIMITS)
-    max_queue_requests: Count = _flag(128, "Requests that a worker queues before a 429.", _LIMITS)
+    max_queue_mib: Amount | None = _flag(
+        None, "Bodies that a worker queues before a 429. Default: 80; 256 on a GPU.", _LIMITS
+    )
+    max_queue_patches: Count | None = _flag(
+        None, "Patches that a worker queues before a 429. Default: 1280; 8192 on a GPU.", _LIMITS
+    )
+    max_queue_requests: Count | None = _flag(
+        None, "Requests that a worker queues before a 429. Default: 128; 512 on a GPU.", _LIMITS
+    )
     max_upload_seconds: Amount = _flag(60, "Time for a body to arrive.", _LIMITS)
     max_stall_seconds: Amount = _flag(10, "Time for headers, and for a pause in a body.", _LIMITS)
 
@@ -141,12 +146,10 @@ class Settings:
 
     @property
     def worker_count(self) -> int:
-        """The workers to start. Each keeps two cores busy, with an inference thread on each."""
+        """The workers to start. One's Python fills about two cores, long before it fills a GPU."""
         from pcir.parallel import available_cores
 
-        if self.workers or self.runtime in ("cuda", "tensorrt"):
-            return self.workers or 1
-        return max(1, min(_MAX_DEFAULT_WORKERS, available_cores() // 2))
+        return self.workers or max(1, min(_MAX_DEFAULT_WORKERS, available_cores() // 2))
 
     @property
     def thread_count(self) -> int:

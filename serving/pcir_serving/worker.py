@@ -67,7 +67,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
         yield Worker(
             settings=settings,
             access=access,
-            capacity=Capacity(settings),
+            capacity=Capacity(settings, deployments.current.scorer.runtime.name),
             site_labels=metrics.SiteLabels(settings.max_sites),
             audit=audit,
             store=store,

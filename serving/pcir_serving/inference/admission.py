@@ -7,15 +7,20 @@ from pcir_serving.errors import Overloaded
 from pcir_serving.monitoring import metrics
 from pcir_serving.settings import MIB, Settings
 
+# MiB, patches and requests: about two seconds of work. On the CPU the model sets the pace, and on
+# a GPU the worker's own ceiling does, which benchmarks/speed.py measures.
+_CPU_QUEUE, _GPU_QUEUE = (80, 1280, 128), (256, 8192, 512)
+
 
 class Capacity:
     """The bytes, patches and requests being read or scored. For the event loop only."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, runtime: str = "cpu") -> None:
+        mib, patches, requests = _CPU_QUEUE if runtime == "cpu" else _GPU_QUEUE
         # A request within its own limits must fit an empty queue, or no retry could succeed.
-        self._max_bytes = max(int(settings.max_queue_mib * MIB), settings.max_request_bytes)
-        self._max_patches = max(settings.max_queue_patches, settings.max_request_patches)
-        self._max_requests = settings.max_queue_requests
+        self._max_bytes = int(max(settings.max_queue_mib or mib, settings.max_request_mib) * MIB)
+        self._max_patches = max(settings.max_queue_patches or patches, settings.max_request_patches)
+        self._max_requests = settings.max_queue_requests or requests
         self._bytes = self._patches = 0
         self.queued: set[Claim] = set()  # Not those being read, or slow senders could fill it.
 

@@ -127,6 +127,13 @@ def test_the_queue_is_bounded_by_patches_and_always_fits_one_request():
                 second.grow(patches=1)
 
 
+def test_a_gpus_queue_is_longer_unless_it_is_set():
+    Capacity(Settings(), "cuda").check(patches=8192)
+    for capacity in (Capacity(Settings()), Capacity(Settings(max_queue_patches=2000), "cuda")):
+        with pytest.raises(Overloaded):
+            capacity.check(patches=2001)
+
+
 def test_the_queue_is_bounded_by_requests_but_not_by_those_still_arriving():
     capacity = Capacity(Settings(max_queue_requests=1))
     with capacity.claim() as slow:
