@@ -148,7 +148,7 @@ class Scorer:
         p_values = self._p_values([item.row.site for item in items], scores)
         flagged = (p_values <= self.false_alarm_rate) & ~is_glass
         features = calibration.drift_features(statistics, embeddings)
-        observations = np.column_stack([features, flagged])
+        observations = np.concatenate([features, flagged[:, None]], axis=1)
         columns = (column.tolist() for column in (scores, p_values, flagged, is_glass))
         for index, (score, p_value, is_anomaly, glass) in enumerate(zip(*columns, strict=True)):
             row, _, wants_heatmap = items[index]
@@ -170,6 +170,8 @@ class Scorer:
             yield Scored(result, None if glass else observations[index])
 
     def _p_values(self, sites: Sequence[str], scores: NDArray[np.float32]) -> NDArray[np.float64]:
+        if len(set(sites)) == 1:
+            return self.bundle.calibration.of(sites[0]).p_values(scores)
         p_values = np.empty(len(scores))
         for site in set(sites):
             own = [index for index, other in enumerate(sites) if other == site]

@@ -6,7 +6,6 @@ beside any share of anomalous tissue, is the one named, and its fitted size is t
 
 import math
 from collections.abc import Iterator
-from itertools import product
 
 import numpy as np
 
@@ -22,6 +21,7 @@ OTHER_TISSUE = Change("tissue", None, "tissue unlike the calibration's")
 
 _STAIN = slice(0, WHITE_LEVEL + 1)  # The statistics that the models predict.
 _FACTORS = np.geomspace(0.15, 3, 61)
+_PAIRS = np.stack(np.meshgrid(_FACTORS[::2], _FACTORS[::2]), axis=-1).reshape(-1, 2)
 _GAINS = np.concatenate([np.linspace(0.5, 0.96, 47), np.linspace(1.04, 1.3, 27)])
 _CHANNELS = {"red": [1, 0, 0], "green": [0, 1, 0], "blue": [0, 0, 1], "": [1, 1, 1]}
 # How the log contrasts in red and green, and the white level, follow the log of each stain.
@@ -80,7 +80,7 @@ def _best_stain_model(
     def chi_square(left: Floats) -> Floats:
         shares = (left @ along / max(anomalies @ along, 1e-12)).clip(0, 1)
         left = left - shares[..., None] * anomalies
-        return np.asarray(np.einsum("...i,ij,...j", left, precision, left))
+        return np.asarray(np.vecdot(left @ precision, left))
 
     fits = []
     for names, sizes, predicted in _models(before):
@@ -108,8 +108,7 @@ def _models(before: Floats) -> Iterator[tuple[list[str], Floats, Floats]]:
     unchanged, factors = np.ones_like(_FACTORS), _FACTORS[:, None]
     yield ["haematoxylin"], factors, restained(np.stack([_FACTORS, unchanged], axis=1))
     yield ["eosin"], factors, restained(np.stack([unchanged, _FACTORS], axis=1))
-    both = np.array(list(product(_FACTORS[::2], repeat=2)))
-    yield ["haematoxylin", "eosin"], both, restained(both)
+    yield ["haematoxylin", "eosin"], _PAIRS, restained(_PAIRS)
     gains = _GAINS[:, None]
     for name, channels in _CHANNELS.items():
         white = (gains - 1) * before[WHITE_LEVEL] * np.mean(channels)

@@ -60,4 +60,6 @@ class FourierFeatures:
         scale = _FREQUENCIES**-0.5
         first = statistics[:, :_FIRST_STATISTICS]
         later = statistics[:, _FIRST_STATISTICS : self.statistics]
-        return np.hstack([first, scale * np.cos(phases), scale * np.sin(phases), later])
+        return np.concatenate(
+            [first, scale * np.cos(phases), scale * np.sin(phases), later], axis=1
+        )

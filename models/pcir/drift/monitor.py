@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -22,7 +22,7 @@ from pcir.drift.report import (
     SlideReport,
     State,
 )
-from pcir.drift.signals import MIN_SLIDES, WindowMean, WindowTest, anomaly_rate
+from pcir.drift.signals import WindowMean, WindowTest, anomaly_rate
 from pcir.drift.slide_check import MIN_PATCHES, SlideTest
 from pcir.drift.window import ANONYMOUS, RUN_PATCHES, WINDOW_SLIDES, RunningSum, Window, WindowSlide
 
@@ -40,6 +40,17 @@ class SiteBaseline:
     flags: Floats
     slides: NDArray[np.int32]
     digest: str
+
+
+@dataclass(frozen=True)
+class _SlowCheck:
+    """What the window's mean says. `shifted` are the slides that carry its drift, if it has any."""
+
+    basis: Basis = "patches"
+    signals: dict[str, Signal] = field(default_factory=dict)
+    causes: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    shifted: list[WindowSlide] = field(default_factory=list)
 
 
 class Monitor:
@@ -121,34 +132,55 @@ class Monitor:
 
     def is_rescan(self, site: str, earlier: RunningSum, latest: RunningSum) -> bool:
         """Say whether patches under one id are a sound scan and a broken one, in either order."""
-        test, distance = self._nearest(site, latest)
+        if not self._tests(site)[0].differ(earlier, latest):
+            return False
         was_unusable = self.is_unusable(site, earlier)
         is_judged = was_unusable or earlier.count >= MIN_PATCHES
-        return is_judged and was_unusable != (distance > 1) and test.differ(earlier, latest)
+        return is_judged and was_unusable != self.is_unusable(site, latest)
 
     def report(self, site: str, window: Window, *, finished: bool = False) -> DriftReport:
         """Judge a site by both checks. `finished` says that no more patches will come."""
-        distances = {slide: self._nearest(site, slide.sums)[1] for slide in window.slides}
-        slides = _without_rescanned(distances)
+        distances = _without_rescanned({s: self._nearest(site, s.sums)[1] for s in window.slides})
+        patches = sum(slide.sums.count for slide in window.slides)
+        is_warm = len(window.slides) >= WINDOW_SLIDES and patches >= RUN_PATCHES
+        slow = self._slow_check(site, [s for s in distances if s.sums.count], is_warm=is_warm)
+        if together := _small_slides_together(list(distances)):
+            distances[together] = self._nearest(site, together.sums)[1]
+
+        unusable = [self.report_slide(site, slide) for slide in distances if distances[slide] > 1]
+        shifted = [slide for slide in slow.shifted if distances[slide] <= 1]
+        if len(shifted) > len(unusable):  # The window's mean measures their shift best.
+            changes, bad_slides = (
+                slow.changes,
+                unusable + [self.report_slide(site, s) for s in shifted],
+            )
+        else:
+            changes, bad_slides = _commonest_changes(unusable), unusable
+        found = {*slow.causes, *(cause for slide in unusable for cause in slide.causes)}
+        causes = [cause for cause in CAUSES if cause in found]
+
+        signals = dict(slow.signals)
+        if worst := max(distances.values(), default=0):
+            signals["slide"] = Signal(worst, 1.0)
+        if "acquisition" in causes:
+            moved = [c.name for c in changes if c.name not in ("tissue", "background")]
+            signals["acquisition"] = replace(signals["acquisition"], moved=moved)
+        first_seen = min((slide.first_seen or "" for slide in bad_slides), default=None)
         report = DriftReport(
             site=site,
-            state="warming_up",
+            state=_state(causes) if causes or is_warm or (finished and worst) else "warming_up",
+            causes=causes,
+            basis=slow.basis,
             slides=len(window.slides),
-            patches=sum(slide.sums.count for slide in window.slides),
+            patches=patches,
+            signals=signals,
             calibrated=site in self.sites,
+            since=(iso_time(window.drift_since) or first_seen or None) if bad_slides else None,
+            changes=changes,
+            bad_slides=[replace(s, site_in_drift=True) for s in bad_slides]
+            if slow.shifted
+            else bad_slides,
         )
-        is_warm = report.slides >= WINDOW_SLIDES and report.patches >= RUN_PATCHES
-        if tissue := [slide for slide in slides if slide.sums.count]:
-            report = self._with_slow_check(report, tissue, is_warm=is_warm)
-        distances = {slide: distances[slide] for slide in slides}
-        if together := _small_slides_together(slides):
-            distances[together] = self._nearest(site, together.sums)[1]
-        report = self._with_slide_checks(report, distances)
-        if report.causes or is_warm or (finished and "slide" in report.signals):
-            report = replace(report, state=_state(report.causes))
-        if report.state == "drift":
-            first_seen = min((s.first_seen or "" for s in report.bad_slides), default=None)
-            report = replace(report, since=iso_time(window.drift_since) or first_seen or None)
         return replace(report, message=messages.explain(report, finished=finished))
 
     def follow(self, site: str, window: Window, now: float) -> DriftReport:
@@ -157,43 +189,32 @@ class Monitor:
         if report.state != "drift":
             window.drift_since = None
             return report
-        signals = [report.signals.get(name) for name in ("acquisition", "features")]
-        is_shifted = report.slides >= WINDOW_SLIDES and any(
-            s and s.value > s.threshold for s in signals
-        )
-        unmarked = [slide for slide in window.slides if is_shifted and not slide.site_in_drift]
-        for slide in unmarked:
-            slide.site_in_drift = True
-        if window.drift_since and not unmarked:
-            return report
         window.drift_since = (
             datetime.fromisoformat(report.since).timestamp() if report.since else now
         )
-        return self.report(site, window)
+        signals = [report.signals.get(name) for name in ("acquisition", "features")]
+        if report.slides >= WINDOW_SLIDES and any(s and s.value > s.threshold for s in signals):
+            for slide in window.slides:
+                slide.site_in_drift = True
+        return report
+
+    def _tests(self, site: str) -> Sequence[SlideTest]:
+        return [self._own_tests[site]] if site in self.sites else self._lenient_tests
 
     def _nearest(self, site: str, slide: RunningSum) -> tuple[SlideTest, float]:
-        tests = [self._own_tests[site]] if site in self.sites else self._lenient_tests
-        return min(((test, max(test.distances(slide))) for test in tests), key=lambda t: t[1])
+        measured = ((test, max(test.distances(slide))) for test in self._tests(site))
+        return min(measured, key=lambda pair: pair[1])
 
-    def _with_slow_check(
-        self, report: DriftReport, slides: Sequence[WindowSlide], *, is_warm: bool
-    ) -> DriftReport:
-        site, sums = report.site, [slide.sums for slide in slides]
+    def _slow_check(self, site: str, slides: Sequence[WindowSlide], *, is_warm: bool) -> _SlowCheck:
+        if not slides:
+            return _SlowCheck()
+        sums, baseline = [slide.sums for slide in slides], self.sites.get(site, self._pooled)
         mean, has_ids = WindowMean.of(sums), all(slide.id != ANONYMOUS for slide in slides)
-        baseline = self.sites.get(site, self._pooled)
         # A bundle of format 1 keeps the thresholds that it was released with.
         is_format_1 = len(baseline.reference.mean) == FOURIER.stop
         lesions = 0.0 if is_format_1 else max(mean.flagged - self._rate, 0)
-        tests = (
-            WindowTest(
-                mean,
-                known,
-                self._anomalies,
-                has_ids and known.covariance_slides >= MIN_SLIDES,
-                lesions,
-            )
-            for known in ([baseline.reference] if site in self.sites else self._known)
-        )
+        references = [baseline.reference] if site in self.sites else self._known
+        tests = [WindowTest(mean, known, self._anomalies, has_ids, lesions) for known in references]
         test = min(
             tests, key=lambda t: max(s.value / s.threshold for s in (t.acquisition, t.features))
         )
@@ -204,35 +225,15 @@ class Monitor:
             "anomaly_rate": anomaly_rate(mean, self._rate, baseline.flags, numbers),
         }
         causes = [name for name, s in signals.items() if is_warm and s.value > s.threshold]
-        basis: Basis = "slides" if test.by_slide else "patches"
-        report = replace(report, basis=basis, signals=signals, causes=causes)
+        check = _SlowCheck("slides" if test.by_slide else "patches", signals, causes)
         if _state(causes) != "drift":
-            return report
-        found = test.acquisition_changes() if causes[0] == "acquisition" else [OTHER_TISSUE]
+            return check
         shares = test.shares_of_shift(sums, causes[0])
-        carrying = [slide for slide, share in zip(slides, shares, strict=True) if share > 0.6]
-        bad_slides = [self.report_slide(site, slide) for slide in carrying]
-        return replace(report, changes=found, bad_slides=bad_slides)
-
-    def _with_slide_checks(
-        self, report: DriftReport, distances: Mapping[WindowSlide, float]
-    ) -> DriftReport:
-        signals = dict(report.signals)
-        if worst := max(distances.values(), default=0):
-            signals["slide"] = Signal(worst, 1.0)
-        unusable = [self.report_slide(report.site, s) for s, far in distances.items() if far > 1]
-        if unusable:
-            causes = {*report.causes, *(cause for slide in unusable for cause in slide.causes)}
-            report = replace(report, causes=[cause for cause in CAUSES if cause in causes])
-            shifted = [slide for slide in report.bad_slides if slide.quality != "unusable"]
-            if len(shifted) > len(unusable):  # The window's mean measures their shift best.
-                report = replace(report, bad_slides=unusable + shifted)
-            else:
-                report = replace(report, changes=_commonest_changes(unusable), bad_slides=unusable)
-        if "acquisition" in report.causes:
-            moved = [c.name for c in report.changes if c.name not in ("tissue", "background")]
-            signals["acquisition"] = replace(signals["acquisition"], moved=moved)
-        return replace(report, signals=signals)
+        return replace(
+            check,
+            changes=test.acquisition_changes() if causes[0] == "acquisition" else [OTHER_TISSUE],
+            shifted=[slide for slide, share in zip(slides, shares, strict=True) if share > 0.6],
+        )
 
 
 def iso_time(seconds: float | None) -> str | None:
@@ -240,7 +241,7 @@ def iso_time(seconds: float | None) -> str | None:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds") if seconds else None
 
 
-def _without_rescanned(distances: Mapping[WindowSlide, float]) -> list[WindowSlide]:
+def _without_rescanned(distances: Mapping[WindowSlide, float]) -> dict[WindowSlide, float]:
     """Leave out each unusable slide whose id has come again with a sound scan."""
     sound, kept = set(), []
     for slide in reversed(list(distances)):
@@ -248,7 +249,7 @@ def _without_rescanned(distances: Mapping[WindowSlide, float]) -> list[WindowSli
             kept.append(slide)
         if 0 < distances[slide] <= 1 and slide.id != ANONYMOUS:
             sound.add(slide.id)
-    return kept[::-1]
+    return {slide: distances[slide] for slide in reversed(kept)}
 
 
 def _small_slides_together(slides: Sequence[WindowSlide]) -> WindowSlide | None:

@@ -62,15 +62,20 @@ class WindowTest:
     """A window against the nearest mixture of a site's normal tissue and anomalous tissue.
 
     Attributes:
-        by_slide: Whether both the window and the reference have slide ids.
+        has_ids: Whether all of the window's slides came with an id.
         lesions: The share of the window's tissue that is allowed to be a lesion of unknown kind.
     """
 
     window: WindowMean
     reference: Reference
     anomalies: AnomalyShift
-    by_slide: bool
+    has_ids: bool
     lesions: float
+
+    @property
+    def by_slide(self) -> bool:
+        """Whether the thresholds can allow for how slides differ."""
+        return self.has_ids and self.reference.covariance_slides >= MIN_SLIDES
 
     @cached_property
     def statistics(self) -> NDArray[np.intp]:
@@ -134,7 +139,7 @@ class WindowTest:
             part, direction = FOURIER, self._unexplained(FOURIER, metric=None)[0]
         gaps = np.stack([slide.mean[part] for slide in slides]) - self.reference.mean[part]
         along = gaps @ direction
-        return np.asarray(along / max(along.mean(), 1e-12))
+        return np.asarray(along / along.mean())
 
     def _acquisition_gap(self) -> tuple[Floats, float]:
         return self._unexplained(self.statistics, np.linalg.inv(self._acquisition_noise()))

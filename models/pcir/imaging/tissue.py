@@ -91,17 +91,17 @@ def _moments(block: NDArray[np.uint8], step: int) -> NDArray[np.float64]:
     edges[0] -= columns[2]
     slope = edges[:, :, 1:] - edges[:, :, :-1]
     curvature = slope[:, :, 1:] - slope[:, :, :-1]
-    sums = [np.abs(c, out=c).sum(axis=(2, 3), dtype=np.int32)[::-1] for c in (slope, curvature)]
-    return np.concatenate(
-        [
-            [count / np.float64(sample.shape[-1])],
-            [sample.max(axis=-1).sum(axis=0), sample[1].min(axis=-1)],
-            mean,
-            np.vecdot(density, density) / divisor,
-            np.vecdot(density[::2], density[1]) / divisor,
-            np.concatenate(sums) / columns[0, 0].size,
-        ]
-    )
+    changes = [np.abs(c, out=c).sum(axis=(2, 3), dtype=np.int32)[::-1] for c in (slope, curvature)]
+
+    moments = np.empty((15, len(block)))
+    moments[0] = count / sample.shape[-1]
+    moments[1] = sample.max(axis=-1).sum(axis=0)
+    moments[2] = sample[1].min(axis=-1)
+    moments[3:6] = mean
+    moments[6:9] = np.vecdot(density, density) / divisor
+    moments[9:11] = np.vecdot(density[::2], density[1]) / divisor
+    moments[11:] = np.concatenate(changes) / columns[0, 0].size
+    return moments
 
 
 def _step(pixels: NDArray[np.uint8], grid: int) -> int:

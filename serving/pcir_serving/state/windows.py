@@ -161,11 +161,11 @@ class Windows:
     def _note_slides(
         self, connection: sa.Connection, site: str, slides: Iterable[WindowSlide]
     ) -> None:
-        """Sound runs of patches without an id are left out: nobody can ask about them."""
+        """Runs of patches without an id are left out: they are many, and nobody can name one."""
         checks = [
             (slide.id, self.monitor.report_slide(site, slide))
             for slide in slides
-            if slide.id != ANONYMOUS or self.monitor.is_unusable(site, slide.sums)
+            if slide.id != ANONYMOUS
         ]
         history.note_slides(connection, site, checks)
 
