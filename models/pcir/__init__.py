@@ -6,13 +6,14 @@ The names in `__all__`, and `pcir.client`'s, are the public interface. Other mod
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from pcir.api import calibrate, compare, evaluate, export, inspect, load, score
+from pcir.api import calibrate, compare, evaluate, explain, export, inspect, load, score
 from pcir.batch.result import ScoredTable
 from pcir.bundle.info import BundleInfo
 from pcir.calibration.new_site import CalibratedBundle
 from pcir.errors import BundleError, InputError, PcirError
 from pcir.evaluation.compare import Comparison
 from pcir.evaluation.evaluate import Evaluation
+from pcir.evaluation.explain import Explanation
 from pcir.results import Result, Results
 from pcir.scorer import Scorer
 from pcir.slides import Worklist, score_slides, tile
@@ -27,6 +28,7 @@ __all__ = [
     "Client",
     "Comparison",
     "Evaluation",
+    "Explanation",
     "InputError",
     "PcirError",
     "Result",
@@ -37,6 +39,7 @@ __all__ = [
     "calibrate",
     "compare",
     "evaluate",
+    "explain",
     "export",
     "inspect",
     "load",

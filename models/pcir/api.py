@@ -27,12 +27,15 @@ from pcir.batch.ray import connect
 from pcir.batch.result import ScoredTable
 from pcir.bundle import Bundle, check_destination, open_bundle, reopening, write_bundle
 from pcir.bundle.info import BundleInfo
+from pcir.bundle.neighbours import Neighbours
 from pcir.calibration.new_site import CalibratedBundle, calibrate_sites, select_sites
-from pcir.data import Data, Dataset, check_scale, open_data, select_split
+from pcir.data import Data, Dataset, check_scale, open_data, rows_of, select_split
+from pcir.data.open import Images, OneOrEach
 from pcir.data.urls import locate
 from pcir.errors import InputError
 from pcir.evaluation.compare import Comparison, compare_rows
 from pcir.evaluation.evaluate import Evaluation, score_rows, summarise
+from pcir.evaluation.explain import Explanations, explain_rows
 from pcir.evaluation.report import check_report, comparison_page, evaluation_page, write_report
 from pcir.precision.int8 import export_int8
 from pcir.progress import progress_bar, track
@@ -130,6 +133,22 @@ def score(
         revision=scorer.bundle.revision,
         skipped=dict(dataset.skipped),
     )
+
+
+def explain(
+    bundle: StrPath | Scorer, images: Images, site: OneOrEach = None, *, neighbours: int = 3
+) -> Explanations:
+    """Show each patch beside its heat map and the normal training patches most like it.
+
+    Args:
+        bundle: A bundle that was trained with `--keep-patches`, or its `Scorer`.
+        images: What `Scorer.score` takes.
+        site: One for all the images, or one for each.
+        neighbours: How many training patches to find for each.
+    """
+    scorer = _scorer(bundle, "auto", None)
+    kept = Neighbours(scorer.bundle)
+    return Explanations(explain_rows(scorer, rows_of(images, site), kept, neighbours))
 
 
 def evaluate(

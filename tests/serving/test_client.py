@@ -38,7 +38,7 @@ def frame(synthetic_manifest):
 
 
 def assert_same(got, wanted):
-    assert [r.score for r in got] == pytest.approx([r.score for r in wanted], rel=1e-4)
+    assert [r.score or 0 for r in got] == pytest.approx([r.score or 0 for r in wanted], rel=1e-4)
     assert [(r.name, r.site, r.slide, r.status) for r in got] == [
         (r.name, r.site, r.slide, r.status) for r in wanted
     ]

@@ -8,7 +8,7 @@ from pcir.bundle.io import (
     reopening,
     write_bundle,
 )
-from pcir.bundle.metadata import CALIBRATION, CARD, FITTED, GRAPH, INDEX, WEIGHTS
+from pcir.bundle.metadata import CALIBRATION, CARD, FITTED, GRAPH, INDEX, NEIGHBOURS, WEIGHTS
 
 __all__ = [
     "CALIBRATION",
@@ -16,6 +16,7 @@ __all__ = [
     "FITTED",
     "GRAPH",
     "INDEX",
+    "NEIGHBOURS",
     "WEIGHTS",
     "Bundle",
     "BundleReplaced",

@@ -22,6 +22,7 @@ from pcir.bundle.metadata import (
     FORMAT_VERSION,
     GRAPH,
     INDEX,
+    NEIGHBOURS,
     WEIGHTS,
     Metadata,
     revision_of,
@@ -193,7 +194,7 @@ def _refuse_to_lose_files(folder: Path) -> None:
             raise InputError(
                 f"{folder} exists and is not a bundle. Choose another --out."
             ) from None
-        ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, FITTED, CARD}
+        ours = {INDEX, GRAPH, WEIGHTS, CALIBRATION, FITTED, NEIGHBOURS, CARD}
     if foreign := sorted(names - ours):
         raise InputError(
             f"{folder} holds {foreign[0]}, which is no part of the bundle and would be lost. "

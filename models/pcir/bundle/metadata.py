@@ -13,6 +13,7 @@ GRAPH = "scorer.onnx"
 WEIGHTS = "weights.safetensors"
 CALIBRATION = "calibration.safetensors"
 FITTED = "fitted.hashes"
+NEIGHBOURS = "neighbours.safetensors"
 CARD = "MODEL_CARD.md"
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100)]

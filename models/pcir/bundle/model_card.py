@@ -1,7 +1,12 @@
 """The model card that travels in every bundle."""
 
-from pcir.bundle.metadata import GRAPH, Metadata, Parity, revision_of
+from pcir.bundle.metadata import GRAPH, NEIGHBOURS, Metadata, Parity, revision_of
 from pcir.calibration.conformal import Calibration
+
+_HOLDS_PIXELS = (
+    "\n\n**This bundle holds pictures of normal training patches**, to show beside flagged ones. "
+    "Share it only with those who may see that tissue."
+)
 
 
 def model_card(metadata: Metadata, calibration: Calibration) -> str:
@@ -9,6 +14,7 @@ def model_card(metadata: Metadata, calibration: Calibration) -> str:
     data, rate, side = metadata.data, metadata.false_alarm_rate, metadata.input_size
     resolution = f"{metadata.mpp:g} µm per pixel" if metadata.mpp else "an unrecorded resolution"
     icc = "ignored" if metadata.icc == "ignore" else "converted to sRGB"
+    pixels = _HOLDS_PIXELS if NEIGHBOURS in metadata.files else ""
     training = "\n".join(
         f"| {_cell(site)} | {counts.fitted} | {counts.held_out} | {counts.slides or 'unknown'} |"
         for site, counts in data.sites.items()
@@ -41,7 +47,7 @@ anomalous. Slides' ICC profiles are {icc}. This is research software, not a medi
 ## Training data
 
 {data.normal} normal rows ({data.unlabelled} of them unlabelled) and {data.anomalous} anomalous \
-ones, of which {data.known_anomalies} were used as known anomalies.
+ones, of which {data.known_anomalies} were used as known anomalies.{pixels}
 
 | Site | Patches fitted | Patches held out | Slides |
 |---|---|---|---|

@@ -26,7 +26,7 @@ def best_baseline(colours: NDArray[np.floating], labels: Labels) -> Baseline:
     """
     candidates = (
         Baseline(name, auroc(scores, labels), scores)
-        for name, scores in zip(COLOUR_STATISTICS, colours.T, strict=False)
+        for name, scores in zip(COLOUR_STATISTICS, colours.T, strict=True)
     )
     return max(candidates, key=lambda candidate: candidate.auroc)
 
@@ -67,14 +67,14 @@ def check_against_baseline(
         )
     both = normals + anomalies
     labels = np.arange(len(both)) >= len(normals)
-    colours = getattr(both, "colours", None)
-    baseline = best_baseline(both.dark_shares[:, None] if colours is None else colours, labels)
+    baseline = best_baseline(both.colours, labels)
     model = auroc(both.scores, labels)
     passed = beats_baseline(model, baseline.auroc)
     message = (
         f"This model {baseline_verdict(model, baseline.auroc, baseline.name)}, on "
         f"{len(normals)} normal and {len(anomalies)} anomalous patches that it was not fitted on."
     )
+    message += _losses_by_site(both, labels)
     if not apart:
         message += " The anomalous ones are from slides that it learnt from, which may flatter it."
     if not passed:
@@ -90,3 +90,18 @@ def check_against_baseline(
         baseline=baseline.name,
         baseline_auroc=baseline.auroc,
     )
+
+
+def _losses_by_site(patches: Measurements, labels: Labels) -> str:
+    """Differences in stain between sites weaken a pooled baseline, so look within each too."""
+    sites, text = np.unique(patches.sites).tolist(), ""
+    for site in sites if len(sites) > 1 else []:
+        own = patches.sites == site
+        if np.bincount(labels[own], minlength=2).min() >= MIN_ANOMALIES:
+            model = auroc(patches.scores[own], labels[own])
+            name, baseline, _ = best_baseline(patches.colours[own], labels[own])
+            if model < baseline:
+                text += (
+                    f" At {site} it loses, with {model:.2f} against {baseline:.2f} for the {name}."
+                )
+    return text

@@ -10,7 +10,7 @@ from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict
 from pcir.evaluation.evaluate import ALL_SITES
-from pcir.evaluation.metrics import MIN_SLIDES, Interval, auroc_difference_interval, sensitivity_at
+from pcir.evaluation.metrics import Interval, auroc_difference_interval, sensitivity_at
 from pcir.evaluation.outcomes import (
     Outcome,
     by_site,
@@ -19,7 +19,7 @@ from pcir.evaluation.outcomes import (
     score_rows,
     scores_and_labels,
 )
-from pcir.evaluation.site_metrics import Metrics, patch_metrics
+from pcir.evaluation.site_metrics import Metrics, narrow_intervals, patch_metrics
 from pcir.progress import track
 from pcir.scorer import Scorer
 
@@ -141,9 +141,11 @@ class Comparison(Tabular):
     def caveats(self) -> list[str]:
         """Say what a switch would lose, and what makes the figures less than they seem."""
         notes = []
+        if lost := [
+            s for s, own in self.sites.items() if own.a.calibrated and not own.b.calibrated
+        ]:
+            notes.append(f"Calibrated in A and not in B: {', '.join(lost)}. Run `pcir calibrate`.")
         for site, own in self.sites.items():
-            if own.a.calibrated and not own.b.calibrated:
-                notes.append(f"{site} is calibrated in A and not in B. Run `pcir calibrate` on B.")
             b = own.b
             if not b.beats_baseline and b.baseline and b.baseline_auroc and b.auroc is not None:
                 notes.append(
@@ -157,10 +159,7 @@ class Comparison(Tabular):
                 )
         if self.overall.auroc_difference is None:
             notes.append("Without both normal and anomalous labels, only verdicts are compared.")
-        elif any(own.a.interval_basis == "patches" for own in self.sites.values()):
-            notes.append(
-                f"Without {MIN_SLIDES} slide ids, intervals resample patches and are too narrow."
-            )
+        notes += narrow_intervals({site: own.a for site, own in self.sites.items()})
         if self.left_out:
             notes.append(f"Rows left out, as a model could not score them: {self.left_out:,}.")
         return notes

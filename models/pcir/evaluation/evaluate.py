@@ -9,9 +9,8 @@ from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict
 from pcir.evaluation.cases import Case, CaseMetrics, case_metrics, patient_cases, slide_cases
-from pcir.evaluation.metrics import MIN_SLIDES
 from pcir.evaluation.outcomes import Outcome, by_site, score_rows
-from pcir.evaluation.site_metrics import Metrics, patch_metrics
+from pcir.evaluation.site_metrics import Metrics, narrow_intervals, patch_metrics
 from pcir.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -84,12 +83,23 @@ class Evaluation(Tabular):
         return tables
 
     def verdicts(self) -> list[str]:
-        """Say for each site how the model stands to the baseline."""
+        """Say for each site how the model stands to the baseline, and to the promised rate."""
         return [
             f"{site}: the model {baseline_verdict(own.auroc, own.baseline_auroc, own.baseline)}."
             for site, own in self.sites.items()
             if own.auroc is not None and own.baseline_auroc is not None and own.baseline
+        ] + [
+            f"{site}: it flags {self.sites[site].false_alarm_rate:.1%} of normal patches, clearly "
+            f"more than the {self.promised_false_alarm_rate:.1%} promised."
+            for site in self.broken_promises()
         ]
+
+    def broken_promises(self) -> list[str]:
+        """Return the sites whose whole interval of false positives is above the promised rate."""
+        intervals = {
+            site: own.false_alarm_rate_interval or (0, 1) for site, own in self.sites.items()
+        }
+        return [s for s, (low, _) in intervals.items() if low > self.promised_false_alarm_rate]
 
     def caveats(self) -> list[str]:
         """Say what makes the figures less than they seem, and what was left out of them."""
@@ -109,10 +119,7 @@ class Evaluation(Tabular):
             for site, own in self.sites.items()
             if not own.calibrated
         ]
-        if any(own.interval_basis == "patches" for own in self.sites.values()):
-            notes.append(
-                f"Without {MIN_SLIDES} slide ids, intervals resample patches and are too narrow."
-            )
+        notes += narrow_intervals(self.sites)
         counts = {
             "Rows left out as unreadable": overall.rejected,
             "Rows with no label, which count only for their slide": overall.unlabelled,

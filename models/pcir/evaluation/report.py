@@ -1,24 +1,21 @@
 """Self-contained HTML reports of an evaluation and of a comparison."""
 
-import base64
-import io
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from PIL import Image
-
+from pcir.bundle import NEIGHBOURS
+from pcir.bundle.neighbours import Neighbours
 from pcir.data import Dataset, Row, balanced_order
 from pcir.errors import InputError, PcirError, require
 from pcir.evaluation import plots
 from pcir.evaluation.compare import Comparison, flagged_only_by
 from pcir.evaluation.evaluate import Evaluation
+from pcir.evaluation.explain import data_url, explain_rows
 from pcir.evaluation.outcomes import Outcome, labelled
-from pcir.imaging.decode import resize
-from pcir.imaging.heatmaps import RAMP, HeatScale, draw_heat
-from pcir.imaging.patches import Patch
+from pcir.imaging.heatmaps import RAMP
 from pcir.scorer import Scorer
 from pcir.storage import refuse_overwrite, write_file
 
@@ -29,7 +26,6 @@ log = logging.getLogger(__name__)
 
 GALLERY = 10
 EMBEDDED = 400  # Patches of each label in the t-SNE.
-_THUMBNAIL = 96
 
 
 def check_report(report: Path, dataset: Dataset) -> None:
@@ -71,7 +67,11 @@ def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
         evaluation,
         title=f"Evaluation of {evaluation.name or scorer.bundle.metadata.detector}",
         subtitle=f"Model {evaluation.model[:12]}, revision {evaluation.revision}, on {data}.",
-        tone="bad" if False in beaten else "good" if trusted else "unclear",
+        tone="bad"
+        if False in beaten or evaluation.broken_promises()
+        else "good"
+        if trusted
+        else "unclear",
         at_training=scorer.bundle.metadata.check.message,
         figures={
             "ROC and scores, by site": evaluation.plot(),
@@ -120,7 +120,7 @@ def _render(
 
     source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     cards = {
-        title: (len(outcomes), [_card(scorers, outcome.row) for outcome in outcomes[:GALLERY]])
+        title: (len(outcomes), list(_cards(scorers, [o.row for o in outcomes[:GALLERY]])))
         for title, outcomes in galleries.items()
     }
     return (
@@ -128,7 +128,7 @@ def _render(
         .from_string(source)
         .render(
             result=result,
-            figures={title: _data_url(plots.as_png(f)) for title, f in figures.items() if f},
+            figures={title: data_url(plots.as_png(f)) for title, f in figures.items() if f},
             galleries=cards,
             ramp=RAMP if any(s.bundle.metadata.has_heatmap for s in scorers.values()) else None,
             **text,
@@ -155,28 +155,15 @@ def _embeddings(scorer: Scorer, outcomes: Sequence[Outcome]) -> "Figure | None":
     )
 
 
-def _card(scorers: Mapping[str, Scorer], row: Row) -> dict[str, Any]:
-    """Gather a patch, each model's result, and the heat map of any model that flags it."""
-    results, pictures = {}, {}
-    for name, scorer in scorers.items():
-        [(prepared, scored)] = scorer.stream([row], heatmap=True)
-        results[name] = result = scored.result
-        if not isinstance(prepared.patch, Patch):
-            raise PcirError(f"{row.path} changed while the report was made: {result.message}.")
-        pixels = resize(prepared.patch.pixels, _THUMBNAIL)
-        pictures["The patch"] = Image.fromarray(pixels)
-        if result.heatmap and result.is_anomaly:
-            scale = HeatScale.of(scorer.bundle.calibration.of(row.site), scorer.false_alarm_rate)
-            pictures["Its heat map"] = draw_heat(pixels, result.heatmap, result.score, True, scale)
-    urls = {caption: _data_url(_png(picture)) for caption, picture in pictures.items()}
-    return {"row": row, "results": results, "pictures": urls}
-
-
-def _png(picture: Image.Image) -> bytes:
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return file.getvalue()
-
-
-def _data_url(png: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+def _cards(scorers: Mapping[str, Scorer], rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
+    """Gather each model's result for a patch, and the pictures of one that flags it."""
+    explained = []
+    for scorer in scorers.values():
+        kept = Neighbours(scorer.bundle) if NEIGHBOURS in scorer.bundle.metadata.files else None
+        explained.append(explain_rows(scorer, rows, kept, count=2))
+    for row, *own in zip(rows, *explained, strict=True):
+        shown = max(own, key=lambda explanation: bool(explanation.result.is_anomaly))
+        if shown.patch is None:
+            raise PcirError(f"{row.path} changed while the report was being made.")
+        results = {name: each.result for name, each in zip(scorers, own, strict=True)}
+        yield {"row": row, "results": results, "pictures": shown.pictures()}

@@ -1,6 +1,6 @@
 """The figures of one site, or of all sites together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -51,6 +51,13 @@ class Metrics:
     sensitivity_interval: Interval | None
     slides: CaseMetrics | None = None
     patients: CaseMetrics | None = None
+
+
+def narrow_intervals(sites: Mapping[str, Metrics]) -> list[str]:
+    """Return a note that names any sites whose intervals could not resample slides."""
+    names = ", ".join(site for site, own in sites.items() if own.interval_basis == "patches")
+    cause = f"they need {metrics.MIN_SLIDES} slides, and an id on every row"
+    return [f"At {names}, intervals resample patches and are too narrow: {cause}."] if names else []
 
 
 def patch_metrics(outcomes: Sequence[Outcome]) -> Metrics:

@@ -1,12 +1,15 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from pcir.calibration.fit import measure
 from pcir.data import open_data
-from pcir.evaluation.baseline import baseline_verdict, best_baseline
+from pcir.evaluation.baseline import baseline_verdict, best_baseline, check_against_baseline
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import read_patch
+from tests.toy import SIDE
 
 
 @pytest.mark.parametrize(
@@ -37,3 +40,18 @@ def test_on_breast_tissue_the_baseline_is_the_share_of_red_absorbing_pixels(real
     baseline = best_baseline(colour_statistics(pixels), np.array([row.label for row in rows]))
     assert baseline.name == "share of red-absorbing pixels"
     assert baseline.auroc == pytest.approx(0.86, abs=0.03)
+
+
+def test_trainings_check_names_a_site_where_the_model_loses(scorer, synthetic_manifest):
+    rows = list(open_data(synthetic_manifest))[::5]
+    normals, anomalies = (
+        measure(scorer.runtime, [row for row in rows if row.label is label] * 3, SIDE)
+        for label in (False, True)
+    )
+    scores = np.where(anomalies.sites == "synthetic-b", -1, 1).astype(np.float32)
+    check = check_against_baseline(
+        normals, replace(anomalies, scores=scores), used_anomalies=False, apart=True
+    )
+    assert check.baseline in check.message
+    assert "At synthetic-b it loses, with 0.00 against" in check.message
+    assert "At synthetic-a" not in check.message

@@ -46,7 +46,7 @@ def test_unlabelled_data_shows_a_lost_calibration(scorer, frame, tmp_path):
     frame.loc[0, "path"] = str(tmp_path / "absent.png")
     comparison = pcir.compare(scorer, tmp_path / "b", frame[["path"]], site="synthetic-a")
     assert (comparison.overall.auroc_difference, comparison.left_out) == (None, 1)
-    assert "synthetic-a is calibrated in A and not in B" in str(comparison)
+    assert "Calibrated in A and not in B: synthetic-a" in str(comparison)
 
 
 def test_the_command_prints_json(toy_bundle, labelled):

@@ -50,6 +50,13 @@ def test_another_rate_is_another_revision(scorer, frame):
     assert usual.revision != loose.revision
 
 
+def test_a_false_positive_rate_far_above_the_promise_is_called_out(scorer, frame):
+    assert not pcir.evaluate(scorer, frame).broken_promises()
+    noise = np.random.default_rng(0).integers(0, 200, (20, SIDE, SIDE, 3), np.uint8)
+    evaluation = summarise(scorer, score_rows(scorer, [Row("", p, label=False) for p in noise]))
+    assert "flags 100.0% of normal patches, clearly more than the 5.0%" in str(evaluation)
+
+
 def test_slides_of_one_name_in_several_patients_are_ranked_apart(scorer, frame):
     number = frame.groupby("slide").ngroup()
     frame = frame.assign(patient=number // 2, slide=(number % 2).map({0: "A1", 1: "A2"}))
