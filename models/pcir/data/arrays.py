@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from pcir.data.dataset import split_name
 from pcir.data.files import MIB, Limits, open_zip
 from pcir.data.urls import Location
-from pcir.errors import ImageError, InputError, require
+from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE
 
 ARRAY_SUFFIXES = (".h5", ".hdf5", ".npy", ".npz")
@@ -141,8 +141,7 @@ def _cached_array(path: Path, modified_ns: int, name: str, process: int) -> Any:
 
 
 def _hdf5(path: Path) -> Any:
-    require("h5py", extra="train", purpose=f"Reading {path.name}")
-    import h5py
+    import h5py  # Most DATA should not pay for the import.
 
     # The file closes with its last array. Locks would fail on many network file systems.
     return h5py.File(path, locking=False, rdcc_nbytes=32 * MIB)
@@ -205,7 +204,7 @@ def _classes(path: Path, name: str, shapes: Shapes) -> list[str]:
     count = shapes[name][0]
     words = ("labels", "label", "y", "targets")
     for key in (*(_PATCHES.sub(word, name) for word in words), *words):
-        found = next((other for other in shapes if other.casefold() == key.casefold()), None)
+        found = next((other for other in (key, key.title()) if other in shapes), None)
         if found and shapes[found][:1] == (count,) and math.prod(shapes[found]) == count:
             with _damage_explained(path):
                 values = np.ravel(read_array(path, found)).tolist()

@@ -21,7 +21,7 @@ _HEADINGS = {
     "site": (
         "site",
         "siteid environment hospital center centre",
-        "sitename hospitalid hospitalname centerid centreid institution lab laboratory",
+        "sitename hospitalid hospitalname centerid centreid institution laboratory",
     ),
     "label": (
         "label",
@@ -86,9 +86,11 @@ def find_columns(name: object, table: Table, labels: Labels | None) -> dict[str,
             columns[field] = found[0]
 
     for field, groups in _HEADINGS.items():
-        for group in groups if labels or field != "label" else ():
+        for rank, group in enumerate(groups if labels or field != "label" else ()):
             if field not in columns:
-                choose(field, [index for index, key in enumerate(keys) if key in group.split()])
+                found = [at for word in group.split() for at, key in enumerate(keys) if key == word]
+                # Tables often give a patient or a slide in two ways, and either will do.
+                choose(field, found[:1] if rank > 1 and field != "label" else sorted(found))
     if "path" not in columns:
         raise InputError(
             f'{name} has no column "path". Found: {quoted(header)}. '
@@ -157,7 +159,8 @@ def parse_mpp(text: str) -> float | None:
     """Read µm per pixel, which may have a decimal comma or the unit."""
     if text.casefold() in MISSING or text == "None":
         return None
+    number = re.sub(r"[uμ]m.*", "", unicodedata.normalize("NFKC", text)).replace(",", ".")
     with suppress(ValueError):
-        if 0.01 <= (mpp := float(re.sub(r"[uµμ]m.*", "", text).replace(",", "."))) <= 100:
+        if 0.01 <= (mpp := float(number)) <= 100:
             return mpp
     raise InputError(f'mpp "{text}" is not µm per pixel, such as 0.5. Correct it, or empty it.')

@@ -106,7 +106,8 @@ def _level(root: object, names: Sequence[str], labels: Labels | None) -> str:
         return "label"
     kinds = {_kind(name): name for name in reversed(names)}
     classes = [name for name in names if is_tissue_class(name) or is_label(name)]
-    if kinds.keys() == {"label"} or (labels is None and 2 * len(classes) >= len(names)):
+    is_mostly_classes = "label" in kinds or 2 * len(classes) > len(names)
+    if kinds.keys() == {"label"} or (labels is None and is_mostly_classes):
         return "label"
     if labels and labels.normal and classes:
         labels.check_found(names, root)

@@ -105,7 +105,7 @@ class _Manifest:
         parts = [*self._describe(count), note, *describe_skipped(skipped)]
         return Dataset("; ".join(filter(None, parts)), self.rows, dict(skipped), self.folder)
 
-    def records(self, skipped: Counter[str] | None = None) -> Iterator[tuple[int, list[str]]]:
+    def _records(self, skipped: Counter[str] | None) -> Iterator[tuple[int, list[str]]]:
         """Yield each row's number and cells, with an empty one last, and count the comments."""
         width, path_at = len(self.table.header), self.columns["path"]
         path_heading = clean(self.table.header[path_at])
@@ -121,9 +121,10 @@ class _Manifest:
                 path = clean(cells[path_at])
                 if path == path_heading or not (path or any(clean(cells[at]) for at in used)):
                     continue  # The header of a file that was joined on, or a blank row.
-                if cells[0].startswith(("# ", "```")) and self._is_comment(path, path_at):
+                is_total = path.casefold() in ("total", "total:", "sum", "grand total")
+                if is_total or (cells[0].startswith(("# ", "```")) and self._is_comment(path)):
                     if skipped is not None:
-                        skipped["comment lines"] += 1
+                        skipped["totals" if is_total else "comment lines"] += 1
                     continue
             if len(record) > width and any(map(clean, record[width:])):
                 raise InputError(
@@ -138,7 +139,7 @@ class _Manifest:
         path_at = self.columns["path"]
         facts_at = [self.columns.get(field, -1) for field in _FACTS]
         sites: dict[str, str] = {}
-        for number, cells in self.records(skipped):
+        for number, cells in self._records(skipped):
             try:
                 path, image = self._image(number, clean(cells[path_at]))
                 facts, mpp = self._facts(*[cells[at] for at in facts_at])
@@ -148,12 +149,12 @@ class _Manifest:
                 raise InputError(f"{self.table.place} {number}: {error}") from None
             yield row
 
-    def _is_comment(self, path: str, path_at: int) -> bool:
+    def _is_comment(self, path: str) -> bool:
         """Tell a comment from a row whose first cell, or whose file's name, begins with "# "."""
         if not path.casefold().endswith((*IMAGE_SUFFIXES, *SLIDE_SUFFIXES)):
             return True
         image = locate(image_in(self.folder, path))
-        return path_at == 0 and not (self.limits.is_allowed(image) and is_file(image))
+        return self.columns["path"] == 0 and not (self.limits.is_allowed(image) and is_file(image))
 
     def _image(self, number: int, path: str) -> tuple[str, ImageSource]:
         if self.held is not None:

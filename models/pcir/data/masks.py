@@ -1,7 +1,7 @@
 """Telling segmentation masks from the patches that they lie beside."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,7 +14,6 @@ _MASK_WORD = re.compile(
     r"segs?|segmentations?)(?![a-z])"
 )
 _SAMPLE = 6
-_MAX_COLOURS = 64
 
 
 def find_masks(
@@ -31,9 +30,7 @@ def find_masks(
         locate: Gives the image of a name.
     """
     in_mask_folder = any(_MASK_WORD.search(folder.casefold()) for folder in folders)
-    stems: dict[str, int] = defaultdict(int)
-    for name in names:
-        stems[name.rpartition(".")[0]] += 1
+    stems = Counter(name.rpartition(".")[0] for name in names)
     suspects: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
     for name in names:
         stem, _, suffix = name.rpartition(".")
@@ -64,5 +61,5 @@ def _is_mask(image: ImageSource, is_named: bool) -> bool:
         return True
     # JPEG blurs a mask's edges into many colours, but most of its pixels keep a few.
     _, counts = np.unique(pixels @ [1 << 16, 1 << 8, 1], return_counts=True)
-    share = np.sort(counts)[-_MAX_COLOURS:].sum() / counts.sum()
-    return bool(share >= (0.6 if is_named else 0.9))
+    colours, share = (64, 0.6) if is_named else (16, 0.9)
+    return bool(np.sort(counts)[-colours:].sum() >= share * counts.sum())

@@ -130,25 +130,20 @@ def _text_table(path: Location, score: HeaderScore, limits: Limits) -> Table:
 
 def _encoding(path: Location, limits: Limits) -> str:
     """Name the file's encoding, in one pass that also refuses too many lines."""
-    sample, lines = None, 0
+    sample, lines = b"", 0  # The first block that is not UTF-8 text.
     utf8 = codecs.getincrementaldecoder("utf-8")()
     with open_file(path) as file:
-        while sample is None or b"\0" not in sample:
-            block = file.read(1 << 16)
+        for block in iter(partial(file.read, 1 << 16), b""):
             lines += block.count(b"\n") or block.count(b"\r")
             limits.check_count(lines - 1, "lines", path)
             try:
-                utf8.decode(block, final=not block)
-            except UnicodeError as error:
-                sample = sample or block or getattr(error, "object", b"")
-            if b"\0" in block:
+                sample = sample or (block if "\0" in utf8.decode(block) else b"")
+            except UnicodeError:
                 sample = block
-            if not block:
-                break
-    if sample is None:
-        return "utf-8-sig"
+    if not sample:
+        return "cp1252" if utf8.getstate()[0] else "utf-8-sig"  # It may end in half a character.
     # Offered other code pages too, the detector reads "São Paulo" as "Săo Paulo".
-    candidates = _WIDE_ENCODINGS if b"\0" in sample else ["cp1252"]
+    candidates = _WIDE_ENCODINGS if sample.count(0) > len(sample) / 20 else ["cp1252"]
     match = from_bytes(sample, cp_isolation=candidates, threshold=10).best()
     if match is None or "\0" in str(match):
         raise _not_text(path)
@@ -157,8 +152,8 @@ def _encoding(path: Location, limits: Limits) -> str:
 
 def _not_text(path: Location) -> InputError:
     return InputError(
-        f"{path} is not a manifest or an image that pcir reads, or its text has an encoding other "
-        "than UTF-8, UTF-16 and Windows-1252. Save a manifest as CSV in UTF-8, Parquet or xlsx."
+        f"{path} is not a manifest or an image that pcir reads: it holds NUL or other bytes "
+        "that are no text in UTF-8, UTF-16 or Windows-1252. Save a manifest as CSV in UTF-8, Parquet or xlsx."
     )
 
 

@@ -59,7 +59,8 @@ def test_hospitals_named_like_classes(tmp_path):
     names = ["bad homburg", "netherlands cancer institute"]
     assert [row.site for row in open_data(classes(tmp_path / "a", *names))] == names
     dataset = open_data(classes(tmp_path / "b", "LMU", "TUM"), layout="site")
-    assert [row.site for row in dataset] == ["lmu", "tum"]
+    for same in (dataset, open_data(tmp_path / "b", labels=False)):
+        assert [row.site for row in same] == ["lmu", "tum"]
 
 
 def test_a_folder_for_each_patient(tmp_path):

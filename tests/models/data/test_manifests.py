@@ -95,6 +95,7 @@ FORMS = {
     "joined files": CLEAN.replace("tiles/c", f"\ufeff{HEADER}\ntiles/c"),
     "comment": CLEAN.replace("tiles/c", "# Rescanned\ntiles/c"),
     "comment with a comma": CLEAN.replace("tiles/c", "# Rescanned, in May\ntiles/c"),
+    "total": CLEAN + "Total,,1,,,\n",
     "row commented out": CLEAN.replace("tiles/c", "# tiles/x.png,Utrecht,0,1,1,train\ntiles/c"),
     "numbered rows": "".join(f"# {i or ''},{','.join(row)}\n" for i, row in enumerate(CELLS)),
     "noted rows": "".join(
@@ -184,6 +185,7 @@ MISTAKES = {
     "failed formula": ("path,slide\na.png,#REF!\n", 'line 2: "#REF!" is a formula that failed'),
     "no rows": ("path,label\n", "a header and no rows"),
     "empty": ("", "is empty"),
+    "stray NUL": ("path,site\nsome/patch.png,Lee\0ds\n", "holds NUL"),
     "binary": (b"\x1f\x8b\x08\0\0\0", "is not a manifest"),
     "old excel": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as xlsx or CSV"),
     "cut xlsx": (workbook(CELLS)[:900], "damaged"),
