@@ -153,7 +153,7 @@ def _encoding(path: Location, limits: Limits) -> str:
 def _not_text(path: Location) -> InputError:
     return InputError(
         f"{path} is not a manifest or an image that pcir reads: it holds NUL or other bytes "
-        "that are no text in UTF-8, UTF-16 or Windows-1252. Save a manifest as CSV in UTF-8, Parquet or xlsx."
+        "that are no text in UTF-8, UTF-16 or Windows-1252. Save a manifest as CSV in UTF-8."
     )
 
 

@@ -20,8 +20,6 @@ _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+://")
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "mtime", "created")
 
-RemoteStoreError = ReadFailure
-
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Url:
