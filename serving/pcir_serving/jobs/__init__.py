@@ -1,1 +1,1 @@
-"""Batch jobs over REST: taken in, queued in the store, and run behind live traffic."""
+"""Batch jobs of patches or slides: queued in the state store, and run behind live traffic."""

@@ -1,9 +1,8 @@
-"""Unpacks an uploaded zip or tar, believing nothing that it says of itself."""
+"""Unpacks an uploaded zip or tar, within limits and without trusting its headers."""
 
 import errno
 import gzip
 import io
-import shutil
 import stat
 import tarfile
 import zipfile
@@ -14,36 +13,39 @@ from pathlib import Path
 from typing import IO, Any
 
 from pcir.errors import InputError
+from pcir.storage import atomic_folder
 from pcir_serving.settings import MIB, Settings
 
 MAX_RATIO = 100  # Tissue shrinks to a half or so. Only bare glass and bombs come near this.
 _ALWAYS_ALLOWED = 16 * MIB
 _MAX_DEPTH = 32
 _INDEX_BYTES = 200  # For each member of a zip.
+_ZIP_ENTRY = b"PK\x01\x02"
 _PIECE = 2**16
 
 Members = Generator[tuple[str, IO[bytes] | None], None, None]  # A folder has no contents.
 
 
 def is_archive(start: bytes) -> bool:
-    """From the first 512 bytes."""
+    """Tell a zip, tar or gzip file by its first 512 bytes."""
     return start.startswith((b"PK\x03\x04", b"\x1f\x8b")) or start[257:262] == b"ustar"
 
 
 def unpack(archive: Path, folder: Path, settings: Settings, pause: Callable[[], None]) -> None:
-    """`folder` appears whole or not at all. `pause` is called often, and may wait or raise."""
-    draft = folder.with_suffix(".draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+    """Unpack into `folder`, whole or not at all. `pause` is called often, and may wait or raise."""
     budget = _Budget(archive.stat().st_size, settings)
     try:
-        with archive.open("rb") as file, closing(_members(file, budget)) as members:
+        with (
+            atomic_folder(folder, durable=False) as new,
+            archive.open("rb") as file,
+            closing(_members(file, budget)) as members,
+        ):
             for name, contents in members:
                 pause()
                 parts = _parts(name)
                 budget.count(parts)
                 if contents is not None:
-                    _write(draft.joinpath(*parts), name, contents, budget, pause)
+                    _write(new.joinpath(*parts), name, contents, budget, pause)
     except InputError:
         raise
     except (
@@ -57,7 +59,6 @@ def unpack(archive: Path, folder: Path, settings: Settings, pause: Callable[[], 
         RuntimeError,
     ) as error:
         raise InputError(f"The archive is truncated or damaged ({error}). Pack it again.") from None
-    draft.rename(folder)
 
 
 class _Budget:
@@ -77,16 +78,19 @@ class _Budget:
         """Folders count too, named or only implied: each takes room on the disk."""
         self._members += 1
         self._folders.update(hash(tuple(parts[:depth])) for depth in range(1, len(parts)))
-        if max(self._members, len(self._folders)) > self.max_members:
+        self.check_members(max(self._members, len(self._folders)))
+
+    def check_members(self, count: int) -> None:
+        if count > self.max_members:
             raise InputError(
                 f"The archive has over {self.max_members:,} members. Split it into several jobs."
             )
 
     def spend(self, size: int) -> None:
         self._bytes += size
-        self.check(self._bytes)
+        self.check_size(self._bytes)
 
-    def check(self, size: int) -> None:
+    def check_size(self, size: int) -> None:
         if size > self.max_bytes:
             raise InputError(f"The archive unpacks to over {self._limit}.")
 
@@ -94,8 +98,10 @@ class _Budget:
 class _Metered(io.BufferedIOBase):
     """Both libraries read an index or a header into memory, at whatever size it claims."""
 
-    def __init__(self, file: Any, max_read: int, check: Callable[[int], None]) -> None:
-        self._file, self._max_read, self._check = file, max_read, check
+    def __init__(self, file: Any, max_read: int, budget: _Budget) -> None:
+        self._file, self._max_read, self._budget = file, max_read, budget
+        self.is_in_zip_index = False
+        self.last_read = b""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or size < 0:
@@ -104,11 +110,14 @@ class _Metered(io.BufferedIOBase):
             raise InputError(
                 "The archive's list of members is too large. Split it into several jobs."
             )
-        self._check(self._file.tell())
-        return bytes(self._file.read(size))
+        self._budget.check_size(self._file.tell())
+        data = self.last_read = bytes(self._file.read(size))
+        if self.is_in_zip_index:  # Counting its entries takes a thousandth of parsing them.
+            self._budget.check_members(data.count(_ZIP_ENTRY))
+        return data
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._check(offset)
+        self._budget.check_size(offset)
         if whence == 0 and offset < 0:
             raise ValueError("it points to before its start")
         return int(self._file.seek(offset, whence))
@@ -121,17 +130,17 @@ def _members(file: IO[bytes], budget: _Budget) -> Members:
     start = file.read(2)
     file.seek(0)
     if start == b"PK":
-        return _zip_members(_Metered(file, MIB + _INDEX_BYTES * budget.max_members, budget.check))
+        return _zip_members(_Metered(file, MIB + _INDEX_BYTES * budget.max_members, budget), budget)
     stream = gzip.GzipFile(fileobj=file) if start == b"\x1f\x8b" else file
-    return _tar_members(_Metered(stream, 2 * _PIECE, budget.check))
+    return _tar_members(_Metered(stream, 2 * _PIECE, budget))
 
 
-def _zip_members(file: Any) -> Members:
+def _zip_members(file: Any, budget: _Budget) -> Members:
+    file.is_in_zip_index = True
     with zipfile.ZipFile(file) as archive:
-        # zipfile stops at a damaged entry without a word. Old writers count in 16 bits.
-        declared = zipfile._EndRecData(file)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
-        if (declared - len(archive.infolist())) % 2**16:
-            raise zipfile.BadZipFile("its list of members is incomplete")
+        file.is_in_zip_index = False
+        _check_complete(file, len(archive.infolist()))
+        budget.check_size(sum(member.file_size for member in archive.infolist()))
         for member in archive.infolist():
             if stat.S_ISLNK(member.external_attr >> 16):
                 raise _not_a_file(member.filename)
@@ -146,6 +155,17 @@ def _zip_members(file: Any) -> Members:
                 yield member.filename, None if member.filename.endswith(("/", "\\")) else contents
 
 
+def _check_complete(file: IO[bytes], found: int) -> None:
+    """zipfile stops at a damaged entry without a word, so compare with the end record's count."""
+    file.seek(max(0, file.seek(0, io.SEEK_END) - 2 * _PIECE))
+    tail = file.read(2 * _PIECE)
+    end, end64 = tail.rfind(b"PK\x05\x06", 0, -18), tail.rfind(b"PK\x06\x06")
+    is_zip64 = end64 >= 0 and tail[end - 20 : end - 16] == b"PK\x06\x07"
+    declared = tail[end64 + 32 : end64 + 40] if is_zip64 else tail[end + 10 : end + 12]
+    if (int.from_bytes(declared, "little") - found) % 2**16:  # Old writers count in 16 bits.
+        raise zipfile.BadZipFile("its list of members is incomplete")
+
+
 def _tar_members(file: Any) -> Members:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while member := archive.next():
@@ -154,7 +174,7 @@ def _tar_members(file: Any) -> Members:
                 raise _not_a_file(member.name)
             yield member.name, archive.extractfile(member)
         # tarfile takes a damaged or missing header for the end, and would drop the rest unsaid.
-        if not (rest := file.read(_PIECE)) or any(rest):
+        if any(file.last_read) or not (rest := file.read(_PIECE)) or any(rest):
             raise tarfile.ReadError("it has no end")
         while file.read(_PIECE):  # gzip's checksum comes last.
             pass

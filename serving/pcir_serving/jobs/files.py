@@ -10,7 +10,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from pcir_serving.state.jobs import UNFINISHED
+from pcir.slides.results import HEATMAP
+from pcir_serving.jobs.schemas import Job
 
 JOB_ID = re.compile(r"[0-9a-f]{32}")
 _PREFIX = "job-"
@@ -18,55 +19,89 @@ _ABANDONED_SECONDS = 600
 
 
 class JobFiles:
-    """Each method blocks. What cannot be deleted now is left for the next `sweep`."""
+    """One job's folder. Each method blocks, and leaves what it cannot delete to `sweep`."""
 
     def __init__(self, root: Path, job: str) -> None:
         self.folder = root / f"{_PREFIX}{job}"
-        # All that holds pixels, or is of no use once the job has ended.
+        self.slides = self.folder / "slides"  # What `pcir slide` writes in --out.
+        # What was uploaded, and all that is of no use once the job has ended.
         self.scratch = self.folder / "scratch"
         self.upload = self.scratch / "upload"
         self.unpacked = self.scratch / "unpacked"
         self.work = self.scratch / "work"
+        self._discarded = self.folder / "discarded"
 
     def create(self) -> None:
+        """Make the folder."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.scratch.mkdir(parents=True)
 
-    def results(self, kind: str) -> Path:
-        return self.folder / f"results.{kind}"
+    def results(self, suffix: str) -> Path:
+        """Return the path of the table of results."""
+        return self.folder / f"results.{suffix}"
 
     def lock(self) -> BaseFileLock:
-        """Held while the job runs, since a worker that has lost its lease may not yet know."""
+        """Return the lock that a running job holds, since its worker may have lost the lease."""
         return FileLock(self.folder / "lock", blocking=False)
 
+    def as_uploaded(self, text: str) -> str:
+        """Put the names that files had in the upload in place of their paths on the server."""
+        unpacked = str(self.unpacked.resolve())
+        named = text.replace(f"{unpacked}{os.sep}", "").replace(unpacked, "The archive")
+        return named.encode(errors="replace").decode()  # A file's name may not be UTF-8.
+
     def remove(self) -> None:
-        """For a job that was never queued. It takes no lock, which a full disk might refuse."""
+        """Delete a job that was never queued. It takes no lock, which a full disk might refuse."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def tidy(self, state: str | None) -> None:
-        """Keep what a job in this state needs. None is a job that the store does not have."""
-        if state in UNFINISHED:
-            return
-        unwanted = self.scratch if state == "done" else self.folder
-        with suppress(OSError):  # A held lock is one too.
-            if unwanted.exists():
-                with self.lock():
-                    shutil.rmtree(unwanted)
-
-    def is_abandoned(self) -> bool:
-        """An upload has no row in the store until it is whole, but it keeps growing."""
+    def discard(self) -> None:
+        """Delete a job whose record was deleted on purpose, now or as soon as it has stopped."""
         with suppress(OSError):
+            self._discarded.touch()
+        self._delete(self.folder)
+
+    def tidy(self, job: Job | None) -> bool:
+        """Delete what a job no longer needs. None is a job that the store does not have.
+
+        The results of such a job are kept, as the store may have been lost. True says so.
+        """
+        has_results = job.state == "done" if job else self.results("csv").exists()
+        if job and job.needs_upload:
+            return False
+        if self._discarded.exists() or not has_results:
+            self._delete(self.folder)
+            return False
+        if self.unpacked.exists():
+            for thumbnail in self.slides.glob(f"*/{HEATMAP}"):
+                with suppress(OSError):
+                    thumbnail.unlink()
+        self._delete(self.scratch)
+        return job is None
+
+    def may_be_arriving(self) -> bool:
+        """Tell whether this may be an upload, which has no record until it is whole."""
+        with suppress(OSError):
+            if self._discarded.exists():
+                return False
             newest = self.upload if self.upload.exists() else self.folder
-            return time.time() - newest.stat().st_mtime > _ABANDONED_SECONDS
-        return False
+            return time.time() - newest.stat().st_mtime < _ABANDONED_SECONDS
+        return True
+
+    def _delete(self, folder: Path) -> None:
+        with suppress(OSError):  # A held lock is one too.
+            if folder.exists():
+                with self.lock():
+                    shutil.rmtree(folder)
 
 
-def sweep(root: Path, states: Mapping[str, str]) -> None:
-    """Delete what dead workers left, and the results of jobs that are no longer kept."""
+def sweep(root: Path, jobs: Mapping[str, Job]) -> list[Path]:
+    """Delete expired uploads and what dead workers left. Return the results of unknown jobs."""
+    unknown = []
     with suppress(OSError), os.scandir(root) as entries:
         for entry in entries:
             job = entry.name.removeprefix(_PREFIX)
             if entry.name.startswith(_PREFIX) and JOB_ID.fullmatch(job):
                 files = JobFiles(root, job)
-                if job in states or files.is_abandoned():
-                    files.tidy(states.get(job))
+                if (job in jobs or not files.may_be_arriving()) and files.tidy(jobs.get(job)):
+                    unknown.append(files.folder)
+    return unknown

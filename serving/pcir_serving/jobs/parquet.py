@@ -4,7 +4,6 @@ That is done in a process of its own: once imported, Arrow would hold 80 MB of a
 """
 
 import csv
-import os
 import subprocess
 import sys
 import threading
@@ -12,12 +11,13 @@ from pathlib import Path
 
 from pcir.batch.tables import Cell, write_parquet
 from pcir.errors import PcirError
+from pcir.storage import atomic_file
 
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def ensure(source: Path, target: Path) -> None:
-    """Blocks."""
+    """Convert the CSV file `source` unless `target` is there already. It blocks."""
     with _ONE_AT_A_TIME:
         if not target.exists():
             command = [sys.executable, "-m", __name__, str(source), str(target)]
@@ -28,15 +28,10 @@ def ensure(source: Path, target: Path) -> None:
 
 
 def _convert(source: Path, target: Path) -> None:
-    draft = target.with_suffix(f".{os.urandom(4).hex()}.draft")  # Another replica may be at it too.
-    try:
-        with source.open(encoding="utf-8", newline="") as file:
-            rows = csv.reader(file)
-            columns = next(rows)
-            write_parquet(draft, columns, (list(map(_value, columns, row)) for row in rows))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_file(target) as new, source.open(encoding="utf-8", newline="") as file:
+        rows = csv.reader(file)
+        columns = next(rows)
+        write_parquet(new, columns, (list(map(_value, columns, row)) for row in rows))
 
 
 def _value(column: str, text: str) -> Cell:

@@ -2,23 +2,24 @@
 
 import asyncio
 import logging
-import math
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 from typing import ParamSpec, TypeVar
 
-from pcir.batch import BatchSummary
 from pcir.errors import PcirError
+from pcir_serving.access import Access
 from pcir_serving.errors import Forbidden, StateUnavailable
 from pcir_serving.inference.models import Deployments
 from pcir_serving.jobs.files import JobFiles, sweep
 from pcir_serving.jobs.run import Attempt
+from pcir_serving.jobs.schemas import Job, JobRequest
+from pcir_serving.jobs.slides import SlideViewer
+from pcir_serving.jobs.table import JobTable, Lease, Outcome, Progress
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
-from pcir_serving.state.jobs import JobTable, Lease
 from pcir_serving.state.store import Store
 
 logger = logging.getLogger(__name__)
@@ -27,51 +28,83 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
 _RENEW_SECONDS = 0.5  # Also how soon progress shows, and a cancellation is noticed.
-_SWEEP_SECONDS = 30.0
-_PATIENCE_SECONDS = 6.0
+_CLEAN_SECONDS = 10.0
+_STORE_TIMEOUT_SECONDS = 6.0
 
 
 class JobQueue:
-    """For the event loop only. `uploads` counts the archives that are arriving."""
+    """Queues jobs and runs them. It is for the event loop only.
+
+    Attributes:
+        uploads: How many are arriving now.
+        viewer_threads: Where `viewer` runs, so that panning over a slide cannot take every core.
+    """
 
     def __init__(
         self, store: Store, deployments: Deployments, settings: Settings, audit: AuditLog | None
     ) -> None:
-        self.table = JobTable(store, settings)
+        self.table = JobTable(store, settings, Access(settings).key_digests)
         self.uploads = 0
+        self.viewer = SlideViewer()
+        self.viewer_threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
         self._deployments = deployments
         self._settings = settings
         self._audit = audit
         # Threads of their own, so that a store that hangs takes none from scoring.
         self._store_threads = ThreadPoolExecutor(2, thread_name_prefix="job-store")
         self._job_thread = ThreadPoolExecutor(1, thread_name_prefix="job")
-        self._wake = asyncio.Event()
+        self._wake_worker, self._wake_cleaner = asyncio.Event(), asyncio.Event()
         self._closing = False
-        self._swept_at = -math.inf
-        self._task = asyncio.create_task(self._keep_working()) if settings.job_files else None
+        self._unknown_jobs: set[Path] = set()
+        self._tasks = [
+            asyncio.create_task(self._repeat(*loop))
+            for loop in [
+                (self._run_queued, self._wake_worker, _POLL_SECONDS),
+                (self._clean, self._wake_cleaner, _CLEAN_SECONDS),
+            ]
+            if settings.job_files
+        ]
 
     async def ask(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call one of `table`'s methods."""
+        """Call one of `table`'s methods, or raise `StateUnavailable`."""
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_STORE_TIMEOUT_SECONDS):
                 return await asyncio.wrap_future(self._store_threads.submit(work, *args, **kwargs))
         except (PcirError, TimeoutError) as error:
-            cause = str(error) or f"no answer in {_PATIENCE_SECONDS:g} s"
+            cause = str(error) or f"no answer in {_STORE_TIMEOUT_SECONDS:g} s"
             raise StateUnavailable(f"The state store cannot be used ({cause}).") from None
 
     def files(self, job: str) -> JobFiles:
+        """Return a job's files."""
         return JobFiles(self._folder(), job)
 
-    def wake(self) -> None:
-        self._wake.set()
+    async def add(self, job: str, request: JobRequest) -> Job:
+        """Queue a job whose files are in place. If this raises, no job appears later."""
+        withdrawn, bundle = Event(), self._deployments.current.scorer.bundle
+        try:
+            added = await self.ask(self.table.add, job, request, bundle, withdrawn)
+        except BaseException:
+            withdrawn.set()
+            raise
+        self._wake_worker.set()
+        return added
+
+    async def cancel(self, job: str, *, purge: bool) -> Job | None:
+        """Cancel a job that has not ended. `purge` also deletes any job's record and results."""
+        files = self.files(job)
+        if ended := await self.ask(self.table.cancel, job, purge=purge):
+            await asyncio.to_thread(files.discard if purge else lambda: files.tidy(ended))
+            self._wake_cleaner.set()
+        return ended
 
     async def close(self) -> None:
-        """A job in hand is given back, with its work so far."""
+        """Stop. A running job is given back, with its work so far."""
         self._closing = True
-        self.wake()
-        if self._task:
-            await self._task
-        self._store_threads.shutdown(wait=False, cancel_futures=True)
+        self._wake_worker.set()
+        self._wake_cleaner.set()
+        await asyncio.gather(*self._tasks)
+        for threads in (self._store_threads, self.viewer_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
         self._job_thread.shutdown()
 
     def _folder(self) -> Path:
@@ -82,26 +115,25 @@ class JobQueue:
             )
         return self._settings.job_files
 
-    async def _keep_working(self) -> None:
+    async def _repeat(
+        self, step: Callable[[], Awaitable[None]], wake: asyncio.Event, seconds: float
+    ) -> None:
         while not self._closing:
-            self._wake.clear()
+            wake.clear()
             try:
-                await self._sweep_if_due()
-                model = self._deployments.current.scorer.bundle.model
-                if lease := await self.ask(self.table.claim, model):
-                    await self._work_on(lease, model)
-                    continue
+                await step()
             except StateUnavailable:
                 pass
             except Exception:
                 logger.exception("The queue of jobs failed, and is tried again.")
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _POLL_SECONDS)
+                await asyncio.wait_for(wake.wait(), seconds)
 
-    async def _work_on(self, lease: Lease, model: str) -> None:
-        outcome = None
-        with self._deployments.use() as deployment:
-            if deployment.scorer.bundle.model == model:  # Or a reload came during the claim.
+    async def _run_queued(self) -> None:
+        while not self._closing:
+            with self._deployments.use() as deployment:
+                if not (lease := await self.ask(self.table.claim, deployment.scorer.bundle)):
+                    return
                 logger.info("Job %s is running.", lease.job)
                 run = Attempt(lease, self.files(lease.job), deployment, self._settings, self._audit)
                 running = asyncio.wrap_future(self._job_thread.submit(run.outcome))
@@ -109,14 +141,14 @@ class JobQueue:
                     if self._closing or deployment is not self._deployments.current:
                         run.stop.set()
                     with suppress(StateUnavailable):  # The work goes on, and keeps its place.
-                        if not await self.ask(self.table.renew, lease, run.done, run.total):
+                        if not await self.ask(self.table.renew, lease, run.progress):
                             run.stop.set()
-                outcome = running.result()
-        await self._settle(lease, outcome)
+            await self._settle(lease, run.progress, running.result())
 
-    async def _settle(self, lease: Lease, outcome: BatchSummary | str | None) -> None:
+    async def _settle(self, lease: Lease, progress: Progress, outcome: Outcome) -> None:
         while True:
             try:
+                await self.ask(self.table.renew, lease, progress)
                 await self.ask(self.table.settle, lease, outcome)
                 break
             except StateUnavailable:
@@ -124,11 +156,23 @@ class JobQueue:
                     raise
                 await asyncio.sleep(_POLL_SECONDS)
         job = await self.ask(self.table.find, lease.job)
-        logger.info("Job %s is %s.", lease.job, job.state if job else "purged")
-        await asyncio.to_thread(self.files(lease.job).tidy, job.state if job else None)
+        logger.info("Job %s is %s.", lease.job, job.state if job else "gone from the store")
+        await asyncio.to_thread(self.files(lease.job).tidy, job)
+        self._wake_cleaner.set()
 
-    async def _sweep_if_due(self) -> None:
-        if time.monotonic() - self._swept_at > _SWEEP_SECONDS:
-            states = await self.ask(self.table.states)
-            await asyncio.wrap_future(self._job_thread.submit(sweep, self._folder(), states))
-            self._swept_at = time.monotonic()
+    async def _clean(self) -> None:
+        await asyncio.to_thread(self.viewer.close_if_idle)
+        await self.ask(self.table.share_keys)
+        for job in await self.ask(self.table.prune):
+            await asyncio.to_thread(self.files(job).discard)
+        jobs = await self.ask(self.table.of_every_server)
+        unknown = set(await asyncio.to_thread(sweep, self._folder(), jobs))
+        if unknown - self._unknown_jobs:
+            logger.warning(
+                "%s holds the results of %d jobs that the state store does not know, such as %s. "
+                "They are kept until you delete them.",
+                self._folder(),
+                len(unknown),
+                min(unknown).name,
+            )
+        self._unknown_jobs = unknown

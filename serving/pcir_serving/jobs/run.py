@@ -1,37 +1,47 @@
-"""One attempt at a job, on a thread of its own: unpack, score with the batch engine, publish."""
+"""One attempt at a job, on a thread of its own: unpack, and score patches or slides."""
 
+import asyncio
 import errno
+import hashlib
 import logging
-import os
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from filelock import Timeout
 
 from pcir.batch import BatchSummary, Cancelled, score_dataset
-from pcir.data import Dataset, Row
-from pcir.errors import PcirError
+from pcir.data import Row, check_scale
+from pcir.drift import RunningSum
+from pcir.errors import InputError, PcirError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.scorer import Prepared, Scored, Scorer
+from pcir.slides import WorklistEntry, is_slides, score_slides
+from pcir.slides.sources import list_slides
 from pcir_serving.inference.batcher import Batcher
 from pcir_serving.inference.models import Deployment
 from pcir_serving.jobs import archives
+from pcir_serving.jobs.confinement import AllowedRoots, ConfinedImage
 from pcir_serving.jobs.files import JobFiles
-from pcir_serving.jobs.sources import AllowedRoots, FencedImage, data_in, open_fenced
+from pcir_serving.jobs.schemas import DataReport, Kind, SlidesSummary
+from pcir_serving.jobs.slides import write_table
+from pcir_serving.jobs.sources import data_in, open_confined
+from pcir_serving.jobs.table import Lease, Outcome, Progress
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
-from pcir_serving.state.jobs import Lease
 
 logger = logging.getLogger(__name__)
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # The engine's advice is for its command.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Attempt:
-    """Other threads read `done` and `total`, and set `stop`."""
+    """Runs a job until it ends or `stop` is set. The event loop makes it, and reads `progress`."""
 
     def __init__(
         self,
@@ -41,17 +51,18 @@ class Attempt:
         settings: Settings,
         audit: AuditLog | None,
     ) -> None:
-        self._lease = lease
+        self._job, self._request = lease.job, lease.request
         self._files = files
         self._deployment = deployment
+        self._scorer = _YieldingScorer(deployment.scorer, deployment.batcher, settings.max_side)
         self._settings = settings
         self._audit = audit
-        self.done = 0
-        self.total: int | None = None
-        self.stop = threading.Event()
+        self._loop = asyncio.get_running_loop()
+        self.progress = Progress()
+        self.stop = _YieldingEvent(deployment.batcher)
 
-    def outcome(self) -> BatchSummary | str | None:
-        """The summary, or why the job failed, or None if it was stopped and can be resumed."""
+    def outcome(self) -> Outcome:
+        """Do the work. It blocks, and never raises."""
         try:
             while not self.stop.is_set():
                 if not self._files.scratch.is_dir():
@@ -62,23 +73,52 @@ class Attempt:
         except Cancelled:
             pass
         except PcirError as error:
+            # The engine's own advice on a full disk is for its command.
             if isinstance(cause := error.__cause__, OSError) and cause.errno in _NO_ROOM:
                 return f"The job cannot go on: {cause.strerror}."
-            unpacked = str(self._files.unpacked.resolve())
-            return str(error).replace(f"{unpacked}{os.sep}", "").replace(unpacked, "The archive")
+            return self._files.as_uploaded(str(error))
         except OSError as error:
             return f"The job cannot go on: {error.strerror}."
         except Exception as error:  # noqa: BLE001 - It is logged without its text, which may name a file.
             frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("Job %s met a %s:\n%s", self._lease.job, type(error).__name__, frames)
+            logger.error("Job %s met a %s:\n%s", self._job, type(error).__name__, frames)
             return f"The server failed on this job: {error!r}"
         return None
 
-    def _score(self) -> BatchSummary:
-        deployment = self._deployment
+    def _score(self) -> BatchSummary | SlidesSummary:
+        request, bundle = self._request, self._scorer.bundle
+        if request.path is not None:
+            path, roots = Path(request.path), AllowedRoots(self._settings.job_roots)
+        else:
+            unpacked = self._unpack()
+            path = data_in(unpacked, request, bundle.calibration.sites)
+            roots = AllowedRoots([unpacked])
+        if request.kind == "slides" or (
+            request.kind == "auto"
+            and is_slides(path, bundle.metadata.input_size, check_path=roots.check_slide)
+        ):
+            return self._score_slides(path, roots)
+        return self._score_patches(path, roots)
+
+    def _unpack(self) -> Path:
+        files = self._files
+        if self._request.slide_file and files.upload.exists():
+            files.unpacked.mkdir(exist_ok=True)
+            files.upload.rename(files.unpacked / self._request.slide_file)
+        elif not files.unpacked.exists():
+            archives.unpack(files.upload, files.unpacked, self._settings, self._pause)
+        files.upload.unlink(missing_ok=True)
+        return files.unpacked.resolve()
+
+    def _score_patches(self, path: Path, roots: AllowedRoots) -> BatchSummary:
+        dataset = open_confined(path, roots, self._request, self._settings, self._pause)
+        dataset = replace(dataset, description=self._files.as_uploaded(dataset.description))
+        self._note_data("patches", dataset.description, dict(dataset.skipped))
+        metadata = self._scorer.bundle.metadata
+        check_scale(dataset, metadata.input_size, metadata.mpp)
         return score_dataset(
-            _YieldingScorer(deployment.scorer, deployment.batcher, self._settings.max_side),
-            self._dataset(),
+            self._scorer,
+            dataset,
             self._files.results("csv"),
             work=self._files.work,
             progress=self._note_progress,
@@ -86,43 +126,77 @@ class Attempt:
             assess=self._assess,
         )
 
-    def _dataset(self) -> Dataset:
-        files, order, settings = self._files, self._lease.order, self._settings
-        if order.path is not None:
-            path, fence = Path(order.path), AllowedRoots(settings.job_roots)
-        else:
-            if not files.unpacked.exists():
-                archives.unpack(files.upload, files.unpacked, settings, self._pause)
-            files.upload.unlink(missing_ok=True)
-            sites = self._deployment.scorer.bundle.calibration.sites
-            path, fence = (
-                data_in(files.unpacked.resolve(), order, sites),
-                AllowedRoots([files.unpacked]),
+    def _score_slides(self, path: Path, roots: AllowedRoots) -> SlidesSummary:
+        def check_path(path: Path) -> None:
+            self._pause()
+            roots.check_slide(path)
+
+        request, site = self._request, self._request.site or None
+        if request.layout:
+            raise InputError(
+                "The parameter layout is for patches, and this data holds slides. Give their "
+                "sites and patients in a manifest.csv, or send kind=patches."
             )
-        dataset = open_fenced(path, fence, order, settings)
-        # Going through rows holds the interpreter's lock, which live requests need.
-        return Dataset(dataset.description, lambda: map(self._in_turn, dataset))
+        listed = list_slides(path, site=site, check_path=check_path)
+        sites = sorted({slide.site for slide in listed.slides})
+        if len(sites) > self._settings.max_sites:
+            raise InputError(f"The data names over {self._settings.max_sites} sites.")
+        count, source = len(listed.slides), next(iter(listed.manifests), path)
+        description = f"{source}: {count:,} slide{'s' * (count != 1)} from {', '.join(sites)}"
+        self._note_data("slides", self._files.as_uploaded(description), dict(listed.skipped))
+        worklist = score_slides(
+            self._scorer,
+            path,
+            self._files.slides,
+            site=site,
+            slide_mpp=request.slide_mpp,
+            model_mpp=request.model_mpp,
+            progress=self._note_progress,
+            cancel=self.stop,
+            assess=self._assess,
+            check_path=check_path,
+            on_slide=self._feed_drift,
+        )
+        write_table(self._files)
+        quality = Counter[str](entry.quality for entry in worklist.entries)
+        return SlidesSummary(
+            slides=quality.total(), resumed=worklist.resumed, quality=quality, drift=worklist.drift
+        )
 
     def _assess(self, batch: Sequence[Prepared]) -> list[Scored]:
         scored = self._deployment.batcher.assess_in_background(batch)
         if self._audit:
-            images = [item.row.image for item in batch]
-            hashes = [image.sha256 for image in images if isinstance(image, FencedImage)]
-            results = zip(hashes, (result for result, _ in scored), strict=True)
-            self._audit.record(self._deployment.scorer.bundle.model, results, job=self._lease.job)
+            bundle = self._scorer.bundle
+            results = zip(map(_sha256, batch), (result for result, _ in scored), strict=True)
+            self._audit.record(bundle.model, results, job=self._job, revision=bundle.revision)
         return scored
 
-    def _in_turn(self, row: Row) -> Row:
-        self._pause()
-        return row
+    def _feed_drift(self, entry: WorklistEntry, sums: RunningSum) -> None:
+        record = self._deployment.drift.record(entry.site, entry.slide, sums, patient=entry.patient)
+        asyncio.run_coroutine_threadsafe(record, self._loop).result()
 
     def _pause(self) -> None:
-        self._deployment.batcher.give_way()
         if self.stop.is_set():
             raise Cancelled("The job was stopped.")
 
+    def _note_data(self, kind: Kind, description: str, skipped: dict[str, int]) -> None:
+        data = DataReport(kind=kind, description=description[:2000], skipped=skipped)
+        self.progress = self.progress._replace(data=data)
+
     def _note_progress(self, done: int, total: int) -> None:
-        self.done, self.total = done, total
+        self.progress = self.progress._replace(done=done, total=total)
+
+
+class _YieldingEvent(threading.Event):
+    """Work asks whether it is cancelled before each piece, so that is when it gives way too."""
+
+    def __init__(self, batcher: Batcher) -> None:
+        super().__init__()
+        self._batcher = batcher
+
+    def is_set(self) -> bool:
+        self._batcher.give_way()
+        return super().is_set()
 
 
 class _YieldingScorer(Scorer):
@@ -138,3 +212,11 @@ class _YieldingScorer(Scorer):
         with self._decoding:
             self._batcher.give_way()
             return super().prepare(row, heatmap=heatmap, max_side=self._max_side)
+
+
+def _sha256(item: Prepared) -> str | None:
+    """Hash the file that was read or, for a tile or a row of an array, the pixels."""
+    if isinstance(image := item.row.image, ConfinedImage):
+        return image.sha256
+    pixels = getattr(item.patch, "pixels", None)
+    return None if pixels is None else hashlib.sha256(np.ascontiguousarray(pixels)).hexdigest()

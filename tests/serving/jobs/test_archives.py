@@ -70,7 +70,7 @@ def test_each_kind_is_unpacked(tmp_path, pack):
 def test_refused_contents(tmp_path, pack, files, reason):
     with pytest.raises(InputError, match=reason):
         unpacked(tmp_path, pack(files(tmp_path)))
-    assert {entry.name for entry in tmp_path.iterdir()} == {"upload", "out.draft"}
+    assert {entry.name for entry in tmp_path.iterdir()} == {"upload"}
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,27 @@ def test_refused_contents(tmp_path, pack, files, reason):
 def test_refused_archives(tmp_path, archive, reason):
     with pytest.raises(InputError, match=reason):
         unpacked(tmp_path, archive())
+
+
+def test_a_zip_past_a_limit_is_refused_before_any_member_is_read(tmp_path):
+    def unexpected():
+        raise AssertionError("a member was read")
+
+    # The count that its end record declares is not to be trusted.
+    many = zipped({str(n): b"" for n in range(21)}).replace(b"\x15\0\x15\0", b"\1\0\1\0")
+    large = zipped({"a": b"", "b": bytes(33 * MIB)})
+    for archive, reason in [(many, "over 20 members"), (large, "100 times")]:
+        (tmp_path / "upload").write_bytes(archive)
+        with pytest.raises(InputError, match=reason):
+            unpack(tmp_path / "upload", tmp_path / "out", SETTINGS, unexpected)
+
+
+def test_a_zip64_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 2)
+    archive = zipped(FILES)
+    assert b"PK\x06\x06" in archive
+    without_count = archive[:-14] + b"\xff" * 4 + archive[-10:]
+    assert unpacked(tmp_path, without_count) == FILES
 
 
 @pytest.mark.parametrize("pack", [zipped, tarred, gzipped])

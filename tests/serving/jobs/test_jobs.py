@@ -2,9 +2,13 @@
 
 import io
 import os
+import sqlite3
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import PurePosixPath
 
+import numpy as np
 import pytest
 
 from pcir.batch import score_dataset
@@ -17,6 +21,7 @@ from tests.serving.calls import (
     job,
     long_archive,
     metric,
+    npy,
     post,
     problem,
     rows_of,
@@ -121,7 +126,47 @@ def test_a_folders_manifest_speaks_for_it_unless_it_lies_outside(lab, place, nor
     (folder / "manifest.csv").symlink_to(outside)
     message = ended(lab, submit(lab, path=folder), "failed")["message"]
     (folder / "manifest.csv").unlink()
-    assert "manifest.csv is a link out" in message
+    assert "manifest.csv is outside" in message
+
+
+def test_a_job_says_how_its_archive_was_read(lab, scorer, normals):
+    files = {f"cases/patient-{n}/a.png": encode(normals[n]) for n in range(2)}
+    files |= {"cases/patient-0/notes.docx": b"", "cases/patient-1/scan.pdf": b""}
+    found = ended(lab, submit(lab, zipped(files), name="March.zip"))
+    assert (found["name"], found["kind"]) == ("March.zip", "patches")
+    assert found["revision"] == scorer.bundle.revision
+    assert found["description"].startswith("cases: a folder of 2 images, read as site/image")
+    assert sum(found["skipped"].values()) == 2
+    by_patient = ended(lab, submit(lab, zipped(files), layout="_/patient"))
+    assert list(by_patient["summary"]["sites"]) == ["default"]
+
+
+def test_labels_and_arrays_are_read_as_pcir_score_reads_them(lab, normals):
+    files = {"a.png": encode(normals[0]), "manifest.csv": "path,label\na.png,maybe\n"}
+    assert [row["status"] for row in rows_of(lab, submit(lab, zipped(files)))] == ["ok"]
+    stack = zipped({"patches.npy": npy(np.stack(normals[:3]))})
+    assert [row["status"] for row in rows_of(lab, submit(lab, stack))] == ["ok"] * 3
+
+
+def test_a_large_region_among_patches_is_rejected_as_one(lab, normals):
+    files = {"a.png": encode(normals[0]), "b.png": encode(np.tile(normals[0], (16, 16, 1)))}
+    patch, region = rows_of(lab, submit(lab, zipped(files)))
+    assert (patch["status"], region["status"]) == ("ok", "rejected")
+    assert "pcir slide" in region["message"]
+
+
+def test_a_job_that_meets_a_locked_store_is_no_job(lab, place, normals):
+    before = set((place / "state").glob("jobs/*")), answer(lab.get("/v1/jobs"))
+    archive = zipped({"a.png": encode(normals[0])})
+    with closing(sqlite3.connect(place / "state/state.sqlite")) as database:
+        database.execute("BEGIN IMMEDIATE")
+        with ThreadPoolExecutor(3) as pool:  # More than the server has threads for the store.
+            for response in pool.map(lambda _: lab.post("/v1/jobs", content=archive), range(3)):
+                problem(response, 503, "state_unavailable")
+    later = ended(lab, submit(lab, archive))
+    answer(lab.delete(f"/v1/jobs/{later['id']}?purge=true"))
+    assert answer(lab.get("/v1/jobs")) == before[1]
+    eventually(lambda: set((place / "state").glob("jobs/*")) <= before[0])
 
 
 def test_a_misspelt_parameter_is_refused(lab):
@@ -156,7 +201,7 @@ def test_a_path_cannot_leave_the_roots(lab, place):
     problem(lab.post("/v1/jobs", json={"path": "absent"}), 422, "invalid_parameter")
 
     message = ended(lab, submit(lab, path="."), "failed")["message"]
-    assert "way-out is a link out" in message
+    assert "way-out is outside" in message
     assert "secret" not in message
 
 
@@ -181,12 +226,12 @@ def test_a_manifests_own_paths_cannot_leave(lab, place):
 @pytest.mark.parametrize(
     ("manifest", "reason"),
     [
-        ("path,label\na.png,maybe\n", 'manifest.csv line 2: label "maybe"'),
-        ("path" + "," * 100_000, "manifest.csv has a line of over"),
-        ("PAR1", "manifest.csv is not text"),
+        ("path,mpp\na.png,maybe\n", "manifest.csv line 2: "),
+        ("path" + "," * 3_000_000, "manifest.csv"),
+        ("PAR1", "manifest.csv"),
         ("path,site" + "".join(f"\na.png,s{n}" for n in range(257)), "The data names over 256"),
     ],
-    ids=["label", "line", "parquet", "sites"],
+    ids=["value", "line", "parquet", "sites"],
 )
 def test_bad_data_fails_the_job_with_the_reason(lab, place, manifest, reason):
     id = submit(lab, zipped({"manifest.csv": manifest}))

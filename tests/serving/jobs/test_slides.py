@@ -1,0 +1,145 @@
+"""Jobs of slides, through a real server."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pcir.slides import score_slides
+from tests.models.slides.pyramids import tissue, write_dicom, write_pyramid
+from tests.serving.calls import (
+    answer,
+    drift,
+    encode,
+    ended,
+    eventually,
+    job,
+    post,
+    problem,
+    rows_of,
+    serving,
+    submit,
+    zipped,
+)
+
+SITE = "synthetic-a"
+LESION = tissue(4, 6, anomalous=((1, 1), (1, 2), (2, 1), (2, 2)))
+BOX = {"x": 96, "y": 48, "width": 96, "height": 48, "size": 96}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("slides") / "root"
+    write_pyramid(root / "cases/lesion.tiff", (400, 300), {(96, 48): LESION})
+    write_pyramid(root / "cases/plain.tiff", (400, 300), {(96, 48): tissue(4, 6, seed=1)})
+    (root / "cases/torn.svs").write_bytes(b"II*\0")
+    return root
+
+
+@pytest.fixture(scope="module")
+def lab(toy_bundle, root):
+    with serving(toy_bundle, "--state", root.parent / "state", "--job-roots", root) as (_, client):
+        yield client
+
+
+def pictures(state, id):
+    files = (state / "jobs" / f"job-{id}").rglob("*")
+    return sorted(file.name for file in files if file.suffix in (".png", ".tiff", ".dcm"))
+
+
+def test_a_folder_gives_the_worklist_of_pcir_slide(lab, scorer, root, tmp_path):
+    found = ended(lab, id := submit(lab, path="cases", site=SITE))
+    assert (found["kind"], found["total"], found["pixels_kept_until"]) == ("slides", 3, None)
+    assert found["summary"]["quality"]["failed"] == 1
+    expected = score_slides(scorer, root / "cases", tmp_path, site=SITE).entries
+    assert lab.get(f"/v1/jobs/{id}/results").content == (tmp_path / "worklist.csv").read_bytes()
+    listed = answer(lab.get(f"/v1/jobs/{id}/slides"))["slides"]
+    assert listed == [{"index": at, **vars(entry)} for at, entry in enumerate(expected)]
+    assert listed[0]["path"].endswith("lesion.tiff")
+
+    assert answer(lab.get(f"/v1/jobs/{id}/slides/0"))["has_pixels"]
+    regions = lab.get(f"/v1/jobs/{id}/slides/0/files/regions.geojson").content
+    assert regions == (tmp_path / expected[0].folder / "regions.geojson").read_bytes()
+    region = Image.open(io.BytesIO(lab.get(f"/v1/jobs/{id}/slides/0/region", params=BOX).content))
+    assert np.abs(np.asarray(region, float) - LESION[:48, :96]).mean() < 6
+    outside = lab.get(f"/v1/jobs/{id}/slides/0/region", params=BOX | {"width": 10**9})
+    problem(outside, 422, "invalid_parameter")
+    problem(lab.get(f"/v1/jobs/{id}/slides/2/region", params=BOX), 404, "not_found")
+    problem(lab.get(f"/v1/jobs/{id}/slides/3"), 404, "not_found")
+
+
+def test_an_uploaded_slide_feeds_drift_and_leaves_no_pixels(lab, root):
+    upload = (root / "cases/lesion.tiff").read_bytes()
+    found = ended(lab, id := submit(lab, upload, name="C:\\scans\\Case 7.tiff", site="leiden"))
+    assert found["pixels_kept_until"] == found["ended"]
+    [row] = rows_of(lab, id)
+    assert (row["path"], row["tiles"]) == ("Case 7.tiff", "24")
+    assert (drift(lab, "leiden")["slides"], drift(lab, "leiden")["patches"]) == (1, 24)
+
+    slide = answer(lab.get(f"/v1/jobs/{id}/slides/0"))
+    assert not slide["has_pixels"]
+    assert "--keep-pixels-hours" in slide["pixels_message"]
+    assert str(root.parent) not in json.dumps([slide, found, row])
+    problem(lab.get(f"/v1/jobs/{id}/slides/0/region", params=BOX), 404, "not_found")
+    problem(lab.get(f"/v1/jobs/{id}/slides/0/files/heatmap.png"), 404, "not_found")
+    assert lab.get(f"/v1/jobs/{id}/slides/0/files/overlay.png").status_code == 200
+    eventually(lambda: pictures(root.parent / "state", id) == ["overlay.png"])
+
+
+def test_an_archive_may_hold_a_slide_manifest_and_a_dicom_series(lab, root, tmp_path):
+    series = write_dicom(tmp_path / "series", (400, 300), {(96, 48): LESION})
+    files = {f"series/{file.name}": file.read_bytes() for file in series.iterdir()}
+    files["plain.tiff"] = (root / "cases/plain.tiff").read_bytes()
+    files["manifest.csv"] = f"path,slide,site\nseries,B-1,{SITE}\nplain.tiff,B-2,{SITE}\n"
+    rows = rows_of(lab, submit(lab, zipped(files)))
+    assert {row["slide"]: row["tiles"] for row in rows} == {"B-1": "24", "B-2": "24"}
+
+
+def test_a_region_is_a_slide_given_its_resolution(lab):
+    region = encode(np.pad(LESION, ((48, 48), (48, 48), (0, 0)), constant_values=243))
+    assert "slide_mpp" in problem(lab.post("/v1/jobs", content=region), 400, "malformed_body")
+    assert rows_of(lab, submit(lab, region, slide_mpp=1, site=SITE))[0]["tiles"] == "24"
+
+
+def test_a_slide_manifest_cannot_lead_outside(lab, root):
+    private = write_pyramid(root.parent / "private.tiff", (400, 300), {(96, 48): LESION})
+    (root.parent / "private.geojson").write_text("[]")
+    (root / "notes.csv").write_text("path,annotations\ncases/plain.tiff,../private.geojson\n")
+    [row] = rows_of(lab, submit(lab, path="notes.csv"))
+    assert (row["quality"], "outside" in row["message"]) == ("failed", True)
+    upload = zipped({"manifest.csv": f"path\n{private}\n{root / 'cases/plain.tiff'}\n"})
+    assert "outside" in ended(lab, submit(lab, upload, kind="slides"), "failed")["message"]
+
+
+def test_a_slide_that_has_changed_is_not_shown_under_its_old_results(lab, root):
+    path = write_pyramid(root / "rescanned.tiff", (400, 300), {(96, 48): LESION})
+    ended(lab, id := submit(lab, path=path))
+    write_pyramid(path, (400, 300), {})
+    refused = lab.get(f"/v1/jobs/{id}/slides/0/region", params=BOX)
+    assert "has changed" in problem(refused, 404, "not_found")
+
+
+def test_slides_are_resumed_and_their_pixels_kept_for_a_time(toy_bundle, root, normals, tmp_path):
+    rows = "".join(f"a.tiff,s{number}\n" for number in range(40))
+    files = {
+        "a.tiff": (root / "cases/lesion.tiff").read_bytes(),
+        "manifest.csv": f"path,slide\n{rows}",
+    }
+    options = ["--state", tmp_path, "--keep-pixels-hours=1"]
+    with serving(toy_bundle, *options) as (_, lab):
+        cancelled, id = submit(lab, zipped(files)), submit(lab, zipped(files))
+        eventually(lambda: job(lab, cancelled)["done"] > 0)
+        answer(lab.delete(f"/v1/jobs/{cancelled}"))
+        eventually(lambda: job(lab, id)["done"] > 0)
+        answer(post(lab, encode(normals[0])))
+        assert pictures(tmp_path, cancelled) == []
+    with serving(toy_bundle, *options) as (_, lab):
+        assert 0 < ended(lab, id)["summary"]["resumed"] < 40
+        table = csv.DictReader(io.StringIO(lab.get(f"/v1/jobs/{id}/results").text))
+        assert len({row["slide"] for row in table}) == 40
+        assert lab.get(f"/v1/jobs/{id}/slides/39/region", params=BOX).status_code == 200
+        answer(lab.delete(f"/v1/jobs/{id}?purge=true"))
+        assert pictures(tmp_path, id) == []
