@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pcir.drift import messages
 from pcir.drift.changes import OTHER_TISSUE
-from pcir.drift.features import FOURIER, Floats
+from pcir.drift.features import Floats
 from pcir.drift.reference import AnomalyShift, Reference
 from pcir.drift.report import (
     CAUSES,
@@ -210,11 +210,10 @@ class Monitor:
             return _SlowCheck()
         sums, baseline = [slide.sums for slide in slides], self.sites.get(site, self._pooled)
         mean, has_ids = WindowMean.of(sums), all(slide.id != ANONYMOUS for slide in slides)
-        # A bundle of format 1 keeps the thresholds that it was released with.
-        is_format_1 = len(baseline.reference.mean) == FOURIER.stop
-        lesions = 0.0 if is_format_1 else max(mean.flagged - self._rate, 0)
         references = [baseline.reference] if site in self.sites else self._known
-        tests = [WindowTest(mean, known, self._anomalies, has_ids, lesions) for known in references]
+        tests = [
+            WindowTest(mean, known, self._anomalies, has_ids, self._rate) for known in references
+        ]
         test = min(
             tests, key=lambda t: max(s.value / s.threshold for s in (t.acquisition, t.features))
         )

@@ -29,6 +29,7 @@ RATE_LEVEL = 0.02  # `elevated` is no fault, and costs less when it is wrong.
 # On `patches` the differences between slides are unknown, and these floors stand in for them.
 ACQUISITION_FLOOR = 1.5  # Standard deviations of one patch.
 FEATURES_FLOOR = 0.15  # Of the variance of one patch.
+FEW_SLIDES_ALLOWANCE = 16  # A reference of this many slides doubles both, in standard deviations.
 RATE_FLOOR = 0.08  # Over the false-alarm rate.
 
 # A lesion may be of any kind, so flagged tissue may lie this far from normal tissue in any
@@ -63,19 +64,35 @@ class WindowTest:
 
     Attributes:
         has_ids: Whether all of the window's slides came with an id.
-        lesions: The share of the window's tissue that is allowed to be a lesion of unknown kind.
+        rate: The false-alarm rate.
     """
 
     window: WindowMean
     reference: Reference
     anomalies: AnomalyShift
     has_ids: bool
-    lesions: float
+    rate: float
 
     @property
     def by_slide(self) -> bool:
         """Whether the thresholds can allow for how slides differ."""
         return self.has_ids and self.reference.covariance_slides >= MIN_SLIDES
+
+    @property
+    def _is_format_1(self) -> bool:
+        """Such a bundle gives the figures that it always gave, so it gets neither allowance."""
+        return len(self.reference.mean) == FOURIER.stop
+
+    @property
+    def _lesions(self) -> float:
+        """The share of the window's tissue that may be a lesion of unknown kind."""
+        return 0 if self._is_format_1 else max(self.window.flagged - self.rate, 0)
+
+    @property
+    def _few_slides(self) -> float:
+        """Raises the floors where the reference has seen little of how slides differ."""
+        slides = self.reference.slides
+        return 1 + FEW_SLIDES_ALLOWANCE / slides if slides and not self._is_format_1 else 1
 
     @cached_property
     def statistics(self) -> NDArray[np.intp]:
@@ -92,7 +109,9 @@ class WindowTest:
         if not self.by_slide:
             value = _mahalanobis(gap, self._one_patch(self.statistics) + ridge)
             chance = np.sqrt(scipy.special.chdtri(dimensions, LEVEL) * self._per_patch(share))
-            threshold = ACQUISITION_FLOOR + LESION_ALLOWANCE * self.lesions + chance
+            threshold = (
+                ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self._lesions + chance
+            )
         elif slides >= MIN_OWN_SLIDES:  # Hotelling's T².
             value, dof = _mahalanobis(gap, noise), slides - dimensions
             f_quantile = scipy.special.fdtri(dimensions, dof, 1 - LEVEL)
@@ -113,7 +132,9 @@ class WindowTest:
             estimated_on = dof * (self.reference.covariance_slides - 1)
             threshold = expected * scipy.special.fdtri(dof, estimated_on, 1 - LEVEL)
         else:
-            floor = (FEATURES_FLOOR + self.lesions**2) * np.trace(self._one_patch(FOURIER))
+            floor = (FEATURES_FLOOR * self._few_slides**2 + self._lesions**2) * np.trace(
+                self._one_patch(FOURIER)
+            )
             threshold = floor + expected * scipy.special.chdtri(dof, LEVEL) / dof
         return Signal(float(gap @ gap), float(threshold))
 
@@ -157,7 +178,7 @@ class WindowTest:
         per_slide = window.per_slide + 1 / reference.slides + guess
         per_patch = window.per_patch + 1 / (reference.slides * reference.slide_size) + guess
         between, within = reference.between[part][:, part], reference.within[part][:, part]
-        lesions = (LESION_ALLOWANCE / 5 * self.lesions) ** 2  # Thresholds lie near 5.
+        lesions = (LESION_ALLOWANCE / 5 * self._lesions) ** 2  # Thresholds lie near 5.
         return (per_slide + lesions) * between + (per_patch + lesions) * within
 
     def _per_patch(self, share: float) -> float:

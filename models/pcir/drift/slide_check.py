@@ -1,6 +1,7 @@
 """The immediate check: one slide against its site's normal tissue. docs/drift.md has the method."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +19,14 @@ MIN_PATCHES = 4
 # Where a slide becomes unusable. Fat, stroma or glands can fill a slide, so both limits are in
 # terms of how single patches vary, and not of the far smaller error of a slide's mean.
 ACQUISITION_LIMIT = 4.1  # Mahalanobis distance.
-FEATURES_LIMIT = 1.2  # MMD, in standard deviations of one patch.
+FEATURES_LIMIT = 1.25  # The same, as a share of a typical patch's.
 WARNING = 0.85  # Of the limit.
 BACKGROUND_LIMIT = 0.8  # Of the share that is tissue at the site's calibration.
 
 # Standard deviations that are added to the reference's, a statistic each. The first are changes
 # too small to matter. The second are how sound laboratories differ, for a site not calibrated.
 _NEGLIGIBLE = np.array([0.01, 0.01, 0.01, 0.02, 0.02, 0.01, 0.02, 0.03, 0.02, 0.03, 0.01])
-_BETWEEN_SITES = np.array([0.25, 0.25, 0.35, 0.2, 0.2, 0.03, 0.1, 0.2, 0.3, 0.4, 0.04])
+_BETWEEN_SITES = np.array([0.3, 0.3, 0.4, 0.25, 0.25, 0.04, 0.1, 0.25, 0.35, 0.5, 0.04])
 
 # A site that sends its glass sends long runs of it, as at the edge of every slide.
 _SENDS_GLASS = 0.2
@@ -41,7 +42,10 @@ class Distances(NamedTuple):
 
 
 class SlideTest:
-    """Measures slides against one reference. `other_site` allows for how laboratories differ."""
+    """Measures slides against one reference.
+
+    With `other_site`, it allows for how sound laboratories differ.
+    """
 
     def __init__(
         self, reference: Reference, anomalies: AnomalyShift, *, other_site: bool = False
@@ -55,7 +59,9 @@ class SlideTest:
         self._precision = np.linalg.inv(self._covariance)
         denser = _denser_tissue(reference.mean[columns], anomalies.gap[columns])
         self._denser_precision = np.linalg.inv(self._covariance + denser.T @ denser)
-        self._fourier_variance = max(float(total.diagonal()[FOURIER].sum()), 1e-6)
+        self._features_limit = FEATURES_LIMIT * (2 if other_site else 1)
+        # One sound laboratory can be roughly another with its channels swapped, but not closely.
+        self._strict = SlideTest(reference, anomalies) if other_site else self
         # A reference of few slides has not seen how much slides can differ.
         self._allowance = math.sqrt(1 + 4 / reference.slides) if reference.slides else 1.0
 
@@ -67,11 +73,13 @@ class SlideTest:
         mean, allowance = slide.mean, self._allowance * math.sqrt(1 + 2 / slide.count)
         statistics = mean[self._columns]
         acquisition = self._mahalanobis(statistics) / (ACQUISITION_LIMIT * allowance)
-        if self._colour_fault(statistics):
+        if self._strict.colour_fault(statistics):
             acquisition = max(acquisition, 1.5)
         gap = mean[FOURIER] - self._reference.mean[FOURIER]
-        gap, _ = without_anomalies(gap, self._anomalies.gap[FOURIER], metric=None)
-        features = math.sqrt(gap @ gap / self._fourier_variance) / (FEATURES_LIMIT * allowance)
+        gap, _ = without_anomalies(gap, 2 * self._anomalies.gap[FOURIER], self._fourier_precision)
+        features = math.sqrt(gap @ self._fourier_precision @ gap) / (
+            self._features_limit * allowance
+        )
         return Distances(acquisition, features, background)
 
     def check(self, slide: RunningSum, *, is_unusable: bool) -> SlideCheck:
@@ -85,7 +93,7 @@ class SlideTest:
             found.append(Change("background", round(share, 3), f"{share:.0%} bare glass"))
         if "acquisition" in causes:
             found += self._acquisition_changes(slide.mean[self._columns], flagged=slide.mean[-1])
-        elif "features" in causes:  # A changed image moves the features too.
+        if "features" in causes and all(change.name != "sharpness" for change in found):
             found.append(changes.OTHER_TISSUE)
         return SlideCheck(
             quality="unusable" if is_unusable else "warning" if causes else "ok",
@@ -101,6 +109,24 @@ class SlideTest:
             return (self._background(first) > 1) != (self._background(second) > 1)
         gap = (first.mean - second.mean)[self._columns]
         return bool(gap @ self._precision @ gap > (WARNING * ACQUISITION_LIMIT) ** 2)
+
+    def colour_fault(self, statistics: Floats) -> Change | None:
+        """Test directly for greyscale and for BGR, since either can be a small distance."""
+        if changes.is_greyscale(statistics) and not changes.is_greyscale(self._reference.mean):
+            return changes.GREYSCALE
+        if len(statistics) == STATISTICS and (distance := self._mahalanobis(statistics)) > 3:
+            swapped_back = self._mahalanobis(_swap_red_and_blue(statistics))
+            if swapped_back < min(0.75 * distance, ACQUISITION_LIMIT * self._allowance):
+                return changes.SWAPPED
+        return None
+
+    @cached_property
+    def _fourier_precision(self) -> Floats:
+        """Shrunk, as few patches cannot fix 128 dimensions. A typical patch is at 1."""
+        covariance = self._reference.total[FOURIER, FOURIER].astype(np.float64)
+        ridge = 0.1 * covariance.diagonal().mean() + 1e-9
+        precision = np.linalg.inv(covariance + ridge * np.eye(len(covariance)))
+        return np.asarray(precision / max(np.sum(precision * covariance), 1))
 
     def _background(self, slide: RunningSum) -> float:
         usual = self._reference.background
@@ -118,18 +144,8 @@ class SlideTest:
         gap, _ = without_anomalies(gap, self._anomalies.gap[self._columns], precision)
         return math.sqrt(gap @ precision @ gap)
 
-    def _colour_fault(self, statistics: Floats) -> Change | None:
-        """Two faults of software are tested for directly, as either can be a small distance."""
-        if changes.is_greyscale(statistics) and not changes.is_greyscale(self._reference.mean):
-            return changes.GREYSCALE
-        if len(statistics) == STATISTICS and (distance := self._mahalanobis(statistics)) > 3:
-            swapped_back = self._mahalanobis(_swap_red_and_blue(statistics))
-            if swapped_back < min(0.75 * distance, ACQUISITION_LIMIT * self._allowance):
-                return changes.SWAPPED
-        return None
-
     def _acquisition_changes(self, statistics: Floats, flagged: float) -> list[Change]:
-        if fault := self._colour_fault(statistics):
+        if fault := self._strict.colour_fault(statistics):
             return [fault]
         before, anomalies = self._reference.mean[self._columns], self._anomalies.gap[self._columns]
         return changes.describe(statistics, before, self._covariance / 2, anomalies, flagged)
