@@ -93,7 +93,8 @@ class SlideTest:
             found.append(Change("background", round(share, 3), f"{share:.0%} bare glass"))
         if "acquisition" in causes:
             found += self._acquisition_changes(slide.mean[self._columns], flagged=slide.mean[-1])
-        if "features" in causes and all(change.name != "sharpness" for change in found):
+        is_explained = any(change.name in ("sharpness", "colour") for change in found)
+        if "features" in causes and not is_explained:  # A damaged image moves the features too.
             found.append(changes.OTHER_TISSUE)
         return SlideCheck(
             quality="unusable" if is_unusable else "warning" if causes else "ok",
@@ -122,11 +123,13 @@ class SlideTest:
 
     @cached_property
     def _fourier_precision(self) -> Floats:
-        """Shrunk, as few patches cannot fix 128 dimensions. A typical patch is at 1."""
-        covariance = self._reference.total[FOURIER, FOURIER].astype(np.float64)
-        ridge = 0.1 * covariance.diagonal().mean() + 1e-9
+        """Shrunk the more, the less the reference rests on. A typical patch is at distance 1."""
+        reference = self._reference
+        covariance = reference.total[FOURIER, FOURIER].astype(np.float64)
+        shrinkage = 0.05 + 64 / reference.patches + 8 / (reference.slides or math.inf)
+        ridge = shrinkage * covariance.diagonal().mean() + 1e-9
         precision = np.linalg.inv(covariance + ridge * np.eye(len(covariance)))
-        return np.asarray(precision / max(np.sum(precision * covariance), 1))
+        return np.asarray(precision / max(np.sum(precision * covariance), 1e-3))
 
     def _background(self, slide: RunningSum) -> float:
         usual = self._reference.background
