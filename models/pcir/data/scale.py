@@ -126,8 +126,8 @@ def _mismatch(mpp: float, pixels: int, model_mpp: float, side: int) -> str | Non
         return None
     return (
         f"the patch is at the wrong scale: it spans {mpp * pixels:.0f} µm ({pixels} px at {mpp:g} "
-        f"µm per pixel), and the model's span {model_mpp * side:.0f} µm. Cut tiles with "
-        f"`pcir tile --mpp {model_mpp:g} --tile-size {side}`"
+        f"µm per pixel), and the model's input spans {model_mpp * side:.0f} µm. Cut tiles "
+        f"with `pcir tile --mpp {model_mpp:g} --tile-size {side}`"
     )
 
 
