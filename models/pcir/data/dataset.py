@@ -62,6 +62,7 @@ class Dataset:
         skipped: How many files or lines were passed over, by reason.
         root: The folder from which the rows' relative paths start.
         files: The tables and array files that it is read from, which no output may replace.
+        size: The number of rows, where opening counted them. Whoever filters `rows` resets it.
     """
 
     description: str
@@ -69,6 +70,7 @@ class Dataset:
     skipped: Mapping[str, int] = field(default_factory=dict)
     root: Location | None = None
     files: tuple[Location, ...] = ()
+    size: int | None = None
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows()
@@ -132,11 +134,13 @@ def select_split(
             else "It has no splits, so leave out --split."
         )
         raise InputError(f"DATA has no rows {wanted}. {hint}")
-    share = f"{sum(counts[name] for name in chosen):,} of {counts.total():,}"
+    size = sum(counts[name] for name in chosen)
+    share = f"{size:,} of {counts.total():,}"
     return replace(
         dataset,
         description=f"{dataset.description}; taking split {_names(chosen)} ({share})",
         rows=lambda: (row for row in dataset if row.split in chosen),
+        size=size,
     )
 
 

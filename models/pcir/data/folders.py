@@ -88,7 +88,7 @@ def open_folder(
         *describe_skipped(tree.skipped),
     ]
     sources = tuple(file.path for file in files)
-    return Dataset("; ".join(description), rows, dict(+tree.skipped), absolute, sources)
+    return Dataset("; ".join(description), rows, dict(+tree.skipped), absolute, sources, count)
 
 
 def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Dataset:
@@ -99,7 +99,7 @@ def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Da
     rows = partial(_array_rows, _printable(path.name), file, Row("", b""), labels)
     with_labels = ", with labels" if labels and any(file.classes.values()) else ""
     description = f"{path}: an array file of {len(file):,} patches{with_labels}"
-    return Dataset(description, rows, root=file.path.parent, files=(file.path,))
+    return Dataset(description, rows, root=file.path.parent, files=(file.path,), size=len(file))
 
 
 def count_images(root: Path) -> int:

@@ -103,7 +103,8 @@ class _Manifest:
         if accented and note and "1252" in note:
             note += f', which gives "{accented}" (if that is wrong, save it as UTF-8)'
         parts = [*self._describe(count), note, *describe_skipped(skipped)]
-        return Dataset("; ".join(filter(None, parts)), self.rows, dict(skipped), self.folder)
+        description = "; ".join(filter(None, parts))
+        return Dataset(description, self.rows, dict(skipped), self.folder, size=count)
 
     def _records(self, skipped: Counter[str] | None) -> Iterator[tuple[int, list[str]]]:
         """Yield each row's number and cells, with an empty one last, and count the comments."""

@@ -135,9 +135,9 @@ def _check_size(size: tuple[int, int], max_side: int, check: SizeCheck | None) -
 
 def _open(source: ImageSource, max_side: int, check: SizeCheck | None) -> Decoded:
     """Decode any source to an upright image of 8 bits a channel."""
-    if isinstance(source, bytes | bytearray | memoryview):
+    if isinstance(source, (bytes, bytearray, memoryview)):
         return _decode(io.BytesIO(source), max_side, check)
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, (str, os.PathLike)):
         with _open_file(path := os.fspath(source)) as file:
             if path.endswith(".npy"):
                 return _from_array(np.asarray(np.load(path, mmap_mode="r")), max_side, check)
@@ -170,8 +170,11 @@ def _open_file(path: str) -> BinaryIO:
         raise ImageError("it is an array file, not one image. Give it as DATA")
     if status.st_size > 2**20:  # Perhaps a slide, of which only the header will be read.
         return open(path, "rb")  # noqa: PTH123
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return io.BytesIO(file.read(status.st_size))
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return io.BytesIO(os.read(descriptor, status.st_size))
+    finally:
+        os.close(descriptor)
 
 
 def _decode(file: BinaryIO, max_side: int, check: SizeCheck | None) -> Decoded:

@@ -145,13 +145,14 @@ def _jpeg_header(jpeg: bytes) -> Header:
 
     def decode() -> Decoded:
         try:
-            return cast(NDArray[np.uint8], simplejpeg.decode_jpeg(jpeg))
+            return cast("NDArray[np.uint8]", simplejpeg.decode_jpeg(jpeg))
         except ValueError:  # It stops at blemishes that Pillow reads past, such as stray bytes.
             return with_pillow()
 
     with suppress(ValueError, KeyError):
         height, width, colours, _ = simplejpeg.decode_jpeg_header(jpeg)
-        if colours == "YCbCr" and b"Exif\0\0" not in jpeg and b":Orientation" not in jpeg:
+        may_turn = b"\xff\xe1" in jpeg and (b"Exif\0\0" in jpeg or b":Orientation" in jpeg)
+        if colours == "YCbCr" and not may_turn:
             return Header((width, height), decode)
     image = with_pillow()
     return Header(image.size, partial(_decode, image))

@@ -148,7 +148,8 @@ def test_a_job_limits_rows_and_can_be_cancelled(data, name):
     def cancel():
         raise KeyboardInterrupt
 
-    assert len(list(open_data(data / name, limits=Limits(max_rows=5)))) == 5
+    dataset = open_data(data / name, limits=Limits(max_rows=5))
+    assert len(list(dataset)) == dataset.size == 5
     with pytest.raises(InputError, match="over 3 "):
         open_data(data / name, limits=Limits(max_rows=3))
     with pytest.raises(KeyboardInterrupt):

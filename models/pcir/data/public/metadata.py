@@ -69,4 +69,4 @@ def checked_copy(
         parts.append("each split has the official count")
     if images_under and (files := count_images(images_under)) < counts.total():
         parts.append(f"images are missing: {images_under} holds {files:,}")
-    return Dataset("; ".join(parts), rows)
+    return Dataset("; ".join(parts), rows, size=counts.total())
