@@ -113,7 +113,8 @@ def walk(folder: Path, check: CheckPath) -> Iterator[Path]:
     pending, seen = [folder], set()
     while pending:
         check(current := pending.pop())
-        if (real := current.resolve()) in seen or (current / "tiles.geojson").exists():
+        is_results = (current / "summary.json").exists() and (current / "heatmap.png").exists()
+        if (real := current.resolve()) in seen or is_results:
             continue
         seen.add(real)
         try:

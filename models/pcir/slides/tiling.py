@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Numbers = NDArray[np.intp]
 
 _MAX_ENLARGEMENT = 2.1
-MAX_TILES = 2**26  # Several times what a 75×50 mm slide has at 0.25 µm per pixel.
+MAX_TILES = 2**24  # A 75×50 mm slide has 6.5 million tiles of 96 pixels at 0.25 µm.
 
 
 @dataclass(frozen=True)

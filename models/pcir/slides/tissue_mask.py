@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from pcir.imaging.tissue import GLASS_LEVEL, MIN_TISSUE_SHARE
 from pcir.parallel import available_cores, batched, map_ahead
@@ -138,12 +138,17 @@ def _colour_ranges(
 def _measure_glass(
     grid: Grid, lowest: NDArray[np.int16], highest: NDArray[np.int16]
 ) -> NDArray[np.uint8]:
-    """The median colour of tiles that are light, nearly grey and even, at full resolution too."""
+    """The median colour of the tiles around the tissue that are light, nearly grey and even."""
     is_even = (highest - lowest).max(axis=0) <= 10
-    is_light = (lowest[0] >= _MIN_GLASS_LEVEL) & (lowest[0] < _UNSCANNED)
     is_pale = np.maximum(highest[1:], -lowest[1:]).max(axis=0) <= _MAX_GLASS_CHROMA
+    candidates = is_even & is_pale & (lowest[0] >= _MIN_GLASS_LEVEL)
+    # Further out may be a shadow, a label, or the white of an area that was not scanned.
+    is_tissue = ~is_even & (highest[0] < _UNSCANNED) & (highest[1] >= _MIN_CHROMA)
+    grown = Image.fromarray(is_tissue.astype(np.uint8)).filter(ImageFilter.MaxFilter(5))
+    if (around := candidates & np.asarray(grown, bool)).any():
+        candidates = around
     colours = []
-    for number in spread_order(is_even & is_light & is_pale)[:_GLASS_PROBES]:
+    for number in spread_order(candidates)[:_GLASS_PROBES]:
         pixels = grid.read(number)[::2, ::2].reshape(-1, 3)
         if pixels[:, 1].std() <= _MAX_GLASS_NOISE:  # Pale tissue looks even only from afar.
             colours.append(pixels.mean(axis=0))

@@ -7,7 +7,7 @@ from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pcir.batch.tables import write_csv
+from pcir.batch.tables import Cell, write_csv
 from pcir.display import Table, Tabular, data_frame, number
 from pcir.drift import DriftReport
 from pcir.slides.records import file_digest, keep_if_edited, read_json, write_json
@@ -136,7 +136,7 @@ def write_worklist(out: Path, worklist: Worklist) -> None:
         earlier, record = read_record(out)
         entries = by_suspicion([*_still_current(earlier, worklist.entries, out), *worklist.entries])
         with atomic_file(out / TABLE) as table:
-            write_csv(table, [field.name for field in fields(WorklistEntry)], map(astuple, entries))
+            write_csv(table, [field.name for field in fields(WorklistEntry)], map(_cells, entries))
             digest = file_digest(table)
             keep_if_edited(out / TABLE, [digest, *record.get("table_sha256", [])], out)
             reports = {site: asdict(report) for site, report in worklist.drift.items()}
@@ -158,6 +158,14 @@ def read_record(out: Path) -> tuple[list[WorklistEntry], dict[str, Any]]:
     with suppress(LookupError, TypeError):
         return list(map(WorklistEntry.from_json, record["slides"])), record
     return [], {}
+
+
+def _cells(entry: WorklistEntry) -> list[Cell]:
+    """A file's name may not be valid UTF-8."""
+    return [
+        cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
+        for cell in astuple(entry)
+    ]
 
 
 def _still_current(

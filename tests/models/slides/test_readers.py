@@ -159,6 +159,15 @@ def test_tissue_is_found_against_the_slides_own_glass(glass, score, tmp_path):
     assert list(table(score(path))) == CORNERS
 
 
+def test_a_shadow_is_not_taken_for_the_glass(score, tmp_path):
+    pieces = {
+        (96, 48): 255 - (255 - tissue(4, 6)) // 3,
+        (600, 0): np.full((336, 500, 3), 170, "u1"),
+    }
+    path = write_pyramid(tmp_path / "a.tif", (1100, 336), pieces, glass=255)
+    assert list(table(score(path))) == CORNERS
+
+
 def swapped_profile():
     """sRGB with its red and blue primaries exchanged."""
     profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())

@@ -325,3 +325,8 @@ def test_ray_gives_the_local_worklist(toy_bundle, make_slide, tmp_path):
     score_slides(toy_bundle, slides, tmp_path / "local")
     assert read_csv(tmp_path / "ray/worklist.csv") == read_csv(tmp_path / "local/worklist.csv")
     assert score_slides(toy_bundle, slides, tmp_path / "ray").resumed == 2
+
+
+def test_a_name_that_is_not_utf8_is_listed(scorer, make_slide, tmp_path):
+    [entry] = score_slides(scorer, make_slide(os.fsdecode(b"k\xf6ln.tiff")), tmp_path).entries
+    assert (entry.tiles, read_csv(tmp_path / "worklist.csv")[0]["slide"][:5]) == (24, "k_ln-")

@@ -152,9 +152,10 @@ class _Level:
             if page.is_tiled
             else (width, min(page.rowsperstrip, height))
         )
-        if math.prod(self.segment_size) > MAX_SEGMENT_PIXELS:
+        band = 0 if page.is_tiled else width * min(height, _CACHED_ROWS)
+        if max(band, math.prod(self.segment_size)) > MAX_SEGMENT_PIXELS:
             raise Unsupported(
-                f"it stores over {MAX_SEGMENT_PIXELS:,} pixels in one piece. Save it in tiles"
+                f"it needs over {MAX_SEGMENT_PIXELS:,} pixels decoded at once. Save it in tiles"
             )
         self.segments = -(-width // self.segment_size[0]), -(-height // self.segment_size[1])
 
