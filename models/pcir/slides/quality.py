@@ -17,7 +17,7 @@ FOCUS_MPP = 1.0
 
 _SAMPLES = 24  # Along a tile's side.
 _WINDOWS = 4
-_MIN_FOCUS = 0.32
+_MIN_FOCUS = 0.33
 _NOISE_VARIANCE = 2.0  # Of a difference of two pixels, which no blur takes away.
 
 
@@ -48,12 +48,13 @@ def focus(tiles: NDArray[np.uint8]) -> NDArray[np.float64]:
     lines = np.concatenate([green[:, ::4], green[:, :, ::4].swapaxes(1, 2)], axis=1)
     values = lines.astype(np.float32)
 
-    def change(distance: int) -> NDArray[np.float64]:
-        difference = values[..., distance:] - values[..., :-distance]
-        energy = np.einsum("nlp,nlp->n", difference, difference) / difference[0].size
-        return np.asarray(energy - _NOISE_VARIANCE, np.float64).clip(min=0)
+    def energy(differences: NDArray[np.float32]) -> NDArray[np.float64]:
+        mean = np.einsum("nlp,nlp->n", differences, differences) / differences[0].size
+        return np.asarray(mean - _NOISE_VARIANCE, np.float64).clip(min=0)
 
-    return np.asarray(np.sqrt(change(1) / (change(4) + 1e-3)))
+    near = energy(values[..., 2:-2] - values[..., 1:-3])  # At the middle of each far pair.
+    far = energy(values[..., 4:] - values[..., :-4])
+    return np.asarray(np.sqrt(near / (far + 1e-3)))
 
 
 def has_ink(tiles: NDArray[np.uint8], glass_level: NDArray[np.uint8]) -> Flags:
