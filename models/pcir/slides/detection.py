@@ -38,14 +38,10 @@ def is_slides(data: Slides, tile_size: int = 256, check_path: CheckPath | None =
         check(path := Path(data))
         if manifest := manifest_at(path, None):
             return _lists_slides(manifest, tile_size, check)
-        files = islice(walk(path, check), _PEEKED_FILES) if path.is_dir() else [path]
-        kinds = [
-            is_slide
-            for file in files
-            if (is_slide := _is_slide(file, tile_size, check))
-            or file.suffix.casefold() in IMAGE_SUFFIXES
-        ]
-        return 4 * sum(kinds) >= max(1, len(kinds))  # A slide may have thumbnails beside it.
+        files = set(islice(walk(path, check), _PEEKED_FILES) if path.is_dir() else [path])
+        slides = {file for file in files if _is_slide(file, tile_size, check)}
+        # A slide may have a thumbnail and a label beside it, but those are seldom square.
+        return bool(slides) and len(slides) >= sum(_is_square(f, check) for f in files - slides)
     return False
 
 
@@ -81,6 +77,15 @@ def _is_slide(path: Path, tile_size: int, check: CheckPath, *, has_mpp: bool = F
         return True
     except (OSError, ValueError, SyntaxError):  # Pillow does not know every slide's compression.
         return suffix in TIFF_SUFFIXES and path.stat().st_size > 2**16
+
+
+def _is_square(path: Path, check: CheckPath) -> bool:
+    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        check(path)
+        if path.suffix.casefold() in IMAGE_SUFFIXES and path.is_file():
+            with Image.open(path) as image:
+                return image.width == image.height
+    return False
 
 
 def _is_scan(image: Image.Image, tile_size: int, *, has_mpp: bool) -> bool:

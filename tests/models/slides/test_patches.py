@@ -147,7 +147,9 @@ def test_a_manifest_may_name_single_tiles(make_slide, tmp_path):
 
 
 def test_patches_stay_patches(synthetic_manifest, tmp_path):
-    Image.fromarray(tissue(6, 6)).save(tmp_path / "patch.tif")
+    Image.fromarray(tissue(4, 4)).save(tmp_path / "patch.tif")
+    Image.fromarray(tissue(1, 1)).save(tmp_path / "patch.png")
+    (tmp_path / "stray.svs").touch()
     large = write_pyramid(tmp_path / ".large.tif", (1200, 1200), {(0, 0): tissue(4, 6)})
     tile(large, tmp_path / ".tiles", mpp=1, tile_size=1100)
     assert not is_slides(tmp_path / ".tiles", 48)
