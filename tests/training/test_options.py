@@ -27,6 +27,11 @@ def test_every_preset_names_a_detector_and_a_backbone_that_exist(name):
     assert timm.is_model(options.backbone.partition(".")[0])
 
 
+@pytest.mark.parametrize(("processes", "batch"), [(2, 16), (3, 15), (8, 32)])
+def test_a_default_batch_is_adjusted_so_that_the_processes_can_share_it(processes, batch):
+    assert resolve_options({"detector": "cfa", "processes": processes}).batch_size == batch
+
+
 def test_a_preset_holds_its_column_of_table_7():
     options = resolve_options({"preset": "camelyon17-cfa"})
     found = (options.optimizer, options.learning_rate, options.batch_size, options.pcir_weight)

@@ -106,7 +106,7 @@ def test_offline_the_error_says_how_to_bring_the_weights(synthetic_manifest, tmp
         ({"device": "cuda:63"}, "--device is cuda:63, but torch finds"),
         ({"precision": "fp16"}, "fp16 needs a CUDA device"),
         ({"known_anomalies": 4}, "cannot use --known-anomalies"),
-        ({"processes": 3}, "shared between 3 processes"),
+        ({"processes": 3, "batch_size": 8}, "shared between 3 processes"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_data_is_read(monkeypatch, tmp_path, given, message):

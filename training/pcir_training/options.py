@@ -1,6 +1,7 @@
 """The options of a training run, its presets, and the reading of a config file."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from pcir.errors import InputError
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
 
 MAX_CONFIG_BYTES = 64 * 1024
+MIN_SHARE = 4  # Patches of a batch in each process: two from each site.
 WEIGHT_GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)  # The PCIR weights that the paper sweeps.
 
 
@@ -27,7 +29,7 @@ class Options(BaseModel):
     pcir_weight: Annotated[float, Field(ge=0)] | Literal["auto"]
     epochs: int = Field(ge=1)
     min_steps: int = Field(default=0, ge=0)
-    batch_size: int = Field(ge=4)
+    batch_size: int = Field(ge=MIN_SHARE)
     optimizer: Literal["sgd", "adam", "adamw"]
     learning_rate: float = Field(gt=0)
     norm_rate_factor: float = Field(default=1, gt=0)
@@ -142,7 +144,7 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
         chosen.setdefault("min_steps", 0)
     detector = str(chosen.setdefault("detector", DEFAULT_DETECTOR))
     try:
-        return Options.model_validate({**registered(detector).defaults, **chosen})
+        options = Options.model_validate({**registered(detector).defaults, **chosen})
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0]).replace("_", "-")
@@ -151,6 +153,11 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
             raise InputError(f'There is no option "{name}". Choose from: {known}.') from None
         hint = _HINTS.get(name, fault["msg"])
         raise InputError(f"--{name} is {fault['input']!r}. {hint}.") from None
+    if "batch_size" in chosen:
+        return options
+    processes = max(options.processes, int(os.environ.get("WORLD_SIZE", 1)))  # torchrun sets it.
+    share = max(options.batch_size // processes, MIN_SHARE)
+    return options.model_copy(update={"batch_size": share * processes})
 
 
 class _FlatLoader(yaml.BaseLoader):

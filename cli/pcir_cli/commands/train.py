@@ -9,7 +9,8 @@ from typer import Option
 from pcir_cli.arguments import Data, Layout, Normal, OutBundle, Split
 
 _DETECTORS = (
-    "region-knn (the default), stfpm, reverse-distillation, cfa, mean-shift, csi or red-panda."
+    "dense-knn (the default), fast, region-knn, or the paper's stfpm, reverse-distillation, cfa, "
+    "mean-shift, csi and red-panda."
 )
 _OWN = "Default: the detector's."
 

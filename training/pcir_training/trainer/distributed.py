@@ -22,11 +22,10 @@ from torch import Tensor, distributed
 
 from pcir.errors import InputError, PcirError
 from pcir.progress import console
-from pcir_training.options import Options
+from pcir_training.options import MIN_SHARE, Options
 
 T = TypeVar("T")
 
-MIN_SHARE = 4  # Patches of a batch in each process: two from each site.
 TIMEOUT = timedelta(minutes=30)
 
 _PACKAGES = ("pcir", "pcir_training")
