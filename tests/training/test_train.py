@@ -19,7 +19,7 @@ import timm
 import torch
 
 import pcir
-from pcir.bundle import WEIGHTS, open_bundle
+from pcir.bundle import NEIGHBOURS, WEIGHTS, open_bundle
 from pcir.data import open_data
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
@@ -262,7 +262,9 @@ def test_a_frame_of_classes_trains_with_its_name_and_its_scale(
     given = {"detector": "tiny", "input_size": 32, "max_patches": 64, "normal": "mucosa"}
     with pytest.raises(InputError, match=r"--mpp is 1, but DATA records 0\.5"):
         train(frame, tmp_path / "out", mpp=1, **given)
-    metadata = open_bundle(train(frame, tmp_path / "out", name="Colon v2", **given)).metadata
+    train(frame, tmp_path / "out", name="Colon v2", keep_patches=3, **given)
+    metadata = open_bundle(tmp_path / "out").metadata
+    assert NEIGHBOURS in metadata.files
     assert (metadata.name, metadata.data.anomalous) == ("Colon v2", sum(r.label for r in rows))
     assert metadata.mpp == pytest.approx(0.5 * metadata.patch_size / 32)
     assert metadata.created

@@ -40,6 +40,7 @@ class Options(BaseModel):
     input_size: int | None = Field(default=None, ge=32, le=1024)
     known_anomalies: int = Field(default=0, ge=0)
     max_patches: int | None = Field(default=None, ge=1)
+    keep_patches: int = Field(default=0, ge=0)
     mpp: float | None = Field(default=None, ge=0.05, le=50)
     tile_size: int = Field(default=96, ge=32, le=1024)
     icc: Literal["ignore", "srgb"] = "ignore"

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from pcir.bundle import FITTED, GRAPH, WEIGHTS, Bundle, write_bundle
+from pcir.bundle import FITTED, GRAPH, NEIGHBOURS, WEIGHTS, Bundle, write_bundle
 from pcir.bundle.fingerprints import hash_rows
 from pcir.bundle.metadata import FORMAT_VERSION, Check, Metadata
+from pcir.bundle.neighbours import pack_neighbours
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.fit import fit_calibration, measure, warn_of_thin_calibration
-from pcir.data import Dataset, recorded_mpp
+from pcir.data import Dataset, balanced_order, recorded_mpp
 from pcir.errors import InputError
 from pcir.evaluation.baseline import check_against_baseline
 from pcir.imaging.decode import COLOUR_POLICY
@@ -85,6 +86,8 @@ def train_bundle(
         WEIGHTS: export_weights(detector),
         FITTED: hash_rows(plan.fitted + plan.known, side),
     }
+    if kept := balanced_order(plan.fitted)[: options.keep_patches]:
+        contents[NEIGHBOURS] = pack_neighbours(kept, side, lambda x: runtime.run(x).embedding)
     bundle = write_bundle(out, metadata, calibration, contents)
     run.remove_checkpoints()
     return bundle

@@ -43,6 +43,10 @@ def train(
     max_patches: Annotated[
         int | None, Option(metavar="N", help="Use at most N normal patches, calibration included.")
     ] = None,
+    keep_patches: Annotated[
+        int | None,
+        Option(metavar="N", help="Keep pictures of N normal patches, to show beside flagged ones."),
+    ] = None,
     epochs: Annotated[int | None, Option(metavar="N", help=_OWN)] = None,
     min_steps: Annotated[
         int | None,

@@ -25,7 +25,7 @@ _COMPATIBLE_SINCE = "0.1.0"
 # These change nothing in the model, or only through the data or weights, which have digests.
 _NOT_IN_THE_KEY = {
     *("checkpoint_minutes", "device", "name", "preset", "workers"),
-    *("auroc_checks", "icc", "normal", "tile_size", "weights"),
+    *("auroc_checks", "icc", "keep_patches", "normal", "tile_size", "weights"),
 }
 # Options that came later are in the key only where they differ from what that release did.
 _AS_RELEASED = {"min_steps": 0, "norm_rate_factor": 1, "schedule": "constant"}
