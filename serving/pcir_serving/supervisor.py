@@ -6,6 +6,7 @@ Each worker imports this module first, so it must not import anything that defin
 """
 
 import os
+import signal
 from pathlib import Path
 
 import uvicorn
@@ -19,6 +20,8 @@ from pcir_serving.settings import Settings
 
 _DRAIN_SECONDS = 120
 _HEALTH_CHECK_SECONDS = 120  # Loading a model can hold the interpreter's lock for long.
+# uvicorn would take these as commands, and the server would outlive the terminal that it ran in.
+_TERMINAL_SIGNALS = signal.SIGHUP, signal.SIGQUIT, signal.SIGTTIN, signal.SIGTTOU
 
 
 class _WorkerConfig(uvicorn.Config):
@@ -67,7 +70,10 @@ def run_workers(settings: Settings) -> None:
         timeout_worker_healthcheck=_HEALTH_CHECK_SECONDS,
     )
     with config.bind_socket() as listener:
+        handlers = {number: signal.getsignal(number) for number in _TERMINAL_SIGNALS}
         supervisor = _Supervisor(config, [listener])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         supervisor.run()
     if supervisor.has_failed:
         raise PcirError("A worker could not start, so the server stopped. The log says why.")
