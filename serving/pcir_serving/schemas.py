@@ -1,6 +1,5 @@
 """What goes over the wire. Results and drift reports are the library's own records."""
 
-from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -12,7 +11,6 @@ from pydantic import (
     field_validator,
 )
 
-from pcir.batch import BatchSummary
 from pcir.bundle.metadata import Metadata
 from pcir.drift.report import DriftReport
 from pcir.results import Result
@@ -81,57 +79,6 @@ class ScoreAnswer(ModelIdentity):
 
     results: list[Result] = Field(description="One for each patch, in the order sent.")
     drift: DriftReport
-
-
-class JobOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    site: SiteName = Field(default="", description="For every patch, whatever the data says.")
-    layout: SiteName = Field(default="", description="A folder's levels, as in `site/slide`.")
-
-
-class CancelOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    purge: bool = False
-
-
-class ResultsOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    format: Literal["csv", "parquet"] = "csv"
-
-
-class JobPath(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    path: str = Field(
-        min_length=1,
-        max_length=4096,
-        pattern=_PRINTABLE,
-        description="A folder, manifest or image: absolute, or relative to the first job root.",
-    )
-
-
-class JobRequest(JobOptions):
-    """What was asked for, as it is stored. With no path, the data is the upload."""
-
-    path: str | None = None
-
-
-class Job(BaseModel):
-    id: str
-    state: JobState
-    model: str = Field(description="The SHA-256 of the graph that scores all of its rows.")
-    created: datetime
-    total: int | None = Field(description="Its rows; null until they have been counted.")
-    done: int = Field(description="Rows that are scored and saved.")
-    summary: BatchSummary | None = Field(description="Counts and drift by site, once it is done.")
-    message: str | None = Field(description="Why it failed.")
-
-
-class JobList(BaseModel):
-    jobs: list[Job]
 
 
 class SiteDescription(BaseModel):

@@ -13,9 +13,18 @@ from starlette.types import Lifespan
 
 import pcir
 from pcir_serving import console, errors
-from pcir_serving.api import docs, drift, feedback, model, open_inference, routes, scoring
+from pcir_serving.api import (
+    docs,
+    drift,
+    feedback,
+    jobs,
+    model,
+    open_inference,
+    preview,
+    routes,
+    scoring,
+)
 from pcir_serving.api.middleware import FrontDoor, refusal
-from pcir_serving.jobs import routes as jobs
 from pcir_serving.schemas import InferenceError, ProblemDetails
 from pcir_serving.settings import Settings
 from pcir_serving.worker import open_worker, worker_of
@@ -26,6 +35,7 @@ _KEYED_ROUTERS = (
     model.router,
     feedback.router,
     jobs.router,
+    preview.router,
     routes.router,
 )
 _PUBLIC_ROUTERS = (routes.probes, open_inference.probes, docs.router, console.router)

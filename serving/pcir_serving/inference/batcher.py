@@ -82,7 +82,7 @@ class Batcher:
         self._large_in_flight = False
         self._closing = False
         # The threads take turns on a GPU. On the CPU each has its own cores.
-        self._model = nullcontext() if scorer.runtime.name == "cpu" else threading.Lock()
+        self.runtime_lock = nullcontext() if scorer.runtime.name == "cpu" else threading.Lock()
         self._calls = 0
         self.idle = threading.Event()
         self.idle.set()
@@ -124,7 +124,7 @@ class Batcher:
             is_quiet = not self._calls and time.monotonic() - self._last_call_at > _QUIET_SECONDS
             # On a GPU a batch takes little longer than a patch.
             size = len(batch) if is_quiet or self._scorer.runtime.name != "cpu" else 1
-            with self._model:
+            with self.runtime_lock:
                 scored += self._scorer.assess(batch[len(scored) : len(scored) + size])
         return scored
 
@@ -209,7 +209,7 @@ class Batcher:
                 for task in tasks
             ]
         metrics.BATCH_SIZE.observe(len(prepared))
-        with self._model, metrics.MODEL_SECONDS.time():
+        with self.runtime_lock, metrics.MODEL_SECONDS.time():
             return self._scorer.assess(prepared)
 
 

@@ -1,5 +1,0 @@
-"""The job routes are in `pcir_serving.api.jobs`."""
-
-from pcir_serving.api.jobs import router
-
-__all__ = ["router"]
