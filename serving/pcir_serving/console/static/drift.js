@@ -1,96 +1,134 @@
-// Every site's drift now, and one site's signals over time.
+// Every site's drift now, and for one site what moved, since when, and what to do.
 
-import { get } from "./api.js";
+import { call, get } from "./api.js";
 import { chart } from "./chart.js";
-import { badge, byId, count, figure, given, html, redraw, table } from "./dom.js";
+import { badge, button, byId, confirmed, count, figure, given, html, moment } from "./dom.js";
+import { notice, quiet, redraw, table, tone } from "./dom.js";
 
-const SIGNALS = { acquisition: "Acquisition", features: "Features", anomaly_rate: "Anomaly rate" };
-const MEANINGS = {
-  acquisition: "Stain, scanner or focus has changed, and scores may not be trustworthy.",
-  features: "The tissue is unlike what the model was calibrated on.",
-  anomaly_rate: "More is flagged than normal tissue explains. Real tumour does that too.",
+const SIGNALS = {
+  acquisition: "Stain and focus",
+  features: "Tissue",
+  slide: "Worst slide",
+  background: "Background",
+  anomaly_rate: "Flagged share",
 };
 const URGENCY = ["drift", "unavailable", "elevated", "stable", "warming_up"];
+const ISO_TIME = /\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)/g;
 
-let reports = [];
 let chosen = null;
 
-export async function refreshDrift() {
-  const { sites } = await get("v1/drift");
-  reports = sites.toSorted((a, b) => URGENCY.indexOf(a.state) - URGENCY.indexOf(b.state));
-  await choose(chosen);
-}
+const siteUrl = (site) => `v1/drift/${encodeURIComponent(site)}`;
 
-async function choose(site) {
-  const report = reports.find((report) => report.site === site) ?? reports[0];
+/** `linked` is a site's name as an address has it. */
+export async function refreshDrift(linked) {
+  const { sites } = await get("v1/drift");
+  const reports = sites.toSorted((a, b) => URGENCY.indexOf(a.state) - URGENCY.indexOf(b.state));
+  const report =
+    reports.find(({ site }) => encodeURIComponent(site) === linked) ??
+    reports.find(({ site }) => site === chosen) ??
+    reports[0];
   chosen = report?.site;
   redraw(byId("drift-sites"), { reports, chosen }, overview);
   if (!report) return redraw(byId("drift-history"), null, () => null);
-  const { points, failure } = await get(`v1/drift/${encodeURIComponent(chosen)}/history`).catch(
-    (error) => ({ points: [], failure: `Its history cannot be read. ${error.message}` }),
-  );
-  if (report.site === chosen) redraw(byId("drift-history"), { report, points, failure }, history);
+  const { points, failure } = await get(`${siteUrl(chosen)}/history`).catch((error) => ({
+    points: [],
+    failure: `Its history cannot be read. ${error.message}`,
+  }));
+  if (report.site === chosen) redraw(byId("drift-history"), { report, points, failure }, details);
 }
 
 function overview({ reports, chosen }) {
-  if (!reports.length) return html("p", { class: "empty" }, "No site has sent patches yet.");
+  if (!reports.length) return html("p", { class: "empty" }, "No site has sent anything yet.");
   const rows = reports.map(({ site, ...report }) => [
-    html(
-      "button",
-      {
-        id: `site-${encodeURIComponent(site)}`,
-        class: "link",
-        "aria-pressed": site === chosen,
-        click: () => choose(site),
-      },
-      given(site),
-    ),
+    button(given(site), () => (location.hash = `drift/${encodeURIComponent(site)}`), {
+      id: `site-${encodeURIComponent(site)}`,
+      class: "link",
+      "aria-pressed": site === chosen,
+    }),
     badge(report.state),
-    ...Object.keys(SIGNALS).map((name) => reading(report, name)),
+    moment(report.since),
+    ...Object.keys(SIGNALS).map((name) => reading(report.signals[name])),
     count(report.slides),
     count(report.patches),
   ]);
   return [
-    table("Sites", ["Site", "State", ...Object.values(SIGNALS), "Slides", "Patches"], rows),
-    html(
-      "p",
-      { class: "quiet" },
-      "Each signal is its value / its threshold, over the last slides.",
+    table(
+      "Sites",
+      ["Site", "State", "Since", ...Object.values(SIGNALS), "Slides", "Patches"],
+      rows,
     ),
+    quiet("Each signal is its value / its alarm level, over the site's last slides."),
   ];
 }
 
-function reading({ signals, causes }, name) {
-  if (!signals[name]) return "–";
-  const text = `${figure(signals[name].value)} / ${figure(signals[name].threshold)}`;
-  return causes.includes(name) ? html("span", { class: "over" }, `▲ ${text}`) : text;
+function reading(signal) {
+  if (!signal) return "–";
+  const text = `${figure(signal.value)} / ${figure(signal.threshold)}`;
+  return signal.value > signal.threshold ? html("span", { class: "over" }, `▲ ${text}`) : text;
 }
 
-function history({ report, points, failure }) {
-  const charts = Object.entries(SIGNALS).flatMap(([name, title]) => {
-    const series = points
-      .filter((point) => point.signals[name])
-      .map((point) => ({ time: new Date(point.time), ...point.signals[name] }));
-    return series.length ? chart(title, series) : [];
-  });
+function details({ report, points, failure }) {
+  const { site, state, message } = report;
+  const charts = Object.entries(SIGNALS)
+    .filter(([name]) => points.some((point) => point.signals[name]))
+    .map(([name, title]) =>
+      chart(
+        title,
+        points.map(({ time, event, signals }) => ({
+          time: new Date(time),
+          event,
+          ...signals[name],
+        })),
+      ),
+    );
   return [
-    html("h3", {}, given(report.site), " over time"),
-    ...report.causes.map((name) => explanation(report, name)),
+    html(
+      "div",
+      { class: "spread" },
+      html("h3", {}, given(site), " over time"),
+      button("Reset its window", () => reset(site), { id: "reset-drift" }),
+    ),
+    message &&
+      notice(
+        tone(state),
+        message.replace(ISO_TIME, (time) => moment(time)),
+      ),
+    report.bad_slides.length > 0 && badSlides(report.bad_slides),
     charts.length
       ? html("div", { class: "charts" }, charts)
       : html("p", { class: "empty" }, failure ?? "No history yet."),
-    report.basis === "patches" &&
-      html("p", { class: "quiet" }, "Not judged by slide, so no false-alarm rate is promised."),
+    report.basis === "patches" && quiet("Not judged by slide, so no false-alarm rate is promised."),
   ];
 }
 
-function explanation({ state, signals }, name) {
-  const { moved } = signals[name];
-  return html(
-    "p",
-    { class: `notice ${state}` },
-    html("strong", {}, `${SIGNALS[name] ?? name}. `),
-    MEANINGS[name],
-    moved.length > 0 && ` What moved: ${moved.join(", ")}.`,
-  );
+function badSlides(slides) {
+  const rows = slides.map((slide) => [
+    [
+      given(slide.slide ?? (slide.hash ? `#${slide.hash}` : "Patches without an id")),
+      quiet(slide.changes.map((change) => change.text).join(", ")),
+    ],
+    badge(slide.quality),
+    moment(slide.first_seen),
+    count(slide.patches + slide.background),
+  ]);
+  return [
+    table(
+      "Slides behind the alarm",
+      ["Slide, and what moved", "Quality", "Arrived", "Patches"],
+      rows,
+    ),
+    slides.some((slide) => slide.hash && !slide.slide) &&
+      quiet("Ids are hashed unless the server has --keep-slide-ids. Match them by their time."),
+  ];
+}
+
+async function reset(site) {
+  const question = [
+    "Forget the last slides of ",
+    given(site),
+    "? Do this once the cause is fixed.",
+  ];
+  if (!(await confirmed(question, "Reset"))) return;
+  await call("DELETE", siteUrl(site));
+  await refreshDrift();
 }

@@ -1,28 +1,43 @@
 // Shows the view that the address names, keeps it fresh, and asks for a key when the server does.
 
 import { get, key } from "./api.js";
-import { byId } from "./dom.js";
+import { byId, showError } from "./dom.js";
 import { refreshDrift } from "./drift.js";
 import { refreshJobs } from "./jobs.js";
-import { showModel } from "./model.js";
+import { refreshShadow, showModel } from "./model.js";
+import { refreshReview } from "./review.js";
 import "./score.js";
+import { refreshSlide } from "./slide.js";
+import { slideJobs } from "./slides.js";
+import { refreshWorklist } from "./worklist.js";
 
 const REFRESH_MS = 2000;
-const VIEWS = { score: null, drift: refreshDrift, jobs: refreshJobs, model: null };
+// Each is given the rest of the address, as in #slide/JOB/INDEX.
+const VIEWS = {
+  worklist: refreshWorklist,
+  slide: refreshSlide,
+  score: null,
+  jobs: refreshJobs,
+  review: refreshReview,
+  drift: refreshDrift,
+  model: refreshShadow,
+};
 
 let timer;
+let home; // The view of an address that names none.
 
-function currentView() {
-  const name = location.hash.slice(1);
-  return Object.hasOwn(VIEWS, name) ? name : "score";
+function route() {
+  const [name, ...rest] = location.hash.slice(1).split("/");
+  return Object.hasOwn(VIEWS, name) ? [name, ...rest] : [home ?? "score"];
 }
 
 function show(view) {
   byId("key-form").hidden = view !== null;
   byId("forget-key").hidden = !key.get();
-  for (const name of Object.keys(VIEWS)) {
-    byId(`${name}-view`).hidden = name !== view;
-    document.querySelector(`nav a[href="#${name}"]`).ariaCurrent = name === view ? "page" : null;
+  for (const name of Object.keys(VIEWS)) byId(`${name}-view`).hidden = name !== view;
+  const tab = view === "slide" ? "#worklist" : `#${view}`;
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.hash === tab ? "page" : null;
   }
 }
 
@@ -39,8 +54,10 @@ async function refresh() {
   try {
     if (!document.hidden) {
       showModel(await get("v1/model")); // Each time, as the server can be given another model.
-      show(currentView());
-      await VIEWS[currentView()]?.();
+      home ??= (await slideJobs().catch(() => [])).length ? "worklist" : "score";
+      const [view, ...rest] = route();
+      show(view);
+      await VIEWS[view]?.(...rest);
     }
   } catch (error) {
     if (error.status === 401) return askForKey();
@@ -54,6 +71,10 @@ async function refresh() {
   timer = setTimeout(refresh, REFRESH_MS);
 }
 
+for (const field of document.querySelectorAll(".kept")) {
+  field.value = sessionStorage.getItem(`pcir-${field.id}`) ?? "";
+  field.addEventListener("input", () => sessionStorage.setItem(`pcir-${field.id}`, field.value));
+}
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   key.set(byId("key").value.trim());
@@ -61,11 +82,13 @@ byId("key-form").addEventListener("submit", (event) => {
   refresh();
 });
 byId("forget-key").addEventListener("click", () => {
-  key.forget();
+  sessionStorage.clear();
   location.reload(); // Which also clears all that the key showed.
 });
+byId("dismiss").addEventListener("click", () => showError(""));
 addEventListener("hashchange", () => {
-  if (byId("key-form").hidden) show(currentView());
+  showError("");
+  if (byId("key-form").hidden) show(route()[0]);
   refresh();
 });
 refresh();

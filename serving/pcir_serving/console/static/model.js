@@ -1,6 +1,8 @@
-// The model card, and what every view says of the model.
+// The model card, the shadow's agreement with it, and what every view says of the model.
 
-import { byId, count, figure, given, html, redraw, table, words } from "./dom.js";
+import { get } from "./api.js";
+import { byId, count, counted, facts, figure, given, html, moment, percent } from "./dom.js";
+import { quiet, redraw, table, tone, words } from "./dom.js";
 
 const VERDICTS = {
   beats_baseline: "Passed its check.",
@@ -8,18 +10,38 @@ const VERDICTS = {
   unchecked: "Not checked.",
 };
 
+/** The latest answer of /v1/model. */
+export let served = null;
+
+let shadowless = null; // A server gains no shadow while it runs, so one 404 is enough.
+
 export function showModel(model) {
+  served = model;
   redraw(byId("model-card"), model, card);
-  redraw(byId("serving"), `${model.detector} · ${model.model.slice(0, 12)}`, (text) => text);
+  redraw(byId("model-options"), model, options);
+  redraw(byId("serving"), [model.name ?? model.detector, model.revision], ([name, revision]) => [
+    given(name),
+    ` · ${revision}`,
+  ]);
   redraw(byId("sites"), Object.keys(model.sites), (sites) =>
     sites.map((value) => html("option", { value })),
   );
   byId("model-warning").hidden = model.check.verdict !== "fails_baseline";
-  byId("model-warning").textContent = "This model failed its check. Do not rely on its scores.";
+}
+
+export async function refreshShadow() {
+  if (shadowless === served.revision) return;
+  const report = await get("v1/shadow").catch((error) => {
+    if (error.status !== 404) throw error;
+    shadowless = served.revision;
+    return null;
+  });
+  redraw(byId("shadow"), report, () => report && comparison(report));
 }
 
 function card(model) {
   const { check, data, input_size: side } = model;
+  const total = (field) => Object.values(data.sites).reduce((sum, site) => sum + site[field], 0);
   const calibrations = Object.entries(model.sites).map(([name, site]) => [
     given(name),
     count(site.patches),
@@ -35,36 +57,76 @@ function card(model) {
   return [
     html(
       "p",
-      { id: "verdict", class: `notice ${check.verdict}` },
+      { id: "verdict", class: `notice ${tone(check.verdict)}` },
       html("strong", {}, VERDICTS[check.verdict] ?? words(check.verdict)),
       ` ${check.message}`,
     ),
     facts({
+      Name: model.name && given(model.name),
+      Created: model.created ? moment(model.created) : "not recorded",
+      Revision: model.revision,
+      Parent: model.parent,
       Detector: `${model.detector}, ${model.precision.toUpperCase()}`,
-      Patches: `${side}×${side} at ${model.mpp ? `${figure(model.mpp)} µm a pixel` : "an unrecorded resolution"}`,
-      "False-alarm rate": `${figure(100 * model.false_alarm_rate)}%, on average over slides`,
-      "Training data": `${count(data.normal)} normal rows, ${count(data.known_anomalies)} known anomalies`,
-      "SHA-256": model.model,
+      Patches: `${side}×${side} at ${model.mpp ? `${figure(model.mpp)} µm per pixel` : "an unrecorded resolution"}`,
+      "Promised false-positive rate": `${percent(model.false_alarm_rate)}, on average over slides`,
+      "Fitted on": `${count(total("fitted"))} patches and ${counted(data.known_anomalies, "known anomaly", "known anomalies")}`,
+      "Held out": `${count(total("held_out"))} patches`,
+      "Graph's SHA-256": model.model,
     }),
     html("h3", {}, "Calibration"),
     table(
       "Calibration",
-      ["Site", "Patches", "Slides", "Threshold"],
+      ["Site", "Patches", "Slides", "Cut-off"],
       [...calibrations, [html("em", {}, "any other"), "–", "–", figure(model.threshold)]],
     ),
     html("h3", {}, "Training sites"),
     table("Training sites", ["Site", "Patches fitted", "Patches held out", "Slides"], training),
-    html("h3", {}, "Options and versions"),
-    facts({ seed: model.seed, ...model.options, ...model.versions }),
   ];
 }
 
-function facts(entries) {
-  const pairs = Object.entries(entries)
+function options({ seed, options, versions }) {
+  const entries = Object.entries({ seed, ...options, ...versions })
     .filter(([, value]) => value !== null)
-    .flatMap(([name, value]) => [
-      html("dt", {}, words(name)),
-      html("dd", {}, typeof value === "string" ? value : JSON.stringify(value)),
+    .map(([name, value]) => [
+      words(name),
+      typeof value === "string" ? value : JSON.stringify(value),
     ]);
-  return html("dl", {}, pairs);
+  return html(
+    "details",
+    {},
+    html("summary", {}, "Options and versions"),
+    facts(Object.fromEntries(entries)),
+  );
+}
+
+function comparison({ shadow, share, shed, failed, sites }) {
+  const rows = sites.map((site) => [
+    [
+      given(site.site),
+      site.calibrated && !site.shadow_calibrated && quiet("The shadow is not calibrated here."),
+    ],
+    count(site.patches),
+    ...[site.agreement, site.flag_rate, site.shadow_flag_rate].map(percent),
+    ...[site.live_only, site.shadow_only].map(count),
+  ]);
+  const headings = [
+    "Site",
+    "Patches",
+    "Agreement",
+    "Live flags",
+    "Shadow flags",
+    "Live only",
+    "Shadow only",
+  ];
+  return [
+    html("h3", {}, `Shadow: revision ${shadow.revision}`),
+    sites.length
+      ? table("Shadow", headings, rows)
+      : html("p", { class: "empty" }, "It has scored nothing yet."),
+    quiet(
+      `It scores ${percent(share)} of live patches, and changes no answer. ${count(shed)} were shed ` +
+        `under load, and ${count(failed)} failed. Agreement does not say which model is right: ` +
+        "pcir compare does, on labelled data.",
+    ),
+  ];
 }
