@@ -9,13 +9,13 @@ is scored at 1 µm in a process of its own. Linux only.
 import argparse
 import multiprocessing
 import random
+import re
 import tempfile
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import pcir
-from benchmarks.batch_scaling import cost_of
 from pcir.slides import score_slides
 from tests.models.slides.pyramids import tissue, write_aperio, write_dicom, write_pyramid
 
@@ -36,9 +36,11 @@ def write_slide(path, side, share):
 
 
 def measure(bundle, path):
-    scorer, entries, out = pcir.load(bundle, threads=1), [], path.with_name("out")
-    cost = cost_of(lambda: entries.extend(score_slides(scorer, path, out, model_mpp=1).entries))
-    return entries[0].tiles, cost
+    scorer = pcir.load(bundle, threads=1)
+    [entry] = score_slides(scorer, path, path.with_name("out"), model_mpp=1).entries
+    # `ru_maxrss` would include the parent's peak.
+    [peak_kb] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return entry.tiles, int(peak_kb) / 1024
 
 
 def main():
@@ -48,17 +50,16 @@ def main():
     parser.add_argument("--tissue", type=float, default=0.02)
     options = parser.parse_args()
 
-    print("container      side (px)    tiles  peak MB  of first  CPU s")
+    print("container      side (px)    tiles  peak MB  of first")
     for name in CONTAINERS:
         first = None
         for side in options.sides:
             with tempfile.TemporaryDirectory() as folder:
                 path = write_slide(Path(folder, name), side, options.tissue)
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    tiles, (_, cpu_s, peak) = pool.apply(measure, (options.bundle, path))
+                    tiles, peak = pool.apply(measure, (options.bundle, path))
             first = first or peak
-            row = f"{name:14} {side:9,} {tiles:8,} {peak:8.0f} {peak / first:9.2f} {cpu_s:6.1f}"
-            print(row, flush=True)
+            print(f"{name:14} {side:9,} {tiles:8,} {peak:8.0f} {peak / first:9.2f}", flush=True)
 
 
 if __name__ == "__main__":

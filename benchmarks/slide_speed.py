@@ -12,6 +12,7 @@ import argparse
 import math
 import random
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -19,7 +20,6 @@ from statistics import median
 import numpy as np
 
 import pcir
-from benchmarks.batch_scaling import cost_of
 from pcir.data import open_data
 from pcir.imaging.decode import read_image, resize
 from pcir.parallel import INFERENCE_THREADS
@@ -38,22 +38,24 @@ def write_slide(path, patches, tiles, zoom, mpp):
     return write_aperio(path, size, pieces, mpp=mpp / zoom, downsamples=(1, 4, 16))
 
 
+def timed(work):
+    """Wall and CPU seconds."""
+    start = np.array([time.perf_counter(), time.process_time()])
+    work()
+    return [time.perf_counter(), time.process_time()] - start
+
+
 def compare(scorer, path, patches, mpp):
-    """The bare graph's wall and CPU time for one slide's tiles, as shares of the slide's."""
+    """Tiles a second, and the bare graph's wall and CPU time as shares of the slide's."""
     with tempfile.TemporaryDirectory() as out:
-        whole = cost_of(lambda: score_slides(scorer, path, out, model_mpp=mpp))
+        whole = timed(lambda: score_slides(scorer, path, out, model_mpp=mpp))
         [table] = Path(out).glob("*/tiles.csv")
         tiles = len(table.read_text().splitlines()) - 1
     size = scorer.runtime.max_batch
     batches = [np.stack(patches[:size])] * (tiles // size)
     with ThreadPoolExecutor(INFERENCE_THREADS) as pool:
-        bare = cost_of(lambda: [None for _ in pool.map(scorer.runtime.run, batches)])
-    scale = tiles / (size * len(batches))
-    return (
-        tiles / whole.wall_s,
-        scale * bare.wall_s / whole.wall_s,
-        scale * bare.cpu_s / whole.cpu_s,
-    )
+        bare = timed(lambda: [None for _ in pool.map(scorer.runtime.run, batches)])
+    return tiles / whole[0], *(bare * tiles / (size * len(batches)) / whole)
 
 
 def main():

@@ -83,7 +83,10 @@ def find_tissue(grid: Grid, check_cancelled: Callable[[], None] = lambda: None) 
     """Measure the slide's glass, and find the tiles whose colour differs from it."""
     slide = grid.slide
     scale = max(1, max(slide.bounds.width, slide.bounds.height) / THUMBNAIL_SIDE)
-    level = max(grid.level, slide.level_for(min(scale, min(grid.width, grid.height) / _SAMPLES)))
+    # A somewhat smaller thumbnail is better than a pass over a much larger level.
+    coarsest = min(1.9 * scale, min(grid.width, grid.height) / _SAMPLES)
+    level = max(grid.level, slide.level_for(coarsest))
+    scale = max(scale, slide.downsamples[level])
     thumbnail = Image.new("RGB", _scaled(slide.bounds._replace(x=0, y=0), scale)[2:], "white")
     # For each tile, the range of green, of red less green and of blue less green.
     lowest, highest = (np.zeros((3, *grid.shape), np.int16) for _ in range(2))

@@ -2,6 +2,7 @@ import struct
 from dataclasses import replace
 
 import numpy as np
+import openslide
 import pytest
 import tifffile
 from PIL import Image, ImageCms
@@ -81,6 +82,9 @@ LOSSY = {
     "JPEG": picture("a.jpg", quality=90, subsampling=0),
     "OME, JPEG": ome(compression="jpeg"),
     "Aperio": lambda folder: write_aperio(folder / "a.svs", (448, 320), PIECES),
+    "Aperio, with gaps": lambda folder: write_aperio(
+        folder / "a.svs", (960, 320), PIECES, sparse=True
+    ),
     "DICOM": lambda folder: write_dicom(folder, (448, 320), PIECES) / "1-96.dcm",
 }
 
@@ -179,7 +183,7 @@ def swapped_profile():
 
 @pytest.mark.parametrize("write", [write_pyramid, write_aperio])
 def test_the_icc_policy_is_the_same_in_training_and_scoring(write, scorer, tmp_path):
-    path = write(tmp_path / "a.svs", (448, 320), PIECES, iccprofile=swapped_profile())
+    path = write(tmp_path / "a.svs", (960, 320), PIECES, sparse=True, iccprofile=swapped_profile())
     pixels = {}
     for icc in ("ignore", "srgb"):
         row = next(iter(open_patches(path, mpp=1, tile_size=48, icc=icc, whole=True)))
@@ -190,6 +194,14 @@ def test_the_icc_policy_is_the_same_in_training_and_scoring(write, scorer, tmp_p
         scored = table(tmp_path / icc / entry.folder)[row.image.box[:2]]
         assert float(scored["score"]) == pytest.approx(scorer.score([row.image])[0].score)
     assert np.abs(pixels["srgb"] - pixels["ignore"][..., ::-1]).max() <= 2
+
+
+def test_a_real_aperio_slide_has_openslides_pixels(real_data):
+    path = real_data / "slides" / "cmu_small_region.svs"
+    with open_slide(path) as slide, openslide.OpenSlide(path) as reference:
+        expected = np.array(reference.read_region((900, 1000), 0, (700, 700)))[..., :3]
+        assert (slide.read(Box(900, 1000, 700, 700), 0) == expected).all()
+        assert slide.mpp == (0.499, 0.499)
 
 
 def test_a_large_box_is_scaled_in_blocks(tmp_path):

@@ -166,7 +166,9 @@ def open_slide(
         # A series' files have names such as "1.dcm", and its folder has the slide's.
         path, stem = series[0].path, path.absolute().parent.name
         pyramid = vendors.VendorPyramid(path, series)
-    elif vendor in (None, "generic-tiff") and tiff.holds_colour(path):
+    elif (vendor in (None, "generic-tiff") and tiff.holds_colour(path)) or (
+        vendor == "aperio" and tiff.is_plain_aperio(path)
+    ):
         pyramid = tiff.TiffPyramid(path)
     elif vendor:
         pyramid = vendors.VendorPyramid(path, [])

@@ -1,6 +1,7 @@
-"""OME-TIFF, and TIFF of no vendor in tiles or strips, through tifffile.
+"""OME-TIFF, Aperio's JPEG slides, and TIFF of no vendor in tiles or strips, through tifffile.
 
-OpenSlide sees neither the levels, the colour planes nor the resolution of an OME-TIFF.
+OpenSlide sees neither the levels, the colour planes nor the resolution of an OME-TIFF, and takes
+over twice as long for the same JPEG pixels.
 """
 
 import math
@@ -37,6 +38,14 @@ def holds_colour(path: Path) -> bool:
         series = _largest_series(tiff)
         is_grey = series.keyframe.photometric == PHOTOMETRIC.MINISBLACK
         return _is_rgb(series.keyframe) or (is_grey and len(series.shape) > 2)
+    return False
+
+
+def is_plain_aperio(path: Path) -> bool:
+    """Tell whether an Aperio slide is JPEG with no tile missing, as `TiffPyramid` needs."""
+    with suppress(Exception), tifffile.TiffFile(path) as tiff:
+        pages = [level.keyframe for level in _largest_series(tiff).levels]
+        return all(p.compression == COMPRESSION.JPEG and all(p.databytecounts) for p in pages)
     return False
 
 

@@ -1,4 +1,4 @@
-"""What a TIFF says of its resolution and its channels, in OME-XML, for ImageJ or in its tags."""
+"""What a TIFF says of its resolution and its channels, in its description or in its tags."""
 
 import re
 from typing import Any
@@ -43,6 +43,8 @@ def recorded_mpp(tiff: tifffile.TiffFile, series: int) -> tuple[float | None, fl
             raise Unsupported(f"it holds {scans} scanned regions. Export each to a file of its own")
         return size
     page: Any = tiff.series[series].keyframe
+    if aperio := re.match(r"(?s)Aperio.*\|\s*MPP\s*=\s*(\d+[.,]?\d*)", page.description):
+        return (mpp := float(aperio[1].replace(",", "."))), mpp
     unit = _TAG_MICRONS.get(page.resolutionunit)
     unit = _MICRONS.get((tiff.imagej_metadata or {}).get("unit", ""), unit)
     if unit is None or "XResolution" not in page.tags or not all(page.resolution):
