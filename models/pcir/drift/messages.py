@@ -33,7 +33,9 @@ def explain(report: DriftReport, *, finished: bool) -> str | None:
         share = report.signals["anomaly_rate"].value
         sentences.append(f"{share:.0%} of tissue is flagged, which is no fault if it holds tumour.")
     elif missing := _missing(report):
-        start = "Too little to find a slow shift, which needs" if finished else "The window needs"
+        start = (
+            "A mild shift could pass unseen: finding one needs" if finished else "The window needs"
+        )
         sentences.append(f"{start} {missing}.")
         if "slide" in report.signals:
             sentences.append("No single slide is grossly wrong.")

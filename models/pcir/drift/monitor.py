@@ -142,7 +142,7 @@ class Monitor:
         """Judge a site by both checks. `finished` says that no more patches will come."""
         distances = _without_rescanned({s: self._nearest(site, s.sums)[1] for s in window.slides})
         patches = sum(slide.sums.count for slide in window.slides)
-        is_warm = len(window.slides) >= WINDOW_SLIDES and patches >= RUN_PATCHES
+        is_warm = (finished or len(window.slides) >= WINDOW_SLIDES) and patches >= RUN_PATCHES
         slow = self._slow_check(site, [s for s in distances if s.sums.count], is_warm=is_warm)
         if together := _small_slides_together(list(distances)):
             distances[together] = self._nearest(site, together.sums)[1]
@@ -165,10 +165,11 @@ class Monitor:
         if "acquisition" in causes:
             moved = [c.name for c in changes if c.name not in ("tissue", "background")]
             signals["acquisition"] = replace(signals["acquisition"], moved=moved)
+        is_clear = finished and worst > 0 and all(s.value <= s.threshold for s in signals.values())
         first_seen = min((slide.first_seen or "" for slide in bad_slides), default=None)
         report = DriftReport(
             site=site,
-            state=_state(causes) if causes or is_warm or (finished and worst) else "warming_up",
+            state=_state(causes) if causes or is_warm or is_clear else "warming_up",
             causes=causes,
             basis=slow.basis,
             slides=len(window.slides),

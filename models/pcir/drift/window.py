@@ -21,6 +21,7 @@ RUN_PATCHES = 32  # Without slide ids, this many consecutive patches stand in fo
 RETURN_SECONDS = 600  # An id that comes back after a longer pause is another slide or scan.
 _RESCAN_PATCHES = 8  # The fewest new patches that are compared with a slide's earlier ones.
 _FORMAT_VERSION = 2
+_PLAIN_FIELDS = ("first_seen", "last_seen", "site_in_drift")
 
 
 @dataclass
@@ -199,7 +200,9 @@ class Window:
         earlier, latest = current.examined, current.sums.since(current.examined)
         if latest.count + latest.background < _RESCAN_PATCHES:
             return
-        if is_rescan(earlier, latest):
+        # Glass that runs on into the newest slide's tissue is that slide's own edge.
+        has_glass = max(earlier.background_share, latest.background_share) > 0.5
+        if not (has_glass and current is self.slides[-1]) and is_rescan(earlier, latest):
             current.sums = replace(earlier)
             current = self.append(WindowSlide(slide, latest, current.last_seen, current.last_seen))
         current.examined = replace(current.sums)
@@ -230,13 +233,9 @@ class Window:
         check_format_version("A drift window", version, _FORMAT_VERSION, PcirError)
         window, totals = cls(stored["size"].item()), iter(stored["totals"])
         if version == 1:
-            for digest, count in zip(
-                stored["keys"].tolist(), stored["counts"].tolist(), strict=True
-            ):
-                slide, part = (
-                    SlideId(_keyed(digest, key) if digest else ""),
-                    RunningSum(count, next(totals)),
-                )
+            digests, counts = stored["keys"].tolist(), stored["counts"].tolist()
+            for digest, part in zip(digests, map(RunningSum, counts, totals), strict=True):
+                slide = SlideId(_keyed(digest, key) if digest else "")
                 window.append(WindowSlide(slide, part, examined=replace(part)))
             return window
         record = json.loads(stored["record"].tobytes())
@@ -249,9 +248,6 @@ class Window:
             slide = SlideId(*plain.pop("id"))
             window.append(WindowSlide(slide, next(sums), examined=next(sums), **plain))
         return window
-
-
-_PLAIN_FIELDS = ("first_seen", "last_seen", "site_in_drift")
 
 
 def _digest(name: str) -> int:

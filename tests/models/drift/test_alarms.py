@@ -144,6 +144,11 @@ def test_a_broken_scan_under_a_used_id_alarms_and_a_sound_rescan_clears_it(send,
     assert send(3).state == "stable"
 
 
+def test_glass_at_a_slides_edges_is_part_of_it(send):
+    *_, report = (send(0, change) for change in (white, np.copy, white))
+    assert (report.state, report.slides) == ("warming_up", 1)
+
+
 def test_tumour_alone_is_no_fault_of_a_slide(scorer):
     rng = np.random.default_rng(0)
     rows = [Row("", synthetic_patch(rng, anomalous=True, side=SIDE), SITE) for _ in range(16)]
@@ -197,4 +202,8 @@ def test_a_short_batch_is_finished_and_not_warming_up(scorer, observe):
     drift = BatchDrift(scorer.monitor)
     drift.add_slide(SITE, "only", RunningSum.of(observe(0)))
     assert drift.report(SITE).state == "stable"
-    assert "Too little to find a slow shift" in drift.report(SITE).message
+    assert "could pass unseen" in drift.report(SITE).message
+    for slide in range(4):
+        paler = observe(slide, lambda patch: restain(patch, 0.7, 1.2))
+        drift.add_slide("unknown", str(slide), RunningSum.of(paler))
+    assert drift.report("unknown").state == "drift"
