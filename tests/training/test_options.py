@@ -1,4 +1,5 @@
 import inspect
+import json
 from pathlib import Path
 from typing import get_args
 
@@ -82,13 +83,21 @@ def test_a_wrong_config_file_is_named(tmp_path, text, message):
         resolve_options({"config": tmp_path / "run.yaml"})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
 def test_a_config_file_may_have_accents_and_a_list_of_normal_classes(tmp_path, encoding):
-    text = "name: Côlon Zürich\nnormal: [NORM, LYM]\nbackbone: ./UNI\n"
+    text = "name: ÄÖÜ äöü\nnormal: [NORM, LYM]\nbackbone: ./UNI\n"
     (tmp_path / "run.yaml").write_text(text, encoding)
     options = resolve_options({"config": tmp_path / "run.yaml"})
-    assert (options.name, options.normal) == ("Côlon Zürich", ["NORM", "LYM"])
+    assert (options.name, options.normal) == ("ÄÖÜ äöü", ["NORM", "LYM"])
     assert options.backbone == str(tmp_path / "UNI")
+
+
+def test_json_escapes_are_read_and_a_code_page_is_not_guessed(tmp_path):
+    (file := tmp_path / "run.json").write_text(json.dumps({"name": "Colon 🔬"}))
+    assert resolve_options({"config": file}).name == "Colon 🔬"
+    file.write_text('{"name": "Côlon"}', "cp1252")
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        resolve_options({"config": file})
 
 
 @pytest.mark.parametrize("name", DETECTORS)

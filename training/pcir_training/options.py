@@ -1,12 +1,12 @@
 """The options of a training run, its presets, and the reading of a config file."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import charset_normalizer
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -164,6 +164,10 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
 class _FlatLoader(yaml.BaseLoader):
     """Keeps values as text, as flags are, so that 010 is not 8 and `on` is not true."""
 
+    def construct_scalar(self, node: Any) -> str:
+        # JSON escapes an emoji as two surrogates, which YAML leaves apart.
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         options: dict[str, Any] = {}
         for key, value in node.value:
@@ -184,13 +188,13 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     if len(data) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is over {MAX_CONFIG_BYTES // 1024} KiB, so it is no config file.")
-    encodings = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
-    text = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1).best()
-    if text is None:
-        raise InputError(f"{path} is not text. Save it as UTF-8.")
     try:
+        # charset_normalizer has too little to go on in a few lines, and takes UTF-8 for UTF-16.
+        text = data.decode(json.detect_encoding(data))
         # JSON may be indented with tabs, which YAML forbids.
-        stored = yaml.load(str(text).replace("\t", " "), _FlatLoader) or {}
+        stored = yaml.load(text.replace("\t", " "), _FlatLoader) or {}
+    except UnicodeError:
+        raise InputError(f"{path} is not Unicode text. Save it as UTF-8.") from None
     except InputError as error:
         raise InputError(f"{path} {error}") from None
     except RecursionError:
