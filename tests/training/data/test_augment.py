@@ -5,8 +5,8 @@ from pcir_training.data import augment
 
 SIDE = 24
 RANDOM = {
-    "crop": augment.in_turn(augment.crop(SIDE, (0.2, 1))),
-    "blur": augment.in_turn(augment.blur((0.5, 2))),
+    "crop": augment.crop(SIDE, (0.2, 1)),
+    "blur": augment.blur((0.5, 2)),
     "colour": augment.in_turn(*augment.colour_distortion()),
     "one_of": augment.one_of([torch.sqrt, torch.square]),
 }

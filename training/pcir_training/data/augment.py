@@ -15,13 +15,13 @@ Range = tuple[float, float]
 
 def crop(side: int, area: Range) -> Augmentation:
     """Enlarge a random box with this share of the area, and an aspect of 3:4 to 4:3."""
-    return augmentation.RandomResizedCrop((side, side), area)
+    return in_turn(augmentation.RandomResizedCrop((side, side), area))
 
 
 def blur(sigma: Range, probability: float = 1) -> Augmentation:
     """Blur by a Gaussian whose `sigma` is in pixels."""
     width = 2 * round(3 * sigma[1] + 0.5) + 1
-    return augmentation.RandomGaussianBlur(width, sigma, p=probability)
+    return in_turn(augmentation.RandomGaussianBlur(width, sigma, p=probability))
 
 
 def colour_distortion() -> list[Augmentation]:

@@ -13,6 +13,7 @@ from pcir_training.nn import encoders  # isort: skip
 
 import timm
 import torch
+from timm.layers.mlp import SwiGLUPacked
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
@@ -206,7 +207,7 @@ class Backbone:
 def _create(encoder: Encoder, **arguments: Any) -> nn.Module:
     own = {name: value for name, value in encoder.arguments.items() if name not in _NOT_FROM_FILES}
     if encoder.swiglu:
-        own |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
+        own |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
     return timm.create_model(encoder.architecture, **own | arguments)
 
 
