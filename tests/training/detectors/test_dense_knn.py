@@ -8,8 +8,9 @@ from sklearn.metrics import roc_auc_score
 from pcir.imaging.stain import restain
 from pcir.imaging.synthetic import synthetic_patch
 from pcir_training.data.loaders import as_images
-from pcir_training.detectors import dense_knn
-from pcir_training.detectors.dense_knn import DenseKnn, morphology, solidity
+from pcir_training.detectors import dense
+from pcir_training.detectors.dense import morphology, solidity
+from pcir_training.detectors.dense_knn import DenseKnn
 from pcir_training.nn.backbones import Backbone
 
 SIDE = 48
@@ -41,7 +42,7 @@ def fitted(known, side=SIDE, count=96):
     normals = images(patches(count, seed=2, side=side)).split(32)
     detector.begin(normals)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dense_knn, "HEAD_VIEWS", 96)
+        patch.setattr(dense, "HEAD_VIEWS", 96)
         anomalies = [images(patches(known, seed=3, anomalous=True))] if known else []
         detector.finish(normals, anomalies)
     return detector.requires_grad_(False)

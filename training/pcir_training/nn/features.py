@@ -20,6 +20,13 @@ def unit_length(vectors: Tensor) -> Tensor:
     return normalize(vectors, dim=-1, eps=1e-4)
 
 
+def similarity_distortion(vectors: Tensor, initial: Tensor, sites: Tensor) -> Tensor:
+    """Measure the mean squared change in the dot products between rows of the same site."""
+    same_site = sites[:, None] == sites
+    change = vectors @ vectors.T - initial @ initial.T
+    return (change.square() * same_site).sum() / same_site.sum()
+
+
 def root(squared_distances: Tensor) -> Tensor:
     """Take the square root of a bank's distances, with a floor under their rounding noise."""
     return squared_distances.clamp(min=_ROUNDING).sqrt()

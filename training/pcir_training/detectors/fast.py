@@ -1,0 +1,108 @@
+"""The fast detector: a small network that learns dense-kNN's features and its novelty map.
+
+It searches no bank, so that nearly all its arithmetic is in convolutions, which INT8 speeds up.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d, interpolate, mse_loss
+
+from pcir_training.data.stain import random_view
+from pcir_training.detectors.base import Step
+from pcir_training.detectors.dense import DenseDetector, morphology
+from pcir_training.detectors.dense_knn import DenseKnn
+from pcir_training.nn.backbones import Backbone
+
+CHANNELS = 48
+FEATURE_SCALE = 0.12  # Gives the student's vectors about the length of the teacher's.
+
+
+class Teacher(DenseKnn):
+    """Dense-kNN with a larger bank, which costs nothing when scoring."""
+
+    bank_size = 2048
+
+
+class Fast(DenseDetector):
+    """A student of five convolutions, distilled from dense-kNN on the user's normal patches."""
+
+    side_multiple = 2
+
+    def __init__(self, backbone: Backbone, site_count: int) -> None:
+        super().__init__(backbone, site_count, CHANNELS)
+        self.teacher = Teacher(backbone, site_count).requires_grad_(False)
+        self.student = nn.Sequential(
+            nn.PixelUnshuffle(2),  # ONNX Runtime's quick INT8 kernels need channels in fours.
+            nn.Conv2d(4, 32, 3, padding=1, bias=False),
+            nn.BatchNorm2d(32),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(2, ceil_mode=True),
+            _block(32, 32),
+            _block(32, 64, stride=2),
+            _block(64, 64),
+            _block(64, 64),
+            nn.Conv2d(64, CHANNELS, 1, bias=False),
+            nn.BatchNorm2d(CHANNELS, affine=False),
+        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.decoder = nn.Linear(CHANNELS, len(self.teacher.centre))  # For training only.
+        self.regressor = nn.Sequential(nn.Linear(CHANNELS, 64), nn.ReLU(), nn.Linear(64, 1))
+
+    def features(self, images: Tensor) -> Tensor:
+        """Run the student on the grey patch."""
+        maps: Tensor = self.student(morphology(images))
+        return FEATURE_SCALE * maps.permute(0, 2, 3, 1)
+
+    def novelty(self, features: Tensor) -> Tensor:
+        """Predict the teacher's standardised distance to its bank."""
+        predicted: Tensor = self.regressor(self.less_own_mean(features) / FEATURE_SCALE)
+        return predicted[..., 0]
+
+    def begin(self, normals: Iterable[Tensor]) -> None:
+        """Fit the teacher, which needs no gradient steps."""
+        self.teacher.begin(normals)
+        self.teacher.finish(normals, [])
+
+    def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Match the teacher's features, its novelty map and, above all, that map's mean."""
+        images = random_view(_distort(images))
+        features = self.features(images)
+        with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
+            taught = self.teacher.features(images)
+            novelty = self.teacher.novelty(taught) - self.teacher.term_means[0]
+            targets = torch.cat(
+                [
+                    taught / taught.square().mean().sqrt(),
+                    novelty[..., None] * self.teacher.term_scales[0],
+                ],
+                dim=-1,
+            )
+            targets = interpolate(targets.movedim(3, 1), features.shape[1:3]).movedim(1, 3)
+        error = self.novelty(features) - targets[..., -1]
+        loss = (
+            mse_loss(self.decoder(features / FEATURE_SCALE), targets[..., :-1])
+            + 0.08 * error.square().mean()
+            + 0.5 * error.mean(dim=(1, 2)).square().mean()
+        )
+        return Step(loss, [features.mean(dim=(1, 2))], sites)
+
+
+def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+def _distort(images: Tensor) -> Tensor:
+    """Enlarge some patches, and fill the pale spaces of others with their own tissue.
+
+    The student must agree with its teacher on abnormal tissue too, and these stand in for it.
+    """
+    side = images.shape[-1]
+    crop = int(torch.randint(side * 6 // 10, side, ()))
+    enlarged = interpolate(images[..., :crop, :crop], side, mode="bicubic").clamp(0, 1)
+    other = images.rot90(1, dims=(2, 3)).roll(side // 3, dims=3)
+    paler = avg_pool2d((images - other).mean(dim=1, keepdim=True), 5, stride=1, padding=2)
+    overgrown = images.lerp(other, torch.sigmoid(paler / 0.03))
+    draw = images.new_empty(len(images), 1, 1, 1).uniform_()
+    return torch.where(draw < 0.25, enlarged, torch.where(draw < 0.55, overgrown, images))
