@@ -1,135 +1,137 @@
-"""What each part of region-kNN is worth, on parts of the training manifests alone.
+"""What PCIR and each part of dense-kNN are worth, on the training manifests alone.
 
-    python benchmarks/ablation.py DATA_FOLDER [ROW ...]
+    python benchmarks/ablation.py DATA {pcir,parts} [ROW ...] [--seeds ...]
 
-DATA_FOLDER holds pcam/train.csv and idc/train.csv. Each row changes one thing in the default.
+DATA holds pcam/train.csv and colon/train.csv. Each lab is left out in turn. A cell is the AUROC
+there, and the share of its normal patches above a threshold set for 5% at the training labs.
 """
 
-import random
-import sys
-from dataclasses import dataclass, field
+import argparse
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from pcir.data import open_data
-from pcir.data.sampling import balanced_order, grouped
+from pcir.data import balanced_order, open_data
 from pcir.evaluation.metrics import auroc
 from pcir_training.data.loaders import Images
-from pcir_training.detectors.region_knn import RegionKnn
+from pcir_training.data.splits import make_plan, with_shuffled_sites
+from pcir_training.detectors.dense_knn import DenseKnn
 from pcir_training.nn.backbones import Backbone
 from pcir_training.options import resolve_options
 from pcir_training.trainer.loop import run_loop
 
-FITTED, TESTED = 500, 400  # Normal patches fitted, and patches of each label tested, at each site.
-CPU = torch.device("cpu")
+SIDE, CPU = 96, torch.device("cpu")
+NORMALS, TESTED = 680, 250  # Normal patches to fit and hold out; patches of each label to test.
+LABS = {"pcam": ("radboud", "utrecht"), "colon": ("torino", "tampa", "warwick")}
 
 
-def own_orientation_only(self, batches, count):
-    return RegionKnn.views(self, batches, count=1)
-
-
-def coreset_bank(self, normals, anomalies):
-    """Greedy k-centre selection, as in PatchCore, in place of a uniform sample."""
-    regions = torch.cat(list(self.views(normals, count=2)))
-    chosen, closest = [0], regions @ regions[0]
-    while len(chosen) < self.normals.capacity:
-        chosen.append(int(closest.argmin()))
-        closest = torch.maximum(closest, regions @ regions[chosen[-1]])
-    self.normals.vectors = regions[chosen]
-
-
-def pseudo_anomalies(self, normals, anomalies):
-    """Two normal patches laid over each other stand in for crowded tissue."""
-    RegionKnn.finish(self, normals, ((x + x.roll(1, 0)) / 2 for x in normals))
-    self.evidence_weight.fill_(0.5)
-
-
-def fine_tuned(self, normals):
-    RegionKnn.begin(self, normals)
+def unfreeze_last_block(self, normals):
+    DenseKnn.begin(self, normals)
     for name, parameter in self.trunk.named_parameters():
         parameter.requires_grad_("layer2.1.conv" in name)
 
 
+def one_position(self, features):
+    return self.less_own_mean(features).repeat(1, 1, 1, 4)
+
+
 @dataclass(frozen=True)
 class Variant:
+    """Dense-kNN with some attributes changed. Any known anomalies all come from one lab."""
+
     changes: dict = field(default_factory=dict)
-    weight: float = 0
     known: int = 0
-    side: int = 96
+    weight: float = 0
+    shuffled: bool = False
+    learning_rate: float | None = None
 
 
-VARIANTS = {
-    "PCIR off": Variant(),
-    "PCIR 0.01": Variant(weight=0.01),
-    "PCIR 0.1": Variant(weight=0.1),
-    "PCIR 1": Variant(weight=1),
-    "PCIR 0.1, last block fine-tuned": Variant({"begin": fine_tuned}, weight=0.1),
-    "Colour input": Variant({"grey": False}),
-    "All regions count alike": Variant({"importance": lambda self, images: 1}),
-    "No whitening": Variant({"ridge": 1e9}),
-    "No turned or restained views in the bank": Variant({"views": own_orientation_only}),
-    "Coreset bank": Variant({"finish": coreset_bank}),
-    "Pseudo-anomalies": Variant({"finish": pseudo_anomalies}),
-    "6×6 regions": Variant({"grid": 6}),
-    "Stage 1": Variant({"stage": 1}),
-    "Stage 3": Variant({"stage": 3}),
-    "50 px input": Variant(side=50),
-    "32 known anomalies": Variant(known=32),
-    "32 known anomalies, 50 px input": Variant(known=32, side=50),
+PARTS = {
+    "All parts": Variant(),
+    "No solidity": Variant({"term_weights": (1, 0, 0)}),
+    "Own mean kept": Variant({"own_mean_share": 0}),
+    "Single positions": Variant({"windows": one_position}),
+    "Bank of 4,096": Variant({"bank_size": 4096}),
 }
+SETTINGS = {
+    "Default": Variant(),
+    "Anomalies from one lab": Variant(known=32),
+    "Colour input": Variant({"grey": False}),
+    "Fine-tuned trunk": Variant(
+        {"begin": unfreeze_last_block, "keeps_batch_statistics": True}, learning_rate=1e-4
+    ),
+}
+ARMS = {"off": {}, "on": {"weight": 0.1}, "shuffled": {"weight": 0.1, "shuffled": True}}
+PCIR = {
+    f"{setting}, {arm}": replace(variant, **changes)
+    for setting, variant in SETTINGS.items()
+    for arm, changes in ARMS.items()
+} | {"Default, weight 1": Variant(weight=1)}
 
 
-def fit(variant, normal, anomalous):
-    torch.manual_seed(0)
-    detector = type("Variant", (RegionKnn,), variant.changes)(Backbone("resnet18", variant.side), 1)
-    normals = Images(normal, variant.side, CPU, "Fitting")
+def fit(variant, rows, seed):
+    """Return the trained detector, and the normal rows that were held out for its threshold."""
+    given = {"pcir_weight": variant.weight, "learning_rate": variant.learning_rate, "seed": seed}
+    # Three epochs are as many steps as the default takes on 2,000 patches.
+    options = resolve_options(given | {"epochs": 3, "max_patches": NORMALS, "precision": "fp32"})
+    plan = make_plan([row for row in rows if not row.label], options)
+    if variant.shuffled:
+        plan = with_shuffled_sites(plan, seed)
+    lab = plan.sites[seed % len(plan.sites)]
+    known = balanced_order([row for row in rows if row.label and row.site == lab], seed)
+
+    torch.manual_seed(seed)
+    detector = type("Variant", (DenseKnn,), variant.changes)(Backbone("resnet18", SIDE), 2)
+    normals = Images(plan.fitted, SIDE, CPU, "Fitting")
     with torch.no_grad():
         detector.eval().begin(normals)
     if variant.weight:
-        # As many steps as the default takes on 2,000 patches.
-        options = resolve_options({"pcir_weight": variant.weight, "epochs": 3})
-        run_loop(detector, normal, variant.side, options, CPU)
+        run_loop(detector, plan.fitted, SIDE, options, CPU)
+    torch.manual_seed(seed)
     with torch.no_grad():
-        known = Images(anomalous[: variant.known], variant.side, CPU, "Fitting")
-        detector.eval().finish(normals, known)
-    return detector
+        detector.eval().finish(normals, Images(known[: variant.known], SIDE, CPU, "Fitting"))
+    return detector, plan.held_out
 
 
 @torch.no_grad()
-def scores(detector, rows, side):
-    return torch.cat([detector(x).score for x in Images(rows, side, CPU, "Scoring")]).numpy()
+def scores(detector, rows):
+    return torch.cat([detector(x).score for x in Images(rows, SIDE, CPU, "Scoring")]).numpy()
 
 
-def by_label(rows):
-    rows = balanced_order(rows)
-    return [row for row in rows if not row.label], [row for row in rows if row.label]
+def measure(variant, rows, lab, seed):
+    """Return the AUROC and the false-positive rate at `lab`, of a model trained without it."""
+    detector, held_out = fit(variant, [row for row in rows if row.site != lab], seed)
+    threshold = np.quantile(scores(detector, held_out), 0.95)
+    own = balanced_order(row for row in rows if row.site == lab)
+    tested = [row for label in (0, 1) for row in [r for r in own if r.label == label][:TESTED]]
+    found, labels = scores(detector, tested), np.array([row.label for row in tested])
+    return auroc(found, labels), (found[~labels] > threshold).mean()
 
 
-def measure(variant, fit_rows, test_rows):
-    """AUROC, and the false alarms of a threshold that was set for 5% where the model was fitted."""
-    normal, anomalous = by_label(fit_rows)
-    detector = fit(variant, normal[:FITTED], anomalous)
-    threshold = np.quantile(scores(detector, normal[FITTED:][:TESTED], variant.side), 0.95)
-    tested = [row for rows in by_label(test_rows) for row in rows[:TESTED]]
-    found, labels = scores(detector, tested, variant.side), np.array([r.label for r in tested])
-    return f"{auroc(found, labels):.3f}", f"{(found[~labels] > threshold).mean():.0%}"
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("table", choices=["pcir", "parts"])
+    parser.add_argument("rows", nargs="*", help="Only the rows whose names begin like this.")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    given = parser.parse_args()
+    # Only colon has two real training labs for PCIR to act between.
+    variants, tissues = (PCIR, ["colon"]) if given.table == "pcir" else (PARTS, list(LABS))
+    rows = {tissue: list(open_data(given.data / tissue / "train.csv")) for tissue in tissues}
+    folds = [(rows[tissue], lab) for tissue in tissues for lab in LABS[tissue]]
 
-
-def main(folder, *names):
-    pcam = list(open_data(Path(folder, "pcam/train.csv")))
-    radboud, utrecht = ([row for row in pcam if row.site == s] for s in ("radboud", "utrecht"))
-    patients = grouped(open_data(Path(folder, "idc/train.csv")), lambda row: row.slide)
-    random.Random(0).shuffle(patients)
-    first, second = ([row for rows in patients[i::2] for row in rows] for i in (0, 1))
-
-    print("| | To Radboud | False alarms | To Utrecht | False alarms | idc |\n" + "|---" * 6 + "|")
-    for name in names or VARIANTS:
-        variant = VARIANTS[name]
-        cells = [*measure(variant, utrecht, radboud), *measure(variant, radboud, utrecht)]
-        print("|", " | ".join([name, *cells, measure(variant, first, second)[0]]), "|", flush=True)
+    print(
+        "| |", " | ".join(lab for _, lab in folds), "| Mean |\n" + "|---" * (len(folds) + 2) + "|"
+    )
+    for name, variant in variants.items():
+        if name.startswith(tuple(given.rows) or ""):
+            runs = [[measure(variant, *fold, seed) for fold in folds] for seed in given.seeds]
+            figures = [*np.mean(runs, axis=0), np.mean(runs, axis=(0, 1))]
+            cells = (f"{area:.3f} ({rate:.0%})" for area, rate in figures)
+            print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

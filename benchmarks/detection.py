@@ -9,7 +9,6 @@ kept in WORK, so the command resumes, and the tables show all that WORK holds.
 
 import argparse
 import json
-import random
 import tempfile
 import time
 from itertools import product
@@ -19,10 +18,8 @@ import numpy as np
 import pandas as pd
 
 import pcir
-from pcir.data import Dataset, balanced_order, grouped, open_data
+import pcir_training
 from pcir.storage import write_file
-from pcir_training.options import resolve_options
-from pcir_training.pipeline import train_bundle
 
 # idc records no lab, so it is tested on other patients.
 LABS = {
@@ -43,31 +40,36 @@ CALIBRATION_PATCHES = 400
 PATIENT_SPLITS = 8
 
 
-def dataset(rows):
-    return Dataset(f"{len(rows)} rows", lambda: iter(rows))
+def read_manifest(file):
+    """Return a manifest's rows, with paths that hold in any folder."""
+    rows = pd.read_csv(file, dtype={"slide": str}).rename(columns={"environment": "site"})
+    return rows.assign(path=f"{file.parent.resolve()}/" + rows.path)
 
 
 def split_rows(data, lab):
     """Return the rows to train on, the lab's rows to calibrate on, and its rows to test on."""
-    train, valid = (list(open_data(data / LABS[lab] / f"{n}.csv")) for n in ("train", "valid"))
+    train, valid = (read_manifest(data / LABS[lab] / f"{n}.csv") for n in ("train", "valid"))
     if lab == "idc":
-        return train, [], valid
-    own, tested = ([row for row in rows if row.site == lab] for rows in (train, valid))
-    others = [row for row in train if row.site != lab]
+        return train, None, valid
+    others, own, tested = (
+        train[train.site != lab],
+        train[train.site == lab],
+        valid[valid.site == lab],
+    )
     # Warwick has only 152 rows in valid.csv.
-    return (others, [], own + tested) if lab == "warwick" else (others, own, tested)
+    return (others, None, pd.concat([own, tested])) if lab == "warwick" else (others, own, tested)
 
 
 def calibration_splits(spare, tested, seed):
     """Yield pairs of normal rows: to calibrate on, and to count false positives on."""
-    spare, tested = ([row for row in rows if not row.label] for rows in (spare, tested))
-    if spare:
-        yield balanced_order(spare, seed)[:CALIBRATION_PATCHES], tested
+    rng, tested = np.random.default_rng(seed), tested[tested.label == 0]
+    if spare is not None:
+        yield spare[spare.label == 0].sample(CALIBRATION_PATCHES, random_state=rng), tested
         return
-    patients, rng = grouped(tested, lambda row: row.slide), random.Random(seed)
+    patients = sorted(set(tested.slide))
     for _ in range(PATIENT_SPLITS):
-        rng.shuffle(patients)
-        yield [[row for rows in patients[half::2] for row in rows] for half in (0, 1)]
+        chosen = tested.slide.isin(rng.permutation(patients)[::2])
+        yield tested[chosen], tested[~chosen]
 
 
 def calibrated_rate(bundle, lab, splits):
@@ -75,8 +77,8 @@ def calibrated_rate(bundle, lab, splits):
     flags = []
     with tempfile.TemporaryDirectory() as folder:
         for normals, tested in splits:
-            out = pcir.calibrate(bundle, dataset(normals), Path(folder, "bundle"), site=lab).path
-            results = pcir.load(out).score([row.image for row in tested], site=lab)
+            out = pcir.calibrate(bundle, normals, Path(folder, "bundle"), site=lab).path
+            results = pcir.load(out).score(tested.path.tolist(), site=lab)
             flags += [result.is_anomaly for result in results if result.status == "ok"]
     return np.mean(flags)
 
@@ -86,16 +88,17 @@ def run(data, bundle, model, lab, known, seed):
     train, spare, tested = split_rows(data, lab)
     options = {"max_patches": 2000, "known_anomalies": known, "seed": seed, **MODELS[model]}
     start = time.process_time()
-    check = train_bundle(dataset(train), bundle, resolve_options(options)).metadata.check
+    pcir_training.train(train, bundle, **options)
     seconds = time.process_time() - start
-    found = pcir.evaluate(bundle, dataset(tested)).overall
+    scorer = pcir.load(bundle)
+    found = pcir.evaluate(scorer, tested).overall
     figures = {
         "auroc": found.auroc,
         "baseline": found.baseline,
         "baseline_auroc": found.baseline_auroc,
         "false_positive_rate": found.false_alarm_rate,
         "sensitivity": found.sensitivity,
-        "passed_check": check.verdict == "beats_baseline",
+        "passed_check": scorer.bundle.metadata.check.verdict == "beats_baseline",
         "training_cpu_seconds": seconds,
     }
     if lab != "idc":

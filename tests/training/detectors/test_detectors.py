@@ -12,10 +12,11 @@ from sklearn.metrics import roc_auc_score
 
 from pcir.errors import InputError
 from pcir.imaging.synthetic import HOSPITALS, synthetic_patch
-from pcir.runtimes.cpu import CpuRuntime
+from pcir.runtimes.onnx import CpuRuntime
 from pcir_training.data.loaders import as_images
 from pcir_training.detectors import DETECTORS
 from pcir_training.detectors.base import Detector
+from pcir_training.export import tensorrt
 from pcir_training.export.onnx import WholeScorer, export_onnx, export_weights
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.memory_bank import Bank
@@ -99,10 +100,7 @@ def runs(request):
 
 @pytest.fixture(scope="module")
 def half_program(runs):
-    scorer = WholeScorer(copy.deepcopy(runs.baseline).half(), torch.float16).eval()
-    batch = {0: torch.export.Dim.DYNAMIC}
-    with torch.no_grad():
-        return torch.export.export(scorer, (HELD_OUT[:3],), dynamic_shapes=(batch,))
+    return tensorrt.half_program(copy.deepcopy(runs.baseline), SIDE, max_batch=16)
 
 
 @torch.no_grad()

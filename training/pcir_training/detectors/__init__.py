@@ -11,11 +11,14 @@ if TYPE_CHECKING:
 
 
 class Entry(NamedTuple):
+    """Where a detector's class is, and the defaults of its training options."""
+
     module: str
     name: str
     defaults: dict[str, Any]
 
     def load(self) -> "type[Detector]":
+        """Import the detector's class."""
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # anomalib's own.
             module = import_module(f"{__name__}.{self.module}")
         detector: type[Detector] = getattr(module, self.name)
@@ -23,7 +26,7 @@ class Entry(NamedTuple):
 
 
 def _recipe(
-    optimizer: str, learning_rate: float, *, batch: int, epochs: int, weight: float
+    optimizer: str, learning_rate: float, *, batch: int, weight: float, epochs: int = 1, **more: Any
 ) -> dict[str, Any]:
     return {
         "optimizer": optimizer,
@@ -31,35 +34,56 @@ def _recipe(
         "batch_size": batch,
         "epochs": epochs,
         "pcir_weight": weight,
+        **more,
     }
 
 
+_DECAYING: dict[str, Any] = {"schedule": "cosine", "auroc_checks": 4}
+# These students learn only from enlarged patches, and soonest in many small steps.
+_STUDENT = _DECAYING | {"input_size": 224, "norm_rate_factor": 16}
+
 DEFAULT_DETECTOR = "dense-knn"
 DETECTORS = {
-    "dense-knn": Entry(
-        "dense_knn", "DenseKnn", _recipe("adam", 1e-3, batch=32, epochs=1, weight=0.1)
+    "dense-knn": Entry("dense_knn", "DenseKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
+    "fast": Entry(
+        "fast",
+        "Fast",
+        _recipe("adamw", 1e-2, batch=16, weight=0.01, min_steps=3000, schedule="cosine"),
     ),
-    "region-knn": Entry(
-        "region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, epochs=1, weight=0.1)
+    "region-knn": Entry("region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
+    "stfpm": Entry(
+        "stfpm", "Stfpm", _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=1000, **_STUDENT)
     ),
-    "stfpm": Entry("stfpm", "Stfpm", _recipe("sgd", 1e-2, batch=32, epochs=5, weight=1)),
     "reverse-distillation": Entry(
         "reverse_distillation",
         "ReverseDistillation",
-        _recipe("adam", 5e-3, batch=32, epochs=5, weight=10),
+        _recipe("adamw", 3e-3, batch=8, weight=0.5, min_steps=500, **_STUDENT),
     ),
-    "cfa": Entry("cfa", "Cfa", _recipe("adamw", 1e-4, batch=16, epochs=2, weight=100)),
+    "cfa": Entry(
+        "cfa",
+        "Cfa",
+        _recipe("adamw", 1e-4, batch=16, weight=100, epochs=2, min_steps=100, **_DECAYING),
+    ),
     "mean-shift": Entry(
-        "mean_shift", "MeanShift", _recipe("adam", 1e-4, batch=32, epochs=2, weight=10)
+        "mean_shift",
+        "MeanShift",
+        _recipe("adam", 1e-4, batch=32, weight=10, epochs=2, min_steps=200, **_DECAYING),
     ),
-    "csi": Entry("csi", "Csi", _recipe("adam", 1e-3, batch=16, epochs=5, weight=1)),
+    "csi": Entry(
+        "csi",
+        "Csi",
+        _recipe("adam", 1e-3, batch=16, weight=1, epochs=5, min_steps=300, **_DECAYING),
+    ),
     "red-panda": Entry(
-        "red_panda", "RedPanda", _recipe("adam", 1e-4, batch=32, epochs=3, weight=1)
+        "red_panda",
+        "RedPanda",
+        _recipe("adam", 1e-4, batch=32, weight=1, epochs=3, min_steps=200, **_DECAYING),
     ),
 }
 
 
 def registered(name: str) -> Entry:
+    """Look up a detector by the name that `--detector` takes."""
     if name not in DETECTORS:
         raise InputError(f'There is no detector "{name}". Choose from: {", ".join(DETECTORS)}.')
     return DETECTORS[name]

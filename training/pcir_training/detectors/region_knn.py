@@ -1,6 +1,7 @@
 """Region-kNN: how far each region of a patch lies from the nearest normal regions.
 
-The ablation table in docs/results.md shows what the parts are worth.
+It weighs regions by their stain, which suits one lab and misleads at another. Its attributes' names
+are the keys of stored weights.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,10 +14,13 @@ from torch.nn.functional import adaptive_avg_pool1d, normalize
 from pcir_training.data.stain import simulate_site
 from pcir_training.detectors.base import Detector, Scores, Step
 from pcir_training.nn.backbones import Backbone
+from pcir_training.nn.features import similarity_distortion
 from pcir_training.nn.memory_bank import Bank, sample_rows
 
 
 class RegionKnn(Detector):
+    """Nearest-neighbour distances of 3×3 regions, weighted by their share of haematoxylin."""
+
     has_closed_form = True
     simulates_sites = True
     uses_known_anomalies = True
@@ -52,20 +56,22 @@ class RegionKnn(Detector):
         self.register_buffer("evidence_weight", torch.tensor(0.0))
 
     def morphology(self, images: Tensor) -> Tensor:
-        """Grey, at one brightness and contrast: colour says more about the site than the tissue."""
+        """Reduce to grey at one brightness and contrast, since colour mostly tells of the site."""
         grey = images.mean(dim=1, keepdim=True)
         grey = grey - grey.mean(dim=(2, 3), keepdim=True)
         return grey / (grey.square().mean(dim=(2, 3), keepdim=True).sqrt() + 0.04)
 
     def regions(self, images: Tensor) -> Tensor:  # N × regions × C
+        """Average the trunk's features over each region, at unit length."""
         maps = self.trunk(self.morphology(images) if self.grey else images)[0]
         return normalize((maps.flatten(2) @ self.pooling).mT, dim=-1)
 
     def project(self, regions: Tensor) -> Tensor:
+        """Map regions to the unit vectors that the bank holds and PCIR regularises."""
         return normalize((regions - self.centre) @ self.projection, dim=-1)
 
     def importance(self, images: Tensor) -> Tensor:  # N × regions
-        """Regions count by their share of pixels that absorb red, as haematoxylin does.
+        """Weigh regions by their share of pixels that absorb red, as haematoxylin does.
 
         Empty space and loose stroma vary a lot, and hold no cells that could be anomalous.
         """
@@ -86,22 +92,22 @@ class RegionKnn(Detector):
         self.initial_projection = self.projection.copy_(vectors * scales @ vectors.T).clone()
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
-        """The penalty alone is minimised by collapse, so the loss holds each site's geometry."""
+        """Keep the similarities within each site, since PCIR alone is minimised by collapse."""
         regions = self.regions(torch.cat([images, simulate_site(images, alike=True)]))
         sites = torch.cat([sites, sites + self.site_count]).repeat_interleave(regions.shape[1])
         regions = regions.flatten(0, 1)
         z = self.project(regions)
         start = normalize((regions - self.initial_centre) @ self.initial_projection, dim=-1)
-        distortion = (z @ z.T - start @ start.T)[sites[:, None] == sites]
-        return Step(distortion.square().mean(), [z], sites)
+        return Step(similarity_distortion(z, start, sites), [z], sites)
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
+        """Fill the bank, and fit the classifier to any known anomalies."""
         self.normals.fill(self.views(normals, count=2))
         if len(anomalous := sample_rows(self.views(anomalies, count=8), 8192)):
             self.fit_classifier(self.normals.vectors, anomalous)
 
     def views(self, batches: Iterable[Tensor], count: int) -> Iterator[Tensor]:
-        """Projected regions of the patches as they are, and turned, flipped and from elsewhere."""
+        """Yield the patches' projected regions: as they are, then turned and restained."""
         for number, images in enumerate(batches):
             yield self.project(self.regions(images)).flatten(0, 1)
             for view in range(number + 1, number + count):
@@ -109,6 +115,7 @@ class RegionKnn(Detector):
                 yield self.project(self.regions(simulate_site(turned))).flatten(0, 1)
 
     def fit_classifier(self, normal: Tensor, anomalous: Tensor) -> None:
+        """Fit a logistic regression between normal and anomalous regions."""
         labels = [0] * len(normal) + [1] * len(anomalous)
         fitted = LogisticRegression(C=3000 / len(labels), class_weight="balanced", max_iter=500)
         fitted.fit(torch.cat([normal, anomalous]).cpu().numpy(), labels)

@@ -11,7 +11,7 @@ _ROUNDING = 1e-5  # A bank's squared distances below this are noise, which a roo
 
 
 def cosine_distance(first: Tensor, second: Tensor) -> Tensor:
-    """1 − cos along dimension 1, in full precision: half overflows on the norm of a whole map."""
+    """Compute 1 − cos along dimension 1, in FP32: half overflows on the norm of a whole map."""
     return 1 - (normalize(first.float()) * normalize(second.float())).sum(dim=1)
 
 
@@ -33,14 +33,14 @@ def root(squared_distances: Tensor) -> Tensor:
 
 
 def stack_stages(maps: Sequence[Tensor]) -> Tensor:
-    """N×C×h×w maps, upsampled to the size of the first and joined along their channels."""
+    """Upsample N×C×h×w maps to the size of the first, and join them along their channels."""
     first, *coarser = maps
     upsampled = [interpolate(stage, first.shape[2:], mode="bilinear") for stage in coarser]
     return torch.cat([first, *upsampled], dim=1)
 
 
 def sum_stages(distances: Sequence[Tensor]) -> Tensor:
-    """One heat map from each stage's N×h×w distances."""
+    """Add each stage's N×h×w distances into one heat map."""
     return stack_stages([stage[:, None] for stage in distances]).sum(dim=1)
 
 
