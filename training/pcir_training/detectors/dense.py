@@ -119,5 +119,5 @@ def _head_inputs(images: Tensor, features: Tensor) -> Tensor:
     """Add the shares of pixels that absorb red and that are dark, which grey input has lost."""
     red, green, blue = images.split(1, dim=1)
     absorbed = torch.cat([0.9 - red, 0.85 - (red + green + blue) / 3], dim=1)
-    shares = absorbed.clamp(0, 0.16).mean(dim=(2, 3))[:, None, None] / 0.16 - 0.6
+    shares = absorbed.clamp(0.0, 0.16).mean(dim=(2, 3))[:, None, None] / 0.16 - 0.6
     return 5 * torch.cat([features, shares.expand(*features.shape[:3], -1)], dim=-1)
