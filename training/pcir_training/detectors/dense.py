@@ -100,7 +100,7 @@ def morphology(images: Tensor) -> Tensor:
 
     A lab's stain multiplies the density and its lamp shifts it, so this removes most of both.
     """
-    red, green, blue = (images + 0.05).split(1, dim=1)
+    red, green, blue = (channel + 0.05 for channel in images.split(1, dim=1))
     grey = torch.log(red * green * blue)
     grey = grey - grey[..., :1, :1]  # So that a flat patch is exactly zero, in any runtime.
     grey = grey - grey.mean(dim=(2, 3), keepdim=True)

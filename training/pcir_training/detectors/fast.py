@@ -34,7 +34,6 @@ class Fast(DenseDetector):
         super().__init__(backbone, site_count, CHANNELS)
         self.teacher = Teacher(backbone, site_count).requires_grad_(False)
         self.student = nn.Sequential(
-            nn.PixelUnshuffle(2),  # ONNX Runtime's quick INT8 kernels need channels in fours.
             nn.Conv2d(4, 32, 3, padding=1, bias=False),
             nn.BatchNorm2d(32),
             nn.ReLU(inplace=True),
@@ -45,13 +44,16 @@ class Fast(DenseDetector):
             _block(64, 64),
             nn.Conv2d(64, CHANNELS, 1, bias=False),
             nn.BatchNorm2d(CHANNELS, affine=False),
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        )
         self.decoder = nn.Linear(CHANNELS, len(self.teacher.centre))  # For training only.
         self.regressor = nn.Sequential(nn.Linear(CHANNELS, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def features(self, images: Tensor) -> Tensor:
         """Run the student on the grey patch."""
-        maps: Tensor = self.student(morphology(images))
+        # ONNX Runtime's quick INT8 kernels need channels in fours, so each 2×2 pixels become four
+        # channels. Its transpose for `pixel_unshuffle` would take as long as a convolution.
+        blocks = morphology(images)[:, 0].unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
+        maps: Tensor = self.student(blocks.transpose(2, 3).flatten(3).permute(0, 3, 1, 2))
         return FEATURE_SCALE * maps.permute(0, 2, 3, 1)
 
     def novelty(self, features: Tensor) -> Tensor:
