@@ -48,7 +48,7 @@ DETECTORS = {
     "fast": Entry(
         "fast",
         "Fast",
-        _recipe("adamw", 1e-2, batch=16, weight=0.01, min_steps=3000, schedule="cosine"),
+        _recipe("adamw", 1e-2, batch=16, weight=0.01, min_steps=2000, schedule="cosine"),
     ),
     "region-knn": Entry("region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
     "stfpm": Entry(
