@@ -78,7 +78,7 @@ def _best_stain_model(
     along = precision @ anomalies
 
     def chi_square(left: Floats) -> Floats:
-        shares = (left @ along / max(anomalies @ along, 1e-12)).clip(0, 1)
+        shares = (left @ along / max(float(anomalies @ along), 1e-12)).clip(0, 1)
         left = left - shares[..., None] * anomalies
         return np.asarray(np.vecdot(left @ precision, left))
 
@@ -99,7 +99,7 @@ def _models(before: Floats) -> Iterator[tuple[list[str], Floats, Floats]]:
     concentrations = ((density - DENSITY_OFFSET) @ UNMIX)[:2].clip(min=0.02)
 
     def log_gap(added: Floats) -> Floats:
-        return np.log((density + added).clip(min=DENSITY_OFFSET) / density)
+        return np.asarray(np.log((density + added).clip(min=DENSITY_OFFSET) / density))
 
     def restained(factors: Floats) -> Floats:
         added = (factors - 1) * concentrations @ MIX[:2]

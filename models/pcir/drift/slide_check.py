@@ -75,7 +75,7 @@ class SlideTest:
         acquisition = self._mahalanobis(statistics) / (ACQUISITION_LIMIT * allowance)
         if self._strict.colour_fault(statistics):
             acquisition = max(acquisition, 1.5)
-        gap = mean[FOURIER] - self._reference.mean[FOURIER]
+        gap: Floats = mean[FOURIER] - self._reference.mean[FOURIER]
         gap, _ = without_anomalies(gap, 2 * self._anomalies.gap[FOURIER], self._fourier_precision)
         features = math.sqrt(gap @ self._fourier_precision @ gap) / (
             self._features_limit * allowance
@@ -141,7 +141,7 @@ class SlideTest:
         return excess / BACKGROUND_LIMIT if excess > BACKGROUND_LIMIT else 0.0
 
     def _mahalanobis(self, statistics: Floats) -> float:
-        gap = statistics - self._reference.mean[self._columns]
+        gap: Floats = statistics - self._reference.mean[self._columns]
         is_denser = gap[LOG_DENSITY.start] > 0
         precision = self._denser_precision if is_denser else self._precision
         gap, _ = without_anomalies(gap, self._anomalies.gap[self._columns], precision)

@@ -103,8 +103,8 @@ class SlideId:
         cls, slide: str | None, patient: str | None = None, *, key: bytes = b"", keep: bool = False
     ) -> Self:
         """Identify a slide by hashes under a secret `key`."""
-        hashes = (_keyed(_digest(name), key) if name else "" for name in (slide, patient))
-        return cls(*hashes, slide=slide if keep else None, patient=patient if keep else None)
+        hashed, patient_hashed = (_keyed(_digest(n), key) if n else "" for n in (slide, patient))
+        return cls(hashed, patient_hashed, slide if keep else None, patient if keep else None)
 
     def matches(self, other: "SlideId") -> bool:
         """Say whether `other` has each id that this one has."""

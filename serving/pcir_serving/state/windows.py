@@ -195,7 +195,7 @@ class Windows:
                 self._delete(connection, row)
         self._expired_at = now
 
-    def _delete(self, connection: sa.Connection, row: sa.Row[Any]) -> None:
+    def _delete(self, connection: sa.Connection, row: Any) -> None:
         """A site's past goes with the last of its windows."""
         of_site = WINDOWS.c.site == row.site
         that_window = WINDOWS.c.monitor_key == row.monitor_key
