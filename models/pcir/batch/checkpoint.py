@@ -43,7 +43,7 @@ class Checkpoint:
         stored = {"format_version": FORMAT_VERSION, **recipe}
         self._key = _short_hash(json.dumps(stored, sort_keys=True))
         self._warn_of_changes(stored)
-        write_file(folder / _RECIPE, json.dumps(stored).encode(), durable=False)
+        self._unwritten = json.dumps(stored).encode()  # A run that saves nothing leaves nothing.
         self._earlier = {path.name.partition("-")[0] for path in folder.glob(self.shard("*").name)}
         self._has_warned = False
 
@@ -67,6 +67,9 @@ class Checkpoint:
 
     def save(self, chunk: str, shard: bytes) -> None:
         """Keep a shard. One that a power cut tears fails its checksums, and is scored again."""
+        if self._unwritten:
+            write_file(self.folder / _RECIPE, self._unwritten, durable=False)
+            self._unwritten = b""
         write_file(self.shard(chunk), shard, durable=False)
 
     def clear(self) -> None:

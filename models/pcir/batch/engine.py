@@ -1,7 +1,6 @@
 """One run: score the chunks that have no shard yet, then join all the shards into the output."""
 
 import errno
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -18,14 +17,14 @@ from pcir.batch.output import (
     atomic_output,
     check_folder,
     check_output,
-    outside_pictures,
+    check_pictures,
     picture_name,
     record_of,
     remove,
     write_picture,
 )
 from pcir.batch.scoring import Assess, score_chunk, score_chunks
-from pcir.batch.shards import FIELDS, Entry, cells_of, unpack
+from pcir.batch.shards import FIELDS, Entry, unpack
 from pcir.batch.summary import BatchSummary, Totals
 from pcir.batch.tables import WRITERS, Cell
 from pcir.data import Dataset, Row, check_scale
@@ -76,7 +75,7 @@ def score_dataset(
 
     Args:
         scorer: The model.
-        dataset: Gone through three times: to check it, to score it, and to write the table.
+        dataset: Gone through twice: to score it, and to see that it stayed the same.
         out: A .csv or .parquet file, by path or URL. Its provenance record goes beside it.
         work: A local folder for finished shards, emptied at the end. By default beside `out`.
         heatmaps: A folder that gets a PNG for each scored patch.
@@ -88,8 +87,6 @@ def score_dataset(
     target = locate(out)
     pictures = None if heatmaps is None else locate(heatmaps)
     _check_destinations(scorer, dataset, target, pictures)
-    cancel = cancel or Event()
-    total = _check_rows(scorer, dataset, pictures, cancel)
     runtime = cluster.runtime if cluster else scorer.runtime.name
     recipe = provenance.recipe(scorer, runtime, heatmaps=pictures is not None)
     # Two runs on one output may have different work folders.
@@ -100,17 +97,19 @@ def score_dataset(
         only_writer,
         open_checkpoint(work or default_work(target), recipe) as saved,
     ):
-        run = _Run(dataset, total, saved, progress or (lambda done, total: None), cancel)
+        run = _Run(dataset, saved, progress or (lambda done, total: None), cancel or Event())
+        unscored = (_checked(chunk, scorer, pictures) for chunk in run.unscored())
         if cluster:
             score = partial(score_chunk, heatmaps=pictures is not None)
-            shards = cluster.map(scorer, score, run.unscored())
+            shards = cluster.map(scorer, score, unscored)
         else:
             shards = score_chunks(
                 scorer,
-                run.unscored(),
+                unscored,
                 heatmaps=pictures is not None,
                 assess=lambda batch: (assess or scorer.assess)(run.unless_cancelled(batch)),
-                threads=1 if assess else available_cores(),
+                # One to spare keeps the cores busy while another waits for the interpreter.
+                threads=1 if assess else available_cores() + 1,
             )
         with closing(shards):
             run.save(shards)
@@ -134,15 +133,18 @@ class _Run:
     """How far a run has come. `sizes` has the rows in each chunk met so far, in order."""
 
     dataset: Dataset
-    total: int
     saved: Checkpoint
     progress: Progress
     cancel: Event
     sizes: dict[str, int] = field(default_factory=dict)
+    total: int = 0
     done: int = 0
     resumed: int = 0
 
     def unscored(self) -> Iterator[Chunk]:
+        self.total = getattr(self.dataset, "size", None) or sum(
+            1 for _ in map(self.unless_cancelled, self.dataset)
+        )
         self._advance(0)
         for chunk in map(self.unless_cancelled, chunks(self.dataset)):
             self.sizes[chunk.name] = len(chunk.rows)
@@ -187,12 +189,21 @@ class _Run:
             yield from zip(chunk.rows, unpack(self.saved.shard(name)), strict=True)
 
     def unless_cancelled(self, value: T) -> T:
-        _stop_if(self.cancel)
+        if self.cancel.is_set():
+            raise Cancelled("The run was cancelled.")
         return value
 
     def _advance(self, rows: int) -> None:
         self.done += rows
         self.progress(self.done, self.total)
+
+
+def _checked(chunk: Chunk, scorer: Scorer, pictures: Location | None) -> Chunk:
+    """Refuse rows at the wrong scale or in the way of heat maps. Nothing is published by then."""
+    check_scale(chunk.rows, scorer.bundle.metadata.input_size, scorer.bundle.metadata.mpp)
+    if pictures is not None:
+        check_pictures(pictures, chunk.rows)
+    return chunk
 
 
 def _rows(run: _Run, totals: Totals, pictures: Location | None) -> Iterator[Sequence[Cell]]:
@@ -202,15 +213,15 @@ def _rows(run: _Run, totals: Totals, pictures: Location | None) -> Iterator[Sequ
             yield entry
 
     if pictures is None:
-        return (cells_of(entry.result) for entry in entries())
+        return (entry.result for entry in entries())
 
     def with_picture(numbered: tuple[int, Entry]) -> Sequence[Cell]:
         number, (result, _, picture) = numbered
         if picture is None:
-            return (*cells_of(result), None)
+            return (*result, None)
         name = picture_name(number, result.name)
         write_picture(pictures / name, picture)
-        return (*cells_of(result), name)
+        return (*result, name)
 
     if isinstance(pictures, Url):
         return map_ahead(with_picture, enumerate(entries(), 1), REMOTE_THREADS)
@@ -229,28 +240,6 @@ def _check_destinations(
     check_output(out, dataset)
     if pictures is not None:
         check_folder(pictures)
-
-
-def _check_rows(scorer: Scorer, dataset: Dataset, pictures: Location | None, cancel: Event) -> int:
-    """Refuse rows at the wrong scale or in the way of heat maps, and count them, in one pass."""
-    total = 0
-
-    def counted() -> Iterator[Row]:
-        nonlocal total
-        for row in dataset:
-            _stop_if(cancel)
-            total += 1
-            yield row
-
-    rows, metadata = outside_pictures(counted(), pictures), scorer.bundle.metadata
-    check_scale(rows, metadata.input_size, metadata.mpp)
-    deque(rows, maxlen=0)  # For a model with no recorded scale, none has been read yet.
-    return total
-
-
-def _stop_if(cancel: Event) -> None:
-    if cancel.is_set():
-        raise Cancelled("The run was cancelled.")
 
 
 @contextmanager

@@ -59,17 +59,16 @@ def check_folder(folder: Location) -> None:
         raise InputError(f"{folder} cannot be written to: {cause}.") from error
 
 
-def outside_pictures(rows: Iterable[Row], folder: Location | None) -> Iterator[Row]:
-    """Pass rows on, but refuse one whose image a heat map in `folder` could overwrite."""
+def check_pictures(folder: Location, rows: Iterable[Row]) -> None:
+    """Refuse a folder of heat maps in which a picture could overwrite one of these patches."""
     for row in rows:
-        if folder is not None and isinstance(row.image, str | Path | Url):
+        if isinstance(row.image, str | Path | Url):
             image = row.image if isinstance(row.image, Url) else Path(row.image)
             if _PICTURE.fullmatch(image.name) and _is_same(image.parent, folder):
                 raise InputError(
                     f"--heatmaps {folder} holds {row.path}, a patch of DATA that a picture could "
                     "overwrite. Choose another folder."
                 )
-        yield row
 
 
 def picture_name(row: int, path: str) -> str:

@@ -11,7 +11,7 @@ from threading import Semaphore
 import numpy as np
 
 from pcir.batch.chunks import REMOTE_THREADS, Chunk, fingerprint
-from pcir.batch.shards import Entry, pack
+from pcir.batch.shards import Cells, Entry, cells_of, pack
 from pcir.data import Row
 from pcir.errors import ImageError, PcirError
 from pcir.imaging.heatmaps import HeatScale, draw_heat
@@ -48,7 +48,9 @@ def score_chunks(
         with inference:
             assessed = assess(prepared)
         return [
-            Entry(scored.result, scored.observation, _picture(item, scored, scale))
+            Entry(
+                Cells(*cells_of(scored.result)), scored.observation, _picture(item, scored, scale)
+            )
             for item, scored in zip(prepared, assessed, strict=True)
         ]
 

@@ -11,34 +11,40 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.results import Result
+from pcir.results import Status
 
 FORMAT_VERSION = 1
-FIELDS = (
-    "name",
-    "site",
-    "slide",
-    "status",
-    "score",
-    "p_value",
-    "is_anomaly",
-    "calibrated",
-    "message",
-)
+
+
+class Cells(NamedTuple):
+    """A `Result` as a row of the table, which is far cheaper to make."""
+
+    name: str
+    site: str
+    slide: str | None
+    status: Status
+    score: float | None
+    p_value: float | None
+    is_anomaly: bool | None
+    calibrated: bool
+    message: str | None
+
+
+FIELDS = Cells._fields
 cells_of = attrgetter(*FIELDS)
 
 
 class Entry(NamedTuple):
     """All that is kept of one patch. `picture` is its heat map as a PNG file."""
 
-    result: Result
+    result: Cells
     observation: NDArray[np.floating] | None
     picture: bytes | None
 
 
 def pack(entries: Sequence[Entry]) -> bytes:
     """Turn a chunk's entries into a shard."""
-    results = [cells_of(entry.result) for entry in entries]
+    results = [entry.result for entry in entries]
     observed = {i: e.observation for i, e in enumerate(entries) if e.observation is not None}
     index = json.dumps({"results": results, "observed": list(observed)}, ensure_ascii=False)
     packed = io.BytesIO()
@@ -61,8 +67,7 @@ def unpack(shard: Path) -> Iterator[Entry]:
         members = set(archive.namelist())
         for number, values in enumerate(index["results"]):
             picture = archive.read(name) if (name := f"{number}.png") in members else None
-            result = Result(**dict(zip(FIELDS, values, strict=True)))
-            yield Entry(result, observed.get(number), picture)
+            yield Entry(Cells(*values), observed.get(number), picture)
 
 
 def is_intact(shard: Path) -> bool:
