@@ -1,11 +1,13 @@
 """The client against a real server. Keys, TLS and waiting for room are in api/test_auth.py."""
 
+import io
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import pcir
 from pcir.bundle import open_bundle, write_bundle
@@ -13,6 +15,7 @@ from pcir.client import ServerError
 from pcir.client.records import from_json
 from pcir.data import open_data
 from pcir.drift import DriftReport
+from tests.models.slides.pyramids import tissue, write_pyramid
 from tests.serving.calls import encode, serving, zipped
 
 
@@ -23,7 +26,14 @@ def served(toy_bundle, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(served, toy_bundle, synthetic_manifest):
-    options = ["--shadow", toy_bundle, "--job-roots", synthetic_manifest.parent]
+    options = [
+        "--shadow",
+        toy_bundle,
+        "--keep-pixels-hours",
+        "1",
+        "--job-roots",
+        synthetic_manifest.parent,
+    ]
     with serving(served, *options) as (server, _), pcir.Client(server.url, chunk_size=4) as client:
         yield client
 
@@ -83,6 +93,17 @@ def test_a_job_is_uploaded_awaited_downloaded_and_reviewed(client, scorer, norma
     with pytest.raises(ServerError) as raised:
         client.job(job)
     assert raised.value.status == 404
+
+
+def test_a_slide_is_uploaded_and_its_results_are_fetched(client, tmp_path):
+    slide = write_pyramid(tmp_path / "a.tiff", (340, 300), {(48, 48): tissue(4, 5)})
+    job = client.wait_for_job(client.submit_job(slide, site="synthetic-a"))
+    [entry] = client.job_slides(job)
+    assert client.job_results(job).to_pandas().tiles.tolist() == [entry["tiles"]] == [20]
+    assert client.job_slide(job, entry["index"])["revision"] == job.revision
+    assert client.job_slide_file(job, entry["index"], "tiles.csv").count(b"\n") == 21
+    jpeg = client.job_slide_region(job, entry["index"], x=0, y=0, width=200, height=100, size=50)
+    assert Image.open(io.BytesIO(jpeg)).size == (50, 25)
 
 
 def test_a_job_that_fails_raises_its_cause(client, synthetic_manifest):
