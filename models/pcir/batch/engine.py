@@ -1,6 +1,7 @@
 """One run: score the chunks that have no shard yet, then join all the shards into the output."""
 
 import errno
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ from pcir.errors import InputError, PcirError
 from pcir.parallel import available_cores, map_ahead
 from pcir.scorer import Scorer
 from pcir.storage import writer_lock
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -142,9 +145,7 @@ class _Run:
     resumed: int = 0
 
     def unscored(self) -> Iterator[Chunk]:
-        self.total = getattr(self.dataset, "size", None) or sum(
-            1 for _ in map(self.unless_cancelled, self.dataset)
-        )
+        self.total = self.dataset.size or sum(1 for _ in map(self.unless_cancelled, self.dataset))
         self._advance(0)
         for chunk in map(self.unless_cancelled, chunks(self.dataset)):
             self.sizes[chunk.name] = len(chunk.rows)
@@ -168,13 +169,13 @@ class _Run:
                     return
                 if example is None or example.message == _MISSING != result.message:
                     example = result
-        if example and (example.message == _MISSING or out.exists()):
+        if example is None:
+            return
+        cause = f"Not one of DATA's patches can be scored ({example.name}: {example.message})."
+        if example.message == _MISSING or out.exists():
             self.saved.clear()
-            raise InputError(
-                f"Not one of DATA's {self.total:,} patches can be read ({example.name}: "
-                f"{example.message}), so {out} is left as it was. A manifest's relative paths "
-                "start from its own folder."
-            )
+            raise InputError(f"{cause} Nothing was written to {out}.")
+        log.warning("%s", cause)
 
     def entries(self) -> Iterator[tuple[Row, Entry]]:
         """Yield each row with its result, having checked that DATA is still what was scored."""

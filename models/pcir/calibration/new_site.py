@@ -98,12 +98,16 @@ def select_sites(dataset: Dataset, site: str | None) -> Dataset:
             raise InputError("DATA names no site. Give --site NAME, or add a `site` column.")
         if DEFAULT_SITE in found:
             log.warning("The rows that name no site are left out.")
-        return replace(dataset, rows=lambda: (r for r in dataset if r.site != DEFAULT_SITE))
+        return replace(
+            dataset, rows=lambda: (r for r in dataset if r.site != DEFAULT_SITE), size=None
+        )
     if not site.strip():
         raise InputError("--site is empty. Name the hospital or scanner that DATA is from.")
     wanted = next((name for name in (site_name(site), DEFAULT_SITE) if name in found), None)
     if wanted:
-        return replace(dataset, rows=lambda: (r for r in dataset if r.site == wanted)).at(site)
+        return replace(
+            dataset, rows=lambda: (r for r in dataset if r.site == wanted), size=None
+        ).at(site)
     if len(found) > 1:
         raise InputError(
             f'DATA has no rows of site "{site_name(site)}". Its sites are: {", ".join(found)}. '
@@ -131,7 +135,9 @@ def calibrate_sites(
         try:
             require_patches(len(normals), rate, f"The data of {site}")
         except InputError as error:
-            failed[site] = f"{error} {_reasons(sample.left_out)}".strip()
+            failed[site] = (
+                f"{error} It {_reasons(sample.left_out)}" if sample.left_out else str(error)
+            )
             continue
         previous = calibration.of(site).threshold(rate)
         calibration = with_site(calibration, site, normals)
@@ -198,5 +204,5 @@ class _Sample:
 
 
 def _reasons(left_out: dict[str, int]) -> str:
-    counts = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
-    return counts and f"Left out: {counts}."
+    counts = ", ".join(f"{reason} ({count:,})" for reason, count in left_out.items())
+    return f"left out {counts}."

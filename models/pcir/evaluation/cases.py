@@ -8,7 +8,7 @@ import numpy as np
 
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.slide_score import slide_score
-from pcir.evaluation.metrics import Interval, auroc, auroc_interval, specificity_at
+from pcir.evaluation.metrics import MIN_SLIDES, Interval, auroc, auroc_interval, specificity_at
 from pcir.evaluation.outcomes import Outcome, group_by
 
 
@@ -33,7 +33,7 @@ class Case:
 
 @dataclass(frozen=True, kw_only=True)
 class CaseMetrics:
-    """How well labelled slides or patients are ranked. The interval resamples patients."""
+    """How well labelled slides or patients are ranked. The interval needs 5 of each label."""
 
     normal: int
     anomalous: int
@@ -80,11 +80,13 @@ def case_metrics(cases: Iterable[Case]) -> CaseMetrics | None:
     if not (normal and anomalous):
         return CaseMetrics(normal=normal, anomalous=anomalous)
     people = [f"{case.site}/{case.patient or case.slide}" for case in known]
+    units = np.unique(people, return_inverse=True)[1]
+    is_enough = min(normal, anomalous) >= MIN_SLIDES
     return CaseMetrics(
         normal=normal,
         anomalous=anomalous,
         auroc=auroc(scores, labels),
-        auroc_interval=auroc_interval(scores, labels, np.unique(people, return_inverse=True)[1]),
+        auroc_interval=auroc_interval(scores, labels, units) if is_enough else None,
         specificity_at_90=specificity_at(scores, labels, 0.90),
         specificity_at_95=specificity_at(scores, labels, 0.95),
     )

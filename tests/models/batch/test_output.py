@@ -170,12 +170,12 @@ def test_a_table_of_nothing_replaces_no_other(scorer, tmp_path):
     missing = write_manifest(tmp_path / "missing.csv", ["a.png", "b.png"])
     junk = write_manifest(tmp_path / "junk.csv", ["a.png", "missing.csv"])
     out = tmp_path / "out.csv"
-    with pytest.raises(InputError, match=r"Not one of DATA's 2 patches.*a\.png: no such file"):
+    with pytest.raises(InputError, match=r"Not one of DATA's patches.*a\.png: no such file"):
         score(scorer, missing, out)
     assert score(scorer, junk, out).rows == 2  # It says why each was rejected.
     out.write_text("good")
     for data in (missing, junk):
-        with pytest.raises(InputError, match="is left as it was"):
+        with pytest.raises(InputError, match="Nothing was written"):
             score(scorer, data, out)
     assert out.read_text() == "good"
     assert not list(tmp_path.glob(".*"))

@@ -46,7 +46,7 @@ def test_data_that_names_no_site_needs_one(model, normals):
 
 def test_repeats_count_once_under_any_name(model, normals, tmp_path):
     copies = [str(shutil.copy(normals.path[0], tmp_path / f"{n}.png")) for n in range(100)]
-    with pytest.raises(pcir.InputError, match=r"leaves 1 normal.*99 repeats"):
+    with pytest.raises(pcir.InputError, match=r"leaves 1 normal.*repeats \(99\)"):
         pcir.calibrate(model, pd.DataFrame({"path": copies}), model, site="x")
     mixed = pd.DataFrame({"path": [*copies, *normals.path[:30]]})
     site = pcir.calibrate(model, mixed, model, site="x").sites["x"]
