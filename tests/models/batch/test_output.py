@@ -10,6 +10,7 @@ from PIL import Image
 
 from pcir import InputError, Scorer, evaluate, score
 from pcir.batch import score_dataset
+from pcir.batch.ray import choose_runtime
 from pcir.data import Dataset, Row, open_data
 from pcir.drift import Window
 from pcir.imaging.heatmaps import HeatScale, draw_heat
@@ -202,3 +203,11 @@ def test_a_table_with_labels_added_finds_its_patches_from_another_folder(
     table.assign(label=labels)[:30].to_csv(tmp_path / "out.csv", index=False)
     overall = evaluate(scorer, tmp_path / "out.csv").overall
     assert (overall.normal + overall.anomalous, overall.rejected) == (30, 0)
+
+
+def test_a_cluster_with_no_gpu_yet_is_waited_for_and_a_lone_machine_is_not(caplog):
+    assert choose_runtime("cuda", has_gpu=False, can_grow=True) == "cuda"
+    assert "waits for one to join" in caplog.text
+    assert choose_runtime("auto", has_gpu=False, can_grow=True) == "cpu"
+    with pytest.raises(InputError, match="no GPU on this machine"):
+        choose_runtime("cuda", has_gpu=False, can_grow=False)
