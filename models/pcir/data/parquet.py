@@ -1,5 +1,6 @@
 """Parquet files: their columns as text, and the images that a Hugging Face data set keeps there."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from pcir.data.files import MAX_CELL_CHARACTERS, MIB, Limits, open_file
 from pcir.data.urls import Location
 from pcir.errors import ImageError, InputError
 
-MAX_COLUMN_MIB = 256  # Of one column in one row group, which may be a single page.
+MAX_GROUP_MIB = 256  # Of a row group, which may be a single page, in a file that is small.
+_MAX_RATIO = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,28 +79,35 @@ def images(path: Path) -> Iterator[ParquetImage]:
 def _safe_batch_size(path: Location, names: list[str]) -> int:
     """Refuse columns that would unpack to any size, as one long value that repeats does."""
     batch_size = 4096
+    with open_file(path) as raw:
+        most = max(MAX_GROUP_MIB * MIB, _MAX_RATIO * raw.seek(0, io.SEEK_END))
     with _open(path) as file:
         for name in names:
             kind = file.schema_arrow.field(name).type
             if pa.types.is_nested(kind) or pa.types.is_fixed_size_binary(kind):
                 raise InputError(f'{path}: column "{name}" holds {kind}. Store it as text.')
-    with _open(path, read_dictionary=names) as file:
+    with _open(path) as file, _open(path, read_dictionary=names) as encoded:
+        leaves = {file.schema.column(index).path: index for index in range(len(file.schema))}
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
-            for chunk in map(group.column, range(group.num_columns)):
-                name, size = chunk.path_in_schema, chunk.total_uncompressed_size
-                if name not in names or chunk.physical_type != "BYTE_ARRAY" or not group.num_rows:
+            if group.total_byte_size > most:
+                raise InputError(
+                    f"{path}: a row group unpacks to over the limit of {MAX_GROUP_MIB} MiB and "
+                    f"{_MAX_RATIO} times the file's size. Write the file with smaller row groups."
+                )
+            # Read first: on a column's damaged metadata that raises, where `group.column` aborts.
+            if next(file.iter_batches(1, [number], names, use_threads=False), None) is None:
+                continue
+            for name in names:
+                chunk = group.column(leaves[name])
+                if chunk.physical_type != "BYTE_ARRAY":
                     continue
-                if size > MAX_COLUMN_MIB * MIB:
-                    raise InputError(
-                        f'{path}: column "{name}" unpacks to over the limit of {MAX_COLUMN_MIB} '
-                        "MiB in one row group. Write the file with smaller row groups."
-                    )
                 if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
-                    # Each value may repeat most of the one before, and none is over `size`.
-                    batch_size = min(batch_size, max(1, MAX_COLUMN_MIB * MIB // (4 * size + 1)))
+                    # Each value may repeat most of the one before, and none is over the total.
+                    safe = MAX_GROUP_MIB * MIB // (4 * abs(chunk.total_uncompressed_size) + 1)
+                    batch_size = min(batch_size, max(1, safe))
                 elif chunk.has_dictionary_page:
-                    first = next(file.iter_batches(1, [number], [name], use_threads=False))[0]
+                    first = next(encoded.iter_batches(1, [number], [name], use_threads=False))[0]
                     _check_lengths(getattr(first, "dictionary", first), f'{path}: column "{name}"')
     return batch_size
 

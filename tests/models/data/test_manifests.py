@@ -275,3 +275,13 @@ def test_other_code_pages_are_refused_or_their_reading_is_shown(tmp_path, site, 
     else:
         assert site in {"Győr", "Eskişehir"}  # These are plausible in Estonian and Icelandic.
     assert re.search("[Ss]ave .* UTF-8", message)
+
+
+def test_a_parquet_footer_with_a_wrong_column_type_is_refused(tmp_path):
+    """Arrow aborts the process if it is asked for such a column's metadata."""
+    buffer = io.BytesIO()
+    pq.write_table(pa.table({"path": [b"a.png"]}), buffer, store_schema=False)
+    data = buffer.getvalue()
+    at = data.index(b"\x15\x0c", data.index(b"schema")) + 1  # The column's type, BYTE_ARRAY.
+    with pytest.raises(InputError, match="damaged Parquet"):
+        manifest(tmp_path, data[:at] + b"\0" + data[at + 1 :])
