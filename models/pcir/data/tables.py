@@ -88,7 +88,7 @@ def frame_table(frame: DataFrame) -> Table:
             cells = [""] * len(header)
             for column, value in zip(columns, values, strict=True):
                 # A cell may hold a whole image, which would be slow to print.
-                is_image = isinstance(value, bytes) or getattr(value, "ndim", 0)
+                is_image = isinstance(value, bytes) or int(getattr(value, "ndim", 0)) > 0
                 cells[column] = "" if value is None else "image" if is_image else str(value)
             yield number, cells
 
