@@ -1,4 +1,8 @@
-"""One score for a slide from its tiles' scores, in which a cluster outweighs scattered tiles."""
+"""One score for a slide from its tiles' scores, in which a cluster outweighs scattered tiles.
+
+It is a scan statistic. Tile scores become standard normal deviates z by the site's calibration.
+If a lesion shifts z by m, a window of tiles has the log likelihood ratio Σ m (z − m/2).
+"""
 
 from statistics import NormalDist
 
@@ -7,8 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from pcir.calibration.conformal import SiteCalibration
 
-_WINDOW_SIDES = (2, 3)
-_LESION_SHIFT = 1.5  # How far a lesion's tiles are taken to lie above normal, in deviations.
+# The shift m for each window's side. A smaller lesion can only be found if it is more striking.
+_SHIFTS = {2: 2.5, 3: 2.0}
+_MAX_DEVIATE = 4.0  # So that no single tile makes a slide suspicious.
+_TAIL = 0.95
 
 
 def slide_score(
@@ -21,32 +27,40 @@ def slide_score(
         positions: Each tile's column and row, as N×2. With None, no tile has a neighbour.
         calibration: Of the slide's site.
     """
-    evidence = tile_evidence(scores, calibration)
+    deviates = normal_deviates(scores, calibration)
     if positions is None:
-        return _log_mean_exp(evidence)
-    return scan(evidence, np.asarray(positions))
+        return _log_mean_exp(_log_ratio(deviates, min(_SHIFTS.values())))
+    return scan(deviates, np.asarray(positions))
 
 
-def tile_evidence(scores: ArrayLike, calibration: SiteCalibration) -> NDArray[np.float32]:
-    """Return each tile's log likelihood ratio of lesion to normal."""
-    count = len(calibration.scores)
-    ranks = np.unique(np.linspace(0, count - 1, 200).round().astype(int))
-    deviates = [NormalDist().inv_cdf((rank + 1) / (count + 1)) for rank in ranks]
-    z = np.interp(np.asarray(scores, np.float32), calibration.scores[ranks], deviates)
-    return np.asarray(_LESION_SHIFT * (z - _LESION_SHIFT / 2), np.float32)
+def normal_deviates(scores: ArrayLike, calibration: SiteCalibration) -> NDArray[np.float32]:
+    """Map scores quantile by quantile, so that those of normal patches are standard normal.
+
+    Few calibration scores lie in the tail, so there the map goes on as a straight line.
+    """
+    levels = np.linspace(1 - _TAIL, _TAIL, 19)
+    quantiles = np.quantile(calibration.scores, levels)
+    deviates = [NormalDist().inv_cdf(level) for level in levels]
+    slope = deviates[-1] / max(quantiles[-1] - np.median(calibration.scores), 1e-12)
+    values = np.asarray(scores, np.float64)
+    beyond = values - values.clip(quantiles[0], quantiles[-1])
+    mapped = np.interp(values, quantiles, deviates) + slope * beyond
+    return np.asarray(mapped.clip(-_MAX_DEVIATE, _MAX_DEVIATE), np.float32)
 
 
-def scan(evidence: NDArray[np.float32], positions: NDArray[np.integer]) -> float:
-    """Average the likelihood ratio over every square window of tiles that a lesion could fill."""
+def scan(deviates: NDArray[np.float32], positions: NDArray[np.integer]) -> float:
+    """Average the likelihood ratio over the 2×2 and 3×3 windows. Gaps in the tissue add nothing."""
     columns, rows = (positions - positions.min(axis=0)).T
-    margin = max(_WINDOW_SIDES) - 1
-    grid = np.zeros((rows.max() + 1 + margin, columns.max() + 1 + margin), np.float32)
-    grid[rows, columns] = evidence
-    sums = [
-        sum(grid[rows + down, columns + across] for down, across in np.ndindex(side, side))
-        for side in _WINDOW_SIDES
-    ]
-    return _log_mean_exp(np.asarray(sums))
+    windows = []
+    for side, shift in _SHIFTS.items():
+        grid = np.zeros((rows.max() + side, columns.max() + side), np.float32)
+        grid[rows, columns] = _log_ratio(deviates, shift)
+        windows.append(sum(grid[rows + dy, columns + dx] for dy, dx in np.ndindex(side, side)))
+    return _log_mean_exp(np.asarray(windows))
+
+
+def _log_ratio(deviates: NDArray[np.float32], shift: float) -> NDArray[np.floating]:
+    return shift * (deviates - shift / 2)
 
 
 def _log_mean_exp(values: NDArray[np.floating]) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.calibration.conformal import SiteCalibration
-from pcir.calibration.slide_score import scan, tile_evidence
+from pcir.calibration.slide_score import normal_deviates, scan
 
 _MAX_RESAMPLED = 199
 
@@ -77,10 +77,10 @@ def rank_score(
     normal = calibration.slide_scores
     if not (is_whole := len(normal) > 0):
         rng = np.random.default_rng(0)
-        evidence = tile_evidence(calibration.scores, calibration)
+        deviates = normal_deviates(calibration.scores, calibration)
         slides = np.unique(calibration.slides[calibration.slides >= 0])
         dealt = (
-            rng.choice(evidence[calibration.slides == slide], len(positions))
+            rng.choice(deviates[calibration.slides == slide], len(positions))
             for slide in rng.permutation(slides)[:_MAX_RESAMPLED]
         )
         normal = np.array([scan(tiles, positions) for tiles in dealt], np.float32)
