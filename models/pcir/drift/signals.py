@@ -36,6 +36,8 @@ RATE_FLOOR = 0.08  # Over the false-alarm rate.
 # direction, in standard deviations of one patch.
 LESION_ALLOWANCE = 4.0
 
+TISSUE_MIX = 0.15  # How much of the covariance within slides is added to Hotelling's metric.
+
 _RIDGE = 1e-6  # Grey or generated images leave some statistics constant.
 
 
@@ -80,7 +82,7 @@ class WindowTest:
 
     @property
     def _is_format_1(self) -> bool:
-        """Such a bundle gives the figures that it always gave, so it gets neither allowance."""
+        """Such a bundle gives the figures that it always gave, so it gets no later allowance."""
         return len(self.reference.mean) == FOURIER.stop
 
     @property
@@ -112,10 +114,8 @@ class WindowTest:
             threshold = (
                 ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self._lesions + chance
             )
-        elif slides >= MIN_OWN_SLIDES:  # Hotelling's T².
-            value, dof = _mahalanobis(gap, noise), slides - dimensions
-            f_quantile = scipy.special.fdtri(dimensions, dof, 1 - LEVEL)
-            threshold = np.sqrt(dimensions * (slides - 1) / dof * f_quantile)
+        elif slides >= MIN_OWN_SLIDES:
+            value, threshold = self._hotelling(gap, noise)
         else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
             value = _largest_t(gap, noise, self.reference.mean)
             threshold = scipy.special.stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
@@ -161,6 +161,25 @@ class WindowTest:
         gaps = np.stack([slide.mean[part] for slide in slides]) - self.reference.mean[part]
         along = gaps @ direction
         return np.asarray(along / along.mean())
+
+    def _hotelling(self, gap: Floats, noise: Floats) -> tuple[float, float]:
+        """Hotelling's T, in a metric that discounts the ways in which patches of a slide differ.
+
+        Its tails come from slides with an unusual mix of tissue, which lie in those directions.
+        The null is then a weighted sum of chi-squares, taken by Satterthwaite's approximation.
+        """
+        discount, level = (0, LEVEL) if self._is_format_1 else (TISSUE_MIX, 2 * LEVEL)
+        slides, part = self.reference.covariance_slides, self.statistics
+        per_slide = self.window.per_slide + 1 / self.reference.slides
+        metric = noise + discount * per_slide * self.reference.within[part][:, part]
+        weights = np.linalg.solve(metric, noise)
+        expected, estimated_on = np.trace(weights), slides - len(gap)
+        quantile = scipy.special.fdtri(
+            expected**2 / np.sum(weights * weights.T), estimated_on, 1 - level
+        )
+        return _mahalanobis(gap, metric), math.sqrt(
+            expected * (slides - 1) / estimated_on * quantile
+        )
 
     def _acquisition_gap(self) -> tuple[Floats, float]:
         return self._unexplained(self.statistics, np.linalg.inv(self._acquisition_noise()))
