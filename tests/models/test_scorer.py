@@ -64,12 +64,13 @@ def test_glass_is_background_and_black_is_not(scorer):
     assert np.isfinite([white.score, black.score]).all()
 
 
-def test_p_values_count_the_sites_own_scores_or_else_everyones(scorer, patches):
+def test_p_values_count_the_sites_own_scores_or_else_the_most_cautious_sites(scorer, patches):
     calibration = scorer.bundle.calibration
-    everyone = np.concatenate([profile.scores for profile in calibration.sites.values()])
+    highest = max(site.threshold(0.05) for site in calibration.sites.values())
+    assert calibration.pooled.threshold(0.05) >= 0.99 * highest
     for site, known, scores in [
         (" Synthetic-A", True, calibration.sites["synthetic-a"].scores),
-        ("elsewhere", False, everyone),
+        ("elsewhere", False, calibration.pooled.scores),
     ]:
         for result in scorer.score(patches, site):
             assert result.p_value == (1 + (scores >= result.score).sum()) / (len(scores) + 1)

@@ -23,6 +23,7 @@ from pcir.runtimes import Runtime
 log = logging.getLogger(__name__)
 
 FEW_SLIDES = 20
+MIN_SITE_PATCHES = 100  # Fewer give quantiles too noisy to raise the pooled threshold.
 MIN_ANOMALIES = 10  # Fewer say too little about what anomalies are like.
 
 
@@ -138,7 +139,8 @@ def fit_calibration(
         for site, reference in training.items()
         if len(own := held_out[held_out.sites == site]) >= patches_needed(false_alarm_rate)
     }
-    return Calibration(fourier, shift, _site_calibration(held_out, prior), training, sites)
+    pooled = _at_least_each_site(_site_calibration(held_out, prior), normals)
+    return Calibration(fourier, shift, pooled, training, sites)
 
 
 def with_site(calibration: Calibration, site: str, normals: Measurements) -> Calibration:
@@ -162,9 +164,9 @@ def warn_of_thin_calibration(site: str, calibration: SiteCalibration) -> None:
     """Warn if a site's threshold rests on few slides, or on patches whose slides are unknown."""
     if 0 < calibration.slide_count < FEW_SLIDES:
         log.warning(
-            "%s: the threshold rests on only %d slides. On others, the false-alarm rate may be far "
-            "from the promised one.",
-            *(site, calibration.slide_count),
+            "%s: the threshold rests on only %d slide%s. On others, the false-alarm rate may be "
+            "far from the promised one.",
+            *(site, calibration.slide_count, "s" * (calibration.slide_count > 1)),
         )
     if calibration.slide_count and (unnamed := int((calibration.slides < 0).sum())):
         log.warning("%s: %d calibration patches have no slide id.", site, unnamed)
@@ -206,3 +208,17 @@ def _reference(fourier: FourierFeatures, normals: Measurements, prior: Reference
 def _site_calibration(normals: Measurements, reference: Reference) -> SiteCalibration:
     ordered = normals[np.argsort(normals.scores)]
     return SiteCalibration(ordered.scores, ordered.slide_numbers(), reference)
+
+
+def _at_least_each_site(pooled: SiteCalibration, normals: Measurements) -> SiteCalibration:
+    """Raise each quantile to that of the training site where it is highest.
+
+    An unknown site may be like any of them, and a few held-out slides can miss how much slides
+    vary. Fitted patches score too low if anything, so here they can only add caution.
+    """
+    scores = pooled.scores
+    levels = np.arange(1, len(scores) + 1) / (len(scores) + 1)
+    for site in np.unique(normals.sites):
+        if len(own := normals.scores[normals.sites == site]) >= MIN_SITE_PATCHES:
+            scores = np.maximum(scores, np.quantile(own, levels).astype(scores.dtype))
+    return replace(pooled, scores=scores)
