@@ -21,7 +21,7 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_detector(tmp
     assert options.weights == tmp_path / "net.safetensors"
 
 
-@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"fast"}))
+@pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_names_a_detector_and_a_backbone_that_exist(name):
     options = resolve_options({"preset": name})
     assert options.detector in name

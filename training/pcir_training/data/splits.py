@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Protocol
 
 from pcir.bundle.metadata import DataCounts, SiteCounts
 from pcir.calibration.conformal import patches_needed
@@ -18,7 +19,6 @@ from pcir.imaging.decode import read_image
 from pcir.imaging.patches import check_shape, is_region
 from pcir.imaging.tissue import is_background
 from pcir.progress import track
-from pcir_training.options import Options
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,23 @@ MAX_TUNING = 1000
 MAX_VALIDATION = 100  # Of each label.
 MIN_FITTED = 8
 MAX_NATIVE_SIDE = 224  # Larger patches are shrunk to this, unless --input-size says otherwise.
+
+
+class SplitSettings(Protocol):
+    """The training options that decide how rows are split."""
+
+    @property
+    def seed(self) -> int: ...
+    @property
+    def max_patches(self) -> int | None: ...
+    @property
+    def known_anomalies(self) -> int: ...
+    @property
+    def false_alarm_rate(self) -> float: ...
+    @property
+    def pcir_weight(self) -> float | str: ...
+    @property
+    def auroc_checks(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +79,7 @@ class Plan:
         return sorted({row.site for row in self.fitted})
 
 
-def make_plan(data: Iterable[Row], options: Options) -> Plan:
+def make_plan(data: Iterable[Row], options: SplitSettings) -> Plan:
     """Read the rows that a run will use, and split them by patient."""
     rows = with_patients(list(data))
     normal_rows = [row for row in rows if not row.label]
@@ -201,7 +218,7 @@ def _check_shape(row: Row, width: int, height: int) -> None:
 
 
 def _hold_out(
-    normals: list[Row], options: Options, is_tissue: Callable[[Row], bool]
+    normals: list[Row], options: SplitSettings, is_tissue: Callable[[Row], bool]
 ) -> tuple[list[Row], list[Row]]:
     needed = patches_needed(options.false_alarm_rate)
     if (tissue := sum(map(is_tissue, normals))) < needed + MIN_FITTED:
