@@ -15,6 +15,8 @@ from pcir.calibration.conformal import SiteCalibration
 _SHIFTS = {2: 2.5, 3: 2.0}
 _MAX_DEVIATE = 4.0  # So that no single tile makes a slide suspicious.
 _TAIL = 0.95
+_MAX_OFFSET = 0.5
+_OFFSET_TILES = 400  # On a slide with fewer, a small lesion would pass for an offset.
 
 
 def slide_score(
@@ -50,6 +52,7 @@ def normal_deviates(scores: ArrayLike, calibration: SiteCalibration) -> NDArray[
 
 def scan(deviates: NDArray[np.float32], positions: NDArray[np.integer]) -> float:
     """Average the likelihood ratio over the 2×2 and 3×3 windows. Gaps in the tissue add nothing."""
+    deviates = deviates - _offset(deviates)
     columns, rows = (positions - positions.min(axis=0)).T
     windows = []
     for side, shift in _SHIFTS.items():
@@ -57,6 +60,17 @@ def scan(deviates: NDArray[np.float32], positions: NDArray[np.integer]) -> float
         grid[rows, columns] = _log_ratio(deviates, shift)
         windows.append(sum(grid[rows + dy, columns + dx] for dy, dx in np.ndindex(side, side)))
     return _log_mean_exp(np.asarray(windows))
+
+
+def _offset(deviates: NDArray[np.float32]) -> float:
+    """How far the slide as a whole lies from the calibration, as normal slides do by their stain.
+
+    It is capped, since a slide that is mostly lesion lies far off too.
+    """
+    if len(deviates) < _OFFSET_TILES:
+        return 0
+    measured = np.quantile(deviates, 0.9) - NormalDist().inv_cdf(0.9)
+    return float(measured.clip(-_MAX_OFFSET, _MAX_OFFSET))
 
 
 def _log_ratio(deviates: NDArray[np.float32], shift: float) -> NDArray[np.floating]:

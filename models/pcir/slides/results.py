@@ -154,7 +154,7 @@ def _table_rows(tiles: TileScores, summary: Summary) -> Iterator[list[Cell]]:
 
 
 def _tile_features(tiles: TileScores) -> Iterator[qupath.Feature]:
-    for number in map(int, tiles.numbers(*_STATES)):
+    for number in map(int, tiles.numbers(*map(TileState, _STATES))):
         name = _STATES[tiles.states.item(number)][2]
         score, p_value = tiles.scores.item(number), tiles.p_values.item(number)
         yield qupath.tile_feature(tiles.grid.box(number), name, score, p_value)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pcir.data import Data, site_name
 from pcir.data.dataset import split_name
+from pcir.data.folders import MAX_DEPTH
 from pcir.data.labels import Labels, is_tissue_class, meaning
 from pcir.data.layouts import given_layout
 from pcir.data.open import MANIFEST
@@ -113,6 +114,8 @@ def walk(folder: Path, check: CheckPath) -> Iterator[Path]:
     pending, seen = [folder], set()
     while pending:
         check(current := pending.pop())
+        if len(current.parts) - len(folder.parts) > MAX_DEPTH:
+            raise InputError(f"{folder} has folders over {MAX_DEPTH} deep, the limit.")
         is_results = (current / "summary.json").exists() and (current / "heatmap.png").exists()
         if (real := current.resolve()) in seen or is_results:
             continue
@@ -151,10 +154,11 @@ def _folder_slides(
     if not chosen:
         return [SlideSource(str(folder), folder.absolute())]
     parts = {file: file.parent.relative_to(folder).parts for file in chosen}
+    names: Mapping[tuple[str, ...], Mapping[str, str]]
     if layout is None:
         names = {folders: {"label": _diagnosis(folders)} for folders in parts.values()}
     else:
-        names = dict(given_layout(folder, list(set(parts.values())), layout, None).names)
+        names = given_layout(folder, list(set(parts.values())), layout, None).names
     return [
         SlideSource(
             path=str(file),

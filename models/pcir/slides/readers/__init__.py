@@ -57,6 +57,10 @@ class Slide:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the file."""
         self._pyramid.close()
 
     @cached_property
