@@ -249,6 +249,9 @@ async def shadow(bench: Bench) -> None:
         for share in (0.1, 1.0):
             options = "--shadow", candidate, f"--shadow-share={share}"
             servers[share] = stack.enter_context(bench.serving(*options))
+        for server in servers.values():  # A server's first requests are slow.
+            await in_turn(server, singles, 16, bench.seconds / 4)
+            await asyncio.sleep(bench.seconds / 4)
         capacity = per_second(await in_turn(servers[0], singles, 16, bench.seconds / 2))
         turns = defaultdict(list)
         for _ in range(3):

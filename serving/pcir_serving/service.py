@@ -66,7 +66,7 @@ class Pcir:
     worker: Worker
 
     @bentoml.on_deployment  # type: ignore[untyped-decorator]
-    def check_settings() -> None:  # type: ignore[misc]  # BentoML calls it on the class.
+    def check_settings() -> None:  # BentoML calls it on the class.
         """Stop `bentoml serve` on a bad setting, before it starts any worker."""
         preflight.check_settings(Settings.of())
 

@@ -9,7 +9,7 @@ import os
 import re
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from annotated_types import Ge, Gt, Interval, MinLen
 
@@ -110,7 +110,7 @@ class Settings:
     max_job_files: Count = _flag(100_000, "Files in an archive.", _JOBS)
 
     @classmethod
-    def of(cls, **options: Any) -> Self:
+    def of(cls, **options: Any) -> "Settings":
         """Take the options that are not None, then the environment, then the defaults."""
         from pydantic import TypeAdapter, ValidationError
 
@@ -126,7 +126,7 @@ class Settings:
             if value is not None:
                 given[setting.name] = value
         try:
-            return TypeAdapter(cls).validate_python(given)._with_absolute_paths()
+            return _with_absolute_paths(TypeAdapter(cls).validate_python(given))
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
@@ -167,20 +167,6 @@ class Settings:
         """Give the variables from which a worker process reads these same settings."""
         return {variable(name): _as_text(value) for name, value in vars(self).items()}
 
-    def _with_absolute_paths(self) -> Self:
-        """Make paths independent of the working folder, which BentoML changes."""
-        paths: dict[str, Any] = {
-            name: _absolute(value) for name, value in vars(self).items() if isinstance(value, Path)
-        }
-        return replace(
-            self,
-            **paths,
-            bundle=_folder_or_tag(self.bundle),
-            shadow=self.shadow and _folder_or_tag(self.shadow),
-            state=self.state if "://" in self.state else str(_absolute(self.state)),
-            job_roots=tuple(map(_absolute, self.job_roots)),
-        )
-
 
 def flag(name: str) -> str:
     """Spell a setting as an option of `pcir serve`."""
@@ -190,6 +176,21 @@ def flag(name: str) -> str:
 def variable(name: str) -> str:
     """Spell a setting as an environment variable."""
     return f"PCIR_{name.upper()}"
+
+
+def _with_absolute_paths(given: Settings) -> Settings:
+    """Make paths independent of the working folder, which BentoML changes."""
+    paths: dict[str, Any] = {
+        name: _absolute(value) for name, value in vars(given).items() if isinstance(value, Path)
+    }
+    return replace(
+        given,
+        **paths,
+        bundle=_folder_or_tag(given.bundle),
+        shadow=given.shadow and _folder_or_tag(given.shadow),
+        state=given.state if "://" in given.state else str(_absolute(given.state)),
+        job_roots=tuple(map(_absolute, given.job_roots)),
+    )
 
 
 def _absolute(path: str | Path) -> Path:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 
 from pcir_serving.access import Access
 from pcir_serving.folders import worker_folders
@@ -78,7 +78,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
         )
 
 
-def worker_of(request: Request) -> Worker:
+def worker_of(request: HTTPConnection) -> Worker:
     """Give the worker that is answering a request."""
     worker: Worker = request.app.state.worker
     return worker

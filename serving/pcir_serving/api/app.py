@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from pydantic.json_schema import models_json_schema
+from starlette.requests import HTTPConnection
 from starlette.routing import Match
 from starlette.types import Lifespan
 
@@ -42,7 +43,7 @@ _PUBLIC_ROUTERS = (routes.probes, open_inference.probes, docs.router, console.ro
 
 
 class _ApiKey(HTTPBearer):
-    async def __call__(self, request: Request) -> None:
+    async def __call__(self, request: HTTPConnection) -> None:
         worker_of(request).access.check_key(request.headers)
 
 

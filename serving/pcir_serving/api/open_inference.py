@@ -249,7 +249,9 @@ def _flatten(values: list[Any], shape: Sequence[int]) -> bytes:
 
 def _response(asked: InferenceRequest, answer: ScoreAnswer) -> Response:
     all_binary = (asked.parameters or {}).get("binary_data_output", False)
-    wanted = {output.name: output.parameters or {} for output in asked.outputs or ()}
+    wanted: dict[str, Parameters] = {
+        output.name: output.parameters or {} for output in asked.outputs or ()
+    }
     outputs, tensors = [], []
     for name, parameters in (wanted or {name: {} for name in _OUTPUTS}).items():
         values = [getattr(result, name) for result in answer.results]
