@@ -13,13 +13,14 @@ console = Console(stderr=True)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """Yield the items, and show how many have been taken."""
     with _bar() as bar:
         yield from bar.track(items, total=total, description=description)
 
 
 @contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    """For work that reports (done, total) as it goes."""
+    """Show a bar, and yield the function by which work reports (done, total)."""
     with _bar() as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

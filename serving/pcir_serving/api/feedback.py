@@ -61,17 +61,23 @@ class Label(BaseModel):
 
 
 class Labels(BaseModel):
+    """The body of POST /v1/feedback."""
+
     model_config = ConfigDict(extra="forbid")
 
     labels: list[Label] = Field(min_length=1, max_length=MAX_LABELS)
 
 
 class FeedbackReceipt(BaseModel):
+    """How many labels were stored."""
+
     received: int
     replaced: int = Field(description="How many corrected an earlier label.")
 
 
 class FeedbackQuery(BaseModel):
+    """Which labels to take, and in what form."""
+
     model_config = ConfigDict(extra="forbid")
 
     site: SiteName | None = None
@@ -81,6 +87,8 @@ class FeedbackQuery(BaseModel):
 
 
 class FeedbackAnswer(BaseModel):
+    """An entry for each site, revision and kind of sampling that has labels."""
+
     sites: list[SiteFeedback]
 
 

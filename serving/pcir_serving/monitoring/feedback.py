@@ -87,10 +87,17 @@ def _measure(reviews: Sequence[Review]) -> SiteFeedback:
         message = "This revision was not being served, so its promised rate is unknown."
     else:
         is_broken = false_positives.low > promised
+        is_vague = false_positives.high > 3 * promised
         message = (
             f"Between {false_positives.low:.1%} and {false_positives.high:.1%} of normal patches "
             f"are flagged, and {promised:.1%} was promised. "
-        ) + ("Calibrate this site again." if is_broken else "That is consistent with the promise.")
+        )
+        if is_broken:
+            message += "Calibrate this site again."
+        elif is_vague:
+            message += "There are too few labels, or too few patients, to tell."
+        else:
+            message += "That is consistent with the promise."
     return SiteFeedback(
         site=first.site,
         revision=first.revision,

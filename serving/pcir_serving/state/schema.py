@@ -12,11 +12,13 @@ class PortableText(sa.TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        """Escape what is not printable ASCII, behind a marker."""
         if value is None or (value.isascii() and value.isprintable()):
             return value
         return _ESCAPED + value.encode("unicode_escape").decode()
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        """Undo the escaping."""
         if value is None or not value.startswith(_ESCAPED):
             return value
         return value[1:].encode().decode("unicode_escape")

@@ -79,6 +79,7 @@ class Store:
             yield connection
 
     def close(self) -> None:
+        """Close every connection."""
         self._engine.dispose()
 
     @contextmanager

@@ -58,7 +58,9 @@ def test_only_a_random_sample_can_break_the_promise(client, sampling, is_broken)
 def test_one_bad_slide_among_few_does_not_break_the_promise(client):
     sample = labels("clustered", normal=(20, 100), sampling="random")
     answer(send(client, [label | {"slide": f"s{n // 20}"} for n, label in enumerate(sample)]))
-    assert not measured(client, "clustered")[0]["promise_broken"]
+    [found] = measured(client, "clustered")
+    assert not found["promise_broken"]
+    assert "too few" in found["message"]
 
 
 def test_a_corrected_label_replaces_the_first_and_stays_in_its_sample(client):
