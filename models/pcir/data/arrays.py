@@ -25,7 +25,9 @@ from pcir.imaging.decode import MAX_SIDE
 ARRAY_SUFFIXES = (".h5", ".hdf5", ".npy", ".npz")
 MAX_UNPACKED_MIB = 256  # Of an .npz's array or an HDF5 chunk, which are read whole.
 MAX_ARRAYS = 50_000
-_NOT_TISSUE = re.compile(r"mask|label|annot|thumbnail|(^|[_/])(gt|seg|y)($|[_/])", re.IGNORECASE)
+_NOT_TISSUE = re.compile(
+    r"(?i)mask(?!ed)|label(?!l?ed)|annot(?!ated)|thumbnail|(^|[_/])(gt|seg|y)($|[_/])"
+)
 _PATCHES = re.compile(r"imgs?|images?|patches|tiles|data|(?<![a-z])x(?![a-z])", re.IGNORECASE)
 _loading = threading.Lock()
 
@@ -78,7 +80,7 @@ class ArrayFile:
         """Yield each patch's suffix to the file's name, its image, its class and its split."""
         for array, count in self.counts.items():
             prefix = [array] if len(self.counts) > 1 else []
-            match = re.search(r"(?<![a-z])(train|valid|val|test)", array.casefold())
+            match = re.search(r"(?<![a-z])(train|valid|val(?!u)|test(?!i[sc]))", array.casefold())
             split = split_name(match[1]) if match else None
             classes = self.classes.get(array)
             for index in [None] if count is None else range(count):
@@ -97,8 +99,8 @@ class ArrayFile:
         return None
 
 
-def open_arrays(path: Location, limits: Limits) -> ArrayFile:
-    """Find the patches in an array file, or say what it holds instead."""
+def open_arrays(path: Location, limits: Limits, *, labels: bool = False) -> ArrayFile:
+    """Find an array file's patches, and with `labels` their classes, or say what it holds."""
     limits.check_path(path)
     if not isinstance(path, Path):
         raise InputError(f"{path} is an array file, which must be local. Download it first.")
@@ -119,7 +121,9 @@ def open_arrays(path: Location, limits: Limits) -> ArrayFile:
                 f"{path} holds images of {side:,} pixels a side, over the limit of {MAX_SIDE:,}. "
                 "Cut them into patches."
             )
-    classes = {name: _classes(path, name, shapes) for name, count in counts.items() if count}
+    classes = {
+        name: _classes(path, name, shapes, limits) for name in counts if labels and counts[name]
+    }
     return ArrayFile(path.absolute(), path.stat().st_mtime_ns, counts, classes, "coords" in shapes)
 
 
@@ -199,15 +203,22 @@ def _without_patches(shapes: Shapes) -> str:
     return f"holds no colour patches, which are uint8 of N×H×W×3. Found: {found or 'no arrays'}."
 
 
-def _classes(path: Path, name: str, shapes: Shapes) -> list[str]:
+def _classes(path: Path, name: str, shapes: Shapes, limits: Limits) -> list[str]:
     """Read the labels beside an array: `labels` or `y` for `imgs`, `train_labels` and the like."""
     count = shapes[name][0]
-    words = ("labels", "label", "y", "targets")
-    for key in (*(_PATCHES.sub(word, name) for word in words), *words):
-        found = next((other for other in (key, key.title()) if other in shapes), None)
-        if found and shapes[found][:1] == (count,) and math.prod(shapes[found]) == count:
-            with _damage_explained(path):
-                values = np.ravel(read_array(path, found)).tolist()
+    words = ["labels", "label", "targets", "target", "classes", "class", "diagnosis"]
+    words += [] if len(shapes.get("x", ())) == 1 else ["y"]  # Beside such an x, it is a coordinate.
+    if name:
+        keys = [*(_PATCHES.sub(word, name) for word in words), *words]
+        places = [(path, other) for key in keys for other in (key, key.title()) if other in shapes]
+    else:  # An .npy file holds one array, so the labels of images.npy are in labels.npy.
+        files = [path.with_stem(_PATCHES.sub(word, path.stem)) for word in words]
+        places = [(file, "") for file in files if limits.is_allowed(file) and file.is_file()]
+    for file, key in places:
+        shape = (shapes if name else _shapes(file))[key]
+        if shape[:1] == (count,) and math.prod(shape) == count:
+            with _damage_explained(file):
+                values = np.ravel(read_array(file, key)).tolist()
             return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
     return []
 
@@ -224,7 +235,7 @@ def _damage_explained(path: Path) -> Iterator[None]:
         if re.search("pickle|Python objects", str(error)):
             raise InputError(
                 f"{path} is not a plain array, and pickled objects are never loaded. "
-                "Save the patches as one uint8 array."
+                "Save patches as one uint8 array, and labels as numbers or with `.astype(str)`."
             ) from None
         raise InputError(
             f"{path} is truncated, or is not the array file that its name says ({error}). "

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -9,6 +10,7 @@ from itertools import islice
 from pcir.data.labels import MISSING, Labels, is_label, is_tissue_class, meaning, quoted
 from pcir.data.tables import Table
 from pcir.errors import InputError
+from pcir.imaging.decode import IMAGE_SUFFIXES
 
 MARKS_NORMAL = ("isnormal", "normal", "isbenign", "benign", "ishealthy", "healthy")  # 1 is normal.
 # Each field's headings, in groups from the surest down. The first group that is there wins.
@@ -27,17 +29,18 @@ _HEADINGS = {
         "label",
         "labels",
         "groundtruth truelabel classlabel labelname gt truth",
-        "tumor tumour istumor istumour cancer iscancer malignant ismalignant abnormal isabnormal",
+        "tumor tumour istumor istumour cancer iscancer malignant ismalignant abnormal isabnormal "
+        "hastumor hastumour hascancer anomalous isanomalous",
         "diagnosis dx",
         " ".join(MARKS_NORMAL),
     ),
-    "slide": ("slide", "slideid", "slidename wsi wsiid wsiname"),
+    "slide": ("slide", "slideid", "slidename slideno slidenumber wsi wsiid wsiname"),
     "patient": (
         "patient",
         "patientid",
         "patientno patientnr patientnumber patientcode patid pid mrn subject subjectid participant "
-        "participantid donor donorid bcrpatientbarcode patientbarcode",
-        "case caseid caseno casenr casenumber casesubmitterid",
+        "participantid donor donorid bcrpatientbarcode patientbarcode ptid personid animalid",
+        "caseid caseno casenr casenumber casename casecode casebarcode casesubmitterid case",
         "accession accessionid accessionno accessionnumber",
     ),
     "split": ("split",),
@@ -49,12 +52,13 @@ _FIELDS = {
     for group in groups
     for heading in group.split()
 }
-# These head labels in some tables and other things in others, so their values decide.
-_PERHAPS_LABELS = frozenset(
-    {"class", "classes", "classname", "classid", "category", "target", "y", "anomaly", "annotation"}
-    | {"type", "tissue", "tissuetype", "tissueclass", "sampletype", "finding", "pathology"}
+# These head labels or patients in some tables and other things in others, so their values decide.
+_PERHAPS_LABELS = re.compile(
+    r"class(es|name|id)?|category|target|y|(is)?anomaly|annotation|(tissue|sample)?type|"
+    r"tissue(class)?|finding|(histo)?pathology|histology|metastasis|.*diagnosis"
 )
-_SAMPLE_ROWS, _SAMPLE_COLUMNS = 20_000, 64
+_PERHAPS_PATIENTS = ("case", "subject", "pid")
+_SAMPLE_ROWS, _SAMPLE_COLUMNS, _MAX_CLASSES = 20_000, 64, 100
 
 
 def heading_key(heading: str) -> str:
@@ -89,6 +93,7 @@ def find_columns(name: object, table: Table, labels: Labels | None) -> dict[str,
         for rank, group in enumerate(groups if labels or field != "label" else ()):
             if field not in columns:
                 found = [at for word in group.split() for at, key in enumerate(keys) if key == word]
+                found = [at for at in found if rank < 2 or _could_be(field, table, at)]
                 # Tables often give a patient or a slide in two ways, and either will do.
                 choose(field, found[:1] if rank > 1 and field != "label" else sorted(found))
     if "path" not in columns:
@@ -97,42 +102,71 @@ def find_columns(name: object, table: Table, labels: Labels | None) -> dict[str,
             'Add a header that calls the column of image files "path".'
         )
     if labels and "label" not in columns:
+        # Beside an x, y is a coordinate. Beside a p-value, is_anomaly is a model's verdict.
+        others = {"y": "x", "isanomaly": "pvalue"}
         unused = [
-            index
-            for index, key in enumerate(keys)
-            if index not in columns.values()
-            and "pred" not in key
-            and (key != "y" or "x" not in keys)
+            at
+            for at, key in enumerate(keys)
+            if at not in columns.values() and "pred" not in key and others.get(key) not in keys
         ]
-        choose("label", _label_columns(table, unused[:_SAMPLE_COLUMNS], labels))
+        ranks = {at: _label_rank(table, at, labels) for at in unused[:_SAMPLE_COLUMNS]}
+        choose("label", [at for at, rank in ranks.items() if 0 < rank == max(ranks.values())])
     return columns
 
 
-def _label_columns(table: Table, unused: Sequence[int], labels: Labels) -> list[int]:
-    """Find labels under any other heading, since to ignore them would fit tumour as normal."""
-    ranks: dict[int, int] = {}
-    for column in unused:
-        is_likely = heading_key(table.header[column]) in _PERHAPS_LABELS
-        values: set[str] = set()
-        with suppress(InputError):  # What is wrong in a column that matters is met again later.
-            for _, cells in islice(table.records([column]), _SAMPLE_ROWS):
-                value = clean(cells[column]) if column < len(cells) else ""
-                if value.casefold() not in MISSING and value != clean(table.header[column]):
-                    values.add(value)
-                    is_open = is_likely or labels.normal or is_tissue_class(value)
-                    if len(values) > 100 or not is_open:
-                        break
-            else:
-                named = [value for value in values if labels.is_named(value)]
-                if named and (is_likely or not all(value.isdecimal() for value in named)):
-                    ranks[column] = 3
-                elif any(map(is_tissue_class, values)) and (
-                    is_likely or all(meaning(value) is not None for value in values)
-                ):
-                    ranks[column] = 2
-                elif is_likely and values and all(map(is_label, values)):
-                    ranks[column] = 1
-    return [column for column, rank in ranks.items() if rank == max(ranks.values())]
+def _sample(table: Table, column: int, rows: int = _SAMPLE_ROWS) -> Counter[str]:
+    """Count a column's first values, stopping once there are too many for classes."""
+    values: Counter[str] = Counter()
+    heading = clean(table.header[column])
+    with suppress(InputError):  # What is wrong in a column that matters is met again later.
+        for _, cells in islice(table.records([column]), rows):
+            value = clean(cells[column]) if column < len(cells) else ""
+            if value.casefold() not in MISSING and value != heading:
+                values[value] += 1
+                if len(values) > _MAX_CLASSES:
+                    break
+    return values
+
+
+def _could_be(field: str, table: Table, column: int) -> bool:
+    """Tell whether the values bear out a heading that has other meanings too."""
+    if field == "label":  # A `ground_truth` may list masks.
+        endings = (*IMAGE_SUFFIXES, ".npy", ".xml", "json")
+        return not any(value.casefold().endswith(endings) for value in _sample(table, column, 1000))
+    if heading_key(table.header[column]) not in _PERHAPS_PATIENTS:
+        return True
+    values = _sample(table, column)
+    if not re.search(r"\d", "".join(values)):  # Words, such as case and control.
+        return len(values) > 2 and not any(map(is_tissue_class, values))
+    # A number for each row would split a slide among patients.
+    numbers_rows = len(values) == values.total() >= 20 and all(map(str.isdecimal, values))
+    return not (numbers_rows or all(map(is_label, values)))
+
+
+def _label_rank(table: Table, column: int, labels: Labels) -> int:
+    """Rate from 0 to 3 how surely a column holds labels, which would be harmful to ignore."""
+    key = heading_key(table.header[column])
+    is_likely = _PERHAPS_LABELS.fullmatch(key)
+    first = _sample(table, column, 200)
+    if first and not (is_likely or labels.normal or any(map(is_tissue_class, first))):
+        return 0
+    values = _sample(table, column)
+    if not 0 < len(values) <= _MAX_CLASSES:
+        return 0
+    if any(labels.is_named(value) and (is_likely or not value.isdecimal()) for value in values):
+        return 3
+    classes = [value for value in values if is_tissue_class(value)]
+    meanings = set(map(meaning, classes))
+    are_labels = all(map(is_label, values))
+    if is_likely:
+        if classes and (len(values) > 1 or are_labels):
+            return 2
+        return 1 if are_labels or (key.startswith("class") and len(values) > 1) else 0
+    # Under any other heading, diseases alone may name the cohort, unless normal rows follow them.
+    has_normal = False in meanings or "norm" in map(str.casefold, classes)
+    goes_on = are_labels and values.total() == _SAMPLE_ROWS
+    is_all_classes = len(classes) == len(values) or (are_labels and bool(classes))
+    return 2 if meanings >= {False, True} or (is_all_classes and (has_normal or goes_on)) else 0
 
 
 def clean(cell: str) -> str:

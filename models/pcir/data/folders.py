@@ -12,7 +12,7 @@ from pcir.data.dataset import Dataset, Row, describe_skipped, site_name, split_n
 from pcir.data.files import DEFAULT_LIMITS, Limits, image_in
 from pcir.data.labels import Labels, quoted
 from pcir.data.layouts import Layout, Parts, given_layout, guess_layout
-from pcir.data.masks import find_masks
+from pcir.data.masks import find_masks, is_mask_file
 from pcir.data.scale import TILES_RECORD, TileRecords
 from pcir.data.urls import Location, Url
 from pcir.errors import InputError
@@ -52,7 +52,7 @@ def open_folder(
 ) -> Dataset:
     """Open a folder by `layout`, such as "site/slide/label", or else by its folders' names."""
     absolute = root.absolute()
-    tree = _survey(root, limits)
+    tree = _survey(root, limits, labels=bool(labels))
     folders = sorted({*tree.images, *tree.arrays})
     found = (
         guess_layout(root, folders, labels)
@@ -93,11 +93,11 @@ def open_folder(
 
 def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Dataset:
     """Open one HDF5, .npy or .npz file of patches."""
-    file = open_arrays(path, limits)
+    file = open_arrays(path, limits, labels=bool(labels))
     if labels:
         labels.check_found(_checked_classes([file], labels), path)
     rows = partial(_array_rows, _printable(path.name), file, Row("", b""), labels)
-    with_labels = ", with labels" if labels and any(file.classes.values()) else ""
+    with_labels = ", with labels" if any(file.classes.values()) else ""
     description = f"{path}: an array file of {len(file):,} patches{with_labels}"
     return Dataset(description, rows, root=file.path.parent, files=(file.path,), size=len(file))
 
@@ -108,7 +108,7 @@ def count_images(root: Path) -> int:
     return sum(len(listing.images) for _, listing in walk)
 
 
-def _survey(root: Location, limits: Limits) -> _Tree:
+def _survey(root: Location, limits: Limits, *, labels: bool) -> _Tree:
     tree = _Tree()
     array_files: list[tuple[Parts, str, bool]] = []
     slide = None
@@ -131,10 +131,14 @@ def _survey(root: Location, limits: Limits) -> _Tree:
             tree.skipped["array files beside images"] += 1
             continue
         try:
-            file = open_arrays(root.joinpath(*parts, name), limits)
+            file = open_arrays(root.joinpath(*parts, name), limits, labels=labels)
         except InputError as error:
             cause = cause or error
             tree.skipped[f"array files without readable patches ({str(cause).rstrip('.')})"] += 1
+            continue
+        _, first, _, _ = next(file.patches())
+        if len(array_files) > 1 and is_mask_file(parts, name, first):
+            tree.skipped["masks"] += len(file)
         else:
             tree.arrays.setdefault(parts, []).append(file)
     patches = sum(len(file) for files in tree.arrays.values() for file in files)

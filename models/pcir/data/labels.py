@@ -23,7 +23,7 @@ _HEALTHY = _words("normal normals benign healthy")
 _DISEASED = _words(
     "anomalous anomaly anomalies abnormal malignant malignancy tumor tumors tumour tumours "
     "tumoral cancer cancerous carcinoma adenocarcinoma metastasis metastases metastatic "
-    "neoplastic neoplasm lesion diseased"
+    "neoplastic neoplasm lesion lesions lesional diseased pathological"
 )
 _NORMAL = _HEALTHY | _words("0 false no n negative neg good ok")
 _ANOMALOUS = _DISEASED | _words("1 true yes y positive pos bad ungood defect defective ko")
@@ -31,16 +31,25 @@ _ANOMALOUS = _DISEASED | _words("1 true yes y positive pos bad ungood defect def
 _QUALIFIERS = _words(
     "tissue tissues patch patches tile tiles slide slides image images region regions sample "
     "samples case cases cells class solid primary invasive mucosa epithelium colon lung breast "
-    "prostate lymph node"
+    "prostate lymph node colonic colorectal gastric stomach liver kidney skin brain area areas "
+    "gland glands cell ductal lobular squamous adjacent in"
 )
 # Classes of NCT-CRC, Kather 2016, LC25000, BACH, BreakHis and their like. Which of them count as
 # normal is the user's decision.
 _TISSUE_CLASSES = _words(
-    "adi back deb lym muc mus norm str tum aca scc stroma lympho lymphocytes debris mucus mucosa "
-    "muscle adipose fat necrosis background insitu situ invasive idc dcis adenoma adenosis "
-    "fibroadenoma dysplasia hyperplasia inflammation lymphoma melanoma sarcoma glioma gleason"
+    "stroma lympho lymphocytes debris mucus adipose necrosis insitu dcis adenoma adenosis polyp "
+    "fibroadenoma dysplasia hyperplasia inflammation lymphoma melanoma sarcoma glioma atypia"
 )
-_INSTITUTIONS = _words("institute center centre hospital clinic university lab biobank registry")
+# These are classes on their own, and may be anything within a longer name, such as "Back Bay".
+_CLASSES_ALONE = _words(
+    "adi back deb lym muc mus norm str tum aca scc idc ilc luad lusc mets mucosa muscle smooth fat "
+    "background situ invasive gleason grade class label control controls"
+)
+_INSTITUTIONS = _words(
+    "institute institut instituto istituto center centre centro centrum hospital hospitals clinic "
+    "clinics university college lab labs laboratory laboratories biobank bank registry research "
+    "foundation trust network consortium alliance care health medical diagnostics inc ltd"
+)
 
 
 class Labels:
@@ -84,7 +93,8 @@ class Labels:
 def meaning(text: str) -> bool | None:
     """Return True for a word for anomalous, False for a word for normal, and otherwise None."""
     words = _tokens(text)
-    joined = "".join(word for word in words if word not in _QUALIFIERS)
+    telling = [word for word in words if word not in _QUALIFIERS]
+    joined = "".join(telling)
     if len(words) > 1 and len(joined) < 3:  # "slide_1" is no label, and "lung_n" is a class.
         return None
     if joined in _NORMAL or joined in _ANOMALOUS:
@@ -93,7 +103,14 @@ def meaning(text: str) -> bool | None:
         for vocabulary, label in ((_ANOMALOUS, False), (_NORMAL, True)):
             if (match[1] or match[2]) in vocabulary:
                 return label
-    return True if joined.removesuffix("positive") in _DISEASED else None
+    # Words that agree, as in "0_normal" and "malignant tumor".
+    for label, diagnoses, others in (
+        (False, _HEALTHY, {"0"}),
+        (True, _DISEASED, {"1", "positive"}),
+    ):
+        if diagnoses.intersection(telling) and set(telling) <= diagnoses | others:
+            return label
+    return None
 
 
 def is_label(text: str) -> bool:
@@ -103,10 +120,13 @@ def is_label(text: str) -> bool:
 
 def is_tissue_class(text: str) -> bool:
     """Tell whether `text` names a diagnosis or a kind of tissue, and so no hospital."""
-    words = set(_tokens(text))
+    words = {word for word in _tokens(text) if word.isalpha()}
+    if words & (_HEALTHY | _DISEASED | _TISSUE_CLASSES):
+        return not words & _INSTITUTIONS
+    if meaning(text) is not None:  # Of the labels, "nontumor" is a diagnosis and "yes" is none.
+        return any(word in "".join(words) for word in _HEALTHY | _DISEASED)
     is_lc25000 = words in ({"colon", "n"}, {"lung", "n"})
-    names_tissue = bool(words & (_HEALTHY | _DISEASED | _TISSUE_CLASSES))
-    return is_lc25000 or (names_tissue and not words & _INSTITUTIONS)
+    return is_lc25000 or bool(words & _CLASSES_ALONE and words <= _CLASSES_ALONE | _QUALIFIERS)
 
 
 def quoted(names: Iterable[str], most: int = 12) -> str:

@@ -14,7 +14,7 @@ _SKIP = "_"
 _LEVELS = ("site", "label", "slide", "patient", "split", _SKIP)
 _SPLIT = re.compile(r"(train|val|valid|validation|id_val|dev|test|testing)(_public|_private.*)?")
 # These hold the files of the folder above and say nothing more, as in BMAD's good/img.
-_CONTAINERS = frozenset({"img", "imgs", "image", "images", "patches", "tiles", "rgb", "data"})
+_CONTAINER = re.compile(r"(?i)imgs?|images?|patches|tiles|rgb|data|png|jpe?g")
 _NUMBERED = {
     "patient": re.compile(r"(?i)(patient|pat|pt|case|subject)[ _-]?\d+|tcga-\w\w-\w{4}"),
     "slide": re.compile(r"(?i)(slide|wsi)[ _-]?\d.*|patient_\d+_node_\d|tcga-\w\w-\w{4}-.+"),
@@ -61,7 +61,7 @@ def given_layout(
 def guess_layout(root: object, folders: Sequence[Parts], labels: Labels | None) -> Layout:
     """Tell what each level means from its folders' names, or refuse where that is a guess."""
     telling = {
-        parts: [name for name in parts if name.casefold() not in _CONTAINERS] for parts in folders
+        parts: [name for name in parts if not _CONTAINER.fullmatch(name)] for parts in folders
     }
     levels: list[str] = []
     for depth in range(max(map(len, telling.values()))):
@@ -98,7 +98,12 @@ def _benchmark_class(
         is_test = not above and _SPLIT.fullmatch(root.rstrip("/").rpartition("/")[2].casefold())
         trained = {name for name in names if is_test and name.casefold() == "good"}
     normal = {name for name in names if meaning(name) is False}
-    return normal.pop() if len(normal) == 1 and trained == normal else None
+    if len(normal) != 1 or trained != normal:
+        return None
+    good = normal.pop()
+    # Beside train/normal alone, test/leeds may as well be a site.
+    is_tested = sum(parts[depth] == good for parts in deep) > 1
+    return good if is_tested or good.casefold() == "good" else None
 
 
 def _level(root: object, names: Sequence[str], labels: Labels | None) -> str:
@@ -106,9 +111,11 @@ def _level(root: object, names: Sequence[str], labels: Labels | None) -> str:
         return "label"
     kinds = {_kind(name): name for name in reversed(names)}
     classes = [name for name in names if is_tissue_class(name) or is_label(name)]
-    is_mostly_classes = "label" in kinds or 2 * len(classes) > len(names)
-    if kinds.keys() == {"label"} or (labels is None and is_mostly_classes):
+    if kinds.keys() == {"label"}:
         return "label"
+    if labels is None and classes:  # Scoring refuses no class, and only needs to know the sites.
+        has_label = any(meaning(name) is not None for name in names)
+        return "label" if has_label or 2 * len(classes) > len(names) else "site"
     if labels and labels.normal and classes:
         labels.check_found(names, root)
     if labels and any(map(is_tissue_class, names)):

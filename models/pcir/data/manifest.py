@@ -1,15 +1,12 @@
 """A manifest: a table with a row for each patch."""
 
-import json
 import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import islice
 from pathlib import Path
 
 from pcir.data.arrays import ARRAY_SUFFIXES, open_arrays
@@ -23,19 +20,12 @@ from pcir.data.columns import (
     parse_name,
 )
 from pcir.data.dataset import Dataset, Row, describe_skipped, site_name, split_name
-from pcir.data.files import (
-    DEFAULT_LIMITS,
-    MAX_CELL_CHARACTERS,
-    MIB,
-    Limits,
-    image_in,
-    is_file,
-    open_file,
-)
+from pcir.data.files import DEFAULT_LIMITS, MAX_CELL_CHARACTERS, Limits, image_in, is_file
 from pcir.data.labels import MISSING, Labels, is_tissue_class, quoted
 from pcir.data.scale import TileRecords
+from pcir.data.scored import scored_folder
 from pcir.data.tables import DataFrame, Table, frame_table, open_table
-from pcir.data.urls import Location, Url, locate
+from pcir.data.urls import Location, locate
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES, ImageSource
 
@@ -43,7 +33,6 @@ _FACTS = ("site", "label", "slide", "patient", "split", "mpp")
 _BROKEN_CELL = re.compile(r"=|#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)$")
 _IN_ARRAY_FILE = re.compile(rf"(?i)(.+(?:{'|'.join(map(re.escape, ARRAY_SUFFIXES))}))(?:#(.*))?")
 _IMAGE_ENDINGS = tuple(IMAGE_SUFFIXES)
-_PROVENANCE = ".provenance.json"
 _USUAL_LABELS = Labels()
 
 Facts = tuple[str, bool | None, str | None, str | None, str | None]
@@ -56,7 +45,7 @@ def open_manifest(
     table = open_table(path, header_score, limits)
     manifest = _Manifest(path, table, path.absolute().parent, labels, limits)
     if manifest.is_results:
-        manifest.folder = _scored_folder(path, manifest, limits)
+        manifest.folder = scored_folder(path, table, manifest.columns["path"], limits)
     return replace(manifest.checked(), files=(path,))
 
 
@@ -209,47 +198,11 @@ class _Manifest:
         ]
         rows = "row" if count == 1 else "rows"
         yield f"{self.name}: a manifest of {count:,} {rows} with {', '.join(used)}"
+        if self.is_results and self.held is None:
+            yield f"its patches are in {self.folder}"
         taken = self.columns.values()
         if unused := [name for at, name in enumerate(headings) if name and at not in taken]:
             yield f"not used: {quoted(unused)}"
-
-
-def _scored_folder(path: Location, manifest: _Manifest, limits: Limits) -> Location:
-    """Find where a results table's paths start, by the provenance records of `pcir score`.
-
-    The table may have been saved under a new name, so any record beside it may be its own.
-    """
-    here = manifest.folder
-    at = manifest.columns["path"]
-    records = islice(manifest.table.records([at]), 20)
-    paths = [cells[at].removeprefix("'").partition("#")[0] for _, cells in records if cells[at:]]
-    names = [name for name, _ in here.entries()] if isinstance(here, Url) else os.listdir(here)  # noqa: PTH208
-    own = path.name + _PROVENANCE
-    roots: dict[str, Location] = {}
-    for name in [own] if own in names else sorted(n for n in names if n.endswith(_PROVENANCE)):
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            limits.check_path(here / name)
-            if is_file(here / name):
-                with open_file(here / name) as file:
-                    root = json.loads(file.read(MIB))["root"]
-                roots[root] = locate(root)
-
-    def has_patches(folder: Location) -> bool:
-        return limits.is_allowed(folder) and any(is_file(image_in(folder, p)) for p in paths if p)
-
-    found = [root for root in roots.values() if has_patches(root)]
-    if len(found) > 1 and any(image_in(found[0], p) != image_in(found[1], p) for p in paths):
-        raise InputError(
-            f"{path} is a table of results whose patches could be in {found[0]} or {found[1]}. "
-            f"Copy the provenance record of the run that wrote it to {own}."
-        )
-    if not found and limits.allows is None and not has_patches(here):
-        raise InputError(
-            f"{path} is a table of results, and its patches, such as {quoted(paths[:1])}, are not "
-            f"beside it. Keep it beside the {_PROVENANCE} file that `pcir score` wrote with it, "
-            "or move it to the folder that was scored."
-        )
-    return found[0] if found else here
 
 
 def check_cell(cell: str) -> None:

@@ -10,8 +10,8 @@ from pcir.errors import ImageError
 from pcir.imaging.decode import ImageSource, read_image
 
 _MASK_WORD = re.compile(
-    r"(?<![a-z])(masks?|labels?|labell?ed|labelmaps?|annos?|annotations?|gts?|ground[ _-]?truths?|"
-    r"segs?|segmentations?)(?![a-z])"
+    r"mask(?!ed)|label|ground[ _-]?truth|segmentation|annotation|"
+    r"(?<![a-z])(?:ann|anno|annot|gt|lbl|msk|seg|segmap|target|binary)s?(?![a-z])"
 )
 _SAMPLE = 6
 
@@ -31,23 +31,27 @@ def find_masks(
     """
     in_mask_folder = any(_MASK_WORD.search(folder.casefold()) for folder in folders)
     stems = Counter(name.rpartition(".")[0] for name in names)
-    suspects: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
+    suspects: dict[tuple[bool, tuple[str, ...]], list[str]] = defaultdict(list)
     for name in names:
         stem, _, suffix = name.rpartition(".")
-        word = _MASK_WORD.search(stem.casefold())
+        words = _MASK_WORD.findall(stem.casefold())
         tagged = re.fullmatch(r"(.+)[._ -]([^\W\d_]+)", stem)
-        if word or in_mask_folder:
-            suspects[True, word[0] if word else "", suffix].append(name)
-        elif tagged and tagged[1] in stems:
-            suspects[False, tagged[2], suffix].append(name)
-        elif stems[stem] > 1:
-            suspects[False, "", suffix].append(name)
+        tag = tagged[2] if tagged and tagged[1] in stems else ""
+        is_named = bool(words) or in_mask_folder
+        if is_named or tag or stems[stem] > 1:
+            suspects[is_named, (*words, tag, suffix)].append(name)
     return {
         name
-        for (is_named, _, _), alike in suspects.items()
+        for (is_named, _), alike in suspects.items()
         if all(_is_mask(locate(one), is_named) for one in alike[:: -(-len(alike) // _SAMPLE)])
         for name in alike
     }
+
+
+def is_mask_file(folders: Sequence[str], name: str, first: ImageSource) -> bool:
+    """Tell whether an array file holds masks, by its name and its first image."""
+    says_so = re.search(r"(?i)(mask|label|\bgt|_gt)s?(\.\w+$|/)", "/".join([*folders, name]))
+    return bool(says_so) and _is_mask(first, is_named=True)
 
 
 def _is_mask(image: ImageSource, is_named: bool) -> bool:
@@ -56,10 +60,11 @@ def _is_mask(image: ImageSource, is_named: bool) -> bool:
     except ImageError as error:
         return is_named and "scale would be a guess" in str(error)  # Instance ids in 32 bits.
     step = max(1, max(pixels.shape) // 256)
-    pixels = pixels[::step, ::step].astype(np.int32)
-    if is_named and not np.ptp(pixels, axis=2).any():
-        return True
+    colours = pixels[::step, ::step].astype(np.int32) @ [1 << 16, 1 << 8, 1]
     # JPEG blurs a mask's edges into many colours, but most of its pixels keep a few.
-    _, counts = np.unique(pixels @ [1 << 16, 1 << 8, 1], return_counts=True)
-    colours, share = (64, 0.6) if is_named else (16, 0.9)
-    return bool(np.sort(counts)[-colours:].sum() >= share * counts.sum())
+    most, share = (64, 0.6) if is_named else (16, 0.9)
+    if is_named and not np.ptp(pixels[::step, ::step], axis=2).any():
+        # Grey tissue has few values too. A mask has fewer, or is flat within each of its objects.
+        most = 16 if 2 * (colours[1:] == colours[:-1]).sum() < colours.size else 256
+    _, counts = np.unique(colours, return_counts=True)
+    return bool(np.sort(counts)[-most:].sum() >= share * counts.sum())

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import PREFIXES as TIFF_PREFIXES
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
 from pcir.errors import ImageError
 
@@ -32,6 +32,7 @@ MAX_FILE_BYTES = 2**28
 MAX_JPEG_SCANS = 100  # Encoders write about ten, and each costs a pass over the whole image.
 MAX_PNG_CHUNKS = 50_000
 MAX_JPEG2000_TILES = 1024
+MAX_JPEG2000_BLOCKS = 2**16  # Of precincts, and of code blocks.
 MAX_SEGMENTS = 200_000  # Of markers, tags, strips and the like, which Pillow parses in Python.
 _MAX_PAGES = 32
 
@@ -39,6 +40,10 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "JPEG2000")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNKS_USED = frozenset({b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"acTL", b"IDAT", b"IEND"})
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
+# The start of a COD or a COC marker, then the levels and the size of a code block.
+_JPEG2000_CODING = re.compile(
+    rb"(?s)\xff(?:\x52\0.[\0-\7][\0-\4]..[\0\1]|\x53\0.[\0-\3][\0\1])([\0-\x20])([\0-\x08]{2}).."
+)
 
 Decoded = Image.Image | NDArray[np.uint8]  # An array is upright RGB already.
 
@@ -200,7 +205,8 @@ def _tiff_header(file: IO[bytes]) -> Header:
                 sizes.append(image.size)
                 tiled += Tag.TileWidth in image.tag_v2
     except (SyntaxError, OSError, KeyError, TypeError) as error:
-        if len(sizes) < 2:
+        # After growing previews, the page that cannot be read may be the picture itself.
+        if len(sizes) < 2 or max(sizes, key=math.prod) != sizes[0]:
             raise ImageError(
                 f"the TIFF is truncated or of an unsupported kind ({error}). {USE_SLIDE_SCORING}"
             ) from error
@@ -211,7 +217,7 @@ def _tiff_header(file: IO[bytes]) -> Header:
         has_levels = Tag.SubIFDs in image.tag_v2
         if max(size) > 512 and tiled + has_levels > 1:
             raise ImageError(f"the TIFF is a tiled slide, not a patch. {USE_SLIDE_SCORING}")
-        if has_levels and image.tag_v2.get(Tag.NewSubfileType, 0) & 1:
+        if has_levels and _first_level_width(image, file) > size[0]:
             raise ImageError("the TIFF's page is only a preview. Save the full picture on its own")
         if sizes.count(size) > 1 or len(sizes) == _MAX_PAGES:
             raise _several_pictures(image)
@@ -219,6 +225,16 @@ def _tiff_header(file: IO[bytes]) -> Header:
         return image
 
     return Header(size, decode)
+
+
+def _first_level_width(image: TiffImageFile, file: IO[bytes]) -> int:
+    """Read the width of a page's first SubIFD, where some writers put the full picture."""
+    file.seek(0)
+    start = file.read(16)
+    tags = ImageFileDirectory_v2(start if start[2] == 43 else start[:8])  # 43 marks BigTIFF.
+    file.seek(int(np.ravel(image.tag_v2[Tag.SubIFDs])[0]))
+    tags.load(file)
+    return int(tags.get(Tag.ImageWidth, 0))
 
 
 def _check_tiff(image: TiffImageFile) -> None:
@@ -239,10 +255,25 @@ def _check_tiff(image: TiffImageFile) -> None:
 
 
 def _check_jpeg2000(image: Image.Image) -> None:
-    """Refuse a grid of tiny tiles, for each of which the decoder allocates before it reads any."""
+    """Refuse tiny tiles, precincts and code blocks: the decoder allocates for all of them first."""
     file = cast(IO[bytes], getattr(image, "fp", None))
     file.seek(0)
-    if grid := re.search(rb"(?s)\xff\x4f\xff\x51.{4}(.{8}).{8}(.{8})", file.read()):
+    data = file.read()
+    if grid := re.search(rb"(?s)\xff\x4f\xff\x51.{4}(.{8}).{8}(.{8})", data):
         width, height, tile_width, tile_height = struct.unpack(">4I", grid[1] + grid[2])
         if width * height > MAX_JPEG2000_TILES * tile_width * tile_height:
             raise ImageError(f"the JPEG 2000 has over {MAX_JPEG2000_TILES:,} tiles, the limit")
+    area = math.prod(image.size)
+    for number, coding in enumerate(_JPEG2000_CODING.finditer(data)):
+        sizes = data[coding.end() : coding.start() + 2 + coding[0][3]]  # One byte a resolution.
+        is_marker = len(sizes) in (0, coding[1][0] + 1)  # Coded pixels may look like its start.
+        # Sizes are powers of two, and each resolution has a quarter of the area of the next.
+        precincts = sum(
+            area >> (2 * level + (size & 15) + (size >> 4))
+            for level, size in enumerate(sizes[::-1])
+        )
+        blocks = area >> (sum(coding[2]) + 4)
+        if max(is_marker * max(precincts, blocks), number) > MAX_JPEG2000_BLOCKS:
+            raise ImageError(
+                f"the JPEG 2000 is over the limit of {MAX_JPEG2000_BLOCKS:,} precincts or blocks"
+            )

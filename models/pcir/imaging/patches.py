@@ -13,6 +13,7 @@ from pcir.imaging.formats import USE_SLIDE_SCORING
 _MAX_SHRINK = 8
 _NEVER_A_REGION = 512  # Pixels a side.
 _NEVER_A_CORNER = 28
+_TILE_SIDES = (128, 224, 256, 512)  # Of a slide's tiles, and of no camera.
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,8 @@ def check_shape(width: int, height: int, *, side: int, patch_size: int | None = 
             + USE_SLIDE_SCORING
         )
     # Up to 4:3 passes, and a camera's 3:2 or 16:9 too if neither side is then enlarged.
-    if long >= 2 * short or (3 * long > 4 * short and short < min(side, patch_size or side)):
+    is_photograph = long not in _TILE_SIDES and short >= min(side, patch_size or side)
+    if long >= 2 * short or (3 * long > 4 * short and not is_photograph):
         raise ImageError(
             f"{found}: a strip, as from a slide's edge, which would be stretched to a square. "
             "Give whole, square tiles"

@@ -110,3 +110,31 @@ def test_a_cut_file_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(InputError, match="truncated"):
         open_data(path)
+
+
+def test_labels_in_a_second_npy_file(tmp_path):
+    write(tmp_path / "train_images.npy", images=STACK)
+    write(tmp_path / "train_labels.npy", labels=np.array([0, 1, 0]))
+    for data in (tmp_path, tmp_path / "train_images.npy"):
+        assert [row.label for row in open_data(data)] == [False, True, False]
+
+
+def test_an_array_file_of_masks_is_passed_over(tmp_path):
+    write(tmp_path / "images.npy", images=STACK)
+    write(tmp_path / "masks.npy", masks=np.zeros_like(STACK))
+    dataset = open_data(tmp_path)
+    assert np.array_equal(pixels(dataset), STACK)
+    assert dataset.skipped == {"masks": 3}
+
+
+@pytest.mark.parametrize("name", ["unlabeled_images", "masked_tiles", "values"])
+def test_names_and_coordinates_that_say_nothing(tmp_path, name):
+    path = write(tmp_path / "a.h5", **{name: STACK}, x=[0, 0, 1], y=[0, 1, 0])
+    assert [(row.label, row.split) for row in open_data(path)] == [(None, None)] * 3
+
+
+def test_pickled_labels_do_not_stop_scoring(tmp_path):
+    path = write(tmp_path / "a.npz", images=STACK, labels=np.array(["normal"] * 3, object))
+    assert np.array_equal(pixels(open_data(path, labels=False)), STACK)
+    with pytest.raises(InputError, match=r"labels as numbers or with `.astype\(str\)`"):
+        open_data(path)

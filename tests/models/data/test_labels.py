@@ -25,6 +25,9 @@ def labels_of(folder, text, **options):
         ("Good", "Ungood"),
         ("not_anomalous", "not normal"),
         ("FALSE", "TRUE"),
+        ("0_normal", "1_tumor"),
+        ("adjacent normal", "Invasive ductal carcinoma"),
+        ("normal gastric mucosa", "malignant tumour"),
     ],
 )
 def test_usual_words(normal, anomalous):
@@ -32,7 +35,21 @@ def test_usual_words(normal, anomalous):
 
 
 @pytest.mark.parametrize(
-    "word", ["tumor adjacent normal", "normal?", "-1", "0.5", "2", "10", "tissue", "slide_1", "LYM"]
+    "word",
+    [
+        "tumor adjacent normal",
+        "benign tumor",
+        "1_normal",
+        "false positive",
+        "normal?",
+        "-1",
+        "0.5",
+        "2",
+        "10",
+        "tissue",
+        "slide_1",
+        "LYM",
+    ],
 )
 def test_other_words_are_refused(word):
     with pytest.raises(InputError, match=r"neither normal nor anomalous.*--normal"):
@@ -47,7 +64,7 @@ def test_labels_are_found_under_other_headings(tmp_path, heading):
     assert labels_of(tmp_path, text) == [False, None, True]
 
 
-@pytest.mark.parametrize("heading", ["target", "is_tumor", "y", "class"])
+@pytest.mark.parametrize("heading", ["target", "is_tumor", "y", "class", "is_anomaly", "anomalous"])
 def test_numbers_are_labels_under_a_heading_that_says_so(tmp_path, heading):
     assert labels_of(tmp_path, f"path,{heading}\na,0\nb,1\n") == [False, True]
 
@@ -65,6 +82,10 @@ def test_a_column_that_marks_the_normal_rows(tmp_path, heading):
         "path,er_status\na,negative\nb,positive\n",
         "path,type\na,biopsy\nb,resection\n",
         "path,exposure\na,normal\nb,dark\n",
+        "path,cohort\na,breast cancer\nb,lung cancer\n",
+        "path,tissue\na,colon mucosa\nb,colon mucosa\n",
+        "path,ground_truth\na,masks/a.png\nb,masks/b.png\n",
+        "path,p_value,is_anomaly\na,0.5,false\nb,0.01,true\n",
     ],
 )
 def test_other_columns_are_no_labels(tmp_path, text):
@@ -87,6 +108,9 @@ def test_normal_takes_numbers(tmp_path):
     [
         ("path,class\na,NORM\nb,TUM\n", None, 'line 2: label "NORM".*--normal'),
         ("path,label\na,NORM\nb,LYM\n", "NORM,LMY", '"LMY".*Its classes are "LYM", "NORM"'),
+        ("path,Gewebe\na,NORM\nb,TUM\n", None, 'line 2: label "NORM".*--normal'),
+        ("path,Befund\na,normal\nb,tumor\nc,Gastritis\n", None, 'line 4: label "Gastritis"'),
+        ("path,class\na,0\nb,1\nc,2\n", None, 'line 4: label "2".*--normal'),
         ("path\na\n", "NORM", "It has no labels"),
         ("path,label\na,0\n", " ,", "--normal is empty"),
     ],
@@ -109,3 +133,20 @@ def test_other_headings_name_the_patient(tmp_path, heading):
 def test_a_patient_wins_over_a_case(tmp_path):
     (tmp_path / "m.csv").write_text("path,case_id,patient_id\na,c1,p1\n")
     assert [row.patient for row in open_data(tmp_path / "m.csv")] == ["p1"]
+
+
+@pytest.mark.parametrize(
+    ("heading", "values"),
+    [
+        ("case", ["case", "control"]),
+        ("case", ["0", "1"]),
+        ("case", ["normal", "tumor", "stroma"]),
+        ("case", range(40)),
+        ("subject", ["colon"]),
+    ],
+    ids=str,
+)
+def test_a_heading_with_another_meaning_is_no_patient(tmp_path, heading, values):
+    lines = [f"path,slide,{heading}", *(f"a,s1,{value}" for value in values)]
+    (tmp_path / "m.csv").write_text("\n".join(lines))
+    assert {row.group for row in open_data(tmp_path / "m.csv", labels=False)} == {"s1"}

@@ -38,6 +38,10 @@ def classes(root, *names):
         ["Normal", "Benign", "InSitu", "Invasive"],
         ["leeds/NORM", "leeds/TUM"],
         ["train/ADI", "test/MUC"],
+        ["class_0", "class_1"],
+        ["smooth muscle", "fat"],
+        ["gleason_3", "gleason_4"],
+        ["gastritis", "signet ring carcinoma", "adenoma"],
     ],
     ids=str,
 )
@@ -131,3 +135,43 @@ def test_tissue_is_kept_whatever_its_name(tmp_path):
     names = ["a.jpg", "a.png", "a_label_1.png", "a_rotated.png", "b_masked.png"]
     save(tmp_path, "glass.png", image=Image.new("RGB", (48, 48), "white"))
     assert [row.path for row in open_data(save(tmp_path, *names))] == [*names, "glass.png"]
+
+
+@pytest.mark.parametrize("labels", [True, False])
+@pytest.mark.parametrize(
+    "name", ["Back Bay", "Mucosa Labs", "Cancer Research UK", "Muscle Shoals", "TUM Munich"]
+)
+def test_a_class_word_within_a_name_is_no_class(tmp_path, name, labels):
+    assert [row.site for row in open_data(classes(tmp_path, name), labels=labels)] == [name.lower()]
+
+
+def test_scoring_keeps_the_sites_beside_an_unknown_one(tmp_path):
+    names = ["leeds", "unknown", "york"]
+    assert [row.site for row in open_data(classes(tmp_path, *names), labels=False)] == names
+
+
+def test_test_sites_are_not_taken_for_defects(tmp_path):
+    with pytest.raises(InputError, match="--layout"):
+        open_data(classes(tmp_path, "train/normal", "test/leeds", "test/york"))
+
+
+@pytest.mark.parametrize("mask", ["tumorMask1.png", "1_lbl.png", "ann_dir/1.png", "1_labelIds.png"])
+def test_other_names_of_masks(tmp_path, mask):
+    save(tmp_path, mask, image=MASKS["grey"])
+    assert [row.path for row in open_data(save(tmp_path, "1_img.png"))] == ["1_img.png"]
+
+
+def test_grey_tissue_is_no_mask_and_numbered_objects_are(tmp_path):
+    objects = np.arange(144, dtype=np.uint8).reshape(12, 12).repeat(4, 0).repeat(4, 1)
+    save(tmp_path, "labelled/a_mask.png", image=Image.fromarray(objects))
+    save(tmp_path, "labelled/a.png", image=TISSUE.convert("L"))
+    assert [row.path for row in open_data(tmp_path)] == ["labelled/a.png"]
+
+
+@pytest.mark.parametrize("name", ["mask_study_{}", "annotations/{}"])
+@pytest.mark.parametrize("tag", ["mask", "cls"])
+def test_patches_and_masks_that_share_a_word(tmp_path, name, tag):
+    stems = [name.format(number) for number in range(6)]
+    save(tmp_path, *(f"{stem}_{tag}.png" for stem in stems), image=MASKS["grey"])
+    patches = [f"{stem}.png" for stem in stems]
+    assert [row.path for row in open_data(save(tmp_path, *patches))] == patches

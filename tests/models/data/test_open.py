@@ -71,3 +71,21 @@ def test_a_table_of_results_finds_its_patches(tmp_path, name):
     (tmp_path / "out/scores.csv.provenance.json").write_text(record)
     (row,) = open_data(tmp_path / "out" / name)
     assert (row.image, row.label) == (f"{tmp_path}/tiles/=a.png", False)
+
+
+@pytest.mark.parametrize("folder", ["review", "out/labelled", ".", "far/from/here"])
+def test_a_table_of_results_in_another_folder(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    for name in ("tiles", "other", "out", folder):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+    results = "path,status,score,p_value,is_anomaly\na.png,ok,{},0.5,true\n"
+    for name, score in {"tiles": 0.123456789, "other": 0.2}.items():
+        (tmp_path / name / "a.png").touch()
+        (tmp_path / f"out/{name}.csv").write_text(results.format(score))
+        record = json.dumps({"root": str(tmp_path / name)})
+        (tmp_path / f"out/{name}.csv.provenance.json").write_text(record)
+    table = tmp_path / folder / "labelled.csv"
+    table.write_text(results.format(0.1234568))
+    dataset = open_data(table)
+    assert [row.image for row in dataset] == [f"{tmp_path}/tiles/a.png"]
+    assert f"its patches are in {tmp_path}/tiles" in dataset.description

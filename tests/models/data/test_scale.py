@@ -75,6 +75,7 @@ def test_the_field_of_view_must_be_the_models(pixels, mpp, fits):
         ((30, 96), "strip"),
         ((96, 60), "strip"),
         ((512, 200), "strip"),
+        ((256, 150), "strip"),
         ((20, 20), "too small"),
         ((1152, 960), "pcir slide"),
         ((1024, 1024), "pcir slide"),

@@ -207,9 +207,25 @@ def test_a_tiff_with_a_thumbnail_first_gives_its_full_page():
     assert_reads_as(encode(full.resize((5, 3)), "TIFF", save_all=True, append_images=[full]), RGB)
 
 
+def test_a_thumbnail_does_not_stand_in_for_a_picture_out_of_reach():
+    def tiff(first, *others, **options):
+        with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+            writer.write(first, photometric="rgb", **options)
+            for page in others:
+                writer.write(page, photometric="rgb")
+        return file.getvalue()
+
+    assert_reads_as(tiff(RGB, RGB[::2, ::2], subifds=1), RGB)
+    with pytest.raises(ImageError, match="only a preview"):
+        read_image(tiff(RGB[::2, ::2], RGB, subifds=1))
+    with pytest.raises(ImageError, match="unsupported kind"):
+        read_image(tiff(RGB[::4, ::4], RGB[::2, ::2], RGB.astype(np.float16)))
+
+
 @pytest.mark.parametrize("no_jp2", [False, True])
 def test_jpeg_2000(no_jp2):
     assert_reads_as(encode(RGB, "JPEG2000", no_jp2=no_jp2), RGB)
+    assert_reads_as(encode(RGB, "JPEG2000", no_jp2=no_jp2, precinct_size=(64, 64)), RGB)
 
 
 @pytest.mark.parametrize("subsampling", ["444", "422", "420", "440", "411"])
@@ -269,6 +285,13 @@ def several_frames(kind):
     return encode(RGB, kind, save_all=True, append_images=[Image.fromarray(255 - RGB)])
 
 
+def tiny_precincts():
+    data = bytearray(encode(Image.new("L", (600, 600)), "JPEG2000", precinct_size=(64, 64)))
+    last = (start := data.index(b"\xff\x52")) + 1 + data[start + 3]
+    data[last] = 0x11  # 2×2 pixels at full resolution.
+    return bytes(data)
+
+
 REFUSED = {
     "empty": (b"", "the file is empty"),
     "text": (b"path,label\n", "not a PNG, JPEG, TIFF, WebP, BMP or"),
@@ -290,6 +313,11 @@ REFUSED = {
     "many chunks": (many_chunks(), "over 50,000 chunks"),
     "many markers": (many_markers(), "more markers"),
     "many tiles": (encode(Image.new("L", (160, 160)), "JPEG2000", tile_size=(4, 4)), "1,024 tiles"),
+    "many precincts": (tiny_precincts(), "65,536 precincts"),
+    "many blocks": (
+        encode(Image.new("L", (1100, 1100)), "JPEG2000", codeblock_size=(4, 4)),
+        "blocks",
+    ),
     "missing": ("no/such.png", "no such file"),
     "folder": (".", "a folder"),
     "impossible name": ("a\0.png", "no such file"),
