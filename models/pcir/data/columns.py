@@ -54,9 +54,10 @@ _FIELDS = {
 }
 # These head labels or patients in some tables and other things in others, so their values decide.
 _PERHAPS_LABELS = re.compile(
-    r"class(es|name|id)?|category|target|y|(is)?anomaly|annotation|(tissue|sample)?type|"
-    r"tissue(class)?|finding|(histo)?pathology|histology|metastasis|.*diagnosis"
+    r"class(es|name|id)?|category|target|y|(is)?anomaly|finding|(histo)?pathology|histology|"
+    r"metastasis|.*diagnosis|tissueclass"
 )
+_PERHAPS_CLASSES = ("tissue", "tissuetype", "sampletype", "type", "annotation")  # 1 is no label.
 _PERHAPS_PATIENTS = ("case", "subject", "pid")
 _SAMPLE_ROWS, _SAMPLE_COLUMNS, _MAX_CLASSES = 20_000, 64, 100
 
@@ -146,7 +147,7 @@ def _could_be(field: str, table: Table, column: int) -> bool:
 def _label_rank(table: Table, column: int, labels: Labels) -> int:
     """Rate from 0 to 3 how surely a column holds labels, which would be harmful to ignore."""
     key = heading_key(table.header[column])
-    is_likely = _PERHAPS_LABELS.fullmatch(key)
+    is_likely = key in _PERHAPS_CLASSES or _PERHAPS_LABELS.fullmatch(key)
     first = _sample(table, column, 200)
     if first and not (is_likely or labels.normal or any(map(is_tissue_class, first))):
         return 0
@@ -158,9 +159,9 @@ def _label_rank(table: Table, column: int, labels: Labels) -> int:
     classes = [value for value in values if is_tissue_class(value)]
     meanings = set(map(meaning, classes))
     are_labels = all(map(is_label, values))
-    if is_likely:
-        if classes and (len(values) > 1 or are_labels):
-            return 2
+    if is_likely and classes and (len(values) > 1 or are_labels):
+        return 2
+    if _PERHAPS_LABELS.fullmatch(key):
         return 1 if are_labels or (key.startswith("class") and len(values) > 1) else 0
     # Under any other heading, diseases alone may name the cohort, unless normal rows follow them.
     has_normal = False in meanings or "norm" in map(str.casefold, classes)

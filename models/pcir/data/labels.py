@@ -11,7 +11,7 @@ Normal = str | Iterable[str] | None
 
 # What R, pandas, databases and spreadsheets write for a missing value.
 MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
-_UNKNOWN = MISSING | {"?", "unknown", "unlabelled", "unlabeled"}
+_UNKNOWN = re.compile("|".join([*map(re.escape, MISSING), r"\?", "un[ _-]?(known|labell?ed)"]))
 
 
 def _words(text: str) -> frozenset[str]:
@@ -65,7 +65,7 @@ class Labels:
         """Return True for anomalous, False for normal and None for unknown, or raise."""
         if self.is_named(text):
             return False
-        if text.casefold() in _UNKNOWN:
+        if _UNKNOWN.fullmatch(text.casefold()):
             return None
         if (label := True if self.normal else meaning(text)) is None:
             raise InputError(
@@ -99,10 +99,11 @@ def meaning(text: str) -> bool | None:
         return None
     if joined in _NORMAL or joined in _ANOMALOUS:
         return joined in _ANOMALOUS
-    if match := re.fullmatch(r"(?:non|not|no)(\D{3,})|(\D{3,})(?:free|negative)", joined):
-        for vocabulary, label in ((_ANOMALOUS, False), (_NORMAL, True)):
-            if (match[1] or match[2]) in vocabulary:
-                return label
+    negated = {joined.removeprefix(word) for word in ("no", "non", "not")}
+    negated |= {joined.removesuffix(word) for word in ("free", "negative")}
+    for label, opposites in ((False, _ANOMALOUS), (True, _NORMAL)):
+        if any(len(word) > 2 for word in negated & opposites):
+            return label
     # Words that agree, as in "0_normal" and "malignant tumor".
     for label, diagnoses, others in (
         (False, _HEALTHY, {"0"}),
@@ -115,7 +116,7 @@ def meaning(text: str) -> bool | None:
 
 def is_label(text: str) -> bool:
     """Tell whether `text` is one of the usual words for normal, anomalous or unknown."""
-    return text.casefold() in _UNKNOWN or meaning(text) is not None
+    return bool(_UNKNOWN.fullmatch(text.casefold())) or meaning(text) is not None
 
 
 def is_tissue_class(text: str) -> bool:

@@ -10,7 +10,7 @@ from pcir.errors import ImageError
 from pcir.imaging.decode import ImageSource, read_image
 
 _MASK_WORD = re.compile(
-    r"mask(?!ed)|label|ground[ _-]?truth|segmentation|annotation|"
+    r"mask(?!ed)|(?<!un)label|ground[ _-]?truth|segmentation|annotation|"
     r"(?<![a-z])(?:ann|anno|annot|gt|lbl|msk|seg|segmap|target|binary)s?(?![a-z])"
 )
 _SAMPLE = 6

@@ -25,6 +25,8 @@ def labels_of(folder, text, **options):
         ("Good", "Ungood"),
         ("not_anomalous", "not normal"),
         ("FALSE", "TRUE"),
+        ("no_tumor", "tumor"),
+        ("NoTumour", "non-normal"),
         ("0_normal", "1_tumor"),
         ("adjacent normal", "Invasive ductal carcinoma"),
         ("normal gastric mucosa", "malignant tumour"),
@@ -84,6 +86,7 @@ def test_a_column_that_marks_the_normal_rows(tmp_path, heading):
         "path,exposure\na,normal\nb,dark\n",
         "path,cohort\na,breast cancer\nb,lung cancer\n",
         "path,tissue\na,colon mucosa\nb,colon mucosa\n",
+        "path,tissue,annotation\na,True,yes\nb,True,no\n",
         "path,ground_truth\na,masks/a.png\nb,masks/b.png\n",
         "path,p_value,is_anomaly\na,0.5,false\nb,0.01,true\n",
     ],
@@ -150,3 +153,8 @@ def test_a_heading_with_another_meaning_is_no_patient(tmp_path, heading, values)
     lines = [f"path,slide,{heading}", *(f"a,s1,{value}" for value in values)]
     (tmp_path / "m.csv").write_text("\n".join(lines))
     assert {row.group for row in open_data(tmp_path / "m.csv", labels=False)} == {"s1"}
+
+
+@pytest.mark.parametrize("word", ["", "N/A", "?", "Unknown", "un-labelled", "UN_LABELED"])
+def test_words_for_unknown(word):
+    assert Labels().parse(word) is Labels("NORM").parse(word) is None
