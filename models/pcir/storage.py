@@ -55,6 +55,8 @@ def atomic_file(target: Path, *, durable: bool = True) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
+        if durable:
+            _flush([target.parent])
 
 
 def write_file(target: Path, data: bytes, *, durable: bool = True) -> None:
@@ -78,6 +80,8 @@ def atomic_folder(target: Path, *, durable: bool = True) -> Iterator[Path]:
             _swap(temporary, target)
         else:
             temporary.rename(target)
+        if durable:
+            _flush([target.parent])
 
 
 def recover_folder(target: Path) -> None:

@@ -66,7 +66,9 @@ class _Manifest:
         self.name, self.table, self.folder = name, table, folder
         self.labels, self.limits = labels, limits
         self.columns = find_columns(name, table, labels)
-        self.is_results = {"p_value", "is_anomaly", "status"} <= set(map(clean, table.header))
+        headings = set(map(clean, table.header))
+        self.is_results = headings >= {"p_value", "is_anomaly", "status"}
+        self._is_ours = self.is_results or headings >= {"label", "sampling"}  # Or from feedback.
         # A data frame's column of paths, which may hold the images themselves.
         self.held: list[ImageSource] | None = None
         heading = table.header[self.columns["label"]] if "label" in self.columns else ""
@@ -105,7 +107,7 @@ class _Manifest:
             if not number % 1024:
                 self.limits.check_count(number - 1024, "rows", self.name)
             cells = [*record, *[""] * (needed - len(record)), ""]
-            if self.is_results:  # Its writer guards cells from spreadsheets with an apostrophe.
+            if self._is_ours:  # pcir guards cells from spreadsheets with an apostrophe.
                 cells = [cell.removeprefix("'") for cell in cells]
             if self.held is None:
                 path = clean(cells[path_at])

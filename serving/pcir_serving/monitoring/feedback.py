@@ -9,13 +9,13 @@ import numpy as np
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from pcir.evaluation.metrics import rate_interval
+from pcir.evaluation.metrics import MIN_SLIDES, rate_interval
 from pcir_serving.state.feedback import Review, Sampling
 
 _SELECTED = (
     "Reviewers chose these patches, and they see mostly flagged ones, so the false-positive rate "
-    "and the sensitivity both read too high. Only the precision can be taken as it is. Review a "
-    "random sample to test the promised rate."
+    "and the sensitivity both read too high. So does the precision, if they were picked by score. "
+    "Review a random sample to test the promised rate."
 )
 
 
@@ -86,8 +86,10 @@ def _measure(reviews: Sequence[Review]) -> SiteFeedback:
     elif promised is None:
         message = "This revision was not being served, so its promised rate is unknown."
     else:
-        is_broken = false_positives.low > promised
-        is_vague = false_positives.high > 3 * promised
+        # The promise is an average over slides, which one or two odd ones cannot break.
+        has_slides = len({_unit(r) for r in reviews if not r.label}) >= MIN_SLIDES
+        is_broken = has_slides and false_positives.low > promised
+        is_vague = not has_slides or false_positives.high > 3 * promised
         message = (
             f"Between {false_positives.low:.1%} and {false_positives.high:.1%} of normal patches "
             f"are flagged, and {promised:.1%} was promised. "

@@ -46,9 +46,10 @@ def add_reviews(store: Store, reviews: Sequence[Review]) -> int:
             earlier = {row.id: row for row in connection.execute(sa.select(FEEDBACK).where(same))}
             rows = [asdict(review) | {"id": review.id, "time": now} for review in batch]
             for row in rows:
-                # A patch that was drawn at random stays in the sample when its label is corrected.
-                if row["id"] in earlier and earlier[row["id"]].sampling == "random":
-                    row["sampling"] = "random"
+                # Correcting a label changes neither how its patch was drawn nor the promise.
+                if first := earlier.get(row["id"]):
+                    row["promised_rate"] = row["promised_rate"] or first.promised_rate
+                    row["sampling"] = "random" if first.sampling == "random" else row["sampling"]
             connection.execute(sa.delete(FEEDBACK).where(same))
             connection.execute(sa.insert(FEEDBACK), rows)
             replaced += len(earlier)

@@ -63,6 +63,11 @@ def test_one_bad_slide_among_few_does_not_break_the_promise(client):
     assert "too few" in found["message"]
 
 
+def test_one_slide_alone_cannot_break_the_promise(client):
+    answer(send(client, labels("alone", normal=(50, 50), sampling="random", slide="only")))
+    assert not measured(client, "alone")[0]["promise_broken"]
+
+
 def test_a_corrected_label_replaces_the_first_and_stays_in_its_sample(client):
     [label] = labels("corrected", normal=(1, 0), sampling="random")
     answer(send(client, [label]))
@@ -79,10 +84,13 @@ def test_one_bad_label_stores_none(client, bad):
     assert measured(client, "refused") == []
 
 
-def test_a_spreadsheet_would_run_no_name(client):
+def test_a_spreadsheet_would_run_no_name(client, tmp_path):
     answer(send(client, labels("formulas", normal=(1, 0), slide="=1+1")))
     text = client.get("/v1/feedback", params={"site": "formulas", "format": "csv"}).text
     assert [row["slide"] for row in csv.DictReader(io.StringIO(text))] == ["'=1+1"]
+    (tmp_path / "0.png").touch()
+    (tmp_path / "reviewed.csv").write_text(text)
+    assert [row.slide for row in open_data(tmp_path / "reviewed.csv")] == ["=1+1"]
 
 
 def test_labels_outlive_the_server_and_calibrate_as_exported(
