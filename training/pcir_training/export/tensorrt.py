@@ -70,7 +70,10 @@ def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgr
     scorer = WholeScorer(detector).eval()
     device = next(detector.parameters()).device
     example = torch.zeros(2, side, side, 3, dtype=torch.uint8, device=device)
-    for network in list(_networks(detector, _called_modules(scorer, example))):
+    networks = set(_networks(detector, _called_modules(scorer, example)))
+    # A layer can have two parents, as in anomalib's STFPM, and must be cast only by the outer one.
+    inner = {part for network in networks for part in network.modules() if part is not network}
+    for network in networks - inner:
         network.half()
         network.register_forward_pre_hook(lambda _, inputs: _cast(inputs, torch.float16))
         network.register_forward_hook(lambda _, __, outputs: _cast(outputs, torch.float32))
