@@ -22,14 +22,17 @@ class HeaderTimeout(HttpToolsProtocol):
     _is_stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """Start the timer for the first request's head."""
         super().connection_made(transport)
         self._wait(self.config.timeout_keep_alive)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Stop the timer."""
         self._stop_waiting()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        """Parse what came, and refuse a head that has grown too large."""
         super().data_received(data)
         if self._head_bytes is not None and not self.transport.is_closing():
             self._head_bytes += len(data)
@@ -38,10 +41,12 @@ class HeaderTimeout(HttpToolsProtocol):
                 self.send_400_response("The request's headers are too large.")
 
     def on_message_begin(self) -> None:
+        """Start counting the head's bytes."""
         self._head_bytes = 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        """Stop the timer, since a body has limits of its own."""
         self._head_bytes = None
         self._stop_waiting()
         super().on_headers_complete()
@@ -49,12 +54,13 @@ class HeaderTimeout(HttpToolsProtocol):
             super().shutdown()
 
     def on_response_complete(self) -> None:
+        """Start the timer for the next request's head."""
         if not self.pipeline and not self.transport.is_closing():
             self._wait(self.config.timeout_keep_alive)
         super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
 
     def shutdown(self) -> None:
-        """uvicorn would hang up on a caller that it has just accepted, before hearing it out."""
+        """Give a caller that was just accepted time to send its request. uvicorn would hang up."""
         if self.cycle is None or self._head_bytes is not None:
             self._is_stopping = True
             if self._timer:
@@ -63,7 +69,7 @@ class HeaderTimeout(HttpToolsProtocol):
             super().shutdown()
 
     def timeout_keep_alive_handler(self) -> None:
-        """Leave it to our timer. uvicorn's stops at the first byte, and drops unread requests."""
+        """Do nothing: uvicorn's own timer stops at the first byte, and drops unread requests."""
 
     def _wait(self, seconds: float) -> None:
         self._stop_waiting()

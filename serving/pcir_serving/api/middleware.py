@@ -31,6 +31,7 @@ class FrontDoor:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass a request on unless its source is refused, and record how it was answered."""
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
