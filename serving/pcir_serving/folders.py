@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _COPIES_VARIABLE = "PCIR_BUNDLE_COPIES"
-_PREFIX = "pcir-server-"
+# A folder with such a name is deleted, so it must be one that no user would choose.
+_PREFIX, _SUFFIX = "pcir-server-", ".pcir-scratch"
 _MEMORY = Path("/dev/shm")
 
 
@@ -55,12 +56,12 @@ def worker_folders() -> Iterator[Folders]:
 
 @contextmanager
 def _locked_folder(parent: Path) -> Iterator[Path]:
-    for folder in parent.glob(f"{_PREFIX}*"):
+    for folder in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
         with suppress(OSError), _lock(folder):  # Else it is in use, or another user's.
             shutil.rmtree(folder)
     with ExitStack() as stack:
         while True:  # Another server that is starting may clear a folder before it is locked.
-            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            folder = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, parent))
             with suppress(FileNotFoundError, BlockingIOError):
                 stack.enter_context(_lock(folder))
                 if folder.exists():

@@ -56,7 +56,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
         stack.push_async_callback(deployments.close)
         shadow = None
         if candidate := reloader.load_shadow():
-            shadow = Shadow(candidate, settings)
+            shadow = Shadow(candidate, deployments, settings)
             stack.push_async_callback(shadow.close)
         jobs = JobQueue(store, deployments, settings, audit)
         stack.push_async_callback(jobs.close)

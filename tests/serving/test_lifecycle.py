@@ -5,6 +5,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -113,6 +114,14 @@ def test_sigterm_answers_what_it_accepted_and_drift_survives(toy_bundle, normals
     with new_folders() as first, new_folders():  # As the next two starts do.
         assert not any(map(Path.exists, left))
         assert all(map(Path.exists, first))
+
+
+def test_a_start_leaves_a_users_folder_of_a_like_name_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (state := tmp_path / "pcir-server-state").mkdir()
+    with new_folders() as folders:
+        assert folders.copies.parent == tmp_path
+    assert list(tmp_path.iterdir()) == [state]
 
 
 def test_scoring_goes_on_while_the_store_is_locked(toy_bundle, normals, tmp_path):

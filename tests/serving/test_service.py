@@ -8,6 +8,7 @@ import pytest
 from starlette.testclient import TestClient
 
 import pcir
+from pcir.bundle import write_bundle
 from pcir_serving.api.app import create_app
 from pcir_serving.service import bentoml  # With its usage reports off.
 from tests.deploy.programs import free_port, listening
@@ -50,6 +51,21 @@ def test_bentomls_client_and_store(toy_bundle, synthetic_manifest, scorer, norma
 
         newer = store(write_toy_bundle(tmp_path / "newer", synthetic_manifest, seed=1))
         assert f"pcir:{answer(client.post('/v1/model/reload'))['revision']}" == newer
+
+
+def test_a_stored_revision_does_not_stand_in_for_a_bundle_with_more_files(scorer, tmp_path):
+    def store(bundle):
+        command = [sys.executable, "-m", "pcir_cli", "store", bundle.path]
+        env = os.environ | {"BENTOML_HOME": str(tmp_path / "home")}
+        return subprocess.run(command, env=env, text=True, capture_output=True, check=False)
+
+    plain = scorer.bundle
+    contents = plain.contents() | {"scorer.engine": b"an engine"}
+    fuller = write_bundle(tmp_path / "fuller", plain.metadata, plain.calibration, contents)
+    assert store(plain).stdout.strip() == f"pcir:{fuller.revision}"
+    refused = store(fuller)
+    assert refused.returncode == 2
+    assert "scorer.engine" in refused.stderr
 
 
 def test_an_unknown_tag_stops_the_start(tmp_path):

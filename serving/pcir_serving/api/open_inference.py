@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
 import pcir
 from pcir_serving import errors
@@ -27,8 +27,25 @@ _OUTPUTS = {"score": "FP32", "p_value": "FP64", "is_anomaly": "BOOL", "status": 
 _NUMPY_TYPES = {"FP32": "<f4", "FP64": "<f8", "BOOL": "?"}
 _LEVELS = {level: level for level in range(256)}  # Some clients write 7.0 for 7.
 _CLIENT_PARAMETERS = ("binary_data_output", "priority", "timeout")
+_MAX_PARAMETERS = 16
 
-Parameters = Annotated[dict[str, bool | int | float | str], Field(max_length=16)]
+
+def _few_scalars(parameters: Any) -> Any:
+    """pydantic would build an error for each of a million bad values before it counted them."""
+    if isinstance(parameters, dict):
+        if len(parameters) > _MAX_PARAMETERS:
+            raise ValueError(f"it has over {_MAX_PARAMETERS} entries")
+        for name, value in parameters.items():
+            if not isinstance(value, int | float | str):
+                raise ValueError(f"{name[:50]!r} must be a string, a number or a boolean")
+    return parameters
+
+
+Parameters = Annotated[
+    dict[str, bool | int | float | str],
+    Field(max_length=_MAX_PARAMETERS),
+    BeforeValidator(_few_scalars),
+]
 
 
 class TensorMetadata(BaseModel):
@@ -182,6 +199,8 @@ async def infer(request: Request) -> Response:
         given = (asked.parameters or {}).items()
         options = {name: str(value) for name, value in given if name not in _CLIENT_PARAMETERS}
         query = parse_query({**request.query_params, **options})
+        if query.heatmap:
+            raise errors.InvalidParameter("No output holds a heat map. Ask POST /v1/score for one.")
         upload = Upload(array_items(pixels, worker.settings), all_or_nothing=True)
         _check_model(request)  # A reload may have come while the body did.
         answer = await score_upload(worker, claim, upload, query)

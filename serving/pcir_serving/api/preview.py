@@ -64,4 +64,5 @@ async def _with_patch(request: Request, side: int, use: Callable[[Patch], T]) ->
 
     with worker.capacity.claim() as claim:
         image = await read_body(request, claim, worker.settings)
+        claim.grow(patches=1)  # Or only their bytes would bound the images waiting to be decoded.
         return await asyncio.wrap_future(worker.jobs.viewer_threads.submit(work, image))

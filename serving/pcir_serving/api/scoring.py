@@ -84,7 +84,7 @@ async def score_upload(
         label = worker.site_labels.label(site, is_calibrated, drift.message != SITE_LIMIT)
         metrics.count_results(label, results)
         if worker.shadow:
-            worker.shadow.offer(deployment, label, tasks, results)
+            worker.shadow.offer(revision, label, tasks, results)
     return ScoreAnswer(model=model, revision=revision, results=results, drift=drift)
 
 
@@ -112,6 +112,7 @@ class ScoreShortcut:
         [self._route] = router.routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer `POST /v1/score` after checking its key, and pass any other request on."""
         if (scope.get("method"), scope.get("path")) != ("POST", "/v1/score"):
             await self._app(scope, receive, send)
             return

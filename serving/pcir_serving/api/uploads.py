@@ -4,12 +4,13 @@ import asyncio
 import io
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from pydantic import BaseModel
 from starlette.requests import Request
 
-from pcir_serving.api.bodies import parse_json
+from pcir_serving.api.bodies import json_values, parse_json
 from pcir_serving.errors import MalformedBody, SlowUpload, TooManyBytes, UnsupportedEncoding
 from pcir_serving.inference.admission import Claim
 from pcir_serving.settings import MIB, Settings
@@ -23,6 +24,9 @@ _INLINE_BYTES = 128 * 1024
 _MIN_BYTES_A_SECOND = 8 * 1024
 _UNPACKED_PIECE_BYTES = 256 * 1024
 _MAX_GZIP_MEMBERS = 4096
+_MAX_JSON_VALUES = 2**18  # Each one that is invalid takes about a kilobyte to report.
+# Not asyncio's shared threads, which may all be waiting for a state store that has hung.
+_PARSERS = ThreadPoolExecutor(4, thread_name_prefix="parser")
 
 
 async def arriving(request: Request, max_bytes: int, settings: Settings) -> AsyncIterator[bytes]:
@@ -85,12 +89,14 @@ async def read_json(request: Request, model: type[M], max_bytes: int) -> M:
     """Read and validate a JSON body. FastAPI would read it with no limit, and before the key."""
     settings = worker_of(request).settings
     body = b"".join([chunk async for chunk in arriving(request, max_bytes, settings)])
+    if json_values(body) > _MAX_JSON_VALUES:
+        raise TooManyBytes(f"The JSON has over {_MAX_JSON_VALUES:,} values. Send less at a time.")
     return await run_parser(len(body), lambda: parse_json(body, model))
 
 
 async def run_parser(size: int, parse: Callable[[], T]) -> T:
     """Run what parses a body of this size: on a thread, if it would hold up the event loop."""
-    return parse() if size <= _INLINE_BYTES else await asyncio.to_thread(parse)
+    return parse() if size <= _INLINE_BYTES else await asyncio.wrap_future(_PARSERS.submit(parse))
 
 
 class _Inflater:

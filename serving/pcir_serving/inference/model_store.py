@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pcir.bundle import INDEX, Bundle, open_bundle
+from pcir.bundle import CARD, INDEX, Bundle, open_bundle
 from pcir.errors import BundleError, InputError
 
 
@@ -21,11 +21,19 @@ def save_bundle(bundle: str | os.PathLike[str], name: str = "pcir") -> str:
             'and ".".'
         ) from None
     try:
-        bentoml.models.get(tag)
+        stored = open_bundle(bentoml.models.get(tag).path)
     except NotFound:
         labels = {"detector": opened.metadata.detector, "precision": opened.metadata.precision}
         with bentoml.models.create(tag, labels=labels, metadata={"model": opened.model}) as model:
             copy_bundle(opened, Path(model.path))
+        return str(tag)
+    # A TensorRT engine, for one, is added to a bundle without changing its revision.
+    files = opened.metadata.files.items() - stored.metadata.files.items()
+    if missing := sorted({name for name, _ in files} - {CARD}):
+        raise InputError(
+            f"{tag} is in the store already, without this bundle's {', '.join(missing)}. Choose "
+            f"another --name, or run: bentoml models delete {tag}"
+        )
     return str(tag)
 
 

@@ -19,7 +19,7 @@ import pcir
 from pcir.bundle import Bundle
 from pcir.data import Row
 from pcir_serving.inference.batcher import Task
-from pcir_serving.inference.models import Deployment
+from pcir_serving.inference.models import Deployments
 from pcir_serving.monitoring import metrics
 from pcir_serving.schemas import ModelIdentity, ShadowReport, ShadowSite
 from pcir_serving.settings import Settings
@@ -35,15 +35,16 @@ class _Sample(NamedTuple):
     row: Row
     size: int
     site_label: str
-    live: Deployment
+    revision: str
     is_flagged: bool
 
 
 class Shadow:
     """Make it, offer it patches and close it on the event loop."""
 
-    def __init__(self, scorer: pcir.Scorer, settings: Settings) -> None:
+    def __init__(self, scorer: pcir.Scorer, live: Deployments, settings: Settings) -> None:
         self.scorer = scorer
+        self._live = live
         self._revision = scorer.bundle.revision
         self._settings = settings
         self._queue: deque[_Sample] = deque()
@@ -55,12 +56,12 @@ class Shadow:
 
     def offer(
         self,
-        live: Deployment,
+        revision: str,
         site_label: str,
         tasks: Sequence[Task],
         results: Sequence[pcir.Result],
     ) -> None:
-        """Queue a random share of a request's tissue patches, with the verdicts that they got."""
+        """Queue a random share of a request's tissue patches, with `revision`'s verdicts."""
         shed = 0
         for task, result in zip(tasks, results, strict=True):
             if result.status != "ok" or random.random() >= self._settings.shadow_share:
@@ -72,12 +73,13 @@ class Shadow:
                 continue
             if isinstance(row.image, np.ndarray):  # A view would keep the request's whole body.
                 row = replace(row, image=row.image.copy())
+            sample = _Sample(row, size, site_label, revision, bool(result.is_anomaly))
             with self._changed:
-                self._queue.append(_Sample(row, size, site_label, live, bool(result.is_anomaly)))
+                self._queue.append(sample)
                 self._bytes += size
                 self._changed.notify()
         if shed:
-            metrics.SHADOW_SKIPPED.labels(live.revision, self._revision, "shed").inc(shed)
+            metrics.SHADOW_SKIPPED.labels(revision, self._revision, "shed").inc(shed)
 
     def report(self, live: Bundle) -> ShadowReport:
         """Sum all workers' comparisons with this live revision. Reads files, so it blocks."""
@@ -130,7 +132,7 @@ class Shadow:
                 return False
             sample = self._queue.popleft()
             self._bytes -= sample.size
-        pair = sample.live.revision, self._revision
+        pair = sample.revision, self._revision
         verdict = self._verdict(sample)
         if verdict is None:
             metrics.SHADOW_SKIPPED.labels(*pair, "failed").inc()
@@ -141,9 +143,9 @@ class Shadow:
 
     def _verdict(self, sample: _Sample) -> bool | None:
         try:
-            sample.live.batcher.idle.wait()
+            self._live.current.batcher.idle.wait()
             prepared = self.scorer.prepare(sample.row, max_side=self._settings.max_side)
-            sample.live.batcher.idle.wait()
+            self._live.current.batcher.idle.wait()
             return self.scorer.assess([prepared])[0].result.is_anomaly
         except Exception:
             logger.exception("The shadow failed on a patch.")

@@ -79,6 +79,11 @@ def test_bad_json_is_refused_with_its_cause(client, body, status, code, cause):
     assert cause in problem(post(client, body, JSON), status, code)
 
 
+def test_json_of_too_many_values_is_refused_unparsed(client):
+    response = client.post("/v1/feedback", json=dict.fromkeys(range(300_000), 0))
+    assert "262,144 values" in problem(response, 413, "too_many_bytes")
+
+
 @pytest.mark.parametrize(("encoding", "pack"), PACKERS)
 def test_a_compressed_body_of_any_kind_is_scored(client, normals, encoding, pack):
     array = npy(np.stack(normals[:64]))  # It unpacks in several pieces.
@@ -123,6 +128,13 @@ def test_a_slide_is_refused_and_pointed_to_slide_scoring(client):
     for result in answer(post_form(client, [slide, region]))["results"]:
         assert result["status"] == "rejected"
         assert "pcir slide" in result["message"]
+
+
+def test_a_preview_gives_back_its_room_in_the_queue(client, normals):
+    response = client.post("/v1/preview", content=encode(normals[0], "TIFF"))
+    assert response.content.startswith(b"\x89PNG")
+    problem(client.post("/v1/preview", content=b"no image"), 422, "unreadable_image")
+    assert metric(client, "pcir_queue_patches") == 0
 
 
 @pytest.mark.parametrize("site", ["..", " . "])

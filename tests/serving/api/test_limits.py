@@ -1,6 +1,8 @@
+import asyncio
 import re
 import socket
 import struct
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -8,6 +10,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import pytest
 
+from pcir_serving.api.uploads import run_parser
 from pcir_serving.errors import Overloaded
 from pcir_serving.inference.admission import Capacity
 from pcir_serving.settings import MIB, Settings
@@ -144,6 +147,19 @@ def test_the_queue_is_bounded_by_requests_but_not_by_those_still_arriving():
             with pytest.raises(Overloaded):
                 slow.grow(patches=1)
         slow.grow(patches=1)
+
+
+def test_a_large_body_is_parsed_while_the_shared_threads_are_stuck():
+    async def scenario():
+        loop, release = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, release.wait)
+        try:
+            return await asyncio.wait_for(run_parser(MIB, lambda: "parsed"), PATIENCE)
+        finally:
+            release.set()
+
+    assert asyncio.run(scenario()) == "parsed"
 
 
 def test_a_stranger_learns_nothing_of_a_full_queue(toy_bundle, normals):

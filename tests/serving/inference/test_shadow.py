@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -7,10 +8,11 @@ import pytest
 import pcir
 from pcir.bundle import open_bundle, write_bundle
 from pcir.data import Row
-from pcir_serving.inference.batcher import Batcher, Task
-from pcir_serving.inference.models import Deployment
+from pcir_serving.inference.batcher import Task
+from pcir_serving.inference.models import Deployments
 from pcir_serving.inference.shadow import Shadow
 from pcir_serving.settings import Settings
+from pcir_serving.state.store import Store
 from tests.serving.calls import answer, eventually, metric, npy, post, problem, serving
 from tests.toy import write_toy_bundle
 
@@ -64,24 +66,27 @@ def test_the_shadow_is_compared_across_workers_and_changes_no_answer(
 
 
 def test_while_live_work_is_in_flight_the_shadow_scores_nothing_and_sheds(
-    scorer, candidate, normals
+    scorer, candidate, normals, tmp_path
 ):
-    async def scenario():
-        live = Deployment(scorer, Batcher(scorer, 4096), drift=None)
-        shadow = Shadow(candidate, Settings(shadow_share=0.5))
-        live.batcher.idle.clear()
+    async def scenario(store):
+        live = Deployments(scorer, store, Settings())
+        shadow = Shadow(candidate, live, Settings(shadow_share=0.5))
+        revision = live.current.revision
+        await live.switch(candidate)  # Samples from before a reload wait for the new model's work.
+        live.current.batcher.idle.clear()
         [result] = scorer.score(normals[:1])
         glass = dataclasses.replace(result, status="background")
-        shadow.offer(live, "a", [Task(Row("", normals[0]), 1)] * 4000, [result, glass] * 2000)
+        shadow.offer(revision, "a", [Task(Row("", normals[0]), 1)] * 4000, [result, glass] * 2000)
         await asyncio.sleep(0.1)
         busy = shadow.report(scorer.bundle)
-        live.batcher.idle.set()
+        live.current.batcher.idle.set()
         await asyncio.to_thread(eventually, lambda: shadow.report(scorer.bundle).sites)
         await shadow.close()
-        await live.batcher.close()
+        await live.close()
         return busy
 
-    busy = asyncio.run(scenario())
+    with closing(Store(str(tmp_path))) as store:
+        busy = asyncio.run(scenario(store))
     assert not busy.sites
     assert busy.shed == pytest.approx(1000 - 256, abs=150)  # Over six standard deviations.
 
