@@ -1,8 +1,8 @@
 """`/v1/feedback`: reviewers' labels in; measured error rates, or a manifest of the labels, out."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
@@ -10,15 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_vali
 from pcir.batch.tables import csv_text
 from pcir.data import site_name
 from pcir.data.labels import meaning
-from pcir.errors import PcirError
 from pcir_serving import errors
 from pcir_serving.api.uploads import read_json
 from pcir_serving.monitoring.feedback import SiteFeedback, summarise
 from pcir_serving.schemas import SiteName, SlideName
 from pcir_serving.state.feedback import Review, Sampling, add_reviews, read_reviews
 from pcir_serving.worker import worker_of
-
-T = TypeVar("T")
 
 MAX_LABELS = 10_000
 _MAX_BYTES = 8 * 2**20
@@ -117,7 +114,7 @@ async def add_feedback(request: Request) -> FeedbackReceipt:
         )
         for label in labels
     ]
-    replaced = await _with_store(lambda: add_reviews(worker.store, reviews))
+    replaced = await worker.jobs.ask(add_reviews, worker.store, reviews)
     return FeedbackReceipt(received=len(reviews), replaced=replaced)
 
 
@@ -128,29 +125,20 @@ async def feedback(
     request: Request, query: Annotated[FeedbackQuery, Query()]
 ) -> FeedbackAnswer | Response:
     """Measured error rates by site and revision, or the labels as a manifest."""
-    store, site = worker_of(request).store, site_name(query.site) if query.site else None
-
-    def answer() -> FeedbackAnswer | Response:
-        reviews = read_reviews(store, site=site, revision=query.revision, sampling=query.sampling)
-        if query.format == "csv":
-            return Response("".join(_manifest(reviews)), media_type="text/csv")
-        return FeedbackAnswer(sites=summarise(reviews))
-
-    return await _with_store(answer)
+    worker, site = worker_of(request), site_name(query.site) if query.site else None
+    reviews = await worker.jobs.ask(
+        read_reviews, worker.store, site=site, revision=query.revision, sampling=query.sampling
+    )
+    if query.format == "csv":
+        return Response(await asyncio.to_thread(_manifest, reviews), media_type="text/csv")
+    return FeedbackAnswer(sites=await asyncio.to_thread(summarise, reviews))
 
 
-def _manifest(reviews: Iterable[Review]) -> Iterator[str]:
+def _manifest(reviews: Iterable[Review]) -> str:
     """List each patch once, with its newest label under any revision."""
     newest = {(r.site, r.patient, r.slide, r.path): r for r in reviews}.values()
     rows = sorted(
         [r.path, r.site, r.slide or "", r.patient or "", str(int(r.label)), r.sampling]
         for r in newest
     )
-    return csv_text(["path", "site", "slide", "patient", "label", "sampling"], rows)
-
-
-async def _with_store(work: Callable[[], T]) -> T:
-    try:
-        return await asyncio.to_thread(work)
-    except PcirError as error:
-        raise errors.StateUnavailable(f"The state store cannot be used ({error}).") from None
+    return "".join(csv_text(["path", "site", "slide", "patient", "label", "sampling"], rows))
