@@ -7,12 +7,11 @@ import logging
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from filelock import Timeout
 
 from pcir.batch import BatchSummary, Cancelled, score_dataset
@@ -76,7 +75,7 @@ class Attempt:
             # The engine's own advice on a full disk is for its command.
             if isinstance(cause := error.__cause__, OSError) and cause.errno in _NO_ROOM:
                 return f"The job cannot go on: {cause.strerror}."
-            return self._files.as_uploaded(str(error))
+            return self._for_the_caller(str(error))
         except OSError as error:
             return f"The job cannot go on: {error.strerror}."
         except Exception as error:  # noqa: BLE001 - It is logged without its text, which may name a file.
@@ -84,6 +83,13 @@ class Attempt:
             logger.error("Job %s met a %s:\n%s", self._job, type(error).__name__, frames)
             return f"The server failed on this job: {error!r}"
         return None
+
+    def _for_the_caller(self, message: str) -> str:
+        """Reword a message that was written for the command line."""
+        message = message.replace(str(self._scorer.bundle.path), "The served bundle")
+        for parameter in ("layout", "slide_mpp", "model_mpp"):
+            message = message.replace(f"--{parameter.replace('_', '-')}", f"?{parameter}=")
+        return self._files.as_uploaded(message.replace("?layout= ", "?layout="))
 
     def _score(self) -> BatchSummary | SlidesSummary:
         request, bundle = self._request, self._scorer.bundle
@@ -93,11 +99,17 @@ class Attempt:
             unpacked = self._unpack()
             path = data_in(unpacked, request, bundle.calibration.sites)
             roots = AllowedRoots([unpacked])
+
+        def check_path(path: Path) -> None:
+            self._pause()
+            roots.check_slide(path)
+
+        if path.is_file():
+            check_path(path)  # Or a slide whose companions lead outside would pass for patches.
         if request.kind == "slides" or (
-            request.kind == "auto"
-            and is_slides(path, bundle.metadata.input_size, check_path=roots.check_slide)
+            request.kind == "auto" and is_slides(path, bundle.metadata.input_size, check_path)
         ):
-            return self._score_slides(path, roots)
+            return self._score_slides(path, check_path)
         return self._score_patches(path, roots)
 
     def _unpack(self) -> Path:
@@ -126,11 +138,7 @@ class Attempt:
             assess=self._assess,
         )
 
-    def _score_slides(self, path: Path, roots: AllowedRoots) -> SlidesSummary:
-        def check_path(path: Path) -> None:
-            self._pause()
-            roots.check_slide(path)
-
+    def _score_slides(self, path: Path, check_path: Callable[[Path], None]) -> SlidesSummary:
         request, site = self._request, self._request.site or None
         if request.layout:
             raise InputError(
@@ -219,4 +227,4 @@ def _sha256(item: Prepared) -> str | None:
     if isinstance(image := item.row.image, ConfinedImage):
         return image.sha256
     pixels = getattr(item.patch, "pixels", None)
-    return None if pixels is None else hashlib.sha256(np.ascontiguousarray(pixels)).hexdigest()
+    return None if pixels is None else hashlib.sha256(pixels.tobytes()).hexdigest()

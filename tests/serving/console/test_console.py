@@ -153,14 +153,14 @@ def test_drift_is_followed_explained_and_reset(page, client, normals):
     expect(chart.locator(".value")).to_have_count(2)  # No line crosses the reset.
 
     view.get_by_role("button", name=HOSTILE).click()
-    expect(view.get_by_role("heading", level=3)).to_have_text(f"{HOSTILE} over time")
+    expect(view.get_by_role("heading", name="over time")).to_have_text(f"{HOSTILE} over time")
 
 
 def test_a_job_is_uploaded_summed_up_downloaded_and_deleted(page, client, normals):
     visit(page, "Jobs")
     files = {f"{n}.png": encode(normals[n]) for n in range(5)} | {"notes.pdf": b""}
     job, card = start_job(page, files, HOSTILE)
-    expect(card).to_contain_text(re.compile(r"patches\.zip.*Read as.*Passed over: 1 "))
+    expect(card).to_contain_text(re.compile(r"patches\.zip.*Data: .*Passed over: 1 "))
     expect(card).to_contain_text("5 of 5 patches")
     expect(card.get_by_role("rowheader")).to_have_text(HOSTILE)
     rows = saved(page, card.get_by_role("button", name="Download"))

@@ -55,10 +55,10 @@ def heat_in(pixels):
 def test_the_worklist_sorts_filters_and_opens_slides(page, job):
     go(page, f"worklist/{job}")
     names = page.get_by_label("Slides", exact=True).get_by_role("link")
-    expect(names).to_have_text([HOSTILE, "A-1", "torn.svs"])
+    expect(names).to_have_text([HOSTILE, "A-1", "B-1"])
     expect(page.get_by_role("row", name="torn.svs").locator(".badge")).to_have_text("failed")
     page.get_by_role("button", name="Slide score").click()
-    expect(names).to_have_text(["A-1", HOSTILE, "torn.svs"])
+    expect(names).to_have_text(["A-1", HOSTILE, "B-1"])
     page.get_by_label("Find").fill("lesion.t")
     expect(names).to_have_text([HOSTILE])
     page.get_by_label("Find").fill("")
@@ -69,6 +69,14 @@ def test_the_worklist_sorts_filters_and_opens_slides(page, job):
     expect(page.locator("#slide-warnings")).to_contain_text("Quality: failed")
 
 
+def test_a_jobs_slide_is_found_in_drift_by_its_id(page, job):
+    go(page, f"drift/{SITE}")
+    expect(page.get_by_role("heading", name=f"{SITE} over time")).to_be_visible()
+    page.get_by_label("Slide id").fill("A-1")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Found").get_by_role("row", name="A-1")).to_contain_text("24")
+
+
 def test_a_slide_is_panned_and_zoomed_with_its_heat_in_place(page, job):
     go(page, f"slide/{job}/0")
     expect(page.locator("#slide-legend")).to_contain_text("cut-off")
@@ -77,6 +85,7 @@ def test_a_slide_is_panned_and_zoomed_with_its_heat_in_place(page, job):
     assert scale == pytest.approx(max(SIZE[0] / width, SIZE[1] / height) / 0.96, rel=0.01)
     x, y = width / 2 + (1440 + 72 - SIZE[0] / 2) / scale, height / 2 + (480 + 72 - 600) / scale
     assert heat_in(whole)[round(y), round(x)]
+    expect(page.locator("#slide-legend")).to_be_in_viewport()
     page.keyboard.press("h")
     assert not heat_in(settled(page)).any()
     page.keyboard.press("h")

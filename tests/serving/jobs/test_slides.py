@@ -3,12 +3,15 @@
 import csv
 import io
 import json
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
-from pcir.slides import score_slides
+from pcir.slides import Box, score_slides
+from pcir_serving.jobs.slides import SlideViewer
 from tests.models.slides.pyramids import tissue, write_dicom, write_pyramid
 from tests.serving.calls import (
     answer,
@@ -120,6 +123,20 @@ def test_a_slide_that_has_changed_is_not_shown_under_its_old_results(lab, root):
     write_pyramid(path, (400, 300), {})
     refused = lab.get(f"/v1/jobs/{id}/slides/0/region", params=BOX)
     assert "has changed" in problem(refused, 404, "not_found")
+
+
+def test_the_viewer_keeps_few_slides_open_and_not_for_long(root):
+    def open_files():
+        return [file.path for file in psutil.Process().open_files()].count(str(path))
+
+    viewer, path = SlideViewer(), root / "cases/plain.tiff"
+    for version in range(6):
+        summary = {"file": path, "modified_ns": version, "icc": "ignore", "slide_mpp": [1, 1]}
+        viewer.region(SimpleNamespace(summary=summary), Box(0, 0, 48, 48), 48)
+    viewer.close_if_idle()
+    assert open_files() == 4
+    viewer.close_if_idle()
+    assert open_files() == 0
 
 
 def test_slides_are_resumed_and_their_pixels_kept_for_a_time(toy_bundle, root, normals, tmp_path):

@@ -106,7 +106,7 @@ export function redraw(element, data, draw) {
 
 /** Gives a select its [value, text] options, and keeps its choice if that is still among them. */
 export function offer(select, options) {
-  const chosen = select.value;
+  const chosen = select.selectedOptions[0]?.value;
   redraw(select, options, () => options.map(([value, text]) => html("option", { value }, text)));
   if (options.some(([value]) => value === chosen)) select.value = chosen;
 }

@@ -1,9 +1,9 @@
 // Every site's drift now, and for one site what moved, since when, and what to do.
 
-import { call, get } from "./api.js";
+import { call, get, query } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, button, byId, confirmed, count, figure, given, html, moment } from "./dom.js";
-import { notice, quiet, redraw, table, tone } from "./dom.js";
+import { fill, notice, quiet, redraw, reporting, table, tone } from "./dom.js";
 
 const SIGNALS = {
   acquisition: "Stain and focus",
@@ -27,6 +27,7 @@ export async function refreshDrift(linked) {
     reports.find(({ site }) => encodeURIComponent(site) === linked) ??
     reports.find(({ site }) => site === chosen) ??
     reports[0];
+  if (chosen !== report?.site) fill(byId("lookup"));
   chosen = report?.site;
   redraw(byId("drift-sites"), { reports, chosen }, overview);
   if (!report) return redraw(byId("drift-history"), null, () => null);
@@ -93,7 +94,7 @@ function details({ report, points, failure }) {
         tone(state),
         message.replace(ISO_TIME, (time) => moment(time)),
       ),
-    report.bad_slides.length > 0 && badSlides(report.bad_slides),
+    report.bad_slides.length > 0 && slideTable("Slides behind the alarm", report.bad_slides),
     charts.length
       ? html("div", { class: "charts" }, charts)
       : html("p", { class: "empty" }, failure ?? "No history yet."),
@@ -101,7 +102,7 @@ function details({ report, points, failure }) {
   ];
 }
 
-function badSlides(slides) {
+function slideTable(label, slides) {
   const rows = slides.map((slide) => [
     [
       given(slide.slide ?? (slide.hash ? `#${slide.hash}` : "Patches without an id")),
@@ -112,13 +113,9 @@ function badSlides(slides) {
     count(slide.patches + slide.background),
   ]);
   return [
-    table(
-      "Slides behind the alarm",
-      ["Slide, and what moved", "Quality", "Arrived", "Patches"],
-      rows,
-    ),
+    table(label, ["Slide, and what moved", "Quality", "Arrived", "Patches"], rows),
     slides.some((slide) => slide.hash && !slide.slide) &&
-      quiet("Ids are hashed unless the server has --keep-slide-ids. Match them by their time."),
+      quiet("Ids are hashed unless the server has --keep-slide-ids. Look up an id below."),
   ];
 }
 
@@ -132,3 +129,14 @@ async function reset(site) {
   await call("DELETE", siteUrl(site));
   await refreshDrift();
 }
+
+async function lookUp(slide) {
+  const { slides } = await get(`v1/slides?${query({ site: chosen ?? "", slide })}`);
+  const named = slides.map((found) => ({ ...found, slide }));
+  fill(byId("lookup"), named.length ? slideTable("Found", named) : quiet("No slide has that id."));
+}
+
+byId("lookup-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  reporting(() => lookUp(byId("lookup-slide").value));
+});

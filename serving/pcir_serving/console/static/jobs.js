@@ -57,7 +57,7 @@ function describe(job) {
       isActive(job) ? action("Cancel", cancel) : action("Delete", purge),
     ),
     quiet(`${moment(job.created)} · revision ${job.revision ?? "unknown"} · job ${job.id}`),
-    job.description && quiet("Read as ", given(job.description), "."),
+    job.description && quiet("Data: ", given(job.description), "."),
     skipped.length > 0 && notice("warn", `Passed over: ${skipped.join("; ")}.`),
     job.message && notice(tone(job.state), job.message),
     job.summary && (hasSlides ? slidesSummary(job) : patchesSummary(job.summary)),

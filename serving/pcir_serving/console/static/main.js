@@ -88,6 +88,7 @@ byId("forget-key").addEventListener("click", () => {
 byId("dismiss").addEventListener("click", () => showError(""));
 addEventListener("hashchange", () => {
   showError("");
+  if (route()[0] !== "drift") scrollTo(0, 0); // There, the address only chooses a site.
   if (byId("key-form").hidden) show(route()[0]);
   refresh();
 });

@@ -33,7 +33,7 @@ export const slideFile = (entry, name) => call("GET", `${slideUrl(entry)}/files/
 
 /** Gives the user's own id of a slide, or else its file's name. */
 export const slideName = ({ slide, folder, path }) =>
-  slide === folder || !folder
+  slide === folder
     ? path
         .split(/[/\\]/)
         .slice(path.endsWith(".dcm") ? -2 : -1)

@@ -117,7 +117,7 @@ const row = (entry) => [
   html("strong", {}, figure(entry.slide_score)),
   figure(entry.p_value),
   percent(entry.flagged_share),
-  count(entry.regions),
+  count(entry.tiles ? entry.regions : null),
   entry.regions ? `${figure(entry.largest_region_mm)} mm` : "–",
   moment(entry.scored),
 ];
