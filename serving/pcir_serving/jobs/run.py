@@ -87,9 +87,9 @@ class Attempt:
     def _for_the_caller(self, message: str) -> str:
         """Reword a message that was written for the command line."""
         message = message.replace(str(self._scorer.bundle.path), "The served bundle")
-        for parameter in ("layout", "slide_mpp", "model_mpp"):
-            message = message.replace(f"--{parameter.replace('_', '-')}", f"?{parameter}=")
-        return self._files.as_uploaded(message.replace("?layout= ", "?layout="))
+        for name in ("layout", "slide_mpp", "model_mpp"):
+            message = message.replace(f"--{name.replace('_', '-')}", f"the parameter {name}")
+        return self._files.as_uploaded(message)
 
     def _score(self) -> BatchSummary | SlidesSummary:
         request, bundle = self._request, self._scorer.bundle

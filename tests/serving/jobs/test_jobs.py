@@ -135,10 +135,10 @@ def test_a_job_says_how_its_archive_was_read(lab, scorer, normals):
     found = ended(lab, submit(lab, zipped(files), name="March.zip"))
     assert (found["name"], found["kind"]) == ("March.zip", "patches")
     assert found["revision"] == scorer.bundle.revision
-    assert found["description"].startswith("cases: a folder of 2 images, read as site/image")
+    assert found["description"].startswith("cases: a folder of 2 images, read as patient/image")
     assert sum(found["skipped"].values()) == 2
-    by_patient = ended(lab, submit(lab, zipped(files), layout="_/patient"))
-    assert list(by_patient["summary"]["sites"]) == ["default"]
+    by_site = ended(lab, submit(lab, zipped(files), layout="_/site"))
+    assert list(by_site["summary"]["sites"]) == ["patient-0", "patient-1"]
 
 
 def test_labels_and_arrays_are_read_as_pcir_score_reads_them(lab, normals):
@@ -167,6 +167,27 @@ def test_a_job_that_meets_a_locked_store_is_no_job(lab, place, normals):
     answer(lab.delete(f"/v1/jobs/{later['id']}?purge=true"))
     assert answer(lab.get("/v1/jobs")) == before[1]
     eventually(lambda: set((place / "state").glob("jobs/*")) <= before[0])
+
+
+def test_a_keyed_server_of_the_same_state_keeps_its_jobs_to_itself(lab, place, toy_bundle, normals):
+    archive = zipped({"a.png": encode(normals[0])})
+    options = ["--state", place / "state", "--false-alarm-rate=0.2"]
+    with serving(toy_bundle, *options, env={"PCIR_API_KEYS": "a key"}) as (_, keyed):
+        keyed.headers["Authorization"] = "Bearer a key"
+        jobs = {server: submit(server, archive) for server in (lab, keyed)}
+        for server, other in [(lab, keyed), (keyed, lab)]:
+            revision = answer(server.get("/v1/model"))["revision"]
+            assert ended(server, jobs[server])["revision"] == revision
+            problem(other.get(f"/v1/jobs/{jobs[server]}/results"), 404, "not_found")
+
+
+def test_the_results_of_a_lost_store_are_kept_and_logged(server, place):
+    (folder := place / "state/jobs" / f"job-{0:032x}").mkdir(parents=True)
+    (folder / "results.csv").touch()
+    os.utime(folder, (0, 0))
+    ended(server[1], submit(server[1], path="patches"))  # The folder is cleaned after each job.
+    eventually(lambda: folder.name in server[0].log())
+    assert (folder / "results.csv").exists()
 
 
 def test_a_misspelt_parameter_is_refused(lab):
