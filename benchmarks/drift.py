@@ -174,7 +174,7 @@ def main():
     rows = list(open_data(options.manifest))
     sites = [
         Site(name, [row for row in rows if row.site == name], scorer, options.cache)
-        for scorer in map(pcir.load, options.bundles)
+        for scorer in (pcir.load(bundle, threads=1) for bundle in options.bundles)
         for name in sorted({row.site for row in rows})
     ]
     print_slides(sites)

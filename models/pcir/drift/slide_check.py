@@ -1,7 +1,7 @@
 """The immediate check: one slide against its site's normal tissue. docs/drift.md has the method."""
 
 import math
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,14 @@ from pcir.drift.reference import AnomalyShift, Reference, without_anomalies
 from pcir.drift.report import Change, SlideCheck
 from pcir.drift.window import RunningSum
 from pcir.imaging.stain import MIX
-from pcir.imaging.tissue import BLUE_CONTRAST, BLUE_COUPLING, LOG_CONTRAST, LOG_DENSITY, STATISTICS
+from pcir.imaging.tissue import (
+    BLACK_LEVEL,
+    BLUE_CONTRAST,
+    BLUE_COUPLING,
+    LOG_CONTRAST,
+    LOG_DENSITY,
+    STATISTICS,
+)
 
 MIN_PATCHES = 4
 
@@ -20,6 +27,7 @@ MIN_PATCHES = 4
 # terms of how single patches vary, and not of the far smaller error of a slide's mean.
 ACQUISITION_LIMIT = 4.1  # Mahalanobis distance.
 FEATURES_LIMIT = 1.25  # The same, as a share of a typical patch's.
+BLACK_LEVEL_LIMIT = 0.24  # The rise of the darkest pixel, from 0 to 1, in a washed-out scan.
 WARNING = 0.85  # Of the limit.
 BACKGROUND_LIMIT = 0.8  # Of the share that is tissue at the site's calibration.
 
@@ -27,6 +35,9 @@ BACKGROUND_LIMIT = 0.8  # Of the share that is tissue at the site's calibration.
 # too small to matter. The second are how sound laboratories differ, for a site not calibrated.
 _NEGLIGIBLE = np.array([0.01, 0.01, 0.01, 0.02, 0.02, 0.01, 0.02, 0.03, 0.02, 0.03, 0.01])
 _BETWEEN_SITES = np.array([0.3, 0.3, 0.4, 0.25, 0.25, 0.04, 0.1, 0.25, 0.35, 0.5, 0.04])
+# A few patches may be one odd field of view. A slide of n is allowed this / n of the second too.
+FIELD_OF_VIEW = 2.5
+_MANY = 128
 
 # A site that sends its glass sends long runs of it, as at the edge of every slide.
 _SENDS_GLASS = 0.2
@@ -56,10 +67,8 @@ class SlideTest:
         total = reference.total
         extra = np.square(_NEGLIGIBLE) + other_site * np.square(_BETWEEN_SITES)
         self._covariance = total[np.ix_(columns, columns)] + np.diag(extra[: len(columns)])
-        self._precision = np.linalg.inv(self._covariance)
-        denser = _denser_tissue(reference.mean[columns], anomalies.gap[columns])
-        self._denser_precision = np.linalg.inv(self._covariance + denser.T @ denser)
-        self._features_limit = FEATURES_LIMIT * (2 if other_site else 1)
+        self._precision = cache(self._invert)
+        self._leniency = 1.5 if other_site else 1
         # One sound laboratory can be roughly another with its channels swapped, but not closely.
         self._strict = SlideTest(reference, anomalies) if other_site else self
         # A reference of few slides has not seen how much slides can differ.
@@ -72,13 +81,15 @@ class SlideTest:
             return Distances(background=background)
         mean, allowance = slide.mean, self._allowance * math.sqrt(1 + 2 / slide.count)
         statistics = mean[self._columns]
-        acquisition = self._mahalanobis(statistics) / (ACQUISITION_LIMIT * allowance)
-        if self._strict.colour_fault(statistics):
+        acquisition = self._mahalanobis(statistics, slide.count) / (ACQUISITION_LIMIT * allowance)
+        acquisition = max(acquisition, self._washing_out(statistics, slide.count))
+        if self._strict.colour_fault(statistics, slide.count):
             acquisition = max(acquisition, 1.5)
         gap: Floats = mean[FOURIER] - self._reference.mean[FOURIER]
         gap, _ = without_anomalies(gap, 2 * self._anomalies.gap[FOURIER], self._fourier_precision)
+        allowance *= 1 + mean[-1] / 2  # Flagged tissue is expected to have odd features.
         features = math.sqrt(gap @ self._fourier_precision @ gap) / (
-            self._features_limit * allowance
+            FEATURES_LIMIT * self._leniency * allowance
         )
         return Distances(acquisition, features, background)
 
@@ -92,7 +103,7 @@ class SlideTest:
             share = slide.background_share
             found.append(Change("background", round(share, 3), f"{share:.0%} bare glass"))
         if "acquisition" in causes:
-            found += self._acquisition_changes(slide.mean[self._columns], flagged=slide.mean[-1])
+            found += self._acquisition_changes(slide)
         is_explained = any(change.name in ("sharpness", "colour") for change in found)
         if "features" in causes and not is_explained:  # A damaged image moves the features too.
             found.append(changes.OTHER_TISSUE)
@@ -109,14 +120,18 @@ class SlideTest:
         if min(first.count, second.count) < MIN_PATCHES:
             return (self._background(first) > 1) != (self._background(second) > 1)
         gap = (first.mean - second.mean)[self._columns]
-        return bool(gap @ self._precision @ gap > (WARNING * ACQUISITION_LIMIT) ** 2)
+        precision = self._precision(min(first.count, second.count, _MANY), False)
+        return bool(gap @ precision @ gap > (WARNING * ACQUISITION_LIMIT) ** 2)
 
-    def colour_fault(self, statistics: Floats) -> Change | None:
+    def colour_fault(self, statistics: Floats, patches: int) -> Change | None:
         """Test directly for greyscale and for BGR, since either can be a small distance."""
         if changes.is_greyscale(statistics) and not changes.is_greyscale(self._reference.mean):
             return changes.GREYSCALE
-        if len(statistics) == STATISTICS and (distance := self._mahalanobis(statistics)) > 3:
-            swapped_back = self._mahalanobis(_swap_red_and_blue(statistics))
+        if (
+            len(statistics) == STATISTICS
+            and (distance := self._mahalanobis(statistics, patches)) > 3
+        ):
+            swapped_back = self._mahalanobis(_swap_red_and_blue(statistics), patches)
             if swapped_back < min(0.75 * distance, ACQUISITION_LIMIT * self._allowance):
                 return changes.SWAPPED
         return None
@@ -140,15 +155,33 @@ class SlideTest:
         excess = max(share - usual, 0) / max(1 - usual, 1e-6)
         return excess / BACKGROUND_LIMIT if excess > BACKGROUND_LIMIT else 0.0
 
-    def _mahalanobis(self, statistics: Floats) -> float:
+    def _washing_out(self, statistics: Floats, patches: int) -> float:
+        """However pale a slide's tissue is, it has some dark nuclei, unless the scan lost them."""
+        if len(statistics) < STATISTICS:
+            return 0.0
+        rise = statistics[BLACK_LEVEL] - self._reference.mean[self._columns[BLACK_LEVEL]]
+        error = math.sqrt(self._covariance[BLACK_LEVEL, BLACK_LEVEL] / patches)
+        return float(rise / (BLACK_LEVEL_LIMIT * self._leniency + error))
+
+    def _invert(self, patches: int, is_denser: bool) -> Floats:
+        columns = self._columns
+        covariance = self._covariance + np.diag(
+            (FIELD_OF_VIEW / patches * _BETWEEN_SITES[: len(columns)]) ** 2
+        )
+        if is_denser:
+            ways = _denser_tissue(self._reference.mean[columns], self._anomalies.gap[columns])
+            covariance += ways.T @ ways
+        return np.linalg.inv(covariance)
+
+    def _mahalanobis(self, statistics: Floats, patches: int) -> float:
         gap: Floats = statistics - self._reference.mean[self._columns]
-        is_denser = gap[LOG_DENSITY.start] > 0
-        precision = self._denser_precision if is_denser else self._precision
+        precision = self._precision(min(patches, _MANY), bool(gap[LOG_DENSITY.start] > 0))
         gap, _ = without_anomalies(gap, self._anomalies.gap[self._columns], precision)
         return math.sqrt(gap @ precision @ gap)
 
-    def _acquisition_changes(self, statistics: Floats, flagged: float) -> list[Change]:
-        if fault := self._strict.colour_fault(statistics):
+    def _acquisition_changes(self, slide: RunningSum) -> list[Change]:
+        statistics, flagged = slide.mean[self._columns], slide.mean[-1]
+        if fault := self._strict.colour_fault(statistics, slide.count):
             return [fault]
         before, anomalies = self._reference.mean[self._columns], self._anomalies.gap[self._columns]
         return changes.describe(statistics, before, self._covariance / 2, anomalies, flagged)

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+import scipy.special  # noqa: F401 - The first report would load it, within its time limit.
+
 from pcir.drift import DriftReport, RunningSum, SlideReport, Window
 from pcir.drift.features import Floats
 from pcir.drift.slide_check import MIN_PATCHES
