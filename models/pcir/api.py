@@ -28,7 +28,12 @@ from pcir.batch.result import ScoredTable
 from pcir.bundle import Bundle, check_destination, open_bundle, reopening, write_bundle
 from pcir.bundle.info import BundleInfo
 from pcir.bundle.neighbours import Neighbours
-from pcir.calibration.new_site import CalibratedBundle, calibrate_sites, select_sites
+from pcir.calibration.new_site import (
+    CalibratedBundle,
+    calibrate_sites,
+    select_sites,
+    warn_of_selected_rows,
+)
 from pcir.data import Data, Dataset, check_scale, open_data, rows_of, select_split
 from pcir.data.open import Images, OneOrEach
 from pcir.data.urls import locate
@@ -146,6 +151,8 @@ def explain(
         site: One for all the images, or one for each.
         neighbours: How many training patches to find for each.
     """
+    if neighbours < 1:
+        raise InputError(f"neighbours is {neighbours}. Use 1 or more.")
     scorer = _scorer(bundle, "auto", None)
     kept = Neighbours(scorer.bundle)
     return Explanations(explain_rows(scorer, rows_of(images, site), kept, neighbours))
@@ -219,8 +226,14 @@ def compare(
         split: By default, all but the training split is taken.
     """
     first, second = (_scorer(bundle, runtime, false_alarm_rate) for bundle in (a, b))
+    of_a, of_b = first.bundle.metadata, second.bundle.metadata
+    if of_a.icc != of_b.icc and is_slides(data, of_a.input_size):
+        raise InputError(
+            f"A reads slides with --icc {of_a.icc} and B with --icc {of_b.icc}, so the same tiles "
+            "cannot serve both. Run `pcir evaluate` on each."
+        )
     dataset = _open_for(first.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
-    check_scale(dataset, second.bundle.metadata.input_size, second.bundle.metadata.mpp)
+    check_scale(dataset, of_b.input_size, of_b.mpp)
     if report is not None:
         check_report(Path(report), dataset)
     comparison = compare_rows(first, second, list(dataset))
@@ -266,6 +279,7 @@ def calibrate(
         source, contents = scorer.bundle, scorer.bundle.contents()
         dataset = _open_for(source, data, layout, normal, split, "train", model_mpp)
         dataset = select_sites(dataset, site)
+        warn_of_selected_rows(data, dataset)
         calibration, sites, failed = calibrate_sites(scorer, dataset, max_patches)
         recalibrated = Scorer(replace(source, calibration=calibration), scorer.runtime)
         slide_scores = whole_slide_scores(recalibrated, data, dataset, layout=layout)

@@ -8,6 +8,8 @@ from pcir_cli.tables import echo
 
 
 class Target(StrEnum):
+    """What a bundle can be exported to."""
+
     INT8 = "int8"
     TENSORRT = "tensorrt"
 

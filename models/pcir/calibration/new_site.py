@@ -1,6 +1,7 @@
 """Adding sites to a bundle. The graph is not touched, so only the revision changes."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING
 from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.fit import measure, require_patches, warn_of_thin_calibration, with_site
-from pcir.data import DEFAULT_SITE, Dataset, Row, balanced_order, grouped, site_name
+from pcir.data import DEFAULT_SITE, Data, Dataset, Row, balanced_order, grouped, site_name
+from pcir.data.columns import header_score, heading_key
+from pcir.data.tables import frame_table, open_table
 from pcir.display import Table, Tabular, data_frame
 from pcir.errors import InputError
 from pcir.imaging.patches import Patch
@@ -117,6 +120,33 @@ def select_sites(dataset: Dataset, site: str | None) -> Dataset:
     return dataset.at(site)
 
 
+def warn_of_selected_rows(data: Data, dataset: Dataset) -> None:
+    """Warn if DATA is a manifest from `/v1/feedback` with normal patches that reviewers chose."""
+    if isinstance(data, str | os.PathLike):
+        manifests = (f for f in dataset.files if f.suffix.casefold() in (".csv", ".xlsx"))
+        tables = [open_table(manifest, header_score) for manifest in manifests]
+    else:
+        tables = [frame_table(data)]
+    for table in tables:
+        headings = [heading_key(heading) for heading in table.header]
+        if not {"path", "sampling"} <= set(headings):
+            continue
+        path, sampling = headings.index("path"), headings.index("sampling")
+        records = (cells for _, cells in table.records([path, sampling]))
+        selected = {
+            cells[path]
+            for cells in records
+            if len(cells) > max(path, sampling) and cells[sampling] == "selected"
+        }
+        if count := sum(row.path in selected and not row.label for row in dataset):
+            log.warning(
+                '%d normal rows have the sampling "selected". Reviewers see mostly flagged '
+                "patches, so these set the threshold too high, and anomalies will be missed. "
+                'Calibrate on the "random" rows alone.',
+                count,
+            )
+
+
 def calibrate_sites(
     scorer: Scorer, dataset: Dataset, max_patches: int
 ) -> tuple[Calibration, dict[str, SiteThreshold], dict[str, str]]:
@@ -171,7 +201,7 @@ def _normal_rows(scorer: Scorer, rows: Sequence[Row]) -> list[Row]:
 
 
 class _Sample:
-    """Draws a site's patches, leaving out those that would set its threshold too low or surely."""
+    """Draws a site's patches, leaving out those that were fitted on or are repeats."""
 
     def __init__(self, scorer: Scorer, size: int) -> None:
         self._scorer, self._size = scorer, size

@@ -1,7 +1,8 @@
 """Detection metrics and their intervals, in NumPy so that evaluating needs no training stack.
 
 Patches of one slide are not independent, so an interval resamples whole `units`: an integer for
-each patch that names its patient or slide, or the patch itself where neither is known.
+each patch that names its patient or slide, or the patch itself where neither is known. The plain
+percentile bootstrap is too narrow on few units, so it is expanded (Hesterberg, 2015).
 """
 
 import math
@@ -25,13 +26,19 @@ def auroc(scores: Scores, labels: Labels) -> float:
 
 
 def auroc_interval(scores: Scores, labels: Labels, units: Units) -> Interval:
-    """Return a 95% percentile bootstrap interval of the AUROC."""
-    return _central(_resampled_aurocs(scores, labels, units))
+    """Return a 95% bootstrap interval of the AUROC."""
+    return _central(_resampled_aurocs(scores, labels, units), units_of_rarer(labels, units))
 
 
 def auroc_difference_interval(a: Scores, b: Scores, labels: Labels, units: Units) -> Interval:
     """Return a 95% interval of b's AUROC minus a's, with both measured on each resample."""
-    return _central(_resampled_aurocs(b, labels, units) - _resampled_aurocs(a, labels, units))
+    differences = _resampled_aurocs(b, labels, units) - _resampled_aurocs(a, labels, units)
+    return _central(differences, units_of_rarer(labels, units))
+
+
+def units_of_rarer(labels: Labels, units: Units) -> int:
+    """Count the units that hold each of the labels given, and return the smaller count."""
+    return min((len(np.unique(units[labels == label])) for label in np.unique(labels)), default=0)
 
 
 def average_precision(scores: Scores, labels: Labels) -> float:
@@ -71,7 +78,8 @@ def rate_interval(flags: Labels, units: Units | None = None) -> Interval:
     low, high = max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
     if units is None:
         return low, high
-    resampled = _central(np.array([w @ flags / w.sum() for w in _resamples(units)]))
+    shares = np.array([weights @ flags / weights.sum() for weights in _resamples(units)])
+    resampled = _central(shares, len(np.unique(units)))
     return min(low, resampled[0]), max(high, resampled[1])
 
 
@@ -89,8 +97,12 @@ def _resampled_aurocs(scores: Scores, labels: Labels, units: Units) -> Scores:
     return np.array([_area(*both) for both in counts if both[0].any() and both[1].any()])
 
 
-def _central(values: Scores) -> Interval:
-    low, high = np.quantile(values, [0.025, 0.975]).tolist()
+def _central(values: Scores, count: int) -> Interval:
+    """Take the percentiles that are as far out as a 95% t interval on `count` units would be."""
+    from scipy.special import ndtr, stdtrit
+
+    tail = ndtr(math.sqrt(count / (count - 1)) * stdtrit(count - 1, 0.025)) if count > 1 else 0
+    low, high = np.quantile(values, [tail, 1 - tail]).tolist()
     return low, high
 
 

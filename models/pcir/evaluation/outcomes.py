@@ -83,9 +83,13 @@ def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Scores, Labels]:
 
 
 def resampling_units(outcomes: Sequence[Outcome]) -> tuple[Units, Basis]:
-    """Number each outcome's patient or slide, or else the patch itself if too few are known."""
-    groups = [(o.row.site, o.row.group) for o in outcomes if o.row.group]
-    numbers = {group: number for number, group in enumerate(sorted(set(groups)))}
-    if len(groups) < len(outcomes) or len(numbers) < MIN_SLIDES:
+    """Number each outcome's patient or slide, or the patch itself if it has none or they are few.
+
+    The basis is "patches" if any patch stands alone.
+    """
+    groups = [(o.row.site, o.row.group) if o.row.group else None for o in outcomes]
+    numbers = {group: number for number, group in enumerate(sorted(set(filter(None, groups))))}
+    if len(numbers) < MIN_SLIDES:
         return np.arange(len(outcomes)), "patches"
-    return np.array([numbers[group] for group in groups]), "slides"
+    units = [numbers[g] if g else len(numbers) + index for index, g in enumerate(groups)]
+    return np.array(units), "slides" if all(groups) else "patches"

@@ -15,7 +15,9 @@ from pcir.evaluation.compare import Comparison, flagged_only_by
 from pcir.evaluation.evaluate import Evaluation
 from pcir.evaluation.explain import data_url, explain_rows
 from pcir.evaluation.outcomes import Outcome, labelled
+from pcir.evaluation.site_metrics import narrow_intervals
 from pcir.imaging.heatmaps import RAMP
+from pcir.imaging.patches import Patch
 from pcir.scorer import Scorer
 from pcir.storage import refuse_overwrite, write_file
 
@@ -62,16 +64,14 @@ def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
         "Worst misses": [o for o in reversed(ranked) if o.row.label and not o.result.is_anomaly],
     }
     beaten = {own.beats_baseline for own in evaluation.sites.values()}
-    trusted = beaten == {True} and not evaluation.overall.fitted
     return _render(
         evaluation,
         title=f"Evaluation of {evaluation.name or scorer.bundle.metadata.detector}",
         subtitle=f"Model {evaluation.model[:12]}, revision {evaluation.revision}, on {data}.",
-        tone="bad"
-        if False in beaten or evaluation.broken_promises()
-        else "good"
-        if trusted
-        else "unclear",
+        tone=_tone(
+            is_bad=False in beaten or bool(evaluation.broken_promises()),
+            is_good=beaten == {True} and not evaluation.overall.fitted,
+        ),
         at_training=scorer.bundle.metadata.check.message,
         figures={
             "ROC and scores, by site": evaluation.plot(),
@@ -89,16 +89,16 @@ def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> 
     """Render a comparison, with the patches on which each model is surest against the other."""
     of_a, of_b = comparison.outcomes
     intervals = [own.auroc_difference_interval or (0, 0) for own in comparison.sites.values()]
-    is_worse, is_better = any(i[1] < 0 for i in intervals), all(i[0] > 0 for i in intervals)
+    of_sites = {site: own.b for site, own in comparison.sites.items()}
+    is_doubtful = comparison.overall.b.fitted or narrow_intervals(of_sites)
     return _render(
         comparison,
         title=f"{comparison.a.name} (A) and {comparison.b.name} (B)",
         subtitle=f"Compared on {data}.",
-        tone="bad"
-        if is_worse
-        else "good"
-        if is_better and not comparison.overall.b.fitted
-        else "unclear",
+        tone=_tone(
+            is_bad=any(high < 0 for _, high in intervals),
+            is_good=all(low > 0 for low, _ in intervals) and not is_doubtful,
+        ),
         figures={"ROC and p-values, by site": comparison.plot()},
         galleries={
             "Flagged by A only": _most_anomalous_first(flagged_only_by(of_a, of_b)),
@@ -106,6 +106,10 @@ def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> 
         },
         scorers={"A": a, "B": b},
     )
+
+
+def _tone(*, is_bad: bool, is_good: bool) -> str:
+    return "bad" if is_bad else "good" if is_good else "unclear"
 
 
 def _render(
@@ -150,9 +154,12 @@ def _embeddings(scorer: Scorer, outcomes: Sequence[Outcome]) -> "Figure | None":
     ]
     if len(rows) < 10:
         return None
-    return plots.embeddings(
-        [outcome_of[id(row)] for row in rows], scorer.embed(r.image for r in rows)
-    )
+    # Read as rows, since a bare image would lose what DATA says of its scale and shape.
+    patches = (scorer.prepare(row).patch for row in rows)
+    vectors = scorer.embed(patch.pixels for patch in patches if isinstance(patch, Patch))
+    if len(vectors) < len(rows):
+        raise PcirError("DATA changed while the report was being made.")
+    return plots.embeddings([outcome_of[id(row)] for row in rows], vectors)
 
 
 def _cards(scorers: Mapping[str, Scorer], rows: Sequence[Row]) -> Iterator[dict[str, Any]]:

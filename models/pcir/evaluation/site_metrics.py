@@ -21,6 +21,7 @@ class Metrics:
         fitted: Patches that the model was fitted on, which flatter it.
         repeated: Patches with the same pixels as an earlier one.
         interval_basis: What the 95% intervals resample. On patches they are too narrow.
+        interval_slides: On slides, how many patients or slides hold the rarer label.
         baseline: The colour statistic with the highest AUROC on these patches.
         specificity_at_90, specificity_at_95: At the thresholds that give that sensitivity here.
         false_alarm_rate, sensitivity: The share of normal and of anomalous `ok` patches flagged.
@@ -39,6 +40,7 @@ class Metrics:
     auroc: float | None = None
     auroc_interval: Interval | None = None
     interval_basis: Basis | None = None
+    interval_slides: int | None = None
     average_precision: float | None = None
     specificity_at_90: float | None = None
     specificity_at_95: float | None = None
@@ -54,10 +56,19 @@ class Metrics:
 
 
 def narrow_intervals(sites: Mapping[str, Metrics]) -> list[str]:
-    """Return a note that names any sites whose intervals could not resample slides."""
-    names = ", ".join(site for site, own in sites.items() if own.interval_basis == "patches")
-    cause = f"they need {metrics.MIN_SLIDES} slides, and an id on every row"
-    return [f"At {names}, intervals resample patches and are too narrow: {cause}."] if names else []
+    """Return notes that name the sites whose intervals miss how much slides differ."""
+    least, notes = metrics.MIN_SLIDES, []
+    if on_patches := [site for site, own in sites.items() if own.interval_basis == "patches"]:
+        notes.append(
+            f"At {', '.join(on_patches)}, intervals resample patches and are too narrow: they need "
+            f"{least} slides, and an id on every row."
+        )
+    if few := [site for site, own in sites.items() if 0 < (own.interval_slides or 0) < least]:
+        notes.append(
+            f"At {', '.join(few)}, intervals are too narrow: all the normal or all the anomalous "
+            f"patches are from fewer than {least} patients or slides."
+        )
+    return notes
 
 
 def patch_metrics(outcomes: Sequence[Outcome]) -> Metrics:
@@ -65,13 +76,14 @@ def patch_metrics(outcomes: Sequence[Outcome]) -> Metrics:
     known = labelled(outcomes)
     scores, labels = scores_and_labels(known)
     units, basis = resampling_units(known)
+    has_slides = len(np.unique(units)) < len(units)
     is_ok = np.array([outcome.result.status == "ok" for outcome in known], bool)
     flags = np.array([outcome.result.is_anomaly for outcome in known], bool)
 
     def flagged(among: metrics.Labels) -> tuple[float | None, Interval | None]:
         if not among.any():
             return None, None
-        slides = units[among] if basis == "slides" else None
+        slides = units[among] if has_slides else None
         return float(flags[among].mean()), metrics.rate_interval(flags[among], slides)
 
     false_positives, found = flagged(is_ok & ~labels), flagged(is_ok & labels)
@@ -87,6 +99,7 @@ def patch_metrics(outcomes: Sequence[Outcome]) -> Metrics:
         repeated=sum(outcome.repeated for outcome in outcomes),
         calibrated=all(outcome.result.calibrated for outcome in outcomes),
         interval_basis=basis if known else None,
+        interval_slides=metrics.units_of_rarer(labels, units) if basis == "slides" else None,
         false_alarm_rate=false_positives[0],
         false_alarm_rate_interval=false_positives[1],
         sensitivity=found[0],

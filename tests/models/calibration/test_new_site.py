@@ -81,3 +81,20 @@ def test_replacing_a_bundle_names_the_sites_that_are_lost(model, toy_bundle, nor
     assert "was calibrated for" not in caplog.text
     pcir.calibrate(toy_bundle, normals, model, site="delft")
     assert "was calibrated for leiden, and the bundle that replaces it is not" in caplog.text
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_normal_rows_that_reviewers_selected_get_a_warning(model, normals, tmp_path, caplog, saved):
+    def warnings(site):
+        data = normals[:60].assign(
+            site=["x"] * 30 + ["y"] * 30,
+            label=[1] * 3 + [0] * 57,
+            sampling=["selected"] * 10 + ["random"] * 50,
+        )
+        data.to_csv(manifest := tmp_path / "reviewed.csv", index=False)
+        caplog.clear()
+        pcir.calibrate(model, manifest if saved else data, model, site=site)
+        return caplog.text
+
+    assert '7 normal rows have the sampling "selected"' in warnings("x")
+    assert "selected" not in warnings("y")

@@ -5,6 +5,8 @@ import pytest
 
 import pcir
 from pcir.bundle import write_bundle
+from pcir.data import open_data
+from pcir.evaluation.outcomes import resampling_units, score_rows
 from tests import commands
 
 
@@ -53,3 +55,23 @@ def test_the_command_prints_json(toy_bundle, labelled):
     found = json.loads(commands.pcir("compare", toy_bundle, toy_bundle, labelled, "--json").stdout)
     assert found["sites"]["synthetic-c"]["auroc_difference_interval"] == [0, 0]
     assert (found["format_version"], found["disagreements"]) == (1, [])
+
+
+def test_one_row_without_an_id_leaves_the_other_slides_whole(scorer, frame):
+    frame.loc[0, "slide"] = None
+    units, basis = resampling_units(score_rows(scorer, open_data(frame)))
+    assert (len(set(units)), basis) == (8 + 1, "patches")
+
+
+def test_anomalies_from_one_slide_are_said_to_show_little(scorer, frame):
+    one = frame[(frame.label == 0) | (frame.slide == frame.slide[0])]
+    assert "fewer than 5 patients or slides" in str(pcir.compare(scorer, scorer, one))
+    assert "too narrow" not in str(pcir.compare(scorer, scorer, frame))
+
+
+def test_slides_are_refused_if_the_models_read_their_colours_differently(scorer, tmp_path):
+    metadata = scorer.bundle.metadata.model_copy(update={"icc": "srgb"})
+    converting = pcir.Scorer(replace(scorer.bundle, metadata=metadata), scorer.runtime)
+    (tmp_path / "slide.svs").touch()
+    with pytest.raises(pcir.InputError, match="B with --icc srgb"):
+        pcir.compare(scorer, converting, tmp_path / "slide.svs")

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binomtest, ttest_1samp
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from pcir.evaluation.metrics import (
@@ -61,7 +61,8 @@ def test_a_rates_interval_is_wilsons_and_is_never_a_point(flagged):
 def test_flags_that_come_from_one_slide_widen_a_rates_interval():
     flags, slides = np.arange(1000) < 100, np.arange(1000) // 100
     assert rate_interval(flags)[1] < 0.13
-    assert rate_interval(flags, slides) == pytest.approx((0, 0.3), abs=0.06)
+    one_slide_in_ten = binomtest(1, 10).proportion_ci(method="wilson")
+    assert rate_interval(flags, slides) == pytest.approx(tuple(one_slide_in_ten), abs=0.06)
 
 
 def test_pairing_tells_apart_two_models_whose_own_intervals_overlap():
@@ -73,3 +74,10 @@ def test_pairing_tells_apart_two_models_whose_own_intervals_overlap():
     low, high = auroc_difference_interval(a, b, labels, slides)
     assert 0 < low < auroc(b, labels) - auroc(a, labels) < high
     assert auroc_difference_interval(a, a, labels, slides) == (0, 0)
+
+
+def test_an_interval_on_five_slides_is_about_as_wide_as_students():
+    slides, within = np.divmod(np.arange(500), 100)
+    shares = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
+    students = ttest_1samp(shares, 0).confidence_interval()
+    assert np.ptp(rate_interval(within < 100 * shares[slides], slides)) > 0.8 * np.ptp(students)

@@ -6,6 +6,10 @@ import pytest
 
 import pcir
 from pcir.bundle.metadata import Check
+from pcir.data import open_data
+from pcir.evaluation.evaluate import score_rows, summarise
+from pcir.evaluation.report import evaluation_page
+from pcir.imaging.decode import read_image
 
 HOSTILE = r"<b id=x>$\frac$"
 
@@ -80,3 +84,12 @@ def test_a_full_disk_leaves_the_old_report(scorer, frame, tmp_path, monkeypatch)
     with pytest.raises(pcir.PcirError, match=r"r\.html cannot be written: No space"):
         pcir.evaluate(scorer, frame[:2], report=report)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("r.html", "old")]
+
+
+def test_embeddings_are_of_the_patches_that_were_scored(scorer, frame):
+    strips = [
+        replace(row, image=read_image(row.image)[:12], any_shape=True)
+        for row in open_data(frame[:10])
+    ]
+    evaluation = summarise(scorer, score_rows(scorer, strips))
+    assert "<h2>Embeddings, by site</h2>" in evaluation_page(evaluation, scorer, "strips")
