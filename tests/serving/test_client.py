@@ -88,6 +88,12 @@ def test_a_job_is_uploaded_awaited_downloaded_and_reviewed(client, scorer, norma
     manifest = client.feedback_manifest("007").save(tmp_path / "reviewed.csv")
     assert [(row.site, row.label) for row in open_data(manifest)] == [("007", False), ("007", True)]
 
+    earlier = table.assign(label=0, site="008", slide=[31, 31, None])
+    client.send_feedback(earlier, revision="0" * 12, sampling="random")
+    [site] = client.feedback("008")
+    assert (site["revision"], site["sampling"]) == ("0" * 12, "random")
+    assert set(client.feedback_manifest("008").to_pandas().slide.dropna()) == {"31"}
+
     assert job.id in [kept.id for kept in client.jobs()]
     client.cancel_job(job, purge=True)
     with pytest.raises(ServerError) as raised:

@@ -215,17 +215,31 @@ class Client:
 
     # Feedback
 
-    def send_feedback(self, labels: "Iterable[Mapping[str, Any]] | DataFrame") -> Json:
+    def send_feedback(
+        self,
+        labels: "Iterable[Mapping[str, Any]] | DataFrame",
+        *,
+        revision: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> Json:
         """Store reviewers' labels, all or none, and return how many were `received` and `replaced`.
 
-        Each has `path`, `label` and `is_anomaly`, the verdict that it was given. It may have
-        `site`, `slide`, `patient`, `revision` and `sampling`. Of a DataFrame, such as a job's table
-        with a `label` column added, other columns and rows with no label are left out.
+        Args:
+            labels: Each has `path`, `label` and `is_anomaly`, the verdict that it was given. It may
+                have `site`, `slide`, `patient`, `revision` and `sampling`. Of a DataFrame, such as
+                a job's table with a `label` column added, other columns and rows with no label are
+                left out.
+            revision: For labels that name none, the revision that gave their verdicts, such as a
+                `Job`'s. The default is the one being served, which is wrong after a reload.
+            sampling: For labels that name none. The default is "selected".
         """
         if hasattr(labels, "to_json"):
-            rows = json.loads(labels.to_json(orient="records"))
-            labels = [_label_of(row) for row in rows if row.get("label") is not None]
-        return self._server.call("POST", "v1/feedback", json={"labels": list(map(dict, labels))})
+            # A column of whole numbers with a gap in it is float, and slide 31 would be "31.0".
+            table = labels.convert_dtypes().to_json(orient="records", default_handler=str)
+            labels = [_label_of(row) for row in json.loads(table) if row.get("label") is not None]
+        shared = _label_of({"revision": revision, "sampling": sampling})
+        body = {"labels": [{**shared, **label} for label in labels]}
+        return self._server.call("POST", "v1/feedback", json=body)
 
     def feedback(self, site: str | None = None, *, revision: str | None = None) -> list[Json]:
         """Return the false-positive rate and sensitivity measured from the labels, by site."""
