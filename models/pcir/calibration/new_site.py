@@ -1,7 +1,6 @@
 """Adding sites to a bundle. The graph is not touched, so only the revision changes."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,9 +11,8 @@ from typing import TYPE_CHECKING
 from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.fit import measure, require_patches, warn_of_thin_calibration, with_site
-from pcir.data import DEFAULT_SITE, Data, Dataset, Row, balanced_order, grouped, site_name
+from pcir.data import DEFAULT_SITE, Data, Dataset, Row, balanced_order, grouped, site_name, tables
 from pcir.data.columns import header_score, heading_key
-from pcir.data.tables import frame_table, open_table
 from pcir.display import Table, Tabular, data_frame
 from pcir.errors import InputError
 from pcir.imaging.patches import Patch
@@ -122,12 +120,9 @@ def select_sites(dataset: Dataset, site: str | None) -> Dataset:
 
 def warn_of_selected_rows(data: Data, dataset: Dataset) -> None:
     """Warn if DATA is a manifest from `/v1/feedback` with normal patches that reviewers chose."""
-    if isinstance(data, str | os.PathLike):
-        manifests = (f for f in dataset.files if f.suffix.casefold() in (".csv", ".xlsx"))
-        tables = [open_table(manifest, header_score) for manifest in manifests]
-    else:
-        tables = [frame_table(data)]
-    for table in tables:
+    manifests = (file for file in dataset.files if file.suffix.casefold() in (".csv", ".xlsx"))
+    saved = [tables.open_table(manifest, header_score) for manifest in manifests]
+    for table in [tables.frame_table(data)] if isinstance(data, tables.DataFrame) else saved:
         headings = [heading_key(heading) for heading in table.header]
         if not {"path", "sampling"} <= set(headings):
             continue
@@ -183,6 +178,8 @@ def calibrate_sites(
         )
     if not done:
         raise InputError("\n".join(failed.values()))
+    if failed:
+        log.warning("Left as they were, with too few normal patches: %s.", ", ".join(failed))
     return calibration, done, failed
 
 

@@ -24,12 +24,13 @@ def normals(synthetic_manifest):
     return pd.DataFrame({"path": [row.image for row in rows], "slide": [row.slide for row in rows]})
 
 
-def test_one_call_calibrates_every_site_and_names_those_it_cannot(model, normals, tmp_path):
+def test_one_call_calibrates_every_site_and_names_those_it_cannot(model, normals, tmp_path, caplog):
     sites = normals.assign(site=["x"] * 40 + ["y"] * 40 + ["few"] * 5 + [""] * 5)
     before = pcir.inspect(model)
     done = pcir.calibrate(model, sites, tmp_path / "out")
     assert done.to_pandas().patches.to_dict() == {"x": 40, "y": 40}
     assert "few was NOT calibrated" in str(done)
+    assert "too few normal patches: few." in caplog.text
     after = pcir.inspect(done)
     assert set(after.to_pandas().index) == {"synthetic-a", "synthetic-b", "x", "y"}
     assert (after.name, after.model, after.parent) == (before.name, before.model, before.revision)
