@@ -10,6 +10,7 @@ from pcir.data import select_split
 from pcir.errors import require
 from pcir.slides import open_patches
 from pcir.slides.sources import Slides
+from pcir.storage import writer_lock
 
 __all__ = ["export_tensorrt", "train"]
 
@@ -63,21 +64,23 @@ def export_tensorrt(
 
     The engine must agree with the FP32 graph on DATA or, if that is None, on synthetic patches.
     """
-    opened, dataset = open_bundle(bundle), None
-    if data is not None:
-        model = opened.metadata
-        patches = open_patches(
-            data,
-            mpp=model.mpp,
-            tile_size=model.input_size,
-            icc=model.icc,
-            layout=layout,
-            normal=normal,
-        )
-        dataset = select_split(patches, split, default="train")
     for module in ("torch_tensorrt", "timm"):
         require(module, extra="tensorrt", purpose="Building a TensorRT engine")
 
     from pcir_training.export import tensorrt
 
-    return tensorrt.export_tensorrt(opened, dataset, Path(out)).path
+    # `out` is often the bundle itself, and a calibration made during the build would be undone.
+    with writer_lock(check_destination(out)):
+        opened, dataset = open_bundle(bundle), None
+        if data is not None:
+            model = opened.metadata
+            patches = open_patches(
+                data,
+                mpp=model.mpp,
+                tile_size=model.input_size,
+                icc=model.icc,
+                layout=layout,
+                normal=normal,
+            )
+            dataset = select_split(patches, split, default="train")
+        return tensorrt.export_tensorrt(opened, dataset, Path(out)).path

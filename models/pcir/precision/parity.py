@@ -12,9 +12,9 @@ from pcir.bundle import Bundle
 from pcir.bundle.metadata import Parity
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.fit import Measurements, measure, read_tissue
-from pcir.data import Dataset, Row, balanced_order, check_scale, grouped, read_row
+from pcir.data import Dataset, Row, balanced_order, check_scale, grouped
 from pcir.errors import InputError, PcirError
-from pcir.imaging.patches import Patch
+from pcir.imaging.patches import Patch, read_patch
 from pcir.progress import track
 from pcir.runtimes import Outputs, Runtime
 
@@ -88,8 +88,8 @@ def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
 
 
 def pixels_of(rows: Sequence[Row], side: int) -> NDArray[np.uint8]:
-    """Read the rows that can be read, as N×side×side×3 bytes."""
-    patches = (read_row(row, side) for row in rows)
+    """Read rows whose shapes have been checked already, as N×side×side×3 bytes."""
+    patches = (read_patch(row.image, side, check=lambda *_: None) for row in rows)
     return np.stack([patch.pixels for patch in patches if isinstance(patch, Patch)])
 
 

@@ -145,11 +145,11 @@ def _measure(scorer: Scorer, test: Environment) -> Measured:
 
 
 def _sample(scorer: Scorer, tests: list[Environment]) -> list[Point]:
-    facts, embeddings = [], []
+    model, facts, embeddings = scorer.bundle.metadata, [], []
     for shifts in sorted({0, max(test.shifts for test in tests)}):
         normal = (r for test in tests if test.shifts == shifts for r in test.rows if not r.label)
         for row in balanced_order(normal)[:SAMPLED]:
-            patch = read_row(row, scorer.bundle.metadata.input_size)
+            patch = read_row(row, model.input_size, mpp=model.mpp, patch_size=model.patch_size)
             if isinstance(patch, Patch):
                 facts.append((row.site, shifts > 0))
                 embeddings.append(scorer.runtime.run(patch.pixels[None]).embedding[0])
