@@ -52,12 +52,12 @@ DETECTORS = {
     ),
     "region-knn": Entry("region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
     "stfpm": Entry(
-        "stfpm", "Stfpm", _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=1000, **_STUDENT)
+        "stfpm", "Stfpm", _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=4000, **_STUDENT)
     ),
     "reverse-distillation": Entry(
         "reverse_distillation",
         "ReverseDistillation",
-        _recipe("adamw", 3e-3, batch=8, weight=0.5, min_steps=500, **_STUDENT),
+        _recipe("adamw", 3e-3, batch=8, weight=0.5, min_steps=2000, **_STUDENT),
     ),
     "cfa": Entry(
         "cfa",
