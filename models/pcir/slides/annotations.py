@@ -25,7 +25,7 @@ _REGION = frozenset({"region", "roi", "region of interest", "include", "tissue"}
 _EXCLUDED = frozenset(
     {"ignore", "exclude", "excluded", "exclusion", "artefact", "artifact", "ink", "fold", "blur"}
 )
-_MODELS_CLASSES = {FLAGGED.casefold(): 1, NOT_FLAGGED.casefold(): 0, ARTEFACT.casefold(): 0}
+_VERDICTS = {FLAGGED.casefold(): True, NOT_FLAGGED.casefold(): False}
 
 
 class TileLabel(IntEnum):
@@ -63,11 +63,16 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Annotations:
-    """A slide's annotations, in full-resolution pixels from the corner of its bounds."""
+    """A slide's annotations, in full-resolution pixels from the corner of its bounds.
+
+    Attributes:
+        marks: The classes of its points, lines and cells, which label no tile.
+    """
 
     path: Path | None = None
     shapes: Sequence[Shape] = ()
     digest: str | None = None
+    marks: frozenset[str] = frozenset()
 
     def allowed_tiles(self, grid: Grid) -> NDArray[np.bool_]:
         """Return for each tile whether it is in a region, if there is one, and not excluded."""
@@ -94,8 +99,14 @@ class Annotations:
                     "Correct one of them."
                 )
             diagnosis = True
+        if diagnosis is None and any(meaning(n) and not labels.is_named(n) for n in self.marks):
+            diagnosis = True
         unannotated = {True: TileLabel.UNKNOWN, False: TileLabel.NORMAL, None: TileLabel.UNLABELLED}
         tiles = np.full(grid.shape[0] * grid.shape[1], unannotated[diagnosis], np.int8)
+        if diagnosis is None:  # A flag that the reviewer left standing may well be right.
+            for shape in self.shapes:
+                if shape.is_prediction and _VERDICTS.get(shape.name.casefold()):
+                    tiles[_cover(grid, shape.geometry)[0]] = TileLabel.UNKNOWN
         is_touched = np.zeros(tiles.shape, bool)  # By tissue that is not known to be normal.
         # Where annotations nest, the smaller one says more.
         for geometry, label in sorted(labelled, key=lambda pair: -pair[0].area):
@@ -115,12 +126,12 @@ class Annotations:
     def _labelled(self, labels: Labels) -> Iterator[tuple[Any, bool | None]]:
         left: Counter[str] = Counter()
         for shape in self.shapes:
-            if shape.is_region or shape.is_exclusion or shape.name == ARTEFACT:
+            if shape.is_region or shape.is_exclusion or shape.name.casefold() in _EXCLUDED:
                 continue
             if shape.is_prediction and not labels.is_named(NOT_FLAGGED):
                 left["predictions"] += 1
-            elif shape.name.casefold() in _MODELS_CLASSES:
-                yield shape.geometry, bool(_MODELS_CLASSES[shape.name.casefold()])
+            elif shape.name.casefold() in _VERDICTS:
+                yield shape.geometry, _VERDICTS[shape.name.casefold()]
             else:
                 left["unclassified"] += not shape.name
                 try:
@@ -160,7 +171,8 @@ class Annotations:
 
 def read_label(text: str, labels: Labels) -> bool | None:
     """Read a diagnosis or a class. `--normal` may name either, so usual words keep their sense."""
-    if not labels.is_named(text) and not text.isdecimal() and meaning(text) is False:
+    is_class_number = text.isdecimal() and any(map(str.isdecimal, labels.normal))
+    if not is_class_number and meaning(text) is False:
         return False
     return labels.parse(text)
 
@@ -192,34 +204,42 @@ def read_annotations(path: Path | None) -> Annotations:
             raise InputError(
                 f"{path}: object {number} is not a GeoJSON feature with a geometry ({error!r})."
             ) from error
-    areas = [shape for shape in shapes if shape is not None and shape.geometry.area > 0]
+    areas = [shape for shape in shapes if shape.geometry is not None]
+    marks = frozenset(shape.name for shape in shapes if shape.geometry is None)
     if len(areas) < len(shapes):
-        log.warning("%s: %d points, lines or cells are not used.", path, len(shapes) - len(areas))
-    return Annotations(path, areas, hashlib.sha256(data).hexdigest())
+        log.warning("%s: %d points, lines or cells label no tile.", path, len(shapes) - len(areas))
+    return Annotations(path, areas, hashlib.sha256(data).hexdigest(), marks)
 
 
-def _shape(feature: dict[str, Any]) -> Shape | None:
+def _shape(feature: dict[str, Any]) -> Shape:
+    """A feature's class and area. The geometry is None for a point, a line or a cell."""
     import shapely
 
     properties = feature.get("properties") or {}
-    if properties.get("objectType") == "cell":
-        return None
-    geometry = shapely.geometry.shape(feature["geometry"])
-    if not np.isfinite(shapely.get_coordinates(geometry)).all():
-        raise ValueError("a coordinate is not a number")
     given = properties.get("classification") or ""
     if isinstance(given, dict):  # A derived class, such as "Tumor: Positive", goes by its first.
         given = given.get("name") or given["names"][0]
     name = given.partition(":")[0].strip()
-    measurements = properties.get("measurements") or {}
+    if properties.get("objectType") == "cell":
+        return Shape(name, None, is_prediction=False)
+    geometry = shapely.geometry.shape(feature["geometry"])
+    if not np.isfinite(shapely.get_coordinates(geometry)).all():
+        raise ValueError("a coordinate is not a number")
+    if not geometry.is_valid:  # Outlines drawn by hand often cross themselves.
+        geometry = shapely.make_valid(geometry)
+    is_prediction = _is_prediction(name.casefold(), properties.get("measurements") or {})
+    return Shape(name, geometry if geometry.area > 0 else None, is_prediction)
+
+
+def _is_prediction(name: str, measurements: Any) -> bool:
+    """Tell by its measurements whether an object still has the class that the model gave it."""
     if isinstance(measurements, list):  # Before QuPath 0.4.
         measurements = {entry["name"]: entry["value"] for entry in measurements}
-    predicted = float(measurements.get("is_anomaly", "nan"))
-    is_prediction = _MODELS_CLASSES.get(name.casefold()) == predicted
-    # Outlines drawn by hand often cross themselves.
-    return Shape(
-        name, geometry if geometry.is_valid else shapely.make_valid(geometry), is_prediction
-    )
+    if "is_artefact" in measurements:
+        return name == ARTEFACT.casefold()
+    if "is_anomaly" in measurements:
+        return _VERDICTS.get(name) == float(measurements["is_anomaly"])
+    return name in _VERDICTS  # No change can be seen, and a missed tumour must not pass as normal.
 
 
 def _cover(grid: Grid, geometry: Any) -> tuple[Numbers, NDArray[np.float64]]:

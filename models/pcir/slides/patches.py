@@ -185,14 +185,16 @@ def whole_slide_scores(
     if not is_slides(data, metadata.input_size):
         return {}
     normal = {
-        row.image.file: row
+        (row.image.file, row.slide): row
         for row in rows
         if isinstance(row.image, SlideTile) and row.position and not row.slide_label
     }
     scores = defaultdict(list)
     for source in list_slides(data, layout=layout).slides:
         with open_slide(source.file, source.mpp, metadata.icc) as slide:
-            if (row := normal.pop(slide.path, None)) is None:
+            # One file may hold several slides, each in its own region.
+            key = slide.path, source.slide or slide.folder_name()
+            if source.box or (row := normal.pop(key, None)) is None:
                 continue
             grid = Grid.over(slide, metadata.input_size, row.mpp or DEFAULT_MPP)
             allowed = read_annotations(source.annotations).allowed_tiles(grid)

@@ -43,13 +43,16 @@ def region_feature(region: Region) -> Feature:
 def _feature(
     kind: str, outline: Mapping[str, Any], name: str, measurements: Mapping[str, float]
 ) -> Feature:
+    # QuPath takes only numbers. These two later show which classes were corrected.
+    verdict = {"is_anomaly": int(name == FLAGGED)} | (
+        {"is_artefact": 1} if name == ARTEFACT else {}
+    )
     return {
         "type": "Feature",
         "geometry": outline,
         "properties": {
             "objectType": kind,
             "classification": {"name": name, "color": _COLOURS[name]},
-            # QuPath takes only numbers here. `is_anomaly` later shows which classes were corrected.
-            "measurements": {**measurements, "is_anomaly": int(name == FLAGGED)},
+            "measurements": {**measurements, **verdict},
         },
     }

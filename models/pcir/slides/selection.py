@@ -1,14 +1,18 @@
 """The tiles of a slide that are fit to learn from, with their labels."""
 
+import logging
+import os
+import re
 from collections import Counter
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
-from pcir.data.labels import Labels
+from pcir.data.labels import Labels, meaning
 from pcir.errors import InputError
 from pcir.progress import track
 from pcir.slides.annotations import Annotations, TileLabel, read_label
@@ -16,13 +20,30 @@ from pcir.slides.manifest import SlideSource
 from pcir.slides.tiling import Grid, spread_order
 from pcir.slides.tissue_mask import Tile, find_tissue
 
+log = logging.getLogger(__name__)
+
 
 def read_diagnosis(source: SlideSource, labels: Labels) -> bool | None:
     """Return whether SLIDES calls the slide anomalous, or None if it does not say."""
+    if not (source.diagnosis or source.annotations or source.box) and (hint := _hint(source.file)):
+        log.warning(
+            "%s has no label, so training counts all its tiles as normal, though %s. "
+            "A slide manifest can give its label and annotations.",
+            *(source.path, hint),
+        )
     try:
         return read_label(source.diagnosis, labels)
     except InputError as error:
         raise InputError(f"{source.place or source.path}: {error}") from None
+
+
+def _hint(file: Path) -> str | None:
+    """A sign that an unlabelled slide is not normal, such as the name tumor_001.tif."""
+    for name in (file.name.partition(".")[0], file.parent.name):
+        if meaning(word := re.sub(r"[\W\d_]+", " ", name).strip()) and len(word) > 2:
+            return f'it is named "{name}"'
+    outlines = file.parent / f"{file.stem}.geojson"
+    return f"{outlines.name} lies beside it" if os.path.exists(outlines) else None  # noqa: PTH110
 
 
 @dataclass

@@ -156,7 +156,7 @@ def _folder_slides(
     parts = {file: file.parent.relative_to(folder).parts for file in chosen}
     names: Mapping[tuple[str, ...], Mapping[str, str]]
     if layout is None:
-        names = {folders: {"label": _diagnosis(folders)} for folders in parts.values()}
+        names = {folders: {"label": _diagnosis(folder, folders)} for folders in parts.values()}
     else:
         names = given_layout(folder, list(set(parts.values())), layout, None).names
     return [
@@ -174,10 +174,17 @@ def _folder_slides(
     ]
 
 
-def _diagnosis(folders: Sequence[str]) -> str:
-    """The name of a folder such as "tumor", so that its slides are not taken as normal."""
+def _diagnosis(root: Path, folders: Sequence[str]) -> str:
+    """The name of a folder such as "tumor", so that its slides are not taken as normal.
+
+    Folders that disagree are joined, which is no label, and so stops whatever needs one.
+    """
     words = [name for name in folders if len(name) > 2]  # "1" is more likely a case than a label.
-    return next((name for name in words if meaning(name) is not None or is_tissue_class(name)), "")
+    found = [name for name in words if meaning(name) is not None or is_tissue_class(name)]
+    if not found:
+        own = root.resolve().name
+        return own if len(own) > 2 and meaning(own) is not None else ""
+    return found[0] if len(set(map(meaning, found))) == 1 else "/".join(found)
 
 
 def _one_file_each(sources: Sequence[SlideSource], check: CheckPath) -> Iterator[SlideSource]:
@@ -195,7 +202,8 @@ def _one_file_each(sources: Sequence[SlideSource], check: CheckPath) -> Iterator
             largest[folder] = {one.path: files[0].path for files in series for one in files}
         if not is_folder:
             file = largest[folder].get(source.file, source.file)
-            yield replace(source, file=file, path=str(Path(source.path).with_name(file.name)))
+            path = source.path if source.box else str(Path(source.path).with_name(file.name))
+            yield replace(source, file=file, path=path)
         elif len(files := set(largest[folder].values())) > 1:
             raise InputError(
                 f"{source.place}: {source.path} holds {len(files)} DICOM series. "

@@ -8,9 +8,12 @@ from PIL import Image
 
 from pcir import InputError
 from pcir.data import open_data
-from pcir.slides import is_slides, open_patches, score_slides, tile, whole_slide_scores
+from pcir.slides import Box, is_slides, open_patches, score_slides, tile, whole_slide_scores
+from pcir.slides.qupath import tile_feature
 from tests.models.slides.outputs import SITE, read_json, table
 from tests.models.slides.pyramids import tissue, write_pyramid
+
+CLASSES = ["Tumor", "Normal", "Not flagged", "Flagged"]
 
 
 def feature(name, column, row, columns=1, rows=1):
@@ -116,6 +119,63 @@ def test_corrected_tiles_come_back_as_labels(annotated, make_slide, score):
     assert drawn(rows_of(manifest, normal="Not flagged")) == "TTNNNN NNNNNN NNNNNN NNNNNN"
 
 
+def predicted(name, column, given, **measurements):
+    """A tile as `pcir slide` wrote it with the class `given`, which is now `name`."""
+    one = tile_feature(Box(96 + 48 * column, 48, 48, 48), given, 1.0, 0.5)
+    one["properties"] |= {"classification": {"name": name}, **measurements}
+    return one
+
+
+@pytest.mark.parametrize(
+    ("features", "label", "first_row"),
+    [
+        (
+            [predicted("Flagged", 0, "Flagged"), predicted("Not flagged", 1, "Flagged")],
+            "",
+            ".N????",
+        ),
+        ([predicted("Flagged", 0, "Flagged")], "normal", "NNNNNN"),
+        (
+            [predicted("Artefact", 0, "Not flagged"), predicted("Artefact", 1, "Artefact")],
+            "normal",
+            ".NNNNN",
+        ),
+        (
+            [predicted(name, c, "Not flagged", measurements={}) for c, name in enumerate(CLASSES)],
+            "tumor",
+            "TN....",
+        ),
+    ],
+)
+def test_a_review_neither_loses_a_change_nor_makes_a_verdict_normal(
+    annotated, features, label, first_row
+):
+    assert drawn(rows_of(annotated(features, label))).split()[0] == first_row
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"type": "Point", "coordinates": [100, 100]},
+        {"type": "LineString", "coordinates": [[100, 100], [200, 100]]},
+    ],
+)
+def test_a_tumour_marked_without_an_outline_makes_its_slide_anomalous(annotated, geometry):
+    features = [feature("Tumor", 0, 0) | {"geometry": geometry}, feature("Normal", 5, 3)]
+    assert drawn(rows_of(annotated(features))) == "...... ...... ...... .....N"
+
+
+def test_an_outline_that_crosses_itself_and_has_a_spike_labels_tiles(annotated):
+    ring = [(96, 48), (288, 240), (288, 48), (380, 48), (288, 48), (96, 240), (96, 48)]
+    outline = feature("Tumor", 0, 0) | {"geometry": {"type": "Polygon", "coordinates": [ring]}}
+    assert drawn(rows_of(annotated(outline))) == "T..T.. TTTT.. TTTT.. T..T.."
+
+
+def test_naming_a_normal_class_of_annotations_leaves_a_diagnosis_of_0_normal(annotated):
+    rows = rows_of(annotated([feature("Stroma", 0, 0)], "0"), normal="Stroma")
+    assert Counter(row.label for row in rows) == {False: 24}
+
+
 @pytest.mark.parametrize(
     ("features", "label", "message"),
     [
@@ -136,6 +196,27 @@ def test_a_folder_named_tumor_and_a_copy_are_not_trained_on(make_slide, tmp_path
     shutil.copy(make_slide("normal/a.tiff"), tmp_path / "normal" / "copy.tiff")
     make_slide("tumor/b.tiff", seed=1)
     assert Counter(row.label for row in rows_of(tmp_path)) == {False: 24}
+
+
+def test_folders_give_their_diagnosis_when_named_one_by_one(make_slide, tmp_path):
+    make_slide("normal/a.tiff")
+    make_slide("tumor/b.tiff", seed=1)
+    rows = rows_of([tmp_path / "normal", tmp_path / "tumor"])
+    assert Counter(row.label for row in rows) == {False: 24}
+
+
+def test_folders_that_disagree_give_no_diagnosis(make_slide, tmp_path):
+    make_slide("good/tumor/a.tiff")
+    with pytest.raises(InputError, match='label "good/tumor" is neither'):
+        rows_of(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tumor_001.tiff", "tumor/1.tiff", "outlined.tiff"])
+def test_an_unlabelled_slide_that_seems_anomalous_is_named(make_slide, tmp_path, caplog, name):
+    (tmp_path / "outlined.geojson").touch()
+    rows_of([make_slide(name), make_slide("case_1.tiff", seed=1)])
+    assert caplog.text.count("has no label") == 1
+    assert f"{name} has no label" in caplog.text
 
 
 def test_a_manifest_may_name_single_tiles(make_slide, tmp_path):

@@ -139,11 +139,24 @@ def test_a_dicom_series_is_one_slide_however_it_is_given(suffix, tmp_path):
         (ome(PLANES, "CYX", ["DAPI", "FITC", "Cy5"]), "its channels are DAPI, FITC, Cy5"),
         (ome(np.concatenate([PLANES, PLANES]), "CYX"), "it has 6 planes"),
         (ome(RGB.astype(np.float32)), "its samples are float32"),
+        (ome(photometric="ycbcr", subsampling=(1, 1)), "its colours are YCBCR"),
     ],
 )
 def test_a_sound_file_is_called_unsupported_and_not_damaged(write, cause, tmp_path):
     with pytest.raises(InputError, match=f"a.ome.tif is unsupported: {cause}"):
         open_slide(write(tmp_path))
+
+
+@pytest.mark.parametrize("own", ["", 'UUID="urn:uuid:1"'])
+def test_planes_in_another_file_are_not_followed(own, tmp_path):
+    other = ome()(tmp_path)
+    xml = (
+        f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" {own}><Image><Pixels>'
+        f'<TiffData><UUID FileName="{other.name}">urn:uuid:2</UUID></TiffData>'
+        "</Pixels></Image></OME>"
+    )
+    with pytest.raises(InputError, match="planes in another file"):
+        open_slide(tiff(description=xml, metadata=None)(tmp_path))
 
 
 def test_a_file_that_is_cut_short_is_named(tmp_path):

@@ -192,7 +192,7 @@ def _largest_series(tiff: tifffile.TiffFile) -> Any:
 
 
 def _is_rgb(page: Any) -> bool:
-    is_jpeg = page.compression == COMPRESSION.JPEG
+    is_jpeg = page.compression in (COMPRESSION.JPEG, COMPRESSION.JPEG2000)  # They decode to RGB.
     return page.photometric in (PHOTOMETRIC.RGB, *([PHOTOMETRIC.YCBCR] if is_jpeg else []))
 
 
@@ -208,6 +208,8 @@ def _colour_pages(series: Any, colours: Sequence[int]) -> list[Any]:
     if any(one is None for one in pages):
         raise Unsupported("some of its planes are missing, as when a file is cut short")
     if len(pages) == 1 and (_is_rgb(page) or page.samplesperpixel == 3):
+        if not _is_rgb(page) and page.photometric != PHOTOMETRIC.MINISBLACK:
+            raise Unsupported(f"its colours are {PHOTOMETRIC(page.photometric).name}, not RGB")
         return pages
     if len(pages) == 3 and page.samplesperpixel == 1 and page.dtype == np.uint8:
         return [pages[colour] for colour in colours]

@@ -15,7 +15,7 @@ _TAG_MICRONS = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 1e4, RESUNIT.MILLIMETE
 _TAG_MICRONS[RESUNIT.MICROMETER] = 1
 _COLOURS = {"r": 0, "red": 0, "g": 1, "green": 1, "b": 2, "blue": 2}
 # What programs call a channel that has no name.
-_PLACEHOLDER = re.compile(r"(c|ch|channel)?[\W\d_]*|rgb|brightfield")
+_PLACEHOLDER = re.compile(r"(c|ch|channel)?[\W\d_]*|rgb|(tl )?bright ?field")
 
 
 class Unsupported(Exception):
@@ -26,9 +26,10 @@ def check_single_file(tiff: tifffile.TiffFile) -> None:
     """Refuse an OME-TIFF that is spread over files, before tifffile opens those that it names."""
     if tiff.ome_metadata:
         root = ElementTree.fromstring(tiff.ome_metadata)
-        files = {uuid.text for uuid in root.iterfind(".//{*}UUID")} | {root.get("UUID")}
-        if len(files - {None}) > 1:
-            raise Unsupported("its planes are in several files. Save it as one")
+        own = root.get("UUID")
+        for uuid in root.iterfind(".//{*}UUID"):
+            if uuid.text != own if own else uuid.get("FileName") != tiff.filename:
+                raise Unsupported("its XML puts planes in another file. Save it as one")
 
 
 def recorded_mpp(tiff: tifffile.TiffFile, series: int) -> tuple[float | None, float | None]:
