@@ -112,7 +112,7 @@ class Site:
         """The reports on random windows, sent under this site's name or another's."""
         observations, (slides, has_ids) = self.observations(shift), self.slides(labels)
         rng = np.random.default_rng(0)
-        for _ in range(WINDOWS if shift is None or has_ids else WINDOWS // 10):
+        for _ in range(WINDOWS if has_ids or not (shift or under) else WINDOWS // 10):
             window = Window()
             for number in rng.choice(len(slides), WINDOW_SLIDES, replace=False):
                 slide = SlideId.of(str(number) if has_ids else None)

@@ -14,10 +14,14 @@ _MIN_OWN_PATCHES = 100
 
 @dataclass(frozen=True)
 class AnomalyShift:
-    """Anomalous tissue's mean drift features less normal tissue's, and from how many patches."""
+    """Anomalous tissue's mean drift features less normal tissue's, and from how many patches.
+
+    `is_guess` says that no anomalies were known, so the highest-scoring normals stand in for them.
+    """
 
     gap: Floats
     patches: int
+    is_guess: bool = False
 
 
 @dataclass(frozen=True)

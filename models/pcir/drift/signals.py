@@ -14,6 +14,7 @@ from pcir.drift.changes import describe
 from pcir.drift.features import FOURIER, Floats, statistics_in
 from pcir.drift.reference import MIN_OWN_SLIDES, AnomalyShift, Reference, without_anomalies
 from pcir.drift.report import Change, Signal
+from pcir.drift.slide_check import NEGLIGIBLE
 from pcir.drift.window import RunningSum
 from pcir.imaging.stain import UNMIX
 from pcir.imaging.tissue import LOG_DENSITY, SHARPNESS, WHITE_LEVEL
@@ -30,11 +31,13 @@ RATE_LEVEL = 0.02  # `elevated` is no fault, and costs less when it is wrong.
 ACQUISITION_FLOOR = 1.5  # Standard deviations of one patch.
 FEATURES_FLOOR = 0.15  # Of the variance of one patch.
 FEW_SLIDES_ALLOWANCE = 16  # A reference of this many slides doubles both, in standard deviations.
+UNKNOWN_SLIDES = 25  # What a reference without slide ids is taken to rest on.
 RATE_FLOOR = 0.08  # Over the false-alarm rate.
 
 # A lesion may be of any kind, so flagged tissue may lie this far from normal tissue in any
 # direction, in standard deviations of one patch.
 LESION_ALLOWANCE = 4.0
+DENSER_SHARE = 0.7  # The share of lesions that a window one such deviation denser may hold.
 
 TISSUE_MIX = 0.15  # How much of the covariance within slides is added to Hotelling's metric.
 
@@ -87,14 +90,24 @@ class WindowTest:
 
     @property
     def _lesions(self) -> float:
-        """The share of the window's tissue that may be a lesion of unknown kind."""
-        return 0 if self._is_format_1 else max(self.window.flagged - self.rate, 0)
+        """The share of the window's tissue that may be a lesion of unknown kind.
+
+        A detector that has seen no anomaly may be blind to tumour, so denser tissue counts too.
+        """
+        if self._is_format_1:
+            return 0
+        red, reference = LOG_DENSITY.start, self.reference
+        deviation = math.sqrt(reference.between[red, red] + reference.within[red, red] + _RIDGE)
+        denser = min((self.window.features[red] - reference.mean[red]) / deviation, 1)
+        return float(
+            max(self.window.flagged - self.rate, DENSER_SHARE * denser * self.anomalies.is_guess, 0)
+        )
 
     @property
     def _few_slides(self) -> float:
         """Raises the floors where the reference has seen little of how slides differ."""
-        slides = self.reference.slides
-        return 1 + FEW_SLIDES_ALLOWANCE / slides if slides and not self._is_format_1 else 1
+        slides = self.reference.slides or UNKNOWN_SLIDES
+        return 1 if self._is_format_1 else 1 + FEW_SLIDES_ALLOWANCE / slides
 
     @cached_property
     def statistics(self) -> NDArray[np.intp]:
@@ -109,7 +122,8 @@ class WindowTest:
         ridge = _RIDGE * np.eye(dimensions)
         noise = self._noise(self.statistics, share) + ridge
         if not self.by_slide:
-            value = _mahalanobis(gap, self._one_patch(self.statistics) + ridge)
+            slack = ridge if self._is_format_1 else np.diag((2 * NEGLIGIBLE) ** 2)
+            value = _mahalanobis(gap, self._one_patch(self.statistics) + slack)
             chance = np.sqrt(scipy.special.chdtri(dimensions, LEVEL) * self._per_patch(share))
             threshold = (
                 ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self._lesions + chance

@@ -33,7 +33,7 @@ BACKGROUND_LIMIT = 0.8  # Of the share that is tissue at the site's calibration.
 
 # Standard deviations that are added to the reference's, a statistic each. The first are changes
 # too small to matter. The second are how sound laboratories differ, for a site not calibrated.
-_NEGLIGIBLE = np.array([0.01, 0.01, 0.01, 0.02, 0.02, 0.01, 0.02, 0.03, 0.02, 0.03, 0.01])
+NEGLIGIBLE = np.array([0.01, 0.01, 0.01, 0.02, 0.02, 0.01, 0.02, 0.03, 0.02, 0.03, 0.01])
 _BETWEEN_SITES = np.array([0.3, 0.3, 0.4, 0.25, 0.25, 0.04, 0.1, 0.25, 0.35, 0.5, 0.04])
 # A few patches may be one odd field of view. A slide of n is allowed this / n of the second too.
 FIELD_OF_VIEW = 2.5
@@ -65,7 +65,7 @@ class SlideTest:
         self._anomalies = anomalies
         self._columns = columns = statistics_in(len(reference.mean))
         total = reference.total
-        extra = np.square(_NEGLIGIBLE) + other_site * np.square(_BETWEEN_SITES)
+        extra = np.square(NEGLIGIBLE) + other_site * np.square(_BETWEEN_SITES)
         self._covariance = total[np.ix_(columns, columns)] + np.diag(extra[: len(columns)])
         self._precision = cache(self._invert)
         self._leniency = 1.5 if other_site else 1
@@ -180,7 +180,8 @@ class SlideTest:
         return math.sqrt(gap @ precision @ gap)
 
     def _acquisition_changes(self, slide: RunningSum) -> list[Change]:
-        statistics, flagged = slide.mean[self._columns], slide.mean[-1]
+        statistics = slide.mean[self._columns]
+        flagged = slide.mean[-1]
         if fault := self._strict.colour_fault(statistics, slide.count):
             return [fault]
         before, anomalies = self._reference.mean[self._columns], self._anomalies.gap[self._columns]
