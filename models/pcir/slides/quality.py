@@ -33,10 +33,20 @@ def find_artefacts(
     """
     step = max(1, min(round(spacing), tiles.shape[1] // 12))
     is_blurred = focus(tiles[:, ::step, ::step]) < _MIN_FOCUS
+    is_inked = has_ink(tiles, glass_level).copy()
+    for index in np.flatnonzero(is_blurred & ~is_inked):
+        is_inked[index] = _is_film(tiles[index, ::2, ::2], glass_level)
     return [
         "ink" if inked else "blur" if blurred else None
-        for inked, blurred in zip(has_ink(tiles, glass_level), is_blurred, strict=True)
+        for inked, blurred in zip(is_inked, is_blurred, strict=True)
     ]
+
+
+def _is_film(tile: NDArray[np.uint8], glass_level: NDArray[np.uint8]) -> bool:
+    """Ink of any colour on bare glass is one flat shade, which even blurred tissue is not."""
+    green = tile[..., 1][(tile < glass_level).any(axis=2)]
+    within_seven_levels = np.convolve(np.bincount(green, minlength=1), np.ones(7))
+    return bool(within_seven_levels.max() > 0.5 * len(green))
 
 
 def focus(tiles: NDArray[np.uint8]) -> NDArray[np.float64]:

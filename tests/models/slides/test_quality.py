@@ -37,6 +37,13 @@ def test_inked_tiles_are_artefacts_and_the_slide_gets_a_warning(ink, score, tmp_
     assert len(list(open_patches([path], mpp=1, tile_size=48))) == 18
 
 
+@pytest.mark.parametrize("colour", [(220, 125, 130), (130, 60, 165), (240, 160, 65)])
+def test_ink_of_any_colour_on_glass_is_not_called_out_of_focus(colour):
+    tile = np.full((96, 96, 3), 243, np.uint8)
+    tile[:, :50] = colour
+    assert find_artefacts(blurred(tile)[None], GLASS_LEVEL) == ["ink"]
+
+
 def test_a_slide_out_of_focus_is_unusable_and_has_no_score(score, tmp_path):
     folder = score(write_pyramid(tmp_path / "a.tif", (288, 192), {(0, 0): blurred(tissue(4, 6))}))
     summary = read_json(folder / "summary.json")
