@@ -1,20 +1,28 @@
 PYTHON ?= python3
 EXTRAS ?= cpu,train,slides,s3,ray,postgres,dev
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 # Two files at a time, on a thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo lint test test-all constraints
+.PHONY: install demo lint test test-all docs example constraints
 
-install: $(INSTALLED)
+install: .venv/.installed
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/python:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
-	touch $@
 
-demo: install
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing pcir into .venv, with the extras $(EXTRAS)."
+	$(INSTALL) ".[$(EXTRAS)]" --quiet
+	@touch $@ .venv/.installed-for-demo
+
+.venv/.installed-for-demo: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing pcir and PyTorch into .venv. That is about 6 GB, and takes a few minutes."
+	$(INSTALL) ".[cpu,train]"
+	@touch $@
+
+demo: .venv/.installed-for-demo
 	$(BIN)/pcir demo
 
 lint: install
@@ -29,6 +37,14 @@ test: install
 test-all: install
 	$(PYTEST) -m "not gpu"
 
-# Pins what is in .venv now.
+# Builds the manual into site/.
+docs: install
+	$(BIN)/mkdocs build --strict
+
+example: install
+	$(BIN)/python examples/slides_to_server.py
+
+# Pins what is in .venv now. ONNX Runtime's GPU build, which cannot be there too, follows the CPU's.
 constraints:
-	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip > constraints.txt
+	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip \
+	  | sed 's/^onnxruntime\(==.*\)/&\nonnxruntime-gpu\1/' > constraints.txt

@@ -64,4 +64,4 @@ def test_a_wheel_trains(synthetic_manifest, tmp_path):
 
     run("venv/bin/pcir", "train", synthetic_manifest, "--out", "model", cwd=tmp_path)
     described = json.loads(run("venv/bin/pcir", "inspect", "model", "--json", cwd=tmp_path).stdout)
-    assert (described["detector"], described["input_size"]) == ("region-knn", SIDE)
+    assert (described["detector"], described["input_size"]) == ("dense-knn", SIDE)

@@ -164,7 +164,8 @@ def _off_the_network() -> Iterator[Path]:
       the workers' credentials and packages.
     """
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
+    imported = sys.modules.get("ray")
+    if imported and imported._private.ray_constants.ENABLE_RAY_CLUSTER:  # noqa: SLF001 - See above.
         raise PcirError("Ray was imported before it could be told to stay on this machine.")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _CLUSTER_CONFIG).write_text("{}")

@@ -1,0 +1,70 @@
+site_name: pcir
+site_description: Anomaly detection for histology that holds up at a hospital it has never seen.
+use_directory_urls: false  # So that the pages open from a folder, with no server.
+hooks: [docs/hooks.py]
+exclude_docs: hooks.py
+validation:
+  anchors: warn
+  omitted_files: warn
+
+theme:
+  name: material
+  font: false  # Its fonts would come from an outside host.
+  palette: {primary: deep purple}
+  features: [content.code.copy, navigation.sections]
+extra:
+  generator: false
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [models, training]
+          options:
+            members_order: __all__
+            show_root_heading: true
+            show_signature_annotations: true
+            separate_signature: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Make a model:
+      - data.md
+      - training.md
+      - detectors.md
+      - models.md
+      - runtimes.md
+  - Use it:
+      - python.md
+      - new-hospital.md
+      - batch.md
+      - slides.md
+      - drift.md
+  - Serve it:
+      - serving.md
+      - clients.md
+      - jobs.md
+      - console.md
+      - operations.md
+      - deployment.md
+      - monitoring.md
+  - Improve it:
+      - feedback.md
+      - replacing.md
+  - Evidence:
+      - results.md
+      - performance.md
+      - experiments.md
+  - Reference:
+      - reference/python.md
+      - reference/cli.md
+      - glossary.md
+      - architecture.md
+      - upgrading.md
+      - contributing.md
