@@ -233,7 +233,7 @@ class Client:
                 `Job`'s. The default is the one being served, which is wrong after a reload.
             sampling: For labels that name none. The default is "selected".
         """
-        if hasattr(labels, "to_json"):
+        if hasattr(labels, "convert_dtypes"):
             # A column of whole numbers with a gap in it is float, and slide 31 would be "31.0".
             table = labels.convert_dtypes().to_json(orient="records", default_handler=str)
             labels = [_label_of(row) for row in json.loads(table) if row.get("label") is not None]
