@@ -100,7 +100,7 @@ def test_a_failed_build_gives_the_builders_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_tensorrt", SimpleNamespace(Input=dict, dynamo=dynamo))
     program = SimpleNamespace(graph_signature=SimpleNamespace(user_outputs=["score"]))
     with pytest.raises(pcir.PcirError, match=r"no implementation for node topk\. Nothing was"):
-        tensorrt._compile(program, SIDE, 8)
+        tensorrt._compile(program, SIDE, 8)  # noqa: SLF001
 
 
 def test_a_bias_that_keeps_the_ranks_fails_the_gate(bundle, half, monkeypatch):

@@ -58,7 +58,7 @@ def test_a_resumed_run_ends_as_the_unbroken_one(run, optimizer, after):
 
 def test_a_run_begun_without_fp16_resumes_where_there_is_a_loss_scaler():
     saved = {"done": 3, "guard": {}, "loss_scaler": {}}
-    assert loop._resume(saved, {"loss_scaler": torch.amp.GradScaler("cpu")}, 8)[0] == 3
+    assert loop._resume(saved, {"loss_scaler": torch.amp.GradScaler("cpu")}, 8)[0] == 3  # noqa: SLF001
 
 
 def test_a_decaying_rate_resumes_where_it_was(run):
@@ -90,7 +90,7 @@ def test_batch_norms_can_have_their_own_rate():
 def test_no_step_reads_a_value_back_from_the_device():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step = Tiny().step(torch.rand(8, 3, 32, 32), torch.arange(8) % 2)
-        loop._objective(step, 1.0, SINGLE_PROCESS)[0].backward()
+        loop._objective(step, 1.0, SINGLE_PROCESS)[0].backward()  # noqa: SLF001
     operations = {event.name for event in profile.events()}
     assert "aten::mm" in operations
     assert not [name for name in operations if re.search("item|nonzero|unique", name)]

@@ -35,17 +35,28 @@ class SplitSettings(Protocol):
     """The training options that decide how rows are split."""
 
     @property
-    def seed(self) -> int: ...
+    def seed(self) -> int:
+        """The seed of every draw."""
+
     @property
-    def max_patches(self) -> int | None: ...
+    def max_patches(self) -> int | None:
+        """The most normal patches to take."""
+
     @property
-    def known_anomalies(self) -> int: ...
+    def known_anomalies(self) -> int:
+        """How many anomalous patches training may use."""
+
     @property
-    def false_alarm_rate(self) -> float: ...
+    def false_alarm_rate(self) -> float:
+        """The promised rate, which sets how many patches calibration needs."""
+
     @property
-    def pcir_weight(self) -> float | str: ...
+    def pcir_weight(self) -> float | str:
+        """The penalty's weight, or "auto"."""
+
     @property
-    def auroc_checks(self) -> int: ...
+    def auroc_checks(self) -> int:
+        """How often training logs a validation AUROC."""
 
 
 @dataclass(frozen=True)

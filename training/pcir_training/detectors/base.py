@@ -14,13 +14,16 @@ class OptimizerSettings(Protocol):
     """The training options that a detector builds its optimiser from."""
 
     @property
-    def optimizer(self) -> str: ...
+    def optimizer(self) -> str:
+        """The optimiser's name."""
 
     @property
-    def learning_rate(self) -> float: ...
+    def learning_rate(self) -> float:
+        """The peak learning rate."""
 
     @property
-    def batch_size(self) -> int: ...
+    def batch_size(self) -> int:
+        """The number of patches in a step."""
 
 
 class Step(NamedTuple):

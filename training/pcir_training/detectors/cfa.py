@@ -48,11 +48,13 @@ class Cfa(Detector):
         return descriptors.permute(0, 2, 3, 1)
 
     def begin(self, normals: Iterable[Tensor]) -> None:
+        """Place the centres by k-means on normal descriptors."""
         sample = sample_rows((self.describe(x).flatten(0, 2) for x in normals), CLUSTERED)
         _, centres = KMeans(min(CENTRES, len(sample)), max_iter=10).fit(sample)
         self.centres.fill([centres])
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Draw each descriptor to its nearest centres, and away from the next ones."""
         descriptors = self.describe(images)
         # A distance is a small difference of large squares, which half precision would lose.
         with torch.autocast(images.device.type, enabled=False):
@@ -60,6 +62,7 @@ class Cfa(Detector):
             return Step(self.loss(squared), [descriptors], sites)
 
     def forward(self, images: Tensor) -> Scores:
+        """Score by the mean distance to the nearest centres."""
         descriptors = self.describe(images)
         heatmap = root(self.centres(descriptors, ATTRACTING)).mean(dim=-1)
         return Scores(heatmap.mean(dim=(1, 2)), self.sketch(descriptors.mean(dim=(1, 2))), heatmap)

@@ -39,6 +39,7 @@ class Csi(Detector):
         return maps.mean(dim=(2, 3))
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Contrast two views of each shifted image, and classify the shift."""
         shifted = permute_tiles(in_turn(RandomHorizontalFlip())(torch.cat([images, images])))
         by_view = shifted.unflatten(0, (SHIFTS, 2, -1)).transpose(0, 1).flatten(0, 2)
         features = self.pool(_view(by_view))  # (2 views × 4 shifts × N) × C
@@ -50,9 +51,11 @@ class Csi(Detector):
         return Step(loss, [unshifted], sites.repeat(2))
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
+        """Fill the bank with the directions of normal images."""
         self.normals.fill(normalize(self.head(self.pool(x))) for x in normals)
 
     def forward(self, images: Tensor) -> Scores:
+        """Score by the negated product of the nearest cosine and the norm."""
         z = self.head(self.pool(images))
         direction = normalize(z)
         cosine = 1 - self.normals(direction, 1)[:, 0] / 2  # Of the nearest unit vector.

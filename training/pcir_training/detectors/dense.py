@@ -50,6 +50,7 @@ class DenseDetector(Detector):
         return embedding
 
     def forward(self, images: Tensor) -> Scores:
+        """Add the standardised terms into a heat map, whose mean is the score."""
         features = self.features(images)
         terms = zip(self.terms(images, features), self.term_means, self.term_scales, strict=True)
         novelty, solid, evidence = ((term - mean) * scale for term, mean, scale in terms)

@@ -37,18 +37,22 @@ class MeanShift(Detector):
         return normalize(self.trunk(images)[0].mean(dim=(2, 3)))
 
     def begin(self, normals: Iterable[Tensor]) -> None:
+        """Find the centre of normal features under the initial weights."""
         self.centre = torch.cat([self.encode(x) for x in normals]).mean(dim=0)
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Contrast two views about the centre, and add the angular term."""
         z = self.encode(_view(torch.cat([images, images]))).float()
         shifted = z - normalize(self.centre, dim=0)
         angular = shifted.square().sum() / len(images)  # Both views' terms are added.
         return Step(nt_xent(shifted, TEMPERATURE) + angular, [z], sites.repeat(2))
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
+        """Fill the bank with the trained features of normal images."""
         self.normals.fill(self.encode(x) for x in normals)
 
     def forward(self, images: Tensor) -> Scores:
+        """Score by the mean distance to the nearest normal features."""
         z = self.encode(images)
         return Scores(root(self.normals(z, NEIGHBOURS)).mean(dim=1), self.sketch(z))
 

@@ -43,6 +43,7 @@ class RedPanda(Detector):
         return normalize(self.head(self.trunk(images)[0].mean(dim=(2, 3))))
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Contrast views within each site, and rebuild each image from its code."""
         # With negatives from its own site only, a code gains nothing by telling sites apart.
         views = self.encode(torch.cat([images, _positive(images)]))
         contrastive = nt_xent(views, TEMPERATURE, groups=sites.repeat(2))
@@ -57,9 +58,11 @@ class RedPanda(Detector):
         return Step(contrastive + RECONSTRUCTION_WEIGHT * reconstruction, [codes], sites)
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
+        """Fill the bank with the codes of normal images."""
         self.normals.fill(self.encode(x) for x in normals)
 
     def forward(self, images: Tensor) -> Scores:
+        """Score by the distance to the nearest normal code."""
         codes = self.encode(images)
         return Scores(root(self.normals(codes, 1))[:, 0], codes)
 
@@ -107,6 +110,7 @@ class Generator(nn.Module):
         self.colour = nn.Sequential(nn.Conv2d(_WIDTHS[-1], 3, 3, padding=1), nn.Sigmoid())
 
     def forward(self, codes: Tensor, sites: Tensor) -> Tensor:  # N × 3 × 64 × 64
+        """Draw each code in its site's style."""
         maps, style = self.expand(codes), self.styles(sites)
         for block in self.blocks:
             maps = block(maps, style)

@@ -124,6 +124,7 @@ class RegionKnn(Detector):
         self.evidence_weight.fill_(4)
 
     def forward(self, images: Tensor) -> Scores:
+        """Score by the regions' novelty and evidence, weighted by their importance."""
         z = self.project(self.regions(images))
         novelty = self.normals(z, self.neighbours).mean(dim=-1)
         evidence = self.evidence_weight * self.classifier(z).squeeze(-1).sigmoid()

@@ -43,11 +43,13 @@ class ReverseDistillation(Detector):
         return encoded, self.decoder(self.bottleneck(encoded))
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Train the bottleneck and the decoder to rebuild the encoder's maps."""
         encoded, decoded = self.rebuild(images)
         loss = _mismatch(encoded, decoded).mean()
         return Step(loss, decoded, sites, penalty_scale=1 / (2 * len(images)))
 
     def forward(self, images: Tensor) -> Scores:
+        """Score by how badly the encoder's maps are rebuilt."""
         encoded, decoded = self.rebuild(images)
         heatmap = sum_stages([cosine_distance(e, d) for e, d in zip(encoded, decoded, strict=True)])
         embedding = self.sketch(decoded[-1].mean(dim=(2, 3)))

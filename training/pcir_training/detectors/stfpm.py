@@ -36,10 +36,12 @@ class Stfpm(Detector):
         return learnt, [cosine_distance(t, s) for t, s in zip(taught, learnt, strict=True)]
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
+        """Train the student to match the teacher at each position."""
         learnt, distances = self.compare(images)
         return Step(_total(distances).mean(), learnt, sites, penalty_scale=1 / len(images))
 
     def forward(self, images: Tensor) -> Scores:
+        """Score by the student's mean cosine distance from the teacher, over the stages."""
         learnt, distances = self.compare(images)
         embedding = self.sketch(learnt[-1].mean(dim=(2, 3)))
         return Scores(_total(distances), embedding, sum_stages(distances))

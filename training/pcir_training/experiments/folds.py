@@ -61,6 +61,7 @@ class Restained:
     image: ImageSource
 
     def read(self) -> NDArray[np.uint8]:
+        """Decode the image, and shift its stain."""
         return restain(read_image(self.image), *STAIN_SHIFT)
 
 

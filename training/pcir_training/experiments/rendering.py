@@ -63,6 +63,7 @@ class Drawing:
     seed: int
 
     def read(self) -> NDArray[np.uint8]:
+        """Draw the glyph in its style."""
         draw, style = random.Random(self.seed).random, self.style
         side = round(len(self.glyph) * (SCALES[style.scale] + 0.1 * draw() - 0.05))
         scaled = Image.fromarray(self.glyph).resize((side, side), Image.Resampling.BILINEAR)

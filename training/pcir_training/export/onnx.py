@@ -30,6 +30,7 @@ class WholeScorer(nn.Module):
         self.dtype = dtype
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """Take uint8 pixels, and give the detector's outputs in FP32."""
         outputs = self.detector(as_images(pixels, self.dtype))
         return tuple(output.float() for output in outputs if output is not None)
 

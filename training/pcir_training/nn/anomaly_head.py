@@ -26,6 +26,7 @@ class AnomalyHead(nn.Module):
         self.requires_grad_(False)  # `fit` trains it, and the detector's optimiser does not.
 
     def forward(self, features: Tensor) -> Tensor:  # … × C to …
+        """Give a logit for each feature vector."""
         logits: Tensor = self.layers(features)
         return logits.squeeze(-1)
 

@@ -42,6 +42,7 @@ class Standardise(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
+        """Resize if the network needs it, and apply its mean and standard deviation."""
         if self.side and self.side != images.shape[-1]:
             images = interpolate(images, (self.side, self.side), mode="bilinear")
         return (images - self.mean) / self.std
@@ -68,6 +69,7 @@ class Trunk(nn.Module):
         self.standardise.std = torch.ones(channels, 1, 1)
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Give each chosen stage's map, channels first."""
         maps = self.network(self.standardise(images))
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"  # As in Swin.
         return [stage.permute(0, 3, 1, 2) if channels_last else stage for stage in maps]

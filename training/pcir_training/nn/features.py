@@ -55,4 +55,5 @@ class RandomProjection(nn.Module):
         self.register_buffer("directions", nn.init.orthogonal_(directions))
 
     def forward(self, vectors: Tensor) -> Tensor:
+        """Project the vectors, and scale them to unit length."""
         return normalize((vectors @ self.directions).float())
