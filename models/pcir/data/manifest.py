@@ -176,7 +176,7 @@ class _Manifest:
     def _parse_facts(self, *cells: str) -> tuple[Facts, float | None]:
         site, label, slide, patient, split, mpp = cleaned = [clean(cell) for cell in cells]
         for cell in cleaned:
-            check_cell(cell)
+            check_cell(cell, is_text=self._is_ours)
         if self.labels and self.labels.normal:
             self._classes.add(label)
         is_anomalous = self.labels.parse(label) if self.labels else None
@@ -207,11 +207,11 @@ class _Manifest:
             yield f"not used: {quoted(unused)}"
 
 
-def check_cell(cell: str) -> None:
+def check_cell(cell: str, *, is_text: bool = False) -> None:
     """Refuse a cell that is too long, or that holds a formula in place of its result."""
     if len(cell) > MAX_CELL_CHARACTERS:
         raise InputError(f'"{cell[:40]}…" is over the limit of {MAX_CELL_CHARACTERS:,} characters.')
-    if _BROKEN_CELL.match(cell):
+    if not is_text and _BROKEN_CELL.match(cell):
         raise InputError(
             f'"{cell}" is a formula that failed or was never calculated. '
             "Open the file in a spreadsheet, fix the cell and save it again."

@@ -44,7 +44,7 @@ def client(toy_bundle, scorer, synthetic_manifest, root):
         yield client
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")  # A process can run only one Playwright at a time.
 def browser():
     chromium = shutil.which("chromium")
     assert chromium, "chromium is not on PATH"
