@@ -18,8 +18,8 @@ def make_slides(folder: Path) -> tuple[Path, Path]:
     rng = np.random.default_rng(0)
     rows = ["path,site,patient,label,annotations"]
     for site in ("synthetic-a", "synthetic-b"):
-        for number in range(12):
-            name, has_lesion = f"{site}-{number}", number < 2
+        for number in range(16):
+            name, has_lesion = f"{site}-{number}", number < 4
             _write(folder / f"{name}.tiff", _draw(rng, site, has_lesion))
             if has_lesion:
                 (folder / f"{name}.geojson").write_text(json.dumps(_outline_of_lesion()))

@@ -18,8 +18,8 @@ OUT, PORT = Path("example"), 3100
 
 archive, incoming = map(Path, sys.argv[1:3]) if sys.argv[1:] else make_slides(OUT / "slides")
 
-# Train on the archive's normal tissue, in tiles of 96 px at 1 µm per pixel. This is `pcir train`.
-model = pcir_training.train(archive, OUT / "model", mpp=1.0, max_patches=500, name="example")
+# Train on normal tissue and 16 annotated tiles, at 1 µm per pixel. This is `pcir train`.
+model = pcir_training.train(archive, OUT / "model", mpp=1.0, max_patches=600, known_anomalies=16)
 
 # Quantise it for the CPU. This is `pcir export --to int8`.
 print(pcir.export(model, archive, OUT / "model-int8"))

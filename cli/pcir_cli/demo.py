@@ -24,6 +24,7 @@ from pcir_cli.tables import echo
 log = logging.getLogger(__name__)
 
 TRAINING_PATCHES = 1000
+KNOWN_ANOMALIES = 32
 SENT = 300  # Of each label.
 SHOWN = 6  # Of each label.
 _CELL = 144
@@ -35,6 +36,8 @@ def run_demo(data: str | None, out: Path) -> None:
     """Run the demo on `data`, or on synthetic tissue, and leave its model and picture in `out`."""
     require("lightning", extra="train", purpose="The demo")
     out.mkdir(parents=True, exist_ok=True)
+    # The synthetic anomalies are sparser than normal tissue, which only known ones can teach.
+    known = KNOWN_ANOMALIES if data is None else 0
     with tempfile.TemporaryDirectory(prefix="pcir-demo-") as scratch:
         if data is None:
             echo("[1/3] Generating three hospitals of synthetic patches. They are not real tissue.")
@@ -45,7 +48,7 @@ def run_demo(data: str | None, out: Path) -> None:
             echo(f"[1/3] Reading {data}.")
         training, unseen = _leave_one_out(list(open_data(_manifest_in(data))))
         echo("[2/3] Loading PyTorch and training. That takes a minute or two.")
-        bundle = _train(training, out / "model")
+        bundle = _train(training, known, out / "model")
 
         site = unseen[0].site
         normal = balanced_order(row for row in unseen if not row.label)[:SENT]
@@ -89,13 +92,14 @@ def _leave_one_out(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     return [row for n, group in enumerate(groups) if n % 3 for row in group], unseen
 
 
-def _train(rows: list[Row], out: Path) -> Path:
+def _train(rows: list[Row], known: int, out: Path) -> Path:
     from pcir_training.options import resolve_options
     from pcir_training.pipeline import train_bundle
 
     sites = " and ".join(sorted({row.site for row in rows}))
-    dataset = Dataset(f"Training on {sites}.", lambda: iter(rows))
-    return train_bundle(dataset, out, resolve_options({"max_patches": TRAINING_PATCHES})).path
+    dataset = Dataset(f"Training on {sites}, with {known} known anomalies.", lambda: iter(rows))
+    options = resolve_options({"max_patches": TRAINING_PATCHES, "known_anomalies": known})
+    return train_bundle(dataset, out, options).path
 
 
 def _send(client: pcir.Client, rows: list[Row]) -> list[Answer]:
