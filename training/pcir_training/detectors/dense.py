@@ -32,7 +32,8 @@ class DenseDetector(Detector):
     def __init__(self, backbone: Backbone, site_count: int, channels: int) -> None:
         super().__init__(backbone, site_count)
         self.head = AnomalyHead(channels + 2)
-        self.embedder = RandomProjection(channels)
+        # A flat patch can have no features, and its rounding errors must not be scaled up.
+        self.embedder = RandomProjection(channels, min_length=0.01)
         self.register_buffer("term_means", torch.zeros(3))
         self.register_buffer("term_scales", torch.zeros(3))
 

@@ -49,11 +49,12 @@ class RandomProjection(nn.Module):
 
     directions: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, *, min_length: float = 1e-12) -> None:
         super().__init__()
+        self.min_length = min_length
         directions = torch.empty(channels, min(channels, EMBEDDING_WIDTH))
         self.register_buffer("directions", nn.init.orthogonal_(directions))
 
     def forward(self, vectors: Tensor) -> Tensor:
         """Project the vectors, and scale them to unit length."""
-        return normalize((vectors @ self.directions).float())
+        return normalize((vectors @ self.directions).float(), eps=self.min_length)
