@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import pcir
+from pcir.bundle import open_bundle
 from pcir.data import Dataset, Row, balanced_order, grouped, open_data
 from pcir.drift.messages import report_lines
 from pcir.errors import ImageError, InputError, require
@@ -64,8 +65,8 @@ def run_demo(data: str | None, out: Path) -> None:
         for report in reports:
             echo(f"  Drift    {report.state}, on the normal patches")
             echo("\n".join(f"    {line}" for line in report_lines(report)))
-        scorer = pcir.load(bundle)
-        scale = HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
+        model = open_bundle(bundle)
+        scale = HeatScale.of(model.calibration.of(site), model.metadata.false_alarm_rate)
         _picture(answers, scale).save(out / "heatmaps.png")
         Image.fromarray(read_image(answers[-1][0].image)).save(out / "patch.png")
     echo(
