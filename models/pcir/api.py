@@ -47,6 +47,7 @@ from pcir.progress import progress_bar, track
 from pcir.runtimes import open_runtime
 from pcir.scorer import Scorer
 from pcir.slides import is_slides, open_patches, resolution, whole_slide_scores
+from pcir.slides.sources import Slides
 from pcir.storage import writer_lock
 
 log = logging.getLogger(__name__)
@@ -186,7 +187,7 @@ def evaluate(
         split: By default, all but the training split is taken.
     """
     scorer = _scorer(bundle, runtime, false_alarm_rate)
-    dataset = _open_for(scorer.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
+    dataset = open_for(scorer.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
     if report is not None:
         check_report(Path(report), dataset)
     outcomes = score_rows(scorer, track(list(dataset), "Scoring"))
@@ -232,7 +233,7 @@ def compare(
             f"A reads slides with --icc {of_a.icc} and B with --icc {of_b.icc}, so the same tiles "
             "cannot serve both. Run `pcir evaluate` on each."
         )
-    dataset = _open_for(first.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
+    dataset = open_for(first.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
     check_scale(dataset, of_b.input_size, of_b.mpp)
     if report is not None:
         check_report(Path(report), dataset)
@@ -277,7 +278,7 @@ def calibrate(
     with writer_lock(check_destination(out)):
         scorer = load(bundle, runtime=runtime)
         source, contents = scorer.bundle, scorer.bundle.contents()
-        dataset = _open_for(source, data, layout, normal, split, "train", model_mpp)
+        dataset = open_for(source, data, layout, normal, split, "train", model_mpp)
         dataset = select_sites(dataset, site)
         warn_of_selected_rows(data, dataset)
         calibration, sites, failed = calibrate_sites(scorer, dataset, max_patches)
@@ -328,7 +329,7 @@ def export(
             "pcir_training.export_tensorrt."
         )
     opened = open_bundle(bundle)
-    dataset = _open_for(opened, data, layout, normal, split, "train")
+    dataset = open_for(opened, data, layout, normal, split, "train")
     return BundleInfo.of(export_int8(opened, dataset, Path(out)))
 
 
@@ -344,9 +345,9 @@ def _scorer(
     return bundle if rate is None else Scorer(bundle.bundle, bundle.runtime, rate)
 
 
-def _open_for(
+def open_for(
     bundle: Bundle,
-    data: Data,
+    data: Slides,
     layout: str | None,
     normal: Classes,
     split: str | None,

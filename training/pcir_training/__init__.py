@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pcir.api import open_for
 from pcir.bundle import check_destination, open_bundle
 from pcir.data import select_split
 from pcir.errors import require
@@ -64,23 +65,13 @@ def export_tensorrt(
 
     The engine must agree with the FP32 graph on DATA or, if that is None, on synthetic patches.
     """
-    for module in ("torch_tensorrt", "timm"):
-        require(module, extra="tensorrt", purpose="Building a TensorRT engine")
-
-    from pcir_training.export import tensorrt
-
     # `out` is often the bundle itself, and a calibration made during the build would be undone.
     with writer_lock(check_destination(out)):
-        opened, dataset = open_bundle(bundle), None
-        if data is not None:
-            model = opened.metadata
-            patches = open_patches(
-                data,
-                mpp=model.mpp,
-                tile_size=model.input_size,
-                icc=model.icc,
-                layout=layout,
-                normal=normal,
-            )
-            dataset = select_split(patches, split, default="train")
+        opened = open_bundle(bundle)
+        dataset = None if data is None else open_for(opened, data, layout, normal, split, "train")
+        for module in ("torch_tensorrt", "timm"):
+            require(module, extra="tensorrt", purpose="Building a TensorRT engine")
+
+        from pcir_training.export import tensorrt
+
         return tensorrt.export_tensorrt(opened, dataset, Path(out)).path

@@ -13,17 +13,18 @@ import pytest
 import torch
 
 import pcir
-from pcir.bundle import open_bundle
+from pcir.bundle import open_bundle, write_bundle
 from pcir.data import open_data
 from pcir.precision.int8 import export_int8
 from pcir.precision.parity import ParityError, draw_tissue, pixels_of
 from pcir.runtimes import Outputs, open_runtime
-from pcir_training import train
+from pcir_training import export_tensorrt, train
 from pcir_training.detectors import DEFAULT_DETECTOR, DETECTORS
 from pcir_training.export import tensorrt
 from pcir_training.export.onnx import WholeScorer
 from pcir_training.export.restore import restore_detector
 from tests import commands
+from tests.models.slides.pyramids import tissue, write_pyramid
 
 SIDE = 32
 EVERY_DETECTOR = [
@@ -129,6 +130,15 @@ def test_refusals(toy_bundle, tmp_path):
         done = commands.pcir("export", toy_bundle, "--to", "tensorrt", "--out", out, status=1)
         assert 'pip install ".[tensorrt]"' in done.stderr
     assert not out.exists()
+
+
+def test_slides_are_not_tiled_at_a_guessed_scale(toy_bundle, tmp_path):
+    toy = open_bundle(toy_bundle)
+    unscaled = toy.metadata.model_copy(update={"mpp": None})
+    write_bundle(tmp_path / "model", unscaled, toy.calibration, toy.contents())
+    slide = write_pyramid(tmp_path / "slide.tiff", (400, 300), {(96, 48): tissue(4, 6)})
+    with pytest.raises(pcir.InputError, match="model does not record its resolution"):
+        export_tensorrt(tmp_path / "model", slide, tmp_path / "out")
 
 
 def test_nothing_is_built_that_could_not_be_compared(toy_bundle, tmp_path, monkeypatch):
