@@ -14,7 +14,14 @@ from pcir_serving import errors
 from pcir_serving.api.uploads import read_json
 from pcir_serving.monitoring.feedback import SiteFeedback, summarise
 from pcir_serving.schemas import SiteName, SlideName
-from pcir_serving.state.feedback import Review, Sampling, add_reviews, read_reviews
+from pcir_serving.state.feedback import (
+    Review,
+    Sampling,
+    Selection,
+    add_reviews,
+    count_reviews,
+    read_reviews,
+)
 from pcir_serving.worker import worker_of
 
 MAX_LABELS = 10_000
@@ -114,7 +121,7 @@ async def add_feedback(request: Request) -> FeedbackReceipt:
         )
         for label in labels
     ]
-    replaced = await worker.jobs.ask(add_reviews, worker.store, reviews)
+    replaced = await worker.store.ask(add_reviews, worker.store, reviews)
     return FeedbackReceipt(received=len(reviews), replaced=replaced)
 
 
@@ -125,13 +132,13 @@ async def feedback(
     request: Request, query: Annotated[FeedbackQuery, Query()]
 ) -> FeedbackAnswer | Response:
     """Measured error rates by site and revision, or the labels as a manifest."""
-    worker, site = worker_of(request), site_name(query.site) if query.site else None
-    reviews = await worker.jobs.ask(
-        read_reviews, worker.store, site=site, revision=query.revision, sampling=query.sampling
-    )
+    store = worker_of(request).store
+    wanted = Selection(query.site and site_name(query.site), query.revision, query.sampling)
     if query.format == "csv":
+        reviews = await store.ask(read_reviews, store, wanted)
         return Response(await asyncio.to_thread(_manifest, reviews), media_type="text/csv")
-    return FeedbackAnswer(sites=await asyncio.to_thread(summarise, reviews))
+    counts = await store.ask(count_reviews, store, wanted)
+    return FeedbackAnswer(sites=await asyncio.to_thread(summarise, counts))
 
 
 def _manifest(reviews: Iterable[Review]) -> str:

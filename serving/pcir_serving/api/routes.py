@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pcir_serving import errors
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.feedback import SiteFeedback, feedback_metrics, summarise
-from pcir_serving.state.feedback import read_reviews
+from pcir_serving.state.feedback import Selection, count_reviews
 from pcir_serving.worker import worker_of
 
 router = APIRouter()
@@ -31,11 +31,10 @@ async def prometheus_metrics(request: Request) -> Response:
     with worker.deployments.use() as deployment:
         with suppress(errors.StateUnavailable):
             reports = await deployment.drift.reports()
-            states = (await worker.jobs.ask(worker.jobs.table.states)).values()
-            reviews = await worker.jobs.ask(
-                read_reviews, worker.store, revision=deployment.revision
-            )
-            measured = await asyncio.to_thread(summarise, reviews)
+            states = (await worker.store.ask(worker.jobs.table.states)).values()
+            served = Selection(revision=deployment.revision)
+            counts = await worker.store.ask(count_reviews, worker.store, served)
+            measured = await asyncio.to_thread(summarise, counts)
         text = await asyncio.to_thread(
             metrics.exposition, deployment.scorer, reports, states, feedback_metrics(measured)
         )

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import scipy.special  # noqa: F401 - The first report would load it, within its time limit.
 
@@ -25,6 +25,7 @@ from pcir_serving.state.windows import Arrival, Windows
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _FLUSH_SECONDS = 0.4
 _FRESH_SECONDS = 0.6  # Longer than a flush's period, so that steady traffic never waits for one.
@@ -36,7 +37,7 @@ _STORE_DOWN = "The state store cannot be used; the server's log says why. Scorin
 
 
 class DriftTracker:
-    """Feeds a model's windows from the event loop. The store's work is done on one thread."""
+    """Feeds a model's windows from the event loop. One thread writes, so order is kept."""
 
     def __init__(self, windows: Windows) -> None:
         self._windows = windows
@@ -99,22 +100,21 @@ class DriftTracker:
 
     async def reports(self, site: str | None = None) -> list[DriftReport]:
         """Read reports from the store, so that every worker gives the same answer."""
-        return await self._ask(lambda: self._windows.reports(site))
+        return await self._after_flush(self._windows.reports, site)
 
     async def points(self, site: str) -> list[DriftPoint] | None:
         """Return a site's history, or None if the site is unknown."""
-        return await self._ask(lambda: self._windows.points(site))
+        return await self._after_flush(self._windows.points, site)
 
     async def slides(
         self, site: str, slide: str | None, patient: str | None, limit: int
     ) -> list[SlideReport]:
         """Return the checks of a site's slides, newest first."""
-        return await self._ask(lambda: self._windows.slides(site, slide, patient, limit))
+        return await self._after_flush(self._windows.slides, site, slide, patient, limit)
 
     async def empty(self, site: str) -> bool:
         """Empty a site's window, and say whether it had one."""
-        now = time.time()
-        existed = await self._ask(lambda: self._windows.empty(site, now))
+        existed = await self._after_flush(self._windows.empty, site, time.time())
         if site in self._recent:
             self._recent[site] = -math.inf, self._recent[site][1]  # No longer fresh.
         return existed
@@ -146,14 +146,13 @@ class DriftTracker:
             self._buffered -= _weight(oldest)
             metrics.DRIFT_DROPPED.inc(_patches(oldest))
 
-    async def _ask(self, work: Callable[[], T]) -> T:
+    async def _after_flush(self, work: Callable[[*Args], T], *args: *Args) -> T:
         if self._buffer:
             await self._flush_now()
         if not self._is_down:
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
-                    return await asyncio.wrap_future(self._thread.submit(work))
-            except (PcirError, TimeoutError) as error:
+                return await self._windows.store.ask(work, *args, seconds=_PATIENCE_SECONDS)
+            except StateUnavailable as error:
                 self._mark_down(error)
         raise StateUnavailable(_STORE_DOWN)
 
@@ -207,7 +206,7 @@ class DriftTracker:
             logger.error(
                 "Drift is unavailable until the state store is back: %s",
                 str(error) or f"no answer in {_PATIENCE_SECONDS:g} s",
-                exc_info=not isinstance(error, PcirError | TimeoutError),
+                exc_info=not isinstance(error, PcirError | StateUnavailable | TimeoutError),
             )
         self._is_down = True
 

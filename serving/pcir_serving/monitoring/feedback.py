@@ -1,7 +1,7 @@
 """Error rates measured from reviewers' labels, beside the false-positive rate that was promised."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,8 +9,8 @@ import numpy as np
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from pcir.evaluation.metrics import MIN_SLIDES, rate_interval
-from pcir_serving.state.feedback import Review, Sampling
+from pcir.evaluation.metrics import MIN_SLIDES, Labels, Units, rate_interval
+from pcir_serving.state.feedback import ReviewCount, Sampling
 
 _SELECTED = (
     "Reviewers chose these patches, and they see mostly flagged ones, so the false-positive rate "
@@ -45,12 +45,12 @@ class SiteFeedback:
     message: str
 
 
-def summarise(reviews: Iterable[Review]) -> list[SiteFeedback]:
+def summarise(counts: Iterable[ReviewCount]) -> list[SiteFeedback]:
     """Measure the rates by site and revision, keeping random samples apart from selected ones."""
     groups = defaultdict(list)
-    for review in reviews:
-        groups[review.site, review.revision, review.sampling].append(review)
-    return [_measure(groups[key]) for key in sorted(groups)]
+    for count in counts:
+        groups[count.site, count.revision, count.sampling].append(count)
+    return [_measure(tuple(groups[key])) for key in sorted(groups)]
 
 
 def feedback_metrics(sites: Iterable[SiteFeedback]) -> Iterator[Metric]:
@@ -74,10 +74,17 @@ def feedback_metrics(sites: Iterable[SiteFeedback]) -> Iterator[Metric]:
     yield from (labels, false_positives, sensitivity, broken)
 
 
-def _measure(reviews: Sequence[Review]) -> SiteFeedback:
-    first = reviews[0]
-    promised = next((review.promised_rate for review in reviews if review.promised_rate), None)
-    false_positives = _rate(tuple((r.is_anomaly, _unit(r)) for r in reviews if not r.label))
+@lru_cache(maxsize=256)  # Every scrape asks again, and the bootstrap is slow.
+def _measure(counts: tuple[ReviewCount, ...]) -> SiteFeedback:
+    first = counts[0]
+    promised = next((count.promised_rate for count in counts if count.promised_rate), None)
+    names, labels, flags = (
+        np.repeat(column, [count.patches for count in counts])
+        for column in zip(*((c.unit or "", c.label, c.is_anomaly) for c in counts), strict=True)
+    )
+    units = np.unique(names, return_inverse=True)[1]
+    units = np.where(names == "", -1 - np.arange(len(names)), units)  # Each stands alone.
+    false_positives = _rate(flags[~labels], units[~labels])
     is_broken = False
     if first.sampling == "selected":
         message = _SELECTED
@@ -86,42 +93,37 @@ def _measure(reviews: Sequence[Review]) -> SiteFeedback:
     elif promised is None:
         message = "This revision was not being served, so its promised rate is unknown."
     else:
-        # The promise is an average over slides, which one or two odd ones cannot break.
-        has_slides = len({_unit(r) for r in reviews if not r.label}) >= MIN_SLIDES
-        is_broken = has_slides and false_positives.low > promised
-        is_vague = not has_slides or false_positives.high > 3 * promised
-        message = (
-            f"Between {false_positives.low:.1%} and {false_positives.high:.1%} of normal patches "
-            f"are flagged, and {promised:.1%} was promised. "
-        )
-        if is_broken:
-            message += "Calibrate this site again."
-        elif is_vague:
-            message += "There are too few labels, or too few patients, to tell."
-        else:
-            message += "That is consistent with the promise."
+        is_broken, message = _test_promise(promised, false_positives, len(set(units[~labels])))
     return SiteFeedback(
         site=first.site,
         revision=first.revision,
         sampling=first.sampling,
-        labels=len(reviews),
+        labels=len(labels),
         promised_rate=promised,
         false_positive_rate=false_positives,
-        sensitivity=_rate(tuple((r.is_anomaly, _unit(r)) for r in reviews if r.label)),
-        precision=_rate(tuple((r.label, _unit(r)) for r in reviews if r.is_anomaly)),
+        sensitivity=_rate(flags[labels], units[labels]),
+        precision=_rate(labels[flags], units[flags]),
         promise_broken=is_broken,
         message=message,
     )
 
 
-def _unit(review: Review) -> str:
-    return review.patient or review.slide or review.path
+def _test_promise(promised: float, measured: Rate, slides: int) -> tuple[bool, str]:
+    """The promise is an average over slides, which one or two odd ones cannot break."""
+    found = (
+        f"Between {measured.low:.1%} and {measured.high:.1%} of normal patches are flagged, "
+        f"and {promised:.1%} was promised."
+    )
+    if slides >= MIN_SLIDES and measured.low > promised:
+        return True, f"{found} Calibrate this site again."
+    if slides < MIN_SLIDES or measured.high > 3 * promised:
+        return False, f"{found} There are too few labels, or too few patients, to tell."
+    return False, f"{found} That is consistent with the promise."
 
 
-@lru_cache(maxsize=1024)  # Every scrape asks again, and the bootstrap is the slow part.
-def _rate(outcomes: tuple[tuple[bool, str], ...]) -> Rate | None:
-    if not outcomes:
+def _rate(outcomes: Labels, units: Units) -> Rate | None:
+    if not len(outcomes):
         return None
-    flags, names = map(np.array, zip(*outcomes, strict=True))
-    low, high = rate_interval(flags, np.unique(names, return_inverse=True)[1])
-    return Rate(float(flags.mean()), low, high, len(flags))
+    is_clustered = len(np.unique(units)) < len(units)  # Otherwise Wilson's interval is enough.
+    low, high = rate_interval(outcomes, units if is_clustered else None)
+    return Rate(float(outcomes.mean()), low, high, len(outcomes))

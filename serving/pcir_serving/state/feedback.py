@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
@@ -36,6 +36,31 @@ class Review:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
+class Selection(NamedTuple):
+    """Which reviews are wanted. A field that is None matches any."""
+
+    site: str | None = None
+    revision: str | None = None
+    sampling: Sampling | None = None
+
+
+class ReviewCount(NamedTuple):
+    """How many reviews are alike in all of these.
+
+    Attributes:
+        unit: The patient, or else the slide, or None if neither is known.
+    """
+
+    site: str
+    revision: str
+    sampling: Sampling
+    promised_rate: float | None
+    unit: str | None
+    label: bool
+    is_anomaly: bool
+    patches: int
+
+
 def add_reviews(store: Store, reviews: Sequence[Review]) -> int:
     """Store all the reviews or none, and return how many replaced an earlier one."""
     replaced = 0
@@ -56,10 +81,24 @@ def add_reviews(store: Store, reviews: Sequence[Review]) -> int:
     return replaced
 
 
-def read_reviews(store: Store, **wanted: str | None) -> list[Review]:
-    """Return the reviews, oldest first, whose fields equal the values that are not None."""
+def read_reviews(store: Store, wanted: Selection) -> list[Review]:
+    """Return the reviews, oldest first."""
     query = sa.select(*(FEEDBACK.c[field.name] for field in fields(Review)))
-    query = query.filter_by(**{name: value for name, value in wanted.items() if value is not None})
+    query = query.where(*_conditions(wanted)).order_by(FEEDBACK.c.time, FEEDBACK.c.id)
     with store.transaction() as connection:
-        rows = connection.execute(query.order_by(FEEDBACK.c.time, FEEDBACK.c.id)).all()
-    return [Review(*row) for row in rows]
+        return [Review(*row) for row in connection.execute(query)]
+
+
+def count_reviews(store: Store, wanted: Selection) -> list[ReviewCount]:
+    """Count the reviews in the database, since every scrape of the metrics needs their rates."""
+    column = FEEDBACK.c
+    group = column.site, column.revision, column.sampling, column.promised_rate
+    alike = *group, sa.func.coalesce(column.patient, column.slide), column.label, column.is_anomaly
+    query = sa.select(*alike, sa.func.count()).where(*_conditions(wanted))
+    with store.transaction() as connection:
+        rows = connection.execute(query.group_by(*alike).order_by(*alike))
+        return [ReviewCount(*row) for row in rows]
+
+
+def _conditions(wanted: Selection) -> list[sa.ColumnElement[bool]]:
+    return [FEEDBACK.c[name] == value for name, value in wanted._asdict().items() if value]

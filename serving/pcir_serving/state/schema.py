@@ -92,7 +92,7 @@ JOBS = sa.Table(
 FEEDBACK = sa.Table(
     "pcir_feedback",
     _metadata,
-    sa.Column("id", PortableText, primary_key=True),  # A hash of revision, site and path.
+    sa.Column("id", PortableText, primary_key=True),  # `Review.id`.
     sa.Column("time", sa.Double, nullable=False),
     sa.Column("revision", PortableText, nullable=False),
     sa.Column("site", PortableText, nullable=False),

@@ -1,15 +1,22 @@
 """The state store behind `--state`, in SQLite or PostgreSQL: connections and transactions."""
 
+import asyncio
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar, TypeVarTuple
 
 import sqlalchemy as sa
 
 from pcir.errors import InputError, PcirError, require
+from pcir_serving.errors import StateUnavailable
 from pcir_serving.state.migrations import migrate
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 FILE = "state.sqlite"
 
@@ -38,7 +45,10 @@ class StateStoreError(PcirError):
 
 
 class Store:
-    """The database that workers share. It connects and migrates on first use. Calls block."""
+    """The database that workers share. It connects and migrates on first use.
+
+    Transactions block, so the event loop runs them through `ask`.
+    """
 
     def __init__(self, state: str) -> None:
         url = _url(state)
@@ -55,11 +65,22 @@ class Store:
                 connect_args={"prepare_threshold": None, "client_encoding": "utf8"},
             )
         self._migrated = False
+        # Threads of its own, so that a database that hangs takes none from scoring.
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="store")
 
     def __str__(self) -> str:
         """Where the state is, with no password, which may also be in the URL's query."""
         url = self._engine.url
         return str(url.database if self.is_local else url.set(drivername="postgresql", query={}))
+
+    async def ask(self, work: Callable[[*Args], T], *args: *Args, seconds: float = 6.0) -> T:
+        """Run a function that uses the store on a thread, or raise `StateUnavailable`."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(self._threads.submit(work, *args))
+        except (PcirError, TimeoutError) as error:
+            cause = str(error) or f"no answer in {seconds:g} s"
+            raise StateUnavailable(f"The state store cannot be used ({cause}).") from None
 
     def now(self, connection: sa.Connection) -> float:
         """Unix time by the database's clock, as those of replicas may differ."""
@@ -80,6 +101,7 @@ class Store:
 
     def close(self) -> None:
         """Close every connection."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
 
     @contextmanager

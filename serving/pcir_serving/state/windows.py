@@ -43,7 +43,7 @@ class Arrival(NamedTuple):
 
 
 class Windows:
-    """Each method blocks. For one thread at a time.
+    """Feeds and reads one model's windows. Each method blocks, and may run on any thread.
 
     Args:
         max_sites: How many sites are monitored besides the bundle's own.
@@ -63,7 +63,7 @@ class Windows:
         keep_ids: bool = False,
     ) -> None:
         self.monitor = monitor
-        self._store = store
+        self.store = store
         self._max_sites = max_sites
         self._revision = revision
         self._slide_key = slide_key
@@ -74,8 +74,8 @@ class Windows:
     def add(self, arrivals: Mapping[str, Sequence[Arrival]]) -> list[DriftReport]:
         """Add all the arrivals or none, and report on their sites."""
         key = self._key()
-        with self._store.transaction(write=True) as connection:
-            now = self._store.now(connection)
+        with self.store.transaction(write=True) as connection:
+            now = self.store.now(connection)
             if now - self._expired_at > _HOUR:
                 self._expire(connection, now)
             return [self._add(connection, site, arrivals[site], key, now) for site in arrivals]
@@ -84,13 +84,13 @@ class Windows:
         """Report on every site that has sent patches to this model, or on the one named."""
         query = sa.select(WINDOWS) if site is None else sa.select(WINDOWS).where(self._row(site))
         key = self._key()
-        with self._store.transaction() as connection:
+        with self.store.transaction() as connection:
             rows = sorted(self._ours(connection, query), key=lambda row: row.site)
         return [self._report(row.site, row.sums, key) for row in rows]
 
     def points(self, site: str) -> list[history.DriftPoint] | None:
         """Return the site's history, under earlier models too. None if the site is unknown."""
-        with self._store.transaction() as connection:
+        with self.store.transaction() as connection:
             points = history.points(connection, site)
         return points if points or self.reports(site) else None
 
@@ -100,7 +100,7 @@ class Windows:
         """Return the checks of a site's slides, newest first: all, or those with these ids."""
         key = self._key()
         wanted = SlideId.of(slide, patient, key=key)
-        with self._store.transaction() as connection:
+        with self.store.transaction() as connection:
             stored = connection.scalar(sa.select(WINDOWS.c.sums).where(self._row(site)))
             past = history.slides(connection, site, wanted, limit)
         present = [s for s in reversed(_slides_in(stored, key)) if wanted.matches(s.id)]
@@ -109,14 +109,14 @@ class Windows:
     def empty(self, site: str, time: float) -> bool:
         """Empty a site's window of all that came before `time`. Say whether it had one."""
         key = self._key()
-        with self._store.transaction(write=True) as connection:
+        with self.store.transaction(write=True) as connection:
             row = connection.execute(sa.select(WINDOWS).where(self._row(site))).first()
             if row is None:
                 return False
             self._note_slides(connection, site, _slides_in(row.sums, key))
             change = sa.update(WINDOWS).where(self._row(site))
             connection.execute(change.values(sums=None, emptied_at=time))
-            now = self._store.now(connection)
+            now = self.store.now(connection)
             history.note(connection, self._report(site, None, key), now, self._revision, "reset")
         return True
 
@@ -205,8 +205,8 @@ class Windows:
             history.forget(connection, row.site)
 
     def _report(self, site: str, stored: bytes | None, key: bytes) -> DriftReport:
-        if site in self._reports and self._reports[site][0] == stored:
-            return self._reports[site][1]
+        if (last := self._reports.get(site)) and last[0] == stored:
+            return last[1]
         try:
             report = self.monitor.report(site, _window(stored, key))
         except Exception:
@@ -222,10 +222,10 @@ class Windows:
         if self._slide_key:
             return self._slide_key.encode()
         query = sa.select(SECRETS.c.value).where(SECRETS.c.name == "slide_key")
-        with self._store.transaction() as connection:
+        with self.store.transaction() as connection:
             key: bytes | None = connection.scalar(query)
         if key is None:
-            with self._store.transaction(write=True) as connection:
+            with self.store.transaction(write=True) as connection:
                 if (key := connection.scalar(query)) is None:
                     key = secrets.token_bytes(32)
                     connection.execute(sa.insert(SECRETS).values(name="slide_key", value=key))

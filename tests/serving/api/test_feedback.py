@@ -68,6 +68,14 @@ def test_one_slide_alone_cannot_break_the_promise(client):
     assert not measured(client, "alone")[0]["promise_broken"]
 
 
+def test_patches_without_a_slide_stand_alone_beside_those_with_one(client):
+    sample = labels("mixed", normal=(40, 40), sampling="random")
+    answer(send(client, [label | {"slide": "s" * (n % 8 == 0)} for n, label in enumerate(sample)]))
+    [found] = measured(client, "mixed")
+    assert (found["labels"], found["false_positive_rate"]["value"]) == (80, 0.5)
+    assert found["promise_broken"]
+
+
 def test_a_corrected_label_replaces_the_first_and_stays_in_its_sample(client):
     [label] = labels("corrected", normal=(1, 0), sampling="random")
     answer(send(client, [label]))
