@@ -19,7 +19,7 @@ def pixel_hash(pixels: NDArray[np.uint8]) -> bytes:
 
 def hash_rows(rows: Iterable[Row], side: int) -> bytes:
     """Return the contents of a bundle's `FITTED` file for these rows, whatever their shape."""
-    patches = (read_patch(row.image, side, check=lambda width, height: None) for row in rows)
+    patches = (read_patch(row.image, side) for row in rows)
     return b"".join(sorted({pixel_hash(p.pixels) for p in patches if isinstance(p, Patch)}))
 
 

@@ -2,9 +2,9 @@
 
 import hashlib
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 FORMAT_VERSION = 2
 
@@ -106,6 +106,15 @@ class Metadata(Record):
     parity: Parity | None = None  # Of a quantised graph.
     engine: Engine | None = None
     files: dict[FileName, str] = {}
+
+    @model_validator(mode="after")
+    def _derive_patch_size(self) -> Self:
+        """Recover it for format 1, where `mpp` is the patches' scale times their shrinking."""
+        if self.patch_size is None and self.mpp:
+            given = self.options.get("mpp")
+            shrink = self.mpp / given if isinstance(given, int | float) and given > 0 else 1
+            object.__setattr__(self, "patch_size", max(1, round(self.input_size * shrink)))
+        return self
 
 
 def revision_of(metadata: Metadata) -> str:

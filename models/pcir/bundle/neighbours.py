@@ -31,7 +31,7 @@ def pack_neighbours(
     rows: Iterable[Row], side: int, embed: Callable[[NDArray[np.uint8]], NDArray[np.float32]]
 ) -> bytes:
     """Return the contents of a `NEIGHBOURS` file. It has the rows' sites, but not their names."""
-    read = ((row.site, read_patch(row.image, side, check=lambda *_: None)) for row in rows)
+    read = ((row.site, read_patch(row.image, side)) for row in rows)
     sites, pictures, embeddings = [], [], []
     for batch in batched(((s, patch.pixels) for s, patch in read if isinstance(patch, Patch)), 16):
         embeddings.append(embed(np.stack([pixels for _, pixels in batch])))

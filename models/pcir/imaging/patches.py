@@ -1,7 +1,6 @@
 """From whatever the caller has to a patch of the model's size, or the reason why it is none."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,9 +37,8 @@ def read_patch(
         image: Its source.
         side: The model's input size in pixels.
         max_side: The longest side that is decoded.
-        check: Refuses a width and height before decoding. The default is `check_shape`.
+        check: Refuses a width and height before decoding. By default, any shape is taken.
     """
-    check = check or partial(check_shape, side=side)
     try:
         pixels, (width, height) = read_resized(image, side, max_side=max_side, check=check)
     except ImageError as error:
@@ -61,13 +59,16 @@ def check_shape(width: int, height: int, *, side: int, patch_size: int | None = 
         width: The image's, in pixels.
         height: The same.
         side: The model's input size.
-        patch_size: The side of its training patches before resizing, where known.
+        patch_size: The side of its training patches before resizing. Where that is unknown, a
+            square or a camera's landscape picture passes at any size.
     """
     if width == height == side:
         return
     short, long = sorted((width, height))
     found = f"the image is {width}×{height} pixels"
-    if is_region(width, height, side, patch_size):
+    # A bundle that does not record its patches' size may have been trained on images this large.
+    may_be_usual = patch_size is None and (width == height or 4 * width >= 5 * height)
+    if is_region(width, height, side, patch_size) and not may_be_usual:
         raise ImageError(
             f"{found}: a slide or a large region, and the model takes patches of {side}×{side}. "
             + USE_SLIDE_SCORING

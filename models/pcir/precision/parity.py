@@ -89,7 +89,7 @@ def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
 
 def pixels_of(rows: Sequence[Row], side: int) -> NDArray[np.uint8]:
     """Read rows whose shapes have been checked already, as N×side×side×3 bytes."""
-    patches = (read_patch(row.image, side, check=lambda *_: None) for row in rows)
+    patches = (read_patch(row.image, side) for row in rows)
     return np.stack([patch.pixels for patch in patches if isinstance(patch, Patch)])
 
 

@@ -57,7 +57,7 @@ async def _with_patch(request: Request, side: int, use: Callable[[Patch], T]) ->
     worker = worker_of(request)
 
     def work(image: bytes) -> T:
-        patch = read_patch(image, side, max_side=worker.settings.max_side, check=lambda *_: None)
+        patch = read_patch(image, side, max_side=worker.settings.max_side)
         if isinstance(patch, ImageError):
             raise UnreadableImage(f"The body cannot be shown: {patch}.")
         return use(patch)

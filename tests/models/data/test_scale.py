@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import pcir
 from pcir.data import Row, check_scale, open_data, read_row, recorded_mpp, rows_of
 from pcir.errors import ImageError, InputError
 
@@ -83,7 +85,7 @@ def test_the_field_of_view_must_be_the_models(pixels, mpp, fits):
     ids=str,
 )
 def test_what_is_no_patch_is_rejected(size, cause):
-    rejected = read_row(Row("a", blank(*size)), 96)
+    rejected = read_row(Row("a", blank(*size)), 96, patch_size=96)
     assert isinstance(rejected, ImageError)
     assert cause in str(rejected)
     assert read_row(Row("a", blank(*size), any_shape=True), 96).resized
@@ -97,3 +99,28 @@ def test_ordinary_patches_are_resized(size):
 def test_a_model_takes_the_size_that_it_was_trained_on():
     assert read_row(Row("a", blank(1024)), 96, patch_size=1024).resized
     assert read_row(Row("a", blank(16)), 96, patch_size=16).resized
+
+
+def as_format_1(bundle, folder, **fields):
+    index = shutil.copytree(bundle, folder / "model") / "bundle.json"
+    stored = json.loads(index.read_text()) | {"format_version": 1, **fields}
+    del stored["patch_size"]
+    index.write_text(json.dumps(stored))
+    return pcir.load(index.parent)
+
+
+def test_a_released_bundle_scores_what_it_may_have_been_trained_on(toy_bundle, tmp_path):
+    scorer = as_format_1(toy_bundle, tmp_path, mpp=None)
+    tile, photograph, *regions = scorer.score(
+        [blank(1024), blank(2048, 1536), blank(1152, 960), blank(900, 1200), blank(4100)]
+    )
+    assert tile.status == photograph.status == "ok"
+    assert tile.message.startswith("resized from 1024×1024. The score means nothing unless")
+    assert [(r.status, "pcir slide" in r.message) for r in regions] == [("rejected", True)] * 3
+
+
+def test_a_released_bundle_with_a_scale_knows_its_patch_size(toy_bundle, tmp_path):
+    scorer = as_format_1(toy_bundle, tmp_path, mpp=0.25 * 600 / 48, options={"mpp": 0.25})
+    usual, region = scorer.score([blank(600), blank(1300)])
+    assert (usual.status, usual.message) == ("ok", "resized from 600×600")
+    assert region.status == "rejected"

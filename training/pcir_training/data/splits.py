@@ -225,7 +225,8 @@ def _check_shape(row: Row, width: int, height: int) -> None:
     """Refuse a strip or a large region. The model's input size is not known yet."""
     if not row.any_shape:
         too_large = is_region(width, height, MAX_NATIVE_SIDE)
-        check_shape(width, height, side=MAX_NATIVE_SIDE if too_large else min(width, height))
+        side = MAX_NATIVE_SIDE if too_large else min(width, height)
+        check_shape(width, height, side=side, patch_size=side)
 
 
 def _hold_out(
