@@ -1,7 +1,11 @@
-"""The Open Inference Protocol, through Triton's client and one generated from its schema."""
+"""The Open Inference Protocol, through its clients and against its published schema."""
 
 import json
+import subprocess
+import sys
+import zipfile
 
+import jsonschema
 import numpy as np
 import pytest
 import tritonclient.http as triton
@@ -86,6 +90,42 @@ def test_the_protocols_own_client_accepts_every_answer(client, scorer, pixels):
     assert reply.outputs[0].data.__root__ == pytest.approx([scorer.score(small)[0].score])
     with pytest.raises(BadRequestError):
         generated.model_infer("pcir", request=InferenceRequest(inputs=[given | {"name": "x"}]))
+
+
+@pytest.fixture
+def published(tmp_path):
+    """The schema as MLServer ships it. Its pins conflict with ours, so it is not installed."""
+    download = ["download", "--quiet", "--no-deps", "--dest", tmp_path, "mlserver==1.7.1"]
+    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        return json.loads(wheel.read("mlserver/rest/openapi/dataplane.json"))
+
+
+@pytest.mark.system
+def test_answers_and_errors_follow_the_published_schema(client, scorer, pixels, published):
+    draft = jsonschema.Draft4Validator
+    types = draft.TYPE_CHECKER.redefine("bytes", lambda *_: False)  # No JSON value is of it.
+    validator = jsonschema.validators.extend(draft, type_checker=types)
+    good = request(shape=pixels.shape, data=pixels.tolist())
+
+    def check(route, status, body=None, name="pcir"):
+        method = "post" if body else "get"
+        path = route.format(model_name=name, model_version=scorer.bundle.revision)
+        response = client.request(method, path, content=body)
+        assert response.status_code == status, path
+        if content := published["paths"][route][method]["responses"][str(status)].get("content"):
+            schema = content[response.headers["content-type"]]["schema"]
+            validator({"components": published["components"], **schema}).validate(response.json())
+
+    for route in ("/v2", "/v2/health/live", "/v2/health/ready"):
+        check(route, 200)
+    for model in ("/v2/models/{model_name}", "/v2/models/{model_name}/versions/{model_version}"):
+        check(model, 200)
+        check(model, 404, name="other")
+        check(f"{model}/ready", 200)
+        check(f"{model}/infer", 200, good)
+        check(f"{model}/infer", 400, request(datatype="FP32"))
+        check(f"{model}/infer", 404, good, name="other")
 
 
 def request(*, outputs=None, parameters=None, size=None, **changes):
