@@ -8,7 +8,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import IO, BinaryIO, NamedTuple, cast
 
 import numpy as np
@@ -20,10 +20,6 @@ from PIL.TiffImagePlugin import PREFIXES as TIFF_PREFIXES
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
 from pcir.errors import ImageError
-
-# Pillow warns of damaged metadata, which is passed over here. The filter is permanent because
-# `warnings.catch_warnings` is not thread-safe.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
 FORMAT_NAMES = "PNG, JPEG, TIFF, WebP, BMP or JPEG 2000"
 USE_SLIDE_SCORING = "Score a slide or a region with `pcir slide`, or cut it with `pcir tile`"
@@ -61,6 +57,7 @@ class Header(NamedTuple):
 
 def open_header(file: BinaryIO) -> Header:
     """Read an image's header, telling the format from the contents and not the name."""
+    _ignore_metadata_warnings()
     start = file.read(132)
     length = file.seek(0, io.SEEK_END)
     file.seek(0)
@@ -88,6 +85,12 @@ def check_file_size(length: int) -> None:
         raise ImageError(
             f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB. {USE_SLIDE_SCORING}"
         )
+
+
+@cache
+def _ignore_metadata_warnings() -> None:
+    """The filter is permanent because `warnings.catch_warnings` is not thread-safe."""
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
 
 class _Metered(io.RawIOBase):
@@ -214,10 +217,10 @@ def _tiff_header(file: IO[bytes]) -> Header:
 
     def decode() -> Image.Image:
         image.seek(sizes.index(size))
-        has_levels = Tag.SubIFDs in image.tag_v2
-        if max(size) > 512 and tiled + has_levels > 1:
+        level_width = _first_level_width(image, file)
+        if max(size) > 512 and tiled + bool(level_width) > 1:
             raise ImageError(f"the TIFF is a tiled slide, not a patch. {USE_SLIDE_SCORING}")
-        if has_levels and _first_level_width(image, file) > size[0]:
+        if level_width > size[0]:
             raise ImageError("the TIFF's page is only a preview. Save the full picture on its own")
         if sizes.count(size) > 1 or len(sizes) == _MAX_PAGES:
             raise _several_pictures(image)
@@ -228,13 +231,33 @@ def _tiff_header(file: IO[bytes]) -> Header:
 
 
 def _first_level_width(image: TiffImageFile, file: IO[bytes]) -> int:
-    """Read the width of a page's first SubIFD, where some writers put the full picture."""
+    """Read the width of a page's first SubIFD, where some writers put the full picture, or 0."""
     file.seek(0)
     start = file.read(16)
-    tags = ImageFileDirectory_v2(start if start[2] == 43 else start[:8])  # 43 marks BigTIFF.
-    file.seek(int(np.ravel(image.tag_v2[Tag.SubIFDs])[0]))
+    is_big = start[2] == 43
+    offset = int(np.ravel(image.tag_v2.get(Tag.SubIFDs, 0))[0])
+    if is_big and not offset:
+        offset = _big_subifd(file, image.tag_v2.offset)
+    if not offset:
+        return 0
+    tags = ImageFileDirectory_v2(start if is_big else start[:8])
+    file.seek(offset)
     tags.load(file)
     return int(tags.get(Tag.ImageWidth, 0))
+
+
+def _big_subifd(file: IO[bytes], page: int) -> int:
+    """Find the offset of a BigTIFF page's first SubIFD, or 0. Pillow drops tags of its type."""
+
+    def number_at(offset: int) -> int:
+        file.seek(offset)
+        return int.from_bytes(file.read(8), "little")
+
+    entries = file.read(20 * min(number_at(page), MAX_SEGMENTS))
+    for tag, _, count, value in struct.iter_unpack("<HHQQ", entries):
+        if tag == Tag.SubIFDs:
+            return int(value) if count == 1 else number_at(value)
+    return 0
 
 
 def _check_tiff(image: TiffImageFile) -> None:

@@ -207,9 +207,10 @@ def test_a_tiff_with_a_thumbnail_first_gives_its_full_page():
     assert_reads_as(encode(full.resize((5, 3)), "TIFF", save_all=True, append_images=[full]), RGB)
 
 
-def test_a_thumbnail_does_not_stand_in_for_a_picture_out_of_reach():
+@pytest.mark.parametrize("bigtiff", [False, True])
+def test_a_thumbnail_does_not_stand_in_for_a_picture_out_of_reach(bigtiff):
     def tiff(first, *others, **options):
-        with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        with tifffile.TiffWriter(file := io.BytesIO(), bigtiff=bigtiff) as writer:
             writer.write(first, photometric="rgb", **options)
             for page in others:
                 writer.write(page, photometric="rgb")
@@ -218,6 +219,8 @@ def test_a_thumbnail_does_not_stand_in_for_a_picture_out_of_reach():
     assert_reads_as(tiff(RGB, RGB[::2, ::2], subifds=1), RGB)
     with pytest.raises(ImageError, match="only a preview"):
         read_image(tiff(RGB[::2, ::2], RGB, subifds=1))
+    with pytest.raises(ImageError, match="only a preview"):
+        read_image(tiff(RGB[::4, ::4], RGB, RGB[::2, ::2], subifds=2))
     with pytest.raises(ImageError, match="unsupported kind"):
         read_image(tiff(RGB[::4, ::4], RGB[::2, ::2], RGB.astype(np.float16)))
 
