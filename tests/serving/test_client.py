@@ -1,6 +1,7 @@
 """The client against a real server. Keys, TLS and waiting for room are in api/test_auth.py."""
 
 import io
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -10,10 +11,11 @@ import pytest
 from PIL import Image
 
 import pcir
-from pcir.bundle import open_bundle, write_bundle
+from pcir.bundle import NEIGHBOURS, open_bundle, write_bundle
+from pcir.bundle.neighbours import pack_neighbours
 from pcir.client import ServerError
 from pcir.client.records import from_json
-from pcir.data import open_data
+from pcir.data import Row, open_data
 from pcir.drift import DriftReport
 from tests.models.slides.pyramids import tissue, write_pyramid
 from tests.serving.calls import encode, serving, zipped
@@ -60,6 +62,20 @@ def test_frames_and_a_site_for_each_image_score_as_in_the_library(client, scorer
     assert results.to_pandas().status.tolist() == ["rejected"] + ["ok"] * 11
     planes, sites = np.stack(normals[:10]).transpose(0, 3, 1, 2), ["x", "y"] * 5
     assert_same(client.score(planes, sites), scorer.score(planes, sites))
+
+
+def test_results_say_which_model_gave_them(client, scorer, normals):
+    results = client.score(normals[:5], monitor=False)
+    assert (results.model, results.revision) == (scorer.bundle.model, scorer.bundle.revision)
+    assert results.to_pandas().revision.tolist() == [results.revision] * 5
+    assert pickle.loads(pickle.dumps(results)).to_pandas().equals(results.to_pandas())
+    assert client.score([]).revision is None
+
+
+def test_an_image_is_previewed_and_has_no_neighbours_in_a_plain_bundle(client, normals):
+    assert Image.open(io.BytesIO(client.preview(normals[0]))).size == (256, 256)
+    with pytest.raises(ServerError, match="--keep-patches"):
+        client.nearest(normals[0])
 
 
 def test_drift_is_read_and_reset(client, normals):
@@ -142,3 +158,23 @@ def test_a_reload_that_loses_a_site_is_refused_or_warned_of(client, served, capl
     assert client.reload()["lost_sites"] == ["synthetic-b"]
     assert "synthetic-b" in caplog.text
     assert client.describe()["revision"] == written.revision
+
+
+def test_a_reload_between_requests_is_told_row_by_row(client, served, scorer, normals, caplog):
+    old = open_bundle(served)
+    kept = pack_neighbours([Row("", normals[0], "leeds")], normals[0].shape[0], scorer.embed)
+    metadata = old.metadata.model_copy(update={"false_alarm_rate": 0.1})
+    new = write_bundle(served, metadata, old.calibration, old.contents() | {NEIGHBOURS: kept})
+
+    class Reloading:
+        def read(self):
+            client.reload()
+            return normals[0]
+
+    results = client.score([normals[0], Reloading()], slide=["a", "b"], monitor=False)
+    assert results.revision is None
+    assert "reloaded meanwhile" in caplog.text
+    results.reverse()
+    assert results.to_pandas().revision.tolist() == [new.revision, old.revision]
+    [nearest] = client.nearest(normals[0])
+    assert (nearest.site, nearest.distance) == ("leeds", pytest.approx(0, abs=1e-4))

@@ -3,5 +3,6 @@
 from pcir.client.connection import ServerError
 from pcir.client.records import Job, TableFile
 from pcir.client.routes import Client
+from pcir.client.scoring import ServedResults
 
-__all__ = ["Client", "Job", "ServerError", "TableFile"]
+__all__ = ["Client", "Job", "ServedResults", "ServerError", "TableFile"]

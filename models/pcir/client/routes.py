@@ -1,5 +1,6 @@
 """`Client`: a method for each of the server's routes."""
 
+import base64
 import json
 import logging
 import os
@@ -10,14 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import quote
 
+from pcir.bundle.neighbours import Neighbour
 from pcir.client.connection import Connection, ServerError
 from pcir.client.records import Job, TableFile, from_json
-from pcir.client.scoring import score_rows
+from pcir.client.scoring import ServedResults, encoded, score_rows
 from pcir.data import rows_of, site_name
 from pcir.data.open import Images, OneOrEach
 from pcir.drift.report import DriftReport, SlideReport
 from pcir.errors import InputError, PcirError
-from pcir.results import Results
+from pcir.imaging.decode import ImageSource
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -69,7 +71,7 @@ class Client:
         patient: str | None = None,
         heatmap: bool = False,
         monitor: bool = True,
-    ) -> Results:
+    ) -> ServedResults:
         """Score what `Scorer.score` takes, and return what it does. File names are not sent.
 
         With `monitor=False`, the patches stay out of their site's drift window.
@@ -78,7 +80,16 @@ class Client:
         if patient is not None:
             rows = (replace(row, patient=patient) for row in rows)
         options = {"heatmap": heatmap, "monitor": None if monitor else False}
-        return Results(score_rows(self._server, rows, self._chunk_size, options))
+        return ServedResults(score_rows(self._server, rows, self._chunk_size, options))
+
+    def nearest(self, image: ImageSource) -> list[Neighbour]:
+        """Return the normal training patches most like an image, if the bundle keeps any."""
+        found = self._server.send("POST", "v1/preview/nearest", content=encoded(image)).json()
+        return [Neighbour(n["site"], n["distance"], base64.b64decode(n["jpeg"])) for n in found]
+
+    def preview(self, image: ImageSource) -> bytes:
+        """Return a small PNG of an image, as the server decodes it."""
+        return self._server.send("POST", "v1/preview", content=encoded(image)).content
 
     # The model
 

@@ -1,13 +1,14 @@
 """Any number of patches through `/v1/score`, in requests that the server takes."""
 
 import io
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
@@ -15,9 +16,14 @@ from pcir.client.connection import Connection, ServerError
 from pcir.client.records import from_json
 from pcir.data import Row, read_row
 from pcir.errors import ImageError
-from pcir.imaging.decode import read_image
+from pcir.imaging.decode import ImageSource, read_image
 from pcir.parallel import batched
-from pcir.results import Result
+from pcir.results import Result, Results
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+log = logging.getLogger(__name__)
 
 _REQUEST_BYTES = 8 * 2**20
 _REQUESTS_AHEAD = 16  # A request has one slide, so rows are gathered by slide this far ahead.
@@ -31,9 +37,39 @@ class _File(NamedTuple):
     fault: str | None = None
 
 
+class _Answered(NamedTuple):
+    result: Result
+    model: str
+    revision: str | None  # Release 0.1 sends none.
+
+
+class ServedResults(Results):
+    """Results from a server, with the model that gave them.
+
+    Attributes:
+        model, revision: None if there are no results, or if the server was reloaded between two of
+            the call's requests. `to_pandas` gives each row's own.
+    """
+
+    def __init__(self, answers: Iterable[_Answered] = ()) -> None:
+        self._answers = list(answers)
+        super().__init__(answer.result for answer in self._answers)
+        models = {answer[1:] for answer in self._answers}
+        if len(models) > 1:
+            log.warning("The server was reloaded meanwhile. `to_pandas` has each row's revision.")
+        self.model, self.revision = models.pop() if len(models) == 1 else (None, None)
+
+    def to_pandas(self) -> "DataFrame":
+        """Return a row for each result, with its `model` and `revision`."""
+        given = {id(answer.result): answer for answer in self._answers}  # It may have been sorted.
+        answers = [given.get(id(result)) for result in self]
+        columns = {n: [getattr(a, n, None) for a in answers] for n in ("model", "revision")}
+        return super().to_pandas().assign(**columns)
+
+
 def score_rows(
     connection: Connection, rows: Iterable[Row], chunk_size: int, options: dict[str, Any]
-) -> Iterator[Result]:
+) -> Iterator[_Answered]:
     """Yield each row's result, in order. `options` go in the query of every request."""
     model = cache(lambda: connection.call("GET", "v1/model"))
 
@@ -48,7 +84,7 @@ def score_rows(
         slides = defaultdict(list)
         for index, row in enumerate(ahead):
             slides[row.site, row.slide, row.patient].append(index)
-        results: dict[int, Result] = {}
+        results: dict[int, _Answered] = {}
         for (site, slide, patient), indices in slides.items():
             query = {"site": site, "slide": slide, "patient": patient, **options}
             chunks = _chunks((file_of(ahead[index]) for index in indices), chunk_size)
@@ -57,16 +93,19 @@ def score_rows(
         yield from (results[index] for index in range(len(ahead)))
 
 
-def _read(row: Row) -> _File:
-    image = row.image
+def encoded(image: ImageSource) -> bytes:
+    """Return an image's own file, or else its pixels as a PNG."""
     if isinstance(image, bytes):
-        return _File(row.path, image)
+        return image
+    if isinstance(image, str | os.PathLike) and os.path.isfile(image):  # noqa: PTH113 - Never raises.
+        return Path(image).read_bytes()
+    Image.fromarray(read_image(image)).save(png := io.BytesIO(), "PNG", compress_level=0)
+    return png.getvalue()
+
+
+def _read(row: Row) -> _File:
     try:
-        if isinstance(image, str | os.PathLike) and os.path.isfile(image):  # noqa: PTH113 - Never raises.
-            return _File(row.path, Path(image).read_bytes())
-        png = io.BytesIO()
-        Image.fromarray(read_image(image)).save(png, "PNG", compress_level=0)
-        return _File(row.path, png.getvalue())
+        return _File(row.path, encoded(row.image))
     except ImageError as error:
         return _File(row.path, b"", str(error))
     except OSError as error:
@@ -86,7 +125,9 @@ def _chunks(files: Iterable[_File], most: int) -> Iterator[list[_File]]:
         yield chunk
 
 
-def _score(connection: Connection, chunk: Sequence[_File], query: dict[str, Any]) -> list[Result]:
+def _score(
+    connection: Connection, chunk: Sequence[_File], query: dict[str, Any]
+) -> list[_Answered]:
     form = [("images", (str(index), file.data)) for index, file in enumerate(chunk)]
     try:
         answer = connection.call("POST", "v1/score", query, files=form)
@@ -97,8 +138,9 @@ def _score(connection: Connection, chunk: Sequence[_File], query: dict[str, Any]
             return _score(connection, [_File(chunk[0].name, b"", str(error))], query)
         half = len(chunk) // 2
         return _score(connection, chunk[:half], query) + _score(connection, chunk[half:], query)
+    identity = answer["model"], answer.get("revision")
     results = (from_json(Result, result) for result in answer["results"])
     return [
-        replace(result, name=file.name, message=file.fault or result.message)
+        _Answered(replace(result, name=file.name, message=file.fault or result.message), *identity)
         for file, result in zip(chunk, results, strict=True)
     ]
