@@ -22,6 +22,7 @@ def scored_folder(path: Location, table: Table, path_column: int, limits: Limits
 
     Labelling a table often gives it a new name or folder, so the record is sought beside it, and
     then nearby. Tiles' names repeat between data sets, so one nearby must be of the same run.
+    With no record, the paths may start from the table's folder or the current one.
     """
     here = path.absolute().parent
     first = [cells for _, cells in islice(table.records([path_column]), 20) if cells[path_column:]]
@@ -53,10 +54,12 @@ def scored_folder(path: Location, table: Table, path_column: int, limits: Limits
         nearby = sorted([*folder.glob(f"*{_RECORD}"), *folder.glob(f"*/*{_RECORD}")])
         if root := root_among(record for record in nearby if _could_be_of(record, table)):
             return root
+    if has_patches(Path.cwd()):
+        return Path.cwd()
     raise InputError(
         f"{path} is a table of results, and its patches, such as {quoted(paths[:1])}, are not "
         f"beside it. Keep it beside the {_RECORD} file that `pcir score` wrote with it, "
-        "or move it to the folder that was scored."
+        "or run this command in the folder that was scored."
     )
 
 

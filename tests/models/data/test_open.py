@@ -89,3 +89,13 @@ def test_a_table_of_results_in_another_folder(tmp_path, monkeypatch, folder):
     dataset = open_data(table)
     assert [row.image for row in dataset] == [f"{tmp_path}/tiles/a.png"]
     assert f"its patches are in {tmp_path}/tiles" in dataset.description
+
+
+def test_a_table_of_results_with_no_record_is_read_from_the_scored_folder(tmp_path, monkeypatch):
+    for folder in ("a/b/tiles", "c/d"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "a/b/tiles/=a.png").touch()
+    (tmp_path / "c/d/labelled.csv").write_text(RESULTS)
+    monkeypatch.chdir(tmp_path / "a/b/tiles")
+    (row,) = open_data(tmp_path / "c/d/labelled.csv")
+    assert row.image == f"{tmp_path}/a/b/tiles/=a.png"
