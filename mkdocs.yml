@@ -24,7 +24,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [models, training]
+          paths: [models, training, serving]
           options:
             members_order: __all__
             show_root_heading: true

@@ -36,7 +36,7 @@ import numpy as np
 import pcir
 from pcir.bundle import open_bundle
 from pcir.data import open_data
-from pcir.doctor import examine
+from pcir.doctor import check_installation
 from pcir.imaging.synthetic import write_synthetic
 from pcir.precision.int8 import export_int8
 from pcir.precision.parity import (
@@ -218,7 +218,7 @@ def describe_machine() -> dict[str, object]:
         "gpu": gpu,
         "python": platform.python_version(),
         "versions": library_versions(LIBRARIES),
-        "doctor": {finding.name: finding.detail for finding in examine()},
+        "doctor": {finding.name: finding.detail for finding in check_installation()},
     }
 
 

@@ -15,6 +15,8 @@ PYTHON_REFERENCE = """# Python reference
 ::: pcir
 
 ::: pcir_training
+
+::: pcir_serving
 """
 
 

@@ -10,6 +10,7 @@ from pcir.api import calibrate, compare, evaluate, explain, export, inspect, loa
 from pcir.batch.result import ScoredTable
 from pcir.bundle.info import BundleInfo
 from pcir.calibration.new_site import CalibratedBundle
+from pcir.doctor import Finding, check_installation
 from pcir.errors import BundleError, InputError, PcirError
 from pcir.evaluation.compare import Comparison
 from pcir.evaluation.evaluate import Evaluation
@@ -29,6 +30,7 @@ __all__ = [
     "Comparison",
     "Evaluation",
     "Explanation",
+    "Finding",
     "InputError",
     "PcirError",
     "Result",
@@ -37,6 +39,7 @@ __all__ = [
     "Scorer",
     "Worklist",
     "calibrate",
+    "check_installation",
     "compare",
     "evaluate",
     "explain",

@@ -39,14 +39,16 @@ from pcir.data.open import Images, OneOrEach
 from pcir.data.urls import locate
 from pcir.errors import InputError
 from pcir.evaluation.compare import Comparison, compare_rows
-from pcir.evaluation.evaluate import Evaluation, score_rows, summarise
+from pcir.evaluation.evaluate import Evaluation, summarise
 from pcir.evaluation.explain import Explanations, explain_rows
+from pcir.evaluation.outcomes import score_rows
 from pcir.evaluation.report import check_report, comparison_page, evaluation_page, write_report
 from pcir.precision.int8 import export_int8
 from pcir.progress import progress_bar, track
 from pcir.runtimes import open_runtime
 from pcir.scorer import Scorer
 from pcir.slides import is_slides, open_patches, resolution, whole_slide_scores
+from pcir.slides.patches import check_icc
 from pcir.slides.sources import Slides
 from pcir.storage import writer_lock
 
@@ -118,6 +120,7 @@ def score(
     scorer = _scorer(bundle, runtime if ray is None else "cpu", false_alarm_rate, threads=1)
     dataset = open_data(data, layout=layout, labels=False)
     dataset = select_split(dataset, split or "all", default="rest").at(site)
+    check_icc(dataset, scorer.bundle.metadata.icc)
     log.info("%s", dataset.description)
     if runtime == "auto" and scorer.bundle.metadata.precision == "int8":
         runtime = "cpu"  # Also where the cluster has GPUs.
@@ -235,6 +238,7 @@ def compare(
         )
     dataset = open_for(first.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
     check_scale(dataset, of_b.input_size, of_b.mpp)
+    check_icc(dataset, of_b.icc)
     if report is not None:
         check_report(Path(report), dataset)
     comparison = compare_rows(first, second, list(dataset))
@@ -309,6 +313,7 @@ def export(
     *,
     to: Literal["int8"] = "int8",
     normal: Classes = None,
+    model_mpp: float | None = None,
     layout: str | None = None,
     split: str | None = None,
 ) -> BundleInfo:
@@ -320,6 +325,7 @@ def export(
         out: Where to write the new bundle.
         to: The precision. A TensorRT engine is built by `pcir_training.export_tensorrt`.
         normal: The normal classes among the labels.
+        model_mpp: For slides, the µm per pixel of a model that does not record it.
         layout: What a folder's levels are.
         split: By default, the training split is taken.
     """
@@ -329,7 +335,7 @@ def export(
             "pcir_training.export_tensorrt."
         )
     opened = open_bundle(bundle)
-    dataset = open_for(opened, data, layout, normal, split, "train")
+    dataset = open_for(opened, data, layout, normal, split, "train", model_mpp)
     return BundleInfo.of(export_int8(opened, dataset, Path(out)))
 
 

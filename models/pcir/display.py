@@ -12,14 +12,14 @@ from pcir.errors import require
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Table = list[list[str]]  # A header, then rows.
+TextTable = list[list[str]]  # A header, then rows.
 
 
 class Tabular(ABC):
     """A result that prints as tables with notes under them, and that a notebook shows so too."""
 
     @abstractmethod
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, TextTable]:
         """Return the result's figures as text, by title."""
 
     def notes(self) -> list[str]:
@@ -71,7 +71,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _as_html(title: str, table: Table) -> str:
+def _as_html(title: str, table: TextTable) -> str:
     header, *rows = table
     body = "".join(f"<tr>{_elements('td', row)}</tr>" for row in rows)
     return (

@@ -1,12 +1,13 @@
 """What works on this machine, and how to fix what does not."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from pcir.bundle import Bundle
+from pcir.bundle import Bundle, open_bundle
 from pcir.errors import PcirError, require
 from pcir.parallel import available_cores
 from pcir.runtimes import Runtime, open_runtime
@@ -44,12 +45,13 @@ class Finding:
     detail: str
 
 
-def examine(bundle: Bundle | None = None) -> list[Finding]:
+def check_installation(bundle: str | os.PathLike[str] | None = None) -> list[Finding]:
     """Try each runtime on a graph, the bundle's if one is given, and look for each extra."""
+    opened = None if bundle is None else open_bundle(bundle)
     checks: dict[str, Callable[[], str]] = {
-        "cpu": partial(_cpu, bundle),
-        "cuda": partial(_cuda, bundle),
-        "tensorrt": partial(_tensorrt, bundle),
+        "cpu": partial(_cpu, opened),
+        "cuda": partial(_cuda, opened),
+        "tensorrt": partial(_tensorrt, opened),
     }
     checks |= {name: partial(_feature, *needs) for name, needs in _FEATURES.items()}
     return [_finding(name, check) for name, check in checks.items()]

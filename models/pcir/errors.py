@@ -1,4 +1,4 @@
-"""The errors that pcir raises on purpose. Each message names the item, the cause and the cure."""
+"""The errors that pcir raises on purpose. Each message names the item, the cause and the fix."""
 
 from importlib.util import find_spec
 

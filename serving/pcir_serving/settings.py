@@ -116,6 +116,8 @@ class Settings:
 
         from pcir.errors import InputError
 
+        if unknown := sorted(options.keys() - {setting.name for setting in fields(cls)}):
+            raise InputError(f"{unknown[0]} is not a setting. `pcir serve --help` lists them.")
         given = {}
         for setting in fields(cls):
             value = options.get(setting.name)

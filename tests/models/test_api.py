@@ -34,7 +34,7 @@ assert not {"torch", "pandas", "sklearn", "matplotlib", "bentoml"} & set(sys.mod
 
 @dataclass(frozen=True)
 class Unreachable:
-    def stamp(self):
+    def fingerprint(self):
         return "there"
 
     def read(self):

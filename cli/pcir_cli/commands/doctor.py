@@ -25,10 +25,9 @@ def doctor(
     Example:
       pcir doctor model
     """
-    from pcir.bundle import open_bundle
-    from pcir.doctor import examine
+    import pcir
 
-    findings = examine(open_bundle(bundle) if bundle else None)
+    findings = pcir.check_installation(bundle)
     if as_json:
         echo(json.dumps([asdict(finding) for finding in findings], indent=2))
         return

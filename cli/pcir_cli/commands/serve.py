@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+import pcir_serving
 from pcir_serving.settings import Settings, flag, variable
 
 
@@ -17,9 +18,7 @@ def serve(**options: Any) -> None:
       pcir serve model
       curl --data-binary @patch.png "127.0.0.1:3000/v1/score?site=utrecht"
     """
-    from pcir_serving import server
-
-    server.serve(Settings.of(**options))
+    pcir_serving.serve(**options)
 
 
 def _parameter(setting: Field[Any]) -> Parameter:

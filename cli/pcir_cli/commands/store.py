@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import pcir_serving
 from pcir_cli.arguments import Bundle
 from pcir_cli.tables import echo
 
@@ -23,6 +24,4 @@ def store(
       pcir store model
       pcir serve pcir:latest
     """
-    from pcir_serving.inference.model_store import save_bundle
-
-    echo(save_bundle(bundle, name))
+    echo(pcir_serving.store(bundle, name))

@@ -50,7 +50,7 @@ def chunks(dataset: Dataset) -> Iterator[Chunk]:
 def fingerprint(image: ImageSource) -> str:
     """Return text that changes when the image does.
 
-    An image in a container should have a method `stamp`. Without one it is read and hashed.
+    An image in a container should have a method `fingerprint`. Without one it is read and hashed.
     """
     if isinstance(image, str | os.PathLike):
         try:
@@ -63,8 +63,8 @@ def fingerprint(image: ImageSource) -> str:
         return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
     if isinstance(image, bytes):
         return hashlib.sha256(image).hexdigest()
-    if hasattr(image, "stamp"):
-        return str(image.stamp())
+    if hasattr(image, "fingerprint"):
+        return str(image.fingerprint())
     try:
         pixels = read_image(image)
     except ImageError as error:

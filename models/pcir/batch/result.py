@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pcir.batch.summary import BatchSummary, drift_lines
 from pcir.batch.tables import read_table
 from pcir.data.urls import Location
-from pcir.display import Table, Tabular
+from pcir.display import Tabular, TextTable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -31,7 +31,7 @@ class ScoredTable(BatchSummary, Tabular):
         with self.out.open("rb") as file:
             return read_table(file, self.out.suffix)
 
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, TextTable]:
         """Return each site's counts and drift state."""
         rows = [["site", "ok", "background", "rejected", "flagged", "calibrated", "drift"]]
         for name, site in self.sites.items():

@@ -19,13 +19,13 @@ CARD = "MODEL_CARD.md"
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100)]
 
 
-class Record(BaseModel):
+class _Frozen(BaseModel):
     """An immutable part of the index."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class SiteCounts(Record):
+class SiteCounts(_Frozen):
     """How a training site's normal patches were used."""
 
     fitted: int
@@ -33,7 +33,7 @@ class SiteCounts(Record):
     slides: int
 
 
-class DataCounts(Record):
+class DataCounts(_Frozen):
     """Counts of the training rows. Unlabelled rows count as normal, and are among `normal`."""
 
     normal: int
@@ -44,7 +44,7 @@ class DataCounts(Record):
     sites: dict[str, SiteCounts]
 
 
-class Check(Record):
+class Check(_Frozen):
     """How the model did on anomalous rows that it had not seen, against the trivial baseline."""
 
     verdict: Literal["beats_baseline", "fails_baseline", "unchecked"]
@@ -54,7 +54,7 @@ class Check(Record):
     baseline_auroc: float | None = None
 
 
-class Parity(Record):
+class Parity(_Frozen):
     """How closely an export followed the FP32 graph, on patches that `source` describes."""
 
     source: str
@@ -63,7 +63,7 @@ class Parity(Record):
     same_verdicts: float
 
 
-class Engine(Record):
+class Engine(_Frozen):
     """What a TensorRT engine was built for, and so the only place where it may run."""
 
     gpu: str
@@ -72,7 +72,7 @@ class Engine(Record):
     parity: Parity | None = None
 
 
-class Metadata(Record):
+class Metadata(_Frozen):
     """A bundle's index. The fields that format 2 added have defaults, so format 1 reads as it is.
 
     Attributes:

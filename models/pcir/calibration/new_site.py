@@ -13,7 +13,7 @@ from pcir.calibration.conformal import Calibration
 from pcir.calibration.fit import measure, require_patches, warn_of_thin_calibration, with_site
 from pcir.data import DEFAULT_SITE, Data, Dataset, Row, balanced_order, grouped, site_name, tables
 from pcir.data.columns import header_score, heading_key
-from pcir.display import Table, Tabular, data_frame
+from pcir.display import Tabular, TextTable, data_frame
 from pcir.errors import InputError
 from pcir.imaging.patches import Patch
 from pcir.imaging.tissue import is_background
@@ -70,7 +70,7 @@ class CalibratedBundle(Tabular):
         """Return a row for each site."""
         return data_frame(({"site": s} | asdict(own) for s, own in self.sites.items()), "site")
 
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, TextTable]:
         """Return each site's new threshold beside its previous one."""
         rows = [["Site", "Patches", "Slides", "Threshold", "Previous", "Which flagged"]]
         for site, own in self.sites.items():

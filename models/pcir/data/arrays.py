@@ -52,7 +52,7 @@ class ArrayImage:
             raise ImageError(str(error).rstrip(".")) from error
         return np.array(array[() if self.index is None else self.index])
 
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         """Return text that changes when the file does."""
         return repr(self)
 

@@ -52,7 +52,7 @@ def open_folder(
 ) -> Dataset:
     """Open a folder by `layout`, such as "site/slide/label", or else by its folders' names."""
     absolute = root.absolute()
-    tree = _survey(root, limits, labels=bool(labels))
+    tree = _read_tree(root, limits, labels=bool(labels))
     folders = sorted({*tree.images, *tree.arrays})
     found = (
         guess_layout(root, folders, labels)
@@ -70,7 +70,7 @@ def open_folder(
     def rows() -> Iterator[Row]:
         for parts, like in templates.items():
             for file in tree.arrays.get(parts, ()):
-                name = _printable("/".join((*parts, file.path.name)))
+                name = _as_utf8("/".join((*parts, file.path.name)))
                 has_label = "label" in found.names[parts]
                 yield from _array_rows(name, file, like, None if has_label else found.labels)
             listing = _list(absolute.joinpath(*parts), limits)
@@ -78,7 +78,7 @@ def open_folder(
             for name in listing.images if parts in tree.images else ():
                 if name not in tree.masks[parts]:
                     image = image_in(absolute, path := "/".join((*parts, name)))
-                    yield Row(_printable(path), image, *facts, tiles.mpp_of(image))
+                    yield Row(_as_utf8(path), image, *facts, tiles.mpp_of(image))
 
     count = sum(tree.images.values()) + sum(map(len, files))
     description = [
@@ -96,7 +96,7 @@ def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Da
     file = open_arrays(path, limits, labels=bool(labels))
     if labels:
         labels.check_found(_checked_classes([file], labels), path)
-    rows = partial(_array_rows, _printable(path.name), file, Row("", b""), labels)
+    rows = partial(_array_rows, _as_utf8(path.name), file, Row("", b""), labels)
     with_labels = ", with labels" if any(file.classes.values()) else ""
     description = f"{path}: an array file of {len(file):,} patches{with_labels}"
     return Dataset(description, rows, root=file.path.parent, files=(file.path,), size=len(file))
@@ -108,7 +108,7 @@ def count_images(root: Path) -> int:
     return sum(len(listing.images) for _, listing in walk)
 
 
-def _survey(root: Location, limits: Limits, *, labels: bool) -> _Tree:
+def _read_tree(root: Location, limits: Limits, *, labels: bool) -> _Tree:
     tree = _Tree()
     array_files: list[tuple[Parts, str, bool]] = []
     slide = None
@@ -212,7 +212,7 @@ def _entries(folder: Location, limits: Limits) -> Iterator[tuple[str, bool]]:
 
 def _template(root: Location, parts: Parts, layout: Layout) -> Row:
     """Return a row with all that a folder's names say of its patches."""
-    names = {level: _printable(name) for level, name in layout.names[parts].items()}
+    names = {level: _as_utf8(name) for level, name in layout.names[parts].items()}
     try:
         label = layout.labels.parse(names.get("label", "")) if layout.labels else None
     except InputError:
@@ -227,7 +227,7 @@ def _template(root: Location, parts: Parts, layout: Layout) -> Row:
 
 
 def _array_rows(name: str, file: ArrayFile, like: Row, labels: Labels | None) -> Iterator[Row]:
-    slide = _printable(file.path.stem) if file.is_slide and like.slide == like.patient else None
+    slide = _as_utf8(file.path.stem) if file.is_slide and like.slide == like.patient else None
     for suffix, image, word, split in file.patches():
         yield Row(
             name + suffix,
@@ -258,13 +258,13 @@ def _describe_levels(
     if layout.labels and layout.labels.normal and "label" in layout.levels:
         rest = {layout.names[parts]["label"] for parts, row in templates.items() if row.label}
         yield f"normal: {quoted(layout.labels.normal.values())}"
-        yield f"anomalous: {quoted(sorted(map(_printable, rest))) or 'none'}"
+        yield f"anomalous: {quoted(sorted(map(_as_utf8, rest))) or 'none'}"
     sites = sorted({row.site for row in templates.values()})
     if is_guess and len(sites) > 1:
         hint = " (if these are patients or slides, say so with --layout)" if sites[5:] else ""
         yield f"{len(sites):,} sites: {quoted(sites, 5)}{hint}"
 
 
-def _printable(name: str) -> str:
+def _as_utf8(name: str) -> str:
     """Escape a name that is not UTF-8, which every table of results must be."""
     return os.fsencode(name).decode(errors="backslashreplace")

@@ -37,7 +37,7 @@ class ParquetImage:
             raise ImageError(str(error)) from error
         return (cell or {}).get("bytes") or b""
 
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         """Return text that changes when the file does."""
         return repr(self)
 

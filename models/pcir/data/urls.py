@@ -104,7 +104,7 @@ class Url:
         with self.store() as (store, path):
             return cast(bytes, store.cat_file(path))
 
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         """Return text that changes when the file does."""
         info = self._info()
         return " ".join([str(self), *(str(info[key]) for key in _VERSION_FIELDS if key in info)])

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pcir.bundle.metadata import Check
 from pcir.calibration.fit import MIN_ANOMALIES, Measurements
-from pcir.evaluation.metrics import Labels, Scores, auroc
+from pcir.evaluation.metrics import Flags, Scores, auroc
 from pcir.imaging.colour import COLOUR_STATISTICS
 
 
@@ -19,7 +19,7 @@ class Baseline(NamedTuple):
     scores: Scores
 
 
-def best_baseline(colours: NDArray[np.floating], labels: Labels) -> Baseline:
+def best_baseline(colours: NDArray[np.floating], labels: Flags) -> Baseline:
     """Choose the column of `colour_statistics` with the highest AUROC on these very patches.
 
     Choosing on the reported patches favours the baseline, which is the safe side to err on.
@@ -92,7 +92,7 @@ def check_against_baseline(
     )
 
 
-def _losses_by_site(patches: Measurements, labels: Labels) -> str:
+def _losses_by_site(patches: Measurements, labels: Flags) -> str:
     """Differences in stain between sites weaken a pooled baseline, so look within each too."""
     sites, text = np.unique(patches.sites).tolist(), ""
     for site in sites if len(sites) > 1 else []:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from pcir.data import Row
-from pcir.display import Table, Tabular, data_frame, number
+from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict
@@ -14,6 +14,8 @@ from pcir.evaluation.metrics import Interval, auroc_difference_interval, sensiti
 from pcir.evaluation.outcomes import (
     Outcome,
     by_site,
+    calibrated_on,
+    calibration_notes,
     labelled,
     resampling_units,
     score_rows,
@@ -33,12 +35,13 @@ MATCHED_RATES = (0.01, 0.05, 0.10)
 
 @dataclass(frozen=True)
 class ComparedModel:
-    """Which model A or B is."""
+    """Which model A or B is, and by site how many of the compared patches set its threshold."""
 
     name: str
     model: str
     revision: str
     false_alarm_rate: float
+    calibrated_on: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Comparison(Tabular):
         """Draw both ROC curves, and each patch's p-value under both models. Needs matplotlib."""
         return plots.two_models(*self.outcomes, (self.a.false_alarm_rate, self.b.false_alarm_rate))
 
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, TextTable]:
         """Return the figures by site, with 95% intervals in brackets."""
         named = [*self.sites.items(), *[(ALL_SITES, self.overall)] * (len(self.sites) > 1)]
         tables = {"Models": [["", "Name", "Model", "Revision", "Promised rate"]]}
@@ -157,6 +160,8 @@ class Comparison(Tabular):
                     f"{metrics.fitted:,} of these patches are {letter}'s training data, which "
                     "flatters it."
                 )
+        notes += calibration_notes(self.a.calibrated_on, "A's")
+        notes += calibration_notes(self.b.calibrated_on, "B's")
         if self.overall.auroc_difference is None:
             notes.append("Without both normal and anomalous labels, only verdicts are compared.")
         notes += narrow_intervals({site: own.a for site, own in self.sites.items()})
@@ -182,8 +187,8 @@ def compare_rows(a: Scorer, b: Scorer, rows: Sequence[Row]) -> Comparison:
     of_a, of_b = zip(*scored, strict=True)
     sites_of_b = by_site(of_b)
     return Comparison(
-        a=_identify(a),
-        b=_identify(b),
+        a=_identify(a, of_a),
+        b=_identify(b, of_b),
         sites={site: _paired(own, sites_of_b[site]) for site, own in by_site(of_a).items()},
         overall=_paired(of_a, of_b),
         left_out=len(rows) - len(scored),
@@ -202,10 +207,11 @@ def flagged_only_by(one: Sequence[Outcome], other: Sequence[Outcome]) -> list[Ou
     return [own for own, theirs in pairs if own.result.is_anomaly and not theirs.result.is_anomaly]
 
 
-def _identify(scorer: Scorer) -> ComparedModel:
+def _identify(scorer: Scorer, outcomes: Sequence[Outcome]) -> ComparedModel:
     bundle = scorer.bundle
     name = bundle.metadata.name or bundle.path.resolve().name
-    return ComparedModel(name, bundle.model, bundle.revision, scorer.false_alarm_rate)
+    overlap = calibrated_on(outcomes, bundle.calibration)
+    return ComparedModel(name, bundle.model, bundle.revision, scorer.false_alarm_rate, overlap)
 
 
 def _paired(a: Sequence[Outcome], b: Sequence[Outcome]) -> PairedMetrics:
@@ -253,7 +259,7 @@ def _change(a: float | None, b: float | None) -> str:
     return "–" if a is None and b is None else f"{number(a, '.1%')} → {number(b, '.1%')}"
 
 
-def _auroc_table(named: Sequence[tuple[str, PairedMetrics]]) -> Table:
+def _auroc_table(named: Sequence[tuple[str, PairedMetrics]]) -> TextTable:
     return [["Site", "Normal", "Anomalous", "A", "B", "B − A", "Baseline"]] + [
         [
             site,
@@ -268,13 +274,13 @@ def _auroc_table(named: Sequence[tuple[str, PairedMetrics]]) -> Table:
     ]
 
 
-def _matched_table(named: Sequence[tuple[str, PairedMetrics]]) -> Table:
+def _matched_table(named: Sequence[tuple[str, PairedMetrics]]) -> TextTable:
     return [["Site", *(f"At {rate:.0%}" for rate in MATCHED_RATES)]] + [
         [site, *(_change(at.a, at.b) for at in own.matched_sensitivity)] for site, own in named
     ]
 
 
-def _flagged_table(named: Sequence[tuple[str, PairedMetrics]]) -> Table:
+def _flagged_table(named: Sequence[tuple[str, PairedMetrics]]) -> TextTable:
     header = [
         "Site",
         "False-positive rate",

@@ -4,20 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from pcir.display import Table, Tabular, data_frame, number
+from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict
 from pcir.evaluation.cases import Case, CaseMetrics, case_metrics, patient_cases, slide_cases
-from pcir.evaluation.outcomes import Outcome, by_site, score_rows
+from pcir.evaluation.outcomes import Outcome, by_site, calibrated_on, calibration_notes
 from pcir.evaluation.site_metrics import Metrics, narrow_intervals, patch_metrics
 from pcir.scorer import Scorer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-__all__ = ["ALL_SITES", "Evaluation", "score_rows", "summarise"]
 
 FORMAT_VERSION = 2
 ALL_SITES = "all sites"
@@ -32,6 +30,7 @@ class Evaluation(Tabular):
         thresholds: The score above which each site's patches are flagged.
         skipped: Files in DATA that were not taken as patches, by reason.
         may_be_fitted: Training sites among `sites`, if the bundle does not record its patches.
+        calibrated_on: For a site whose threshold these very patches set, about how many did.
     """
 
     name: str | None
@@ -43,6 +42,7 @@ class Evaluation(Tabular):
     thresholds: dict[str, float]
     skipped: dict[str, int]
     may_be_fitted: list[str]
+    calibrated_on: dict[str, int]
     slides: list[Case] = field(repr=False)
     patients: list[Case] = field(repr=False)
     outcomes: Sequence[Outcome] = field(repr=False, compare=False)
@@ -68,7 +68,7 @@ class Evaluation(Tabular):
         """Draw each site's ROC curve and score histogram. Needs matplotlib."""
         return plots.roc_and_scores(self.outcomes, self.thresholds)
 
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, TextTable]:
         """Return the figures of patches, slides and patients, with 95% intervals in brackets."""
         named = [*self.sites.items(), *[(ALL_SITES, self.overall)] * (len(self.sites) > 1)]
         promised = f"{self.promised_false_alarm_rate:.1%}"
@@ -114,6 +114,7 @@ class Evaluation(Tabular):
                 f"The model was trained at {', '.join(self.may_be_fitted)}, and does not record "
                 "on which patches. Any training data among these flatters it."
             )
+        notes += calibration_notes(self.calibrated_on, "the")
         notes += [
             f"{site} is not calibrated, so its false-positive rate may be far from the promised."
             for site, own in self.sites.items()
@@ -165,6 +166,7 @@ def summarise(
         thresholds={s: bundle.calibration.of(s).threshold(scorer.false_alarm_rate) for s in sites},
         skipped=dict(skipped or {}),
         may_be_fitted=[site for site in sites if site in trained_at],
+        calibrated_on=calibrated_on(outcomes, bundle.calibration),
         slides=slides,
         patients=patient_cases(slides),
         outcomes=outcomes,
@@ -192,18 +194,18 @@ def _ranking_cells(site: str, own: Metrics | CaseMetrics) -> list[str]:
     ]
 
 
-def _ranking_table(named: Sequence[tuple[str, Metrics]]) -> Table:
+def _ranking_table(named: Sequence[tuple[str, Metrics]]) -> TextTable:
     return [[*_RANKING, "AP", "Baseline"]] + [
         [*_ranking_cells(site, own), number(own.average_precision), number(own.baseline_auroc)]
         for site, own in named
     ]
 
 
-def _case_table(named: Sequence[tuple[str, CaseMetrics | None]]) -> Table:
+def _case_table(named: Sequence[tuple[str, CaseMetrics | None]]) -> TextTable:
     return [_RANKING] + [_ranking_cells(site, own) for site, own in named if own]
 
 
-def _flagged_table(named: Sequence[tuple[str, Metrics]]) -> Table:
+def _flagged_table(named: Sequence[tuple[str, Metrics]]) -> TextTable:
     return [["Site", "False-positive rate", "Sensitivity", "Calibrated"]] + [
         [
             site,

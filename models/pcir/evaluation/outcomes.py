@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.bundle.fingerprints import pixel_hash
+from pcir.calibration.conformal import Calibration
 from pcir.data import TRAIN, Row
-from pcir.evaluation.metrics import MIN_SLIDES, Labels, Scores, Units
+from pcir.evaluation.metrics import MIN_SLIDES, Flags, Scores, Units
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import Patch
 from pcir.results import Result
@@ -58,6 +59,34 @@ def score_rows(scorer: Scorer, rows: Iterable[Row]) -> list[Outcome]:
     return outcomes
 
 
+def calibrated_on(outcomes: Iterable[Outcome], calibration: Calibration) -> dict[str, int]:
+    """Estimate, for each site that has any, how many of these patches set its threshold.
+
+    A calibration keeps only their scores. The tolerance lets about one other patch in a hundred
+    match by chance, so a site is counted from five patches and a tenth of its normal ones.
+    """
+    found = {}
+    for site, own in by_site(outcomes).items():
+        known = np.unique(calibration.of(site).scores)
+        scores = np.array(
+            [o.result.score for o in own if o.result.status == "ok" and not o.row.label]
+        )
+        tolerance = np.median(np.diff(known)) / 200 if len(known) > 1 else 0
+        above, below = (known.searchsorted(scores + end) for end in (tolerance, -tolerance))
+        if (count := int((above > below).sum())) >= max(5, len(scores) / 10):
+            found[site] = count
+    return found
+
+
+def calibration_notes(counts: Mapping[str, int], whose: str) -> list[str]:
+    """Say what `calibrated_on` found."""
+    return [
+        f"{site}: about {count:,} of these patches set {whose} threshold, so they meet the "
+        "promised false-positive rate by construction. Measure it on other slides."
+        for site, count in counts.items()
+    ]
+
+
 def group_by(outcomes: Iterable[Outcome], key: Callable[[Row], Key]) -> dict[Key, list[Outcome]]:
     """Gather outcomes by a key of their rows, in order of first appearance."""
     groups = defaultdict(list)
@@ -76,7 +105,7 @@ def labelled(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [o for o in outcomes if o.row.label is not None and o.result.score is not None]
 
 
-def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Scores, Labels]:
+def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Scores, Flags]:
     """Return the columns of `labelled` outcomes that metrics take."""
     scores = np.array([outcome.result.score for outcome in outcomes], float)
     return scores, np.array([outcome.row.label for outcome in outcomes], bool)

@@ -79,7 +79,7 @@ def false_positives(outcomes: Sequence[Outcome], promised: float) -> "Figure | N
         axes.plot(rates, p_values.searchsorted(rates, "right") / len(own), label=label)
     axes.plot(rates, rates, ":", color=_GUIDE, label="as promised")
     axes.axvline(promised, color="black", label="the rate in use")
-    axes.set(xlabel="promised false-alarm rate", ylabel="share of normal patches flagged")
+    axes.set(xlabel="promised false-positive rate", ylabel="share of normal patches flagged")
     axes.legend()
     return figure
 

@@ -70,7 +70,8 @@ def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
         subtitle=f"Model {evaluation.model[:12]}, revision {evaluation.revision}, on {data}.",
         tone=_tone(
             is_bad=False in beaten or bool(evaluation.broken_promises()),
-            is_good=beaten == {True} and not evaluation.overall.fitted,
+            is_good=beaten == {True}
+            and not (evaluation.overall.fitted or evaluation.calibrated_on),
         ),
         at_training=scorer.bundle.metadata.check.message,
         figures={

@@ -80,7 +80,7 @@ def patch_metrics(outcomes: Sequence[Outcome]) -> Metrics:
     is_ok = np.array([outcome.result.status == "ok" for outcome in known], bool)
     flags = np.array([outcome.result.is_anomaly for outcome in known], bool)
 
-    def flagged(among: metrics.Labels) -> tuple[float | None, Interval | None]:
+    def flagged(among: metrics.Flags) -> tuple[float | None, Interval | None]:
         if not among.any():
             return None, None
         slides = units[among] if has_slides else None

@@ -127,7 +127,7 @@ def open_patches(
     """
     if not is_slides(data, tile_size):
         dataset = open_data(data, layout=layout, normal=normal)  # type: ignore[arg-type]
-        _check_icc(dataset, icc)
+        check_icc(dataset, icc)
         return dataset
     check_mpp(mpp, "--mpp")
     mpp, labels = mpp or DEFAULT_MPP, Labels(normal)
@@ -249,7 +249,7 @@ def _one_tile(source: SlideSource, box: Box, label: bool | None, side: int, icc:
         )
 
 
-def _check_icc(dataset: Dataset, icc: IccPolicy) -> None:
+def check_icc(dataset: Dataset, icc: IccPolicy) -> None:
     """Refuse a tiles folder that was cut under another ICC policy than the model's."""
     first = next(iter(dataset), None)
     if first is None or not isinstance(first.image, str | Path):

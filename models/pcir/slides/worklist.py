@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pcir.batch.tables import Cell, write_csv
-from pcir.display import Table, Tabular, data_frame, number
+from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.drift import DriftReport
 from pcir.slides.records import file_digest, keep_if_edited, read_json, write_json
 from pcir.slides.score import Quality
@@ -82,7 +82,7 @@ class Worklist(Tabular):
         """Return a row for each slide, with the columns of `worklist.csv`."""
         return data_frame(map(asdict, self.entries))
 
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, TextTable]:
         """Return the first slides as a table."""
         header = [
             "slide",

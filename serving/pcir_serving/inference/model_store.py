@@ -7,7 +7,7 @@ from pcir.bundle import CARD, INDEX, Bundle, open_bundle
 from pcir.errors import BundleError, InputError
 
 
-def save_bundle(bundle: str | os.PathLike[str], name: str = "pcir") -> str:
+def save_bundle(bundle: str | os.PathLike[str], name: str) -> str:
     """Copy a bundle into the store, unless it is there already, and return its tag."""
     import bentoml
     from bentoml.exceptions import NotFound

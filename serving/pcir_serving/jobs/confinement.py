@@ -81,7 +81,7 @@ class ConfinedImage:
         self.sha256 = hashlib.sha256(data).hexdigest()
         return data
 
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         """Return text that changes when the file does."""
         real = self.roots.real_path(self.source)
         return "outside" if real is None else fingerprint(real)

@@ -9,7 +9,7 @@ import numpy as np
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from pcir.evaluation.metrics import MIN_SLIDES, Labels, Units, rate_interval
+from pcir.evaluation.metrics import MIN_SLIDES, Flags, Units, rate_interval
 from pcir_serving.state.feedback import ReviewCount, Sampling
 
 _SELECTED = (
@@ -121,7 +121,7 @@ def _test_promise(promised: float, measured: Rate, slides: int) -> tuple[bool, s
     return False, f"{found} That is consistent with the promise."
 
 
-def _rate(outcomes: Labels, units: Units) -> Rate | None:
+def _rate(outcomes: Flags, units: Units) -> Rate | None:
     if not len(outcomes):
         return None
     is_clustered = len(np.unique(units)) < len(units)  # Otherwise Wilson's interval is enough.

@@ -24,7 +24,7 @@ class Deadly:
     image: str
     grave: Path
 
-    def stamp(self):
+    def fingerprint(self):
         return self.image
 
     def read(self):
@@ -38,7 +38,7 @@ class Deadly:
 class OnlyOnTheDriver:
     driver: int
 
-    def stamp(self):
+    def fingerprint(self):
         return "present" if os.getpid() == self.driver else "absent"
 
     def read(self):

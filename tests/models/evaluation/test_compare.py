@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -75,3 +76,15 @@ def test_slides_are_refused_if_the_models_read_their_colours_differently(scorer,
     (tmp_path / "slide.svs").touch()
     with pytest.raises(pcir.InputError, match="B with --icc srgb"):
         pcir.compare(scorer, converting, tmp_path / "slide.svs")
+
+
+def test_tiles_are_refused_by_a_model_that_reads_their_colours_differently(scorer, frame, tmp_path):
+    metadata = scorer.bundle.metadata.model_copy(update={"icc": "srgb"})
+    converting = pcir.Scorer(replace(scorer.bundle, metadata=metadata), scorer.runtime)
+    (tiles := tmp_path / "tiles").mkdir()
+    shutil.copy(frame.path[0], tiles)
+    (tiles / "slide.json").write_text(json.dumps({"mpp": 1, "tile_size": 48, "icc": "ignore"}))
+    with pytest.raises(pcir.InputError, match="cut with --icc ignore"):
+        pcir.compare(scorer, converting, tiles)
+    with pytest.raises(pcir.InputError, match="cut with --icc ignore"):
+        pcir.score(converting, tiles, tmp_path / "scores.csv")

@@ -11,7 +11,8 @@ import pcir
 from pcir.bundle import FITTED, open_bundle, write_bundle
 from pcir.bundle.fingerprints import hash_rows
 from pcir.data import Row, open_data
-from pcir.evaluation.evaluate import score_rows, summarise
+from pcir.evaluation.evaluate import summarise
+from pcir.evaluation.outcomes import score_rows
 from tests.toy import SIDE
 
 
@@ -80,6 +81,13 @@ def test_training_patches_are_known_under_any_name(toy_bundle, labelled, frame, 
     frame.loc[0, "path"] = str(shutil.copy(frame.path[0], tmp_path / "renamed.png"))
     assert "5 of these patches are training data" in str(pcir.evaluate(trained, frame))
     assert "training data" not in str(pcir.evaluate(trained, frame[5:]))
+
+
+def test_the_patches_that_set_a_threshold_are_noticed(scorer, toy_bundle, frame, tmp_path):
+    calibrated = pcir.calibrate(toy_bundle, frame[:36], tmp_path / "m")
+    assert pcir.evaluate(calibrated, frame).calibrated_on == {"synthetic-c": 24}
+    assert "about 24 of these patches set B's" in str(pcir.compare(scorer, calibrated, frame))
+    assert not pcir.evaluate(calibrated, frame[36:]).calibrated_on
 
 
 def test_a_bundle_with_no_record_of_its_patches_warns_by_split_or_site(scorer, frame):

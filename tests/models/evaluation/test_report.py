@@ -7,7 +7,8 @@ import pytest
 import pcir
 from pcir.bundle.metadata import Check
 from pcir.data import open_data
-from pcir.evaluation.evaluate import score_rows, summarise
+from pcir.evaluation.evaluate import summarise
+from pcir.evaluation.outcomes import score_rows
 from pcir.evaluation.report import evaluation_page
 from pcir.imaging.decode import read_image
 

@@ -13,7 +13,7 @@ from pcir.batch.provenance import recipe
 from pcir.batch.ray import connect
 from pcir.bundle import GRAPH, open_bundle, write_bundle
 from pcir.bundle.metadata import Engine
-from pcir.doctor import examine
+from pcir.doctor import check_installation
 from pcir.runtimes import open_runtime
 from pcir.runtimes.onnx import CUDA_BATCH_SIZES, CpuRuntime, CudaRuntime, installed, open_session
 from pcir.runtimes.tensorrt import ENGINE, check_target
@@ -78,7 +78,7 @@ def test_a_session_that_opens_and_cannot_compute_stops_the_start(bundle, monkeyp
 
 @pytest.mark.gpu
 def test_cuda_agrees_with_the_cpu(bundle):
-    if not (finding := next(f for f in examine() if f.name == "cuda")).usable:
+    if not (finding := next(f for f in check_installation() if f.name == "cuda")).usable:
         pytest.skip(finding.detail)
     assert open_runtime(bundle).name == "cuda"
     agrees_from_two_threads(open_runtime(bundle, "cuda"), bundle)
@@ -180,6 +180,6 @@ def test_doctor_runs_a_graph_and_gives_fixes(bundle):
     if not installed("onnxruntime-gpu"):
         assert not findings["cuda"]["usable"]
         assert "pip install" in findings["cuda"]["detail"]
-    cpu, _, tensorrt, *_ = examine(bundle)
+    cpu, _, tensorrt, *_ = check_installation(bundle.path)
     assert (cpu.usable, tensorrt.usable) == (True, False)
     assert "pcir export" in tensorrt.detail

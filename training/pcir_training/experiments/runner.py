@@ -11,7 +11,8 @@ import torch
 from pcir.bundle import GRAPH, Bundle
 from pcir.data import Dataset, Row, balanced_order, read_row
 from pcir.errors import InputError, PcirError
-from pcir.evaluation.evaluate import score_rows, summarise
+from pcir.evaluation.evaluate import summarise
+from pcir.evaluation.outcomes import score_rows
 from pcir.imaging.patches import Patch
 from pcir.precision.parity import pixels_of
 from pcir.progress import track
