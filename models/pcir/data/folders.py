@@ -22,6 +22,7 @@ from pcir.imaging.formats import FORMAT_NAMES
 MAX_DEPTH = 64
 MAX_LINKS_TO_A_FOLDER = 100
 _SYSTEM_NAMES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 _USUAL_LABELS = Labels()
 
 
@@ -42,6 +43,7 @@ class _Tree:
     masks: dict[Parts, set[str]] = field(default_factory=dict)
     arrays: dict[Parts, list[ArrayFile]] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
+    tables: list[str] = field(default_factory=list)  # At the top, where a manifest would be.
 
 
 def open_folder(
@@ -87,6 +89,9 @@ def open_folder(
         *_describe_levels(found, templates, is_guess=layout is None),
         *describe_skipped(tree.skipped),
     ]
+    if labels and tree.tables:
+        tables = quoted(map(_as_utf8, tree.tables), 3)
+        description.append(f"not read: {tables} (to use a table's labels, give it as DATA)")
     sources = tuple(file.path for file in files)
     return Dataset("; ".join(description), rows, dict(+tree.skipped), absolute, sources, count)
 
@@ -120,6 +125,8 @@ def _read_tree(root: Location, limits: Limits, *, labels: bool) -> _Tree:
         is_alone = not (listing.images or listing.folders)
         array_files += [(parts, name, is_alone) for name in listing.arrays]
         slide = slide or next(iter(listing.slides), None)
+        if not parts:
+            tree.tables = [name for name in listing.others if name.casefold().endswith(_TABLES)]
         others = sum(name != TILES_RECORD for name in listing.others)
         tree.skipped.update(
             {"masks": len(masks), "whole slides": len(listing.slides), "other files": others}

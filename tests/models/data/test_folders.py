@@ -107,3 +107,10 @@ def test_a_manifest_at_the_top_speaks_for_the_folder(tmp_path):
     (tmp_path / "manifest.csv").write_text("path,site,slide\nslide-1/a.png,leeds,1\n")
     assert [(row.site, row.slide) for row in open_data(tmp_path)] == [("leeds", "1")]
     assert [row.slide for row in open_data(tmp_path, layout="slide")] == ["slide-1"]
+
+
+def test_a_table_beside_the_images_is_named_as_unread(tmp_path):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "labels.csv").write_text("path,label\na.png,tumor\n")
+    assert 'not read: "labels.csv"' in open_data(tmp_path).description
+    assert "not read" not in open_data(tmp_path, labels=False).description
