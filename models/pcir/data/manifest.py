@@ -66,8 +66,8 @@ class _Manifest:
         self.name, self.table, self.folder = name, table, folder
         self.labels, self.limits = labels, limits
         self.columns = find_columns(name, table, labels)
-        headings = set(map(clean, table.header))
-        self.is_results = headings >= {"p_value", "is_anomaly", "status"}
+        headings = set(map(heading_key, table.header))
+        self.is_results = headings >= {"pvalue", "isanomaly", "status"}
         self._is_ours = self.is_results or headings >= {"label", "sampling"}  # Or from feedback.
         # A data frame's column of paths, which may hold the images themselves.
         self.held: list[ImageSource] | None = None

@@ -7,7 +7,7 @@ from itertools import islice
 from math import isclose
 from pathlib import Path
 
-from pcir.data.columns import header_score
+from pcir.data.columns import header_score, heading_key
 from pcir.data.files import MIB, Limits, image_in, is_file, open_file
 from pcir.data.labels import quoted
 from pcir.data.tables import Table, open_table
@@ -77,7 +77,8 @@ def _could_be_of(record: Path, table: Table) -> bool:
 
 
 def _scores(table: Table) -> Iterator[tuple[str, float]]:
-    path, score = columns = [table.header.index("path"), table.header.index("score")]
+    headings = [heading_key(heading) for heading in table.header]
+    path, score = columns = [headings.index("path"), headings.index("score")]
     for _, cells in table.records(columns):
         if len(cells) > max(columns) and cells[score]:
             yield cells[path].removeprefix("'"), float(cells[score].replace(",", "."))

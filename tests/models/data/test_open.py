@@ -95,7 +95,7 @@ def test_a_table_of_results_with_no_record_is_read_from_the_scored_folder(tmp_pa
     for folder in ("a/b/tiles", "c/d"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "a/b/tiles/=a.png").touch()
-    (tmp_path / "c/d/labelled.csv").write_text(RESULTS)
+    (tmp_path / "c/d/labelled.csv").write_text(RESULTS.replace("p_value", "P Value"))
     monkeypatch.chdir(tmp_path / "a/b/tiles")
     (row,) = open_data(tmp_path / "c/d/labelled.csv")
     assert row.image == f"{tmp_path}/a/b/tiles/=a.png"
