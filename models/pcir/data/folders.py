@@ -87,11 +87,11 @@ def open_folder(
         f"{root}: a folder of {count:,} {'image' if count == 1 else 'images'}, "
         f"read as {'/'.join([*found.levels, 'image'])}",
         *_describe_levels(found, templates, is_guess=layout is None),
-        *describe_skipped(tree.skipped),
     ]
     if labels and tree.tables:
         tables = quoted(map(_as_utf8, tree.tables), 3)
         description.append(f"not read: {tables} (to use a table's labels, give it as DATA)")
+    description += describe_skipped(tree.skipped)
     sources = tuple(file.path for file in files)
     return Dataset("; ".join(description), rows, dict(+tree.skipped), absolute, sources, count)
 
