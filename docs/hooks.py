@@ -14,6 +14,10 @@ PYTHON_REFERENCE = """# Python reference
 
 ::: pcir
 
+::: pcir.client
+    options:
+      members: [ServedResults, Job, TableFile, ServerError]
+
 ::: pcir_training
 
 ::: pcir_serving

@@ -51,10 +51,13 @@ class ServedResults(Results):
             the call's requests. `to_pandas` gives each row's own.
     """
 
+    model: str | None
+    revision: str | None
+
     def __init__(self, answers: Iterable[_Answered] = ()) -> None:
         self._answers = list(answers)
         super().__init__(answer.result for answer in self._answers)
-        models = {answer[1:] for answer in self._answers}
+        models = {(answer.model, answer.revision) for answer in self._answers}
         if len(models) > 1:
             log.warning("The server was reloaded meanwhile. `to_pandas` has each row's revision.")
         self.model, self.revision = models.pop() if len(models) == 1 else (None, None)
