@@ -3,10 +3,10 @@
 import io
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import chain
-from threading import Semaphore
+from threading import Lock, Semaphore
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from pcir.scorer import Prepared, Scored, Scorer
 
 Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
 
+_TURN_SECONDS = 0.01  # A batch of small patches is decoded in less than this.
+
 
 def score_chunks(
     scorer: Scorer, chunks: Iterable[Chunk], *, heatmaps: bool, assess: Assess, threads: int
@@ -31,7 +33,7 @@ def score_chunks(
         return
     _keep_freed_memory()
     begun: deque[Chunk] = deque()
-    inference = Semaphore(threads)
+    decoding, inference = Lock(), Semaphore(threads)
 
     def batches() -> Iterator[list[tuple[Row, str]]]:
         for chunk in chain([first], remaining):
@@ -44,7 +46,8 @@ def score_chunks(
         return HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
 
     def score(batch: Sequence[tuple[Row, str]]) -> list[Entry]:
-        prepared = [_checked(scorer.prepare(row, heatmap=heatmaps), seen) for row, seen in batch]
+        with _in_turn(decoding):
+            prepared = [_checked(scorer.prepare(r, heatmap=heatmaps), seen) for r, seen in batch]
         with inference:
             assessed = assess(prepared)
         return [
@@ -68,6 +71,21 @@ def score_chunk(scorer: Scorer, chunk: Chunk, *, heatmaps: bool) -> tuple[str, b
     """Return one chunk's name and shard. This is what a cluster's worker runs."""
     [shard] = score_chunks(scorer, [chunk], heatmaps=heatmaps, assess=scorer.assess, threads=1)
     return shard
+
+
+@contextmanager
+def _in_turn(lock: Lock) -> Iterator[None]:
+    """Wait briefly for the thread that is decoding, and then go ahead beside it.
+
+    Threads that decode small patches together mostly pass the interpreter's lock back and forth.
+    Large and remote images outlast the wait, and so are still read in parallel.
+    """
+    has_turn = lock.acquire(timeout=_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if has_turn:
+            lock.release()
 
 
 def _keep_freed_memory() -> None:
