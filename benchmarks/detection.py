@@ -11,7 +11,7 @@ import argparse
 import json
 import tempfile
 import time
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,8 @@ import pandas as pd
 
 import pcir
 import pcir_training
+from pcir.calibration.fit import measure, with_site
+from pcir.data import open_data
 from pcir.storage import write_file
 
 # idc records no lab, so it is tested on other patients.
@@ -37,7 +39,6 @@ MODELS = {
     "dinov2-small": {"backbone": "facebook/dinov2-small"},
 }
 CALIBRATION_PATCHES = 400
-PATIENT_SPLITS = 8
 
 
 def read_manifest(file):
@@ -60,26 +61,32 @@ def split_rows(data, lab):
     return (others, None, pd.concat([own, tested])) if lab == "warwick" else (others, own, tested)
 
 
-def calibration_splits(spare, tested, seed):
-    """Yield pairs of normal rows: to calibrate on, and to count false positives on."""
-    rng, tested = np.random.default_rng(seed), tested[tested.label == 0]
-    if spare is not None:
-        yield spare[spare.label == 0].sample(CALIBRATION_PATCHES, random_state=rng), tested
-        return
-    patients = sorted(set(tested.slide))
-    for _ in range(PATIENT_SPLITS):
-        chosen = tested.slide.isin(rng.permutation(patients)[::2])
-        yield tested[chosen], tested[~chosen]
-
-
-def calibrated_rate(bundle, lab, splits):
-    """Return the share of normal patches that are flagged after `pcir calibrate`."""
-    flags = []
+def calibrated_rate(bundle, lab, spare, tested, seed):
+    """Return the share of the tested normal patches that are flagged after `pcir calibrate`."""
+    normals = tested[tested.label == 0]
+    if spare is None:
+        return rate_over_patient_splits(pcir.load(bundle), lab, normals)
+    rng = np.random.default_rng(seed)
+    drawn = spare[spare.label == 0].sample(CALIBRATION_PATCHES, random_state=rng)
     with tempfile.TemporaryDirectory() as folder:
-        for normals, tested in splits:
-            out = pcir.calibrate(bundle, normals, Path(folder, "bundle"), site=lab).path
-            results = pcir.load(out).score(tested.path.tolist(), site=lab)
-            flags += [result.is_anomaly for result in results if result.status == "ok"]
+        calibrated = pcir.calibrate(bundle, drawn, Path(folder, "bundle"), site=lab)
+        results = pcir.load(calibrated).score(normals, site=lab)
+    return np.mean([result.is_anomaly for result in results if result.status == "ok"])
+
+
+def rate_over_patient_splits(scorer, lab, normals):
+    """Calibrate on each possible half of the patients, and count on the other half.
+
+    A few random splits of eight patients are too noisy. The patches are scored once, and each
+    split makes the calls that `pcir calibrate` makes.
+    """
+    calibration = scorer.bundle.calibration
+    patches = measure(scorer.runtime, open_data(normals), scorer.runtime.side).distinct()
+    patients, flags = np.unique(patches.slides), []
+    for half in combinations(patients, len(patients) // 2):
+        chosen = np.isin(patches.slides, half)
+        own = with_site(calibration, lab, patches[chosen]).of(lab)
+        flags.extend(patches.scores[~chosen] > own.threshold(scorer.false_alarm_rate))
     return np.mean(flags)
 
 
@@ -102,8 +109,7 @@ def run(data, bundle, model, lab, known, seed):
         "training_cpu_seconds": seconds,
     }
     if lab != "idc":
-        splits = calibration_splits(spare, tested, seed)
-        figures["calibrated_rate"] = calibrated_rate(bundle, lab, splits)
+        figures["calibrated_rate"] = calibrated_rate(bundle, lab, spare, tested, seed)
     return figures
 
 
