@@ -51,7 +51,7 @@ async def submit(request: Request, options: JobOptions, worker: Worker) -> Job:
         except errors.InvalidParameter as error:
             raise errors.MalformedBody(f"{error} {_BODIES}") from None
         asked.path = await asyncio.to_thread(_allowed, given, settings)
-    await queue.ask(queue.table.check_room)
+    await worker.store.ask(queue.table.check_room)
     try:
         try:
             await asyncio.to_thread(files.create)
@@ -91,9 +91,10 @@ async def _receive(
         start = b""
         with await asyncio.to_thread(target.open, "xb") as file:
             async for chunk in arriving(request, settings.max_job_bytes, settings):
-                if len(start) < _START_BYTES <= len(start := start + chunk[:_START_BYTES]):
-                    _slide_file(start, options)  # Refuse a wrong body before all of it is sent.
-                start = start[:_START_BYTES]
+                if len(start) < _START_BYTES:
+                    start += chunk[: _START_BYTES - len(start)]
+                    if len(start) == _START_BYTES:
+                        _slide_file(start, options)  # Refuse a wrong body before all is sent.
                 await asyncio.to_thread(file.write, chunk)
             await asyncio.to_thread(file.flush)
             await asyncio.to_thread(os.fsync, file.fileno())
@@ -103,6 +104,7 @@ async def _receive(
 
 
 def _slide_file(start: bytes, options: JobOptions) -> str | None:
+    """Name a body that is one slide, return None for an archive, and refuse any other."""
     if is_archive(start):
         return None
     suffix = ".dcm" if start[128:132] == b"DICM" else ".tiff" if start.startswith(_TIFF) else None

@@ -13,7 +13,6 @@ from pcir_serving import errors
 from pcir_serving.api.job_intake import JobPath, submit
 from pcir_serving.errors import documented
 from pcir_serving.jobs import parquet
-from pcir_serving.jobs.confinement import AllowedRoots
 from pcir_serving.jobs.files import JOB_ID, JobFiles
 from pcir_serving.jobs.schemas import Job, JobList, JobOptions
 from pcir_serving.jobs.slides import ScoredSlide, read_worklist
@@ -103,16 +102,16 @@ async def submit_job(
 @router.get("")
 async def jobs(request: Request) -> JobList:
     """List the jobs that are kept, newest first."""
-    queue = worker_of(request).jobs
-    found = await queue.ask(queue.table.newest_first)
+    worker = worker_of(request)
+    found = await worker.store.ask(worker.jobs.table.newest_first)
     return JobList(jobs=[_explained(request, each) for each in found])
 
 
 @router.get("/{id}", responses=documented(*_ONE_JOB))
 async def job(request: Request, id: str) -> Job:
     """Give one job's progress and, once it is done, its summary."""
-    queue = worker_of(request).jobs
-    found = await queue.ask(queue.table.find, id) if JOB_ID.fullmatch(id) else None
+    worker = worker_of(request)
+    found = await worker.store.ask(worker.jobs.table.find, id) if JOB_ID.fullmatch(id) else None
     return _explained(request, _found(found))
 
 
@@ -171,10 +170,7 @@ async def job_slide_file(
 ) -> FileResponse:
     """Give a file of a slide's results. heatmap.png shows tissue, so it goes with an upload."""
     slide = await _slide(request, id, index)
-    is_deleted = (
-        name == "heatmap.png" and slide.job.pixels_kept_until and not slide.job.needs_upload
-    )
-    if slide.folder is None or is_deleted:
+    if slide.folder is None or (name == "heatmap.png" and slide.job.are_slides_deleted):
         raise errors.NotFound(slide.why_no_pixels())
     if not await asyncio.to_thread((slide.folder / name).is_file):
         raise errors.NotFound(f"The slide's {name} is gone.")
@@ -223,9 +219,7 @@ async def _done(request: Request, id: str) -> tuple[Job, JobFiles]:
 async def _slide(request: Request, id: str, index: int) -> ScoredSlide:
     done, files = await _done(request, id)
     roots = worker_of(request).settings.job_roots
-    return await asyncio.to_thread(
-        lambda: ScoredSlide.read(done, files, index, AllowedRoots(roots))
-    )
+    return await asyncio.to_thread(ScoredSlide.read, done, files, index, roots)
 
 
 def _found(job: Job | None) -> Job:

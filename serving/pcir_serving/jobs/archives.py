@@ -3,6 +3,8 @@
 import errno
 import gzip
 import io
+import math
+import re
 import stat
 import tarfile
 import zipfile
@@ -21,6 +23,9 @@ _ALWAYS_ALLOWED = 16 * MIB
 _MAX_DEPTH = 32
 _INDEX_BYTES = 200  # For each member of a zip.
 _ZIP_ENTRY = b"PK\x01\x02"
+_TAR_HEADER = re.compile(rb".{124}(?P<size>[0-7]{11})[ \0].{20}(?P<type>.)", re.DOTALL)
+_TAR_EXTENSIONS = b"xgLK"  # The types of header that only say more about the next member.
+_TAR_HEADERS = 3  # A member may have this many.
 _PIECE = 2**16
 
 Members = Generator[tuple[str, IO[bytes] | None], None, None]  # A folder has no contents.
@@ -38,7 +43,7 @@ def unpack(archive: Path, folder: Path, settings: Settings, pause: Callable[[], 
         with (
             atomic_folder(folder, durable=False) as new,
             archive.open("rb") as file,
-            closing(_members(file, budget)) as members,
+            closing(_members(file, budget, pause)) as members,
         ):
             for name, contents in members:
                 pause()
@@ -126,13 +131,15 @@ class _Metered(io.BufferedIOBase):
         return True
 
 
-def _members(file: IO[bytes], budget: _Budget) -> Members:
+def _members(file: IO[bytes], budget: _Budget, pause: Callable[[], None]) -> Members:
     start = file.read(2)
     file.seek(0)
     if start == b"PK":
         return _zip_members(_Metered(file, MIB + _INDEX_BYTES * budget.max_members, budget), budget)
     stream = gzip.GzipFile(fileobj=file) if start == b"\x1f\x8b" else file
-    return _tar_members(_Metered(stream, 2 * _PIECE, budget))
+    _skim_tar(stream, budget, pause)
+    stream.seek(0)
+    return _tar_members(_Metered(stream, 2 * _PIECE, budget), budget)
 
 
 def _zip_members(file: Any, budget: _Budget) -> Members:
@@ -142,17 +149,23 @@ def _zip_members(file: Any, budget: _Budget) -> Members:
         _check_complete(file, len(archive.infolist()))
         budget.check_size(sum(member.file_size for member in archive.infolist()))
         for member in archive.infolist():
-            if stat.S_ISLNK(member.external_attr >> 16):
-                raise _not_a_file(member.filename)
-            # zipfile unpacks the other methods with no limit on memory.
-            is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-            if member.flag_bits & 1 or not is_plain:
-                raise InputError(
-                    f"{member.filename!r} is encrypted, or compressed by another method than "
-                    "deflate. Pack a plain zip."
-                )
+            _check_zip_member(member)
+        for member in archive.infolist():
             with archive.open(member) as contents:
                 yield member.filename, None if member.filename.endswith(("/", "\\")) else contents
+
+
+def _check_zip_member(member: zipfile.ZipInfo) -> None:
+    _parts(member.filename)
+    if stat.S_ISLNK(member.external_attr >> 16):
+        raise _not_a_file(member.filename)
+    # zipfile unpacks the other methods with no limit on memory.
+    is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    if member.flag_bits & 1 or not is_plain:
+        raise InputError(
+            f"{member.filename!r} is encrypted, or compressed by another method than deflate. "
+            "Pack a plain zip."
+        )
 
 
 def _check_complete(file: IO[bytes], found: int) -> None:
@@ -166,12 +179,33 @@ def _check_complete(file: IO[bytes], found: int) -> None:
         raise zipfile.BadZipFile("its list of members is incomplete")
 
 
-def _tar_members(file: Any) -> Members:
+def _skim_tar(file: Any, budget: _Budget, pause: Callable[[], None]) -> None:
+    """Refuse a tar that its headers show to be past a limit, before anything is written.
+
+    tarfile would take seconds over the headers of a full archive. At one that is out of the
+    ordinary this stops, and leaves the rest to the checks made while unpacking.
+    """
+    members = end = 0
+    for _ in range(_TAR_HEADERS * (budget.max_members + 1)):
+        if not (header := _TAR_HEADER.match(file.read(tarfile.BLOCKSIZE))):
+            return
+        members += header["type"] not in _TAR_EXTENSIONS
+        budget.check_members(members)
+        start = end + tarfile.BLOCKSIZE
+        end = start + math.ceil(int(header["size"], 8) / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
+        budget.check_size(end)
+        for offset in (*range(start + MIB, end, MIB), end):  # In steps, as gzip reads to seek.
+            pause()
+            file.seek(offset)
+
+
+def _tar_members(file: Any, budget: _Budget) -> Members:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
             if not (member.isfile() or member.isdir()):
                 raise _not_a_file(member.name)
+            budget.check_size(member.offset_data + member.size)
             yield member.name, archive.extractfile(member)
         # tarfile takes a damaged or missing header for the end, and would drop the rest unsaid.
         if any(file.last_read) or not (rest := file.read(_PIECE)) or any(rest):

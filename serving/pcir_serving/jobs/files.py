@@ -72,7 +72,7 @@ class JobFiles:
             self._delete(self.folder)
             return False
         if self.unpacked.exists():
-            for thumbnail in self.slides.glob(f"*/{HEATMAP}"):
+            for thumbnail in self.slides.rglob(HEATMAP):  # Also in a killed worker's leftovers.
                 with suppress(OSError):
                     thumbnail.unlink()
         self._delete(self.scratch)

@@ -5,14 +5,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import ParamSpec, TypeVar
 
-from pcir.errors import PcirError
 from pcir_serving.access import Access
 from pcir_serving.errors import Forbidden, StateUnavailable
-from pcir_serving.inference.models import Deployments
+from pcir_serving.inference.models import Deployment, Deployments
 from pcir_serving.jobs.files import JobFiles, sweep
 from pcir_serving.jobs.run import Attempt
 from pcir_serving.jobs.schemas import Job, JobRequest
@@ -23,13 +22,10 @@ from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store
 
 logger = logging.getLogger(__name__)
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
 _RENEW_SECONDS = 0.5  # Also how soon progress shows, and a cancellation is noticed.
 _CLEAN_SECONDS = 10.0
-_STORE_TIMEOUT_SECONDS = 6.0
 
 
 class JobQueue:
@@ -47,32 +43,22 @@ class JobQueue:
         self.uploads = 0
         self.viewer = SlideViewer()
         self.viewer_threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
+        self._store = store
         self._deployments = deployments
         self._settings = settings
         self._audit = audit
-        # Threads of their own, so that a store that hangs takes none from scoring.
-        self._store_threads = ThreadPoolExecutor(2, thread_name_prefix="job-store")
         self._job_thread = ThreadPoolExecutor(1, thread_name_prefix="job")
         self._wake_worker, self._wake_cleaner = asyncio.Event(), asyncio.Event()
         self._closing = False
         self._unknown_jobs: set[Path] = set()
-        self._tasks = [
-            asyncio.create_task(self._repeat(*loop))
-            for loop in [
-                (self._run_queued, self._wake_worker, _POLL_SECONDS),
-                (self._clean, self._wake_cleaner, _CLEAN_SECONDS),
+        self._tasks: list[asyncio.Task[None]] = []
+        if settings.job_files:
+            self._tasks = [
+                asyncio.create_task(
+                    self._repeat(self._run_queued, self._wake_worker, _POLL_SECONDS)
+                ),
+                asyncio.create_task(self._repeat(self._clean, self._wake_cleaner, _CLEAN_SECONDS)),
             ]
-            if settings.job_files
-        ]
-
-    async def ask(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call one of `table`'s methods, or raise `StateUnavailable`."""
-        try:
-            async with asyncio.timeout(_STORE_TIMEOUT_SECONDS):
-                return await asyncio.wrap_future(self._store_threads.submit(work, *args, **kwargs))
-        except (PcirError, TimeoutError) as error:
-            cause = str(error) or f"no answer in {_STORE_TIMEOUT_SECONDS:g} s"
-            raise StateUnavailable(f"The state store cannot be used ({cause}).") from None
 
     def files(self, job: str) -> JobFiles:
         """Return a job's files."""
@@ -82,7 +68,7 @@ class JobQueue:
         """Queue a job whose files are in place. If this raises, no job appears later."""
         withdrawn, bundle = Event(), self._deployments.current.scorer.bundle
         try:
-            added = await self.ask(self.table.add, job, request, bundle, withdrawn)
+            added = await self._store.ask(self.table.add, job, request, bundle, withdrawn)
         except BaseException:
             withdrawn.set()
             raise
@@ -92,7 +78,7 @@ class JobQueue:
     async def cancel(self, job: str, *, purge: bool) -> Job | None:
         """Cancel a job that has not ended. `purge` also deletes any job's record and results."""
         files = self.files(job)
-        if ended := await self.ask(self.table.cancel, job, purge=purge):
+        if ended := await self._store.ask(partial(self.table.cancel, job, purge=purge)):
             await asyncio.to_thread(files.discard if purge else lambda: files.tidy(ended))
             self._wake_cleaner.set()
         return ended
@@ -103,8 +89,7 @@ class JobQueue:
         self._wake_worker.set()
         self._wake_cleaner.set()
         await asyncio.gather(*self._tasks)
-        for threads in (self._store_threads, self.viewer_threads):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self.viewer_threads.shutdown(wait=False, cancel_futures=True)
         self._job_thread.shutdown()
 
     def _folder(self) -> Path:
@@ -132,40 +117,48 @@ class JobQueue:
     async def _run_queued(self) -> None:
         while not self._closing:
             with self._deployments.use() as deployment:
-                if not (lease := await self.ask(self.table.claim, deployment.scorer.bundle)):
+                lease = await self._store.ask(self.table.claim, deployment.scorer.bundle)
+                if lease is None:
                     return
                 logger.info("Job %s is running.", lease.job)
-                run = Attempt(lease, self.files(lease.job), deployment, self._settings, self._audit)
-                running = asyncio.wrap_future(self._job_thread.submit(run.outcome))
-                while (await asyncio.wait([running], timeout=_RENEW_SECONDS))[1]:
-                    if self._closing or deployment is not self._deployments.current:
-                        run.stop.set()
-                    with suppress(StateUnavailable):  # The work goes on, and keeps its place.
-                        if not await self.ask(self.table.renew, lease, run.progress):
-                            run.stop.set()
-            await self._settle(lease, run.progress, running.result())
+                progress, outcome = await self._run(lease, deployment)
+            await self._settle(lease, progress, outcome)
+
+    async def _run(self, lease: Lease, deployment: Deployment) -> tuple[Progress, Outcome]:
+        """Run a job until it ends, or is cancelled, or the server stops or reloads."""
+        attempt = Attempt(lease, self.files(lease.job), deployment, self._settings, self._audit)
+        running = asyncio.wrap_future(self._job_thread.submit(attempt.outcome))
+        while True:
+            await asyncio.wait([running], timeout=_RENEW_SECONDS)
+            if running.done():
+                return attempt.progress, running.result()
+            if self._closing or deployment is not self._deployments.current:
+                attempt.stop.set()
+            with suppress(StateUnavailable):  # The work goes on, and keeps its place.
+                if not await self._store.ask(self.table.renew, lease, attempt.progress):
+                    attempt.stop.set()
 
     async def _settle(self, lease: Lease, progress: Progress, outcome: Outcome) -> None:
         while True:
             try:
-                await self.ask(self.table.renew, lease, progress)
-                await self.ask(self.table.settle, lease, outcome)
+                await self._store.ask(self.table.renew, lease, progress)
+                await self._store.ask(self.table.settle, lease, outcome)
                 break
             except StateUnavailable:
                 if self._closing:
                     raise
                 await asyncio.sleep(_POLL_SECONDS)
-        job = await self.ask(self.table.find, lease.job)
+        job = await self._store.ask(self.table.find, lease.job)
         logger.info("Job %s is %s.", lease.job, job.state if job else "gone from the store")
         await asyncio.to_thread(self.files(lease.job).tidy, job)
         self._wake_cleaner.set()
 
     async def _clean(self) -> None:
         await asyncio.to_thread(self.viewer.close_if_idle)
-        await self.ask(self.table.share_keys)
-        for job in await self.ask(self.table.prune):
+        await self._store.ask(self.table.share_keys)
+        for job in await self._store.ask(self.table.prune):
             await asyncio.to_thread(self.files(job).discard)
-        jobs = await self.ask(self.table.of_every_server)
+        jobs = await self._store.ask(self.table.of_every_server)
         unknown = set(await asyncio.to_thread(sweep, self._folder(), jobs))
         if unknown - self._unknown_jobs:
             logger.warning(

@@ -85,6 +85,11 @@ class Job(DataReport):
         until = self.pixels_kept_until
         return self.state in UNFINISHED or (until is not None and until > datetime.now(UTC))
 
+    @property
+    def are_slides_deleted(self) -> bool:
+        """Whether its slides were uploaded, and their time is up."""
+        return self.pixels_kept_until is not None and not self.needs_upload
+
 
 class JobList(BaseModel):
     """Jobs, newest first."""

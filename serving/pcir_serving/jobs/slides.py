@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -47,7 +47,7 @@ class ScoredSlide:
     summary: dict[str, Any]
 
     @classmethod
-    def read(cls, job: Job, files: JobFiles, index: int, roots: AllowedRoots) -> "ScoredSlide":
+    def read(cls, job: Job, files: JobFiles, index: int, roots: Sequence[Path]) -> "ScoredSlide":
         """Read the slide at an index of the worklist. `roots` are the server's."""
         entries, _ = read_record(files.slides)
         if index >= len(entries):
@@ -55,8 +55,8 @@ class ScoredSlide:
         entry = entries[index]
         folder = files.slides / entry.folder if entry.folder else None
         summary = (read_summary(folder) if folder else {}) | vars(entry)
-        own_roots = AllowedRoots([files.unpacked]) if job.pixels_kept_until else roots
-        return cls(job, files, own_roots, folder, summary)
+        allowed = AllowedRoots([files.unpacked] if job.pixels_kept_until else roots)
+        return cls(job, files, allowed, folder, summary)
 
     def describe(self) -> dict[str, Any]:
         """Return the summary for a caller, saying whether the pixels can be shown."""
@@ -69,10 +69,10 @@ class ScoredSlide:
         """Return the reason why the tissue cannot be shown, if there is one."""
         if self.folder is None:
             return "The slide could not be read."
-        if self.job.pixels_kept_until and not self.job.needs_upload:
+        if self.job.are_slides_deleted:
             return (
-                "The uploaded slide has been deleted. The server keeps uploads after their job "
-                "only for --keep-pixels-hours."
+                "The uploaded slide has been deleted. To keep uploads for review, start the "
+                "server with --keep-pixels-hours."
             )
         try:
             self.roots.check_slide(file := Path(self.summary["file"]))

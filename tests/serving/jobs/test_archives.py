@@ -105,6 +105,29 @@ def test_a_zip_past_a_limit_is_refused_before_any_member_is_read(tmp_path):
             unpack(tmp_path / "upload", tmp_path / "out", SETTINGS, unexpected)
 
 
+@pytest.mark.parametrize("pack", [zipped, tarred, gzipped])
+def test_an_archive_past_a_limit_is_refused_before_a_file_is_written(tmp_path, pack):
+    def check_nothing_written():
+        assert list(tmp_path.glob("*/*")) == []
+
+    many = {f"{n:0120}": b"a" for n in range(21)}  # In a tar, a long name has a header of its own.
+    large = {"a": b"a", "b": bytes(9 * MIB), "c": bytes(24 * MIB)}
+    for files, reason in [(many, "over 20 members"), (large, "unpacks to over")]:
+        (tmp_path / "upload").write_bytes(pack(files))
+        with pytest.raises(InputError, match=reason):
+            unpack(tmp_path / "upload", tmp_path / "out", SETTINGS, check_nothing_written)
+    many.popitem()
+    assert unpacked(tmp_path, pack(many)) == many
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tars_member_of_over_8_gib_is_refused_by_its_header(tmp_path, format):
+    member = tarfile.TarInfo("a")
+    member.size = 2**34
+    with pytest.raises(InputError, match="unpacks to over"):
+        unpacked(tmp_path, member.tobuf(format))
+
+
 def test_a_zip64_is_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 2)
     archive = zipped(FILES)

@@ -53,6 +53,12 @@ def pictures(state, id):
     return sorted(file.name for file in files if file.suffix in (".png", ".tiff", ".dcm"))
 
 
+def forty_slides(root):
+    rows = "".join(f"a.tiff,s{number}\n" for number in range(40))
+    slide = (root / "cases/lesion.tiff").read_bytes()
+    return zipped({"a.tiff": slide, "manifest.csv": f"path,slide\n{rows}"})
+
+
 def test_a_folder_gives_the_worklist_of_pcir_slide(lab, scorer, root, tmp_path):
     found = ended(lab, id := submit(lab, path="cases", site=SITE))
     assert (found["kind"], found["total"], found["pixels_kept_until"]) == ("slides", 3, None)
@@ -139,15 +145,23 @@ def test_the_viewer_keeps_few_slides_open_and_not_for_long(root):
     assert open_files() == 0
 
 
+def test_the_other_worker_resumes_the_slides_of_one_that_is_killed(toy_bundle, root, tmp_path):
+    options = ["--state", tmp_path, "--workers=2", "--job-lease-seconds=2"]
+    with serving(toy_bundle, *options) as (server, lab):
+        id = submit(lab, forty_slides(root), site=SITE)
+        eventually(lambda: job(lab, id)["done"] > 0)
+        lock = str(tmp_path / "jobs" / f"job-{id}" / "lock")
+        [busy] = [w for w in server.workers() if lock in (file.path for file in w.open_files())]
+        busy.kill()
+        assert 0 < ended(lab, id)["summary"]["resumed"] < 40
+        assert len({row["slide"] for row in rows_of(lab, id)}) == 40
+        eventually(lambda: set(pictures(tmp_path, id)) == {"overlay.png"})
+
+
 def test_slides_are_resumed_and_their_pixels_kept_for_a_time(toy_bundle, root, normals, tmp_path):
-    rows = "".join(f"a.tiff,s{number}\n" for number in range(40))
-    files = {
-        "a.tiff": (root / "cases/lesion.tiff").read_bytes(),
-        "manifest.csv": f"path,slide\n{rows}",
-    }
     options = ["--state", tmp_path, "--keep-pixels-hours=1"]
     with serving(toy_bundle, *options) as (_, lab):
-        cancelled, id = submit(lab, zipped(files)), submit(lab, zipped(files))
+        cancelled, id = submit(lab, forty_slides(root)), submit(lab, forty_slides(root))
         eventually(lambda: job(lab, cancelled)["done"] > 0)
         answer(lab.delete(f"/v1/jobs/{cancelled}"))
         eventually(lambda: job(lab, id)["done"] > 0)
