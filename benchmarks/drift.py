@@ -1,6 +1,6 @@
 """How often the drift checks fire, on single slides and on random windows of 8.
 
-    python benchmarks/drift.py MANIFEST BUNDLE... [--cache FOLDER]
+    python benchmarks/drift.py MANIFEST BUNDLE... [--cache FOLDER] [--no-slow-shifts]
 
 MANIFEST needs labels, and the bundles must be calibrated for its sites. The figures are over all
 the bundles and sites. A site with too few or too small slides is sent without ids, in runs of 32.
@@ -55,8 +55,9 @@ SLOW = {
     "Haematoxylin ×0.6, eosin ×1.4": lambda x: restain(x, 0.6, 1.4),
     "Haematoxylin ×0.8, eosin ×1.2": lambda x: restain(x, 0.8, 1.2),
     "Haematoxylin ×0.55": lambda x: restain(x, 0.55, 1),
+    "Haematoxylin ×1.5": lambda x: restain(x, 1.5, 1),
+    "Eosin ×1.5": lambda x: restain(x, 1, 1.5),
     "Blue gain 0.9": lambda x: np.rint(x * [1, 1, 0.9]).astype(np.uint8),
-    "Blur of σ 1.5": blurred(1.5),
     "JPEG quality 20": compressed,
 }
 
@@ -147,7 +148,7 @@ def print_slides(sites):
         print_row(name, str(len(found)), *shares, commonest_changes(found))
 
 
-def print_windows(sites):
+def print_windows(sites, shifts):
     def print_stream(name, found):
         counts = Counter(report.state for report in found)
         shares = [f"{counts[state] / len(found):.1%}" for state in ("drift", "elevated")]
@@ -156,8 +157,10 @@ def print_windows(sites):
     print_row("Window of 8", "`drift`", "`elevated`", "Named first")
     print_row(*["---"] * 4)
     streams = [(name, labels, None) for name, labels in UNSHIFTED.items()]
-    for name, labels, shift in streams + [(name, (False,), name) for name in SLOW]:
+    for name, labels, shift in streams + [(name, (False,), name) for name in shifts]:
         print_stream(name, [report for site in sites for report in site.reports(labels, shift)])
+    unnamed = [report for site in sites for report in site.reports((False, True), under="other")]
+    print_stream("Patients as they come, under a name that is not calibrated", unnamed)
     if pairs := [(a, b) for a, b in permutations(sites, 2) if a.scorer is b.scorer]:
         found = [report for a, b in pairs for report in a.reports((False, True), under=b.name)]
         print_stream("One site's slides under another's name", found)
@@ -168,6 +171,7 @@ def main():
     parser.add_argument("manifest")
     parser.add_argument("bundles", nargs="+")
     parser.add_argument("--cache", type=Path, help="A folder that keeps the scored patches.")
+    parser.add_argument("--no-slow-shifts", action="store_true", help="Score half as much.")
     options = parser.parse_args()
     if options.cache:
         options.cache.mkdir(parents=True, exist_ok=True)
@@ -179,7 +183,7 @@ def main():
     ]
     print_slides(sites)
     print()
-    print_windows(sites)
+    print_windows(sites, {} if options.no_slow_shifts else SLOW)
 
 
 if __name__ == "__main__":

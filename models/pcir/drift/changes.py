@@ -12,7 +12,7 @@ import numpy as np
 from pcir.drift.features import Floats
 from pcir.drift.report import Change
 from pcir.imaging.stain import MIX, UNMIX
-from pcir.imaging.tissue import DENSITY_OFFSET, LOG_DENSITY, SHARPNESS, WHITE_LEVEL
+from pcir.imaging.tissue import BLUE_CONTRAST, DENSITY_OFFSET, LOG_DENSITY, SHARPNESS, WHITE_LEVEL
 
 GREYSCALE = Change("colour", None, "greyscale")
 SWAPPED = Change("colour", None, "red and blue channels swapped")
@@ -20,8 +20,8 @@ OTHER_COLOURS = Change("colour", None, "colours that no change of stain explains
 OTHER_TISSUE = Change("tissue", None, "tissue unlike the calibration's")
 
 _STAIN = slice(0, WHITE_LEVEL + 1)  # The statistics that the models predict.
-_FACTORS = np.geomspace(0.15, 3, 61)
-_PAIRS = np.stack(np.meshgrid(_FACTORS[::2], _FACTORS[::2]), axis=-1).reshape(-1, 2)
+_FACTORS = np.geomspace(0.15, 3, 241)
+_PAIRS = np.stack(np.meshgrid(_FACTORS[::8], _FACTORS[::8]), axis=-1).reshape(-1, 2)
 _GAINS = np.concatenate([np.linspace(0.5, 0.96, 47), np.linspace(1.04, 1.3, 27)])
 _CHANNELS = {"red": [1, 0, 0], "green": [0, 1, 0], "blue": [0, 0, 1], "": [1, 1, 1]}
 # How the log contrasts in red and green, and the white level, follow the log of each stain.
@@ -47,7 +47,9 @@ def describe(
     gap = now[SHARPNESS] - before[SHARPNESS]
     error = np.sqrt(noise.diagonal()[SHARPNESS])
     if abs(gap[0]) > max(_BLURRED, 3 * error[0]):  # Blur moves every other statistic too.
-        return [_change("sharpness", math.expm1(gap[0]), "sharpness", "lower", "higher")]
+        sharpness = _change("sharpness", math.expm1(gap[0]), "sharpness", "lower", "higher")
+        # Focus leaves the hue alone, and stain the sharpness. Another tissue moves both.
+        return [OTHER_TISSUE, sharpness] if _hue_shift(now - before) > abs(gap[0]) else [sharpness]
     found, misfit = _best_stain_model(now[_STAIN], before[_STAIN], noise, anomalies[_STAIN])
     # Paler stain raises the colour's sharpness, and only compression lowers it far.
     if gap[1] < -max(_BLURRED / 2, 3 * error[1]):
@@ -66,6 +68,12 @@ def in_words(changes: list[Change]) -> str:
     return ", ".join(change.text for change in changes)
 
 
+def _hue_shift(gap: Floats) -> float:
+    """How differently the channels have moved, in density or, after format 1, in contrast."""
+    contrast = gap[BLUE_CONTRAST] if len(gap) > BLUE_CONTRAST else 0
+    return float(max(np.ptp(gap[LOG_DENSITY]), abs(contrast)))
+
+
 def _best_stain_model(
     now: Floats, before: Floats, noise: Floats, anomalies: Floats
 ) -> tuple[list[Change], float]:
@@ -74,21 +82,29 @@ def _best_stain_model(
     # The models are approximate, more so the larger the shift, and above all for the contrasts.
     size = np.abs(gap[:WHITE_LEVEL]).max()
     slack = size * np.array([0.03, 0.03, 0.03, 0.1, 0.1, 0.03]) + 0.005
-    precision = np.linalg.inv(noise[_STAIN, _STAIN] + np.diag(slack**2))
-    along = precision @ anomalies
+    covariance = noise[_STAIN, _STAIN] + np.diag(slack**2)
 
-    def chi_square(left: Floats) -> Floats:
-        shares = (left @ along / max(float(anomalies @ along), 1e-12)).clip(0, 1)
-        left = left - shares[..., None] * anomalies
+    def chi_square(left: Floats, part: slice = _STAIN) -> Floats:
+        left, shift, precision = (
+            left[..., part],
+            anomalies[part],
+            np.linalg.inv(covariance[part, part]),
+        )
+        shares = (left @ precision @ shift / max(float(shift @ precision @ shift), 1e-12)).clip(
+            0, 1
+        )
+        left = left - shares[..., None] * shift
         return np.asarray(np.vecdot(left @ precision, left))
 
     fits = []
     for names, sizes, predicted in _models(before):
-        is_one_stain = names in (["haematoxylin"], ["eosin"])
-        misfits = chi_square(gap - predicted) + (0 if is_one_stain else _COST)
-        fits.append((misfits.min(), names, sizes[misfits.argmin()]))
-    misfit, names, sizes = min(fits, key=lambda fit: fit[0])
-    ranked = sorted(zip(names, sizes.tolist(), strict=True), key=lambda m: -abs(math.log(m[1])))
+        cost = 0 if names in (["haematoxylin"], ["eosin"]) else _COST
+        fits.append((chi_square(gap - predicted).min() + cost, names, sizes, predicted))
+    misfit, names, sizes, predicted = min(fits, key=lambda fit: fit[0])
+    # Densities follow a stain by Beer-Lambert, but how far contrasts do depends on the tissue. So
+    # contrasts help to name a fault, and only densities measure it.
+    factors = sizes[chi_square(gap - predicted, LOG_DENSITY).argmin()].tolist()
+    ranked = sorted(zip(names, factors, strict=True), key=lambda pair: -abs(math.log(pair[1])))
     changes = [_named(name, factor - 1) for name, factor in ranked]
     return changes, float(misfit / max(float(chi_square(gap)), 40))
 

@@ -17,13 +17,13 @@ _ADVICE = {
     "brightness": "Check the scanner's lamp, white balance and colour profile.",
     "sharpness": "Check the focus, the JPEG quality and the µm per pixel.",
     "colour": "Check that the software which cuts patches sends RGB.",
-    "tissue": "Check the organ and the magnification of what is being sent.",
+    "tissue": "Check the organ, the magnification and the site name of what is being sent.",
     "background": "Check for blank or washed-out scans, and that tissue is what is being cut.",
 }
 
 
 def explain(report: DriftReport, *, finished: bool) -> str | None:
-    """Write a report's message. A calibrated site that is `stable` on a full window has none."""
+    """Write a report's message. It is None if there is nothing to say."""
     sentences = []
     if report.state == "drift":
         sentences.append(_alarm(report))
@@ -31,7 +31,11 @@ def explain(report: DriftReport, *, finished: bool) -> str | None:
             sentences.append(_ADVICE[report.changes[0].name])
     elif report.state == "elevated":
         share = report.signals["anomaly_rate"].value
-        sentences.append(f"{share:.0%} of tissue is flagged, which is no fault if it holds tumour.")
+        sentences.append(
+            f"{share:.0%} of tissue is flagged. Unless these slides hold that much tumour, the "
+            "threshold does not fit them, and the flags mean little until the site is calibrated"
+            + (" again." if report.calibrated else ".")
+        )
     elif missing := _missing(report):
         start = (
             "A mild shift could pass unseen: finding one needs" if finished else "The window needs"
@@ -39,6 +43,11 @@ def explain(report: DriftReport, *, finished: bool) -> str | None:
         sentences.append(f"{start} {missing}.")
         if "slide" in report.signals:
             sentences.append("No single slide is grossly wrong.")
+    if report.changes and report.state != "drift":
+        sentences.append(
+            f"If these slides are normal, the site has shifted: {in_words(report.changes)}. "
+            "Tumour can look the same, so this raises no alarm."
+        )
     if not report.calibrated:
         sentences.insert(0, NOT_CALIBRATED)
     return " ".join(sentences) or None

@@ -1,9 +1,11 @@
 """Judges slides and windows against a bundle's references."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +24,13 @@ from pcir.drift.report import (
     SlideReport,
     State,
 )
-from pcir.drift.signals import WindowMean, WindowTest, anomaly_rate
+from pcir.drift.signals import WindowMean, WindowTest, anomaly_rate, majority
 from pcir.drift.slide_check import MIN_PATCHES, SlideTest
 from pcir.drift.window import ANONYMOUS, RUN_PATCHES, WINDOW_SLIDES, RunningSum, Window, WindowSlide
+
+T = TypeVar("T")
+
+_SHIFTED_SHARE = 0.6  # A slide carries a window's shift if it has moved by this much of it.
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,9 @@ class Monitor:
         self._lenient_tests = [
             SlideTest(known, anomalies, other_site=True) for known in self._known
         ]
+        # A live window is judged at every flush, and most of its slides are as they were.
+        self._nearest = _remembered(self._measure)
+        self._check = _remembered(self._judge)
 
     def key(self, site: str) -> str:
         """Name all that a site's window depends on, so that adding a hospital resets no other."""
@@ -94,22 +103,7 @@ class Monitor:
 
     def check_slide(self, site: str, slide: RunningSum) -> SlideCheck:
         """Give one slide's quality verdict, with its cause."""
-        if not slide.count and not slide.background:
-            found = [Change("background", 1.0, "no tissue")]
-            return SlideCheck(
-                quality="unusable", causes=["background"], changes=found, message="No tissue."
-            )
-        test, distance = self._nearest(site, slide)
-        if distance > 1:
-            return test.check(slide, is_unusable=True)
-        if slide.count < MIN_PATCHES:
-            return SlideCheck(message=f"Not checked: it has under {MIN_PATCHES} tissue patches.")
-        if site in self.sites:
-            return test.check(slide, is_unusable=False)
-        nearest = min(self._known_tests, key=lambda known: max(known.distances(slide)))
-        check = nearest.check(slide, is_unusable=False)
-        message = check.message and f"{check.message} {messages.NOT_CALIBRATED}"
-        return replace(check, distance=distance, message=message)
+        return self._check(site, slide)
 
     def report_slide(self, site: str, slide: WindowSlide) -> SlideReport:
         """Check one of a window's slides, and say which it is."""
@@ -119,8 +113,8 @@ class Monitor:
             patient=slide.id.patient,
             hash=slide.id.hash or slide.id.patient_hash or None,
             first_patch=slide.first_patch,
-            first_seen=iso_time(slide.first_seen),
-            last_seen=iso_time(slide.last_seen),
+            first_seen=_iso_time(slide.first_seen),
+            last_seen=_iso_time(slide.last_seen),
             patches=slide.sums.count,
             background=slide.sums.background,
             site_in_drift=slide.site_in_drift,
@@ -149,13 +143,10 @@ class Monitor:
 
         unusable = [self.report_slide(site, slide) for slide in distances if distances[slide] > 1]
         shifted = [slide for slide in slow.shifted if distances[slide] <= 1]
+        bad_slides, changes = unusable, _commonest_changes(unusable) or slow.changes
         if len(shifted) > len(unusable):  # The window's mean measures their shift best.
-            changes, bad_slides = (
-                slow.changes,
-                unusable + [self.report_slide(site, s) for s in shifted],
-            )
-        else:
-            changes, bad_slides = _commonest_changes(unusable), unusable
+            bad_slides = unusable + [self.report_slide(site, slide) for slide in shifted]
+            changes = slow.changes
         found = {*slow.causes, *(cause for slide in unusable for cause in slide.causes)}
         causes = [cause for cause in CAUSES if cause in found]
 
@@ -165,8 +156,10 @@ class Monitor:
         if "acquisition" in causes:
             moved = [c.name for c in changes if c.name not in ("tissue", "background")]
             signals["acquisition"] = replace(signals["acquisition"], moved=moved)
-        is_clear = finished and worst > 0 and all(s.value <= s.threshold for s in signals.values())
+        is_clear = finished and worst > 0 and not any(s.is_over for s in signals.values())
         first_seen = min((slide.first_seen or "" for slide in bad_slides), default=None)
+        if slow.shifted:
+            bad_slides = [replace(slide, site_in_drift=True) for slide in bad_slides]
         report = DriftReport(
             site=site,
             state=_state(causes) if causes or is_warm or is_clear else "warming_up",
@@ -176,11 +169,9 @@ class Monitor:
             patches=patches,
             signals=signals,
             calibrated=site in self.sites,
-            since=(iso_time(window.drift_since) or first_seen or None) if bad_slides else None,
+            since=(_iso_time(window.drift_since) or first_seen or None) if bad_slides else None,
             changes=changes,
-            bad_slides=[replace(s, site_in_drift=True) for s in bad_slides]
-            if slow.shifted
-            else bad_slides,
+            bad_slides=bad_slides,
         )
         return replace(report, message=messages.explain(report, finished=finished))
 
@@ -194,15 +185,33 @@ class Monitor:
             datetime.fromisoformat(report.since).timestamp() if report.since else now
         )
         signals = [report.signals.get(name) for name in ("acquisition", "features")]
-        if report.slides >= WINDOW_SLIDES and any(s and s.value > s.threshold for s in signals):
+        if report.slides >= WINDOW_SLIDES and any(s and s.is_over for s in signals):
             for slide in window.slides:
                 slide.site_in_drift = True
         return report
 
+    def _judge(self, site: str, slide: RunningSum) -> SlideCheck:
+        if not slide.count and not slide.background:
+            found = [Change("background", 1.0, "no tissue")]
+            return SlideCheck(
+                quality="unusable", causes=["background"], changes=found, message="No tissue."
+            )
+        test, distance = self._nearest(site, slide)
+        if distance > 1:
+            return test.check(slide, is_unusable=True)
+        if slide.count < MIN_PATCHES:
+            return SlideCheck(message=f"Not checked: it has under {MIN_PATCHES} tissue patches.")
+        if site in self.sites:
+            return test.check(slide, is_unusable=False)
+        nearest = min(self._known_tests, key=lambda known: max(known.distances(slide)))
+        check = nearest.check(slide, is_unusable=False)
+        message = check.message and f"{check.message} {messages.NOT_CALIBRATED}"
+        return replace(check, distance=distance, message=message)
+
     def _tests(self, site: str) -> Sequence[SlideTest]:
         return [self._own_tests[site]] if site in self.sites else self._lenient_tests
 
-    def _nearest(self, site: str, slide: RunningSum) -> tuple[SlideTest, float]:
+    def _measure(self, site: str, slide: RunningSum) -> tuple[SlideTest, float]:
         measured = ((test, max(test.distances(slide))) for test in self._tests(site))
         return min(measured, key=lambda pair: pair[1])
 
@@ -212,8 +221,13 @@ class Monitor:
         sums, baseline = [slide.sums for slide in slides], self.sites.get(site, self._pooled)
         mean, has_ids = WindowMean.of(sums), all(slide.id != ANONYMOUS for slide in slides)
         references = [baseline.reference] if site in self.sites else self._known
+        is_mostly_flagged = mean.flagged > majority(self._rate)
+        # At a site with no threshold of its own, so many flags are no evidence of a lesion. They
+        # must not excuse the very shift that caused them.
+        allows_lesions = site in self.sites or not is_mostly_flagged
         tests = [
-            WindowTest(mean, known, self._anomalies, has_ids, self._rate) for known in references
+            WindowTest(mean, known, self._anomalies, has_ids, self._rate, allows_lesions)
+            for known in references
         ]
         test = min(
             tests, key=lambda t: max(s.value / s.threshold for s in (t.acquisition, t.features))
@@ -224,19 +238,35 @@ class Monitor:
             "features": test.features,
             "anomaly_rate": anomaly_rate(mean, self._rate, baseline.flags, numbers),
         }
-        causes = [name for name, s in signals.items() if is_warm and s.value > s.threshold]
+        causes = [name for name, s in signals.items() if is_warm and s.is_over]
+        if not is_warm and is_mostly_flagged and sum(slide.count for slide in sums) >= RUN_PATCHES:
+            causes = ["anomaly_rate"]
         check = _SlowCheck("slides" if test.by_slide else "patches", signals, causes)
         if _state(causes) != "drift":
-            return check
+            return replace(check, changes=test.excused_changes()) if is_warm else check
         shares = test.shares_of_shift(sums, causes[0])
         return replace(
             check,
             changes=test.acquisition_changes() if causes[0] == "acquisition" else [OTHER_TISSUE],
-            shifted=[slide for slide, share in zip(slides, shares, strict=True) if share > 0.6],
+            shifted=[
+                slide for slide, share in zip(slides, shares, strict=True) if share > _SHIFTED_SHARE
+            ],
         )
 
 
-def iso_time(seconds: float | None) -> str | None:
+def _remembered(judge: Callable[[str, RunningSum], T]) -> Callable[[str, RunningSum], T]:
+    """Cache a function of a site and a slide by the value of the slide's sum, which may grow."""
+
+    @lru_cache(maxsize=2048)
+    def by_value(site: str, count: int, total: bytes, background: int) -> T:
+        return judge(site, RunningSum(count, np.frombuffer(total), background))
+
+    return lambda site, slide: by_value(
+        site, slide.count, slide.total.astype(np.float64).tobytes(), slide.background
+    )
+
+
+def _iso_time(seconds: float | None) -> str | None:
     """Write a Unix time in ISO 8601, or give None for an unknown one."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds") if seconds else None
 

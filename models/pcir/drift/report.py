@@ -17,6 +17,11 @@ class Signal:
     threshold: float
     moved: list[str] = field(default_factory=list)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether the value is past the threshold."""
+        return self.value > self.threshold
+
 
 @dataclass(frozen=True)
 class Change:
@@ -84,7 +89,7 @@ class DriftReport:
     """One site's drift.
 
     Attributes:
-        state: `elevated` is `anomaly_rate` alone: real traffic holds tumour, and that is no fault.
+        state: `elevated` is `anomaly_rate` alone: either tumour, or a threshold that does not fit.
         causes: What raises the alarm, in the window as a whole or in a single slide.
         basis: On `slides`, thresholds allow for how slides differ. On `patches` they rest on a
             floor of effect size, and no false-alarm rate is promised.
@@ -92,7 +97,8 @@ class DriftReport:
         patches: Their tissue patches.
         calibrated: Whether the site has a reference of its own.
         since: On a server, when the first slide of the present alarm came, in ISO 8601.
-        changes: What has moved, which way and how far, the best lead first.
+        changes: What has moved, which way and how far, the best lead first. Outside `drift`, it is
+            a move that tumour would also explain.
         bad_slides: The unusable slides, or those that carry a shift of the whole window.
         message: What is wrong and what to do, or what `warming_up` still needs.
     """

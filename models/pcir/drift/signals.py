@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -70,6 +70,7 @@ class WindowTest:
     Attributes:
         has_ids: Whether all of the window's slides came with an id.
         rate: The false-alarm rate.
+        allows_lesions: Whether the thresholds rise with the tissue that may be a lesion.
     """
 
     window: WindowMean
@@ -77,6 +78,7 @@ class WindowTest:
     anomalies: AnomalyShift
     has_ids: bool
     rate: float
+    allows_lesions: bool = True
 
     @property
     def by_slide(self) -> bool:
@@ -94,7 +96,7 @@ class WindowTest:
 
         A detector that has seen no anomaly may be blind to tumour, so denser tissue counts too.
         """
-        if self._is_format_1:
+        if self._is_format_1 or not self.allows_lesions:
             return 0
         red, reference = LOG_DENSITY.start, self.reference
         deviation = math.sqrt(reference.between[red, red] + reference.within[red, red] + _RIDGE)
@@ -159,6 +161,13 @@ class WindowTest:
         return describe(
             now, before, self._acquisition_noise(), self.anomalies.gap[part], self.window.flagged
         )
+
+    def excused_changes(self) -> list[Change]:
+        """Say what would raise `acquisition`, were it not put down to possible lesions."""
+        strict = replace(self, allows_lesions=False)
+        if self._lesions and strict.acquisition.is_over and not self.acquisition.is_over:
+            return replace(strict, window=replace(self.window, flagged=0)).acquisition_changes()
+        return []
 
     def _acquisition_noise(self) -> Floats:
         return self._noise(self.statistics, share=0) + _RIDGE * np.eye(len(self.statistics))
@@ -235,7 +244,12 @@ def anomaly_rate(
         variance, floor, level = alike * per_slide + (1 - alike) * per_patch, 0, RATE_LEVEL
     size = max(1 / variance - 1, 0.1)
     threshold = floor + scipy.special.betaincinv(rate * size, (1 - rate) * size, 1 - level)
-    return Signal(float(window.flagged), min(float(threshold), 1.0))
+    return Signal(float(window.flagged), min(float(threshold), majority(rate)))
+
+
+def majority(rate: float) -> float:
+    """Return the flagged share past which no window is normal, however few its slides are."""
+    return (1 + rate) / 2
 
 
 def _intraclass_correlation(flags: Floats, slides: NDArray[np.int32]) -> float:

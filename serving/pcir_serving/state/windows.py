@@ -69,6 +69,7 @@ class Windows:
         self._slide_key = slide_key
         self._keep_ids = keep_ids
         self._reports: dict[str, tuple[bytes | None, DriftReport]] = {}
+        self._damaged: set[str] = set()  # So that each is logged once, and not at every flush.
         self._expired_at = 0.0
 
     def add(self, arrivals: Mapping[str, Sequence[Arrival]]) -> list[DriftReport]:
@@ -139,7 +140,10 @@ class Windows:
             # What another worker was still holding when the window was emptied went with it.
             self._feed(site, window, (a for a in arrivals if a.time >= emptied_at), key)
             report = self.monitor.follow(site, window, now)
-        except Exception:  # noqa: BLE001 - One site's damaged row must not stop the others.
+        except Exception:
+            if site not in self._damaged:
+                logger.exception("The drift window of %s cannot take more patches.", site)
+                self._damaged.add(site)
             return DriftReport(site=site, state="unavailable", message=_DAMAGED)
         stored = window.to_bytes() if window.slides else None
         change = sa.update(WINDOWS).where(self._row(site))

@@ -75,15 +75,13 @@ def send(scorer, observe):
         (lambda patch: (patch * [1, 1, 0.9]).astype(np.uint8), "brightness", -0.1, "blue"),
     ],
 )
-def test_an_alarm_says_what_moved_which_way_and_how_far(request, send, change, name, amount, words):
+def test_an_alarm_says_what_moved_which_way_and_how_far(send, change, name, amount, words):
     *_, report = (send(slide, change) for slide in range(8))
     assert (report.state, report.basis) == ("drift", "slides")
     assert report.signals["acquisition"].moved[0] == report.changes[0].name == name
     assert words in report.changes[0].text
     assert report.changes[0].text in report.message
-    if name == "eosin":
-        request.applymarker(pytest.mark.xfail(reason="Eosin 50% darker is reported as 35%."))
-    assert report.changes[0].amount == pytest.approx(amount, rel=0.3)
+    assert report.changes[0].amount == pytest.approx(amount, rel=0.15)
 
 
 @pytest.mark.parametrize("site", [SITE, "unknown"])
@@ -126,6 +124,15 @@ def test_unchanged_tissue_warms_up_and_says_what_it_still_needs(send, site):
     assert [report.state for report in reports] == ["warming_up"] * 7 + ["stable"]
     assert "needs 7 more slides and 24 more tissue patches" in reports[0].message
     assert "needs 1 more slide." in reports[6].message
+
+
+def test_a_change_of_both_hue_and_sharpness_is_another_tissue_and_not_blur(scorer, observe):
+    def names(change):
+        check = scorer.monitor.check_slide(SITE, RunningSum.of(observe(0, change)))
+        return [change.name for change in check.changes]
+
+    assert names(blurred) == ["sharpness"]
+    assert names(lambda p: gaussian_filter(restain(p, 0.4, 1.6), (0.6, 0.6, 0)))[0] == "tissue"
 
 
 def test_an_alarm_keeps_its_start_while_the_window_moves_on(send):

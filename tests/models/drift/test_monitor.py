@@ -8,6 +8,10 @@ from pcir.calibration.fit import Measurements, fit_calibration
 from pcir.drift import Window
 from pcir.drift.features import FourierFeatures
 from pcir.drift.reference import AnomalyShift, Reference
+from pcir.drift.slide_check import SlideTest
+from pcir.imaging.stain import restain
+from pcir.imaging.synthetic import synthetic_patch
+from pcir.imaging.tissue import stain_and_focus
 
 WIDTH = 8 + 128
 TUMOUR = np.full(WIDTH, 2.0)
@@ -52,6 +56,68 @@ def test_any_share_of_tumour_is_elevated_and_its_opposite_is_drift():
         assert (report.state, report.causes) == ("elevated", ["anomaly_rate"])
     report = monitor.report("a", gaussian_window(rng, -0.2 * TUMOUR))
     assert (report.state, report.causes) == ("drift", ["acquisition", "features"])
+
+
+def stained(rng, haematoxylin=1.0):
+    """The drift features of a slide of 8 patches, whose embeddings say nothing."""
+    patches = np.array([synthetic_patch(rng, side=24) for _ in range(8)])
+    stains = rng.lognormal(0, 0.06, 2) * [haematoxylin, 1]
+    statistics = stain_and_focus(restain(patches, *stains))
+    return FourierFeatures(np.ones((1, 64)), 11).drift_features(statistics, rng.random((8, 1)))
+
+
+@pytest.fixture(scope="module")
+def blind_monitor():
+    """Of a model that knows no anomaly, and whose calibration flags all lie in a few slides."""
+    rng, numbers = np.random.default_rng(0), np.repeat(np.arange(40, dtype=np.int32), 8)
+    reference = Reference.fit(np.concatenate([stained(rng) for _ in range(40)]), numbers)
+    site = SiteCalibration(np.arange(320, dtype=np.float32), numbers, reference)
+    guess = AnomalyShift(np.zeros_like(reference.mean), 32, is_guess=True)
+    return Calibration(FourierFeatures(np.zeros(0)), guess, site, {}, {"a": site}).monitor(
+        "m", 0.05
+    )
+
+
+def stained_window(ids, haematoxylin=1.0, flagged=0.0):
+    rng, window = np.random.default_rng(1), Window()
+    for slide in ids:
+        for features in stained(rng, haematoxylin):
+            window.add(slide, np.append(features, rng.random() < flagged))
+    return window
+
+
+@pytest.mark.parametrize("site", ["a", "unknown"])
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("ids", [["only"] * 8, [None] * 8, "abcdefgh"])
+def test_nearly_all_flagged_is_never_quiet(blind_monitor, site, finished, ids):
+    report = blind_monitor.report(site, stained_window(ids, flagged=0.93), finished=finished)
+    assert report.state == "elevated"
+    assert "the threshold does not fit" in report.message
+
+
+def test_flags_do_not_excuse_the_shift_of_a_site_that_is_not_calibrated(blind_monitor):
+    window = stained_window("abcdefgh", haematoxylin=0.85, flagged=0.93)
+    assert blind_monitor.report("unknown", window).state == "drift"
+    report = blind_monitor.report("a", window)
+    assert (report.state, report.changes[0].name) == ("elevated", "haematoxylin")
+
+
+def test_darker_haematoxylin_that_could_be_tumour_is_named_without_an_alarm(blind_monitor):
+    report = blind_monitor.report("a", stained_window("abcdefgh", haematoxylin=1.25))
+    assert (report.state, report.changes[0].name) == ("stable", "haematoxylin")
+    assert report.changes[0].amount == pytest.approx(0.25, abs=0.06)
+    assert "Tumour can look the same" in report.message
+    assert blind_monitor.report("a", stained_window("abcdefgh")).message is None
+
+
+def test_only_a_slide_that_has_changed_is_measured_again(blind_monitor, monkeypatch):
+    window, measured, distances = stained_window("abcdefgh"), [], SlideTest.distances
+    blind_monitor.report("a", window)
+    monkeypatch.setattr(SlideTest, "distances", lambda *a: measured.append(a[1]) or distances(*a))
+    window = Window.from_bytes(window.to_bytes())
+    window.add("c", None)
+    blind_monitor.report("a", window)
+    assert [(slide.count, slide.background) for slide in measured] == [(8, 1)]
 
 
 def test_the_features_signal_is_the_gaussian_kernels_mmd():
