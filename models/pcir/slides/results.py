@@ -140,17 +140,9 @@ def _table_rows(tiles: TileScores, summary: Summary) -> Iterator[list[Cell]]:
             yield [*box, slide, site, "rejected", *[None] * 3, calibrated, tiles.messages[number]]
         else:
             status, message, _ = _STATES[state]
-            result = tiles.scores.item(number), tiles.p_values.item(number)
-            yield [
-                *box,
-                slide,
-                site,
-                status,
-                *result,
-                state == TileState.FLAGGED,
-                calibrated,
-                message,
-            ]
+            score, p_value = tiles.scores.item(number), tiles.p_values.item(number)
+            is_flagged = state == TileState.FLAGGED
+            yield [*box, slide, site, status, score, p_value, is_flagged, calibrated, message]
 
 
 def _tile_features(tiles: TileScores) -> Iterator[qupath.Feature]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,7 @@ from pcir.slides.tiling import Grid, Numbers
 from pcir.slides.tissue_mask import Tile, TissueMask
 
 Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
-Quality = Literal["ok", "warning", "unusable", "failed"]
-
-_QUALITIES: tuple[Quality, ...] = ("ok", "warning", "unusable")
+Quality = Literal["ok", "warning", "unusable", "failed"]  # From the best to the worst.
 
 
 class TileState(IntEnum):
@@ -122,19 +120,21 @@ def quality_verdict(counts: Counter[TileState], check: SlideCheck) -> Verdict:
     """Join the shares of spoilt tiles with drift monitoring's check of the slide's tissue."""
     if not (total := counts.total()):
         return Verdict("unusable", ["background"], "No stained tissue was found.")
-    level, causes, sentences = 0, [], []
+    qualities: list[Quality] = ["ok"]
+    causes, sentences = [], []
     for state, (cause, words, warning, unusable) in _LIMITS.items():
         if (share := counts[state] / total) >= warning:
-            level = max(level, 2 if share >= unusable else 1)
+            qualities.append("unusable" if share >= unusable else "warning")
             causes.append(cause)
             sentences.append(f"{share:.0%} of the tiles are {words}, and cannot be flagged.")
     if not counts[TileState.FLAGGED] + counts[TileState.NOT_FLAGGED]:
-        level = 2
+        qualities.append("unusable")
     if counts[TileState.INK] < total:
-        level = max(level, _QUALITIES.index(check.quality))
+        qualities.append(check.quality)
         causes += check.causes
         sentences += filter(None, [check.message])
-    return Verdict(_QUALITIES[level], causes, " ".join(sentences) or None)
+    worst = max(qualities, key=get_args(Quality).index)
+    return Verdict(worst, causes, " ".join(sentences) or None)
 
 
 def _record(found: TileScores, tile: Tile, scored: Scored) -> None:

@@ -27,7 +27,7 @@ from pcir_serving.inference.models import Deployment
 from pcir_serving.jobs import archives
 from pcir_serving.jobs.confinement import AllowedRoots, ConfinedImage
 from pcir_serving.jobs.files import JobFiles
-from pcir_serving.jobs.schemas import DataReport, Kind, SlidesSummary
+from pcir_serving.jobs.schemas import DataReport, Kind, SlidesSummary, in_job_terms
 from pcir_serving.jobs.slides import write_table
 from pcir_serving.jobs.sources import data_in, open_confined
 from pcir_serving.jobs.table import Lease, Outcome, Progress
@@ -85,11 +85,8 @@ class Attempt:
         return None
 
     def _for_the_caller(self, message: str) -> str:
-        """Reword a message that was written for the command line."""
         message = message.replace(str(self._scorer.bundle.path), "The served bundle")
-        for name in ("layout", "slide_mpp", "model_mpp"):
-            message = message.replace(f"--{name.replace('_', '-')}", f"the parameter {name}")
-        return self._files.as_uploaded(message)
+        return self._files.as_uploaded(in_job_terms(message))
 
     def _score(self) -> BatchSummary | SlidesSummary:
         request, bundle = self._request, self._scorer.bundle

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pcir.batch import BatchSummary
 from pcir.drift import DriftReport
 from pcir_serving.schemas import JobState, SiteName, SlideName
+from pcir_serving.settings import flag
 
 Kind = Literal["patches", "slides"]
 UNFINISHED = ("queued", "running")
@@ -28,6 +29,13 @@ class JobOptions(BaseModel):
     model_mpp: float | None = Field(
         default=None, gt=0, description="The model's µm per pixel, in place of the bundle's."
     )
+
+
+def in_job_terms(message: str) -> str:
+    """Reword a message for the command line, so that it names a job's parameters."""
+    for name in ("layout", "slide_mpp", "model_mpp"):
+        message = message.replace(flag(name), f"the parameter {name}")
+    return message
 
 
 class JobRequest(JobOptions):

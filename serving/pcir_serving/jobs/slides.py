@@ -18,7 +18,7 @@ from pcir.storage import atomic_file
 from pcir_serving.errors import NotFound
 from pcir_serving.jobs.confinement import AllowedRoots
 from pcir_serving.jobs.files import JobFiles
-from pcir_serving.jobs.schemas import Job
+from pcir_serving.jobs.schemas import Job, in_job_terms
 
 _MAX_IDLE_SLIDES = 4
 _JPEG_QUALITY = 90
@@ -126,5 +126,6 @@ class SlideViewer:
 
 
 def _as_uploaded(record: dict[str, Any], files: JobFiles) -> dict[str, Any]:
-    named = ("path", "file", "message")
-    return record | {key: files.as_uploaded(record[key]) for key in named if record[key]}
+    message = record["message"] and files.as_uploaded(in_job_terms(record["message"]))
+    paths = {key: files.as_uploaded(record[key]) for key in ("path", "file")}
+    return record | paths | {"message": message}

@@ -160,7 +160,7 @@ def test_a_job_is_uploaded_summed_up_downloaded_and_deleted(page, client, normal
     visit(page, "Jobs")
     files = {f"{n}.png": encode(normals[n]) for n in range(5)} | {"notes.pdf": b""}
     job, card = start_job(page, files, HOSTILE)
-    expect(card).to_contain_text(re.compile(r"patches\.zip.*Data: .*Passed over: 1 "))
+    expect(card).to_contain_text(re.compile(r"patches\.zip.*5 images.*Passed over: .* \(1\)"))
     expect(card).to_contain_text("5 of 5 patches")
     expect(card.get_by_role("rowheader")).to_have_text(HOSTILE)
     rows = saved(page, card.get_by_role("button", name="Download"))
@@ -185,6 +185,9 @@ def test_errors_say_why_in_view_and_then_go(page):
     visit(page, "Jobs")
     _, card = start_job(page, {"../<b id=injected>.png": b""})
     expect(card).to_contain_text("<b id=injected>.png' leads out of the archive")
+    page.get_by_label("zip or tar").set_input_files([upload(f"{n}.dcm", b"") for n in range(2)])
+    page.get_by_role("button", name="Start job").click()
+    expect(page.get_by_role("alert")).to_contain_text("0.dcm is part of a slide")
     page.get_by_label("zip or tar").set_input_files(upload("notes.txt", b"no archive"))
     page.get_by_role("button", name="Start job").click()
     expect(page.get_by_role("alert")).to_contain_text("notes.txt: The body is not an archive")

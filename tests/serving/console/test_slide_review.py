@@ -69,6 +69,22 @@ def test_the_worklist_sorts_filters_and_opens_slides(page, job):
     expect(page.locator("#slide-warnings")).to_contain_text("Quality: failed")
 
 
+def test_an_unusable_slide_is_not_ranked_by_its_flags(page, client, root, job):
+    write_pyramid(root / "mixed/a.tiff", (400, 400), {(0, 0): LESION[..., [0, 2, 1]]})
+    write_pyramid(root / "mixed/b.tiff", (400, 400), {(0, 0): LESION})
+    mixed = ended(client, submit(client, path="mixed", site="synthetic-a"))["id"]
+    sound, spoilt = answer(client.get(f"/v1/jobs/{mixed}/slides"))["slides"]
+    assert spoilt["quality"] == "unusable"
+    assert spoilt["flagged_share"] > sound["flagged_share"]
+    go(page, f"worklist/{mixed}")
+    names = page.get_by_label("Slides", exact=True).get_by_role("link")
+    expect(names).to_have_count(2)
+    page.get_by_role("button", name="Flagged").click()
+    expect(names).to_have_text(["b.tiff", "a.tiff"])
+    answer(client.delete(f"/v1/jobs/{mixed}?purge=true"))
+    client.delete("/v1/drift/synthetic-a").raise_for_status()
+
+
 def test_a_jobs_slide_is_found_in_drift_by_its_id(page, job):
     go(page, f"drift/{SITE}")
     expect(page.get_by_role("heading", name=f"{SITE} over time")).to_be_visible()
@@ -86,6 +102,8 @@ def test_a_slide_is_panned_and_zoomed_with_its_heat_in_place(page, job):
     x, y = width / 2 + (1440 + 72 - SIZE[0] / 2) / scale, height / 2 + (480 + 72 - 600) / scale
     assert heat_in(whole)[round(y), round(x)]
     expect(page.locator("#slide-legend")).to_be_in_viewport()
+    expect(page.get_by_role("button", name="Region 1,")).to_be_in_viewport()
+    expect(page.locator("#slide-title")).to_have_text(HOSTILE)
     page.keyboard.press("h")
     assert not heat_in(settled(page)).any()
     page.keyboard.press("h")

@@ -113,6 +113,13 @@ def test_a_region_is_a_slide_given_its_resolution(lab):
     assert rows_of(lab, submit(lab, region, slide_mpp=1, site=SITE))[0]["tiles"] == "24"
 
 
+def test_a_slide_without_a_resolution_names_the_parameter_to_give(lab, tmp_path):
+    slide = write_pyramid(tmp_path / "a.tiff", (400, 300), {(96, 48): LESION}, mpp=None)
+    [row] = rows_of(lab, submit(lab, slide.read_bytes(), name="a.tiff"))
+    assert row["message"].startswith("a.tiff does not record its resolution")
+    assert "the parameter slide_mpp" in row["message"]
+
+
 def test_a_slide_manifest_cannot_lead_outside(lab, root):
     private = write_pyramid(root.parent / "private.tiff", (400, 300), {(96, 48): LESION})
     (root.parent / "private.geojson").write_text("[]")

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import math
 import os
 import re
@@ -161,6 +162,8 @@ def open_slide(
     require_readers()
     from pcir.slides.readers import tiff, vendors
 
+    # What it logs of a damaged file is raised here in plain words, and may name a patient.
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     path = Path(path)
     _check_readable(path)
     vendor = vendors.detect_vendor(path)

@@ -1,6 +1,6 @@
 // A signal and its alarm level over time, with resets and model changes marked.
 
-import { figure, html, moment, svg } from "./dom.js";
+import { html, moment, svg } from "./dom.js";
 
 const [WIDTH, HEIGHT] = [340, 170];
 const [LEFT, RIGHT, TOP, BOTTOM] = [46, WIDTH - 6, 16, HEIGHT - 22];
@@ -8,7 +8,7 @@ const GAP_MS = 5 * 60_000; // There is a point for each minute with traffic.
 const EVENTS = { reset: "reset", model_changed: "new model" };
 
 /** `points` are {time, event, value, threshold}, oldest first. At least one has a value. */
-export function chart(title, points) {
+export function chart(title, format, points) {
   const readings = points.filter((point) => point.value !== undefined);
   const [first, last, latest] = [points[0], points.at(-1), readings.at(-1)];
   const heights = readings.flatMap((point) => [point.value, point.threshold]);
@@ -25,7 +25,7 @@ export function chart(title, points) {
     ]),
     label(EVENTS[event], x(time), TOP - 5, x(time) > WIDTH / 2 ? "end" : "start"),
   ];
-  const reading = `${figure(latest.value)}, against an alarm level of ${figure(latest.threshold)}`;
+  const reading = `${format(latest.value)}, against an alarm level of ${format(latest.threshold)}`;
   return html(
     "figure",
     { class: "card" },
@@ -48,7 +48,7 @@ export function chart(title, points) {
         line("value", trace(run, "value")),
         svg("circle", { cx: x(run.at(-1).time), cy: y(run.at(-1).value), r: 2.5 }),
       ]),
-      [low, high].map((value) => label(figure(value), LEFT - 5, y(value) + 4, "end")),
+      [low, high].map((value) => label(format(value), LEFT - 5, y(value) + 4, "end")),
       points.length > 1 && label(moment(first.time), LEFT, HEIGHT - 5, "start"),
       label(moment(last.time), RIGHT, HEIGHT - 5, "end"),
     ),

@@ -3,7 +3,8 @@
 import { call, get, query } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, button, byId, confirmed, count, figure, given, html, moment } from "./dom.js";
-import { fill, notice, quiet, redraw, reporting, table, tone } from "./dom.js";
+import { fill, notice, percent, quiet, redraw, reporting, table, tone } from "./dom.js";
+import { inWords } from "./verdicts.js";
 
 const SIGNALS = {
   acquisition: "Stain and focus",
@@ -16,6 +17,8 @@ const URGENCY = ["drift", "unavailable", "elevated", "stable", "warming_up"];
 const ISO_TIME = /\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)/g;
 
 let chosen = null;
+
+const formatOf = (signal) => (signal === "anomaly_rate" ? percent : figure);
 
 const siteUrl = (site) => `v1/drift/${encodeURIComponent(site)}`;
 
@@ -48,7 +51,7 @@ function overview({ reports, chosen }) {
     }),
     badge(report.state),
     moment(report.since),
-    ...Object.keys(SIGNALS).map((name) => reading(report.signals[name])),
+    ...Object.keys(SIGNALS).map((name) => reading(report.signals[name], formatOf(name))),
     count(report.slides),
     count(report.patches),
   ]);
@@ -62,9 +65,9 @@ function overview({ reports, chosen }) {
   ];
 }
 
-function reading(signal) {
+function reading(signal, format) {
   if (!signal) return "–";
-  const text = `${figure(signal.value)} / ${figure(signal.threshold)}`;
+  const text = `${format(signal.value)} / ${format(signal.threshold)}`;
   return signal.value > signal.threshold ? html("span", { class: "over" }, `▲ ${text}`) : text;
 }
 
@@ -75,6 +78,7 @@ function details({ report, points, failure }) {
     .map(([name, title]) =>
       chart(
         title,
+        formatOf(name),
         points.map(({ time, event, signals }) => ({
           time: new Date(time),
           event,
@@ -106,7 +110,7 @@ function slideTable(label, slides) {
   const rows = slides.map((slide) => [
     [
       given(slide.slide ?? (slide.hash ? `#${slide.hash}` : "Patches without an id")),
-      quiet(slide.changes.map((change) => change.text).join(", ")),
+      quiet(inWords(slide.changes)),
     ],
     badge(slide.quality),
     moment(slide.first_seen),

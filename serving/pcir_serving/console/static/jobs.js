@@ -4,6 +4,8 @@ import { call, get, jsonBody, post, query } from "./api.js";
 import { badge, button, byId, confirmed, count, counted, fill, given, html } from "./dom.js";
 import { moment, notice, quiet, redraw, reporting, save, table, tone } from "./dom.js";
 
+const PART_OF_A_SLIDE = /\.(dcm|mrxs|vms|vmu)$/i;
+
 const cards = new Map();
 
 let upload = new AbortController();
@@ -35,8 +37,9 @@ const isActive = (job) => job.state === "queued" || job.state === "running";
 
 function progress(job, done, total) {
   if (!total) return null;
+  const all = job.kind === "slides" ? counted(total, "slide") : counted(total, "patch", "patches");
   return [
-    `${count(done)} of ${count(total)} ${job.kind ?? "patches"} `,
+    `${count(done)} of ${all} `,
     isActive(job) && html("progress", { value: done, max: total, "aria-label": "Scored" }),
   ];
 }
@@ -44,7 +47,7 @@ function progress(job, done, total) {
 function describe(job) {
   const action = (name, act) =>
     button(name, () => act(job).then(refreshJobs), { id: `${name}-${job.id}` });
-  const skipped = Object.entries(job.skipped).map(([why, number]) => `${count(number)} ${why}`);
+  const skipped = Object.entries(job.skipped).map(([why, number]) => `${why} (${count(number)})`);
   const hasSlides = job.state === "done" && job.kind === "slides";
   return [
     html(
@@ -57,7 +60,7 @@ function describe(job) {
       isActive(job) ? action("Cancel", cancel) : action("Delete", purge),
     ),
     quiet(`${moment(job.created)} · revision ${job.revision ?? "unknown"} · job ${job.id}`),
-    job.description && quiet("Data: ", given(job.description), "."),
+    job.description && quiet(given(job.description), "."),
     skipped.length > 0 && notice("warn", `Passed over: ${skipped.join("; ")}.`),
     job.message && notice(tone(job.state), job.message),
     job.summary && (hasSlides ? slidesSummary(job) : patchesSummary(job.summary)),
@@ -113,6 +116,8 @@ async function purge(job) {
 async function start() {
   const [files, path] = [[...byId("archive").files], byId("job-path").value.trim()];
   if (!files.length === !path) throw new Error("Choose files, or else give a path on the server.");
+  const part = files.length > 1 && files.find(({ name }) => PART_OF_A_SLIDE.test(name));
+  if (part) throw new Error(`${part.name} is part of a slide. Send the slide's files as one zip.`);
   const options = {
     site: byId("job-site").value,
     kind: byId("job-kind").value,

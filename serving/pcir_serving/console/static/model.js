@@ -26,6 +26,7 @@ export function showModel(model) {
   redraw(byId("sites"), Object.keys(model.sites), (sites) =>
     sites.map((value) => html("option", { value })),
   );
+  byId("job-model-mpp").placeholder = model.mpp ?? "needed for slides";
   byId("model-warning").hidden = model.check.verdict !== "fails_baseline";
 }
 

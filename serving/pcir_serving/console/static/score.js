@@ -5,7 +5,8 @@ import { writeCsv } from "./csv.js";
 import { byId, counted, fill, given, html, notice, quiet, reporting, save } from "./dom.js";
 import { legend, overlay, picture } from "./heat.js";
 import { nearestButton } from "./nearest.js";
-import { explainP, inDrift, labelButtons, numbers, uncalibrated, verdict } from "./verdicts.js";
+import { driftAlarms, explainP, inDrift, inWords, labelButtons, numbers } from "./verdicts.js";
+import { uncalibrated, verdict } from "./verdicts.js";
 
 const MAX_PATCHES = 256; // Each takes two canvases.
 const IMAGE = /\.(png|jpe?g|tiff?|webp|bmp|jp2)$/i;
@@ -57,13 +58,10 @@ async function score(files, skipped = 0) {
         revision: answer.revision,
       });
     }
-    const [model, live] = await Promise.all([
-      get("v1/model"),
-      get("v1/drift").catch(() => ({ sites: [] })),
-    ]);
+    const [model, alarms] = await Promise.all([get("v1/model"), driftAlarms().catch(() => [])]);
     signal.throwIfAborted();
     show(patches, skipped, model);
-    warn(patches[0], live.sites, monitor ? null : answer.drift, model);
+    warn(patches[0], alarms, monitor ? null : answer.drift, model);
   } catch (error) {
     if (!signal.aborted) clear();
     throw error;
@@ -104,14 +102,17 @@ function show(patches, skipped, model) {
 }
 
 /** `trial` is the drift of these patches alone, if they were kept out of the site's. */
-function warn({ site, calibrated }, reports, trial, model) {
-  const changes = trial?.state === "drift" && trial.changes.map(({ text }) => text).join(", ");
+function warn({ site, calibrated }, alarms, trial, model) {
   fill(
     byId("score-warnings"),
     !calibrated && uncalibrated(site),
-    inDrift(site, reports),
-    changes !== false &&
-      notice("bad", `These patches are unlike the calibration (${changes}). Doubt their verdicts.`),
+    inDrift(site, alarms),
+    trial?.state === "drift" &&
+      notice(
+        "bad",
+        `These patches are unlike the calibration (${inWords(trial.changes)}). `,
+        "Their verdicts may not be trustworthy.",
+      ),
     quiet(explainP(model.false_alarm_rate)),
   );
 }

@@ -1,19 +1,19 @@
 // One slide for review: the viewer, and beside it the findings, each a click from its place.
 
 import { get } from "./api.js";
-import { badge, button, byId, count, counted, facts, figure, fill, given, html } from "./dom.js";
+import { button, byId, count, counted, facts, figure, fill, given, html } from "./dom.js";
 import { moment, notice, percent, quiet, redraw, save, table, tone } from "./dom.js";
 import { legend, picture } from "./heat.js";
 import { nearestButton } from "./nearest.js";
 import { Scene, ringsOf } from "./scene.js";
 import { entriesOf, readRegion, readTiles, slideFile, slideLink, slideName } from "./slides.js";
 import { regionFile, slideUrl, tileForFeedback } from "./slides.js";
-import { explainP, inDrift, labelButtons, labelOf, loadLabels, numbers } from "./verdicts.js";
-import { uncalibrated, verdict } from "./verdicts.js";
+import { driftAlarms, explainP, inDrift, labelButtons, labelOf } from "./verdicts.js";
+import { loadLabels, numbers, uncalibrated, verdict } from "./verdicts.js";
 import { goTo, repaint, showScene } from "./viewer.js";
 import { listed } from "./worklist.js";
 
-const [TOP_TILES, TOP_REGIONS] = [12, 8];
+const [TOP_TILES, TOP_REGIONS] = [12, 50];
 const FILES = {
   "regions.geojson": "Regions for QuPath",
   "tiles.geojson": "Tiles for QuPath",
@@ -25,18 +25,17 @@ let opened = null; // {link, slide, scene, closed}
 export async function refreshSlide(job, index) {
   const place = { job: encodeURIComponent(job), index: Number(index) };
   if (opened?.link !== slideLink(place)) await open(place);
-  const { sites } = await get("v1/drift");
+  const alarms = await driftAlarms();
   const slide = opened?.slide;
   if (!slide) return;
-  const alarms = sites.map(({ site, state, changes }) => ({ site, state, changes }));
   redraw(byId("slide-warnings"), [opened.link, alarms], () => [
     slide.message &&
       notice(tone(slide.quality), html("strong", {}, `Quality: ${slide.quality}. `), slide.message),
     slide.calibrated === false && uncalibrated(slide.site),
-    inDrift(slide.site, alarms),
-    slide.folder &&
-      slide.pixels_message &&
-      notice("", slide.pixels_message, " The map shows where its tissue was."),
+    slide.folder && [
+      inDrift(slide.site, alarms),
+      slide.pixels_message && notice("", "Only the tissue's shape is shown. ", slide.pixels_message),
+    ],
   ]);
 }
 
@@ -59,7 +58,7 @@ async function open(place) {
     const [entries, results] = await Promise.all([neighbours(slide), slide.folder && read(slide)]);
     if (opened !== mine) return;
     mine.slide = slide;
-    fill(byId("slide-title"), given(slideName(slide)), " ", badge(slide.quality));
+    fill(byId("slide-title"), given(slideName(slide))); // An "ok" here would read as a diagnosis.
     fill(byId("slide-steps"), steps(slide, entries));
     if (results) show(slide, ...results);
   } catch (error) {
@@ -120,24 +119,20 @@ function show(slide, tiles, heat, regions) {
     });
   fill(
     byId("slide-findings"),
+    regions.length > 0 && [
+      html("h3", {}, `${counted(regions.length, "region")}, the longest first`),
+      table(
+        "Regions",
+        ["Length", "Area", "Tiles", "Top score"],
+        regions.slice(0, TOP_REGIONS).map(regionRow),
+      ),
+    ],
     top.length > 0 && [
       html("h3", {}, "Top tiles"),
       html(
         "div",
         { id: "top-tiles" },
         top.map((tile, rank) => thumbnail(slide, tile, rank)),
-      ),
-    ],
-    regions.length > 0 && [
-      html(
-        "h3",
-        {},
-        regions.length > TOP_REGIONS ? `Largest of ${count(regions.length)} regions` : "Regions",
-      ),
-      table(
-        "Regions",
-        ["Length", "Area", "Tiles", "Top score"],
-        regions.slice(0, TOP_REGIONS).map(regionRow),
       ),
     ],
     quiet(explainP(slide.false_alarm_rate)),
@@ -148,19 +143,24 @@ function show(slide, tiles, heat, regions) {
 }
 
 function summary(slide) {
-  const {
-    slide_rank: rank,
-    artefacts: { ink, blur },
-  } = slide;
+  const { slide_rank: rank, artefacts, tiles } = slide;
+  const leftOut = Object.entries({
+    inked: artefacts.ink,
+    "out of focus": artefacts.blur,
+    unreadable: slide.rejected,
+  }).flatMap(([why, number]) => (number ? `${count(number)} ${why}` : []));
   return facts({
     "Slide score": [
       html("strong", {}, figure(slide.slide_score)),
-      rank && ` (${count(rank.as_high)} of ${counted(rank.slides, "calibration slide")} as high)`,
+      rank &&
+        `, above ${count(rank.slides - rank.as_high)} of ${counted(rank.slides, "calibration slide")}`,
     ],
-    Flagged: `${count(slide.flagged)} of ${counted(slide.tiles, "tile")} (${percent(slide.flagged_share)})`,
-    "Left out":
-      ink + blur + slide.rejected > 0 &&
-      `${count(ink)} inked, ${count(blur)} blurred, ${count(slide.rejected)} unreadable`,
+    Flagged:
+      tiles > 0 &&
+      `${count(slide.flagged)} of ${counted(tiles, "tile")} (${percent(slide.flagged_share)})`,
+    "Left out": leftOut.length > 0 && leftOut.join(", "),
+    "Scan quality": slide.quality,
+    "Slide id": slide.slide !== slideName(slide) && given(slide.slide),
     Site: given(slide.site),
     Patient: slide.patient && given(slide.patient),
     Diagnosis: slide.label && given(slide.label),

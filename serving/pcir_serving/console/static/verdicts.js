@@ -1,6 +1,6 @@
 // A patch's verdict in words, the warnings that qualify it, and a reviewer's own label for it.
 
-import { call, jsonBody, post, query } from "./api.js";
+import { call, get, jsonBody, post, query } from "./api.js";
 import { readCsv } from "./csv.js";
 import { badge, button, figure, given, html, notice, percent } from "./dom.js";
 
@@ -22,14 +22,23 @@ export const uncalibrated = (site) =>
     "False positives may be far more frequent than promised. Add it with pcir calibrate.",
   );
 
-/** Warns if a site's live traffic is in drift. `reports` are those of /v1/drift. */
-export function inDrift(site, reports) {
-  const report = reports.find((report) => report.site === site && report.state === "drift");
-  if (!report) return null;
-  const changes = report.changes.map((change) => change.text).join(", ");
+export const inWords = (changes) => changes.map((change) => change.text).join(", ");
+
+/** Gives the sites whose live traffic is in drift, each with what moved. */
+export async function driftAlarms() {
+  const { sites } = await get("v1/drift");
+  return sites
+    .filter(({ state }) => state === "drift")
+    .map(({ site, changes }) => ({ site, moved: inWords(changes) }));
+}
+
+/** Warns if a site is among the alarms. */
+export function inDrift(site, alarms) {
+  const alarm = alarms.find((alarm) => alarm.site === site);
+  if (!alarm) return null;
   return notice(
     "bad",
-    html("strong", {}, given(site), ` is in drift (${changes}). `),
+    html("strong", {}, given(site), ` is in drift (${alarm.moved}). `),
     "Its verdicts may not be trustworthy. ",
     html("a", { href: `#drift/${encodeURIComponent(site)}` }, "See what moved"),
   );

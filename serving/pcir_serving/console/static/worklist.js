@@ -1,12 +1,11 @@
 // The slides of finished jobs in one table, the most suspicious first until it is sorted otherwise.
 
-import { get } from "./api.js";
 import { badge, button, byId, count, counted, figure, given, html, moment } from "./dom.js";
 import { notice, offer, percent, quiet, redraw, reporting, table } from "./dom.js";
 import { saveResults } from "./jobs.js";
 import { served } from "./model.js";
 import { entriesOf, slideJobs, slideLink, slideName } from "./slides.js";
-import { inDrift, uncalibrated } from "./verdicts.js";
+import { driftAlarms, inDrift, uncalibrated } from "./verdicts.js";
 
 const MAX_ROWS = 500;
 const QUALITIES = ["ok", "warning", "unusable", "failed"];
@@ -20,7 +19,7 @@ const COLUMNS = {
   p: [(entry) => entry.p_value, false],
   Flagged: [(entry) => entry.flagged_share, true],
   Regions: [(entry) => entry.regions, true],
-  Largest: [(entry) => entry.largest_region_mm, true],
+  "Largest region": [(entry) => entry.largest_region_mm, true],
   Scored: [(entry) => entry.scored, true],
 };
 const collator = new Intl.Collator(undefined, { numeric: true });
@@ -32,7 +31,7 @@ let order = { column: "Slide score", descending: true };
 export let listed = [];
 
 export async function refreshWorklist(job = "") {
-  const [jobs, drift] = await Promise.all([slideJobs(), get("v1/drift")]);
+  const [jobs, alarms] = await Promise.all([slideJobs(), driftAlarms()]);
   const chosen = jobs.filter(({ id }) => id === job);
   const names = jobs.map(({ id, name, created }) => [
     id,
@@ -41,11 +40,10 @@ export async function refreshWorklist(job = "") {
   offer(byId("worklist-job"), [["", "All jobs"], ...names]);
   byId("worklist-job").value = chosen.length ? job : "";
   byId("save-worklist").hidden = !chosen.length;
-  entries = await entriesOf(chosen.length ? chosen : jobs);
+  entries = (await entriesOf(chosen.length ? chosen : jobs)).map(trusted);
 
   const sites = [...new Set(entries.map((entry) => entry.site))];
   const revisions = new Set(entries.map((entry) => entry.revision)).size;
-  const alarms = drift.sites.map(({ site, state, changes }) => ({ site, state, changes }));
   redraw(byId("worklist-warnings"), [sites, revisions, alarms, served.revision], () => [
     sites.map((site) => inDrift(site, alarms)),
     sites.filter((site) => !Object.hasOwn(served.sites, site)).map(uncalibrated),
@@ -54,6 +52,12 @@ export async function refreshWorklist(job = "") {
   ]);
   draw();
 }
+
+/** An unusable slide may be flagged all over, and must not rise to the top by any finding. */
+const trusted = (entry) =>
+  entry.slide_score === null
+    ? { ...entry, flagged_share: null, regions: null, largest_region_mm: null }
+    : entry;
 
 function draw() {
   const wanted = byId("worklist-filter").value.trim().toLowerCase();
@@ -79,9 +83,10 @@ function draw() {
       ),
       table("Slides", headings, listed.slice(0, MAX_ROWS).map(row)),
       quiet(
-        "The slide score is higher for a cluster of odd tiles than for scattered ones. p is the " +
-          "share of lesion-free calibration slides that score at least as high. Some tiles are " +
-          "flagged on every slide.",
+        "Quality is that of the scan, and says nothing of disease. The slide score is higher for " +
+          "a cluster of odd tiles than for scattered ones. p is its rank among the lesion-free " +
+          "calibration slides, so with few of those it cannot be small. Some tiles are flagged " +
+          "on every slide.",
       ),
     ];
   });
@@ -117,7 +122,7 @@ const row = (entry) => [
   html("strong", {}, figure(entry.slide_score)),
   figure(entry.p_value),
   percent(entry.flagged_share),
-  count(entry.tiles ? entry.regions : null),
+  count(entry.regions),
   entry.regions ? `${figure(entry.largest_region_mm)} mm` : "–",
   moment(entry.scored),
 ];
