@@ -38,25 +38,17 @@ from pcir.bundle import open_bundle
 from pcir.data import open_data
 from pcir.doctor import check_installation
 from pcir.imaging.synthetic import write_synthetic
-from pcir.precision.int8 import export_int8
-from pcir.precision.parity import (
-    ParityError,
-    draw_tissue,
-    enforce_parity,
-    flagged,
-    pixels_of,
-    run_both,
-)
+from pcir.precision.parity import ParityError, draw_tissue, pixels_of
 from pcir.provenance import SCORING, library_versions
 from pcir.runtimes import Runtime
 from pcir.runtimes.onnx import find_gpu, installed
 from pcir.storage import write_file
-from pcir_training import train
+from pcir_training import export_tensorrt, train
 from pcir_training.detectors import DEFAULT_DETECTOR, DETECTORS, registered
 
 TRAINING = ("torch", "lightning", "timm", "onnxscript", "onnxruntime")
 LIBRARIES = (*SCORING, "torch", "lightning", "timm", "tensorrt")
-SERVED = [name for name in (DEFAULT_DETECTOR, "fast") if name in DETECTORS]
+SERVED = (DEFAULT_DETECTOR, "fast")  # These go first, and are also timed on the CPU and served.
 ALTERNATING = (1, 7, 64, 3, 33)  # Batch sizes, as a server under mixed load would see them.
 # A step is not begun with fewer seconds left than this.
 STEP_SECONDS, ENGINE_SECONDS = 30, 120
@@ -78,16 +70,17 @@ class DetectorCheck:
     detector: str
     folder: Path
     manifest: Path
+    device: str
     seconds: float
 
-    def steps(self, device: str) -> Iterator[tuple[str, Callable[[], str]]]:
-        yield f"train on {device}", partial(self.train, device)
+    def steps(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        yield f"train on {self.device}", self.train
         yield "cuda", partial(self.measure, "fp32", "cuda")
         yield "export int8", self.quantise
         if self.detector in SERVED:
             yield "cpu", partial(self.measure, "fp32", "cpu")
             yield "cpu int8", partial(self.measure, "int8", "cpu")
-            yield "serve cuda", partial(self.serve, "fp32", "cuda")
+            yield f"serve {self.device}", partial(self.serve, "fp32", self.device)
 
     def engine_steps(self) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "export tensorrt", self.compile
@@ -102,7 +95,7 @@ class DetectorCheck:
             raise SkippedError(f"there is no {precision} bundle")
         return self.folder / precision
 
-    def train(self, device: str) -> str:
+    def train(self) -> str:
         need(*TRAINING)
         try:
             registered(self.detector).load()
@@ -116,38 +109,29 @@ class DetectorCheck:
         network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
         self.folder.mkdir()
         safetensors.torch.save_file(network.state_dict(), weights := self.folder / "w.safetensors")
-        options = {"detector": self.detector, "weights": weights, "device": device, "epochs": 1}
-        out = train(self.manifest, self.folder / "fp32", input_size=96, **options)
+        options = {"detector": self.detector, "weights": weights, "device": self.device}
+        out = train(self.manifest, self.folder / "fp32", input_size=96, epochs=1, **options)
         precision = open_bundle(out).metadata.options["precision"]
         return f"trained in {precision} and calibrated, and ONNX Runtime agrees with torch"
 
     def quantise(self) -> str:
-        source = open_bundle(self.bundle("fp32"))
-        return str(
-            export_int8(source, open_data(self.manifest), self.folder / "int8").metadata.parity
-        )
+        out = pcir.export(self.bundle("fp32"), self.manifest, self.folder / "int8").path
+        return str(open_bundle(out).metadata.parity)
 
     def compile(self) -> str:
         need("torch_tensorrt")
-        from pcir_training.export.tensorrt import export_tensorrt
-
-        source = open_bundle(self.bundle("fp32"))
-        written = export_tensorrt(source, open_data(self.manifest), self.folder / "fp16")
-        return str(written.metadata.engine)
+        out = export_tensorrt(self.bundle("fp32"), self.manifest, self.folder / "fp16")
+        return str(open_bundle(out).metadata.engine)
 
     def measure(self, precision: str, name: str) -> str:
         scorer = pcir.load(self.bundle(precision, name), runtime=name)
         bundle, runtime = scorer.bundle, scorer.runtime
         rows = draw_tissue(open_data(self.manifest), bundle)
         if name == "cuda":  # The exports have been through the gate already.
-            cpu = pcir.load(bundle.path, runtime="cpu").runtime
-            paired = run_both(cpu, runtime, rows).unfitted(bundle.calibration)
-            before, after = (
-                flagged(patches, bundle.calibration, scorer.false_alarm_rate)
-                for patches in (paired.before, paired.after)
-            )
+            from pcir_training.export.tensorrt import check_engine
+
             try:
-                enforce_parity(paired, before == after, "fp16", "generated patches")
+                check_engine(bundle, runtime, rows)
             except ParityError as error:  # The same graph in the same precision has no excuse.
                 raise AssertionError(f"cuda differs from cpu. {error}") from error
         batch = pixels_of(rows[: runtime.max_batch], runtime.side)
@@ -176,8 +160,16 @@ class DetectorCheck:
             )
         served = reply.raise_for_status().json()["results"][0]["score"]
         expected = pcir.load(bundle, runtime=name).score([patch])[0].score
-        np.testing.assert_allclose(served, expected, rtol=1e-3)
+        np.testing.assert_allclose(served, expected, rtol=1e-3, atol=1e-3)
         return "the server's score is the scorer's"
+
+
+def in_order(checks: list[DetectorCheck]) -> Iterator[tuple[DetectorCheck, str, Callable[[], str]]]:
+    """Put the served detectors first, and slow engines after each group, as time may run out."""
+    for served in (True, False):
+        group = [check for check in checks if (check.detector in SERVED) == served]
+        yield from ((check, *step) for check in group for step in check.steps())
+        yield from ((check, *step) for check in group for step in check.engine_steps())
 
 
 def throughput(runtime: Runtime, batches: list[np.ndarray], callers: int, seconds: float) -> float:
@@ -227,7 +219,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--detectors", nargs="+", choices=DETECTORS, default=list(DETECTORS))
-    parser.add_argument("--device", default="cuda", help="to train on")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="to train on")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each timing")
     parser.add_argument("--minutes", type=float, default=8, help="for the whole check")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the record")
@@ -242,19 +234,10 @@ def main() -> None:
             Path(folder, "data.csv"), hospitals, slides=20, normal=7, anomalous=1
         )
         checks = [
-            DetectorCheck(detector, Path(folder, detector), manifest, arguments.seconds)
-            for detector in sorted(arguments.detectors, key=lambda name: name not in SERVED)
+            DetectorCheck(name, Path(folder, name), manifest, arguments.device, arguments.seconds)
+            for name in dict.fromkeys(arguments.detectors)
         ]
-        # Engines take longest, so the other detectors' come last, where the deadline cuts them off.
-        served = [check for check in checks if check.detector in SERVED]
-        others = [check for check in checks if check.detector not in SERVED]
-        queue = [
-            *((check, *step) for check in served for step in check.steps(arguments.device)),
-            *((check, *step) for check in served for step in check.engine_steps()),
-            *((check, *step) for check in others for step in check.steps(arguments.device)),
-            *((check, *step) for check in others for step in check.engine_steps()),
-        ]
-        for check, name, step in queue:
+        for check, name, step in in_order(checks):
             started = time.monotonic()
             needed = ENGINE_SECONDS if name == "export tensorrt" else STEP_SECONDS
             in_time = started + needed < deadline

@@ -24,9 +24,11 @@ from pcir.data import open_data
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
 from pcir_training import train
+from pcir_training.data.splits import make_plan
 from pcir_training.detectors import DETECTORS
 from pcir_training.options import WEIGHT_GRID, resolve_options
 from pcir_training.pipeline import train_bundle
+from pcir_training.trainer.fit import fit_detector
 from tests.models.slides import pyramids
 from tests.release import inputs
 from tests.training import tiny
@@ -62,11 +64,13 @@ def finish(command, **variables):
 
 
 def test_the_same_seed_gives_the_same_model_and_another_does_not(
-    bundle, synthetic_manifest, small, tmp_path
+    bundle, synthetic_manifest, small, tmp_path, monkeypatch
 ):
     assert open_bundle(train(synthetic_manifest, tmp_path / "a", **small)).model == bundle.model
-    other = train(synthetic_manifest, tmp_path / "b", seed=1, **small)
-    assert open_bundle(other).model != bundle.model
+    tiny.register(monkeypatch)
+    plan = make_plan(tiny.rows(slides=12), tiny.options())
+    first, second = (fit_detector(plan, tiny.options(detector="tiny", seed=n)) for n in (0, 1))
+    assert not torch.equal(tiny.weights(first), tiny.weights(second))
 
 
 def test_the_weights_file_is_what_the_model_holds_and_only_its_name_is_recorded(bundle, small):
@@ -91,6 +95,7 @@ def test_a_wrong_weights_file_is_refused(synthetic_manifest, tmp_path, write, me
         train(synthetic_manifest, tmp_path / "out", weights=file, **SMALL)
 
 
+@pytest.mark.system
 def test_offline_the_error_says_how_to_bring_the_weights(synthetic_manifest, tmp_path):
     arguments = command(synthetic_manifest, tmp_path / "out", **SMALL)
     done = finish(arguments, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
@@ -121,6 +126,7 @@ def test_what_cannot_work_is_refused_before_the_data_is_read(monkeypatch, tmp_pa
     [
         ({"weights": "absent.safetensors"}, "there is no such file"),
         ({"backbone": "resnet81"}, 'no backbone "resnet81"'),
+        ({"backbone": "hfnet"}, 'no backbone "hfnet"'),
         ({"backbone": "encoders/absent"}, "it is not a folder"),
         ({"weights": __file__}, "does not hold weights for resnet18"),
     ],

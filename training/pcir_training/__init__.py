@@ -1,9 +1,10 @@
-"""Making a model. `train` and `export_tensorrt` are public; the submodules are internal."""
+"""Making a model. The functions here are public, and the submodules are internal."""
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pcir.api import open_for
 from pcir.bundle import check_destination, open_bundle
@@ -13,7 +14,10 @@ from pcir.slides import open_patches
 from pcir.slides.sources import Slides
 from pcir.storage import writer_lock
 
-__all__ = ["export_tensorrt", "train"]
+if TYPE_CHECKING:
+    from pcir_training.experiments.results import RunResult
+
+__all__ = ["experiment", "export_tensorrt", "train"]
 
 
 def train(data: Slides, out: str | os.PathLike[str], **options: Any) -> Path:
@@ -22,9 +26,7 @@ def train(data: Slides, out: str | os.PathLike[str], **options: Any) -> Path:
     DATA is patches, as a table, a folder or a DataFrame, or else whole-slide images.
     `options` are those of `pcir train`, with underscores: `max_patches=2000`.
     """
-    require("torch", extra="train", purpose="Training")
-    require("lightning", extra="train", purpose="Training")
-    require("onnxruntime", extra="cpu", purpose="Checking the exported model")
+    _require_training()
 
     from pcir_training.options import resolve_options
 
@@ -52,6 +54,56 @@ def train(data: Slides, out: str | os.PathLike[str], **options: Any) -> Path:
     return Path(out)
 
 
+def experiment(
+    name: str,
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    validation: str | os.PathLike[str] | None = None,
+    layout: str | None = None,
+    budget: str = "small",
+    detectors: Sequence[str] | None = None,
+    pcir_weights: Sequence[float] | None = None,
+    seeds: Sequence[int] = (0, 1, 2),
+    control: bool = False,
+    retry_failed: bool = False,
+    max_tested: int | None = None,
+    pretraining_steps: int | None = None,
+    **options: Any,
+) -> "list[RunResult]":
+    """Compare detectors with and without PCIR, write a table and plots to `out`, and list the runs.
+
+    The arguments are those of `pcir experiment`. `options` are those of `train`, for every run.
+    A run that diverges has a `failure`, and the others go on.
+    """
+    _require_training()
+    require("matplotlib", extra="train", purpose="Plotting an experiment")
+
+    from pcir_training.experiments.folds import Source
+    from pcir_training.experiments.trials import Request, plan_trials
+
+    request = Request(
+        name=name,
+        source=Source(os.fspath(data), os.fspath(validation) if validation else None, layout),
+        budget=budget,
+        detectors=detectors,
+        pcir_weights=pcir_weights,
+        seeds=seeds,
+        control=control,
+        max_tested=max_tested,
+        pretraining_steps=pretraining_steps,
+        training={option: value for option, value in options.items() if value is not None},
+    )
+    trials = plan_trials(request)  # Mistakes are reported before torch spends seconds on loading.
+
+    from pcir_training.experiments.report import write_report
+    from pcir_training.experiments.runner import run_trials
+
+    runs = run_trials(trials, Path(out), retry_failed=retry_failed)
+    write_report(request, runs, Path(out))
+    return runs
+
+
 def export_tensorrt(
     bundle: str | os.PathLike[str],
     data: Slides | None,
@@ -60,6 +112,7 @@ def export_tensorrt(
     layout: str | None = None,
     split: str | None = None,
     normal: str | list[str] | None = None,
+    model_mpp: float | None = None,
 ) -> Path:
     """Write `bundle` to `out` with a TensorRT engine for this machine's GPU, and return that path.
 
@@ -67,11 +120,18 @@ def export_tensorrt(
     """
     # `out` is often the bundle itself, and a calibration made during the build would be undone.
     with writer_lock(check_destination(out)):
-        opened = open_bundle(bundle)
-        dataset = None if data is None else open_for(opened, data, layout, normal, split, "train")
+        opened, dataset = open_bundle(bundle), None
+        if data is not None:
+            dataset = open_for(opened, data, layout, normal, split, "train", model_mpp)
         for module in ("torch_tensorrt", "timm"):
             require(module, extra="tensorrt", purpose="Building a TensorRT engine")
 
         from pcir_training.export import tensorrt
 
         return tensorrt.export_tensorrt(opened, dataset, Path(out)).path
+
+
+def _require_training() -> None:
+    for module in ("torch", "lightning"):
+        require(module, extra="train", purpose="Training")
+    require("onnxruntime", extra="cpu", purpose="Checking the exported model")

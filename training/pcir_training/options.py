@@ -57,8 +57,10 @@ class Options(BaseModel):
 
     @field_validator("backbone", mode="before")
     @classmethod
-    def _accept_a_path(cls, backbone: object) -> object:
-        return str(backbone) if isinstance(backbone, Path) else backbone
+    def _plain_folder(cls, backbone: object) -> object:
+        """Accept a folder as a `Path`, and with timm's prefix."""
+        is_text = isinstance(backbone, str | Path)
+        return str(backbone).removeprefix("local-dir:") if is_text else backbone
 
     def weights_digest(self) -> str | None:
         """Hash the weights that are given as a file or a folder. A download has no digest."""

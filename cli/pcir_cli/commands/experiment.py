@@ -6,6 +6,7 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
+from pcir.errors import InputError, PcirError
 from pcir_cli.arguments import Data, Layout
 from pcir_cli.tables import echo
 
@@ -64,54 +65,38 @@ def experiment(
     Example:
       pcir experiment leave-one-site-out patches.csv --out runs --budget cpu
     """
-    from pcir.errors import PcirError, require
+    import pcir_training
 
-    for module in ("torch", "lightning", "matplotlib", "sklearn"):
-        require(module, extra="train", purpose="An experiment")
-    require("onnxruntime", extra="cpu", purpose="Measuring the exported models")
-
-    from pcir_training.experiments.folds import Source
-    from pcir_training.experiments.trials import Request, plan_trials
-
-    training = {
-        "max_patches": max_patches,
-        "epochs": epochs,
-        "input_size": input_size,
-        "backbone": backbone,
-        "weights": weights,
-        "device": device,
-    }
-    request = Request(
-        name=name,
-        source=Source(data, validation, layout),
+    runs = pcir_training.experiment(
+        name,
+        data,
+        out,
+        validation=validation,
+        layout=layout,
         budget=budget,
-        detectors=None if detectors is None else _listed(detectors, str, "--detectors"),
-        pcir_weights=None
-        if pcir_weights is None
-        else _listed(pcir_weights, float, "--pcir-weights"),
+        detectors=_listed(detectors, str, "--detectors"),
+        pcir_weights=_listed(pcir_weights, float, "--pcir-weights"),
         seeds=_listed(seeds, int, "--seeds"),
         control=control,
+        retry_failed=retry_failed,
         max_tested=max_tested,
         pretraining_steps=pretraining_steps,
-        training={option: value for option, value in training.items() if value is not None},
+        max_patches=max_patches,
+        epochs=epochs,
+        input_size=input_size,
+        backbone=backbone,
+        weights=weights,
+        device=device,
     )
-    trials = plan_trials(request)  # Mistakes are reported before torch spends seconds on loading.
-
-    from pcir_training.experiments.report import write_report
-    from pcir_training.experiments.runner import run_trials
-
-    runs = run_trials(trials, out, retry_failed=retry_failed)
-    echo(write_report(request, runs, out).rstrip())
+    echo((out / "table.md").read_text(encoding="utf-8").rstrip())
     if all(run.failure for run in runs):
         raise PcirError("Every run failed. Fix the cause, then add --retry-failed.")
     echo(f"Wrote {out / 'table.md'}, with the plots and bundles beside it.", err=True)
 
 
-def _listed(text: str, parse: Callable[[str], T], option: str) -> list[T]:
-    from pcir.errors import InputError
-
+def _listed(text: str | None, parse: Callable[[str], T], option: str) -> list[T]:
     try:
-        return [parse(item.strip()) for item in text.split(",")]
+        return [parse(item.strip()) for item in text.split(",")] if text is not None else []
     except ValueError:
         kind = "whole numbers" if parse is int else "numbers"
         raise InputError(f'{option} is "{text}". Give {kind} with commas between.') from None

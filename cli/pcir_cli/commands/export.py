@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from pcir_cli.arguments import Bundle, Layout, Normal, OutBundle, Split
+from pcir_cli.commands.evaluate import ModelMpp
 from pcir_cli.tables import echo
 
 
@@ -29,6 +30,7 @@ def export(
         ),
     ] = None,
     normal: Normal = None,
+    model_mpp: ModelMpp = None,
     layout: Layout = None,
     split: Split = None,
 ) -> None:
@@ -45,11 +47,15 @@ def export(
     if to is Target.TENSORRT:
         from pcir_training import export_tensorrt
 
-        export_tensorrt(bundle, data, out, normal=normal, layout=layout, split=split)
+        export_tensorrt(
+            bundle, data, out, normal=normal, model_mpp=model_mpp, layout=layout, split=split
+        )
     elif data is None:
         raise pcir.InputError(
             "--to int8 needs --data DATA: normal patches, such as the training data."
         )
     else:
-        pcir.export(bundle, data, out, normal=normal, layout=layout, split=split)
+        pcir.export(
+            bundle, data, out, normal=normal, model_mpp=model_mpp, layout=layout, split=split
+        )
     echo(f"Wrote {out}", err=True)

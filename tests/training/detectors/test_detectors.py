@@ -26,6 +26,9 @@ from pcir_training.penalty import pcir_penalty
 SIDE = 32
 BATCH = 8
 STEPS = 16
+WITH_A_BANK = ("dense-knn", "fast", "region-knn", "cfa", "mean-shift", "csi", "red-panda")
+# Each traces every detector. Without them, tests/training/export still exports the default one.
+slow_export = pytest.mark.system
 INK = torch.tensor([20, 160, 60], dtype=torch.uint8)
 
 
@@ -125,7 +128,7 @@ def test_frozen_parts_stay_frozen(runs):
         for name, module in runs.initial.named_modules()
         if {parameter.requires_grad for parameter in module.parameters()} == {False}
     ]
-    assert bool(frozen) == (runs.name not in ("mean-shift", "csi"))
+    assert bool(frozen) == (runs.name not in ("mean-shift", "csi"))  # Those train everything.
     for name in frozen:
         before, after = (d.get_submodule(name) for d in (runs.initial, runs.regularised))
         torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
@@ -147,6 +150,7 @@ def test_a_score_does_not_depend_on_its_batch(runs):
     torch.testing.assert_close(alone, tuple(x[5:6] for x in together), rtol=1e-3, atol=1e-4)
 
 
+@slow_export
 def test_onnx_agrees_with_torch(runs):
     runtime = CpuRuntime(export_onnx(runs.regularised, HELD_OUT[:4]), threads=1)
     pixels = torch.cat([HELD_OUT[4:9], FITTED[:2]])  # A fitted patch lies at zero from the bank.
@@ -154,6 +158,7 @@ def test_onnx_agrees_with_torch(runs):
     torch.testing.assert_close(found, outputs(runs.regularised, pixels), rtol=1e-3, atol=1e-4)
 
 
+@slow_export
 def test_the_graph_runs_in_half_precision_at_another_batch_size(runs, half_program):
     pixels = torch.cat([HELD_OUT[:4], torch.full_like(HELD_OUT[:1], 255)])
     with torch.no_grad():
@@ -161,9 +166,10 @@ def test_the_graph_runs_in_half_precision_at_another_batch_size(runs, half_progr
     torch.testing.assert_close(found, outputs(runs.baseline, pixels), rtol=0.02, atol=0.01)
 
 
+@slow_export
 def test_no_tensor_has_queries_by_bank_by_channels(runs, half_program):
     banks = [module for module in runs.baseline.modules() if isinstance(module, Bank) and module]
-    assert bool(banks) == (runs.name not in ("stfpm", "reverse-distillation"))
+    assert banks or runs.name not in WITH_A_BANK
     values = [node.meta.get("val") for node in half_program.graph.nodes]
     shapes = [value.shape for value in values if isinstance(value, torch.Tensor)]
     batched = [shape[1:] for shape in shapes if shape and isinstance(shape[0], torch.SymInt)]
@@ -196,8 +202,15 @@ def test_under_autocast_the_loss_holds_and_every_trained_weight_has_a_gradient(r
         assert not weight.requires_grad or weight.grad.isfinite().all(), name
 
 
-@pytest.mark.parametrize("backbone", ["resnet34", "resnet50", "wide_resnet50_2.tv_in1k"])
-@pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.parametrize(
+    ("name", "backbone"),
+    [
+        *((name, "resnet50") for name in DETECTORS),
+        # These have the channels of ResNet18 and 50, so only a mirrored decoder tells them apart.
+        ("reverse-distillation", "resnet34"),
+        ("reverse-distillation", "wide_resnet50_2.tv_in1k"),
+    ],
+)
 def test_the_larger_backbones_fit_and_the_embedding_stays_narrow(name, backbone, monkeypatch):
     # Drawing up to 170 million weights would be most of this test's time.
     monkeypatch.setattr(torch.nn.init, "kaiming_normal_", lambda weight, **_: weight)

@@ -236,6 +236,7 @@ def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):
         ({"name": "cifar"}, 'no experiment "cifar". Choose from: camelyon17-two'),
         ({"budget": "huge"}, 'no budget "huge"'),
         ({"detectors": ["padim"]}, 'no detector "padim"'),
+        ({"training": {"seed": 1}}, "sets each run's seed. Give"),
         ({"pcir_weights": [-1]}, "--pcir-weight is -1"),
         ({"name": "mnist"}, "has no train-images-idx3-ubyte.gz"),
         ({"name": "waterbirds"}, "Give a copy of Waterbirds"),

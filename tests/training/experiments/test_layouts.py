@@ -14,6 +14,7 @@ from pcir.imaging.synthetic import synthetic_patch
 from pcir_cli.main import app
 from pcir_training.experiments.catalogue import EXPERIMENTS
 from pcir_training.experiments.results import read_run
+from tests.training import tiny
 
 
 def write_idx(folder):
@@ -61,15 +62,28 @@ def write_waterbirds(folder):
 
 
 WRITERS = {"camelyon17": write_camelyon17, "waterbirds": write_waterbirds, "mnist": write_idx}
-TINY = "--detectors region-knn --seeds 0 --epochs 1 --input-size 32 --max-patches 64 --device cpu"
+TINY = "--seeds 0 --epochs 1 --input-size 32 --max-patches 64 --device cpu"
 
 
 @pytest.mark.system
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_experiment_ends_in_bundles_a_table_and_plots(name, tmp_path, synthetic_manifest):
+def test_every_experiment_ends_in_bundles_a_table_and_plots(
+    name, tmp_path, synthetic_manifest, monkeypatch
+):
+    tiny.register(monkeypatch)
+    # The tiny detector has no backbone to pretrain, and no penalty where one site is left.
+    detector = "region-knn" if name.endswith(("encoders", "site-out")) else "tiny"
     data = next((w(tmp_path) for kind, w in WRITERS.items() if kind in name), synthetic_manifest)
     out = tmp_path / "out"
-    flags = [*TINY.split(), "--pcir-weights", "1", "--pretraining-steps", "2"]
+    flags = [
+        *TINY.split(),
+        "--detectors",
+        detector,
+        "--pcir-weights",
+        "1",
+        "--pretraining-steps",
+        "2",
+    ]
     result = CliRunner().invoke(app, ["experiment", name, str(data), "--out", str(out), *flags])
     assert result.exit_code == 0, result.exception
     assert result.stdout == (out / "table.md").read_text()

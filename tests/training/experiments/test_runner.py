@@ -27,15 +27,17 @@ DIVERGING = 1e300  # Infinite in single precision.
 
 @pytest.fixture(scope="module")
 def asked(synthetic_manifest):
-    return Request(
-        name="stain-shift",
-        source=Source(str(synthetic_manifest)),
-        detectors=["region-knn"],
-        pcir_weights=[DIVERGING],
-        seeds=[0],
-        max_tested=10,
-        training={"max_patches": 64, "epochs": 1, "input_size": 32, "device": "cpu"},
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.register(patch)
+        yield Request(
+            name="stain-shift",
+            source=Source(str(synthetic_manifest)),
+            detectors=["tiny"],
+            pcir_weights=[DIVERGING],
+            seeds=[0],
+            max_tested=10,
+            training={"max_patches": 64, "epochs": 1, "input_size": 32, "device": "cpu"},
+        )
 
 
 @pytest.fixture(scope="module")
@@ -113,10 +115,9 @@ def test_a_later_detectors_objection_comes_before_any_run(asked, tmp_path, secon
 
 
 def test_the_control_fits_and_holds_out_the_same_patches(asked, monkeypatch, tmp_path):
-    tiny.register(monkeypatch)
     plans, fit = [], pipeline.fit_detector
     monkeypatch.setattr(pipeline, "fit_detector", lambda p, *a: plans.append(p) or fit(p, *a))
-    trials = plan_trials(replace(asked, detectors=["tiny"], pcir_weights=[1], control=True))[1:]
+    trials = plan_trials(replace(asked, pcir_weights=[1], control=True))[1:]
     run_trials(trials, tmp_path)
 
     real, dealt = plans

@@ -11,22 +11,24 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import max_pool2d
 
 import pcir
 from pcir.bundle import open_bundle, write_bundle
 from pcir.data import open_data
 from pcir.precision.int8 import export_int8
-from pcir.precision.parity import ParityError, draw_tissue, pixels_of
+from pcir.precision.parity import draw_tissue, pixels_of
 from pcir.runtimes import Outputs, open_runtime
 from pcir_training import export_tensorrt, train
 from pcir_training.detectors import DEFAULT_DETECTOR, DETECTORS
+from pcir_training.detectors.base import Scores
 from pcir_training.export import tensorrt
 from pcir_training.export.onnx import WholeScorer
 from pcir_training.export.restore import restore_detector
 from tests import commands
 from tests.models.slides.pyramids import tissue, write_pyramid
+from tests.training import tiny
 
-SIDE = 32
 EVERY_DETECTOR = [
     pytest.param(name, marks=() if name == DEFAULT_DETECTOR else pytest.mark.system)
     for name in DETECTORS
@@ -36,7 +38,10 @@ EVERY_DETECTOR = [
 @pytest.fixture(scope="module", params=EVERY_DETECTOR)
 def bundle(request, synthetic_manifest, tmp_path_factory):
     out = tmp_path_factory.mktemp(request.param) / "bundle"
-    small = {"input_size": SIDE, "max_patches": 160, "epochs": 1, "batch_size": 8, "device": "cpu"}
+    # At 32 px a ResNet's last map is one position, so no pooling averages out INT8's noise. Red
+    # PANDA's scores spread so little that its rank correlation is then 0.93 to 0.96, by the seed.
+    side = 64 if request.param == "red-panda" else 32
+    small = {"input_size": side, "max_patches": 160, "epochs": 1, "batch_size": 8, "device": "cpu"}
     return open_bundle(train(synthetic_manifest, out, detector=request.param, **small))
 
 
@@ -46,10 +51,11 @@ def rows(bundle, synthetic_manifest):
 
 
 class HalfOnCpu:
-    name, side, max_batch = "half", SIDE, 8
+    name, max_batch = "half", 8
 
     def __init__(self, bundle, bias=0.0):
-        self.module = tensorrt.half_program(restore_detector(bundle), SIDE, 8).module()
+        self.side = bundle.metadata.input_size
+        self.module = tensorrt.half_program(restore_detector(bundle), self.side, 8).module()
         self.bias = bias
 
     @torch.no_grad()
@@ -64,7 +70,7 @@ def half(bundle):
 
 
 def test_the_restored_detector_is_the_graph(bundle, rows):
-    pixels = pixels_of(rows[:5], SIDE)
+    pixels = pixels_of(rows[:5], bundle.metadata.input_size)
     with torch.no_grad():
         scores = WholeScorer(restore_detector(bundle))(torch.tensor(pixels))[0]
     np.testing.assert_allclose(scores, open_runtime(bundle, "cpu").run(pixels).score, 1e-3, 1e-4)
@@ -86,7 +92,23 @@ def test_only_the_networks_are_in_half_precision(half):
     assert torch.float16 in types["conv2d"]
     for operation in ("linalg_vector_norm", "matmul", "div", "sub", "square", "sqrt", "rsqrt"):
         assert torch.float16 not in types[operation], operation
+    pools = (node for node in half.module.graph.nodes if "max_pool2d" in str(node.target))
+    assert all(len(pool.args) <= 4 for pool in pools)
     assert types["linalg_vector_norm"] | types["square"] == {torch.float32}
+
+
+@pytest.mark.parametrize("side", [32, 35])
+def test_no_max_pool_keeps_the_ceil_mode_that_torch_tensorrt_refuses(side):
+    class Pooled(tiny.Tiny):
+        def forward(self, images):
+            pooled = max_pool2d(-images, 2, ceil_mode=True).flatten(1)
+            return Scores(pooled.mean(dim=1), pooled)
+
+    program = tensorrt.half_program(Pooled(), side, 8).run_decompositions({})
+    (pool,) = (node for node in program.graph.nodes if "max_pool2d" in str(node.target))
+    assert len(pool.args) <= 4  # The fifth is the dilation, which it refuses too.
+    pixels = torch.randint(256, (3, side, side, 3), dtype=torch.uint8)
+    torch.testing.assert_close(program.module()(pixels), WholeScorer(Pooled())(pixels))
 
 
 def test_a_failed_build_gives_the_builders_reason(monkeypatch):
@@ -101,7 +123,7 @@ def test_a_failed_build_gives_the_builders_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_tensorrt", SimpleNamespace(Input=dict, dynamo=dynamo))
     program = SimpleNamespace(graph_signature=SimpleNamespace(user_outputs=["score"]))
     with pytest.raises(pcir.PcirError, match=r"no implementation for node topk\. Nothing was"):
-        tensorrt._compile(program, SIDE, 8)  # noqa: SLF001
+        tensorrt._compile(program, 32, 8)  # noqa: SLF001
 
 
 def test_a_bias_that_keeps_the_ranks_fails_the_gate(bundle, half, monkeypatch):
@@ -111,10 +133,7 @@ def test_a_bias_that_keeps_the_ranks_fails_the_gate(bundle, half, monkeypatch):
         tensorrt.check_engine(bundle, half, None)
 
 
-def test_int8_passes_the_gate_on_the_training_data(bundle, synthetic_manifest, tmp_path, request):
-    if bundle.metadata.detector == "red-panda":
-        reason = "After so few steps its rank correlation is 0.945, and the gate needs 0.95."
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=ParityError))
+def test_int8_passes_the_gate_on_the_training_data(bundle, synthetic_manifest, tmp_path):
     written = export_int8(bundle, open_data(synthetic_manifest), tmp_path / "int8")
     assert written.calibration.sites.keys() == bundle.calibration.sites.keys()
 
@@ -139,6 +158,10 @@ def test_slides_are_not_tiled_at_a_guessed_scale(toy_bundle, tmp_path):
     slide = write_pyramid(tmp_path / "slide.tiff", (400, 300), {(96, 48): tissue(4, 6)})
     with pytest.raises(pcir.InputError, match="model does not record its resolution"):
         export_tensorrt(tmp_path / "model", slide, tmp_path / "out")
+    flags = ["--data", slide, "--out", tmp_path / "out", "--model-mpp", 0]
+    for target in ("int8", "tensorrt"):
+        done = commands.pcir("export", tmp_path / "model", "--to", target, *flags, status=2)
+        assert "--model-mpp is 0" in done.stderr
 
 
 def test_nothing_is_built_that_could_not_be_compared(toy_bundle, tmp_path, monkeypatch):
@@ -155,7 +178,7 @@ def test_an_engine_builds_and_scores_at_any_batch_size(bundle, rows, tmp_path):
     assert written.model == bundle.model
     engine, cpu = pcir.load(written.path).runtime, open_runtime(bundle, "cpu")
     assert engine.name == "tensorrt"
-    pixels = pixels_of(rows, SIDE)
+    pixels = pixels_of(rows, engine.side)
     batches = [pixels[np.arange(size) % len(pixels)] for size in (1, engine.max_batch, 3, 64)]
     with ThreadPoolExecutor(2) as pool:
         for batch, found in zip(batches, pool.map(engine.run, batches), strict=True):

@@ -37,7 +37,7 @@ TIMM_BUILDS = {
     "MahmoodLab/UNI": ("vit_large_patch16_224", {}, {"init_values": 1e-5}, "pytorch_model.bin"),
 }
 NORMALISATIONS = {
-    "bioptimus/H-optimus-0": ((0.707, 0.579, 0.704), (0.212, 0.230, 0.178)),
+    "bioptimus/H-optimus-0": ((0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)),
     "paige-ai/Virchow": IMAGENET,
     "MahmoodLab/UNI": IMAGENET,
     "kaiko-ai/midnight": ((0.5,) * 3, (0.5,) * 3),
@@ -117,7 +117,7 @@ def write_repository(name, folder):
 def assert_gives(backbone, half_way, mean, std):
     normalised = (IMAGES - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
     found = backbone.trunk([2]).eval()(IMAGES)[0]
-    torch.testing.assert_close(found, half_way(normalised), rtol=0.01, atol=0.1)
+    torch.testing.assert_close(found, half_way(normalised), rtol=1e-3, atol=1e-3)
     assert backbone.wants_colour
 
 
@@ -204,8 +204,9 @@ def test_a_record_cannot_make_timm_read_a_file():
 def test_a_bundle_holds_its_encoder_and_needs_the_folder_no_more(tmp_path, synthetic_manifest):
     write_repository("kaiko-ai/midnight", folder := tmp_path / "midnight")
     expected = json.loads(json.dumps(asdict(Backbone(str(folder), 32).encoder)))
+    named = f"local-dir:{folder}"
     small = {"input_size": 32, "max_patches": 64, "pcir_weight": 0, "device": "cpu"}
-    bundle = open_bundle(train(synthetic_manifest, tmp_path / "out", backbone=folder, **small))
+    bundle = open_bundle(train(synthetic_manifest, tmp_path / "out", backbone=named, **small))
     folder.rename(tmp_path / "gone")
     options = bundle.metadata.options
     assert (options["backbone"], options["encoder"]) == ("midnight", expected)

@@ -34,6 +34,7 @@ two_gpus = [
 ]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=two_gpus)])
 def test_two_processes_have_the_gradient_of_one(device):
     given = {"epochs": 1, "precision": "fp32", "device": device}

@@ -16,9 +16,9 @@ from pcir.imaging.decode import read_image, resize
 from pcir.progress import track
 
 
-def as_images(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def as_images(pixels: Tensor) -> Tensor:
     """Convert N×H×W×3 bytes to what detectors take. The exported graph starts with this too."""
-    return pixels.to(dtype).permute(0, 3, 1, 2) / 255
+    return pixels.float().permute(0, 3, 1, 2) / 255
 
 
 def read_pixels(row: Row, side: int) -> Tensor:

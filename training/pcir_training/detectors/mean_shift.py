@@ -60,6 +60,5 @@ class MeanShift(Detector):
 def _view(images: Tensor) -> Tensor:
     side = images.shape[-1]
     soften = blur((0.1 * side / 224, 2 * side / 224), probability=0.5)
-    return in_turn(crop(side, (0.2, 1)), *colour_distortion(), soften, RandomHorizontalFlip())(
-        images
-    )
+    augment = in_turn(crop(side, (0.2, 1)), *colour_distortion(), soften, RandomHorizontalFlip())
+    return augment(images)

@@ -38,7 +38,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class FoldResults:
     """One fold's series, by detector and arm."""
 
     fold: str
@@ -98,7 +98,7 @@ class Comparison:
         return notes
 
 
-def compare(runs: list[RunResult]) -> list[Comparison]:
+def compare(runs: list[RunResult]) -> list[FoldResults]:
     """Group runs by fold, and then by detector and arm."""
     comparisons = []
     for fold in dict.fromkeys(run.fold for run in runs):
@@ -109,7 +109,7 @@ def compare(runs: list[RunResult]) -> list[Comparison]:
             finished = {run.seed: run for run in members if not run.failure}
             series[key] = Series(*key, finished, len(members) - len(finished))
         tests = next((run.tests for run in own if not run.failure), {})
-        comparisons.append(Comparison(fold, series, tests))
+        comparisons.append(FoldResults(fold, series, tests))
     return comparisons
 
 

@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from sklearn.manifold import TSNE
 
-from pcir_training.experiments.comparison import Comparison, Series
+from pcir_training.experiments.comparison import FoldResults, Series
 
 COLUMNS = 4
 
 
-def write_plots(comparison: Comparison, folder: Path) -> None:
+def write_plots(comparison: FoldResults, folder: Path) -> None:
     """Write each plot that the comparison has data for."""
     folder.mkdir(parents=True, exist_ok=True)
     plots = {"shifts": _by_shifts, "weights": _by_weight, "gain": _gain, "tsne": _by_site}
@@ -27,7 +27,7 @@ def write_plots(comparison: Comparison, folder: Path) -> None:
             figure.savefig(path, dpi=110)
 
 
-def _by_shifts(comparison: Comparison) -> Figure | None:
+def _by_shifts(comparison: FoldResults) -> Figure | None:
     counts = sorted({test.shifts for test in comparison.tests.values()})
     groups = [[name for name, t in comparison.tests.items() if t.shifts == n] for n in counts]
 
@@ -40,7 +40,7 @@ def _by_shifts(comparison: Comparison) -> Figure | None:
     return _panels(comparison, draw)
 
 
-def _by_weight(comparison: Comparison) -> Figure | None:
+def _by_weight(comparison: FoldResults) -> Figure | None:
     def draw(axes: Axes, detector: str) -> None:
         plain = [series for series in comparison.of(detector) if not series.arm.encoder]
         weights = sorted({series.arm.weight for series in plain})
@@ -60,7 +60,7 @@ def _by_weight(comparison: Comparison) -> Figure | None:
     return _panels(comparison, draw)
 
 
-def _gain(comparison: Comparison) -> Figure | None:
+def _gain(comparison: FoldResults) -> Figure | None:
     gains = {
         f"{series.detector}, {series.arm.name}": values
         for series in comparison.series.values()
@@ -78,7 +78,7 @@ def _gain(comparison: Comparison) -> Figure | None:
     return figure
 
 
-def _by_site(comparison: Comparison) -> Figure | None:
+def _by_site(comparison: FoldResults) -> Figure | None:
     """Each series' first seed, with a detector's baseline before its other arms."""
     shown = [series for series in comparison.series.values() if series.runs]
     if not shown:
@@ -110,7 +110,7 @@ def _scatter(axes: Axes, series: Series) -> None:
         axes.scatter(x, y, s=9, color=f"C{index}", marker=marker, linewidths=0.7, label=label)
 
 
-def _panels(comparison: Comparison, draw: Callable[[Axes, str], None]) -> Figure | None:
+def _panels(comparison: FoldResults, draw: Callable[[Axes, str], None]) -> Figure | None:
     detectors = list(dict.fromkeys(s.detector for s in comparison.series.values() if s.runs))
     if not detectors:
         return None

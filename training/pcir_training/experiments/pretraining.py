@@ -21,7 +21,7 @@ BATCH_SIZE = 32
 LEARNING_RATE = 1e-4
 IRM_WEIGHT = 10.0
 
-Cell = tuple[str, int]  # A site and a class.
+SiteAndClass = tuple[str, int]  # A site and a class.
 
 
 def irm_loss(logits: Tensor, classes: Tensor, sites: Tensor, weight: float) -> Tensor:
@@ -36,8 +36,8 @@ def irm_loss(logits: Tensor, classes: Tensor, sites: Tensor, weight: float) -> T
 
 
 def lisa_partners(
-    batch: Sequence[Cell], cells: Sequence[Cell], rng: np.random.Generator
-) -> list[Cell]:
+    batch: Sequence[SiteAndClass], cells: Sequence[SiteAndClass], rng: np.random.Generator
+) -> list[SiteAndClass]:
     """Pair as LISA does (Yao et al. 2022): one class across sites, or one site across classes."""
     across_sites = rng.random() < 0.5
     partners = []
@@ -60,7 +60,7 @@ def pretrain(
     """Fine-tune the backbone to tell `content`'s classes apart, and write its weights."""
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
-    members: dict[Cell, list[Row]] = defaultdict(list)
+    members: dict[SiteAndClass, list[Row]] = defaultdict(list)
     for row, kind in content:
         members[row.site, kind].append(row)
     cells = sorted(members)
@@ -68,7 +68,7 @@ def pretrain(
     head = nn.Linear(trunk.channels[0], max(kind for _, kind in cells) + 1).to(device)
     optimizer = torch.optim.Adam([*trunk.parameters(), *head.parameters()], LEARNING_RATE)
 
-    def draw(batch: Sequence[Cell]) -> tuple[Tensor, Tensor]:
+    def draw(batch: Sequence[SiteAndClass]) -> tuple[Tensor, Tensor]:
         rows = [members[cell][rng.integers(len(members[cell]))] for cell in batch]
         pixels = torch.stack([read_pixels(row, backbone.side) for row in rows])
         return as_images(pixels.to(device)), torch.tensor([c[1] for c in batch], device=device)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir_training.experiments.comparison import Comparison, Series, compare
+from pcir_training.experiments.comparison import FoldResults, Series, compare
 from pcir_training.experiments.paper import DIFFERENCES, paper_figure
 from pcir_training.experiments.results import RunResult
 from pcir_training.experiments.trials import Request
@@ -42,7 +42,7 @@ def _failure(run: RunResult) -> str:
     return f"- {run.detector}, {run.arm.name}, seed {run.seed}, fold {run.fold}: {run.failure}"
 
 
-def _rows(request: Request, comparison: Comparison) -> list[list[str]]:
+def _rows(request: Request, comparison: FoldResults) -> list[list[str]]:
     tests = comparison.tests
     names = [f"{name} ({'out' if test.shifts else 'in'})" for name, test in tests.items()]
     rows = [["Detector", "Arm", *names, "Gain", "Reading"]]

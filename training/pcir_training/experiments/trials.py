@@ -83,6 +83,10 @@ def slug(name: str) -> str:
 def plan_trials(request: Request) -> list[Trial]:
     """List the runs seed by seed, so that a stopped experiment has whole comparisons."""
     experiment, budget = request.experiment, request.allowance
+    if own := request.training.keys() & {"detector", "pcir_weight", "preset", "seed"}:
+        raise InputError(
+            f"An experiment sets each run's {min(own)}. Give detectors, pcir_weights or seeds."
+        )
     if experiment.is_synthetic and (request.source.validation or request.source.layout):
         raise InputError(f"{request.name} draws its own images: drop --validation and --layout.")
     grid = [

@@ -24,14 +24,13 @@ TOLERANCE = 0.01
 class WholeScorer(nn.Module):
     """Maps N×H×W×3 bytes to the score, the embedding and any heat map."""
 
-    def __init__(self, detector: Detector, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
-        self.dtype = dtype
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         """Take uint8 pixels, and give the detector's outputs in FP32."""
-        outputs = self.detector(as_images(pixels, self.dtype))
+        outputs = self.detector(as_images(pixels))
         return tuple(output.float() for output in outputs if output is not None)
 
 

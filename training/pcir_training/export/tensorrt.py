@@ -79,7 +79,27 @@ def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgr
         network.register_forward_hook(lambda _, __, outputs: _cast(outputs, torch.float32))
     batch = torch.export.Dim.DYNAMIC(min=1, max=max_batch)
     with torch.no_grad():
-        return torch.export.export(scorer, (example,), dynamic_shapes=({0: batch},))
+        program = torch.export.export(scorer, (example,), dynamic_shapes=({0: batch},))
+    _pad_for_ceil_mode(program)
+    return program
+
+
+def _pad_for_ceil_mode(program: ExportedProgram) -> None:
+    """Replace each max pool's `ceil_mode`, which torch-tensorrt cannot convert, with padding."""
+    graph, aten = program.graph, torch.ops.aten
+    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d.default):
+        if node.args[4:] != ([1, 1], True):  # Its dilation and ceil_mode.
+            continue
+        maps, kernel, stride, padding = node.args[:4]
+        before, after = maps.meta["val"], node.meta["val"]
+        reach = (after.shape[-1] - 1) * (stride or kernel)[-1] + kernel[-1] - 2 * padding[-1]
+        if (short := reach - before.shape[-1]) > 0:
+            margin = ([0, short, 0, short], torch.finfo(before.dtype).min)
+            with graph.inserting_before(node):
+                maps = graph.call_function(aten.constant_pad_nd.default, (maps, *margin))
+            maps.meta = node.meta | {"val": aten.constant_pad_nd(before, *margin)}
+        node.args = (maps, kernel, stride, padding)
+    program.graph_module.recompile()
 
 
 def _called_modules(scorer: WholeScorer, example: Tensor) -> set[nn.Module]:

@@ -86,10 +86,8 @@ _TIMM_ARGUMENTS = {
 
 
 def plain_name(backbone: str) -> str:
-    """Return the name without the prefixes that timm puts before a repository or folder."""
-    for prefix in ("hf-hub:", "hf_hub:", "local-dir:"):
-        backbone = backbone.removeprefix(prefix)
-    return backbone
+    """Return the name without the prefix that timm puts before a repository."""
+    return backbone.removeprefix("hf-hub:").removeprefix("hf_hub:")
 
 
 def timm_name(backbone: str) -> str | None:
@@ -105,7 +103,7 @@ def find_weights(backbone: str, given: Path | None) -> Path:
     """Return the file of weights: `given`, the one in the backbone's folder, or a download."""
     name, architecture = plain_name(backbone), timm_name(backbone)
     is_folder = not architecture and Path(name).expanduser().is_dir()
-    if not (architecture or is_folder or name in PUBLISHED or backbone.startswith("hf")):
+    if not (architecture or is_folder or name in PUBLISHED or name != backbone):
         raise InputError(
             f'timm has no backbone "{backbone}", and it is not a folder. Name an architecture '
             f"such as resnet18, one of {', '.join(PUBLISHED)}, or hf-hub:OWNER/NAME."

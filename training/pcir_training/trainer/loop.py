@@ -56,9 +56,8 @@ def run_loop(
     validated = {math.ceil(steps * (number + 1) / checks) for number in range(checks)}
 
     fabric = _launch(options, device, world)
-    nn.utils.convert_conv2d_weight_memory_format(
-        detector, torch.channels_last
-    )  # As the images are.
+    # The images are channels last, and weights in another layout would be converted at each step.
+    nn.utils.convert_conv2d_weight_memory_format(detector, torch.channels_last)
     model = fabric.setup_module(_TrainingStep(detector).train())
     optimizer: Any = fabric.setup_optimizers(make_optimizer(detector, options))
     rates = [group["lr"] for group in optimizer.param_groups]
