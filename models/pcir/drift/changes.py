@@ -85,15 +85,11 @@ def _best_stain_model(
     covariance = noise[_STAIN, _STAIN] + np.diag(slack**2)
 
     def chi_square(left: Floats, part: slice = _STAIN) -> Floats:
-        left, shift, precision = (
-            left[..., part],
-            anomalies[part],
-            np.linalg.inv(covariance[part, part]),
-        )
-        shares = (left @ precision @ shift / max(float(shift @ precision @ shift), 1e-12)).clip(
-            0, 1
-        )
-        left = left - shares[..., None] * shift
+        """Measure what is left of a gap once some share of anomalous tissue has explained it."""
+        left, shift = left[..., part], anomalies[part]
+        precision = np.linalg.inv(covariance[part, part])
+        shares = left @ precision @ shift / max(float(shift @ precision @ shift), 1e-12)
+        left = left - shares.clip(0, 1)[..., None] * shift
         return np.asarray(np.vecdot(left @ precision, left))
 
     fits = []
