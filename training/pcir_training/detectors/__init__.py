@@ -39,8 +39,7 @@ def _recipe(
 
 
 _DECAYING: dict[str, Any] = {"schedule": "cosine", "auroc_checks": 4}
-# These students learn only from enlarged patches, and soonest in many small steps.
-_STUDENT = _DECAYING | {"input_size": 224, "norm_rate_factor": 16}
+_STUDENT = _DECAYING | {"input_size": 224}  # These students learn only from enlarged patches.
 
 DEFAULT_DETECTOR = "dense-knn"
 DETECTORS = {
@@ -52,12 +51,14 @@ DETECTORS = {
     ),
     "region-knn": Entry("region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
     "stfpm": Entry(
-        "stfpm", "Stfpm", _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=4000, **_STUDENT)
+        "stfpm",
+        "Stfpm",
+        _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=4000, norm_rate_factor=16, **_STUDENT),
     ),
     "reverse-distillation": Entry(
         "reverse_distillation",
         "ReverseDistillation",
-        _recipe("adamw", 3e-3, batch=8, weight=0.5, min_steps=2000, **_STUDENT),
+        _recipe("adam", 1e-2, batch=32, weight=10, min_steps=1000, **_STUDENT),
     ),
     "cfa": Entry(
         "cfa",

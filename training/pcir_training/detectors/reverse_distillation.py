@@ -3,14 +3,13 @@
 import torch
 from anomalib.models.components.backbone import get_decoder
 from anomalib.models.image.reverse_distillation.components import get_bottleneck_layer
-from torch import Tensor, nn
+from torch import Tensor
 
 from pcir.errors import InputError
 from pcir_training.detectors.base import Detector, OptimizerSettings, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
 
-INITIAL_RESIDUAL_SCALE = 0.1
 MIRRORED = ("resnet18", "resnet34", "resnet50", "resnet101", "wide_resnet50_2", "wide_resnet101_2")
 
 
@@ -31,10 +30,6 @@ class ReverseDistillation(Detector):
         self.bottleneck = get_bottleneck_layer(architecture)
         del self.bottleneck.conv4, self.bottleneck.bn4  # Never called, which would stall DDP.
         self.decoder = get_decoder(architecture)
-        # Blocks that start close to their shortcuts learn sooner.
-        for module in (*self.bottleneck.bn_layer, *self.decoder.modules()):
-            if last := getattr(module, "bn3", None) or getattr(module, "bn2", None):
-                nn.init.constant_(last.weight, INITIAL_RESIDUAL_SCALE)
         self.sketch = RandomProjection(self.encoder.channels[-1])
 
     def rebuild(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -56,11 +51,11 @@ class ReverseDistillation(Detector):
         return Scores(_mismatch(encoded, decoded), embedding, heatmap)
 
     def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
-        """Give Adam the authors' β. AdamW has more momentum, which small batches need."""
+        """Give Adam the authors' β."""
         optimizer = super().optimizer(settings)
         if settings.optimizer != "sgd":
             for group in optimizer.param_groups:
-                group["betas"] = (0.5 if settings.optimizer == "adam" else 0.85, 0.99)
+                group["betas"] = (0.5, 0.99)
         return optimizer
 
 

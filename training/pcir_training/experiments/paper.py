@@ -36,7 +36,6 @@ The paper's figures come from its authors' code, which differs from these runs:
 - It has torchvision's ResNet weights (resnet18.tv_in1k), and these are timm's defaults.
 - It enlarges a patch to 256 px and crops 224. Here the whole patch is resized.
 - It fits every normal patch. Here some slides are held out to set the threshold.
-- Its Reverse Distillation starts residual branches at full scale, and ours at a tenth.
 - Its CFA has 31 centres and scores squared distances. Ours has 256, and scores distances.
 - One of its configurations picks the checkpoint on the test hospitals. Here the last is kept."""
 
