@@ -6,7 +6,6 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
-from pcir.errors import InputError, PcirError
 from pcir_cli.arguments import Data, Layout
 from pcir_cli.tables import echo
 
@@ -66,6 +65,7 @@ def experiment(
       pcir experiment leave-one-site-out patches.csv --out runs --budget cpu
     """
     import pcir_training
+    from pcir.errors import PcirError
 
     runs = pcir_training.experiment(
         name,
@@ -95,6 +95,8 @@ def experiment(
 
 
 def _listed(text: str | None, parse: Callable[[str], T], option: str) -> list[T]:
+    from pcir.errors import InputError
+
     try:
         return [parse(item.strip()) for item in text.split(",")] if text is not None else []
     except ValueError:

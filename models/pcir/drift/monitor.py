@@ -233,13 +233,16 @@ class Monitor:
             tests, key=lambda t: max(s.value / s.threshold for s in (t.acquisition, t.features))
         )
         numbers = baseline.slides if test.by_slide else None
+        flags = anomaly_rate(mean, self._rate, baseline.flags, numbers)
+        if is_slide_sized := sum(slide.count for slide in sums) >= RUN_PATCHES:
+            flags = replace(flags, threshold=min(flags.threshold, majority(self._rate)))
         signals = {
             "acquisition": test.acquisition,
             "features": test.features,
-            "anomaly_rate": anomaly_rate(mean, self._rate, baseline.flags, numbers),
+            "anomaly_rate": flags,
         }
         causes = [name for name, s in signals.items() if is_warm and s.is_over]
-        if not is_warm and is_mostly_flagged and sum(slide.count for slide in sums) >= RUN_PATCHES:
+        if not is_warm and is_mostly_flagged and is_slide_sized:
             causes = ["anomaly_rate"]
         check = _SlowCheck("slides" if test.by_slide else "patches", signals, causes)
         if _state(causes) != "drift":

@@ -244,7 +244,7 @@ def anomaly_rate(
         variance, floor, level = alike * per_slide + (1 - alike) * per_patch, 0, RATE_LEVEL
     size = max(1 / variance - 1, 0.1)
     threshold = floor + scipy.special.betaincinv(rate * size, (1 - rate) * size, 1 - level)
-    return Signal(float(window.flagged), min(float(threshold), majority(rate)))
+    return Signal(float(window.flagged), float(threshold))
 
 
 def majority(rate: float) -> float:

@@ -97,7 +97,9 @@ def _pad_for_ceil_mode(program: ExportedProgram) -> None:
             margin = ([0, short, 0, short], torch.finfo(before.dtype).min)
             with graph.inserting_before(node):
                 maps = graph.call_function(aten.constant_pad_nd.default, (maps, *margin))
-            maps.meta = node.meta | {"val": aten.constant_pad_nd(before, *margin)}
+            count, channels, height, width = before.shape
+            padded = before.new_empty(count, channels, height + short, width + short)
+            maps.meta = node.meta | {"val": padded}
         node.args = (maps, kernel, stride, padding)
     program.graph_module.recompile()
 
