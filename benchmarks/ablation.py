@@ -15,7 +15,7 @@ import torch
 
 from pcir.data import balanced_order, open_data
 from pcir.evaluation.metrics import auroc
-from pcir_training.data.loaders import Images
+from pcir_training.data.loaders import ImageBatches
 from pcir_training.data.splits import make_plan, with_shuffled_sites
 from pcir_training.detectors.dense_knn import DenseKnn
 from pcir_training.nn.backbones import Backbone
@@ -84,20 +84,20 @@ def fit(variant, rows, seed):
 
     torch.manual_seed(seed)
     detector = type("Variant", (DenseKnn,), variant.changes)(Backbone("resnet18", SIDE), 2)
-    normals = Images(plan.fitted, SIDE, CPU, "Fitting")
+    normals = ImageBatches(plan.fitted, SIDE, CPU, "Fitting")
     with torch.no_grad():
         detector.eval().begin(normals)
     if variant.weight:
         run_loop(detector, plan.fitted, SIDE, options, CPU)
     torch.manual_seed(seed)
     with torch.no_grad():
-        detector.eval().finish(normals, Images(known[: variant.known], SIDE, CPU, "Fitting"))
+        detector.eval().finish(normals, ImageBatches(known[: variant.known], SIDE, CPU, "Fitting"))
     return detector, plan.held_out
 
 
 @torch.no_grad()
 def scores(detector, rows):
-    return torch.cat([detector(x).score for x in Images(rows, SIDE, CPU, "Scoring")]).numpy()
+    return torch.cat([detector(x).score for x in ImageBatches(rows, SIDE, CPU, "Scoring")]).numpy()
 
 
 def measure(variant, rows, lab, seed):

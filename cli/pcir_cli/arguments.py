@@ -24,5 +24,5 @@ Runtime = Annotated[str, Option(help="auto, cpu, cuda or tensorrt.")]
 FalseAlarmRate = Annotated[
     float | None, Option(help="The share of normal patches to flag. Default: the bundle's.")
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Site = Annotated[str | None, Option(help="The site of every row, whatever DATA says.")]

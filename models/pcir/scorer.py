@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -43,6 +43,10 @@ class Scored(NamedTuple):
         if self.observation is None:
             return Scored(result)
         return Scored(result, np.append(self.observation[:-1], np.float32(0)))
+
+
+# `Scorer.assess`, or a stand-in with which the server lets live requests go first.
+Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
 
 
 class Scorer:

@@ -29,7 +29,7 @@ from pcir_training.export.onnx import export_onnx, export_weights
 from pcir_training.export.torch_runtime import runtime_on
 from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
-from pcir_training.selection import Selection, select_weight
+from pcir_training.selection import WeightChoice, select_weight
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device, choose_precision
 from pcir_training.trainer.distributed import World, count_processes, run_distributed, silence
@@ -132,14 +132,14 @@ def _make_plan(data: Dataset, options: Options) -> tuple[Plan, Options]:
     return plan, options
 
 
-def _fit(plan: Plan, options: Options, run: RunFolder) -> tuple[Detector, Selection | None]:
+def _fit(plan: Plan, options: Options, run: RunFolder) -> tuple[Detector, WeightChoice | None]:
     work = partial(_select_and_fit, plan, run)
     return run_distributed(work, options, choose_device(options.device))
 
 
 def _select_and_fit(
     plan: Plan, run: RunFolder, options: Options, world: World
-) -> tuple[Detector, Selection | None]:
+) -> tuple[Detector, WeightChoice | None]:
     if world.broadcast(lambda: run.key) != run.key:
         raise InputError(
             f"Process {world.rank} has other options, data or weights than the first. Give every "
@@ -174,7 +174,7 @@ def _calibrate_and_check(runtime: Runtime, plan: Plan, rate: float) -> tuple[Cal
 
 
 def _recorded(
-    options: Options, side: int, encoder: Encoder, selection: Selection | None
+    options: Options, side: int, encoder: Encoder, selection: WeightChoice | None
 ) -> dict[str, Any]:
     """Return the options as the bundle keeps them, without this machine's paths."""
     recorded = options.model_dump(mode="json") | {"input_size": side, "encoder": asdict(encoder)}

@@ -44,7 +44,7 @@ class WeightTrial:
 
 
 @dataclass(frozen=True)
-class Selection:
+class WeightChoice:
     """The chosen weight, and the sweep that it came from."""
 
     rule: str
@@ -68,7 +68,7 @@ def best_weight(trials: list[WeightTrial]) -> float:
 
 def select_weight(
     plan: Plan, options: Options, run: RunFolder, world: World = SINGLE_PROCESS
-) -> Selection:
+) -> WeightChoice:
     """Fit each weight of the grid with each site left out, and choose the best."""
     folds = make_folds(plan, options.seed)
     rule = choose_rule(folds)
@@ -76,7 +76,7 @@ def select_weight(
         "Choosing the PCIR weight by %s, in %d fits.", rule.name, len(WEIGHT_GRID) * len(folds)
     )
     trials = [_try(weight, folds, rule, options, run, world) for weight in WEIGHT_GRID]
-    selection = Selection(rule.name, best_weight(trials), trials)
+    selection = WeightChoice(rule.name, best_weight(trials), trials)
     log.info("%s", _table(selection, [fold.site for fold in folds]))
     return selection
 
@@ -120,7 +120,7 @@ def _remembered_auroc(
     return area
 
 
-def _table(selection: Selection, sites: list[str]) -> str:
+def _table(selection: WeightChoice, sites: list[str]) -> str:
     rows = [["weight", *sites, "mean"]]
     for trial in selection.trials:
         figures = [*map(trial.auroc.get, sites), trial.mean]

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from pcir_cli.arguments import Data, FalseAlarmRate, Json, Layout, Normal, Runtime, Site, Split
+from pcir_cli.arguments import AsJson, Data, FalseAlarmRate, Layout, Normal, Runtime, Site, Split
 from pcir_cli.commands.evaluate import ModelMpp, Report, echo_figures
 
 
@@ -11,7 +11,7 @@ def compare(
     a: Annotated[Path, Argument(metavar="A", help="The bundle in service.")],
     b: Annotated[Path, Argument(metavar="B", help="The candidate bundle.")],
     data: Data,
-    as_json: Json = False,
+    as_json: AsJson = False,
     report: Report = None,
     site: Site = None,
     normal: Normal = None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pcir_cli.arguments import Json
+from pcir_cli.arguments import AsJson
 from pcir_cli.tables import echo
 
 
@@ -15,7 +15,7 @@ def doctor(
     bundle: Annotated[
         Path | None, typer.Argument(metavar="[BUNDLE]", help="Try each runtime on this bundle.")
     ] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which runtimes and extras work here.
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from pcir_cli.arguments import (
+    AsJson,
     Bundle,
     Data,
     FalseAlarmRate,
-    Json,
     Layout,
     Normal,
     Runtime,
@@ -32,7 +32,7 @@ Report = Annotated[
 def evaluate(
     bundle: Bundle,
     data: Data,
-    as_json: Json = False,
+    as_json: AsJson = False,
     report: Report = None,
     site: Site = None,
     normal: Normal = None,

@@ -1,10 +1,10 @@
 import json
 
-from pcir_cli.arguments import Bundle, Json
+from pcir_cli.arguments import AsJson, Bundle
 from pcir_cli.tables import echo
 
 
-def inspect(bundle: Bundle, as_json: Json = False) -> None:
+def inspect(bundle: Bundle, as_json: AsJson = False) -> None:
     """Check a bundle and print its model card.
 
     \b

@@ -24,7 +24,7 @@ from pcir.batch.output import (
     remove,
     write_picture,
 )
-from pcir.batch.scoring import Assess, score_chunk, score_chunks
+from pcir.batch.scoring import score_chunk, score_chunks
 from pcir.batch.shards import FIELDS, Entry, unpack
 from pcir.batch.summary import BatchSummary, Totals
 from pcir.batch.tables import WRITERS, Cell
@@ -32,7 +32,7 @@ from pcir.data import Dataset, Row, check_scale
 from pcir.data.urls import Location, Url, locate
 from pcir.errors import InputError, PcirError
 from pcir.parallel import available_cores, map_ahead
-from pcir.scorer import Scorer
+from pcir.scorer import Assess, Scorer
 from pcir.storage import writer_lock
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 U = TypeVar("U")
 
-Progress = Callable[[int, int], None]
+OnProgress = Callable[[int, int], None]
 
 _MISSING = "no such file"
 
@@ -69,7 +69,7 @@ def score_dataset(
     *,
     work: Path | None = None,
     heatmaps: str | Location | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
     cancel: Event | None = None,
     assess: Assess | None = None,
     cluster: Cluster | None = None,
@@ -137,7 +137,7 @@ class _Run:
 
     dataset: Dataset
     saved: Checkpoint
-    progress: Progress
+    progress: OnProgress
     cancel: Event
     sizes: dict[str, int] = field(default_factory=dict)
     total: int = 0

@@ -17,9 +17,7 @@ from pcir.errors import ImageError, PcirError
 from pcir.imaging.heatmaps import HeatScale, draw_heat
 from pcir.imaging.patches import Patch
 from pcir.parallel import batched, map_ahead
-from pcir.scorer import Prepared, Scored, Scorer
-
-Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
+from pcir.scorer import Assess, Prepared, Scored, Scorer
 
 _TURN_SECONDS = 0.01  # A batch of small patches is decoded in less than this.
 

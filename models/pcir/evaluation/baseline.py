@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pcir.bundle.metadata import Check
 from pcir.calibration.fit import MIN_ANOMALIES, Measurements
-from pcir.evaluation.metrics import Flags, Scores, auroc
+from pcir.evaluation.metrics import Flags, Values, auroc
 from pcir.imaging.colour import COLOUR_STATISTICS
 
 
@@ -16,7 +16,7 @@ class Baseline(NamedTuple):
 
     name: str
     auroc: float
-    scores: Scores
+    scores: Values
 
 
 def best_baseline(colours: NDArray[np.floating], labels: Flags) -> Baseline:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-Scores = NDArray[np.floating]
+Values = NDArray[np.floating]
 Flags = NDArray[np.bool_]
 Units = NDArray[np.integer]
 Interval = tuple[float, float]
@@ -20,17 +20,17 @@ RESAMPLES = 500
 MIN_SLIDES = 5  # Fewer say too little about how slides differ for an interval.
 
 
-def auroc(scores: Scores, labels: Flags) -> float:
+def auroc(scores: Values, labels: Flags) -> float:
     """Return the chance that an anomalous patch outscores a normal one. Ties count a half."""
     return _area(*_counts(_ranks(scores), labels))
 
 
-def auroc_interval(scores: Scores, labels: Flags, units: Units) -> Interval:
+def auroc_interval(scores: Values, labels: Flags, units: Units) -> Interval:
     """Return a 95% bootstrap interval of the AUROC."""
     return _central(_resampled_aurocs(scores, labels, units), units_of_rarer(labels, units))
 
 
-def auroc_difference_interval(a: Scores, b: Scores, labels: Flags, units: Units) -> Interval:
+def auroc_difference_interval(a: Values, b: Values, labels: Flags, units: Units) -> Interval:
     """Return a 95% interval of b's AUROC minus a's, with both measured on each resample."""
     differences = _resampled_aurocs(b, labels, units) - _resampled_aurocs(a, labels, units)
     return _central(differences, units_of_rarer(labels, units))
@@ -41,26 +41,26 @@ def units_of_rarer(labels: Flags, units: Units) -> int:
     return min((len(np.unique(units[labels == label])) for label in np.unique(labels)), default=0)
 
 
-def average_precision(scores: Scores, labels: Flags) -> float:
+def average_precision(scores: Values, labels: Flags) -> float:
     """Return the area under the precision-recall curve, without interpolation."""
     normal, anomalous = _counts(_ranks(-scores), labels)
     precision = anomalous.cumsum() / (anomalous + normal).cumsum()
     return float(precision @ anomalous / anomalous.sum())
 
 
-def roc_curve(scores: Scores, labels: Flags) -> tuple[Scores, Scores]:
+def roc_curve(scores: Values, labels: Flags) -> tuple[Values, Values]:
     """Return the false-positive rate and the sensitivity at each threshold, from the strictest."""
     normal, anomalous = (np.append(0, n.cumsum()) for n in _counts(_ranks(-scores), labels))
     return normal / normal[-1], anomalous / anomalous[-1]
 
 
-def specificity_at(scores: Scores, labels: Flags, sensitivity: float) -> float:
+def specificity_at(scores: Values, labels: Flags, sensitivity: float) -> float:
     """Return the highest specificity among thresholds that reach this sensitivity."""
     false_positives, found = roc_curve(scores, labels)
     return float(1 - false_positives[found >= sensitivity].min())
 
 
-def sensitivity_at(scores: Scores, labels: Flags, false_positive_rate: float) -> float:
+def sensitivity_at(scores: Values, labels: Flags, false_positive_rate: float) -> float:
     """Return the highest sensitivity among thresholds that keep to this false-positive rate."""
     false_positives, found = roc_curve(scores, labels)
     return float(found[false_positives <= false_positive_rate].max())
@@ -91,13 +91,13 @@ def _resamples(units: Units) -> Iterator[NDArray[np.integer]]:
         yield np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))[members]
 
 
-def _resampled_aurocs(scores: Scores, labels: Flags, units: Units) -> Scores:
+def _resampled_aurocs(scores: Values, labels: Flags, units: Units) -> Values:
     ranks = _ranks(scores)
     counts = (_counts(ranks, labels, weights) for weights in _resamples(units))
     return np.array([_area(*both) for both in counts if both[0].any() and both[1].any()])
 
 
-def _central(values: Scores, count: int) -> Interval:
+def _central(values: Values, count: int) -> Interval:
     """Take the percentiles that are as far out as a 95% t interval on `count` units would be."""
     from scipy.special import ndtr, stdtrit
 
@@ -106,16 +106,16 @@ def _central(values: Scores, count: int) -> Interval:
     return low, high
 
 
-def _ranks(scores: Scores) -> NDArray[np.integer]:
+def _ranks(scores: Values) -> NDArray[np.integer]:
     return np.unique(scores, return_inverse=True)[1]
 
 
 def _counts(
     ranks: NDArray[np.integer], labels: Flags, weights: NDArray[np.integer] | int = 1
-) -> tuple[Scores, Scores]:
+) -> tuple[Values, Values]:
     """Count the normal and the anomalous patches that have each distinct score."""
     return np.bincount(ranks, weights * ~labels), np.bincount(ranks, weights * labels)  # type: ignore[return-value]
 
 
-def _area(normal: Scores, anomalous: Scores) -> float:
+def _area(normal: Values, anomalous: Values) -> float:
     return float((normal.cumsum() - normal / 2) @ anomalous / (normal.sum() * anomalous.sum()))

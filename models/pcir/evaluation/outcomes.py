@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
 from pcir.data import TRAIN, Row
-from pcir.evaluation.metrics import MIN_SLIDES, Flags, Scores, Units
+from pcir.evaluation.metrics import MIN_SLIDES, Flags, Units, Values
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import Patch
 from pcir.results import Result
@@ -105,7 +105,7 @@ def labelled(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [o for o in outcomes if o.row.label is not None and o.result.score is not None]
 
 
-def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Scores, Flags]:
+def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Values, Flags]:
     """Return the columns of `labelled` outcomes that metrics take."""
     scores = np.array([outcome.result.score for outcome in outcomes], float)
     return scores, np.array([outcome.row.label for outcome in outcomes], bool)

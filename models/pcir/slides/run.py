@@ -17,12 +17,12 @@ from pcir.bundle import open_bundle
 from pcir.drift import BatchDrift, RunningSum
 from pcir.errors import InputError, PcirError
 from pcir.runtimes import open_runtime
-from pcir.scorer import Scorer
+from pcir.scorer import Assess, Scorer
 from pcir.slides import resolution, results
 from pcir.slides.annotations import read_annotations
 from pcir.slides.manifest import CheckPath, SlideSource
 from pcir.slides.readers import open_slide
-from pcir.slides.score import Assess, score_tiles
+from pcir.slides.score import score_tiles
 from pcir.slides.sources import Slides, list_slides
 from pcir.slides.tiling import Grid
 from pcir.slides.tissue_mask import find_tissue

@@ -1,7 +1,7 @@
 """Scoring one slide's tiles, and its quality verdict."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,11 +15,10 @@ from pcir.drift import RunningSum, SlideCheck
 from pcir.imaging.patches import Patch
 from pcir.parallel import INFERENCE_THREADS, batched, map_ahead
 from pcir.progress import track
-from pcir.scorer import Prepared, Scored, Scorer
+from pcir.scorer import Assess, Prepared, Scored, Scorer
 from pcir.slides.tiling import Grid, Numbers
 from pcir.slides.tissue_mask import Tile, TissueMask
 
-Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]
 Quality = Literal["ok", "warning", "unusable", "failed"]  # From the best to the worst.
 
 

@@ -50,7 +50,12 @@ class _ApiKey(HTTPBearer):
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         # Routes refer to these by hand: FastAPI would list a model only for a body that it reads.
-        models = (ProblemDetails, InferenceError, open_inference.InferenceRequest, feedback.Labels)
+        models = (
+            ProblemDetails,
+            InferenceError,
+            open_inference.InferenceRequest,
+            feedback.Feedback,
+        )
         _, extra = models_json_schema(
             [(each, "validation") for each in models], ref_template="#/components/schemas/{model}"
         )

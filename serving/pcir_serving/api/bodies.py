@@ -35,7 +35,7 @@ M = TypeVar("M", bound=BaseModel)
 FIELD = "images"
 
 
-class Item(NamedTuple):
+class SentPatch(NamedTuple):
     """One patch as it was sent, the pixels that decoding it will make, and any known fault."""
 
     name: str
@@ -47,7 +47,7 @@ class Item(NamedTuple):
 class Upload(NamedTuple):
     """A request's patches. With `all_or_nothing`, one that is rejected fails the request."""
 
-    items: Sequence[Item]
+    items: Sequence[SentPatch]
     all_or_nothing: bool = False
 
 
@@ -89,7 +89,7 @@ class RawBody:
         except ImageError as error:
             raise UnreadableImage(f"The body cannot be scored: {error}.") from None
         _check_side(size, settings)
-        return Upload(_within_limit([Item("0", data, math.prod(size))], settings), True)
+        return Upload(_within_limit([SentPatch("0", data, math.prod(size))], settings), True)
 
 
 class FormBody:
@@ -171,7 +171,7 @@ def check_json_images(data: bytes, settings: Settings) -> None:
     _check_count((json_values(data) - 1024) // 2, settings)  # A data URL and a name have commas.
 
 
-def base64_items(images: Sequence[str], settings: Settings) -> Sequence[Item]:
+def base64_items(images: Sequence[str], settings: Settings) -> Sequence[SentPatch]:
     """Decode base64 images or data URLs. One that is not base64 will be a rejected result."""
     _check_count(len(images), settings)
     items = []
@@ -181,28 +181,28 @@ def base64_items(images: Sequence[str], settings: Settings) -> Sequence[Item]:
             packed = encoded.encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
             data = base64.b64decode(packed + b"=" * (-len(packed) % 4), b"-_", validate=True)
         except ValueError:
-            items.append(Item(str(index), b"", 0, "it is not base64"))
+            items.append(SentPatch(str(index), b"", 0, "it is not base64"))
         else:
             items.append(_file_item(str(index), data, settings))
     return _within_limit(items, settings)
 
 
-def array_items(stack: NDArray[np.uint8], settings: Settings) -> Sequence[Item]:
+def array_items(stack: NDArray[np.uint8], settings: Settings) -> Sequence[SentPatch]:
     """Split an N×H×W×3 array into patches, which are views of it."""
     count, height, width, _ = stack.shape
     _check_count(count, settings)
     _check_side((width, height), settings)
-    items = [Item(str(index), patch, height * width) for index, patch in enumerate(stack)]
+    items = [SentPatch(str(index), patch, height * width) for index, patch in enumerate(stack)]
     return _within_limit(items, settings)
 
 
-def _file_item(name: str, data: bytes, settings: Settings) -> Item:
+def _file_item(name: str, data: bytes, settings: Settings) -> SentPatch:
     """A file that the scorer will reject from its header costs no pixels."""
     try:
         size = image_size(data)
     except ImageError:
-        return Item(name, data, 0)
-    return Item(name, data, math.prod(size) if max(size) <= settings.max_side else 0)
+        return SentPatch(name, data, 0)
+    return SentPatch(name, data, math.prod(size) if max(size) <= settings.max_side else 0)
 
 
 def _read_npy(data: bytes) -> NDArray[np.uint8]:
@@ -249,7 +249,7 @@ def _check_side(size: tuple[int, int], settings: Settings) -> None:
         )
 
 
-def _within_limit(items: Sequence[Item], settings: Settings) -> Sequence[Item]:
+def _within_limit(items: Sequence[SentPatch], settings: Settings) -> Sequence[SentPatch]:
     megapixels = sum(item.pixels for item in items) / 1e6
     if megapixels > settings.max_request_megapixels:
         raise TooManyPixels(

@@ -16,8 +16,8 @@ from pcir_serving.monitoring.feedback import SiteFeedback, summarise
 from pcir_serving.schemas import SiteName, SlideName
 from pcir_serving.state.feedback import (
     Review,
+    ReviewFilter,
     Sampling,
-    Selection,
     add_reviews,
     count_reviews,
     read_reviews,
@@ -28,7 +28,7 @@ MAX_LABELS = 10_000
 _MAX_BYTES = 8 * 2**20
 _BODY = {
     "required": True,
-    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Labels"}}},
+    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Feedback"}}},
 }
 
 Revision = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{12}$")]
@@ -64,7 +64,7 @@ class Label(BaseModel):
         return is_anomalous
 
 
-class Labels(BaseModel):
+class Feedback(BaseModel):
     """The body of POST /v1/feedback."""
 
     model_config = ConfigDict(extra="forbid")
@@ -104,7 +104,7 @@ class FeedbackAnswer(BaseModel):
 async def add_feedback(request: Request) -> FeedbackReceipt:
     """Store reviewers' labels, all or none. A second label for a patch replaces the first."""
     worker = worker_of(request)
-    labels = (await read_json(request, Labels, _MAX_BYTES)).labels
+    labels = (await read_json(request, Feedback, _MAX_BYTES)).labels
     scorer = worker.deployments.current.scorer
     served = scorer.bundle.revision
     reviews = [
@@ -133,7 +133,7 @@ async def feedback(
 ) -> FeedbackAnswer | Response:
     """Measured error rates by site and revision, or the labels as a manifest."""
     store = worker_of(request).store
-    wanted = Selection(query.site and site_name(query.site), query.revision, query.sampling)
+    wanted = ReviewFilter(query.site and site_name(query.site), query.revision, query.sampling)
     if query.format == "csv":
         reviews = await store.ask(read_reviews, store, wanted)
         return Response(await asyncio.to_thread(_manifest, reviews), media_type="text/csv")

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pcir_serving import errors
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.feedback import SiteFeedback, feedback_metrics, summarise
-from pcir_serving.state.feedback import Selection, count_reviews
+from pcir_serving.state.feedback import ReviewFilter, count_reviews
 from pcir_serving.worker import worker_of
 
 router = APIRouter()
@@ -32,7 +32,7 @@ async def prometheus_metrics(request: Request) -> Response:
         with suppress(errors.StateUnavailable):
             reports = await deployment.drift.reports()
             states = (await worker.store.ask(worker.jobs.table.states)).values()
-            served = Selection(revision=deployment.revision)
+            served = ReviewFilter(revision=deployment.revision)
             counts = await worker.store.ask(count_reviews, worker.store, served)
             measured = await asyncio.to_thread(summarise, counts)
         text = await asyncio.to_thread(

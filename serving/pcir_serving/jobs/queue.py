@@ -16,7 +16,7 @@ from pcir_serving.jobs.files import JobFiles, sweep
 from pcir_serving.jobs.run import Attempt
 from pcir_serving.jobs.schemas import Job, JobRequest
 from pcir_serving.jobs.slides import SlideViewer
-from pcir_serving.jobs.table import JobTable, Lease, Outcome, Progress
+from pcir_serving.jobs.table import Ending, JobTable, Lease, Progress
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store
@@ -121,13 +121,13 @@ class JobQueue:
                 if lease is None:
                     return
                 logger.info("Job %s is running.", lease.job)
-                progress, outcome = await self._run(lease, deployment)
-            await self._settle(lease, progress, outcome)
+                progress, ending = await self._run(lease, deployment)
+            await self._settle(lease, progress, ending)
 
-    async def _run(self, lease: Lease, deployment: Deployment) -> tuple[Progress, Outcome]:
+    async def _run(self, lease: Lease, deployment: Deployment) -> tuple[Progress, Ending]:
         """Run a job until it ends, or is cancelled, or the server stops or reloads."""
         attempt = Attempt(lease, self.files(lease.job), deployment, self._settings, self._audit)
-        running = asyncio.wrap_future(self._job_thread.submit(attempt.outcome))
+        running = asyncio.wrap_future(self._job_thread.submit(attempt.ending))
         while True:
             await asyncio.wait([running], timeout=_RENEW_SECONDS)
             if running.done():
@@ -138,11 +138,11 @@ class JobQueue:
                 if not await self._store.ask(self.table.renew, lease, attempt.progress):
                     attempt.stop.set()
 
-    async def _settle(self, lease: Lease, progress: Progress, outcome: Outcome) -> None:
+    async def _settle(self, lease: Lease, progress: Progress, ending: Ending) -> None:
         while True:
             try:
                 await self._store.ask(self.table.renew, lease, progress)
-                await self._store.ask(self.table.settle, lease, outcome)
+                await self._store.ask(self.table.settle, lease, ending)
                 break
             except StateUnavailable:
                 if self._closing:

@@ -30,7 +30,7 @@ from pcir_serving.jobs.files import JobFiles
 from pcir_serving.jobs.schemas import DataReport, Kind, SlidesSummary, in_job_terms
 from pcir_serving.jobs.slides import write_table
 from pcir_serving.jobs.sources import data_in, open_confined
-from pcir_serving.jobs.table import Lease, Outcome, Progress
+from pcir_serving.jobs.table import Ending, Lease, Progress
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 
@@ -60,7 +60,7 @@ class Attempt:
         self.progress = Progress()
         self.stop = _YieldingEvent(deployment.batcher)
 
-    def outcome(self) -> Outcome:
+    def ending(self) -> Ending:
         """Do the work. It blocks, and never raises."""
         try:
             while not self.stop.is_set():

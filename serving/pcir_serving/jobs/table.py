@@ -24,7 +24,7 @@ from pcir_serving.state.schema import JOBS
 from pcir_serving.state.store import Store
 
 # A summary if the job is done, the reason if it failed, and None if it can be resumed.
-Outcome = BatchSummary | SlidesSummary | str | None
+Ending = BatchSummary | SlidesSummary | str | None
 
 # A job may be what kills its worker, and must not take each of the others down in turn for ever.
 MAX_LAPSES = 3
@@ -176,18 +176,18 @@ class JobTable:
             )
             return connection.execute(change.where(_held(lease))).rowcount > 0
 
-    def settle(self, lease: Lease, outcome: Outcome) -> None:
+    def settle(self, lease: Lease, ending: Ending) -> None:
         """End a job as done or failed, or give it back to the queue."""
         with self._store.transaction(write=True) as connection:
-            if outcome is None:
+            if ending is None:
                 given_back = sa.update(JOBS).where(_held(lease))
                 now = self._store.now(connection)
                 connection.execute(given_back.values(state="queued", held_until=now))
-            elif isinstance(outcome, str):
-                self._end(connection, _held(lease), state="failed", message=outcome[:2000])
+            elif isinstance(ending, str):
+                self._end(connection, _held(lease), state="failed", message=ending[:2000])
             else:
-                count = outcome.rows if isinstance(outcome, BatchSummary) else outcome.slides
-                summary = TypeAdapter(type(outcome)).dump_json(outcome).decode()
+                count = ending.rows if isinstance(ending, BatchSummary) else ending.slides
+                summary = TypeAdapter(type(ending)).dump_json(ending).decode()
                 self._end(
                     connection, _held(lease), state="done", summary=summary, done=count, total=count
                 )

@@ -36,7 +36,7 @@ class Review:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-class Selection(NamedTuple):
+class ReviewFilter(NamedTuple):
     """Which reviews are wanted. A field that is None matches any."""
 
     site: str | None = None
@@ -81,7 +81,7 @@ def add_reviews(store: Store, reviews: Sequence[Review]) -> int:
     return replaced
 
 
-def read_reviews(store: Store, wanted: Selection) -> list[Review]:
+def read_reviews(store: Store, wanted: ReviewFilter) -> list[Review]:
     """Return the reviews, oldest first."""
     query = sa.select(*(FEEDBACK.c[field.name] for field in fields(Review)))
     query = query.where(*_conditions(wanted)).order_by(FEEDBACK.c.time, FEEDBACK.c.id)
@@ -89,7 +89,7 @@ def read_reviews(store: Store, wanted: Selection) -> list[Review]:
         return [Review(*row) for row in connection.execute(query)]
 
 
-def count_reviews(store: Store, wanted: Selection) -> list[ReviewCount]:
+def count_reviews(store: Store, wanted: ReviewFilter) -> list[ReviewCount]:
     """Count the reviews in the database, since every scrape of the metrics needs their rates."""
     column = FEEDBACK.c
     group = column.site, column.revision, column.sampling, column.promised_rate
@@ -100,5 +100,5 @@ def count_reviews(store: Store, wanted: Selection) -> list[ReviewCount]:
         return [ReviewCount(*row) for row in rows]
 
 
-def _conditions(wanted: Selection) -> list[sa.ColumnElement[bool]]:
+def _conditions(wanted: ReviewFilter) -> list[sa.ColumnElement[bool]]:
     return [FEEDBACK.c[name] == value for name, value in wanted._asdict().items() if value]

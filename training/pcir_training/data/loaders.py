@@ -30,7 +30,7 @@ def read_pixels(row: Row, side: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageBatches:
     """Rows as batches of images, in order, as often as they are asked for."""
 
     rows: Sequence[Row]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pcir_training.detectors.base import Detector
 
 
-class Entry(NamedTuple):
+class Registration(NamedTuple):
     """Where a detector's class is, and the defaults of its training options."""
 
     module: str
@@ -43,39 +43,41 @@ _STUDENT = _DECAYING | {"input_size": 224}  # These students learn only from enl
 
 DEFAULT_DETECTOR = "dense-knn"
 DETECTORS = {
-    "dense-knn": Entry("dense_knn", "DenseKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
-    "fast": Entry(
+    "dense-knn": Registration("dense_knn", "DenseKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
+    "fast": Registration(
         "fast",
         "Fast",
         _recipe("adamw", 1e-2, batch=16, weight=0.01, min_steps=2000, schedule="cosine"),
     ),
-    "region-knn": Entry("region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)),
-    "stfpm": Entry(
+    "region-knn": Registration(
+        "region_knn", "RegionKnn", _recipe("adam", 1e-3, batch=32, weight=0.1)
+    ),
+    "stfpm": Registration(
         "stfpm",
         "Stfpm",
         _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=4000, norm_rate_factor=16, **_STUDENT),
     ),
-    "reverse-distillation": Entry(
+    "reverse-distillation": Registration(
         "reverse_distillation",
         "ReverseDistillation",
         _recipe("adam", 1e-2, batch=32, weight=10, min_steps=1000, **_STUDENT),
     ),
-    "cfa": Entry(
+    "cfa": Registration(
         "cfa",
         "Cfa",
         _recipe("adamw", 1e-4, batch=16, weight=100, epochs=2, min_steps=100, **_DECAYING),
     ),
-    "mean-shift": Entry(
+    "mean-shift": Registration(
         "mean_shift",
         "MeanShift",
         _recipe("adam", 1e-4, batch=32, weight=10, epochs=2, min_steps=200, **_DECAYING),
     ),
-    "csi": Entry(
+    "csi": Registration(
         "csi",
         "Csi",
         _recipe("adam", 1e-3, batch=16, weight=1, epochs=5, min_steps=300, **_DECAYING),
     ),
-    "red-panda": Entry(
+    "red-panda": Registration(
         "red_panda",
         "RedPanda",
         _recipe("adam", 1e-4, batch=32, weight=1, epochs=3, min_steps=200, **_DECAYING),
@@ -83,7 +85,7 @@ DETECTORS = {
 }
 
 
-def registered(name: str) -> Entry:
+def registered(name: str) -> Registration:
     """Look up a detector by the name that `--detector` takes."""
     if name not in DETECTORS:
         raise InputError(f'There is no detector "{name}". Choose from: {", ".join(DETECTORS)}.')

@@ -1,4 +1,4 @@
-"""The one interface that every detector has. Images are N×3×H×W floats from 0 to 1."""
+"""The one interface that every detector has. ImageBatches are N×3×H×W floats from 0 to 1."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from pcir.errors import InputError, PcirError
-from pcir_training.nn.encoders import Encoder, State
+from pcir_training.nn.encoders import Encoder, StateDict
 
 MAX_BYTES = 2_000_000_000  # An ONNX graph is one protocol buffer, which holds 2 GiB.
 MAX_BLOCKS = 32  # Of a transformer, so that the first two stages of a ViT-g stay under that.
@@ -159,7 +159,7 @@ class Backbone:
         return encoders.find_weights(self.name, self.weights)
 
     @cached_property
-    def _state(self) -> State:
+    def _state(self) -> StateDict:
         return encoders.read_weights(self._file)
 
     def _arguments(
@@ -219,7 +219,7 @@ def _outline(encoder: Encoder, **arguments: Any) -> nn.Module:
         return _create(encoder, **arguments)
 
 
-def _check_names(network: nn.Module, stored: State) -> None:
+def _check_names(network: nn.Module, stored: StateDict) -> None:
     """Refuse what timm lets pass: missing weights stay random, and surplus ones are dropped."""
     # Each of timm's families has a function that converts the names in its authors' files.
     if convert := getattr(inspect.getmodule(network), "checkpoint_filter_fn", None):

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 CONFIG_FILES = ("config.json", "preprocessor_config.json")
 
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,9 @@ def find_weights(backbone: str, given: Path | None) -> Path:
     return _download(repository, ())
 
 
-def read_weights(file: Path) -> State:
+def read_weights(file: Path) -> StateDict:
     """Read a file's tensors under timm's names, without running any code that it holds."""
-    state: State = timm.models.load_state_dict(str(file), weights_only=True)
+    state: StateDict = timm.models.load_state_dict(str(file), weights_only=True)
     if "embeddings.cls_token" not in state:
         return state
     renamed = {}
@@ -173,7 +173,7 @@ def describe(backbone: str, file: Path) -> Encoder:
     return replace(encoder, mean=tuple(mean or ()), std=tuple(std or ()), colour=True)
 
 
-def with_transformer_build(encoder: Encoder, state: State) -> Encoder:
+def with_transformer_build(encoder: Encoder, state: StateDict) -> Encoder:
     """Add what only a vision transformer's weights show: LayerScale, and its feed-forward kind."""
     first, second = (state.get(f"blocks.0.mlp.fc{number}.weight") for number in (1, 2))
     if first is None or second is None:

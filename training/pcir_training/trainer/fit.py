@@ -10,7 +10,7 @@ import torch
 from pcir.data import Row
 from pcir.errors import InputError
 from pcir.evaluation.metrics import auroc
-from pcir_training.data.loaders import Images
+from pcir_training.data.loaders import ImageBatches
 from pcir_training.data.splits import MAX_NATIVE_SIDE, Plan
 from pcir_training.detectors import registered
 from pcir_training.detectors.base import Detector
@@ -35,7 +35,7 @@ def fit_detector(
     kind = registered(options.detector).load()
     torch.manual_seed(options.seed)
     detector = kind(Backbone(options.backbone, side, options.weights), len(plan.sites))
-    normals = Images(plan.fitted[:MAX_SUMMARISED], side, device, "Summarising normal patches")
+    normals = ImageBatches(plan.fitted[:MAX_SUMMARISED], side, device, "Summarising normal patches")
     with torch.no_grad():
         detector.to(device).eval().begin(normals)
     if options.pcir_weight or not kind.has_closed_form:
@@ -43,7 +43,7 @@ def fit_detector(
         run_loop(detector, plan.fitted, side, options, device, run, world, validate)
     torch.manual_seed(options.seed)
     with torch.no_grad():
-        anomalies = Images(plan.known, side, device, "Summarising known anomalies")
+        anomalies = ImageBatches(plan.known, side, device, "Summarising known anomalies")
         detector.eval().finish(normals, anomalies)
     return detector
 
@@ -82,7 +82,7 @@ def measure_auroc(
     device: torch.device,
 ) -> float:
     """Score both kinds of row with a finished detector, and return its AUROC."""
-    images = Images([*normals, *anomalies], side, device, "Scoring")
+    images = ImageBatches([*normals, *anomalies], side, device, "Scoring")
     scores = torch.cat([detector(batch).score for batch in images]).cpu()
     if not scores.isfinite().all():
         raise TrainingFailed("The detector gave a score that is not finite.")
@@ -93,8 +93,8 @@ def measure_auroc(
 def _validate(detector: Detector, plan: Plan, side: int, device: torch.device) -> float:
     finished = copy.deepcopy(detector).eval()
     finished.finish(
-        Images(plan.fitted[:MAX_VALIDATION_BANK], side, device, "Summarising normal patches"),
-        Images(plan.known, side, device, "Summarising known anomalies"),
+        ImageBatches(plan.fitted[:MAX_VALIDATION_BANK], side, device, "Summarising normal patches"),
+        ImageBatches(plan.known, side, device, "Summarising known anomalies"),
     )
     normals = [row for row in plan.validation if not row.label]
     anomalies = [row for row in plan.validation if row.label]
