@@ -131,9 +131,8 @@ def fit_calibration(
     # The pooled prior holds how the slides of one site differ, not how sites do.
     prior = Reference.fit(from_own_site(normals) + overall, normals.slide_numbers(), len(names))
     training = {site: _reference(fourier, normals[normals.sites == site], prior) for site in names}
-    if (
-        is_guess := len(anomalies) < MIN_ANOMALIES
-    ):  # The oddest tenth of the normals is the best guess.
+    if is_guess := len(anomalies) < MIN_ANOMALIES:
+        # The oddest tenth of the normals is the best guess.
         anomalies = held_out[held_out.scores >= np.quantile(held_out.scores, 0.9)]
     shift = AnomalyShift(from_own_site(anomalies).mean(axis=0), len(anomalies), is_guess)
     sites = {
