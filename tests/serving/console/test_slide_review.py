@@ -70,7 +70,8 @@ def test_the_worklist_sorts_filters_and_opens_slides(page, job):
 
 
 def test_an_unusable_slide_is_not_ranked_by_its_flags(page, client, root, job):
-    write_pyramid(root / "mixed/a.tiff", (400, 400), {(0, 0): LESION[..., [0, 2, 1]]})
+    noisy = np.random.default_rng(0).normal(LESION, 25).clip(0, 255).astype(np.uint8)
+    write_pyramid(root / "mixed/a.tiff", (400, 400), {(0, 0): noisy})
     write_pyramid(root / "mixed/b.tiff", (400, 400), {(0, 0): LESION})
     mixed = ended(client, submit(client, path="mixed", site="synthetic-a"))["id"]
     sound, spoilt = answer(client.get(f"/v1/jobs/{mixed}/slides"))["slides"]
