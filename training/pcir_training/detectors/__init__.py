@@ -60,7 +60,7 @@ DETECTORS = {
     "reverse-distillation": Registration(
         "reverse_distillation",
         "ReverseDistillation",
-        _recipe("adam", 1e-2, batch=16, weight=2.5, min_steps=750, norm_rate_factor=4, **_STUDENT),
+        _recipe("adam", 1e-2, batch=32, weight=10, min_steps=500, **_STUDENT),
     ),
     "cfa": Registration(
         "cfa",
