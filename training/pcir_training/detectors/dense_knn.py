@@ -1,6 +1,6 @@
 """Dense-kNN, the default detector: how far each spot of a patch is from the nearest normal one.
 
-docs/detectors.md explains each step, and benchmarks/ablation.py measures what each is worth.
+docs/detectors.md explains each step, and docs/results.md shows what each is worth.
 """
 
 from collections.abc import Iterable, Iterator
