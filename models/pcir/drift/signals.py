@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pcir.drift.changes import describe
 from pcir.drift.features import FOURIER, Floats, statistics_in
+from pcir.drift.prior import BETWEEN_SLIDES
 from pcir.drift.reference import MIN_OWN_SLIDES, AnomalyShift, Reference, without_anomalies
 from pcir.drift.report import Change, Signal
 from pcir.drift.slide_check import NEGLIGIBLE
@@ -33,6 +34,8 @@ FEATURES_FLOOR = 0.15  # Of the variance of one patch.
 FEW_SLIDES_ALLOWANCE = 16  # A reference of this many slides doubles both, in standard deviations.
 UNKNOWN_SLIDES = 25  # What a reference without slide ids is taken to rest on.
 RATE_FLOOR = 0.08  # Over the false-alarm rate.
+PRIOR_WEIGHT = 4  # How much of the prior between slides is added to `acquisition`'s metric.
+PRIOR_SHRINKAGE = 0.6  # Distances are shorter in that metric, so its floor is this much as high.
 
 # A lesion may be of any kind, so flagged tissue may lie this far from normal tissue in any
 # direction, in standard deviations of one patch.
@@ -120,16 +123,10 @@ class WindowTest:
     def acquisition(self) -> Signal:
         """The Mahalanobis distance of the stain and focus statistics."""
         gap, share = self._acquisition_gap()
-        slides, dimensions = self.reference.covariance_slides, len(gap)
-        ridge = _RIDGE * np.eye(dimensions)
-        noise = self._noise(self.statistics, share) + ridge
+        slides = self.reference.covariance_slides
+        noise = self._noise(self.statistics, share) + _RIDGE * np.eye(len(gap))
         if not self.by_slide:
-            slack = ridge if self._is_format_1 else np.diag((2 * NEGLIGIBLE) ** 2)
-            value = _mahalanobis(gap, self._one_patch(self.statistics) + slack)
-            chance = np.sqrt(scipy.special.chdtri(dimensions, LEVEL) * self._per_patch(share))
-            threshold = (
-                ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self._lesions + chance
-            )
+            value, threshold = self._effect_size(gap, share)
         elif slides >= MIN_OWN_SLIDES:
             value, threshold = self._hotelling(gap, noise)
         else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
@@ -184,6 +181,21 @@ class WindowTest:
         gaps = np.stack([slide.mean[part] for slide in slides]) - self.reference.mean[part]
         along = gaps @ direction
         return np.asarray(along / along.mean())
+
+    def _effect_size(self, gap: Floats, share: float) -> tuple[float, float]:
+        """The distance, in a metric that discounts the ways in which sound slides tend to differ.
+
+        The window may hold only a few slides, and the reference may have seen few.
+        """
+        metric = self._one_patch(self.statistics)
+        floor = ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self._lesions
+        if self._is_format_1:
+            metric = metric + _RIDGE * np.eye(len(gap))
+        else:
+            metric = metric + np.diag((2 * NEGLIGIBLE) ** 2) + PRIOR_WEIGHT * BETWEEN_SLIDES
+            floor *= PRIOR_SHRINKAGE
+        chance = math.sqrt(scipy.special.chdtri(len(gap), LEVEL) * self._per_patch(share))
+        return _mahalanobis(gap, metric), floor + chance
 
     def _hotelling(self, gap: Floats, noise: Floats) -> tuple[float, float]:
         """Hotelling's T, in a metric that discounts the ways in which patches of a slide differ.

@@ -1,0 +1,63 @@
+"""The slow check of real tissue that comes without slide ids."""
+
+import numpy as np
+import pytest
+
+from pcir.calibration.fit import read_tissue
+from pcir.data import open_data
+from pcir.drift import RunningSum
+from pcir.drift.features import FourierFeatures, statistics_in
+from pcir.drift.prior import BETWEEN_SLIDES
+from pcir.drift.reference import AnomalyShift, Reference
+from pcir.drift.signals import WindowMean, WindowTest
+from pcir.imaging.stain import restain
+from pcir.imaging.tissue import STATISTICS, stain_and_focus
+
+
+def normals(manifest, site=None):
+    """The pixels of the normal patches, and the number of each one's slide."""
+    rows = [row for row in open_data(manifest) if not row.label and site in (None, row.site)]
+    kept, patches = zip(*read_tissue(rows, 96), strict=True)
+    slides = np.unique([row.slide or "" for row in kept], return_inverse=True)[1]
+    return np.stack([patch.pixels for patch in patches]), slides
+
+
+def drift_features(pixels):
+    fourier = FourierFeatures(np.ones((1, 64)), STATISTICS)
+    return fourier.drift_features(stain_and_focus(pixels), np.zeros((len(pixels), 1)))
+
+
+def without_ids(features):
+    return Reference.fit(features, np.full(len(features), -1))
+
+
+def alarms(reference, mean):
+    window = WindowMean.of([RunningSum(32, 32 * np.append(mean, 0))] * 8)
+    anomalies = AnomalyShift(np.zeros_like(mean), 32)
+    return WindowTest(window, reference, anomalies, has_ids=False, rate=0.05).acquisition.is_over
+
+
+@pytest.fixture(scope="module")
+def torino(real_data):
+    return normals(real_data / "colon/train.csv", "torino")[0]
+
+
+def test_the_prior_is_how_idcs_training_patients_differ(real_data):
+    pixels, slides = normals(real_data / "idc/train.csv")
+    between = Reference.fit(drift_features(pixels), slides).between
+    columns = statistics_in(len(between))
+    np.testing.assert_allclose(BETWEEN_SLIDES, between[np.ix_(columns, columns)], atol=5e-4)
+
+
+def test_three_slides_that_differ_as_another_labs_patients_do_stay_quiet(real_data, torino):
+    pixels, slides = normals(real_data / "colon/train.csv", "warwick")
+    features, reference = drift_features(pixels), without_ids(drift_features(torino))
+    patients = np.stack([features[slides == slide].mean(axis=0) for slide in np.unique(slides)])
+    gaps = np.random.default_rng(0).choice(patients - patients.mean(axis=0), (200, 3)).mean(axis=1)
+    assert np.mean([alarms(reference, reference.mean + gap) for gap in gaps]) <= 0.05
+
+
+@pytest.mark.parametrize("stains", [(0.6, 1.4), (0.8, 1.2), (0.55, 1)])
+def test_a_change_of_stain_is_still_drift(torino, stains):
+    shifted = drift_features(restain(torino[::6], *stains))
+    assert alarms(without_ids(drift_features(torino)), shifted.mean(axis=0))
