@@ -55,6 +55,7 @@ def is_listening(client):
         return probe.connect_ex((client.base_url.host, client.base_url.port)) == 0
 
 
+@pytest.mark.system
 def test_two_workers_agree_and_outlive_the_death_of_one(toy_bundle, normals):
     def send_fifty():
         for start in range(0, 50, 10):
@@ -88,6 +89,7 @@ def test_two_workers_agree_and_outlive_the_death_of_one(toy_bundle, normals):
         assert scrape() == first
 
 
+@pytest.mark.system
 def test_sigterm_answers_what_it_accepted_and_drift_survives(toy_bundle, normals, tmp_path):
     image = encode(normals[0])
     with serving(toy_bundle, "--state", tmp_path) as (server, client):

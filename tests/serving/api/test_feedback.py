@@ -101,6 +101,7 @@ def test_a_spreadsheet_would_run_no_name(client, tmp_path):
     assert [row.slide for row in open_data(tmp_path / "reviewed.csv")] == ["=1+1"]
 
 
+@pytest.mark.system
 def test_labels_outlive_the_server_and_calibrate_as_exported(
     toy_bundle, synthetic_manifest, tmp_path
 ):

@@ -24,6 +24,7 @@ from tests.serving.calls import (
 from tests.toy import write_toy_bundle
 
 
+@pytest.mark.system
 def test_every_worker_changes_model_and_no_request_fails(
     toy_bundle, synthetic_manifest, normals, tmp_path
 ):
@@ -76,6 +77,7 @@ def replace_worker(server, client):
     return answer(client.get("/v1/model"))["model"]
 
 
+@pytest.mark.system
 def test_a_worker_that_is_started_again_serves_the_model_in_service(
     toy_bundle, synthetic_manifest, tmp_path
 ):

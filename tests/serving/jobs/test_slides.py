@@ -152,6 +152,7 @@ def test_the_viewer_keeps_few_slides_open_and_not_for_long(root):
     assert open_files() == 0
 
 
+@pytest.mark.system
 def test_the_other_worker_resumes_the_slides_of_one_that_is_killed(toy_bundle, root, tmp_path):
     options = ["--state", tmp_path, "--workers=2", "--job-lease-seconds=2"]
     with serving(toy_bundle, *options) as (server, lab):
@@ -165,6 +166,7 @@ def test_the_other_worker_resumes_the_slides_of_one_that_is_killed(toy_bundle, r
         eventually(lambda: set(pictures(tmp_path, id)) == {"overlay.png"})
 
 
+@pytest.mark.system
 def test_slides_are_resumed_and_their_pixels_kept_for_a_time(toy_bundle, root, normals, tmp_path):
     options = ["--state", tmp_path, "--keep-pixels-hours=1"]
     with serving(toy_bundle, *options) as (_, lab):
