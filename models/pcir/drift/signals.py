@@ -123,11 +123,10 @@ class WindowTest:
     def acquisition(self) -> Signal:
         """The Mahalanobis distance of the stain and focus statistics."""
         gap, share = self._acquisition_gap()
-        slides = self.reference.covariance_slides
-        noise = self._noise(self.statistics, share) + _RIDGE * np.eye(len(gap))
         if not self.by_slide:
-            value, threshold = self._effect_size(gap, share)
-        elif slides >= MIN_OWN_SLIDES:
+            return Signal(*self._effect_size(gap, share))
+        slides, noise = self.reference.covariance_slides, self._acquisition_noise(share)
+        if slides >= MIN_OWN_SLIDES:
             value, threshold = self._hotelling(gap, noise)
         else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
             value = _largest_t(gap, noise, self.reference.mean)
@@ -166,8 +165,8 @@ class WindowTest:
             return replace(strict, window=replace(self.window, flagged=0)).acquisition_changes()
         return []
 
-    def _acquisition_noise(self) -> Floats:
-        return self._noise(self.statistics, share=0) + _RIDGE * np.eye(len(self.statistics))
+    def _acquisition_noise(self, share: float = 0) -> Floats:
+        return self._noise(self.statistics, share) + _RIDGE * np.eye(len(self.statistics))
 
     def shares_of_shift(self, slides: Sequence[RunningSum], cause: str) -> Floats:
         """Say how far each slide has moved the way that the window has, which has moved by 1."""
@@ -195,7 +194,7 @@ class WindowTest:
             metric = metric + np.diag((2 * NEGLIGIBLE) ** 2) + PRIOR_WEIGHT * BETWEEN_SLIDES
             floor *= PRIOR_SHRINKAGE
         chance = math.sqrt(scipy.special.chdtri(len(gap), LEVEL) * self._per_patch(share))
-        return _mahalanobis(gap, metric), floor + chance
+        return _mahalanobis(gap, metric), float(floor + chance)
 
     def _hotelling(self, gap: Floats, noise: Floats) -> tuple[float, float]:
         """Hotelling's T, in a metric that discounts the ways in which patches of a slide differ.
