@@ -19,8 +19,8 @@ import pandas as pd
 
 import pcir
 import pcir_training
-from pcir.calibration.fit import measure, with_site
 from pcir.data import open_data
+from pcir.sites.fit import measure, with_site
 from pcir.storage import write_file
 
 # idc records no lab, so it is tested on other patients.

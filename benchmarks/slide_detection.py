@@ -22,7 +22,7 @@ from pcir.evaluation.metrics import auroc
 from pcir.imaging.decode import read_image
 from pcir.imaging.tissue import GLASS_LEVEL
 from pcir.slides import score_slides
-from pcir.slides.quality import find_artefacts
+from pcir.slides.tiling.quality import find_artefacts
 from tests.models.slides.pyramids import write_pyramid
 
 CASES = {"9 tiles in 144": ((12, 12), 3), "4 tiles in 1,000": ((25, 40), 2)}

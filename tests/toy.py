@@ -5,10 +5,10 @@ from onnx import helper, numpy_helper, parser
 
 from pcir.bundle import GRAPH, write_bundle
 from pcir.bundle.metadata import FORMAT_VERSION, Check, DataCounts, Metadata, SiteCounts
-from pcir.calibration.fit import fit_calibration, measure
 from pcir.data import open_data
 from pcir.imaging.decode import COLOUR_POLICY
 from pcir.runtimes.onnx import CpuRuntime
+from pcir.sites.fit import fit_calibration, measure
 
 SIDE = 48
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from pcir.api import calibrate, compare, evaluate, explain, export, inspect, load, score
 from pcir.batch.result import ScoredTable
 from pcir.bundle.info import BundleInfo
-from pcir.calibration.new_site import CalibratedBundle
 from pcir.doctor import Finding, check_installation
 from pcir.errors import BundleError, InputError, PcirError
 from pcir.evaluation.compare import Comparison
@@ -17,6 +16,7 @@ from pcir.evaluation.evaluate import Evaluation
 from pcir.evaluation.explain import Explanation
 from pcir.results import Result, Results
 from pcir.scorer import Scorer
+from pcir.sites.new_site import CalibratedBundle
 from pcir.slides import Worklist, score_slides, tile
 
 if TYPE_CHECKING:

@@ -28,12 +28,6 @@ from pcir.batch.result import ScoredTable
 from pcir.bundle import Bundle, check_destination, open_bundle, reopening, write_bundle
 from pcir.bundle.info import BundleInfo
 from pcir.bundle.neighbours import Neighbours
-from pcir.calibration.new_site import (
-    CalibratedBundle,
-    calibrate_sites,
-    select_sites,
-    warn_of_selected_rows,
-)
 from pcir.data import Data, Dataset, check_scale, open_data, rows_of, select_split
 from pcir.data.open import Images, OneOrEach
 from pcir.data.urls import locate
@@ -47,6 +41,12 @@ from pcir.precision.int8 import export_int8
 from pcir.progress import progress_bar, track
 from pcir.runtimes import open_runtime
 from pcir.scorer import Scorer
+from pcir.sites.new_site import (
+    CalibratedBundle,
+    calibrate_sites,
+    select_sites,
+    warn_of_selected_rows,
+)
 from pcir.slides import is_slides, open_patches, resolution, whole_slide_scores
 from pcir.slides.patches import check_icc
 from pcir.slides.sources import Slides

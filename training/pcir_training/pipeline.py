@@ -13,7 +13,6 @@ from pcir.bundle.fingerprints import hash_rows
 from pcir.bundle.metadata import FORMAT_VERSION, Check, Metadata
 from pcir.bundle.neighbours import pack_neighbours
 from pcir.calibration.conformal import Calibration
-from pcir.calibration.fit import fit_calibration, measure, warn_of_thin_calibration
 from pcir.data import Dataset, balanced_order, recorded_mpp
 from pcir.errors import InputError
 from pcir.evaluation.baseline import check_against_baseline
@@ -21,6 +20,7 @@ from pcir.imaging.decode import COLOUR_POLICY
 from pcir.progress import track
 from pcir.provenance import SCORING, library_versions
 from pcir.runtimes import Runtime
+from pcir.sites.fit import fit_calibration, measure, warn_of_thin_calibration
 from pcir_training.data.loaders import read_pixels
 from pcir_training.data.splits import Plan, groups, make_plan, with_shuffled_sites
 from pcir_training.detectors import DEFAULT_DETECTOR, registered

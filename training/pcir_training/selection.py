@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from pcir.calibration.fit import MIN_ANOMALIES
 from pcir.data import Row
+from pcir.sites.fit import MIN_ANOMALIES
 from pcir_training.data.folds import HeldOutSite, altered, magnify_centre, make_folds
 from pcir_training.data.splits import Plan
 from pcir_training.options import WEIGHT_GRID, Options

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.bundle.metadata import Check
-from pcir.calibration.fit import MIN_ANOMALIES, Measurements
 from pcir.evaluation.metrics import Flags, Values, auroc
 from pcir.imaging.colour import COLOUR_STATISTICS
+from pcir.sites.fit import MIN_ANOMALIES, Measurements
 
 
 class Baseline(NamedTuple):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from pcir.bundle import GRAPH, Bundle, check_destination, write_bundle
-from pcir.calibration.fit import MIN_ANOMALIES
 from pcir.data import Dataset
 from pcir.errors import InputError, require
 from pcir.evaluation.metrics import auroc
@@ -14,6 +13,7 @@ from pcir.precision.parity import Paired, draw_tissue, enforce_parity, flagged, 
 from pcir.precision.recalibrate import refit
 from pcir.runtimes.onnx import CpuRuntime, import_onnxruntime
 from pcir.runtimes.tensorrt import ENGINE
+from pcir.sites.fit import MIN_ANOMALIES
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from pcir.bundle import Bundle
 from pcir.bundle.metadata import Parity
 from pcir.calibration.conformal import Calibration
-from pcir.calibration.fit import Measurements, measure, read_tissue
 from pcir.data import Dataset, Row, balanced_order, check_scale, grouped
 from pcir.errors import InputError, PcirError
 from pcir.imaging.patches import Patch, read_patch
 from pcir.progress import track
 from pcir.runtimes import Outputs, Runtime
+from pcir.sites.fit import Measurements, measure, read_tissue
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcir.calibration.conformal import Calibration, SiteCalibration
-from pcir.calibration.fit import MIN_ANOMALIES
 from pcir.drift.features import Floats
 from pcir.drift.reference import Reference
 from pcir.errors import InputError
 from pcir.precision.parity import Paired
+from pcir.sites.fit import MIN_ANOMALIES
 
 MIN_HIGH_SCORES = 10
 

@@ -21,8 +21,8 @@ from pcir.provenance import library_versions
 from pcir.slides.annotations import read_annotations
 from pcir.slides.manifest import SlideSource
 from pcir.slides.readers import IccPolicy, Slide, open_slide
-from pcir.slides.records import read_json, write_json
 from pcir.slides.resolution import check_mpp
+from pcir.slides.results.records import read_json, write_json
 from pcir.slides.selection import TileSelection, read_diagnosis
 from pcir.slides.sources import Slides, list_slides
 from pcir.slides.tile_manifest import (
@@ -33,7 +33,7 @@ from pcir.slides.tile_manifest import (
     tile_name,
     tiles_in,
 )
-from pcir.slides.tiling import Grid
+from pcir.slides.tiling.grid import Grid
 from pcir.storage import atomic_folder, refuse_overwrite, writer_lock
 
 if TYPE_CHECKING:

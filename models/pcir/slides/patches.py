@@ -29,8 +29,8 @@ from pcir.slides.resolution import check_mpp
 from pcir.slides.score import score_tiles
 from pcir.slides.selection import TileSelection, read_diagnosis
 from pcir.slides.sources import Slides, list_slides
-from pcir.slides.tiling import Grid
-from pcir.slides.tissue_mask import find_tissue
+from pcir.slides.tiling.grid import Grid
+from pcir.slides.tiling.tissue_mask import find_tissue
 
 log = logging.getLogger(__name__)
 

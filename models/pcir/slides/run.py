@@ -18,15 +18,19 @@ from pcir.drift import BatchDrift, RunningSum
 from pcir.errors import InputError, PcirError
 from pcir.runtimes import open_runtime
 from pcir.scorer import Assess, Scorer
-from pcir.slides import resolution, results
+from pcir.slides import resolution
 from pcir.slides.annotations import read_annotations
 from pcir.slides.manifest import CheckPath, SlideSource
 from pcir.slides.readers import open_slide
-from pcir.slides.score import score_tiles
-from pcir.slides.sources import Slides, list_slides
-from pcir.slides.tiling import Grid
-from pcir.slides.tissue_mask import find_tissue
-from pcir.slides.worklist import (
+from pcir.slides.results.folder import (
+    FILES,
+    FORMAT_VERSION,
+    HEATMAP,
+    Summary,
+    read_summary,
+    write_results,
+)
+from pcir.slides.results.worklist import (
     RECORD,
     TABLE,
     Worklist,
@@ -35,6 +39,10 @@ from pcir.slides.worklist import (
     read_record,
     write_worklist,
 )
+from pcir.slides.score import score_tiles
+from pcir.slides.sources import Slides, list_slides
+from pcir.slides.tiling.grid import Grid
+from pcir.slides.tiling.tissue_mask import find_tissue
 from pcir.storage import recover_folder, refuse_overwrite, writer_lock
 
 
@@ -184,7 +192,7 @@ def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> 
 
 def _score(
     settings: _Settings, scorer: Scorer, source: SlideSource, identity: dict[str, Any]
-) -> tuple[results.Summary, bool]:
+) -> tuple[Summary, bool]:
     """Return the slide's summary, and whether an earlier run made it."""
     if source.box is not None:
         raise InputError(f"{source.path} names one tile, not a slide.")
@@ -208,13 +216,11 @@ def _score(
         }
         with writer_lock(folder):  # Another run waits here, and then finds the slide done.
             recover_folder(folder)
-            earlier = results.read_summary(folder)
-            has_tables = all(
-                (folder / name).exists() for name in results.FILES if name != results.HEATMAP
-            )
+            earlier = read_summary(folder)
+            has_tables = all((folder / name).exists() for name in FILES if name != HEATMAP)
             if has_tables and _is_done(earlier, inputs):
                 return earlier, True
-            for name in results.FILES:
+            for name in FILES:
                 refuse_overwrite(folder / name, filter(None, [source.annotations, slide.path]))
             allowed = annotations.allowed_tiles(grid)
             mask = find_tissue(grid, settings.check_cancelled)
@@ -226,9 +232,9 @@ def _score(
                 assess=settings.assess,
                 check_cancelled=settings.check_cancelled,
             )
-            return results.write_results(folder, scorer, mask, tiles, inputs), False
+            return write_results(folder, scorer, mask, tiles, inputs), False
 
 
-def _is_done(summary: results.Summary, inputs: dict[str, Any]) -> bool:
-    wanted = json.loads(json.dumps(inputs)) | {"format_version": results.FORMAT_VERSION}
+def _is_done(summary: Summary, inputs: dict[str, Any]) -> bool:
+    wanted = json.loads(json.dumps(inputs)) | {"format_version": FORMAT_VERSION}
     return all(key in summary and summary[key] == value for key, value in wanted.items())

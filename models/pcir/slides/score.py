@@ -16,8 +16,8 @@ from pcir.imaging.patches import Patch
 from pcir.parallel import INFERENCE_THREADS, batched, map_ahead
 from pcir.progress import track
 from pcir.scorer import Assess, Prepared, Scored, Scorer
-from pcir.slides.tiling import Grid, Numbers
-from pcir.slides.tissue_mask import Tile, TissueMask
+from pcir.slides.tiling.grid import Grid, Numbers
+from pcir.slides.tiling.tissue_mask import Tile, TissueMask
 
 Quality = Literal["ok", "warning", "unusable", "failed"]  # From the best to the worst.
 

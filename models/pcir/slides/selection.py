@@ -17,8 +17,8 @@ from pcir.errors import InputError
 from pcir.progress import track
 from pcir.slides.annotations import Annotations, TileLabel, read_label
 from pcir.slides.manifest import SlideSource
-from pcir.slides.tiling import Grid, spread_order
-from pcir.slides.tissue_mask import Tile, find_tissue
+from pcir.slides.tiling.grid import Grid, spread_order
+from pcir.slides.tiling.tissue_mask import Tile, find_tissue
 
 log = logging.getLogger(__name__)
 

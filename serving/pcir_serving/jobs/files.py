@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from pcir.slides.results import HEATMAP
+from pcir.slides.results.folder import HEATMAP
 from pcir_serving.jobs.schemas import Job
 
 JOB_ID = re.compile(r"[0-9a-f]{32}")

@@ -12,8 +12,8 @@ from pcir.batch.tables import write_csv
 from pcir.errors import InputError
 from pcir.slides import Box, WorklistEntry, open_slide
 from pcir.slides.readers import Slide
-from pcir.slides.results import read_summary
-from pcir.slides.worklist import read_record
+from pcir.slides.results.folder import read_summary
+from pcir.slides.results.worklist import read_record
 from pcir.storage import atomic_file
 from pcir_serving.errors import NotFound
 from pcir_serving.jobs.confinement import AllowedRoots

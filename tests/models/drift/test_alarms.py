@@ -8,13 +8,13 @@ import pytest
 from scipy.ndimage import gaussian_filter
 
 import pcir
-from pcir.calibration.fit import measure, with_site
 from pcir.data import Row
 from pcir.drift import BatchDrift, RunningSum, Window, batch
 from pcir.drift.messages import report_lines
 from pcir.drift.window import SlideId
 from pcir.imaging.stain import restain
 from pcir.imaging.synthetic import synthetic_patch
+from pcir.sites.fit import measure, with_site
 from tests.toy import SIDE
 
 SITE = "synthetic-a"

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from pcir.calibration.conformal import Calibration, SiteCalibration
-from pcir.calibration.fit import Measurements, fit_calibration
 from pcir.drift import Window
 from pcir.drift.features import FourierFeatures
 from pcir.drift.reference import AnomalyShift, Reference
@@ -12,6 +11,7 @@ from pcir.drift.slide_check import SlideTest
 from pcir.imaging.stain import restain
 from pcir.imaging.synthetic import synthetic_patch
 from pcir.imaging.tissue import stain_and_focus
+from pcir.sites.fit import Measurements, fit_calibration
 
 WIDTH = 8 + 128
 TUMOUR = np.full(WIDTH, 2.0)

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from pcir.calibration.fit import read_tissue
 from pcir.data import open_data
 from pcir.drift import RunningSum
 from pcir.drift.features import FourierFeatures, statistics_in
@@ -12,6 +11,7 @@ from pcir.drift.reference import AnomalyShift, Reference
 from pcir.drift.signals import WindowMean, WindowTest
 from pcir.imaging.stain import restain
 from pcir.imaging.tissue import STATISTICS, stain_and_focus
+from pcir.sites.fit import read_tissue
 
 
 def normals(manifest, site=None):

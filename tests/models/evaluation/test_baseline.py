@@ -4,11 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pcir.calibration.fit import measure
 from pcir.data import open_data
 from pcir.evaluation.baseline import baseline_verdict, best_baseline, check_against_baseline
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import read_patch
+from pcir.sites.fit import measure
 from tests.toy import SIDE
 
 

@@ -10,13 +10,13 @@ from onnx import helper, numpy_helper, parser
 
 import pcir
 from pcir.bundle import CARD, GRAPH, open_bundle
-from pcir.calibration.fit import measure
 from pcir.data import Dataset, open_data
 from pcir.precision import quantize as quantising
 from pcir.precision.int8 import export_int8
 from pcir.precision.parity import Paired
 from pcir.precision.recalibrate import carry_over, refit
 from pcir.runtimes.onnx import CpuRuntime
+from pcir.sites.fit import measure
 from tests import commands
 from tests.toy import SIDE, toy_graph
 

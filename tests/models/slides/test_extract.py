@@ -10,7 +10,7 @@ import pytest
 from pcir import InputError
 from pcir.data import open_data
 from pcir.imaging.decode import read_image
-from pcir.slides.tiling import spread_order
+from pcir.slides.tiling.grid import spread_order
 from pcir_cli.commands import tile as command
 from pcir_cli.commands.slide import slide as score_slides
 from tests.commands import pcir

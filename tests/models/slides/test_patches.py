@@ -9,7 +9,7 @@ from PIL import Image
 from pcir import InputError
 from pcir.data import open_data
 from pcir.slides import Box, is_slides, open_patches, score_slides, tile, whole_slide_scores
-from pcir.slides.qupath import tile_feature
+from pcir.slides.results.qupath import tile_feature
 from tests.models.slides.outputs import SITE, read_json, table
 from tests.models.slides.pyramids import tissue, write_pyramid
 

@@ -6,7 +6,7 @@ from pcir.data import open_data
 from pcir.imaging.decode import read_image
 from pcir.imaging.tissue import is_background
 from pcir.slides import open_patches
-from pcir.slides.quality import find_artefacts
+from pcir.slides.tiling.quality import find_artefacts
 from tests.models.slides.outputs import read_json, table
 from tests.models.slides.pyramids import tissue, write_pyramid
 

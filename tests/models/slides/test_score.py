@@ -13,10 +13,10 @@ from PIL import Image
 from pcir import InputError
 from pcir.batch.engine import Cancelled
 from pcir.slides import open_slide, score_slides
-from pcir.slides.ranking import rank_score, rank_share
 from pcir.slides.resolution import model_mpp
-from pcir.slides.tiling import Grid
-from pcir.slides.tissue_mask import find_tissue
+from pcir.slides.results.ranking import rank_score, rank_share
+from pcir.slides.tiling.grid import Grid
+from pcir.slides.tiling.tissue_mask import find_tissue
 from tests.commands import pcir
 from tests.models.slides.outputs import SITE, read_csv, read_json, scores, table
 from tests.models.slides.pyramids import GLASS, damage, tissue, write_leica, write_pyramid
@@ -182,7 +182,7 @@ def test_a_failed_run_keeps_the_earlier_results(score, make_slide, monkeypatch):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patched:
-        patched.setattr("pcir.slides.results.write_json", no_space)
+        patched.setattr("pcir.slides.results.folder.write_json", no_space)
         with pytest.raises(OSError, match="No space"):
             score(make_slide(), mpp=2.0)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
@@ -282,7 +282,7 @@ def test_a_kill_leaves_the_earlier_results_whole(score, toy_bundle, make_slide):
     folder = score(slide)
     before = {file.name: file.read_bytes() for file in folder.iterdir()}
     program = f"""if True:
-        import os, pcir.slides.results as results
+        import os, pcir.slides.results.folder as results
         results.write_json = lambda *_: os.kill(os.getpid(), 9)
         import pcir.slides
         pcir.slides.score_slides({str(toy_bundle)!r}, {str(slide)!r}, {str(folder.parent)!r})"""

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from pcir.calibration.fit import measure
 from pcir.errors import PcirError
 from pcir.precision.parity import pixels_of
+from pcir.sites.fit import measure
 from pcir_training.export import torch_runtime
 from pcir_training.export.onnx import export_onnx
 from pcir_training.export.torch_runtime import TorchRuntime, runtime_on

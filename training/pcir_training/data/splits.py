@@ -12,13 +12,13 @@ from typing import Protocol
 
 from pcir.bundle.metadata import DataCounts, SiteCounts
 from pcir.calibration.conformal import patches_needed
-from pcir.calibration.fit import MIN_ANOMALIES
 from pcir.data import Row, balanced_order, grouped
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
 from pcir.imaging.patches import check_shape, is_region
 from pcir.imaging.tissue import is_background
 from pcir.progress import track
+from pcir.sites.fit import MIN_ANOMALIES
 
 log = logging.getLogger(__name__)
 

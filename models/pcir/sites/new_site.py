@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
-from pcir.calibration.fit import measure, require_patches, warn_of_thin_calibration, with_site
 from pcir.data import DEFAULT_SITE, Data, Dataset, Row, balanced_order, grouped, site_name, tables
 from pcir.data.columns import header_score, heading_key
 from pcir.display import Tabular, TextTable, data_frame
@@ -19,6 +18,7 @@ from pcir.imaging.patches import Patch
 from pcir.imaging.tissue import is_background
 from pcir.progress import progress_bar
 from pcir.scorer import Scorer
+from pcir.sites.fit import measure, require_patches, warn_of_thin_calibration, with_site
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from pcir.imaging.heatmaps import HeatScale, tinted
-from pcir.slides.qupath import ARTEFACT_COLOUR
-from pcir.slides.tissue_mask import TissueMask
+from pcir.slides.results.qupath import ARTEFACT_COLOUR
+from pcir.slides.tiling.tissue_mask import TissueMask
 
 _ARTEFACT = (*ARTEFACT_COLOUR, 170)
 _LEGEND_WIDTH = 720  # At the smallest text. A narrower thumbnail gets a margin.

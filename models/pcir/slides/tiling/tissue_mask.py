@@ -16,9 +16,9 @@ from PIL import Image, ImageFilter
 
 from pcir.imaging.tissue import GLASS_LEVEL, MIN_TISSUE_SHARE
 from pcir.parallel import available_cores, batched, map_ahead
-from pcir.slides.quality import FOCUS_MPP, Artefact, find_artefacts
 from pcir.slides.readers import BLOCK_SIDE, Box
-from pcir.slides.tiling import Grid, spread_order
+from pcir.slides.tiling.grid import Grid, spread_order
+from pcir.slides.tiling.quality import FOCUS_MPP, Artefact, find_artefacts
 
 THUMBNAIL_SIDE = 2048
 

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from pcir.data.labels import Labels, meaning
 from pcir.errors import InputError
-from pcir.slides.qupath import ARTEFACT, FLAGGED, NOT_FLAGGED
-from pcir.slides.tiling import Grid, Numbers
+from pcir.slides.results.qupath import ARTEFACT, FLAGGED, NOT_FLAGGED
+from pcir.slides.tiling.grid import Grid, Numbers
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.slides.tiling import Grid, Numbers
+from pcir.slides.tiling.grid import Grid, Numbers
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pcir.slides.readers import Box
-from pcir.slides.regions import Region
+from pcir.slides.results.regions import Region
 
 FORMAT_VERSION = 2
 FLAGGED, NOT_FLAGGED, ARTEFACT = "Flagged", "Not flagged", "Artefact"

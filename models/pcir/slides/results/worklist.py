@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pcir.batch.tables import Cell, write_csv
 from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.drift import DriftReport
-from pcir.slides.records import file_digest, keep_if_edited, read_json, write_json
+from pcir.slides.results.records import file_digest, keep_if_edited, read_json, write_json
 from pcir.slides.score import Quality
 from pcir.storage import atomic_file, writer_lock
 

@@ -14,14 +14,14 @@ from pcir.batch.tables import Cell, write_csv
 from pcir.calibration.slide_score import slide_score
 from pcir.imaging.heatmaps import HeatScale
 from pcir.scorer import Scorer
-from pcir.slides import qupath
-from pcir.slides.pictures import draw_heatmap, tile_colours
-from pcir.slides.ranking import rank_score, rank_share
 from pcir.slides.readers import Box
-from pcir.slides.records import file_digest, keep_if_edited, read_json, write_json
-from pcir.slides.regions import Region, merge_tiles
+from pcir.slides.results import qupath
+from pcir.slides.results.pictures import draw_heatmap, tile_colours
+from pcir.slides.results.ranking import rank_score, rank_share
+from pcir.slides.results.records import file_digest, keep_if_edited, read_json, write_json
+from pcir.slides.results.regions import Region, merge_tiles
 from pcir.slides.score import TileScores, TileState, quality_verdict
-from pcir.slides.tissue_mask import TissueMask
+from pcir.slides.tiling.tissue_mask import TissueMask
 from pcir.storage import atomic_folder
 
 FORMAT_VERSION = 2

@@ -1,0 +1,1 @@
+"""Calibrating sites: their patches are scored, and thresholds are fitted to the scores."""

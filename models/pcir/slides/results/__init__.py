@@ -1,0 +1,1 @@
+"""What is kept of a scored slide: its record, regions and pictures, and the worklist."""
