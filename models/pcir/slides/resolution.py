@@ -39,24 +39,18 @@ def model_mpp(bundle: Bundle, given: float | None) -> float:
 
 
 def slide_mpp(
-    path: str, recorded: tuple[float | None, float | None], given: float | None
+    path: str, recorded: tuple[float | None, float | None], default: float | None
 ) -> tuple[float, float]:
-    """Return a slide's µm per pixel across and down: `given`, or else the file's."""
+    """Return the µm per pixel that a file records, across and down, or else `default`."""
     across, down = recorded
-    if given is not None:
-        if across is not None and across <= COARSEST_SCAN:
-            _warn_if_overruled(path, across, given, "the given")
-        return given, given
-    return _credible(path, across), _credible(path, down)
-
-
-def _credible(path: str, mpp: float | None) -> float:
-    if mpp is None or not FINEST <= mpp <= COARSEST_SCAN:
+    if across and down and min(across, down) >= FINEST and max(across, down) <= COARSEST_SCAN:
+        return across, down
+    if default is None:
         raise InputError(
-            f"{path} {_fault(mpp)}. Give its µm per pixel with --slide-mpp, or in a slide "
+            f"{path} {_fault(across)}. Give its µm per pixel with --slide-mpp, or in a slide "
             'manifest\'s column "mpp".'
         )
-    return mpp
+    return default, default
 
 
 def _fault(mpp: float | None) -> str:

@@ -20,12 +20,14 @@ from pcir.provenance import library_versions
 from pcir.slides.readers import dicom
 from pcir.slides.readers.plain import PlainImage
 from pcir.slides.readers.pyramid import Box, Pyramid, Size
+from pcir.slides.readers.suffixes import UNREAD_FORMATS
 from pcir.slides.resolution import slide_mpp
 
 __all__ = ["BLOCK_SIDE", "Box", "IccPolicy", "Slide", "open_slide", "require_readers"]
 
 IccPolicy = Literal["ignore", "srgb"]
 BLOCK_SIDE = 1024  # Of one read, which bounds memory even where a slide has no small level.
+RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
 
 # Levels are rarely exact: one that is 4.002 times smaller must serve where 4 is wanted.
 _LEVEL_TOLERANCE = 1.02
@@ -43,15 +45,23 @@ class Slide:
     """
 
     def __init__(
-        self, path: Path, pyramid: Pyramid, stem: str, mpp: float | None, icc: IccPolicy
+        self,
+        path: Path,
+        pyramid: Pyramid,
+        stem: str,
+        mpp: float | None,
+        default_mpp: float | None,
+        icc: IccPolicy,
     ) -> None:
         self.path = path
         self.bounds = pyramid.bounds
         self.downsamples = pyramid.downsamples
         self.icc = icc
         self._pyramid = pyramid
-        self._stem = stem
-        self._given_mpp = mpp
+        self._given_mpp, self._default_mpp = mpp, default_mpp
+        self.stem = stem
+        self.regions = [Box(0, 0, *pyramid.bounds[2:])]
+        self._stamp = _stamp(path)
         self._to_srgb = _to_srgb(path, pyramid.icc_profile) if icc == "srgb" else None
 
     def __enter__(self) -> Self:
@@ -67,7 +77,14 @@ class Slide:
     @cached_property
     def mpp(self) -> tuple[float, float]:
         """µm per pixel, across and down. An `InputError` if that is not known."""
-        return slide_mpp(str(self.path), self._pyramid.mpp, self._given_mpp)
+        if self._given_mpp:
+            return self._given_mpp, self._given_mpp
+        return slide_mpp(str(self.path), self._pyramid.mpp, self._default_mpp)
+
+    def check_unchanged(self) -> None:
+        """Raise an `InputError` if the file has been written to since it was opened."""
+        if _stamp(self.path) != self._stamp:
+            raise InputError(f"{self.path} changed while it was read. Run again once it is whole.")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -85,7 +102,7 @@ class Slide:
 
     def folder_name(self, slide_id: str | None = None) -> str:
         """Return the id or the file's name, made unique and safe for a folder and a spreadsheet."""
-        stem = re.sub(r"[^\w.-]+", "_", slide_id or self._stem).lstrip(".-")[:56]
+        stem = re.sub(r"[^\w.-]+", "_", slide_id or self.stem).lstrip(".-")[:56]
         return f"{stem or 'slide'}-{self.fingerprint}"
 
     def level_for(self, downsample: float) -> int:
@@ -134,6 +151,7 @@ class Slide:
             "slide_mpp": list(self.mpp),
             "bounds": self.bounds._asdict(),
             "icc": self.icc,
+            "resampling": RESAMPLING,
             "has_icc_profile": self._pyramid.icc_profile is not None,
             "openslide": openslide.__library_version__,
             "readers": library_versions(_READERS),
@@ -147,7 +165,11 @@ def require_readers() -> None:
 
 
 def open_slide(
-    path: str | os.PathLike[str], mpp: float | None = None, icc: IccPolicy = "ignore"
+    path: str | os.PathLike[str],
+    mpp: float | None = None,
+    icc: IccPolicy = "ignore",
+    *,
+    default_mpp: float | None = None,
 ) -> Slide:
     """Open a slide. Use it in a `with` block, which closes it.
 
@@ -155,6 +177,7 @@ def open_slide(
         path: The slide's file, or any file of a DICOM series.
         mpp: µm per pixel, in place of what the file records.
         icc: "srgb" converts the pixels by the slide's ICC profile, if it has one.
+        default_mpp: µm per pixel, if the file records none that is credible.
 
     Raises:
         InputError: Naming the slide and the cause. So do its methods.
@@ -165,6 +188,11 @@ def open_slide(
     # What it logs of a damaged file is raised here in plain words, and may name a patient.
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     path = Path(path)
+    if unread := UNREAD_FORMATS.get(path.suffix.casefold()):
+        raise InputError(
+            f"{path} is in the {unread[0]} format, which pcir cannot read. "
+            f"Convert it to OME-TIFF with {unread[1]}."
+        )
     _check_readable(path)
     vendor = vendors.detect_vendor(path)
     stem = path.stem
@@ -181,7 +209,7 @@ def open_slide(
         pyramid = vendors.VendorPyramid(path, [])
     else:
         pyramid = PlainImage(path)
-    return Slide(path, pyramid, stem, mpp, icc)
+    return Slide(path, pyramid, stem, mpp, default_mpp, icc)
 
 
 def _check_readable(path: Path) -> None:
@@ -192,6 +220,13 @@ def _check_readable(path: Path) -> None:
         path.open("rb").close()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    except OSError:
+        return None
 
 
 def _to_srgb(path: Path, profile: bytes | None) -> ImageCms.ImageCmsTransform | None:
