@@ -4,13 +4,18 @@ import numpy as np
 from onnx import helper, numpy_helper, parser
 
 from pcir.bundle import GRAPH, write_bundle
-from pcir.bundle.metadata import FORMAT_VERSION, Check, DataCounts, Metadata, SiteCounts
+from pcir.bundle.check import Check
+from pcir.bundle.metadata import FORMAT_VERSION, DataCounts, Metadata, SiteCounts
 from pcir.data import open_data
 from pcir.imaging.decode import COLOUR_POLICY
 from pcir.runtimes.onnx import CpuRuntime
 from pcir.sites.fit import fit_calibration, measure
 
 SIDE = 48
+UNCHECKED = Check(verdict="unchecked", message="A toy, which nobody has checked.")
+AT_CHANCE = Check(
+    verdict="fails_baseline", message="It guesses.", auroc=0.55, auroc_interval=(0.45, 0.65)
+)
 
 
 def toy_graph(seed=0):
@@ -34,7 +39,7 @@ def toy_graph(seed=0):
     return model.SerializeToString()
 
 
-def write_toy_bundle(folder, manifest, seed=0):
+def write_toy_bundle(folder, manifest, seed=0, check=UNCHECKED, **fields):
     """Calibrated on all the manifest's normal rows. Another seed gives another model."""
     graph = toy_graph(seed)
     rows = [row for row in open_data(manifest) if not row.label]
@@ -54,8 +59,9 @@ def write_toy_bundle(folder, manifest, seed=0):
         seed=seed,
         options={},
         data=DataCounts(normal=len(rows), unlabelled=0, anomalous=0, sites=sites),
-        check=Check(verdict="unchecked", message="A toy, which nobody has checked."),
+        check=check,
         versions={},
     )
     calibration = fit_calibration(normals, normals[:0], normals[:0], 0.05)
-    return write_bundle(folder, metadata, calibration, {GRAPH: graph}).path
+    metadata = metadata.model_copy(update=fields)
+    return write_bundle(folder, metadata, calibration, {GRAPH: graph}, force=True).path

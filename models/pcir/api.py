@@ -12,6 +12,7 @@ in each:
 - `split`: the splits of `data` to take: names with commas between, or "all".
 - `runtime`: "auto", "cpu", "cuda" or "tensorrt".
 - `false_alarm_rate`: overrides the bundle's.
+- `force`: goes past a refusal that protects the user.
 """
 
 import logging
@@ -25,7 +26,14 @@ from typing import Literal
 from pcir.batch import score_dataset
 from pcir.batch.ray import connect
 from pcir.batch.result import ScoredTable
-from pcir.bundle import Bundle, check_destination, open_bundle, reopening, write_bundle
+from pcir.bundle import (
+    Bundle,
+    check_destination,
+    open_bundle,
+    refuse_chance,
+    reopening,
+    write_bundle,
+)
 from pcir.bundle.info import BundleInfo
 from pcir.bundle.neighbours import Neighbours
 from pcir.data import Data, Dataset, check_scale, open_data, rows_of, select_split
@@ -64,6 +72,7 @@ def load(
     runtime: str = "auto",
     false_alarm_rate: float | None = None,
     threads: int | None = None,
+    force: bool = False,
 ) -> Scorer:
     """Open a bundle for scoring.
 
@@ -72,11 +81,15 @@ def load(
         runtime: What runs the graph.
         false_alarm_rate: Overrides the bundle's.
         threads: For inference on the CPU. The default is every core that the process may use.
+        force: Also open a model whose check found it no better than chance.
     """
-    return reopening(
-        bundle,
-        lambda opened: Scorer(opened, open_runtime(opened, runtime, threads), false_alarm_rate),
-    )
+
+    def scorer_of(opened: Bundle) -> Scorer:
+        if not force:
+            refuse_chance(opened)
+        return Scorer(opened, open_runtime(opened, runtime, threads), false_alarm_rate)
+
+    return reopening(bundle, scorer_of)
 
 
 def inspect(bundle: StrPath) -> BundleInfo:
@@ -97,6 +110,7 @@ def score(
     split: str | None = None,
     work: StrPath | None = None,
     ray: str | None = None,
+    force: bool = False,
 ) -> ScoredTable:
     """Score every row of `data` into a table. If it is interrupted, the same call resumes.
 
@@ -114,10 +128,11 @@ def score(
         split: By default, every row is taken.
         work: Where unfinished work is kept. By default, beside `out`.
         ray: Score on a Ray cluster: "HOST:PORT", "auto" or "local".
+        force: Also use a model whose check found it no better than chance.
     """
     _refuse_heatmaps_among(data, heatmaps)
     # A batch to each core beats sharing every batch among them.
-    scorer = _scorer(bundle, runtime if ray is None else "cpu", false_alarm_rate, threads=1)
+    scorer = _scorer(bundle, runtime if ray is None else "cpu", false_alarm_rate, force, threads=1)
     dataset = open_data(data, layout=layout, labels=False)
     dataset = select_split(dataset, split or "all", default="rest").at(site)
     check_icc(dataset, scorer.bundle.metadata.icc)
@@ -145,7 +160,12 @@ def score(
 
 
 def explain(
-    bundle: StrPath | Scorer, images: Images, site: OneOrEach = None, *, neighbours: int = 3
+    bundle: StrPath | Scorer,
+    images: Images,
+    site: OneOrEach = None,
+    *,
+    neighbours: int = 3,
+    force: bool = False,
 ) -> Explanations:
     """Show each patch beside its heat map and the normal training patches most like it.
 
@@ -154,10 +174,11 @@ def explain(
         images: What `Scorer.score` takes.
         site: One for all the images, or one for each.
         neighbours: How many training patches to find for each.
+        force: Also use a model whose check found it no better than chance.
     """
     if neighbours < 1:
         raise InputError(f"neighbours is {neighbours}. Use 1 or more.")
-    scorer = _scorer(bundle, "auto", None)
+    scorer = _scorer(bundle, "auto", None, force)
     kept = Neighbours(scorer.bundle)
     return Explanations(explain_rows(scorer, rows_of(images, site), kept, neighbours))
 
@@ -189,7 +210,7 @@ def evaluate(
         layout: What a folder's levels are.
         split: By default, all but the training split is taken.
     """
-    scorer = _scorer(bundle, runtime, false_alarm_rate)
+    scorer = _scorer(bundle, runtime, false_alarm_rate, force=True)
     dataset = open_for(scorer.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
     if report is not None:
         check_report(Path(report), dataset)
@@ -229,7 +250,7 @@ def compare(
         layout: What a folder's levels are.
         split: By default, all but the training split is taken.
     """
-    first, second = (_scorer(bundle, runtime, false_alarm_rate) for bundle in (a, b))
+    first, second = (_scorer(bundle, runtime, false_alarm_rate, force=True) for bundle in (a, b))
     of_a, of_b = first.bundle.metadata, second.bundle.metadata
     if of_a.icc != of_b.icc and is_slides(data, of_a.input_size):
         raise InputError(
@@ -280,7 +301,7 @@ def calibrate(
         raise InputError(f"max_patches is {max_patches}. Use 1 or more.")
     # Held from reading to writing, so that a second run starts from what the first one wrote.
     with writer_lock(check_destination(out)):
-        scorer = load(bundle, runtime=runtime)
+        scorer = load(bundle, runtime=runtime, force=True)
         source, contents = scorer.bundle, scorer.bundle.contents()
         dataset = open_for(source, data, layout, normal, split, "train", model_mpp)
         dataset = select_sites(dataset, site)
@@ -288,12 +309,7 @@ def calibrate(
         calibration, sites, failed = calibrate_sites(scorer, dataset, max_patches)
         recalibrated = Scorer(replace(source, calibration=calibration), scorer.runtime)
         slide_scores = whole_slide_scores(recalibrated, data, dataset, layout=layout)
-        ranked = {
-            site: replace(calibration.sites[site], slide_scores=scores)
-            for site, scores in slide_scores.items()
-            if site in sites
-        }
-        calibration = replace(calibration, sites={**calibration.sites, **ranked})
+        calibration = calibration.with_slide_scores({s: slide_scores.get(s, ()) for s in sites})
         metadata = source.metadata.model_copy(update={"name": name or source.metadata.name})
         written = write_bundle(out, metadata, calibration, contents)
     return CalibratedBundle(
@@ -340,10 +356,14 @@ def export(
 
 
 def _scorer(
-    bundle: StrPath | Scorer, runtime: str, rate: float | None, threads: int | None = None
+    bundle: StrPath | Scorer,
+    runtime: str,
+    rate: float | None,
+    force: bool,
+    threads: int | None = None,
 ) -> Scorer:
     if not isinstance(bundle, Scorer):
-        return load(bundle, runtime=runtime, false_alarm_rate=rate, threads=threads)
+        return load(bundle, runtime=runtime, false_alarm_rate=rate, threads=threads, force=force)
     if runtime not in ("auto", bundle.runtime.name):
         raise InputError(
             f"The Scorer runs on {bundle.runtime.name}, not {runtime}. Pass the bundle's folder."

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from pcir.bundle import Bundle
 from pcir.data import Row, read_row, rows_of
 from pcir.data.open import Images, OneOrEach
+from pcir.drift.monitor import Monitor
 from pcir.errors import BundleError, ImageError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.imaging.patches import Patch
@@ -74,7 +76,11 @@ class Scorer:
         self.bundle = bundle
         self.runtime = runtime
         self.false_alarm_rate = false_alarm_rate
-        self.monitor = bundle.calibration.monitor(bundle.model, false_alarm_rate)
+
+    @cached_property
+    def monitor(self) -> Monitor:
+        """The drift monitor of the bundle's sites."""
+        return self.bundle.calibration.monitor(self.bundle.model, self.false_alarm_rate)
 
     def score(
         self,

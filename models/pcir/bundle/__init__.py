@@ -3,8 +3,12 @@
 from pcir.bundle.io import (
     Bundle,
     BundleReplaced,
+    NoBetterThanChance,
     check_destination,
+    lost_sites,
     open_bundle,
+    refuse_chance,
+    refuse_lost_sites,
     reopening,
     write_bundle,
 )
@@ -20,8 +24,12 @@ __all__ = [
     "WEIGHTS",
     "Bundle",
     "BundleReplaced",
+    "NoBetterThanChance",
     "check_destination",
+    "lost_sites",
     "open_bundle",
+    "refuse_chance",
+    "refuse_lost_sites",
     "reopening",
     "write_bundle",
 ]

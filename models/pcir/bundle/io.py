@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -29,11 +28,10 @@ from pcir.bundle.metadata import (
 )
 from pcir.bundle.model_card import model_card
 from pcir.calibration.conformal import Calibration
+from pcir.display import number
 from pcir.errors import BundleError, InputError
 from pcir.provenance import check_format_version
 from pcir.storage import atomic_folder, recover_folder
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -44,6 +42,10 @@ _HINT = "Copy the bundle again, or train a new one."
 
 class BundleReplaced(BundleError):
     """Another bundle took this one's place while it was in use. Opening it again reads that one."""
+
+
+class NoBetterThanChance(BundleError):
+    """The 95% interval of the check's AUROC reaches 0.5."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Bundle:
             name: {
                 "patches": len(own.scores),
                 "slides": own.slide_count,
+                "whole_slides": len(own.slide_scores),
                 "threshold": own.threshold(rate),
             }
             for name, own in self.calibration.sites.items()
@@ -142,11 +145,14 @@ def write_bundle(
     metadata: Metadata,
     calibration: Calibration,
     contents: Mapping[str, bytes],
+    *,
+    force: bool = False,
 ) -> Bundle:
     """Write a bundle with `contents` (the graph, the weights), in place of any that is there.
 
     It is dated now, and named after its folder unless `metadata` has a name. If `metadata` came
-    from another bundle, that bundle is recorded as the parent.
+    from another bundle, that bundle is recorded as the parent. Without `force`, it never takes the
+    place of a bundle that is calibrated for other sites.
     """
     folder = check_destination(path)
     files = {**contents, CALIBRATION: calibration.to_bytes()}
@@ -166,20 +172,36 @@ def write_bundle(
     files[INDEX] = metadata.model_dump_json(indent=2).encode()
 
     with atomic_folder(folder) as temporary:
-        _warn_of_lost_sites(folder, calibration)
+        if not force:
+            refuse_lost_sites(folder, calibration.sites)
         for name, data in files.items():
             (temporary / name).write_bytes(data)
     return Bundle(Path(path), metadata, calibration)
 
 
-def _warn_of_lost_sites(folder: Path, calibration: Calibration) -> None:
-    with suppress(BundleError):
-        if lost := sorted(open_bundle(folder).calibration.sites.keys() - calibration.sites.keys()):
-            log.warning(
-                "%s was calibrated for %s, and the bundle that replaces it is not. Run "
-                "`pcir calibrate` on those sites' normal patches.",
-                *(folder, ", ".join(lost)),
+def lost_sites(old: Bundle, sites: Iterable[str]) -> list[str]:
+    """Name the sites whose calibration is lost if a bundle with `sites` takes `old`'s place."""
+    return sorted(old.calibration.sites.keys() - set(sites))
+
+
+def refuse_lost_sites(path: str | os.PathLike[str], sites: Iterable[str]) -> None:
+    """Refuse to replace any bundle at `path` with one that is calibrated only for `sites`."""
+    with suppress(BundleError):  # No bundle, or a damaged one, has nothing to lose.
+        if lost := lost_sites(open_bundle(path), sites):
+            raise InputError(
+                f"{path} is calibrated for {', '.join(lost)}, and the bundle that would replace it "
+                "is not. Choose another --out, or add --force to lose that calibration."
             )
+
+
+def refuse_chance(bundle: Bundle, name: object = None) -> None:
+    """Refuse a model whose check did not beat chance. The message has `name`, or else its path."""
+    if (check := bundle.metadata.check).at_chance:
+        raise NoBetterThanChance(
+            f"{name or bundle.path} is no better than chance by its check, with an AUROC of "
+            f"{number(check.auroc, '.2f', check.auroc_interval)}, so its verdicts may mean "
+            "nothing. Train it with more labels or diagnoses, or add --force to use it anyway."
+        )
 
 
 def _refuse_to_lose_files(folder: Path) -> None:

@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
-FORMAT_VERSION = 2
+from pcir.bundle.check import Check
+
+FORMAT_VERSION = 3
 
 INDEX = "bundle.json"
 GRAPH = "scorer.onnx"
@@ -34,24 +36,24 @@ class SiteCounts(_Frozen):
 
 
 class DataCounts(_Frozen):
-    """Counts of the training rows. Unlabelled rows count as normal, and are among `normal`."""
+    """Counts of the training rows.
+
+    Attributes:
+        unlabelled: Rows with no label that were taken as normal. They are among `normal`.
+        unknown: Rows with neither a label nor a diagnosis, which were left out.
+        known_anomalies: The labelled anomalies that were fitted on.
+        normal_slides, anomalous_slides: Slides with a diagnosis.
+    """
 
     normal: int
     unlabelled: int
     anomalous: int
+    unknown: int = 0
     known_anomalies: int = 0
+    normal_slides: int = 0
+    anomalous_slides: int = 0
     unreadable: int = 0
     sites: dict[str, SiteCounts]
-
-
-class Check(_Frozen):
-    """How the model did on anomalous rows that it had not seen, against the trivial baseline."""
-
-    verdict: Literal["beats_baseline", "fails_baseline", "unchecked"]
-    message: str
-    auroc: float | None = None
-    baseline: str | None = None  # The colour statistic; in format 1, the share of dark pixels.
-    baseline_auroc: float | None = None
 
 
 class Parity(_Frozen):
@@ -73,12 +75,15 @@ class Engine(_Frozen):
 
 
 class Metadata(_Frozen):
-    """A bundle's index. The fields that format 2 added have defaults, so format 1 reads as it is.
+    """A bundle's index. Fields that later formats added have defaults, so that every format reads.
 
     Attributes:
         name: The user's name for the model, which calibrated and exported bundles inherit.
         created: When this bundle was written.
         parent: The revision of the bundle that this one was calibrated or exported from.
+        tissue, intended_use: The user's words for the organ and stain, and for the model's purpose.
+        learnt_from: What the detector was fitted on, as a sentence for the model card.
+        has_embedding: False for an imported graph that gives none of its own.
         patch_size: The side of the training patches, before they were resized to `input_size`.
         mpp: µm per pixel of the model's input.
         icc: Whether slides' ICC profiles are ignored, or applied to convert their pixels to sRGB.
@@ -89,6 +94,9 @@ class Metadata(_Frozen):
     name: str | None = None
     created: datetime | None = None
     parent: str | None = None
+    tissue: str | None = None
+    intended_use: str | None = None
+    learnt_from: str | None = None
     detector: str
     precision: str = "fp32"
     input_size: int = Field(gt=0, le=4096)
@@ -96,6 +104,7 @@ class Metadata(_Frozen):
     mpp: float | None = Field(default=None, gt=0)
     false_alarm_rate: float = Field(gt=0, lt=1)
     has_heatmap: bool
+    has_embedding: bool = True
     colour_policy: str
     icc: Literal["ignore", "srgb"] = "ignore"
     seed: int

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pcir.drift.features import Floats, FourierFeatures
 from pcir.drift.monitor import Monitor, SiteBaseline
@@ -27,13 +27,21 @@ log = logging.getLogger(__name__)
 _STORED_NAMES = {"covariance_slides": "spread_slides"}
 
 
-def patches_needed(false_alarm_rate: float) -> int:
+def scores_needed(false_alarm_rate: float) -> int:
     """Return the fewest scores whose smallest p-value, 1 / (n + 1), is within the rate."""
     if not 0 < false_alarm_rate < 1:
         raise InputError(
             f"The false-alarm rate is {false_alarm_rate}. Use a value between 0 and 1."
         )
     return math.ceil(1 / false_alarm_rate - 1 - 1e-9)
+
+
+patches_needed = scores_needed
+
+
+def conformal_p_values(normal: NDArray[np.float32], scores: Floats) -> NDArray[np.float64]:
+    """Return (1 + the `normal` scores at least as high) / (n + 1). `normal` is ascending."""
+    return (1 + len(normal) - normal.searchsorted(scores.astype(np.float32))) / (len(normal) + 1)
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class SiteCalibration:
     Attributes:
         scores: Of patches that the detector was not fitted on, ascending.
         slides: The number of each score's slide, or -1 where that is unknown.
-        slide_scores: The slide score of each normal slide that was calibrated on whole.
+        slide_scores: The slide score of each normal slide that was calibrated on whole, ascending.
     """
 
     scores: NDArray[np.float32]
@@ -53,8 +61,7 @@ class SiteCalibration:
 
     def p_values(self, scores: Floats) -> NDArray[np.float64]:
         """Return each score's split conformal p-value."""
-        at_least = len(self.scores) - self.scores.searchsorted(scores.astype(np.float32))
-        return (1 + at_least) / (len(self.scores) + 1)
+        return conformal_p_values(self.scores, scores)
 
     def p_value(self, score: float) -> float:
         """Return one score's split conformal p-value."""
@@ -96,6 +103,15 @@ class Calibration:
         """Return the site's own calibration, or else the pooled one."""
         return self.sites.get(site, self.pooled)
 
+    def with_slide_scores(self, slide_scores: Mapping[str, ArrayLike]) -> Self:
+        """Give calibrated sites the slide scores of normal slides that the model did not fit."""
+        sites = {
+            site: replace(self.sites[site], slide_scores=np.sort(np.asarray(scores, np.float32)))
+            for site, scores in slide_scores.items()
+            if site in self.sites
+        }
+        return replace(self, sites={**self.sites, **sites})
+
     def drift_features(self, statistics: Floats, embeddings: Floats) -> Floats:
         """Turn patches' stain and focus statistics and embeddings into drift features."""
         return self.fourier.drift_features(statistics, embeddings)
@@ -118,7 +134,7 @@ class Calibration:
 
     def at_rate(self, false_alarm_rate: float) -> Self:
         """Return the calibration without the sites whose few scores cannot give this rate."""
-        needed = patches_needed(false_alarm_rate)
+        needed = scores_needed(false_alarm_rate)
         if len(self.pooled.scores) < needed:
             raise InputError(
                 f"The model is calibrated on {len(self.pooled.scores)} patches, and a false-alarm "

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.bundle.metadata import Check
-from pcir.evaluation.metrics import Flags, Values, auroc
+from pcir.bundle.check import Check
+from pcir.evaluation.metrics import Flags, Values, auroc, auroc_interval
 from pcir.imaging.colour import COLOUR_STATISTICS
 from pcir.sites.fit import MIN_ANOMALIES, Measurements
 
@@ -87,6 +87,7 @@ def check_against_baseline(
         verdict="beats_baseline" if passed else "fails_baseline",
         message=message,
         auroc=model,
+        auroc_interval=auroc_interval(both.scores, labels, np.arange(len(both))),
         baseline=baseline.name,
         baseline_auroc=baseline.auroc,
     )

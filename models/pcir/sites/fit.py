@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.calibration.conformal import Calibration, SiteCalibration, patches_needed
+from pcir.calibration.conformal import Calibration, SiteCalibration, scores_needed
 from pcir.data import Row, read_row
 from pcir.drift.features import Floats, FourierFeatures
 from pcir.drift.reference import AnomalyShift, Reference
@@ -138,7 +138,7 @@ def fit_calibration(
     sites = {
         site: _site_calibration(own, reference)
         for site, reference in training.items()
-        if len(own := held_out[held_out.sites == site]) >= patches_needed(false_alarm_rate)
+        if len(own := held_out[held_out.sites == site]) >= scores_needed(false_alarm_rate)
     }
     pooled = _at_least_each_site(_site_calibration(held_out, prior), normals)
     return Calibration(fourier, shift, pooled, training, sites)
@@ -153,7 +153,7 @@ def with_site(calibration: Calibration, site: str, normals: Measurements) -> Cal
 
 def require_patches(found: int, false_alarm_rate: float, source: str) -> None:
     """Refuse to calibrate on too few patches for the rate."""
-    if found < (needed := patches_needed(false_alarm_rate)):
+    if found < (needed := scores_needed(false_alarm_rate)):
         raise InputError(
             f"{source} leaves {found} normal tissue patches for calibration, and a false-alarm "
             f"rate of {false_alarm_rate:g} needs at least {needed}. Add patches, or train with a "

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pcir
 from pcir.bundle import CALIBRATION, CARD, GRAPH, INDEX, open_bundle, write_bundle
-from tests.toy import write_toy_bundle
+from tests.toy import AT_CHANCE, write_toy_bundle
 
 
 @pytest.fixture
@@ -50,9 +50,29 @@ def test_a_missing_file_is_refused_by_name(copy, name):
 
 
 def test_a_newer_format_asks_for_an_upgrade(copy):
-    edit_index(copy, format_version=3, input_size="whatever it has become")
-    with pytest.raises(pcir.BundleError, match=r"format 3.*Upgrade pcir"):
+    edit_index(copy, format_version=4, input_size="whatever it has become")
+    with pytest.raises(pcir.BundleError, match=r"format 4.*Upgrade pcir"):
         pcir.load(copy)
+
+
+def test_a_model_no_better_than_chance_needs_force(copy, synthetic_manifest, tmp_path):
+    edit_index(copy, check=AT_CHANCE.model_dump())
+    with pytest.raises(pcir.BundleError, match=r"chance.*0\.55 \(0\.45 to 0\.65\).*--force"):
+        pcir.load(copy)
+    with pytest.raises(pcir.BundleError, match="chance"):
+        pcir.score(copy, synthetic_manifest, tmp_path / "scores.csv")
+    assert pcir.load(copy, force=True).describe()["check"]["at_chance"]
+
+
+@pytest.mark.parametrize(
+    ("auroc", "counts", "at_chance"),
+    [(0.6, (400, 400), False), (0.6, (20, 12), True), (0.4, (400, 400), True)],
+)
+def test_an_older_check_gets_its_interval_from_its_counts(copy, auroc, counts, at_chance):
+    message = "It loses to colour, on {} normal and {} anomalous patches.".format(*counts)
+    check = {"verdict": "fails_baseline", "message": message, "auroc": auroc}
+    edit_index(copy, format_version=2, check=check)
+    assert open_bundle(copy).metadata.check.at_chance is at_chance
 
 
 def test_the_index_cannot_name_a_file_outside_the_folder(copy):

@@ -77,11 +77,11 @@ def test_calibrations_at_once_keep_every_site(model, normals, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"model", "normals.csv"}
 
 
-def test_replacing_a_bundle_names_the_sites_that_are_lost(model, toy_bundle, normals, caplog):
-    pcir.calibrate(model, normals, model, site="leiden")
-    assert "was calibrated for" not in caplog.text
-    pcir.calibrate(toy_bundle, normals, model, site="delft")
-    assert "was calibrated for leiden, and the bundle that replaces it is not" in caplog.text
+def test_a_bundle_with_other_sites_is_not_replaced(model, toy_bundle, normals):
+    revision = pcir.calibrate(model, normals, model, site="leiden").revision
+    with pytest.raises(pcir.InputError, match=r"is calibrated for leiden, and.*--force"):
+        pcir.calibrate(toy_bundle, normals, model, site="delft")
+    assert pcir.inspect(model).revision == revision
 
 
 @pytest.mark.parametrize("saved", [False, True])
