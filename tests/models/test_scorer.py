@@ -67,7 +67,7 @@ def test_glass_is_background_and_black_is_not(scorer):
 def test_p_values_count_the_sites_own_scores_or_else_the_most_cautious_sites(scorer, patches):
     calibration = scorer.bundle.calibration
     highest = max(site.threshold(0.05) for site in calibration.sites.values())
-    assert calibration.pooled.threshold(0.05) >= 0.99 * highest
+    assert calibration.pooled.threshold(0.05) >= highest
     for site, known, scores in [
         (" Synthetic-A", True, calibration.sites["synthetic-a"].scores),
         ("elsewhere", False, calibration.pooled.scores),

@@ -43,6 +43,7 @@ class DataCounts(_Frozen):
         unknown: Rows with neither a label nor a diagnosis, which were left out.
         known_anomalies: The labelled anomalies that were fitted on.
         normal_slides, anomalous_slides: Slides with a diagnosis.
+        diagnosed_tiles: The unlabelled tiles of anomalous slides that were fitted on.
     """
 
     normal: int
@@ -52,6 +53,7 @@ class DataCounts(_Frozen):
     known_anomalies: int = 0
     normal_slides: int = 0
     anomalous_slides: int = 0
+    diagnosed_tiles: int = 0
     unreadable: int = 0
     sites: dict[str, SiteCounts]
 
@@ -83,6 +85,7 @@ class Metadata(_Frozen):
         parent: The revision of the bundle that this one was calibrated or exported from.
         tissue, intended_use: The user's words for the organ and stain, and for the model's purpose.
         learnt_from: What the detector was fitted on, as a sentence for the model card.
+        terms: The weight of each term of the score.
         has_embedding: False for an imported graph that gives none of its own.
         patch_size: The side of the training patches, before they were resized to `input_size`.
         mpp: µm per pixel of the model's input.
@@ -97,6 +100,7 @@ class Metadata(_Frozen):
     tissue: str | None = None
     intended_use: str | None = None
     learnt_from: str | None = None
+    terms: dict[str, float] = {}
     detector: str
     precision: str = "fp32"
     input_size: int = Field(gt=0, le=4096)

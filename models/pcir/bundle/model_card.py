@@ -1,8 +1,9 @@
 """The model card that travels in every bundle."""
 
 from pcir.bundle.metadata import GRAPH, NEIGHBOURS, Metadata, Parity, revision_of
-from pcir.calibration.conformal import Calibration
+from pcir.calibration.conformal import Calibration, scores_needed
 
+_USE = "To rank patches and slides for review, by how unlike normal tissue they are."
 _HOLDS_PIXELS = (
     "\n\n**This bundle holds pictures of normal training patches**, to show beside flagged ones. "
     "Share it only with those who may see that tissue."
@@ -10,7 +11,7 @@ _HOLDS_PIXELS = (
 
 
 def model_card(metadata: Metadata, calibration: Calibration) -> str:
-    """Describe a model in Markdown: what it is, what it learnt from, and whether it works."""
+    """Describe a model in Markdown: what it is for, what it learnt from, and whether it works."""
     data, rate, side = metadata.data, metadata.false_alarm_rate, metadata.input_size
     resolution = f"{metadata.mpp:g} µm per pixel" if metadata.mpp else "an unrecorded resolution"
     icc = "ignored" if metadata.icc == "ignore" else "converted to sRGB"
@@ -21,11 +22,11 @@ def model_card(metadata: Metadata, calibration: Calibration) -> str:
     )
     thresholds = "\n".join(
         f"| {_cell(site)} | {len(own.scores)} | {own.slide_count or 'unknown'} "
-        f"| {own.threshold(rate):.5g} |"
+        f"| {own.threshold(rate):.5g} | {len(own.slide_scores)} |"
         for site, own in [*calibration.sites.items(), ("any other", calibration.pooled)]
     )
     options = "\n".join(
-        f"| {name} | {value} |"
+        f"| {_cell(name)} | {_cell(str(value))} |"
         for name, value in metadata.options.items()
         if isinstance(value, str | int | float)
     )
@@ -34,20 +35,26 @@ def model_card(metadata: Metadata, calibration: Calibration) -> str:
 
 | Detector | Model | Revision | Created | Parent revision |
 |---|---|---|---|---|
-| {metadata.detector} | {metadata.files[GRAPH][:12]} | {revision_of(metadata)} \
+| {_cell(metadata.detector)} | {metadata.files[GRAPH][:12]} | {revision_of(metadata)} \
 | {metadata.created:%Y-%m-%d %H:%M} UTC | {metadata.parent or "none"} |
 
 It scores {side}×{side} patches at {resolution}, in {metadata.precision.upper()}; higher is more \
-anomalous. Slides' ICC profiles are {icc}. This is research software, not a medical device.
+anomalous. Slides' ICC profiles are {icc}.
 
-## Does it work?
+## Intended use
 
-{metadata.check.message}{_exports(metadata)}
+- **Tissue:** {_cell(metadata.tissue or "not stated. Training takes it as --tissue.")}
+- **Purpose:** {_cell(metadata.intended_use or _USE)}
+- **Limits:** This is research software, not a medical device. A patch or slide that is not \
+flagged has not been found normal. Scores of another organ, stain or scale mean nothing.
+
+## Validation
+
+{_cell(metadata.check.message)}{_exports(metadata)}
 
 ## Training data
 
-{data.normal} normal rows ({data.unlabelled} of them unlabelled) and {data.anomalous} anomalous \
-ones, of which {data.known_anomalies} were used as known anomalies.{pixels}
+{_data(metadata)}{pixels}
 
 | Site | Patches fitted | Patches held out | Slides |
 |---|---|---|---|
@@ -57,10 +64,11 @@ ones, of which {data.known_anomalies} were used as known anomalies.{pixels}
 
 They flag {rate:.1%} of normal patches on average over slides like the calibration ones, not on \
 each slide. A threshold set at one site gives a different false-positive rate at another, so run \
-`pcir calibrate` for each new site.
+`pcir calibrate` for each new site. A verdict by slide, at the same rate, needs \
+{scores_needed(rate)} whole normal slides of the site.
 
-| Site | Calibration patches | Slides | Threshold |
-|---|---|---|---|
+| Site | Calibration patches | Slides | Threshold | Whole normal slides |
+|---|---|---|---|---|
 {thresholds}
 
 ## Options
@@ -69,6 +77,24 @@ each slide. A threshold set at one site gives a different false-positive rate at
 |---|---|
 {options}
 """
+
+
+def _data(metadata: Metadata) -> str:
+    data = metadata.data
+    counts = {
+        "Normal patches": data.normal,
+        "Of those, taken as normal with no label": data.unlabelled,
+        "Anomalous patches": data.anomalous,
+        "Of those, fitted on": data.known_anomalies,
+        "Slides diagnosed as normal": data.normal_slides,
+        "Slides diagnosed as anomalous": data.anomalous_slides,
+        "Unlabelled tiles of those that were fitted on": data.diagnosed_tiles,
+        "Patches left out as unknown": data.unknown,
+    }
+    lines = [f"- {what}: {count:,}" for what, count in counts.items() if count]
+    if terms := ", ".join(f"{name} {weight:.2g}" for name, weight in metadata.terms.items()):
+        lines.append(f"- Weights of the score's terms: {terms}")
+    return "\n".join([_cell(metadata.learnt_from or ""), "", *lines]).strip()
 
 
 def _exports(metadata: Metadata) -> str:

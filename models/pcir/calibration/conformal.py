@@ -88,8 +88,8 @@ class Calibration:
     """A bundle's thresholds and drift references, site by site.
 
     Attributes:
-        pooled: The training sites together. It serves every site that has none of its own,
-            and stays as it is when a site is added.
+        pooled: The training sites together, with scores raised to the most cautious one's. It
+            serves every site that has none of its own, and stays as it is when a site is added.
         training: Each training site's drift reference, by which unknown sites are judged.
     """
 
@@ -102,6 +102,19 @@ class Calibration:
     def of(self, site: str) -> SiteCalibration:
         """Return the site's own calibration, or else the pooled one."""
         return self.sites.get(site, self.pooled)
+
+    def with_cautious_pool(self) -> Self:
+        """Raise the pooled threshold, at every rate, to that of each training site.
+
+        An unknown site may be like any of them.
+        """
+        scores = self.pooled.scores
+        above = np.arange(len(scores), 0, -1)  # The count from the top, which sets a rate.
+        for site in self.training.keys() & self.sites.keys():
+            own = self.sites[site].scores
+            same_rate = above * (len(own) + 1) // (len(scores) + 1)
+            scores = np.maximum(scores, own[-same_rate.clip(min=1)])
+        return replace(self, pooled=replace(self.pooled, scores=scores))
 
     def with_slide_scores(self, slide_scores: Mapping[str, ArrayLike]) -> Self:
         """Give calibrated sites the slide scores of normal slides that the model did not fit."""

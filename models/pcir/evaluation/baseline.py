@@ -1,12 +1,22 @@
 """The trivial baseline: a detector can run cleanly and still see less than a count of pixels."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pcir.bundle.check import Check
-from pcir.evaluation.metrics import Flags, Values, auroc, auroc_interval
+from pcir.calibration.conformal import Calibration
+from pcir.calibration.slide_score import slide_score
+from pcir.evaluation.metrics import (
+    MIN_SLIDES,
+    Flags,
+    Units,
+    Values,
+    auroc,
+    auroc_interval,
+    resampling_units,
+)
 from pcir.imaging.colour import COLOUR_STATISTICS
 from pcir.sites.fit import MIN_ANOMALIES, Measurements
 
@@ -48,46 +58,68 @@ def baseline_verdict(model: float, baseline: float, name: str) -> str:
 
 
 def check_against_baseline(
-    normals: Measurements, anomalies: Measurements, *, used_anomalies: bool, apart: bool
+    normals: Measurements,
+    anomalies: Measurements,
+    diagnosed: Measurements | None = None,
+    calibration: Calibration | None = None,
+    *,
+    apart: bool,
+    used_anomalies: bool = False,
 ) -> Check:
-    """Check a newly trained model on patches that it was not fitted on.
+    """Check a new model on tissue that it was not fitted on: by patch, or failing that by slide.
 
     Args:
         normals: Held-out normal patches.
         anomalies: Anomalous patches that training did not use.
-        used_anomalies: Whether training had known anomalies, which decides the advice.
+        diagnosed: The unlabelled tiles of anomalous slides that training did not use.
+        calibration: By which slides are scored. It is needed with `diagnosed`.
         apart: Whether the anomalous patches come from slides that training did not use.
     """
-    if len(anomalies) < MIN_ANOMALIES:
-        return Check(
-            verdict="unchecked",
-            message=f"This model is unchecked: the data had {len(anomalies)} anomalous patches "
-            f"that it had not learnt from, and a check needs {MIN_ANOMALIES}. Run "
-            "`pcir evaluate` on labelled patches before relying on it.",
-        )
-    both = normals + anomalies
-    labels = np.arange(len(both)) >= len(normals)
-    baseline = best_baseline(both.colours, labels)
-    model = auroc(both.scores, labels)
-    passed = beats_baseline(model, baseline.auroc)
-    message = (
-        f"This model {baseline_verdict(model, baseline.auroc, baseline.name)}, on "
-        f"{len(normals)} normal and {len(anomalies)} anomalous patches that it was not fitted on."
+    if len(anomalies) >= MIN_ANOMALIES:
+        both = normals + anomalies
+        labels = np.arange(len(both)) >= len(normals)
+        remarks = _losses_by_site(both, labels)
+        if not apart:
+            remarks += " The anomalous ones are from slides that it learnt from, which flatters it."
+        units = resampling_units(both.slide_numbers())
+        return _check("patches", both.scores, both.colours, labels, units, remarks)
+    normal, anomalous = normals.by_slide(), diagnosed.by_slide() if diagnosed else []
+    if calibration and min(len(normal), len(anomalous)) >= MIN_SLIDES:
+        slides, units = normal + anomalous, np.arange(len(normal) + len(anomalous))
+        scores = [slide_score(own.scores, None, calibration.of(own.sites[0])) for own in slides]
+        colours = [np.quantile(own.colours, 0.9, axis=0) for own in slides]
+        return _check("slides", np.array(scores), np.array(colours), units >= len(normal), units)
+    return Check(
+        verdict="unchecked",
+        message=f"This model is unchecked: the data had {len(anomalies)} anomalous patches that it "
+        f"had not learnt from, and a check needs {MIN_ANOMALIES}, or else {MIN_SLIDES} held-out "
+        "slides of each diagnosis. Run `pcir evaluate` on labelled data before relying on it.",
     )
-    message += _losses_by_site(both, labels)
-    if not apart:
-        message += " The anomalous ones are from slides that it learnt from, which may flatter it."
+
+
+def _check(
+    unit: Literal["patches", "slides"],
+    scores: Values,
+    colours: Values,
+    labels: Flags,
+    units: Units,
+    remarks: str = "",
+) -> Check:
+    model, interval = auroc(scores, labels), auroc_interval(scores, labels, units)
+    baseline = best_baseline(colours, labels)
+    passed = beats_baseline(model, baseline.auroc) and interval[0] > 0.5
+    if interval[0] <= 0.5:
+        remarks += " That is no better than chance, so it is refused without --force."
     if not passed:
-        first_try = "more --known-anomalies" if used_anomalies else "--known-anomalies 32"
-        message += (
-            f" Do not rely on it. Try {first_try}, another --input-size, or a pathology encoder "
-            "as --backbone."
-        )
+        remarks += " Try more labels or diagnosed slides, or a pathology encoder as --backbone."
     return Check(
         verdict="beats_baseline" if passed else "fails_baseline",
-        message=message,
+        message=f"This model {baseline_verdict(model, baseline.auroc, baseline.name)}, on "
+        f"{(~labels).sum()} normal and {labels.sum()} anomalous {unit} that it was not fitted on. "
+        f"Its 95% interval is {interval[0]:.2f} to {interval[1]:.2f}.{remarks}",
         auroc=model,
-        auroc_interval=auroc_interval(both.scores, labels, np.arange(len(both))),
+        auroc_interval=interval,
+        unit=unit,
         baseline=baseline.name,
         baseline_auroc=baseline.auroc,
     )

@@ -2,7 +2,8 @@
 
 Patches of one slide are not independent, so an interval resamples whole `units`: an integer for
 each patch that names its patient or slide, or the patch itself where neither is known. The plain
-percentile bootstrap is too narrow on few units, so it is expanded (Hesterberg, 2015).
+percentile bootstrap is too narrow on few units, so it is expanded (Hesterberg, 2015). It also
+claims certainty when a sample has no mistake, so no interval is narrower than a score interval.
 """
 
 import math
@@ -11,6 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from pcir.bundle.check import Z_95, auroc_score_interval
+
 Values = NDArray[np.floating]
 Flags = NDArray[np.bool_]
 Units = NDArray[np.integer]
@@ -18,6 +21,7 @@ Interval = tuple[float, float]
 
 RESAMPLES = 500
 MIN_SLIDES = 5  # Fewer say too little about how slides differ for an interval.
+_MIN_RESAMPLED = 10  # With fewer units of a label, an AUROC's tails are those of one odd unit.
 
 
 def auroc(scores: Values, labels: Flags) -> float:
@@ -26,14 +30,36 @@ def auroc(scores: Values, labels: Flags) -> float:
 
 
 def auroc_interval(scores: Values, labels: Flags, units: Units) -> Interval:
-    """Return a 95% bootstrap interval of the AUROC."""
-    return _central(_resampled_aurocs(scores, labels, units), units_of_rarer(labels, units))
+    """Return a 95% interval of the AUROC."""
+    low, high = _score_interval(scores, labels, units)
+    if (count := units_of_rarer(labels, units)) < _MIN_RESAMPLED:
+        return low, high
+    resampled = _central(_resampled_aurocs(scores, labels, units), count)
+    return min(low, resampled[0]), max(high, resampled[1])
 
 
 def auroc_difference_interval(a: Values, b: Values, labels: Flags, units: Units) -> Interval:
     """Return a 95% interval of b's AUROC minus a's, with both measured on each resample."""
-    differences = _resampled_aurocs(b, labels, units) - _resampled_aurocs(a, labels, units)
-    return _central(differences, units_of_rarer(labels, units))
+    if np.array_equal(_ranks(a), _ranks(b)):
+        return 0, 0
+    of_a, of_b = (_resampled_aurocs(scores, labels, units) for scores in (a, b))
+    low, high = _central(of_b - of_a, units_of_rarer(labels, units))
+    if np.ptp(of_a) and np.ptp(of_b):
+        return low, high
+    # Resamples say nothing of a model that makes no mistake, so the two intervals are combined.
+    areas = auroc(a, labels), auroc(b, labels)
+    (a_down, a_up), (b_down, b_up) = (
+        np.subtract(auroc_interval(scores, labels, units), area)
+        for scores, area in zip((a, b), areas, strict=True)
+    )
+    difference = areas[1] - areas[0]
+    return difference - math.hypot(b_down, a_up), difference + math.hypot(b_up, a_down)
+
+
+def resampling_units(slides: NDArray[np.integer]) -> Units:
+    """Make units of patches' slide numbers. A patch with -1 stands alone, as all do among few."""
+    alone = slides < 0 if len(np.unique(slides[slides >= 0])) >= MIN_SLIDES else True
+    return np.where(alone, -1 - np.arange(len(slides)), slides)
 
 
 def units_of_rarer(labels: Flags, units: Units) -> int:
@@ -66,13 +92,30 @@ def sensitivity_at(scores: Values, labels: Flags, false_positive_rate: float) ->
     return float(found[false_positives <= false_positive_rate].max())
 
 
+def set_aside_at(scores: Values, labels: Flags, sensitivity: float) -> tuple[float, Interval]:
+    """Return the share of all cases under the highest threshold that reaches this sensitivity.
+
+    Its 95% interval allows for the threshold too, which lies between two order statistics of the
+    anomalous scores. On few of them it may lie under all, and the interval then starts at 0.
+    """
+    from scipy.special import bdtr
+
+    anomalous = np.sort(scores[labels])
+    count = len(anomalous)
+    missed = count - math.ceil(sensitivity * count - 1e-9)
+    fewest, most = bdtr(np.arange(count + 1), count, 1 - sensitivity).searchsorted([0.025, 0.975])
+    low = rate_interval(scores < anomalous[fewest - 1])[0] if fewest else 0.0
+    high = rate_interval(scores < anomalous[min(most, count - 1)])[1]
+    return float(np.mean(scores < anomalous[missed])), (low, high)
+
+
 def rate_interval(flags: Flags, units: Units | None = None) -> Interval:
     """Return a 95% interval of the share of true `flags`.
 
     It is Wilson's interval, widened to the bootstrap's over any `units`. The bootstrap alone would
     claim certainty when no flag, or every flag, is set.
     """
-    count, share, z = len(flags), float(flags.mean()), 1.959964
+    count, share, z = len(flags), float(flags.mean()), Z_95
     centre = (count * share + z**2 / 2) / (count + z**2)
     half = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
     low, high = max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
@@ -81,6 +124,22 @@ def rate_interval(flags: Flags, units: Units | None = None) -> Interval:
     shares = np.array([weights @ flags / weights.sum() for weights in _resamples(units)])
     resampled = _central(shares, len(np.unique(units)))
     return min(low, resampled[0]), max(high, resampled[1])
+
+
+def _score_interval(scores: Values, labels: Flags, units: Units) -> Interval:
+    sizes = (_effective_size(scores[labels == own], units[labels == own]) for own in (False, True))
+    return auroc_score_interval(auroc(scores, labels), *sizes)
+
+
+def _effective_size(scores: Values, units: Units) -> float:
+    """Return how many independent scores these are worth, by the design effect on their ranks."""
+    _, members, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    if len(sizes) in (1, len(scores)):
+        return len(scores)
+    ranks = _ranks(scores) - _ranks(scores).mean()
+    between = np.square(np.bincount(members, ranks)).sum() * len(sizes) / (len(sizes) - 1)
+    effect = between / np.square(ranks).sum() if ranks.any() else math.inf
+    return float(np.clip(len(scores) / max(effect, 1), len(sizes), None))
 
 
 def _resamples(units: Units) -> Iterator[NDArray[np.integer]]:

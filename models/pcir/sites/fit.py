@@ -68,6 +68,11 @@ class Measurements:
             log.warning("%d patches repeat others pixel for pixel, and count once.", repeats)
         return self[np.sort(firsts)]
 
+    def by_slide(self) -> list[Self]:
+        """Split the patches whose slide is known."""
+        numbers = self.slide_numbers() if self else np.zeros(0, np.int32)
+        return [self[numbers == number] for number in np.unique(numbers[numbers >= 0])]
+
     def slide_numbers(self) -> NDArray[np.int32]:
         """Number the slides, with -1 for unknown. Ids identify patients, so none is stored."""
         pairs = np.stack([self.sites, self.slides], axis=1)
@@ -141,14 +146,14 @@ def fit_calibration(
         if len(own := held_out[held_out.sites == site]) >= scores_needed(false_alarm_rate)
     }
     pooled = _at_least_each_site(_site_calibration(held_out, prior), normals)
-    return Calibration(fourier, shift, pooled, training, sites)
+    return Calibration(fourier, shift, pooled, training, sites).with_cautious_pool()
 
 
 def with_site(calibration: Calibration, site: str, normals: Measurements) -> Calibration:
-    """Return the calibration with this site added or replaced, and all else as it was."""
+    """Return the calibration with this site added or replaced, and the others as they were."""
     reference = _reference(calibration.fourier, normals, calibration.pooled.reference)
     sites = {**calibration.sites, site: _site_calibration(normals, reference)}
-    return replace(calibration, sites=sites)
+    return replace(calibration, sites=sites).with_cautious_pool()
 
 
 def require_patches(found: int, false_alarm_rate: float, source: str) -> None:
@@ -212,10 +217,10 @@ def _site_calibration(normals: Measurements, reference: Reference) -> SiteCalibr
 
 
 def _at_least_each_site(pooled: SiteCalibration, normals: Measurements) -> SiteCalibration:
-    """Raise each quantile to that of the training site where it is highest.
+    """Raise each quantile to that of any training site's patches, the fitted ones included.
 
-    An unknown site may be like any of them, and a few held-out slides can miss how much slides
-    vary. Fitted patches score too low if anything, so here they can only add caution.
+    A few held-out slides can miss how much slides vary. Fitted patches score too low if anything,
+    so here they can only add caution.
     """
     scores = pooled.scores
     levels = np.arange(1, len(scores) + 1) / (len(scores) + 1)
