@@ -1,15 +1,19 @@
-"""Who may call the API: holders of a key or, on a keyless server, its own pages and scripts."""
+"""Who may do what: named keys with roles or, on a keyless server, its own pages and scripts."""
 
 import hashlib
-import hmac
-from collections.abc import Mapping
+import shlex
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from ipaddress import ip_address
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 from urllib.parse import urlsplit
 
 from pcir.errors import InputError
 from pcir_serving.errors import Forbidden, Unauthorized
 from pcir_serving.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+Role = Literal["score", "review", "monitor", "admin"]
 
 _HINT = (
     "Set PCIR_API_KEYS or --api-key-file, or let anyone in with --allow-unauthenticated "
@@ -18,39 +22,82 @@ _HINT = (
 _PROXY_HINT = "If that is a proxy in front of this server, add it to --allowed-hosts."
 
 
+class Caller(NamedTuple):
+    """The key that a request carried. Keys that share a name are one caller, as in a rotation.
+
+    Attributes:
+        key_id: A slow hash of the key, which is safe to store. None on a keyless server.
+    """
+
+    name: str
+    role: Role
+    key_id: str | None = None
+
+    def may(self, *roles: Role) -> bool:
+        """Tell whether the caller has one of these roles. `review` includes `score`."""
+        return self.role in (*roles, "admin") or (self.role == "review" and "score" in roles)
+
+
+ANONYMOUS = Caller("anonymous", "admin")
+
+
+def needs(*roles: Role) -> Callable[[F], F]:
+    """Open a route to any of these roles. A route that names none is for `admin` alone."""
+
+    def mark(endpoint: F) -> F:
+        vars(endpoint)["roles"] = roles
+        return endpoint
+
+    return mark
+
+
 class Access:
-    """The server's API keys, and the rules that stand in for them when it has none."""
+    """The server's API keys, and the rules that stand in for them when it has none.
+
+    Attributes:
+        keys: The caller of each key, by the key's SHA-256. Empty on a keyless server.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        self.key_digests = [_digest(key) for key in _keys(settings)]
-        self._is_local_only = not self.key_digests and not settings.allow_unauthenticated
+        self.keys: dict[bytes, Caller] = {}
+        for place, line in _key_lines(settings):
+            digest, caller = _read_key(place, line)
+            if self.keys.setdefault(digest, caller) != caller:
+                raise InputError(f"{place} repeats a key, with another role or name. Keep one.")
+        self.key_digests = list(self.keys)
+        self._is_local_only = not self.keys and not settings.allow_unauthenticated
         self._listens_beyond = settings.allow_unauthenticated and not _is_loopback(settings.host)
         self._allowed = set(map(_allowed_host, settings.allowed_hosts))
-        self._names = {"0.0.0.0", *(name for name, _ in self._allowed)}
+        self._names = {"0.0.0.0", settings.host.lower(), *(name for name, _ in self._allowed)}
 
     def check_binding(self, address: str) -> None:
         """Refuse to listen beyond loopback with no key, unless that was asked for."""
         if self._is_local_only and not _is_loopback(address):
             raise InputError(f"--host {address} is open to other machines, with no key. {_HINT}")
 
-    def check_key(self, headers: Mapping[str, str]) -> None:
-        """Raise `Unauthorized` if the server has keys and the request carries none of them."""
-        if not self.key_digests:
-            return
+    def authorise(self, headers: Mapping[str, str], roles: tuple[Role, ...]) -> Caller:
+        """Return the request's caller, unless its key is unknown or has none of `roles`."""
+        if not self.keys:
+            return ANONYMOUS
         scheme, _, key = headers.get("authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else ""
-        # Digests are of one length and all are compared, so the time taken tells nothing.
-        given = _digest(key)
-        if not sum(hmac.compare_digest(given, digest) for digest in self.key_digests):
+        # Only digests are compared, so the time taken tells nothing about a key.
+        if (caller := self.keys.get(_digest(key))) is None:
             fault = "The API key is not known." if key else "This route needs an API key."
             raise Unauthorized(f'{fault} Send the header "Authorization: Bearer KEY".')
+        if not caller.may(*roles):
+            raise Forbidden(
+                f'The key "{caller.name}" has the role {caller.role}, and this needs '
+                f"{' or '.join(roles)}."
+            )
+        return caller
 
     def check_source(self, headers: Mapping[str, str], local_address: str) -> None:
         """Raise `Forbidden` if a keyless server is called by another machine or another web page.
 
         The Origin stops cross-site requests, and the Host stops DNS rebinding.
         """
-        if self.key_digests:
+        if self.keys:
             return
         on_loopback = _is_loopback(local_address)
         if self._is_local_only and not on_loopback:  # `bentoml serve --host` asks nobody.
@@ -75,27 +122,46 @@ class Access:
             raise Forbidden("This server has no API key, so it answers only its own pages.")
 
 
-def _keys(settings: Settings) -> list[str]:
-    keys = []
+def _key_lines(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yield each line that holds a key, after its place for messages."""
+    sources = {}
     if settings.api_keys is not None:
-        keys += _checked(settings.api_keys.split(","), "PCIR_API_KEYS")
+        sources["PCIR_API_KEYS entry"] = settings.api_keys.split(",")
     if file := settings.api_key_file:
         try:
-            lines = file.read_text("utf-8-sig", errors="replace").splitlines()
+            text = file.read_text("utf-8-sig", errors="replace")
         except OSError as error:
             raise InputError(f"--api-key-file {file} cannot be read: {error.strerror}.") from None
-        keys += _checked([line for line in lines if not line.lstrip().startswith("#")], str(file))
-    return keys
+        sources[f"{file} line"] = ["" if s.lstrip()[:1] == "#" else s for s in text.splitlines()]
+    for source, lines in sources.items():
+        if not any(map(str.strip, lines)):  # That is a mistake, and must not leave the server open.
+            name = source.rpartition(" ")[0]
+            raise InputError(f"{name} holds no API key. Make one with: openssl rand -hex 32")
+        yield from ((f"{source} {n}", line) for n, line in enumerate(lines, 1) if line.strip())
 
 
-def _checked(entries: list[str], source: str) -> list[str]:
-    """A source with no key in it is a mistake, and must not leave the server open."""
-    keys = [key for entry in entries if (key := entry.strip())]
-    if not keys:
-        raise InputError(f"{source} holds no API key. Make one with: openssl rand -hex 32")
-    if not all(key.isascii() and key.isprintable() for key in keys):
-        raise InputError(f"{source} holds a key that no header can carry. Use printable ASCII.")
-    return keys
+def _read_key(place: str, line: str) -> tuple[bytes, Caller]:
+    """Read `KEY [role=ROLE] [name=NAME]`. No message quotes the line, which is a secret."""
+    key, *rest = line.split(maxsplit=1)
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{place} holds a key that no header can carry. Use printable ASCII.")
+    try:
+        pairs = [word.split("=", 1) for word in shlex.split("".join(rest), comments=True)]
+        given = {field.lower(): value for field, value in pairs}
+    except ValueError:
+        pairs, given = [[]], {}
+    # A slow hash, so that whoever reads the state or a log cannot cheaply guess a weak key.
+    key_id = hashlib.pbkdf2_hmac("sha256", _digest(key), b"pcir jobs", 20_000, 8).hex()
+    role: Any = given.get("role", "admin").lower()
+    name = given.get("name", f"key-{key_id[:8]}")
+    has_key = not key.lower().startswith(("role=", "name="))
+    is_known = len(given.keys() & {"role", "name"}) == len(pairs) and role in get_args(Role)
+    if not (has_key and is_known and 0 < len(name) <= 100 and name.isprintable()):
+        raise InputError(
+            f"{place} is not KEY [role={'|'.join(get_args(Role))}] [name=NAME]. A key has no "
+            'spaces, and a name with spaces needs quotes: name="Dr Vos".'
+        )
+    return _digest(key), Caller(name, role, key_id)
 
 
 def _digest(key: str) -> bytes:

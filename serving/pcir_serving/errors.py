@@ -1,5 +1,7 @@
 """Errors as `application/problem+json` (RFC 9457). Each class owns its status and its code."""
 
+# ruff: noqa: RUF012 - No class's `headers` is ever changed.
+
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, ClassVar, Self
@@ -16,7 +18,7 @@ class Problem(Exception):
 
     status: ClassVar[int]
     code: ClassVar[str]
-    headers: ClassVar[Mapping[str, str]] = {}
+    headers: Mapping[str, str] = {}
 
     @classmethod
     def open_inference_status(cls) -> int:
@@ -43,11 +45,11 @@ class Unauthorized(Problem):
     """The API key is missing or unknown."""
 
     status, code = 401, "unauthorized"
-    headers: ClassVar = {"WWW-Authenticate": "Bearer"}
+    headers = {"WWW-Authenticate": "Bearer"}
 
 
 class Forbidden(Problem):
-    """The server's settings do not allow this, or it has no key and the caller is foreign."""
+    """The key's role or a setting forbids this, or a keyless server has a foreign caller."""
 
     status, code = 403, "forbidden"
 
@@ -63,12 +65,16 @@ class MethodNotAllowed(Problem):
 
     status, code = 405, "method_not_allowed"
 
+    def __init__(self, allowed: str) -> None:
+        super().__init__(f"Use {allowed} here.")
+        self.headers = {"Allow": allowed}
+
 
 class SlowUpload(Problem):
     """The body did not arrive in time."""
 
     status, code = 408, "slow_upload"
-    headers: ClassVar = {"Connection": "close"}
+    headers = {"Connection": "close"}
 
 
 class Conflict(Problem):
@@ -87,7 +93,7 @@ class TooManyBytes(Problem):
     """The body is over the limit."""
 
     status, code = 413, "too_many_bytes"
-    headers: ClassVar = {"Connection": "close"}  # Or the rest would be read, only to be dropped.
+    headers = {"Connection": "close"}  # The rest would otherwise be read, only to be dropped.
 
 
 class TooManyPatches(Problem):
@@ -106,7 +112,7 @@ class UnsupportedEncoding(Problem):
     """The body is compressed, but not with gzip or deflate."""
 
     status, code = 415, "unsupported_encoding"
-    headers: ClassVar = {"Accept-Encoding": "gzip, deflate"}
+    headers = {"Accept-Encoding": "gzip, deflate"}
 
 
 class InvalidParameter(Problem):
@@ -141,14 +147,14 @@ class TooManyJobs(Problem):
     """The queue of jobs is full."""
 
     status, code = 429, "too_many_jobs"
-    headers: ClassVar = {"Retry-After": "30"}
+    headers = {"Retry-After": "30"}
 
 
 class Overloaded(Problem):
     """The queue is full. Nothing was scored: send the request again after `Retry-After` seconds."""
 
     status, code = 429, "overloaded"
-    headers: ClassVar = {"Retry-After": "1"}
+    headers = {"Retry-After": "1"}
 
 
 class InternalError(Problem):
@@ -156,12 +162,17 @@ class InternalError(Problem):
 
     status, code = 500, "internal_error"
 
+    @classmethod
+    def logged(cls) -> Self:
+        """Word a fault whose traceback is in the log."""
+        return cls("The server failed. Its log says why, under this answer's X-Request-ID.")
+
 
 class StateUnavailable(Problem):
     """The state store cannot be reached. Scoring goes on."""
 
     status, code = 503, "state_unavailable"
-    headers: ClassVar = {"Retry-After": "5"}
+    headers = {"Retry-After": "5"}
 
 
 class NoRoom(Problem):

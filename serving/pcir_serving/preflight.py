@@ -25,8 +25,7 @@ def check_settings(settings: Settings) -> None:
     Access(settings)
     _check_tls(settings)
     _check_jobs(settings)
-    if settings.audit_log:
-        AuditLog(settings.audit_log).check()
+    AuditLog(settings.audit_log)
 
 
 def free_address(settings: Settings) -> str:

@@ -143,6 +143,14 @@ class ShadowReport(ModelIdentity):
     sites: list[ShadowSite]
 
 
+class WhoAmI(BaseModel):
+    """The caller. On a keyless server, everyone is `anonymous`, with the role `admin`."""
+
+    name: str
+    role: str = Field(description="score, review, monitor or admin.")
+    has_key: bool
+
+
 class InferenceError(BaseModel):
     """An error in the Open Inference Protocol."""
 

@@ -10,12 +10,13 @@ import signal
 from pathlib import Path
 
 import uvicorn
+from starlette.applications import Starlette
+from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from pcir.errors import PcirError
 from pcir_serving.folders import METRICS_VARIABLE
 from pcir_serving.monitoring import metric_files
-from pcir_serving.monitoring.logs import log_to_stderr
 from pcir_serving.settings import Settings
 
 _DRAIN_SECONDS = 120
@@ -24,12 +25,19 @@ _HEALTH_CHECK_SECONDS = 120  # Loading a model can hold the interpreter's lock f
 _TERMINAL_SIGNALS = signal.SIGHUP, signal.SIGQUIT, signal.SIGTTIN, signal.SIGTTOU
 
 
-class _WorkerConfig(uvicorn.Config):
-    def load(self) -> None:
-        """Prepare a worker's process, and then import the app."""
-        log_to_stderr(Settings.of().log_format)
-        metric_files.reserve(Path(os.environ[METRICS_VARIABLE]))
-        super().load()
+def _application() -> ASGIApp:
+    """Make a worker's app, without two of BentoML's middlewares that no setting removes.
+
+    Its tracing costs as much as a small model. Its timeout would cut off long uploads, and keeps a
+    timer for each request until that expires.
+    """
+    metric_files.reserve(Path(os.environ[METRICS_VARIABLE]))
+    from pcir_serving.api.guard import Guard
+    from pcir_serving.service import Pcir
+
+    app: Starlette = Pcir.to_asgi()
+    del app.user_middleware[: [layer.cls for layer in app.user_middleware].index(Guard)]
+    return app
 
 
 class _Supervisor(Multiprocess):
@@ -47,8 +55,8 @@ class _Supervisor(Multiprocess):
 
 def run_workers(settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl+C. Workers read their settings from the environment."""
-    config = _WorkerConfig(
-        "pcir_serving.service:Pcir.to_asgi",
+    config = uvicorn.Config(
+        _application,
         factory=True,
         host=settings.host,
         port=settings.port,

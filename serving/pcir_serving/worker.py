@@ -1,17 +1,15 @@
 """What one worker process holds while it serves."""
 
 import asyncio
-import gc
 import logging
 import os
-import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
 from starlette.requests import HTTPConnection
 
-from pcir_serving.access import Access
+from pcir_serving.access import Access, Caller
 from pcir_serving.folders import worker_folders
 from pcir_serving.inference.admission import Capacity
 from pcir_serving.inference.models import Deployments, title
@@ -34,7 +32,7 @@ class Worker:
     access: Access
     capacity: Capacity
     site_labels: metrics.SiteLabels
-    audit: AuditLog | None
+    audit: AuditLog
     store: Store
     deployments: Deployments
     reloader: Reloader
@@ -45,10 +43,8 @@ class Worker:
 @asynccontextmanager
 async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
     """Load the model and start all that serves it. Leaving finishes the work in flight."""
-    # Or a thread that has finished a batch leaves its core idle for 5 ms, waiting for the GIL.
-    sys.setswitchinterval(0.0005)
     access = Access(settings)
-    audit = AuditLog(settings.audit_log) if settings.audit_log else None
+    audit = AuditLog(settings.audit_log)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(settings.state)))
         reloader = Reloader(settings, stack.enter_context(worker_folders()))
@@ -62,7 +58,6 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
         stack.push_async_callback(jobs.close)
         stack.callback(asyncio.create_task(reloader.follow(deployments.switch)).cancel)
         stack.enter_context(metrics.WORKERS.track_inprogress())
-        gc.freeze()  # Or each full collection walks every imported module, and stalls requests.
         logger.info("Worker %d is ready: %s.", os.getpid(), title(deployments.current.scorer))
         yield Worker(
             settings=settings,
@@ -80,5 +75,11 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
 
 def worker_of(request: HTTPConnection) -> Worker:
     """Give the worker that is answering a request."""
-    worker: Worker = request.app.state.worker
+    worker: Worker = request.scope["pcir.worker"]
     return worker
+
+
+def caller_of(request: HTTPConnection) -> Caller:
+    """Give the key that a request carried. A public route has none."""
+    caller: Caller = request.scope["pcir.caller"]
+    return caller

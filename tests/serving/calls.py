@@ -3,28 +3,87 @@
 import base64
 import csv
 import io
+import logging
 import socket
+import tempfile
 import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import NamedTuple
+from unittest import mock
 
 import httpx
 import numpy as np
+import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from pcir_cli.local_server import running_server
+from pcir_serving.settings import Settings
 
 PATIENCE = 60
 
 
 @contextmanager
 def serving(bundle, *options, env=None):
+    """`pcir serve` in a process of its own, for tests in which the process matters."""
     env = {"PCIR_WORKERS": "1", **(env or {})}
     with running_server(bundle, *options, env=env) as server, connect(server.url) as client:
         yield server, client
+
+
+class ThreadedServer(NamedTuple):
+    url: str
+    lines: io.StringIO
+
+    def log(self):
+        return self.lines.getvalue()
+
+
+@contextmanager
+def in_thread(bundle, **settings):
+    """The real service on a thread of this process, which starts in a fraction of a second.
+
+    Such servers share this process's counters and log, so compare a counter with its earlier value.
+    """
+    from pcir_serving import process, service
+
+    with ExitStack() as stack:
+        settings.setdefault("state", stack.enter_context(tempfile.TemporaryDirectory()))
+        given = Settings.of(bundle=str(bundle), workers=1, threads=1, **settings)
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        lines, client = stack.enter_context(_collected_log()), stack.enter_context(connect(url))
+        config = uvicorn.Config(service.Pcir.to_asgi(), lifespan="on", log_config=None, ws="none")
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        with (
+            mock.patch.object(Settings, "of", return_value=given),
+            mock.patch.object(process, "dedicated", nullcontext),
+        ):
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(setattr, server, "should_exit", True)
+            eventually(lambda: server.started or not thread.is_alive())
+            assert server.started, lines.getvalue()
+            client.get("/readyz")  # BentoML knows one service, and the guard now keeps this one.
+        yield ThreadedServer(url, lines), client
+
+
+@contextmanager
+def _collected_log():
+    handler = logging.StreamHandler(io.StringIO())
+    loggers = [logging.getLogger(name) for name in ("pcir_serving", "uvicorn.error")]
+    loggers[0].setLevel(logging.INFO)
+    for logger in loggers:
+        logger.addHandler(handler)
+    try:
+        yield handler.stream
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
 
 
 def connect(url):

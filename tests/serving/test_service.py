@@ -5,14 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from starlette.testclient import TestClient
 
 import pcir
 from pcir.bundle import write_bundle
-from pcir_serving.api.app import create_app
 from pcir_serving.service import bentoml  # With its usage reports off.
-from tests.deploy.programs import free_port, listening
-from tests.serving.calls import answer, base64_of, drift, encode, metric, post, problem, serving
+from tests.serving.calls import answer, base64_of, drift, encode, metric, problem, serving
 from tests.toy import write_toy_bundle
 
 KEY = "a-key"
@@ -74,26 +71,6 @@ def test_an_unknown_tag_stops_the_start(tmp_path):
         serving("pcir:absent", env={"BENTOML_HOME": str(tmp_path)}),
     ):
         pass
-
-
-def test_the_service_runs_under_a_plain_uvicorn(toy_bundle, normals, tmp_path):
-    port = free_port()
-    command = [sys.executable, "-m", "uvicorn", "--factory", "pcir_serving.service:Pcir.to_asgi"]
-    env = {"PCIR_BUNDLE": toy_bundle, "PCIR_STATE": tmp_path, "BENTOML_HOME": tmp_path}
-    with listening(
-        [*command, f"--port={port}"], port, "/readyz", tmp_path / "log", env=os.environ | env
-    ) as client:
-        answer(post(client, encode(normals[0])))
-        answer(client.post("/score", json={"images": [base64_of(encode(normals[0]))]}))
-        assert metric(client, "pcir_patches_total") == 2
-        answer(client.post("/v1/model/reload"))
-
-
-def test_the_app_runs_in_process_without_bentoml(toy_bundle, normals, tmp_path, monkeypatch):
-    monkeypatch.setenv("PCIR_BUNDLE", str(toy_bundle))
-    monkeypatch.setenv("PCIR_STATE", str(tmp_path))
-    with TestClient(create_app(), base_url="http://localhost") as client:
-        assert answer(post(client, encode(normals[0])))["results"][0]["status"] == "ok"
 
 
 def test_importing_the_service_reads_no_setting_and_writes_no_file(tmp_path):

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Query, Request
 from pcir.bundle import Bundle
 from pcir.imaging.heatmaps import HeatScale
 from pcir_serving import errors
+from pcir_serving.access import needs
 from pcir_serving.errors import documented
 from pcir_serving.schemas import ModelDescription, ReloadAnswer, ReloadQuery, ShadowReport
 from pcir_serving.worker import worker_of
@@ -19,6 +20,7 @@ router = APIRouter()
 
 
 @router.get("/v1/model", responses={200: {"model": ModelDescription}}, response_model=None)
+@needs("score", "monitor")
 async def model(request: Request) -> dict[str, Any]:
     """Describe the bundle that is being served, with the heat scale of each site."""
     scorer = worker_of(request).deployments.current.scorer
@@ -62,6 +64,7 @@ async def reload_model(request: Request, query: Annotated[ReloadQuery, Query()])
 
 
 @router.get("/v1/shadow", responses=documented(errors.NotFound))
+@needs("review", "monitor")
 async def shadow(request: Request) -> ShadowReport:
     """Compare the shadow's verdicts with the live model's, by site, since the server started."""
     worker = worker_of(request)

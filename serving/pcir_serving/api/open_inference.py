@@ -13,11 +13,12 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
 import pcir
 from pcir_serving import errors
+from pcir_serving.access import needs
 from pcir_serving.api.bodies import Upload, array_items, json_values, parse_json
 from pcir_serving.api.scoring import SCORING_ERRORS, parse_query, score_upload
-from pcir_serving.api.uploads import read_body, run_parser
+from pcir_serving.api.uploads import json_body, read_body, run_parser
 from pcir_serving.monitoring import metrics
-from pcir_serving.schemas import BINARY, ScoreAnswer
+from pcir_serving.schemas import ScoreAnswer
 from pcir_serving.worker import worker_of
 
 MODEL = "pcir"
@@ -121,13 +122,6 @@ def _documented(*problems: type[errors.Problem]) -> dict[int | str, dict[str, An
     return errors.documented(*problems, open_inference=True)
 
 
-_BODY = {
-    "required": True,
-    "content": {
-        "application/json": {"schema": {"$ref": "#/components/schemas/InferenceRequest"}},
-        "application/octet-stream": {"schema": BINARY},
-    },
-}
 _TAGS: list[Any] = ["Open Inference Protocol"]
 _ONE_MODEL, _ONE_VERSION = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 
@@ -151,6 +145,7 @@ async def server_ready() -> dict[str, bool]:
 
 @router.get("/v2")
 @router.get("/v2/", include_in_schema=False)
+@needs("score", "monitor")
 async def server_metadata() -> ServerMetadata:
     """Describe the server."""
     return ServerMetadata(name="pcir", version=pcir.__version__, extensions=["binary_tensor_data"])
@@ -159,6 +154,7 @@ async def server_metadata() -> ServerMetadata:
 @router.get("/v2/models/pcir")
 @router.get(_ONE_MODEL, include_in_schema=False)
 @router.get(_ONE_VERSION, include_in_schema=False)
+@needs("score", "monitor")
 async def model_metadata(request: Request) -> ModelMetadata:
     """Describe the model's tensors. Patches of another size than its own are resized."""
     return ModelMetadata(
@@ -173,6 +169,7 @@ async def model_metadata(request: Request) -> ModelMetadata:
 @router.get("/v2/models/pcir/ready")
 @router.get(f"{_ONE_MODEL}/ready", include_in_schema=False)
 @router.get(f"{_ONE_VERSION}/ready", include_in_schema=False)
+@needs("score", "monitor")
 async def model_ready(request: Request) -> dict[str, str | bool]:
     """Answer if the model is being served."""
     _check_model(request)
@@ -182,11 +179,12 @@ async def model_ready(request: Request) -> dict[str, str | bool]:
 @router.post(
     "/v2/models/pcir/infer",
     response_model=InferenceResponse,
-    openapi_extra={"requestBody": _BODY},
+    openapi_extra=json_body(InferenceRequest, or_binary=True),
     responses=_documented(*SCORING_ERRORS),
 )
 @router.post(f"{_ONE_MODEL}/infer", include_in_schema=False)
 @router.post(f"{_ONE_VERSION}/infer", include_in_schema=False)
+@needs("score")
 async def infer(request: Request) -> Response:
     """Score patches. `/versions/REVISION` may follow the model's name, here and elsewhere."""
     worker = worker_of(request)
@@ -203,7 +201,7 @@ async def infer(request: Request) -> Response:
             raise errors.InvalidParameter("No output holds a heat map. Ask POST /v1/score for one.")
         upload = Upload(array_items(pixels, worker.settings), all_or_nothing=True)
         _check_model(request)  # A reload may have come while the body did.
-        answer = await score_upload(worker, claim, upload, query)
+        answer = await score_upload(request, claim, upload, query)
     return _response(asked, answer)
 
 

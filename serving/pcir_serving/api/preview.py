@@ -12,6 +12,7 @@ from PIL import Image
 from pcir.bundle.neighbours import Neighbours
 from pcir.errors import ImageError, PcirError
 from pcir.imaging.patches import Patch, read_patch
+from pcir_serving.access import needs
 from pcir_serving.api.uploads import read_body
 from pcir_serving.errors import NotFound, UnreadableImage
 from pcir_serving.worker import worker_of
@@ -24,6 +25,7 @@ _PREVIEW_SIDE = 256
 
 
 @router.post("/v1/preview")
+@needs("score")
 async def preview(request: Request) -> Response:
     """Give the image in the body as a small square PNG, since browsers cannot show a TIFF."""
 
@@ -35,6 +37,7 @@ async def preview(request: Request) -> Response:
 
 
 @router.post("/v1/preview/nearest")
+@needs("score")
 async def nearest(request: Request) -> list[dict[str, Any]]:
     """Give the bundle's kept training patches that are nearest to the image in the body."""
     with worker_of(request).deployments.use() as deployment:

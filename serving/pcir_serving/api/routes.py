@@ -1,4 +1,4 @@
-"""The probes, the metrics and the schema. Routes are coroutines, or FastAPI would use a thread."""
+"""The routes about the server itself: its caller, its schema and its metrics."""
 
 import asyncio
 from contextlib import suppress
@@ -8,22 +8,33 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pcir_serving import errors
+from pcir_serving.access import needs
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.feedback import SiteFeedback, feedback_metrics, summarise
+from pcir_serving.schemas import WhoAmI
 from pcir_serving.state.feedback import ReviewFilter, count_reviews
-from pcir_serving.worker import worker_of
+from pcir_serving.worker import caller_of, worker_of
 
 router = APIRouter()
-probes = APIRouter()
+
+
+@router.get("/v1/whoami")
+@needs("score", "monitor")
+async def whoami(request: Request) -> WhoAmI:
+    """Give the name and the role of the request's key."""
+    caller = caller_of(request)
+    return WhoAmI(name=caller.name, role=caller.role, has_key=caller.key_id is not None)
 
 
 @router.get("/openapi.json", include_in_schema=False)
+@needs("score", "monitor")
 async def schema(request: Request) -> Response:
     """Give the OpenAPI schema."""
     return JSONResponse(request.app.openapi())
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
+@needs("monitor")
 async def prometheus_metrics(request: Request) -> Response:
     """Give the metrics of all workers, in Prometheus's text format."""
     worker, reports, states = worker_of(request), None, None
@@ -39,15 +50,3 @@ async def prometheus_metrics(request: Request) -> Response:
             metrics.exposition, deployment.scorer, reports, states, feedback_metrics(measured)
         )
     return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-
-@probes.get("/livez", response_class=PlainTextResponse)
-async def live() -> str:
-    """Answer while the worker's event loop runs."""
-    return "ok\n"
-
-
-@probes.get("/readyz", response_class=PlainTextResponse)
-async def ready() -> str:
-    """Answer once the model is warm, since a worker takes no connection before that."""
-    return "ok\n"

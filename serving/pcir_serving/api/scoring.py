@@ -1,26 +1,26 @@
 """`POST /v1/score`, and the one road from patches to an answer that every protocol takes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.datastructures import QueryParams
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pcir.data import Row, site_name
 from pcir_serving import errors
+from pcir_serving.access import needs
 from pcir_serving.api.bodies import FIELD, Upload, body_for
-from pcir_serving.api.middleware import refusal
 from pcir_serving.api.uploads import feed_body, run_parser
 from pcir_serving.inference.admission import Claim
 from pcir_serving.inference.batcher import Task
-from pcir_serving.monitoring import metrics
+from pcir_serving.monitoring import audit, metrics
 from pcir_serving.schemas import BINARY, EncodedImages, ScoreAnswer, ScoreQuery
 from pcir_serving.state.windows import SITE_LIMIT
-from pcir_serving.worker import Worker, worker_of
+from pcir_serving.worker import caller_of, worker_of
 
 SCORING_ERRORS = (
     errors.MalformedBody,
@@ -52,9 +52,10 @@ _BODY = {
 
 
 async def score_upload(
-    worker: Worker, claim: Claim, upload: Upload, query: ScoreQuery
+    request: Request, claim: Claim, upload: Upload, query: ScoreQuery
 ) -> ScoreAnswer:
     """Queue a request's patches, and pass their results to drift, audit, metrics and the shadow."""
+    worker = worker_of(request)
     claim.grow(patches=len(upload.items))
     site, slide = site_name(query.site), query.slide.strip() or None
     patient = query.patient.strip() or None
@@ -76,9 +77,13 @@ async def score_upload(
             site, slide, scored, patient=patient, monitor=query.monitor
         )
     model, revision = deployment.scorer.bundle.model, deployment.revision
-    if worker.audit:
-        images = [item.image for item in upload.items]
-        await worker.audit.record_request(model, revision, images, results)
+    lines = (
+        audit.verdict(result, item.image)
+        for item, result in zip(upload.items, results, strict=True)
+    )
+    await worker.audit.log(
+        "verdict", caller_of(request).name, lines, model=model, revision=revision, patient=patient
+    )
     if query.monitor:
         is_calibrated = site in deployment.scorer.bundle.calibration.sites
         label = worker.site_labels.label(site, is_calibrated, drift.message != SITE_LIMIT)
@@ -101,31 +106,14 @@ def parse_query(parameters: Mapping[str, Any]) -> ScoreQuery:
         raise errors.InvalidParameter.of(error.errors()[0]) from None
 
 
-class ScoreShortcut:
-    """Middleware that calls `score` ahead of FastAPI's routing and dependency injection.
+class _ScoreRoute(APIRoute):
+    """Calls `score` without FastAPI's dependency injection, which is as slow as a small model."""
 
-    Together they cost more than a small model does. The route is still declared, for its schema.
-    """
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        async def handle(request: Request) -> Response:
+            return await score(request, _query_of(request.scope["query_string"]))
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        [self._route] = router.routes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Answer `POST /v1/score` after checking its key, and pass any other request on."""
-        if (scope.get("method"), scope.get("path")) != ("POST", "/v1/score"):
-            await self._app(scope, receive, send)
-            return
-        scope["route"] = self._route  # For the access log and the metrics.
-        request = Request(scope, receive)
-        worker = worker_of(request)
-        try:
-            worker.access.check_key(request.headers)
-            worker.capacity.check(patches=1)  # Next, as a flooded server has no time for more.
-            response = await score(request, _query_of(scope["query_string"]))
-        except errors.Problem as problem:
-            response = refusal(request, problem)
-        await response(scope, receive, send)
+        return handle
 
 
 @lru_cache(maxsize=64)  # A slide's requests repeat it.
@@ -133,7 +121,7 @@ def _query_of(query_string: bytes) -> ScoreQuery:
     return parse_query(dict(QueryParams(query_string)))
 
 
-router = APIRouter()
+router = APIRouter(route_class=_ScoreRoute)
 
 
 @router.post(
@@ -142,6 +130,7 @@ router = APIRouter()
     openapi_extra={"requestBody": _BODY},
     responses=errors.documented(*SCORING_ERRORS),
 )
+@needs("score")
 async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Response:
     """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result."""
     worker = worker_of(request)
@@ -150,5 +139,5 @@ async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Resp
             body = body_for(request.headers.get("content-type", ""), worker.settings)
             await feed_body(request, claim, worker.settings, body.feed)
             upload = await run_parser(claim.size, body.finish)
-        answer = await score_upload(worker, claim, upload, query)
+        answer = await score_upload(request, claim, upload, query)
     return json_response(answer)

@@ -1,4 +1,4 @@
-"""The audit log: a line of JSON for each result, with the image's hash and never its name."""
+"""The audit log: a line of JSON for each verdict and action, with the key that asked for it."""
 
 import asyncio
 import hashlib
@@ -6,12 +6,12 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pcir.errors import InputError
 from pcir.results import Result
@@ -19,74 +19,64 @@ from pcir_serving.monitoring import logs, metrics
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # Version 1 had no revision.
-_FIELDS = ("site", "status", "score", "p_value", "is_anomaly", "calibrated")
+FORMAT_VERSION = 3
+_FIELDS = ("site", "slide", "status", "score", "p_value", "is_anomaly", "calibrated")
+
+Lines = Iterable[Mapping[str, Any]]
+_ONE_LINE: Lines = [{}]
 
 
 class AuditLog:
-    """Appends to the log. A failure to write is counted and reported, and stops nothing."""
+    """Appends to the log, if there is one. A failure to write is counted, and stops nothing."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self._path = path
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="audit")
         self._is_failing = False
-
-    def check(self) -> None:
-        """Raise an `InputError` unless the log can be written."""
         try:
-            self._append(b"")
+            self._write("")
         except OSError as error:
-            raise InputError(
-                f"--audit-log {self._path} cannot be written: {error.strerror}."
-            ) from None
+            raise InputError(f"--audit-log {path} cannot be written: {error.strerror}.") from None
 
-    async def record_request(
-        self,
-        model: str,
-        revision: str,
-        images: Sequence[bytes | NDArray[np.uint8]],
-        results: Sequence[Result],
-    ) -> None:
-        """Hash a request's images and append their results, off the event loop."""
-        hashed = zip(map(_sha256, images), results, strict=True)  # Lazily, so on the thread.
-        request_id = logs.REQUEST_ID.get()
-        await asyncio.wrap_future(
-            self._thread.submit(
-                self.record, model, hashed, request_id=request_id, revision=revision
-            )
-        )
+    async def log(self, event: str, key: str, lines: Lines = _ONE_LINE, /, **shared: Any) -> None:
+        """Do `append` for the request in hand, off the event loop."""
+        if self._path:
+            shared["request_id"] = logs.REQUEST_ID.get()
+            await asyncio.wrap_future(self._thread.submit(self.append, event, key, lines, **shared))
 
-    def record(
-        self, model: str, results: Iterable[tuple[str | None, Result]], **origin: str | None
+    def append(
+        self, event: str, key: str | None, lines: Lines = _ONE_LINE, /, **shared: Any
     ) -> None:
-        """Append a line for each pair of an image's hash and its result. It blocks."""
-        shared = {"format_version": FORMAT_VERSION, "time": logs.timestamp(time.time()), **origin}
-        lines = [
-            json.dumps(
-                {**shared, "model": model, "image_sha256": digest}
-                | {field: getattr(result, field) for field in _FIELDS}
-            )
-            for digest, result in results
-        ]
+        """Write each of `lines` with the event, the key's name and `shared`. It blocks."""
+        if not self._path:
+            return
+        head = {"format_version": FORMAT_VERSION, "time": logs.timestamp(time.time())}
+        head |= {"event": event, "key": key, **shared}
+        texts = [json.dumps({**head, **line}) + "\n" for line in lines]
         try:
-            self._append("".join(f"{line}\n" for line in lines).encode())
+            self._write("\n" * self._is_failing + "".join(texts))  # The last line may be torn.
         except OSError as error:
-            metrics.AUDIT_DROPPED.inc(len(lines))
+            metrics.AUDIT_DROPPED.inc(len(texts))
             if not self._is_failing:
                 logger.error("The audit log cannot be written: %s.", error.strerror)
             self._is_failing = True
         else:
             self._is_failing = False
 
-    def _append(self, data: bytes) -> None:
-        # Opened each time, so that it can be rotated. One append keeps workers' lines apart.
-        with open(self._path, "ab", opener=_private) as file:
-            file.write(b"\n" + data if self._is_failing else data)  # The last line may be torn.
+    def record(self, model: str, results: Iterable[tuple[Any, Result]], **origin: Any) -> None:
+        """Append a job's verdicts."""
+        lines = (verdict(result, None) | {"image_sha256": digest} for digest, result in results)
+        self.append("verdict", None, lines, model=model, **origin)
+
+    def _write(self, text: str) -> None:
+        if self._path:
+            # Opened each time, so that it can be rotated. One append keeps workers' lines apart.
+            with open(self._path, "ab", opener=lambda *given: os.open(*given, 0o600)) as file:
+                file.write(text.encode())
 
 
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def _sha256(image: bytes | NDArray[np.uint8]) -> str:
-    return hashlib.sha256(image if isinstance(image, bytes) else image.tobytes()).hexdigest()
+def verdict(result: Result, image: object) -> dict[str, Any]:
+    """Give a patch's line, with the hash of its file's bytes or its array's pixels."""
+    data = image.tobytes() if isinstance(image, np.ndarray) else image
+    digest = hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else None
+    return {"image_sha256": digest} | {field: getattr(result, field) for field in _FIELDS}

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 from prometheus_client import (
     REGISTRY,
@@ -36,37 +36,93 @@ OTHER_SITES = "OTHER"
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
-_REQUESTS = Counter("pcir_requests", "Requests answered.", ["route", "method", "code"])
-_REQUEST_SECONDS = Histogram("pcir_request_seconds", "Time to answer.", ["route"], buckets=_SECONDS)
-REJECTIONS = Counter("pcir_rejections", "Requests refused, by the error's code.", ["reason"])
 
-_STAGES = Histogram("pcir_stage_seconds", "Time in each stage.", ["stage"], buckets=_SECONDS)
-READ_SECONDS = _STAGES.labels("read")
-QUEUE_SECONDS = _STAGES.labels("queue")
-DECODE_SECONDS = _STAGES.labels("decode")
-MODEL_SECONDS = _STAGES.labels("model")
-FLUSH_SECONDS = _STAGES.labels("flush")
+class Described(NamedTuple):
+    """A metric's line in the reference."""
 
-BATCH_SIZE = Histogram("pcir_batch_size", "Patches in a batch.", buckets=[2**n for n in range(9)])
-QUEUE_PATCHES = Gauge("pcir_queue_patches", "Patches in flight.", multiprocess_mode="livesum")
-QUEUE_BYTES = Gauge("pcir_queue_bytes", "Bytes of bodies in flight.", multiprocess_mode="livesum")
-WORKERS = Gauge("pcir_workers", "Workers that are serving.", multiprocess_mode="livesum")
-DRIFT_DROPPED = Counter("pcir_drift_dropped_patches", "Patches that the store never took.")
-AUDIT_DROPPED = Counter("pcir_audit_dropped", "Results that the audit log could not take.")
+    name: str
+    kind: str
+    description: str
+    labels: tuple[str, ...]
 
-_PAIR = ["revision", "shadow_revision"]
-SHADOW_PATCHES = Counter(
-    "pcir_shadow_patches", "Patches that both models scored.", ["site", *_PAIR, "flagged_by"]
-)
-SHADOW_SKIPPED = Counter("pcir_shadow_skipped", "Sampled, but not compared.", [*_PAIR, "reason"])
+    def family(self, samples: Iterable[Sequence[Any]]) -> Metric:
+        """Give a scraped gauge's samples, each of which is its labels' values and then its own."""
+        family = GaugeMetricFamily(self.name, self.description, labels=self.labels)
+        for *labels, value in samples:
+            family.add_metric(labels, value)
+        return family
 
-_PATCHES = Counter("pcir_patches", "Patches answered.", ["site", "status"])
-_ANOMALIES = Counter("pcir_anomalies", "Patches flagged.", ["site"])
-_P_VALUES = Histogram(
+
+CATALOGUE: list[Described] = []
+
+
+def scraped(name: str, description: str, *labels: str) -> Described:
+    """Declare a gauge that is read at each scrape, and so is the same from every worker."""
+    CATALOGUE.append(Described(name, "gauge", description, labels))
+    return CATALOGUE[-1]
+
+
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    CATALOGUE.append(Described(name, "counter", description, labels))
+    return Counter(name, description, labels)
+
+
+def _gauge(name: str, description: str) -> Gauge:
+    scraped(name, description)
+    return Gauge(name, description, multiprocess_mode="livesum")
+
+
+def _histogram(
+    name: str, description: str, *labels: str, buckets: Sequence[float] = _SECONDS
+) -> Histogram:
+    CATALOGUE.append(Described(name, "histogram", description, labels))
+    return Histogram(name, description, labels, buckets=buckets)
+
+
+_PATCHES = _counter("pcir_patches_total", "Results given to requests.", "site", "status")
+_ANOMALIES = _counter("pcir_anomalies_total", "Patches flagged.", "site")
+_P_VALUES = _histogram(
     "pcir_p_value",
     "P-values of tissue patches: uniform for normal tissue at a calibrated site.",
-    ["site"],
+    "site",
     buckets=(0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1),
+)
+UNUSABLE_SLIDES = _counter(
+    "pcir_unusable_slides_total", "Slides that could not be read, or are grossly wrong.", "site"
+)
+FAILED_JOBS = _counter("pcir_failed_jobs_total", "Jobs that ended as failed.")
+
+_REQUESTS = _counter(
+    "pcir_requests_total", "Requests answered, by route pattern.", "route", "method", "code"
+)
+_REQUEST_SECONDS = _histogram("pcir_request_seconds", "Time to answer.", "route")
+REJECTIONS = _counter(
+    "pcir_rejections_total", "Refusals, by error code, slow_headers or large_headers.", "reason"
+)
+_STAGES = _histogram(
+    "pcir_stage_seconds",
+    "Time to read or queue a request, to decode a batch or run the model, or to flush drift.",
+    "stage",
+)
+READ_SECONDS, QUEUE_SECONDS, DECODE_SECONDS, MODEL_SECONDS, FLUSH_SECONDS = map(
+    _STAGES.labels, ["read", "queue", "decode", "model", "flush"]
+)
+BATCH_SIZE = _histogram("pcir_batch_size", "Patches in a batch.", buckets=[2**n for n in range(9)])
+QUEUE_PATCHES = _gauge("pcir_queue_patches", "Patches of requests that are being scored.")
+QUEUE_BYTES = _gauge("pcir_queue_bytes", "Bytes of requests that are being read or scored.")
+WORKERS = _gauge("pcir_workers", "Workers that are serving.")
+DRIFT_DROPPED = _counter("pcir_drift_dropped_patches_total", "Patches that the state never took.")
+AUDIT_DROPPED = _counter("pcir_audit_dropped_total", "Lines that the audit log could not take.")
+
+SHADOW_PATCHES = _counter(
+    "pcir_shadow_patches_total",
+    "Patches that both models scored, flagged by both, live, shadow or neither.",
+    *("site", "revision", "shadow_revision", "flagged_by"),
+)
+SHADOW_SKIPPED = _counter(
+    "pcir_shadow_skipped_total",
+    "Patches sampled for the shadow that were shed or failed.",
+    *("revision", "shadow_revision", "reason"),
 )
 
 

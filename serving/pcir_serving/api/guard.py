@@ -1,0 +1,101 @@
+"""The guard: every request passes it before it reaches a route, ours or BentoML's."""
+
+import logging
+import os
+import re
+import time
+from functools import cached_property
+
+import bentoml
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pcir_serving.api import bento
+from pcir_serving.api.app import ROUTES, Route, refusal
+from pcir_serving.errors import InternalError, MethodNotAllowed, NotFound, Problem
+from pcir_serving.monitoring import logs, metrics
+from pcir_serving.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_PROBES = frozenset({"/livez", "/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
+_POLLED = _PROBES | {"/metrics"}
+_METHODS = {"HEAD", *(route.method for route in ROUTES)}
+_FIT_FOR_LOGS = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class Guard:
+    """Lets a request through to a listed route if its source, key and role allow, and logs it.
+
+    It records the route's pattern, never the path or query that was sent.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    @cached_property
+    def _worker(self) -> Worker:
+        worker: Worker = bentoml.get_current_service().worker
+        return worker
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer a request, with its id in the header `X-Request-ID`."""
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        started, status, method = time.perf_counter(), 0, scope["method"]
+        # uvicorn still sees its own scope, and so leaves out the body of an answer to HEAD.
+        scope = {**scope, "method": "GET" if method == "HEAD" else method}
+        scope["pcir.worker"], request = self._worker, Request(scope, receive)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        route = _find(scope["method"], path)
+        given = request.headers.get("x-request-id", "")
+        request_id = given if _FIT_FOR_LOGS.fullmatch(given) else os.urandom(8).hex()
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        token = logs.REQUEST_ID.set(request_id)
+        try:
+            self._admit(request, path, route)
+            if path == bento.SCORE:
+                await bento.forward(request, self._app, send_with_id)
+            else:
+                await self._app(scope, receive, send_with_id)
+        except Problem as problem:
+            await refusal(request, problem)(scope, receive, send_with_id)
+        except Exception:
+            logger.exception("A request failed.")
+            if not status:
+                await refusal(request, InternalError.logged())(scope, receive, send_with_id)
+        finally:
+            _record(route, method, status or 500, time.perf_counter() - started)
+            logs.REQUEST_ID.reset(token)
+
+    def _admit(self, request: Request, path: str, route: Route | None) -> None:
+        access = self._worker.access
+        if path not in _PROBES:
+            address, port = request.scope.get("server") or ("", 0)  # A Unix socket has no port.
+            access.check_source(request.headers, "localhost" if port is None else address)
+        if route is None:
+            if methods := sorted(method for method in _METHODS if _find(method, path)):
+                raise MethodNotAllowed(", ".join(methods).replace("GET", "GET, HEAD"))
+            raise NotFound("No such route. See /docs.")
+        if route.roles:
+            request.scope["pcir.caller"] = access.authorise(request.headers, route.roles)
+
+
+def _find(method: str, path: str) -> Route | None:
+    return next((r for r in ROUTES if r.method == method and r.pattern.match(path)), None)
+
+
+def _record(route: Route | None, method: str, status: int, seconds: float) -> None:
+    path, method = route.path if route else "other", method if method in _METHODS else "other"
+    metrics.count_request(path, method, status, seconds)
+    if status != 200 or path not in _POLLED:
+        facts = {"method": method, "route": path, "status": status, "seconds": round(seconds, 4)}
+        logger.info("%s %s %d", method, path, status, extra=facts)
