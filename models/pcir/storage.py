@@ -1,21 +1,34 @@
-"""Atomic writes: after a kill or a power cut, a path holds its old contents or its new ones.
+"""The one way to write atomically, to lock and to resume.
 
 A writer locks its target, builds the replacement under a temporary name beside it, and renames it
-into place. The temporary name is fixed, so the next writer removes what a killed one left.
+into place. So after a kill or a power cut, a path holds its old contents or its new ones. The
+temporary name is fixed, so the next writer removes what a killed one left.
+
+A long run resumes by writing each finished piece atomically, marked with all the inputs that it
+depends on: in its name (`inputs_key`), or in a record (`changed_inputs`). The next run takes over
+the pieces that have its own inputs, and makes the others again.
 """
 
 import ctypes
+import hashlib
+import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from pcir.errors import InputError, PcirError
+from pcir.provenance import check_format_version
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Busy(PcirError):
+    """Another thread or process holds the lock that was asked for."""
 
 
 @contextmanager
@@ -23,12 +36,13 @@ def writer_lock(target: Path, *, wait: bool = True) -> Iterator[None]:
     """Keep other writers of `target` out, for instance from reading it until writing it back.
 
     The lock is re-entrant within a thread, and the system releases it if the process dies.
+    Without `wait`, a lock that is held raises `Busy`.
     """
     lock = FileLock(_beside(target, "lock"), is_singleton=True)
     try:
         lock.acquire(blocking=wait)
     except Timeout:
-        raise PcirError(
+        raise Busy(
             f"Another run is writing {target}. Wait for it, or choose another output."
         ) from None
     try:
@@ -102,6 +116,38 @@ def refuse_overwrite(target: Path, inputs: Iterable[Path]) -> None:
             raise InputError(
                 f"Writing {target} would destroy the input {source}. Choose another output."
             )
+
+
+def inputs_key(inputs: Mapping[str, object]) -> str:
+    """Return a short name that only these inputs have."""
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def changed_inputs(record: Mapping[str, object], inputs: Mapping[str, object]) -> list[str]:
+    """Name the inputs that a stored record lacks or differs in. If none, its work is done."""
+    stored = json.loads(json.dumps(inputs))  # A tuple comes back as a list.
+    return [name for name, value in stored.items() if name not in record or record[name] != value]
+
+
+def read_record(path: Path, supported: int) -> dict[str, Any]:
+    """Read a record of a format up to `supported`. It is empty if it is missing or damaged."""
+    try:
+        record = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}
+    check_format_version(path, record.get("format_version"), supported)
+    return record
+
+
+def write_record(path: Path, record: Mapping[str, object], *, durable: bool = True) -> None:
+    """Write a record as JSON, atomically."""
+    write_file(path, (json.dumps(record, indent=2) + "\n").encode(), durable=durable)
+
+
+def file_digest(path: Path) -> str:
+    """Return a file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _beside(target: Path, role: str) -> Path:

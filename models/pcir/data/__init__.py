@@ -1,33 +1,58 @@
-"""DATA, whatever its form, as a stream of rows."""
+"""DATA, whatever its form, as a stream of rows.
 
-from pcir.data.dataset import (
-    DEFAULT_SITE,
-    TRAIN,
-    Dataset,
-    Row,
-    balanced_order,
-    grouped,
-    select_split,
-    site_name,
-)
-from pcir.data.files import Limits
-from pcir.data.open import Data, open_data, rows_of
-from pcir.data.scale import check_scale, read_row, recorded_mpp
+A source (a table, a folder, an array file or a published set) gives rows by the conventions and by
+what the user declared, and the rows make a `Dataset`.
+"""
+
+from pcir.data.conventions import DEFAULT_SITE, TRAIN, quoted, site_name
+from pcir.data.dataset import Dataset, Row, describe_skipped
+from pcir.data.declared import UNDECLARED, Columns, Declared
+from pcir.data.files import Limits, image_in
+from pcir.data.labels import Labels, Normal, meaning
+from pcir.data.layouts import read_layout
+from pcir.data.listing import Listing, walk
+from pcir.data.manifest import MANIFEST, Entry, Manifest
+from pcir.data.open import Data, Images, OneOrEach, open_data, rows_of
+from pcir.data.scale import TILES_RECORD, check_scale, read_row, recorded_mpp
+from pcir.data.selection import balanced_order, grouped, select_for_fitting, select_split
+from pcir.data.sources.arrays import ArrayImage
+from pcir.data.tables import DataFrame
 
 __all__ = [
     "DEFAULT_SITE",
+    "MANIFEST",
+    "TILES_RECORD",
     "TRAIN",
+    "UNDECLARED",
+    "ArrayImage",
+    "Columns",
     "Data",
+    "DataFrame",
     "Dataset",
+    "Declared",
+    "Entry",
+    "Images",
+    "Labels",
     "Limits",
+    "Listing",
+    "Manifest",
+    "Normal",
+    "OneOrEach",
     "Row",
     "balanced_order",
     "check_scale",
+    "describe_skipped",
     "grouped",
+    "image_in",
+    "meaning",
     "open_data",
+    "quoted",
+    "read_layout",
     "read_row",
     "recorded_mpp",
     "rows_of",
+    "select_for_fitting",
     "select_split",
     "site_name",
+    "walk",
 ]

@@ -1,20 +1,11 @@
-"""What every kind of DATA becomes, a stream of rows, and the ways to select and sample them."""
+"""What every kind of DATA becomes: a stream of rows."""
 
-import random
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
-from typing import Literal
 
+from pcir.data.conventions import DEFAULT_SITE, site_name, split_name  # noqa: F401
 from pcir.data.urls import Location
-from pcir.errors import InputError
 from pcir.imaging.decode import ImageSource
-
-DEFAULT_SITE = "default"
-TRAIN = "train"
-_TRAIN_SPELLINGS = frozenset({"training", "trn", "trainset", "train set", "training set"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +22,11 @@ class Row:
         mpp: µm per pixel of the stored image, where known.
         any_shape: A photograph, which is resized whatever its size and aspect ratio.
         position: A tile's column and row in its slide's grid.
-        slide_label: The diagnosis of the whole slide, where a slide manifest gives it.
+        slide_label: The diagnosis of the whole slide: True, False or unknown, as for `label`.
+        is_tile: It was cut from a WSI, and so is never assumed to be normal.
+        is_selected: A reviewer chose it for labelling by its score, so it is no random sample. It
+            may be trained on, but must set no threshold and no measured rate.
+        unscored: Why `pcir slide` would not judge this tile, such as "ink" or "background".
     """
 
     path: str
@@ -45,11 +40,19 @@ class Row:
     any_shape: bool = False
     position: tuple[int, int] | None = None
     slide_label: bool | None = None
+    is_tile: bool = False
+    is_selected: bool = False
+    unscored: str | None = None
 
     @property
     def group(self) -> str | None:
         """What a split must keep whole: the patient where there is one, else the slide."""
         return self.patient or self.slide
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether it has no label and its slide has no diagnosis."""
+        return self.label is None and self.slide_label is None
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Dataset:
         root: The folder from which the rows' relative paths start.
         files: The tables and array files that it is read from, which no output may replace.
         size: The number of rows, where opening counted them. Whoever filters `rows` resets it.
+        doubt: What in DATA was not read and could be its labels, with the option that settles it.
     """
 
     description: str
@@ -71,6 +75,7 @@ class Dataset:
     root: Location | None = None
     files: tuple[Location, ...] = ()
     size: int | None = None
+    doubt: str | None = None
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows()
@@ -87,82 +92,6 @@ class Dataset:
         )
 
 
-def site_name(given: str | None) -> str:
-    """Return the one spelling of a site, so that "Utrecht " and "utrecht" are the same place."""
-    # A command line in another encoding arrives with surrogates, which cannot be stored.
-    text = (given or "").encode(errors="backslashreplace").decode()
-    return unicodedata.normalize("NFC", text.strip().casefold()) or DEFAULT_SITE
-
-
-def split_name(given: str | None) -> str | None:
-    """Return a split's name case-folded, with every spelling of the training split as "train"."""
-    name = (given or "").strip().casefold()
-    return TRAIN if name in _TRAIN_SPELLINGS else name or None
-
-
 def describe_skipped(skipped: Mapping[str, int]) -> list[str]:
     """Return a phrase of a description for each reason to pass something over."""
     return [f"{reason} passed over: {count:,}" for reason, count in skipped.items() if count]
-
-
-def select_split(
-    dataset: Dataset, split: str | None, *, default: Literal["train", "rest"]
-) -> Dataset:
-    """Keep the rows of the chosen splits.
-
-    Args:
-        dataset: DATA, opened.
-        split: One name, several with commas between, or "all".
-        default: What to take when `split` is None. DATA that has no splits is then taken whole.
-    """
-    if split_name(split) == "all":
-        return dataset
-    counts = Counter(row.split for row in dataset)
-    if split is not None:
-        chosen = {split_name(name) for name in split.strip(", ").split(",")}
-    elif counts.keys() <= {None}:
-        return dataset
-    else:
-        chosen = {TRAIN} if default == "train" else counts.keys() - {TRAIN}
-    missing = chosen - counts.keys()
-    if missing or not chosen:
-        wanted = f'in split "{_names(missing)}"' if missing else "outside the training split"
-        found = ", ".join(f"{name} ({count:,})" for name, count in counts.items() if name)
-        hint = (
-            f"Its splits are: {found}. Choose with --split NAME, or --split all."
-            if found
-            else "It has no splits, so leave out --split."
-        )
-        raise InputError(f"DATA has no rows {wanted}. {hint}")
-    size = sum(counts[name] for name in chosen)
-    share = f"{size:,} of {counts.total():,}"
-    return replace(
-        dataset,
-        description=f"{dataset.description}; taking split {_names(chosen)} ({share})",
-        rows=lambda: (row for row in dataset if row.split in chosen),
-        size=size,
-    )
-
-
-def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
-    """Group rows by `key`, in the order in which each group first appears."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return list(groups.values())
-
-
-def balanced_order(rows: Iterable[Row], seed: int = 0) -> list[Row]:
-    """Shuffle rows so that every prefix is a sample stratified by site and slide."""
-    shuffled = list(rows)
-    random.Random(seed).shuffle(shuffled)
-    sites = grouped(shuffled, lambda row: row.site)
-    return list(_round_robin(_round_robin(grouped(site, lambda row: row.slide)) for site in sites))
-
-
-def _round_robin(groups: Iterable[Iterable[Row]]) -> Iterator[Row]:
-    return (row for turn in zip_longest(*groups) for row in turn if row is not None)
-
-
-def _names(splits: set[str | None]) -> str:
-    return ", ".join(sorted(name or "(empty)" for name in splits))

@@ -1,12 +1,14 @@
 """Opening the files of DATA within limits, and finding the image that a path names."""
 
 import io
+import json
 import os
 import unicodedata
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 
 from pcir.data.urls import Location, Url, is_url, locate
 from pcir.errors import InputError
@@ -60,6 +62,14 @@ def open_file(path: Location) -> BinaryIO:
         raise InputError(f"{path} cannot be read: {cause}.") from error
 
 
+def read_json(path: Location, limits: Limits = DEFAULT_LIMITS) -> dict[str, Any]:
+    """Read a small record beside DATA. It is empty if it is missing, or is another program's."""
+    if limits.is_allowed(path) and is_file(path):
+        with suppress(ValueError, TypeError, RecursionError), open_file(path) as file:
+            return dict(json.loads(file.read(MIB)))
+    return {}
+
+
 def open_zip(file: IO[bytes], max_index_bytes: int = 4 * MIB) -> zipfile.ZipFile:
     """Open a zip archive, unless its list of members, which `zipfile` parses whole, is too long."""
     position = file.tell()
@@ -109,3 +119,8 @@ def image_in(folder: Location, path: str) -> str | Location:
 def is_file(path: str | Location) -> bool:
     """Tell whether a regular file is there. A name that no file could have is no error."""
     return path.is_file() if isinstance(path, Url) else os.path.isfile(path)  # noqa: PTH113
+
+
+def as_utf8(name: str) -> str:
+    """Escape a file's name that is not UTF-8, which every table of results must be."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -5,13 +5,13 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
+from pcir.data.conventions import MISSING, quoted
 from pcir.errors import InputError
 
 Normal = str | Iterable[str] | None
 
-# What R, pandas, databases and spreadsheets write for a missing value.
-MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 _UNKNOWN = re.compile("|".join([*map(re.escape, MISSING), r"\?", "un[ _-]?(known|labell?ed)"]))
+_NO_CLASSES = "It has no labels. Say where they are with --columns label=HEADING, or --layout."
 
 
 def _words(text: str) -> frozenset[str]:
@@ -53,9 +53,13 @@ _INSTITUTIONS = _words(
 
 
 class Labels:
-    """Reads labels by the usual words or, given `normal`, as those classes against the rest."""
+    """Reads labels by the usual words or, given `normal`, as those classes against the rest.
 
-    def __init__(self, normal: Normal = None) -> None:
+    With `keeps_words`, a word such as "normal" or "benign" stays normal beside the named classes.
+    """
+
+    def __init__(self, normal: Normal = None, *, keeps_words: bool = False) -> None:
+        self._keeps_words = keeps_words
         names = normal.split(",") if isinstance(normal, str) else map(str, normal or ())
         self.normal = {_class_key(name): name.strip() for name in names if name.strip()}
         if normal is not None and not self.normal:
@@ -67,10 +71,14 @@ class Labels:
             return False
         if _UNKNOWN.fullmatch(text.casefold()):
             return None
+        is_class_number = text.isdecimal() and any(map(str.isdecimal, self.normal))
+        if self._keeps_words and not is_class_number and meaning(text) is False:
+            return False
         if (label := True if self.normal else meaning(text)) is None:
             raise InputError(
                 f'label "{text}" is neither normal nor anomalous. Use 0/1, normal/tumor, or leave '
-                "it empty. Or name the normal classes with --normal."
+                "it empty. Name other normal classes with --normal, or another column with "
+                "--columns label=HEADING."
             )
         return label
 
@@ -85,7 +93,7 @@ class Labels:
             names = sorted(name for name in classes if name)
             raise InputError(
                 f"--normal names {quoted(missing)}, which {data} does not have. "
-                + (f"Its classes are {quoted(names)}." if names else "It has no labels.")
+                + (f"Its classes are {quoted(names)}." if names else _NO_CLASSES)
             )
 
 
@@ -119,6 +127,12 @@ def is_label(text: str) -> bool:
     return bool(_UNKNOWN.fullmatch(text.casefold())) or meaning(text) is not None
 
 
+def is_diagnosis(text: str) -> bool:
+    """Tell a label such as "nontumor" from one such as "yes", which may answer any question."""
+    joined = "".join(_tokens(text))
+    return any(word in joined for word in _HEALTHY | _DISEASED)
+
+
 def is_tissue_class(text: str) -> bool:
     """Tell whether `text` names a diagnosis or a kind of tissue, and so no hospital."""
     words = {word for word in _tokens(text) if word.isalpha()}
@@ -128,12 +142,6 @@ def is_tissue_class(text: str) -> bool:
         return any(word in "".join(words) for word in _HEALTHY | _DISEASED)
     is_lc25000 = words in ({"colon", "n"}, {"lung", "n"})
     return is_lc25000 or bool(words & _CLASSES_ALONE and words <= _CLASSES_ALONE | _QUALIFIERS)
-
-
-def quoted(names: Iterable[str], most: int = 12) -> str:
-    """List the first few names in quotation marks, for a message."""
-    shown = [f'"{name[:80]}"' for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if shown[most:] else "")
 
 
 def _tokens(text: str) -> list[str]:

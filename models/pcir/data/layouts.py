@@ -1,49 +1,122 @@
 """What the levels of a tree of folders mean: site, label, slide, patient or split."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from pcir.data.dataset import TRAIN, split_name
-from pcir.data.labels import Labels, is_label, is_tissue_class, meaning, quoted
+from pcir.data.conventions import DEFAULT_SITE, TRAIN, quoted, site_name, split_name
+from pcir.data.files import as_utf8
+from pcir.data.labels import Labels, is_label, meaning
+from pcir.data.listing import Parts
+from pcir.data.urls import Location
 from pcir.errors import InputError
 
-Parts = tuple[str, ...]
-
 _SKIP = "_"
-_LEVELS = ("site", "label", "slide", "patient", "split", _SKIP)
-_SPLIT = re.compile(r"(train|val|valid|validation|id_val|dev|test|testing)(_public|_private.*)?")
+_ROLES = ("site", "label", "slide", "patient", "split", _SKIP)
 # These hold the files of the folder above and say nothing more, as in BMAD's good/img.
 _CONTAINER = re.compile(r"(?i)imgs?|images?|patches|tiles|rgb|data|png|jpe?g")
-_NUMBERED = {
+# A level has a role if all of its folders are named so.
+_NAMES = {
+    "split": re.compile(
+        r"(?i)(train(ing)?|trn|val|valid|validation|id_val|dev|test|testing)(_public|_private.*)?"
+    ),
+    "site": re.compile(r"(?i)(site|hospital|center|centre|lab|scanner|env)[ _-]?(\d+|[ _-][a-z])"),
     "patient": re.compile(r"(?i)(patient|pat|pt|case|subject)[ _-]?\d+|tcga-\w\w-\w{4}"),
     "slide": re.compile(r"(?i)(slide|wsi)[ _-]?\d.*|patient_\d+_node_\d|tcga-\w\w-\w{4}-.+"),
 }
+_SAY = (
+    "Say what each level is with --layout, as in --layout site or --layout patient/label, with _ "
+    "for a level that means nothing. If they are classes, name the normal ones with --normal."
+)
 
 
-@dataclass(frozen=True)
+class FolderFacts(NamedTuple):
+    """What the names of a folder and those above it say of its files."""
+
+    site: str = DEFAULT_SITE
+    label: bool | None = None
+    slide: str | None = None
+    patient: str | None = None
+    split: str | None = None
+
+
+@dataclass
 class Layout:
     """How a tree is read.
 
     Attributes:
-        levels: What each level means.
-        names: For each folder of patches, the name that it has at each level.
-        labels: Reads the names at the label's level. None leaves them unread.
+        levels: The role of each level.
+        facts: For each folder of files.
+        classes: The names at the label's level or, if there is none, at those that could be it.
+        unread: A message that names any level that was given no role, and asks for `--layout`.
+        doubt: See `Dataset.doubt`.
+        notes: Phrases for a description.
     """
 
-    levels: Sequence[str]
-    names: Mapping[Parts, Mapping[str, str]]
-    labels: Labels | None
+    levels: list[str] = field(default_factory=list)
+    facts: dict[Parts, FolderFacts] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)
+    unread: str | None = None
+    doubt: str | None = None
+    notes: list[str] = field(default_factory=list)
 
 
-def given_layout(
-    root: object, folders: Sequence[Parts], layout: str, labels: Labels | None
+def read_layout(
+    root: Location,
+    folders: Sequence[Parts],
+    layout: str | None,
+    labels: Labels | None,
+    sites: Collection[str] = (),
 ) -> Layout:
-    """Read folders by a layout such as "site/slide/label"."""
+    """Read the names of a tree's folders, by `layout` or else by the conventions.
+
+    Args:
+        root: The top of the tree.
+        folders: Those that hold files, each as the names that lead to it from `root`.
+        layout: The role of each level, such as "site/slide/label".
+        labels: Reads the names at the label's level. None leaves them unread.
+        sites: A bundle's sites. A folder that bears one of these names is that site.
+    """
+    names = {parts: [as_utf8(name) for name in parts] for parts in folders}
+    top = as_utf8(root.resolve().name)
+    if layout is None:
+        names = {p: [n for n in names[p] if not _CONTAINER.fullmatch(n)] for p in folders}
+        found, labels = _by_convention(root, list(names.values()), labels, sites)
+    else:
+        found = Layout(_declared_levels(root, folders, layout))
+    usual = {"site": top} if top.casefold() in sites else {}
+    named = {parts: usual | dict(zip(found.levels, names[parts], strict=False)) for parts in names}
+    for parts, roles in named.items():
+        try:
+            found.facts[parts] = _facts(roles, labels)
+        except InputError as error:
+            raise InputError(f"{root.joinpath(*parts)}: {error}") from None
+    if "label" in found.levels:
+        found.classes = sorted({roles["label"] for roles in named.values() if "label" in roles})
+        found.doubt = f"The folders {quoted(found.classes)} in {root} give no label."
+        if labels and labels.normal:
+            rest = quoted(name for name in found.classes if labels.parse(name)) or "none"
+            found.notes += [f"normal: {quoted(labels.normal.values())}", f"anomalous: {rest}"]
+    elif len(top) > 2 and meaning(top):
+        found.doubt = f'Its folder is named "{top}". Give the folder above, which has the labels.'
+    if len(all_sites := sorted({facts.site for facts in found.facts.values()})) > 1:
+        found.notes.append(f"{len(all_sites):,} sites: {quoted(all_sites, 5)}")
+    return found
+
+
+def _facts(roles: Mapping[str, str], labels: Labels | None) -> FolderFacts:
+    label = labels.parse(roles.get("label", "")) if labels else None
+    site, split = site_name(roles.get("site")), split_name(roles.get("split"))
+    return FolderFacts(site, label, roles.get("slide"), roles.get("patient"), split)
+
+
+def _declared_levels(root: object, folders: Sequence[Parts], layout: str) -> list[str]:
     words = [word.strip() for word in layout.casefold().replace("\\", "/").split("/") if word]
     levels = words[:-1] if words[-1:] == ["image"] else words
     for level in levels:
-        if level not in _LEVELS or (level != _SKIP and levels.count(level) > 1):
+        if level not in _ROLES or (level != _SKIP and levels.count(level) > 1):
             raise InputError(
                 f'--layout {layout}: "{level}" is unknown or repeated. Join site, label, slide, '
                 "patient and split with /, with _ for a level that means nothing."
@@ -51,94 +124,73 @@ def given_layout(
     shallowest = min(folders, key=len)
     if len(shallowest) < len(levels):
         raise InputError(
-            f"{'/'.join([str(root), *shallowest])} holds images at depth {len(shallowest)}, but "
+            f"{'/'.join([str(root), *shallowest])} holds files at depth {len(shallowest)}, but "
             f"--layout {layout} puts them at depth {len(levels)}. Move them, or change the layout."
         )
-    names = {parts: dict(zip(levels, parts, strict=False)) for parts in folders}
-    return Layout(levels, names, labels)
+    return levels
 
 
-def guess_layout(root: object, folders: Sequence[Parts], labels: Labels | None) -> Layout:
-    """Tell what each level means from its folders' names, or refuse where that is a guess."""
-    telling = {
-        parts: [name for name in parts if not _CONTAINER.fullmatch(name)] for parts in folders
-    }
-    levels: list[str] = []
-    for depth in range(max(map(len, telling.values()))):
-        names = sorted({parts[depth] for parts in telling.values() if len(parts) > depth})
-        if good := _benchmark_class(str(root), list(telling.values()), depth, levels):
-            labels = Labels([good]) if labels and not labels.normal else labels
-            levels.append("label")
-        else:
-            levels.append(_level(root, names, labels))
-    # Below a label, any other name is more likely a slide than a site.
-    after_label = levels[levels.index("label") :] if "label" in levels else []
-    if len(set(levels)) < len(levels) or "site" in after_label:
-        deepest = max(folders, key=len)
-        raise InputError(
-            f'{root}: the folder "{"/".join(deepest)}" is not [site/][label/]. Say '
-            "what each level is, as in --layout site/slide/label, with _ for a level to skip."
-        )
-    named = {parts: dict(zip(levels, telling[parts], strict=False)) for parts in folders}
-    return Layout(levels, named, labels)
+def _by_convention(
+    root: Location, folders: Sequence[Sequence[str]], labels: Labels | None, sites: Collection[str]
+) -> tuple[Layout, Labels | None]:
+    """Give each level the role that its names state. Also return the reader of its labels."""
+    depths = range(max(map(len, folders)))
+    levels = [sorted({parts[at] for parts in folders if len(parts) > at}) for at in depths]
+    roles: list[str | None] = []
+    for at, names in enumerate(levels):
+        role = _role(names, labels, sites)
+        if role is None and (good := _benchmark_class(root, folders, at, roles)):
+            role, labels = "label", labels and (labels if labels.normal else Labels([good]))
+        roles.append(None if role in roles else role)
+    found = Layout()
+    for at, (role, names) in enumerate(zip(roles, levels, strict=True)):
+        if role is None:
+            unknown = f"{root}: the meaning of the folders {quoted(names, 6)} is not known"
+            found.classes += names
+            # With labels below it, a level can only be a site or a patient. With none, it may be
+            # the label too, which matters only where labels are read.
+            is_above = "label" in roles[at:] or (labels is not None and "label" not in roles)
+            if is_above and "site" not in [*roles, *found.levels] and _may_be_sites(names):
+                role, found.doubt = "site", f"{unknown}, and they could be the labels. {_SAY}"
+            else:
+                found.unread = found.unread or f"{unknown}. {_SAY}"
+                found.notes.append(f"not read: the folders {quoted(names, 3)} (see --layout)")
+        found.levels.append(role or _SKIP)
+    return found, labels
+
+
+def _role(names: Sequence[str], labels: Labels | None, sites: Collection[str]) -> str | None:
+    is_label_level = all(map(is_label, names)) or (labels and any(map(labels.is_named, names)))
+    if labels and is_label_level:
+        return "label"
+    if any(name.casefold() in sites for name in names):
+        return "site"
+    if is_label_level:
+        return "label"
+    return next((role for role, form in _NAMES.items() if all(map(form.fullmatch, names))), None)
+
+
+def _may_be_sites(names: Sequence[str]) -> bool:
+    """Hospitals go by words. A name with a number is as likely a patient's or a slide's."""
+    return not any(
+        re.search(r"\d", name) or meaning(name) is not None or _NAMES["split"].fullmatch(name)
+        for name in names
+    )
 
 
 def _benchmark_class(
-    root: str, folders: Sequence[Sequence[str]], depth: int, above: Sequence[str]
+    root: Location, folders: Sequence[Sequence[str]], at: int, above: Sequence[str | None]
 ) -> str | None:
-    """Return the normal class of MVTec's layout: train/good, test/good and test/<each defect>."""
-    deep = [parts for parts in folders if len(parts) > depth]
-    names = {parts[depth] for parts in deep}
-    if all(map(is_label, names)):
-        return None
-    if "split" in above:
-        at = above.index("split")
-        trained = {parts[depth] for parts in deep if split_name(parts[at]) == TRAIN}
-    else:  # DATA may be the test folder itself.
-        is_test = not above and _SPLIT.fullmatch(root.rstrip("/").rpartition("/")[2].casefold())
-        trained = {name for name in names if is_test and name.casefold() == "good"}
-    normal = {name for name in names if meaning(name) is False}
-    if len(normal) != 1 or trained != normal:
-        return None
-    good = normal.pop()
-    # Beside train/normal alone, test/leeds may as well be a site.
-    is_tested = sum(parts[depth] == good for parts in deep) > 1
-    return good if is_tested or good.casefold() == "good" else None
+    """Return "good" for MVTec's layout: train/good, test/good and test/<each defect>."""
+    deep = [parts for parts in folders if len(parts) > at]
+    good = next((parts[at] for parts in deep if parts[at].casefold() in ("good", "ok")), None)
+    if "split" not in above:  # DATA may be the test folder itself.
+        return good if not above and _NAMES["split"].fullmatch(root.resolve().name) else None
+    trained = {parts[at] for parts in deep if split_name(parts[above.index("split")]) == TRAIN}
+    return good if trained == {good} else None
 
 
-def _level(root: object, names: Sequence[str], labels: Labels | None) -> str:
-    if labels and any(map(labels.is_named, names)):
-        return "label"
-    kinds = {_kind(name): name for name in reversed(names)}
-    classes = [name for name in names if is_tissue_class(name) or is_label(name)]
-    if kinds.keys() == {"label"}:
-        return "label"
-    if labels is None and classes:  # Scoring refuses no class, and only needs to know the sites.
-        has_label = any(meaning(name) is not None for name in names)
-        return "label" if has_label or 2 * len(classes) > len(names) else "site"
-    if labels and labels.normal and classes:
-        labels.check_found(names, root)
-    if labels and any(map(is_tissue_class, names)):
-        raise InputError(
-            f"{root}: the folders {quoted(names)} look like classes of tissue, not sites. Name the "
-            "normal ones with --normal CLASS[,CLASS]. If they are sites or slides, say so with "
-            "--layout, as in --layout site."
-        )
-    if kinds.keys() <= {"site", "patient", "slide"}:
-        return next(iter(kinds)) if len(kinds) == 1 else "site"
-    if len(kinds) > 1:
-        found = " and ".join(f'"{name}" looks like a {kind}' for kind, name in kinds.items())
-        raise InputError(
-            f"{root}: among folders of one level, {found}. If they are classes, name the normal "
-            "ones with --normal. Otherwise say what each level is, as in --layout site/label, "
-            "with _ for a level that means nothing."
-        )
-    return "split"
-
-
-def _kind(name: str) -> str:
-    if is_label(name):
-        return "label"
-    if _SPLIT.fullmatch(split_name(name) or ""):
-        return "split"
-    return next((kind for kind, pattern in _NUMBERED.items() if pattern.fullmatch(name)), "site")
+def given_layout(root: object, folders: Sequence[Parts], layout: str, labels: None) -> Any:
+    """To go once slides/sources.py has moved."""
+    levels = _declared_levels(root, folders, layout)
+    return SimpleNamespace(names={p: dict(zip(levels, p, strict=False)) for p in folders})

@@ -1,234 +1,303 @@
-"""A manifest: a table with a row for each patch."""
+"""A manifest: a table with a row for each patch or slide, read by the conventions."""
 
-import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from pcir.data.arrays import ARRAY_SUFFIXES, open_arrays
-from pcir.data.columns import (
+from pcir.data.conventions import (
+    HEADINGS,
     MARKS_NORMAL,
+    NO_LABELS,
     clean,
     find_columns,
-    header_score,
     heading_key,
+    is_missing,
     parse_mpp,
     parse_name,
+    quoted,
+    roles_named,
+    site_name,
+    split_name,
 )
-from pcir.data.dataset import Dataset, Row, describe_skipped, site_name, split_name
+from pcir.data.declared import UNDECLARED, Declared
 from pcir.data.files import DEFAULT_LIMITS, MAX_CELL_CHARACTERS, Limits, image_in, is_file
-from pcir.data.labels import MISSING, Labels, is_tissue_class, quoted
-from pcir.data.scale import TileRecords
-from pcir.data.scored import scored_folder
-from pcir.data.tables import DataFrame, Table, frame_table, open_table
+from pcir.data.labels import Labels, is_diagnosis
+from pcir.data.tables import DataFrame, frame_table, open_table
 from pcir.data.urls import Location, locate
 from pcir.errors import InputError
-from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES, ImageSource
+from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES
 
-_FACTS = ("site", "label", "slide", "patient", "split", "mpp")
+MANIFEST = "manifest.csv"  # At the top of a folder, it speaks for the folder.
+
+_FACTS = [role for role in HEADINGS if role != "path"]
+_LABEL_ROLES = ("label", "slide_label", "sampling")
+_TOTALS = ("total", "total:", "totals", "sum", "grand total")
+_FILE_ENDINGS = (*IMAGE_SUFFIXES, *SLIDE_SUFFIXES)
 _BROKEN_CELL = re.compile(r"=|#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)$")
-_IN_ARRAY_FILE = re.compile(rf"(?i)(.+(?:{'|'.join(map(re.escape, ARRAY_SUFFIXES))}))(?:#(.*))?")
-_IMAGE_ENDINGS = tuple(IMAGE_SUFFIXES)
-_USUAL_LABELS = Labels()
-
-Facts = tuple[str, bool | None, str | None, str | None, str | None]
+# pcir's own tables put an apostrophe before whatever a spreadsheet would run as a formula.
+_GUARDED = re.compile(r"'(?=['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
-def open_manifest(
-    path: Location, labels: Labels | None = _USUAL_LABELS, limits: Limits = DEFAULT_LIMITS
-) -> Dataset:
-    """Open a manifest file. With `labels` None, its labels are not read."""
-    table = open_table(path, header_score, limits)
-    manifest = _Manifest(path, table, path.absolute().parent, labels, limits)
-    if manifest.is_results:
-        manifest.folder = scored_folder(path, table, manifest.columns["path"], limits)
-    return replace(manifest.checked(), files=(path,))
+class Entry(NamedTuple):
+    """What one row of a manifest says. The fields that `Row` also has mean the same here.
+
+    Attributes:
+        number: Its line or row, for `Manifest.place`.
+        path: As it was written. It is empty for a slide that has only an id.
+        annotations: The path of a slide's outlines, as it was written.
+        diagnosis: A slide's `slide_label`, or else its `label`, as it was written.
+    """
+
+    number: int
+    path: str
+    site: str
+    label: bool | None
+    slide: str | None
+    patient: str | None
+    split: str | None
+    mpp: float | None
+    slide_label: bool | None
+    is_selected: bool
+    annotations: str | None
+    diagnosis: str
 
 
-def open_frame(frame: DataFrame, labels: Labels | None, limits: Limits) -> Dataset:
-    """Open a data frame with a manifest's columns. Its paths start from the current folder."""
-    table = frame_table(frame)
-    manifest = _Manifest("the DataFrame", table, Path.cwd(), labels, limits)
-    manifest.held = list(frame[list(frame.columns)[manifest.columns["path"]]])
-    return manifest.checked()
+class Manifest:
+    """Gives a table's entries, as often as it is iterated. A mistake raises, naming its line.
 
+    Blank rows, repeated headers, comments and totals are passed over.
 
-class _Manifest:
-    """Turns a table's records into rows."""
+    Attributes:
+        folder: Where relative paths start.
+        columns: The position of each role's column.
+        classes: The labels and diagnoses met so far, as they were written.
+    """
 
     def __init__(
-        self, name: object, table: Table, folder: Location, labels: Labels | None, limits: Limits
+        self,
+        source: Location | DataFrame,
+        declared: Declared = UNDECLARED,
+        labels: Labels | None = None,
+        limits: Limits = DEFAULT_LIMITS,
+        *,
+        of_slides: bool = False,
     ) -> None:
-        self.name, self.table, self.folder = name, table, folder
-        self.labels, self.limits = labels, limits
-        self.columns = find_columns(name, table, labels)
-        headings = set(map(heading_key, table.header))
-        self.is_results = headings >= {"pvalue", "isanomaly", "status"}
-        self._is_ours = self.is_results or headings >= {"label", "sampling"}  # Or from feedback.
-        # A data frame's column of paths, which may hold the images themselves.
-        self.held: list[ImageSource] | None = None
-        heading = table.header[self.columns["label"]] if "label" in self.columns else ""
-        self._marks_normal = heading_key(heading) in MARKS_NORMAL and not (labels and labels.normal)
-        self._classes: set[str] = set()
-        self._tiles = TileRecords(limits)
-        self._arrays = lru_cache(maxsize=256)(partial(open_arrays, limits=limits))
+        """Find the header and the columns.
+
+        Args:
+            source: A file of any format that `open_table` reads, or a data frame.
+            declared: With the user's `columns` and `encoding`.
+            labels: Reads labels and diagnoses. None leaves them unread, so that none is refused.
+            limits: A table of more rows is refused here, before any is parsed.
+            of_slides: A slide's id may then stand in for its path, and it may have annotations.
+        """
+        self._labels, self._limits, self._declared = labels, limits, declared.headings()
+        self._keys = ("path", "slide") if of_slides else ("path",)
+        self.folder: Location
+        if isinstance(source, DataFrame):
+            self.name, self.folder = "the DataFrame", Path.cwd()
+            self.table = frame_table(source, limits)
+        else:
+            self.name, self.folder = str(source), source.absolute().parent
+            self.table = open_table(source, self._header_score, limits, declared.codec())
+        # A data frame's results must line up with its rows, so none of them is passed over.
+        self._keeps_all = isinstance(source, DataFrame) and not of_slides
+        self.header = [clean(heading) for heading in self.table.header]
+        left_out = [] if of_slides else ["annotations", *(() if labels else _LABEL_ROLES)]
+        self.columns = self._find_columns([role for role in HEADINGS if role not in left_out])
+        self.classes: set[str] = set()
+        self._skipped: dict[int, str] = {}
+        self._unnamed: set[int] = set()  # The columns that have values and no heading.
+        self._sites: dict[str, str] = {}
         self._facts = lru_cache(maxsize=4096)(self._parse_facts)  # Neighbours mostly say the same.
 
-    def checked(self) -> Dataset:
-        """Check every row now, so that no run stops halfway for a mistake near the end."""
-        skipped: Counter[str] = Counter()
-        count, accented = 0, None
-        for row in self.rows(skipped):
-            count += 1
-            if accented is None and not (names := f"{row.site} {row.path}").isascii():
-                accented = next(word for word in names.split(" ") if not word.isascii())
-        if not count:
-            raise InputError(f"{self.name} has a header and no rows. Add a row for each patch.")
-        if self.labels:
-            self.labels.check_found(self._classes, self.name)
-        note = self.table.note
-        if accented and note and "1252" in note:
-            note += f', which gives "{accented}" (if that is wrong, save it as UTF-8)'
-        parts = [*self._describe(count), note, *describe_skipped(skipped)]
-        description = "; ".join(filter(None, parts))
-        return Dataset(description, self.rows, dict(skipped), self.folder, size=count)
+    def __iter__(self) -> Iterator[Entry]:
+        path_at = self.columns.get("path", -1)
+        facts_at = [self.columns.get(role, -1) for role in _FACTS]
+        for number, cells in self._records():
+            try:
+                facts = self._facts(*[cells[at] for at in facts_at])
+                entry = Entry(number, self._path(cells[path_at]), *facts)
+                if not (entry.path or ("slide" in self._keys and entry.slide)):
+                    empty = "path" if "path" in self.columns else "slide"
+                    raise InputError(f"the {empty} is empty. Fill it in, or delete the row.")
+            except InputError as error:
+                raise InputError(f"{self.place(number)}: {error}") from None
+            yield entry
 
-    def _records(self, skipped: Counter[str] | None) -> Iterator[tuple[int, list[str]]]:
-        """Yield each row's number and cells, with an empty one last, and count the comments."""
-        width, path_at = len(self.table.header), self.columns["path"]
-        path_heading = clean(self.table.header[path_at])
-        used = list(self.columns.values())
-        needed = max(used) + 1
+    def place(self, number: int) -> str:
+        """Name an entry's line, for a message."""
+        return f"{self.table.place} {number}"
+
+    def skipped(self) -> Counter[str]:
+        """Count the comments and totals met so far."""
+        return Counter(self._skipped.values())
+
+    def describe(self) -> list[str]:
+        """Say which columns are used and which are not, in phrases of a description."""
+        used = [
+            role if heading_key(self.header[at]) == heading_key(role)
+            else f'{role} (from "{self.header[at]}")'
+            for role, at in self.columns.items()
+        ]  # fmt: skip
+        unused = [f"not used: {quoted(self._unused())}"] if self._unused() else []
+        return [f"with {', '.join(used)}", *unused, *filter(None, [self.table.note])]
+
+    def doubt(self) -> str | None:
+        """After a pass, say what could be labels that were not read. See `Dataset.doubt`."""
+        if words := sorted(word for word in self.classes if not is_missing(word)):
+            return f"{self.name} gives its rows only {quoted(words)}. Give the known ones a label."
+        unread = [heading for heading in self._unused() if heading_key(heading) not in NO_LABELS]
+        unread += [f"column {at + 1}" for at in sorted(self._unnamed)]
+        # A "case" is usually a patient, but it may be the opposite of a control.
+        if "patient" not in self._declared:
+            unread += [heading for heading in self.header if heading_key(heading) == "case"]
+        if not unread or "label" in self._declared:
+            return None
+        return (
+            f"The meaning of {quoted(dict.fromkeys(unread))} in {self.name} is not known, and that "
+            "could be the label. Name it with --columns label=HEADING, or say that there is none "
+            "with --columns label=."
+        )
+
+    def _unused(self) -> list[str]:
+        taken = self.columns.values()
+        return [heading for at, heading in enumerate(self.header) if heading and at not in taken]
+
+    def _header_score(self, cells: Sequence[str]) -> int:
+        roles = roles_named(cells, self._declared)
+        return len(roles) if roles.intersection(self._keys) else 0
+
+    def _find_columns(self, roles: Sequence[str]) -> dict[str, int]:
+        wanted = " or ".join(f'"{key}"' for key in self._keys)
+        if not any(self.header):
+            raise InputError(f"{self.name} is empty. A manifest has a header with {wanted}.")
+        try:
+            columns = find_columns(self.header, roles, self._declared)
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        if not columns.keys() & self._keys:
+            raise InputError(
+                f"{self.name} has no column {wanted}. Found: {quoted(self.header)}. Add a header, "
+                "or name the column of files with --columns path=HEADING."
+            )
+        return columns
+
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
+        """Yield each entry's number and cells, with an empty one last for absent columns."""
+        width, used = len(self.header), list(self.columns.values())
+        key_at = next(self.columns[key] for key in self._keys if key in self.columns)
+        # A first column with no heading is the index that pandas and R write.
+        unnamed = [at for at in range(1, width) if not self.header[at]]
         for number, record in self.table.records(used):
             if not number % 1024:
-                self.limits.check_count(number - 1024, "rows", self.name)
-            cells = [*record, *[""] * (needed - len(record)), ""]
-            if self._is_ours:  # pcir guards cells from spreadsheets with an apostrophe.
-                cells = [cell.removeprefix("'") for cell in cells]
-            if self.held is None:
-                path = clean(cells[path_at])
-                if path == path_heading or not (path or any(clean(cells[at]) for at in used)):
-                    continue  # The header of a file that was joined on, or a blank row.
-                is_total = path.casefold() in ("total", "total:", "sum", "grand total")
-                if is_total or (cells[0].startswith(("# ", "```")) and self._is_comment(path)):
-                    if skipped is not None:
-                        skipped["totals" if is_total else "comment lines"] += 1
+                self._limits.check_cancelled()
+            cells = [*record, *[""] * (width - len(record)), ""]
+            key = clean(cells[key_at])
+            if not self._keeps_all:
+                if key == self.header[key_at] or not (key or any(clean(cells[at]) for at in used)):
+                    continue  # It is the header of a file that was joined on, or a blank row.
+                if reason := self._reason_to_skip(clean(cells[0]), key, key_at):
+                    self._skipped[number] = reason
                     continue
             if len(record) > width and any(map(clean, record[width:])):
                 raise InputError(
-                    f"{self.table.place} {number}: {len(record)} values under {width} headings "
+                    f"{self.place(number)}: {len(record)} values under {width} headings "
                     f"({quoted(record)}). Name every column, and quote any value that holds the "
                     "delimiter."
                 )
+            if unnamed:
+                self._unnamed.update(at for at in unnamed if clean(cells[at]))
             yield number, cells
 
-    def rows(self, skipped: Counter[str] | None = None) -> Iterator[Row]:
-        """Start a pass over the patches."""
-        path_at = self.columns["path"]
-        facts_at = [self.columns.get(field, -1) for field in _FACTS]
-        sites: dict[str, str] = {}
-        for number, cells in self._records(skipped):
-            try:
-                path, image = self._image(number, clean(cells[path_at]))
-                facts, mpp = self._facts(*[cells[at] for at in facts_at])
-                row = Row(path, image, *facts, mpp or self._tiles.mpp_of(image))
-                check_spelling(row.site, sites)
-            except InputError as error:
-                raise InputError(f"{self.table.place} {number}: {error}") from None
-            yield row
+    def _reason_to_skip(self, first: str, key: str, key_at: int) -> str | None:
+        if key.casefold() in _TOTALS or (
+            first.casefold() in _TOTALS and not key.strip("0123456789")
+        ):
+            return "totals"
+        if not first.startswith(("# ", "```")):
+            return None
+        # A row's first cell, or its file's name, may begin as a comment does.
+        if key.casefold().endswith(_FILE_ENDINGS):
+            file = locate(image_in(self.folder, key))
+            if key_at > 0 or (self._limits.is_allowed(file) and is_file(file)):
+                return None
+        return "comment lines"
 
-    def _is_comment(self, path: str) -> bool:
-        """Tell a comment from a row whose first cell, or whose file's name, begins with "# "."""
-        if not path.casefold().endswith((*IMAGE_SUFFIXES, *SLIDE_SUFFIXES)):
-            return True
-        image = locate(image_in(self.folder, path))
-        return self.columns["path"] == 0 and not (self.limits.is_allowed(image) and is_file(image))
-
-    def _image(self, number: int, path: str) -> tuple[str, ImageSource]:
-        if self.held is not None:
-            if path.casefold() in MISSING:
-                path = ""
-            elif not isinstance(self.held[number], str | os.PathLike):
-                return str(number), self.held[number]
-        if not path:
-            raise InputError("the path is empty. Fill it in, or delete the row.")
+    def _path(self, cell: str) -> str:
+        path = self._text(cell, may_be_formula=not clean(cell).casefold().endswith(_FILE_ENDINGS))
         if "\n" in path or "\r" in path:
             raise InputError(
                 f"path {path[:80]!r} runs over several lines. Check its quotation marks."
             )
-        if len(path) > MAX_CELL_CHARACTERS or not path.casefold().endswith(_IMAGE_ENDINGS):
-            check_cell(path)
-            if match := _IN_ARRAY_FILE.fullmatch(path):
-                file = locate(image_in(self.folder, match[1]))
-                if self.limits.is_allowed(file) and is_file(file):
-                    if image := self._arrays(file).image(match[2] or ""):
-                        return path, image
-                    raise InputError(
-                        f'"{path}" names no single patch of that file. Write "{match[1]}#0" for '
-                        "its first."
-                    )
-        return path, image_in(self.folder, path)
+        return "" if is_missing(path) else path
 
-    def _parse_facts(self, *cells: str) -> tuple[Facts, float | None]:
-        site, label, slide, patient, split, mpp = cleaned = [clean(cell) for cell in cells]
-        for cell in cleaned:
-            check_cell(cell, is_text=self._is_ours)
-        if self.labels and self.labels.normal:
-            self._classes.add(label)
-        is_anomalous = self.labels.parse(label) if self.labels else None
-        if self._marks_normal and is_anomalous is not None and not is_tissue_class(label):
-            is_anomalous = not is_anomalous
-        patient_id = parse_name(patient, "patient")
-        facts = (
-            site_name(parse_name(site, "site")),
-            is_anomalous,
-            parse_name(slide, "slide") or patient_id,
-            patient_id,
-            split_name(parse_name(split, "split")),
+    def _text(self, cell: str, *, may_be_formula: bool = True) -> str:
+        text = clean(cell)
+        if len(text) > MAX_CELL_CHARACTERS:
+            raise InputError(
+                f'"{text[:40]}…" is over the limit of {MAX_CELL_CHARACTERS:,} characters.'
+            )
+        if not self.table.is_spreadsheet:
+            return text
+        if may_be_formula and _BROKEN_CELL.match(text):
+            raise InputError(
+                f'"{text}" is a formula that failed or was never calculated. '
+                "Open the file in a spreadsheet, fix the cell and save it again."
+            )
+        return text[1:] if _GUARDED.match(text) else text
+
+    def _parse_facts(self, *cells: str) -> tuple[Any, ...]:
+        """Return an entry's fields after its path."""
+        text = dict(zip(_FACTS, map(self._text, cells), strict=True))
+        site = site_name(parse_name(text["site"], "site"))
+        check_spelling(site, self._sites)
+        return (
+            site,
+            self._label(text["label"], "label"),
+            parse_name(text["slide"], "slide"),
+            parse_name(text["patient"], "patient"),
+            split_name(parse_name(text["split"], "split")),
+            parse_mpp(text["mpp"]),
+            self._label(text["slide_label"], "slide_label"),
+            text["sampling"].casefold() == "selected",
+            None if is_missing(text["annotations"]) else text["annotations"],
+            text["slide_label"] or text["label"],
         )
-        return facts, parse_mpp(mpp)
 
-    def _describe(self, count: int) -> Iterator[str]:
-        headings = [clean(heading) for heading in self.table.header]
-        used = [
-            field if heading_key(headings[at]) == field else f'{field} (from "{headings[at]}")'
-            for field, at in self.columns.items()
-        ]
-        rows = "row" if count == 1 else "rows"
-        yield f"{self.name}: a manifest of {count:,} {rows} with {', '.join(used)}"
-        if self.is_results and self.held is None:
-            yield f"its patches are in {self.folder}"
-        taken = self.columns.values()
-        if unused := [name for at, name in enumerate(headings) if name and at not in taken]:
-            yield f"not used: {quoted(unused)}"
-
-
-def check_cell(cell: str, *, is_text: bool = False) -> None:
-    """Refuse a cell that is too long, or that holds a formula in place of its result."""
-    if len(cell) > MAX_CELL_CHARACTERS:
-        raise InputError(f'"{cell[:40]}…" is over the limit of {MAX_CELL_CHARACTERS:,} characters.')
-    if not is_text and _BROKEN_CELL.match(cell):
-        raise InputError(
-            f'"{cell}" is a formula that failed or was never calculated. '
-            "Open the file in a spreadsheet, fix the cell and save it again."
-        )
+    def _label(self, text: str, role: str) -> bool | None:
+        if not (self._labels and text):
+            return None
+        self.classes.add(text)
+        label = self._labels.parse(text)
+        marks_normal = heading_key(self.header[self.columns[role]]) in MARKS_NORMAL
+        if marks_normal and not (label is None or self._labels.normal or is_diagnosis(text)):
+            return not label
+        return label
 
 
 def check_spelling(site: str, sites: dict[str, str]) -> None:
     """Refuse a slip of punctuation, which would make a second hospital."""
-    if (first := sites.setdefault(_unpunctuated(site), site)) != site:
+    mark = r"[ ._'\u2019-]"
+    # Marks between digits stay, as "1-11" and "11-1" are not one place.
+    bare = re.sub(rf"(?<!\d){mark}|{mark}(?!\d)", "", unicodedata.normalize("NFKC", site))
+    if (first := sites.setdefault(bare, site)) != site:
         raise InputError(
             f'site "{site}" is spelled almost like "{first}" above. '
             "Spell them alike if they are one site, and further apart if they are two."
         )
 
 
-@lru_cache(maxsize=1024)
-def _unpunctuated(site: str) -> str:
-    mark = r"[ ._'\u2019-]"
-    # Marks between digits stay, as "1-11" and "11-1" are not one place.
-    return re.sub(rf"(?<!\d){mark}|{mark}(?!\d)", "", unicodedata.normalize("NFKC", site))
+def check_cell(cell: str) -> None:
+    """To go once slides/manifest.py has."""
+    if len(cell) > MAX_CELL_CHARACTERS or _BROKEN_CELL.match(cell):
+        raise InputError(f'"{cell[:40]}" is a formula that failed, or is over the limit.')
+
+
+def open_manifest(path: Location, labels: None) -> Manifest:
+    """To go once slides/tile_manifest.py has moved."""
+    return Manifest(path)

@@ -1,7 +1,7 @@
 """The one dispatcher: from whatever a caller gives as DATA or as images, to rows."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
@@ -9,15 +9,17 @@ from typing import Any
 
 from PIL.Image import Image
 
-from pcir.data.arrays import ARRAY_SUFFIXES
-from pcir.data.columns import parse_name
-from pcir.data.dataset import Dataset, Row, site_name
+from pcir.data.conventions import parse_name, site_name
+from pcir.data.dataset import Dataset, Row
+from pcir.data.declared import UNDECLARED, Declared
 from pcir.data.files import DEFAULT_LIMITS, Limits
-from pcir.data.folders import open_array_file, open_folder
 from pcir.data.labels import Labels, Normal
-from pcir.data.manifest import open_frame, open_manifest
+from pcir.data.listing import ARRAY_SUFFIXES
+from pcir.data.manifest import MANIFEST
 from pcir.data.public import camelyon17, patch_camelyon, waterbirds
 from pcir.data.scale import TileRecords
+from pcir.data.sources.folders import open_array_file, open_folder
+from pcir.data.sources.table import open_patch_table
 from pcir.data.tables import DataFrame
 from pcir.data.urls import Location, locate
 from pcir.errors import InputError
@@ -27,7 +29,6 @@ Data = str | os.PathLike[str] | DataFrame
 Images = Iterable[ImageSource] | DataFrame
 OneOrEach = str | Iterable[str | None] | None
 
-MANIFEST = "manifest.csv"  # At the top of a folder, it speaks for the folder.
 # Each gives None for a path that is not its data set.
 _PUBLISHED = (
     camelyon17.open_folder,
@@ -39,11 +40,13 @@ _PUBLISHED = (
 
 def open_data(
     data: Data,
+    declared: Declared = UNDECLARED,
     *,
+    labels: bool = True,
+    sites: Collection[str] = (),
+    limits: Limits = DEFAULT_LIMITS,
     layout: str | None = None,
     normal: Normal = None,
-    labels: bool = True,
-    limits: Limits = DEFAULT_LIMITS,
 ) -> Dataset:
     """Open a manifest, a data frame, a folder, an image, an array file or a published data set.
 
@@ -51,63 +54,74 @@ def open_data(
 
     Args:
         data: A path, an fsspec URL as text, or a data frame with a manifest's columns.
-        layout: What each level of a folder means, such as "site/slide/label".
-        normal: The normal classes, as a list or with commas between. Other classes are anomalous.
+        declared: How to read it. Its `split` and `all_normal` are left to those who select rows.
         labels: False leaves labels unread, so that none is refused.
+        sites: A bundle's sites. A folder that bears one of these names is that site.
         limits: How much may be read, and where.
 
     Raises:
         InputError: With the file, the line, the value and what to do.
     """
-    reader = Labels(normal) if labels else None
+    if layout is not None or normal is not None:
+        declared = Declared(layout=layout, normal=normal)
+    reader = Labels(declared.normal) if labels else None
     if not isinstance(data, str | os.PathLike):
-        if not isinstance(data, DataFrame) or layout is not None:
+        if not isinstance(data, DataFrame) or declared.layout is not None:
             raise InputError(
                 f"DATA is a {type(data).__name__}. Give a path or a URL, or a DataFrame with a "
                 'column "path" and no layout.'
             )
-        return open_frame(data, reader, limits)
+        return open_patch_table(data, declared, reader, limits)
     if not os.fspath(data):
         raise InputError("DATA is empty. Give a manifest, a folder or an image.")
     path = locate(data if isinstance(data, str) else Path(data))
     try:
-        return _open(path, layout, reader, limits)
+        return _open(path, declared, reader, sites, limits)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
-def _open(path: Location, layout: str | None, labels: Labels | None, limits: Limits) -> Dataset:
+def _open(
+    path: Location,
+    declared: Declared,
+    labels: Labels | None,
+    sites: Collection[str],
+    limits: Limits,
+) -> Dataset:
     limits.check_path(path)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a manifest, a folder or an image.")
-    if layout is not None:
+    if declared.layout is not None:
         if not path.is_dir():
             raise InputError(f"--layout describes a folder, and {path} is a file. Leave it out.")
-        return open_folder(path, layout, labels, limits)
+        return open_folder(path, declared.layout, labels, sites, limits)
     # A published set's files name further files, which its reader does not check.
-    if isinstance(path, Path) and limits.allows is None:
+    if isinstance(path, Path) and limits.allows is None and not declared.columns:
         for open_published in _PUBLISHED:
             if dataset := open_published(path):
                 return _published(dataset, labels, path)
+    if path.is_dir() and limits.is_allowed(path / MANIFEST) and (path / MANIFEST).is_file():
+        path /= MANIFEST
+    suffix = path.suffix.casefold()
+    if path.is_file() and suffix not in {*SLIDE_SUFFIXES, *ARRAY_SUFFIXES, *IMAGE_SUFFIXES}:
+        return open_patch_table(path, declared, labels, limits)
+    if declared.columns:
+        raise InputError(f"--columns describes a table, and {path} is none. Leave it out.")
     if path.is_dir():
-        if limits.is_allowed(manifest := path / MANIFEST) and manifest.is_file():
-            return open_manifest(manifest, labels, limits)
-        return open_folder(path, None, labels, limits)
+        return open_folder(path, None, labels, sites, limits)
     if not path.is_file():
         raise InputError(
             f"{path} is a pipe or a device, and DATA is read twice. Save it to a file."
         )
-    suffix = path.suffix.casefold()
     if suffix in SLIDE_SUFFIXES:
         raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
     if suffix in ARRAY_SUFFIXES:
         return open_array_file(path, labels, limits)
-    if suffix not in IMAGE_SUFFIXES:
-        return open_manifest(path, labels, limits)
     if labels:
         labels.check_found((), path)
     image = str(path.absolute()) if isinstance(path, Path) else path
-    row = Row(str(path), image, mpp=TileRecords(limits).mpp_of(image))
+    mpp = TileRecords(limits).mpp_of(image)
+    row = Row(str(path), image, mpp=mpp, is_tile=mpp is not None)
     return Dataset(f"{path}: a single image", lambda: iter([row]), root=Path.cwd())
 
 

@@ -1,6 +1,5 @@
 """The scale of patches in µm per pixel: where it is recorded, and whether it suits a model."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -10,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from pcir.data.dataset import Row
-from pcir.data.files import DEFAULT_LIMITS, MIB, Limits, is_file, open_file
-from pcir.data.urls import Location, Url
+from pcir.data.files import DEFAULT_LIMITS, Limits, read_json
+from pcir.data.urls import Url
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE, read_image
 from pcir.imaging.formats import USE_SLIDE_SCORING
@@ -43,14 +42,10 @@ class TileRecords:
         return None
 
     def _read(self, folder: str | Url) -> float | None:
-        path: Location = (folder if isinstance(folder, Url) else Path(folder)) / TILES_RECORD
-        if self._limits.is_allowed(path) and is_file(path):
-            # Another program's file may have this name.
-            with suppress(ValueError, LookupError, TypeError, RecursionError), open_file(path) as f:
-                record = json.loads(f.read(MIB))
-                if record["tile_size"] and record["mpp"] > 0:
-                    return float(record["mpp"])
-        return None
+        path = (folder if isinstance(folder, Url) else Path(folder)) / TILES_RECORD
+        record = read_json(path, self._limits)
+        mpp = record.get("mpp") if record.get("tile_size") else None
+        return float(mpp) if isinstance(mpp, int | float) and mpp > 0 else None
 
 
 def read_row(

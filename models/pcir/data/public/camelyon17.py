@@ -47,7 +47,7 @@ def open_shards(path: Path) -> Dataset | None:
 
 
 def _shard_rows(shards: dict[Path, Table]) -> Iterator[Row]:
-    from pcir.data import parquet
+    from pcir.data.tables import parquet
 
     for file, table in shards.items():
         # Only its name tells a shard's split. "validation" holds both id_val and val.

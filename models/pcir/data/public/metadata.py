@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pcir.data.dataset import Dataset, Row
-from pcir.data.folders import count_images
+from pcir.data.sources.folders import count_images
 from pcir.data.tables import Table, open_table
 from pcir.errors import InputError
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pcir.data.arrays import ArrayImage, read_array
-from pcir.data.dataset import DEFAULT_SITE, Dataset, Row
+from pcir.data.conventions import DEFAULT_SITE
+from pcir.data.dataset import Dataset, Row
 from pcir.data.public.metadata import checked_copy, table_with
+from pcir.data.sources.arrays import ArrayImage, read_array
 from pcir.errors import InputError
 
 OFFICIAL_COUNTS = {"train": 262_144, "valid": 32_768, "test": 32_768}

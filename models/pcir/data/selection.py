@@ -1,0 +1,130 @@
+"""Choosing among a dataset's rows: by split, by what is known of their labels, and by sampling."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Literal
+
+from pcir.data.conventions import TRAIN, split_name
+from pcir.data.dataset import Dataset, Row
+from pcir.data.declared import Declared
+from pcir.errors import InputError
+
+_OR_ALL_NORMAL = "If all of DATA is normal tissue, say so with --all-normal."
+
+
+def select_for_fitting(
+    dataset: Dataset, declared: Declared, *, can_screen: bool = False
+) -> Dataset:
+    """Take the split that a model or a threshold is fitted on, and settle which rows are normal.
+
+    Afterwards a row is normal only if its label is False. One whose label is None is unknown.
+
+    Args:
+        dataset: All of DATA. If any split has a label, a row with none is unknown. Otherwise
+            patches are normal, unless something unread could be their label. Tiles never are.
+        declared: With the splits to take, by default the training split, and `all_normal`.
+        can_screen: The caller can find the normal slides among undiagnosed ones by itself.
+
+    Raises:
+        InputError: If nothing is known of any row that is taken, or `all_normal` is contradicted.
+    """
+    taken = select_split(dataset, declared.split, default="train")
+    if declared.all_normal:
+        return _all_normal(taken)
+    if all(row.is_unknown for row in dataset):
+        if dataset.doubt:
+            raise InputError(f"No labels were found in DATA. {dataset.doubt} {_OR_ALL_NORMAL}")
+        if not any(row.is_tile for row in taken):
+            return replace(
+                taken,
+                description=f"{taken.description}; no labels, so all are taken as normal",
+                rows=lambda: (replace(row, label=False) for row in taken),
+            )
+    counts = Counter(row.is_unknown for row in taken)
+    if not counts[False] and not (can_screen and all(row.slide for row in taken)):
+        raise InputError(
+            f"None of the {counts[True]:,} patches has a label or a slide with a diagnosis, so any "
+            "could be tumour. Slides, and tiles cut from them, are never assumed to be normal. "
+            f'List them in a manifest with a column "label". {_OR_ALL_NORMAL}'
+        )
+    unknown = f"; label unknown: {counts[True]:,} of {counts.total():,}" if counts[True] else ""
+    return replace(taken, description=taken.description + unknown)
+
+
+def _all_normal(dataset: Dataset) -> Dataset:
+    if anomalous := next((row for row in dataset if row.label or row.slide_label), None):
+        raise InputError(
+            f"--all-normal contradicts DATA, which calls {anomalous.path} or its slide anomalous. "
+            "Leave out the option, and give the normal rows their label."
+        )
+    return replace(
+        dataset,
+        description=f"{dataset.description}; all declared normal",
+        rows=lambda: (replace(row, label=False, slide_label=False) for row in dataset),
+    )
+
+
+def select_split(
+    dataset: Dataset, split: str | None, *, default: Literal["train", "rest"]
+) -> Dataset:
+    """Keep the rows of the chosen splits.
+
+    Args:
+        dataset: DATA, opened.
+        split: One name, several with commas between, or "all".
+        default: What to take when `split` is None. DATA that has no splits is then taken whole.
+    """
+    if split_name(split) == "all":
+        return dataset
+    counts = Counter(row.split for row in dataset)
+    if split is not None:
+        chosen = {split_name(name) for name in split.strip(", ").split(",")}
+    elif counts.keys() <= {None}:
+        return dataset
+    else:
+        chosen = {TRAIN} if default == "train" else counts.keys() - {TRAIN}
+    missing = chosen - counts.keys()
+    if missing or not chosen:
+        wanted = f'in split "{_names(missing)}"' if missing else "outside the training split"
+        found = ", ".join(f"{name} ({count:,})" for name, count in counts.items() if name)
+        hint = (
+            f"Its splits are: {found}. Choose with --split NAME, or --split all."
+            if found
+            else "It has no splits, so leave out --split."
+        )
+        raise InputError(f"DATA has no rows {wanted}. {hint}")
+    size = sum(counts[name] for name in chosen)
+    share = f"{size:,} of {counts.total():,}"
+    return replace(
+        dataset,
+        description=f"{dataset.description}; taking split {_names(chosen)} ({share})",
+        rows=lambda: (row for row in dataset if row.split in chosen),
+        size=size,
+    )
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    """Group rows by `key`, in the order in which each group first appears."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
+def balanced_order(rows: Iterable[Row], seed: int = 0) -> list[Row]:
+    """Shuffle rows so that every prefix is a sample stratified by site and slide."""
+    shuffled = list(rows)
+    random.Random(seed).shuffle(shuffled)
+    sites = grouped(shuffled, lambda row: row.site)
+    return list(_round_robin(_round_robin(grouped(site, lambda row: row.slide)) for site in sites))
+
+
+def _round_robin(groups: Iterable[Iterable[Row]]) -> Iterator[Row]:
+    return (row for turn in zip_longest(*groups) for row in turn if row is not None)
+
+
+def _names(splits: set[str | None]) -> str:
+    return ", ".join(sorted(name or "(empty)" for name in splits))
