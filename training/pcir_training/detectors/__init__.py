@@ -38,8 +38,9 @@ def _recipe(
     }
 
 
-_DECAYING: dict[str, Any] = {"schedule": "cosine", "auroc_checks": 4}
-_STUDENT = _DECAYING | {"input_size": 224}  # These students learn only from enlarged patches.
+# The paper's authors use torchvision's weights.
+_PAPER: dict[str, Any] = {"backbone": "resnet18.tv_in1k", "schedule": "cosine", "auroc_checks": 2}
+_STUDENT = _PAPER | {"input_size": 128}  # These students learn only from enlarged patches.
 
 DEFAULT_DETECTOR = "dense-knn"
 DETECTORS = {
@@ -55,32 +56,32 @@ DETECTORS = {
     "stfpm": Registration(
         "stfpm",
         "Stfpm",
-        _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=4000, norm_rate_factor=16, **_STUDENT),
+        _recipe("adamw", 3e-3, batch=8, weight=1, min_steps=1200, norm_rate_factor=16, **_STUDENT),
     ),
     "reverse-distillation": Registration(
         "reverse_distillation",
         "ReverseDistillation",
-        _recipe("adam", 1e-2, batch=32, weight=10, min_steps=500, **_STUDENT),
+        _recipe("adam", 1e-2, batch=16, weight=5, min_steps=500, **_STUDENT),
     ),
     "cfa": Registration(
         "cfa",
         "Cfa",
-        _recipe("adamw", 1e-4, batch=16, weight=100, epochs=2, min_steps=100, **_DECAYING),
+        _recipe("adamw", 1e-4, batch=16, weight=100, epochs=2, min_steps=100, **_PAPER),
     ),
     "mean-shift": Registration(
         "mean_shift",
         "MeanShift",
-        _recipe("adam", 1e-4, batch=32, weight=10, epochs=2, min_steps=200, **_DECAYING),
+        _recipe("adam", 1e-4, batch=32, weight=10, epochs=2, min_steps=100, **_PAPER),
     ),
     "csi": Registration(
         "csi",
         "Csi",
-        _recipe("adam", 1e-3, batch=16, weight=1, epochs=5, min_steps=300, **_DECAYING),
+        _recipe("adam", 1e-3, batch=16, weight=1, epochs=5, min_steps=400, input_size=32, **_PAPER),
     ),
     "red-panda": Registration(
         "red_panda",
         "RedPanda",
-        _recipe("adam", 1e-4, batch=32, weight=1, epochs=3, min_steps=200, **_DECAYING),
+        _recipe("adam", 1e-4, batch=32, weight=1, epochs=3, min_steps=150, input_size=64, **_PAPER),
     ),
 }
 

@@ -50,6 +50,7 @@ EXPERIMENTS = {
     "waterbirds": Experiment(folds.waterbirds),
     **_synthetic("mnist", normal=4, anomalous=9),
     **_synthetic("fashion-mnist", normal=4, anomalous=6),  # Coats and shirts.
+    "by-site": Experiment(folds.by_site),
     "leave-one-site-out": Experiment(folds.leave_one_site_out),
     "stain-shift": Experiment(folds.stain_shift),
 }

@@ -32,6 +32,7 @@ class Source(NamedTuple):
     data: str
     validation: str | None = None
     layout: str | None = None
+    left_out: str | None = None
     canvas: int = 64
 
 
@@ -97,6 +98,13 @@ def stain_shift(source: Source) -> list[Fold]:
         for test in clean
     ]
     return [Fold("all", train, clean + restained)]
+
+
+def by_site(source: Source) -> list[Fold]:
+    """Train on every site but the one that is left out, if any is, and test on each."""
+    train, tested = _train_and_test(source)
+    train = [row for row in train if row.site != source.left_out]
+    return [Fold(f"without {source.left_out}" if source.left_out else "all", train, _by_site(tested, train))]
 
 
 def leave_one_site_out(source: Source) -> list[Fold]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from pcir.errors import InputError
 from pcir.provenance import check_format_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Record(BaseModel):
@@ -65,6 +65,8 @@ class RunResult(_Record):
     seed: int
     settings: dict[str, Any]
     seconds: float
+    cpu_seconds: float | None = None  # Format 1 has neither this nor `steps`.
+    steps: int | None = None
     failure: str | None = None
     tests: dict[str, Measured] = {}
     sample: list[Point] = []

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import time
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from pcir_training.nn.backbones import Backbone
 from pcir_training.pipeline import train_bundle
 from pcir_training.trainer.devices import choose_device
 from pcir_training.trainer.fit import check_buildable
+from pcir_training.trainer.loop import run_length
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +77,8 @@ def _finished(trial: Trial, out: Path) -> RunResult | None:
 
 
 def _attempt(trial: Trial, out: Path) -> RunResult:
-    started = time.monotonic()
-    tests, sample, failure = {}, [], None
+    started, cpu_started = time.monotonic(), time.process_time()
+    tests, sample, steps, failure = {}, [], None, None
     try:
         options, rows = trial.options, trial.training_rows()
         if trial.arm.encoder:
@@ -84,6 +86,8 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
         data = Dataset(f"{len(rows):,} training rows", lambda: iter(rows))
         path = out / trial.folder / "bundle"
         bundle = train_bundle(data, path, options, shuffle_sites=trial.arm.shuffled)
+        fitted = sum(site.fitted for site in bundle.metadata.data.sites.values())
+        steps = math.prod(run_length(fitted, options))
         scorer = _scorer_on(choose_device(options.device), bundle, rows)
         sample = _sample(scorer, trial.fold.tests)
         tests = {test.name: _measure(scorer, test) for test in trial.fold.tests}
@@ -99,6 +103,8 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
         seed=trial.options.seed,
         settings=trial.settings,
         seconds=round(time.monotonic() - started, 1),
+        cpu_seconds=round(time.process_time() - cpu_started, 1),
+        steps=steps,
         failure=failure,
         tests=tests,
         sample=[] if failure else sample,

@@ -50,8 +50,7 @@ def run_loop(
 
     `validate` gives the AUROC that is logged `options.auroc_checks` times. It decides nothing.
     """
-    epoch_steps = math.ceil(len(rows) / options.batch_size)
-    epochs = max(options.epochs, math.ceil(options.min_steps / epoch_steps))
+    epochs, epoch_steps = run_length(len(rows), options)
     steps, checks = epochs * epoch_steps, options.auroc_checks if validate else 0
     validated = {math.ceil(steps * (number + 1) / checks) for number in range(checks)}
 
@@ -97,6 +96,12 @@ def run_loop(
                 run.save(state | {"done": step, "guard": asdict(guard)})
         history.flush()
     check_weights(detector)
+
+
+def run_length(patches: int, options: Options) -> tuple[int, int]:
+    """Return the number of epochs, and of steps in each."""
+    epoch_steps = math.ceil(patches / options.batch_size)
+    return max(options.epochs, math.ceil(options.min_steps / epoch_steps)), epoch_steps
 
 
 def make_optimizer(detector: Detector, options: Options) -> torch.optim.Optimizer:
