@@ -65,7 +65,8 @@ def untrained(name, backbone="resnet18"):
 
 def train(name, initial, weight):
     detector = copy.deepcopy(initial).train()
-    optimizer = detector.optimizer(resolve_options({"detector": name, "batch_size": BATCH}))
+    options = resolve_options({"detector": name})
+    optimizer = detector.optimizer(options.optimizer, options.learning_rate, BATCH)
     torch.manual_seed(2)
     for number in range(STEPS):
         loss, penalty = step(detector, NORMALS[number % len(NORMALS)])

@@ -12,9 +12,8 @@ from pcir.errors import InputError
 from pcir_training.trainer import checkpoints, loop
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_precision
-from pcir_training.trainer.distributed import SINGLE_PROCESS
 from pcir_training.trainer.guards import PATIENCE, CollapseGuard, TrainingFailed
-from pcir_training.trainer.reporting import TrainingLog
+from pcir_training.trainer.reporting import GPU_STEPS_AHEAD, TrainingLog
 from tests.training.tiny import ROWS, Tiny, fit, options, seeded, weights
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -90,22 +89,19 @@ def test_batch_norms_can_have_their_own_rate():
 def test_no_step_reads_a_value_back_from_the_device():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step = Tiny().step(torch.rand(8, 3, 32, 32), torch.arange(8) % 2)
-        loop._objective(step, 1.0, SINGLE_PROCESS)[0].backward()  # noqa: SLF001
+        loop._objective(step, 1.0)[0].backward()  # noqa: SLF001
     operations = {event.name for event in profile.events()}
     assert "aten::mm" in operations
     assert not [name for name in operations if re.search("item|nonzero|unique", name)]
 
 
-def test_metrics_that_are_still_on_their_way_are_not_waited_for():
-    waits = []
-    event = SimpleNamespace(query=lambda: False, synchronize=lambda: waits.append(1))
-    with TrainingLog(0, 4, 1, CollapseGuard(), None) as history:
-        history.in_flight.append((1, torch.tensor([torch.nan, 0, 1]), event))
-        history.record(2, torch.ones(3))
-        assert (waits, len(history.in_flight)) == ([], 2)
-        with pytest.raises(TrainingFailed, match="at step 1"):
-            history.flush()
-    assert waits == [1]
+def test_a_gpus_metrics_are_read_some_steps_later():
+    on_gpu = SimpleNamespace(is_cpu=False, tolist=lambda: [torch.nan, 0, 1])
+    with TrainingLog(0, 40, 1, CollapseGuard(), None) as history:
+        for step in range(1, GPU_STEPS_AHEAD):
+            history.record(step, on_gpu)
+        with pytest.raises(TrainingFailed, match="at step 1:"):
+            history.record(GPU_STEPS_AHEAD, on_gpu)
 
 
 @pytest.mark.parametrize(("flags", "chosen"), [({}, "fp32"), ({"avx512_bf16": True}, "bf16")])
@@ -140,12 +136,15 @@ def test_whatever_changes_the_model_changes_the_run(tmp_path):
     assert len({key(), key(schedule="cosine"), key(min_steps=99)}) == 3
 
 
-def test_another_runs_checkpoint_is_mentioned_and_not_used(run, caplog):
+def test_another_runs_checkpoint_is_mentioned_and_neither_used_nor_deleted(run, caplog):
     interrupt(run, 3)
     other = replace(run, key="other")
     other.warn_of_other_runs()
     assert "other options or data" in caplog.text
-    assert fit(seeded(Scripted), other).steps == 8
+    assert fit(seeded(Scripted), other, checkpoint_minutes=0).steps == 8
+    other.named("sweep").save({})
+    other.remove_checkpoints()
+    assert list(run.folder.glob("*checkpoint")) == [run.checkpoint]
 
 
 def test_a_newer_checkpoint_is_refused(run, monkeypatch):

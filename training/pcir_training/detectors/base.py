@@ -1,29 +1,13 @@
-"""The one interface that every detector has. ImageBatches are N×3×H×W floats from 0 to 1."""
+"""The one interface that every detector has. Images are N×3×H×W floats from 0 to 1."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from pcir_training.nn.backbones import Backbone
-
-
-class OptimizerSettings(Protocol):
-    """The training options that a detector builds its optimiser from."""
-
-    @property
-    def optimizer(self) -> str:
-        """The optimiser's name."""
-
-    @property
-    def learning_rate(self) -> float:
-        """The peak learning rate."""
-
-    @property
-    def batch_size(self) -> int:
-        """The number of patches in a step."""
 
 
 class Step(NamedTuple):
@@ -52,8 +36,12 @@ class Scores(NamedTuple):
 
 
 class Detector(nn.Module, ABC):
-    """An anomaly detector. Training calls `begin`, `step` on each batch, and then `finish`."""
+    """An anomaly detector. Training calls `begin`, `step` on each batch, and then `finish`.
 
+    Subclass it to train your own with `--detector module:Class`.
+    """
+
+    defaults: ClassVar[dict[str, Any]] = {}  # Of your own class's training options.
     side_multiple: ClassVar[int] = 1
     has_closed_form: ClassVar[bool] = False  # Without the penalty, `step` is not needed.
     keeps_batch_statistics: ClassVar[bool] = False  # `trunk` trains, but in eval mode.
@@ -78,13 +66,13 @@ class Detector(nn.Module, ABC):
     def forward(self, images: Tensor) -> Scores:
         """Score a batch. This is what is exported."""
 
-    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    def optimizer(self, name: str, rate: float, batch_size: int) -> torch.optim.Optimizer:
         """Build the optimiser of the parameters that are not frozen."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if settings.optimizer == "sgd":
-            return torch.optim.SGD(trained, settings.learning_rate, momentum=0.9, weight_decay=1e-4)
-        kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-        return kind(trained, settings.learning_rate, fused=True)
+        if name == "sgd":
+            return torch.optim.SGD(trained, rate, momentum=0.9, weight_decay=1e-4)
+        kind = torch.optim.Adam if name == "adam" else torch.optim.AdamW
+        return kind(trained, rate, fused=True)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode, but leave frozen parts in eval mode so their batch norms stay fixed too."""

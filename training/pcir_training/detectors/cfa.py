@@ -8,7 +8,7 @@ from anomalib.models.image.cfa.loss import CfaLoss
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
-from pcir_training.detectors.base import Detector, OptimizerSettings, Scores, Step
+from pcir_training.detectors.base import Detector, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, root, stack_stages
 from pcir_training.nn.memory_bank import Bank, sample_rows
@@ -67,9 +67,9 @@ class Cfa(Detector):
         heatmap = root(self.centres(descriptors, ATTRACTING)).mean(dim=-1)
         return Scores(heatmap.mean(dim=(1, 2)), self.sketch(descriptors.mean(dim=(1, 2))), heatmap)
 
-    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    def optimizer(self, name: str, rate: float, batch_size: int) -> torch.optim.Optimizer:
         """Use AMSGrad without weight decay, as the PCIR authors' code does."""
-        if settings.optimizer != "adamw":
-            return super().optimizer(settings)
+        if name != "adamw":
+            return super().optimizer(name, rate, batch_size)
         weights = self.descriptor.parameters()
-        return torch.optim.AdamW(weights, settings.learning_rate, weight_decay=0, amsgrad=True)
+        return torch.optim.AdamW(weights, rate, weight_decay=0, amsgrad=True)

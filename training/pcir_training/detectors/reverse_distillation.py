@@ -6,7 +6,7 @@ from anomalib.models.image.reverse_distillation.components import get_bottleneck
 from torch import Tensor
 
 from pcir.errors import InputError
-from pcir_training.detectors.base import Detector, OptimizerSettings, Scores, Step
+from pcir_training.detectors.base import Detector, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
 
@@ -50,10 +50,10 @@ class ReverseDistillation(Detector):
         embedding = self.sketch(decoded[-1].mean(dim=(2, 3)))
         return Scores(_mismatch(encoded, decoded), embedding, heatmap)
 
-    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    def optimizer(self, name: str, rate: float, batch_size: int) -> torch.optim.Optimizer:
         """Give Adam the authors' β."""
-        optimizer = super().optimizer(settings)
-        if settings.optimizer != "sgd":
+        optimizer = super().optimizer(name, rate, batch_size)
+        if name != "sgd":
             for group in optimizer.param_groups:
                 group["betas"] = (0.5, 0.99)
         return optimizer

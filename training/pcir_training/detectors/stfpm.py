@@ -5,7 +5,7 @@ from anomalib.models.components import TimmFeatureExtractor
 from anomalib.models.image.stfpm.torch_model import STFPMModel
 from torch import Tensor
 
-from pcir_training.detectors.base import Detector, OptimizerSettings, Scores, Step
+from pcir_training.detectors.base import Detector, Scores, Step
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import RandomProjection, cosine_distance, sum_stages
 
@@ -46,13 +46,13 @@ class Stfpm(Detector):
         embedding = self.sketch(learnt[-1].mean(dim=(2, 3)))
         return Scores(_total(distances), embedding, sum_stages(distances))
 
-    def optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    def optimizer(self, name: str, rate: float, batch_size: int) -> torch.optim.Optimizer:
         """Rescale SGD's rate and decay: the paper's are for a loss summed over the batch."""
-        optimizer = super().optimizer(settings)
-        if settings.optimizer == "sgd":
+        optimizer = super().optimizer(name, rate, batch_size)
+        if name == "sgd":
             for group in optimizer.param_groups:
-                group["lr"] *= settings.batch_size
-                group["weight_decay"] /= settings.batch_size
+                group["lr"] *= batch_size
+                group["weight_decay"] /= batch_size
         return optimizer
 
 

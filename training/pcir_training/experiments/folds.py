@@ -104,7 +104,13 @@ def by_site(source: Source) -> list[Fold]:
     """Train on every site but the one that is left out, if any is, and test on each."""
     train, tested = _train_and_test(source)
     train = [row for row in train if row.site != source.left_out]
-    return [Fold(f"without {source.left_out}" if source.left_out else "all", train, _by_site(tested, train))]
+    return [
+        Fold(
+            f"without {source.left_out}" if source.left_out else "all",
+            train,
+            _by_site(tested, train),
+        )
+    ]
 
 
 def leave_one_site_out(source: Source) -> list[Fold]:

@@ -1,9 +1,9 @@
 """The folder beside a bundle, OUT.run, which holds a run's checkpoints and its TensorBoard logs."""
 
 import hashlib
+import inspect
 import json
 import logging
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ import torch
 from pcir.errors import InputError
 from pcir.provenance import check_format_version
 from pcir.storage import atomic_file
+from pcir_training.detectors import registered
 from pcir_training.options import Options
 
 log = logging.getLogger(__name__)
@@ -20,15 +21,15 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _SUFFIX = ".pcir-checkpoint"
-# The last release that changed what a checkpoint of the same options and data holds.
-_COMPATIBLE_SINCE = "0.1.0"
 # These change nothing in the model, or only through the data or weights, which have digests.
 _NOT_IN_THE_KEY = {
-    *("checkpoint_minutes", "device", "name", "preset", "workers"),
-    *("auroc_checks", "icc", "keep_patches", "normal", "tile_size", "weights"),
+    *("auroc_checks", "checkpoint_minutes", "device", "force", "preset", "workers"),
+    *("intended_use", "keep_patches", "name", "tissue"),
+    *("all_normal", "columns", "encoding", "icc", "normal", "tile_size", "weights"),
 }
-# Options that came later are in the key only where they differ from what that release did.
-_AS_RELEASED = {"min_steps": 0, "norm_rate_factor": 1, "schedule": "constant"}
+# Stored checkpoints' keys leave out these values, and name the version that defined the key.
+_UNSTATED = {"min_steps": 0, "norm_rate_factor": 1, "schedule": "constant"}
+_KEY_VERSION = "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,14 @@ class RunFolder:
     def beside(cls, out: Path, options: Options, data_digest: str) -> Self:
         """Return the folder for a run that will write the bundle `out`."""
         facts = options.model_dump(mode="json", exclude=_NOT_IN_THE_KEY)
-        facts = {
-            name: fact for name, fact in facts.items() if (name, fact) not in _AS_RELEASED.items()
-        }
-        facts |= {"data": data_digest, "pcir": _COMPATIBLE_SINCE}
+        facts = dict(fact for fact in facts.items() if fact not in _UNSTATED.items())
+        facts |= {"data": data_digest, "pcir": _KEY_VERSION}
         if weights := options.weights_digest():
             facts["weights"] = weights
+        if ":" in options.detector:  # The user may have edited their class since the checkpoint.
+            facts["code"] = (
+                Path(inspect.getfile(registered(options.detector).load())).read_bytes().hex()
+            )
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
         return cls(Path(f"{out.resolve()}.run"), key)
 
@@ -94,33 +97,13 @@ class RunFolder:
 
     def warn_of_other_runs(self) -> None:
         """Say so if the folder has a checkpoint that this run cannot resume from."""
-        if any(not file.name.startswith(self.key) for file in self._checkpoints()):
+        if any(not file.name.startswith(self.key) for file in self.folder.glob(f"*{_SUFFIX}")):
             log.warning(
-                "%s holds a checkpoint of a run with other options or data. It is not used, and "
-                "is deleted when this run succeeds.",
+                "%s holds a checkpoint of a run with other options or data. It is kept, unused.",
                 self.folder,
             )
 
     def remove_checkpoints(self) -> None:
-        """Delete every run's checkpoints, and keep the curves."""
-        for file in self._checkpoints():
+        """Delete this run's checkpoints, and keep its curves."""
+        for file in self.folder.glob(f"{self.key}-*{_SUFFIX}"):
             file.unlink(missing_ok=True)
-
-    def _checkpoints(self) -> list[Path]:
-        return list(self.folder.glob(f"*{_SUFFIX}"))
-
-
-class CheckpointTimer:
-    """Decides when to save: by the clock, so that a short run writes nothing."""
-
-    def __init__(self, minutes: float, *, resumed: bool) -> None:
-        self.seconds = 60 * minutes
-        self.has_saved = resumed
-        self.since = time.monotonic()
-
-    def is_due(self, *, last: bool) -> bool:
-        """Return whether to save now. A run that has saved before also saves its last step."""
-        due = time.monotonic() - self.since >= self.seconds or (last and self.has_saved)
-        if due:
-            self.has_saved, self.since = True, time.monotonic()
-        return due

@@ -1,23 +1,22 @@
-"""Data-parallel training in processes that torchrun starts, for the user or for `--processes`.
+"""Data-parallel training, in processes that `--processes` or the user's torchrun starts.
 
-Fabric's own launchers run the caller's script again in each process, which a library must not do.
+Outside a process group, each function here acts as if this process were its only member.
 """
 
 import logging
 import os
-import pickle
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import as_completed
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from joblib.externals.loky import ProcessPoolExecutor
 from torch import Tensor, distributed
 
 from pcir.errors import InputError, PcirError
@@ -28,56 +27,43 @@ T = TypeVar("T")
 
 TIMEOUT = timedelta(minutes=30)
 
-_PACKAGES = ("pcir", "pcir_training")
-_WORKER = f"from {__name__} import run_worker; run_worker()"
+
+def rank_and_size() -> tuple[int, int]:
+    """Return this process's rank, and the size of the group that it is in or was started for."""
+    if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
 
 
-@dataclass(frozen=True)
-class World:
-    """This process's place among those that train together."""
-
-    rank: int = 0
-    size: int = 1
-
-    @property
-    def is_rank_zero(self) -> bool:
-        """Whether this is the process that logs and writes."""
-        return self.rank == 0
-
-    def gather(self, rows: Tensor) -> Tensor:
-        """Concatenate every process's rows. Gradients flow back to this process's own."""
-        if self.size == 1:
-            return rows
-        rows = rows.contiguous()
-        parts = [torch.empty_like(rows) for _ in range(self.size)]
-        distributed.all_gather(parts, rows.detach())
-        parts[self.rank] = rows
-        return torch.cat(parts)
-
-    def broadcast(self, get: Callable[[], T]) -> T:
-        """Call `get` on rank zero and return its value everywhere, so no disk need be shared."""
-        box: list[Any] = [get() if self.is_rank_zero else None]
-        if self.size > 1:
-            distributed.broadcast_object_list(box)
-        value: T = box[0]
-        return value
+def is_rank_zero() -> bool:
+    """Return whether this is the process that logs and writes."""
+    return rank_and_size()[0] == 0
 
 
-SINGLE_PROCESS = World()
+def gather(rows: Tensor) -> Tensor:
+    """Concatenate every process's rows. Gradients flow back to this process's own."""
+    rank, size = rank_and_size()
+    if size == 1:
+        return rows
+    rows = rows.contiguous()
+    parts = [torch.empty_like(rows) for _ in range(size)]
+    distributed.all_gather(parts, rows.detach())
+    parts[rank] = rows
+    return torch.cat(parts)
 
-Work = Callable[[Options, World], T]
 
-
-def launched_world() -> World:
-    """Return what torchrun says of this process, if it started it."""
-    if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return SINGLE_PROCESS
-    return World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+def broadcast(get: Callable[[], T]) -> T:
+    """Call `get` on rank zero and return its value everywhere, so no disk need be shared."""
+    box: list[Any] = [get() if is_rank_zero() else None]
+    if rank_and_size()[1] > 1:
+        distributed.broadcast_object_list(box)
+    value: T = box[0]
+    return value
 
 
 def count_processes(options: Options, device: torch.device) -> int:
     """Return how many processes will train, if the batch and the GPUs can be shared among them."""
-    launched, here = launched_world().size, options.processes
+    launched, here = rank_and_size()[1], options.processes
     if launched > 1:
         if here not in (1, launched):
             raise InputError(f"--processes is {here}, but torchrun started {launched}. Omit it.")
@@ -99,92 +85,78 @@ def count_processes(options: Options, device: torch.device) -> int:
 def silence() -> None:
     """Turn off this process's progress bars and log, since rank zero reports for all."""
     console.quiet = True
-    for package in _PACKAGES:
+    for package in ("pcir", "pcir_training"):
         logging.getLogger(package).setLevel(logging.ERROR)
 
 
-def run_distributed(work: Work[T], options: Options, device: torch.device) -> T:
+def run_in_processes(work: Callable[[Options], T], options: Options, device: torch.device) -> T:
     """Call `work` in each of the run's processes, and return this one's or rank zero's result."""
-    if launched_world().size > 1:
+    if rank_and_size()[1] > 1:
         return _join(work, options, device, "env://")
-    if options.processes == 1:
-        return work(options, SINGLE_PROCESS)
-    with tempfile.TemporaryDirectory(prefix="pcir-torchrun-") as name:
-        folder = Path(name)  # Only this user can write there, so its pickles are our own.
-        level = logging.getLogger(__name__).getEffectiveLevel()
-        (folder / "job").write_bytes(pickle.dumps((work, options, device, level)))
-        report = _torchrun(folder, options.processes)
-        if errors := sorted(folder.glob("error-*"), key=lambda file: file.stat().st_mtime_ns):
-            raise pickle.loads(errors[0].read_bytes())
-        if not (folder / "result").exists():
-            cause = report.rpartition("Root Cause")[2][-2000:].strip("= \n")
-            raise PcirError(f"A training process died, perhaps for lack of memory. Cause {cause}")
-        result: T = pickle.loads((folder / "result").read_bytes())
-        return result
+    if (size := options.processes) == 1:
+        return work(options)
+    # With these and a rendezvous in a file, no port is open to the network.
+    loopback = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_indextoname(1))
+    threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // size, 1))}
+    level = logging.getLogger(__name__).getEffectiveLevel()
+    # Fabric's and torch's launchers run the caller's script again in each process. loky does not.
+    pool = ProcessPoolExecutor(size, env=loopback | threads)
+    with tempfile.TemporaryDirectory(prefix="pcir-group-") as folder:
+        job = (work, options, device, Path(folder, "rendezvous").as_uri())
+        try:
+            futures = [pool.submit(_worker, rank, level, *job) for rank in range(size)]
+            for future in as_completed(futures):
+                future.result()
+        except RuntimeError as error:  # A broken pool, or a connection that a dead peer closed.
+            raise PcirError(f"A training process failed, or ran out of memory: {error}") from error
+        finally:
+            pool.shutdown(kill_workers=True)
+    result: T = futures[0].result()
+    return result
 
 
-def run_worker() -> None:
-    """Do the job in the folder that `run_distributed` prepared, and leave its outcome there."""
-    folder, world = Path(sys.argv[1]), launched_world()
-    threading.Thread(target=_exit_with_caller, daemon=True).start()
-    work, options, device, level = pickle.loads((folder / "job").read_bytes())
-    console.file = sys.stdout  # The caller's standard error. Ours is torchrun's report.
-    logging.basicConfig(stream=sys.stdout, format="%(message)s")
+def _worker(rank: int, level: int, work: Callable[[Options], T], options: Options, *how: Any) -> T:
+    threading.Thread(target=_exit_with_caller, args=[os.getppid()], daemon=True).start()
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(options.processes)}
+    os.environ.update(place, MASTER_ADDR="127.0.0.1")
+    logging.basicConfig(format="%(message)s")
     logging.getLogger("pcir_training").setLevel(level)
-    if not world.is_rank_zero:
+    if rank:
         silence()
-    try:
-        result = _join(work, options, device, (folder / "group").as_uri())
-    except Exception as error:
-        told = PcirError(f"Training process {world.rank} failed: {error!r}")
-        outcome = error if isinstance(error, PcirError) else told
-        # A process whose peer has died only sees a closed connection. torchrun knows the cause.
-        if not any(word in str(error) for word in ("by peer", "NCCL")):
-            (folder / f"error-{world.rank}").write_bytes(pickle.dumps(outcome))
-        raise
-    if world.is_rank_zero:
-        (folder / "result").write_bytes(pickle.dumps(result))
+    return _join(work, options, *how)
 
 
-def _torchrun(folder: Path, processes: int) -> str:
-    """Run the workers to their end, and return what torchrun said of them."""
-    loopback = socket.if_indextoname(1)
-    environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | os.environ
-    environment |= {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1)),
-        # With this and the rendezvous in a file, torchrun opens no port to the network.
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    }
-    command = [
-        *(sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}"),
-        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
-        *(f"--rdzv-endpoint={folder / 'rendezvous'}", f"--log-dir={folder}"),
-        *("--no-python", sys.executable, "-P", "-c", _WORKER, str(folder)),
-    ]
-    with (
-        (folder / "report").open("wb") as report,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=2, stderr=report, env=environment
-        ) as torchrun,
-    ):
-        torchrun.wait()
-    return (folder / "report").read_text(errors="replace")
-
-
-def _exit_with_caller() -> None:
-    os.read(0, 1)  # Returns when the caller's end of the pipe closes, however it died.
+def _exit_with_caller(caller: int) -> None:
+    while os.getppid() == caller:
+        time.sleep(0.1)
     os._exit(1)
 
 
-def _join(work: Work[T], options: Options, device: torch.device, rendezvous: str) -> T:
-    world = launched_world()
+def _join(work: Callable[[Options], T], options: Options, device: torch.device, url: str) -> T:
+    rank, size = rank_and_size()
     if device.type == "cuda":
         device = torch.device("cuda", (device.index or 0) + int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, rendezvous, TIMEOUT, world.size, world.rank)
-    try:
-        return work(options.model_copy(update={"device": str(device)}), world)
-    finally:
-        distributed.destroy_process_group()
+    distributed.init_process_group(backend, url, TIMEOUT, size, rank)
+    # If this fails the group stays open, so that the cause is heard before a peer's complaint.
+    result = work(options.model_copy(update={"device": str(device)}))
+    distributed.destroy_process_group()
+    return result
+
+
+class World:
+    """Until the pipeline calls the functions above."""
+
+    rank = property(lambda self: rank_and_size()[0])
+    is_rank_zero = property(lambda self: is_rank_zero())
+    broadcast = staticmethod(broadcast)
+
+
+SINGLE_PROCESS = World()
+launched_world = World
+
+
+def run_distributed(work: Any, options: Options, device: torch.device) -> Any:
+    """Until the pipeline calls `run_in_processes`."""
+    return run_in_processes(lambda options: work(options, World()), options, device)

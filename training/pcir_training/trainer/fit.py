@@ -19,7 +19,6 @@ from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device
-from pcir_training.trainer.distributed import SINGLE_PROCESS, World
 from pcir_training.trainer.guards import TrainingFailed
 from pcir_training.trainer.loop import run_loop
 
@@ -28,7 +27,7 @@ MAX_VALIDATION_BANK = 256  # The same, for the AUROC that is logged during train
 
 
 def fit_detector(
-    plan: Plan, options: Options, run: RunFolder | None = None, world: World = SINGLE_PROCESS
+    plan: Plan, options: Options, run: RunFolder | None = None, world: object = None
 ) -> Detector:
     """Return the trained detector, in eval mode on the training device. `run` lets it resume."""
     device, side = choose_device(options.device), input_side(plan.native_side, options)
@@ -40,7 +39,7 @@ def fit_detector(
         detector.to(device).eval().begin(normals)
     if options.pcir_weight or not kind.has_closed_form:
         validate = partial(_validate, detector, plan, side, device) if plan.validation else None
-        run_loop(detector, plan.fitted, side, options, device, run, world, validate)
+        run_loop(detector, plan.fitted, side, options, device, run, validate)
     torch.manual_seed(options.seed)
     with torch.no_grad():
         anomalies = ImageBatches(plan.known, side, device, "Summarising known anomalies")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -22,9 +23,9 @@ from pcir_training.data.loaders import Patches, ResumableBatches, SiteBalancedBa
 from pcir_training.detectors.base import Detector, Step
 from pcir_training.options import Options
 from pcir_training.penalty import pcir_penalty
-from pcir_training.trainer.checkpoints import CheckpointTimer, RunFolder
+from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_precision
-from pcir_training.trainer.distributed import SINGLE_PROCESS, World
+from pcir_training.trainer.distributed import broadcast, gather, is_rank_zero, rank_and_size
 from pcir_training.trainer.guards import CollapseGuard, check_weights, total_variance
 from pcir_training.trainer.reporting import TrainingLog
 
@@ -43,7 +44,6 @@ def run_loop(
     options: Options,
     device: torch.device,
     run: RunFolder | None = None,
-    world: World = SINGLE_PROCESS,
     validate: Callable[[], float] | None = None,
 ) -> None:
     """Train `detector` in place, from `run`'s checkpoint if it has one.
@@ -54,7 +54,7 @@ def run_loop(
     steps, checks = epochs * epoch_steps, options.auroc_checks if validate else 0
     validated = {math.ceil(steps * (number + 1) / checks) for number in range(checks)}
 
-    fabric = _launch(options, device, world)
+    fabric = _launch(options, device)
     # The images are channels last, and weights in another layout would be converted at each step.
     nn.utils.convert_conv2d_weight_memory_format(detector, torch.channels_last)
     model = fabric.setup_module(_TrainingStep(detector).train())
@@ -63,14 +63,14 @@ def run_loop(
     stateful = {"detector": detector, "optimizer": optimizer}
     if choose_precision(options.precision, device) == "fp16":
         stateful["loss_scaler"] = fabric.strategy.precision
-    start, guard = _resume(world.broadcast(run.load) if run else None, stateful, steps)
-    run = run if world.is_rank_zero else None
-    timer = CheckpointTimer(options.checkpoint_minutes, resumed=start > 0)
+    start, guard = _resume(broadcast(run.load) if run else None, stateful, steps)
+    run = run if is_rank_zero() else None
+    saved_at, has_saved = time.monotonic(), start > 0
     patches = Patches(rows, side)
     sampler = SiteBalancedBatches(patches.sites.tolist(), options.batch_size, options.seed)
     batches = DataLoader(
         patches,
-        batch_sampler=ResumableBatches(sampler, epochs, start, world.rank, world.size),
+        batch_sampler=ResumableBatches(sampler, epochs, start, *rank_and_size()),
         num_workers=_count_workers(options, device),
         pin_memory=device.type == "cuda",
     )
@@ -82,18 +82,21 @@ def run_loop(
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * rate_factor(options.schedule, step, steps)
             result = model(*(part.to(device, non_blocking=True) for part in batch))
-            loss, metrics = _objective(result, float(options.pcir_weight), world)
+            loss, metrics = _objective(result, float(options.pcir_weight))
             fabric.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
 
             history.record(step, metrics)
-            if validate and step in validated and world.is_rank_zero:
+            if validate and step in validated and is_rank_zero():
                 history.record_auroc(step, validate())
-            if run and timer.is_due(last=step == steps):
+            # Saving goes by the clock, so that a short run writes nothing.
+            is_due = time.monotonic() - saved_at >= 60 * options.checkpoint_minutes
+            if run and (is_due or (has_saved and step == steps)):
                 history.flush()  # So that a run that has diverged is not saved.
                 state = {name: part.state_dict() for name, part in stateful.items()}
                 run.save(state | {"done": step, "guard": asdict(guard)})
+                saved_at, has_saved = time.monotonic(), True
         history.flush()
     check_weights(detector)
 
@@ -110,7 +113,7 @@ def make_optimizer(detector: Detector, options: Options) -> torch.optim.Optimize
     A student must move its batch norms' scales by whole units to match its teacher's channels,
     which takes thousands of steps at a rate that suits its convolutions.
     """
-    optimizer = detector.optimizer(options)
+    optimizer = detector.optimizer(options.optimizer, options.learning_rate, options.batch_size)
     if options.norm_rate_factor != 1:
         layers = (module for module in detector.modules() if isinstance(module, nn.BatchNorm2d))
         norms = {weight for layer in layers for weight in layer.parameters()}
@@ -130,17 +133,17 @@ def rate_factor(schedule: str, step: int, steps: int) -> float:
     return warm_up * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
 
 
-def _objective(step: Step, weight: float, world: World) -> tuple[Tensor, Tensor]:
+def _objective(step: Step, weight: float) -> tuple[Tensor, Tensor]:
     """Return what is minimised, and the metrics in `TrainingLog`'s order."""
-    sites = world.gather(step.sites)
-    representations = [world.gather(z.float()) for z in step.representations]
+    sites = gather(step.sites)
+    representations = [gather(z.float()) for z in step.representations]
     with torch.set_grad_enabled(weight > 0):  # The baseline only logs it.
         penalty = torch.stack([pcir_penalty(z, sites) for z in representations]).sum()
-    loss = world.gather(step.loss.detach().float().view(1)).mean()
+    loss = gather(step.loss.detach().float().view(1)).mean()
     metrics = torch.stack([loss, penalty.detach(), *map(total_variance, representations)])
     # DDP averages gradients, and each process has only its own rows' part of the penalty's. A
     # detector's scale is over its own share of the batch, which makes up for that already.
-    scale = world.size if step.penalty_scale == 1 else step.penalty_scale
+    scale = rank_and_size()[1] if step.penalty_scale == 1 else step.penalty_scale
     return step.loss + weight * scale * penalty, metrics
 
 
@@ -170,10 +173,6 @@ class _TrainingStep(nn.Module):
 class _RunningProcesses(LightningEnvironment):
     """Tells Fabric to start nothing, and to count each process as a node with one device."""
 
-    def __init__(self, world: World) -> None:
-        super().__init__()
-        self.world = world
-
     @property
     def creates_processes_externally(self) -> bool:
         return True
@@ -182,20 +181,20 @@ class _RunningProcesses(LightningEnvironment):
         return 0
 
     def node_rank(self) -> int:
-        return self.world.rank
+        return rank_and_size()[0]
 
 
-def _launch(options: Options, device: torch.device, world: World) -> Fabric:
+def _launch(options: Options, device: torch.device) -> Fabric:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     fabric = Fabric(
         accelerator=device.type,
         devices=[device.index or 0] if device.type == "cuda" else 1,
-        num_nodes=world.size,
+        num_nodes=(size := rank_and_size()[1]),
         # A static graph allows parameters that the loss never reaches, as a backbone may have.
-        strategy=DDPStrategy(static_graph=True) if world.size > 1 else "auto",
+        strategy=DDPStrategy(static_graph=True) if size > 1 else "auto",
         precision=_PRECISIONS[choose_precision(options.precision, device)],
-        plugins=_RunningProcesses(world),
+        plugins=_RunningProcesses(),
     )
     fabric.launch()
     return fabric

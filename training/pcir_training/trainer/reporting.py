@@ -2,12 +2,10 @@
 
 import logging
 import math
-from collections import deque
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Self
 
-import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
@@ -18,14 +16,11 @@ from pcir_training.trainer.guards import CollapseGuard, check_finite
 log = logging.getLogger(__name__)
 
 MAX_EPOCH_LINES = 10
+GPU_STEPS_AHEAD = 10  # Reading metrics makes the loop wait for the GPU, so they are read together.
 
 
 class TrainingLog(ExitStack):
-    """Reports each step's metrics, and stops the run if they show divergence or collapse.
-
-    On a GPU the metrics are copied in the background and read a few steps later, so that the loop
-    never waits for them.
-    """
+    """Reports each step's metrics, and stops the run if they show divergence or collapse."""
 
     def __init__(
         self, start: int, epoch_steps: int, epochs: int, guard: CollapseGuard, run: RunFolder | None
@@ -33,7 +28,7 @@ class TrainingLog(ExitStack):
         super().__init__()
         self.start, self.epoch_steps, self.epochs = start, epoch_steps, epochs
         self.guard, self.run = guard, run
-        self.in_flight: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
+        self.unread: dict[int, Tensor] = {}
         self.since_last_line: list[tuple[float, float]] = []
 
     def __enter__(self) -> Self:
@@ -46,21 +41,14 @@ class TrainingLog(ExitStack):
 
     def record(self, step: int, metrics: Tensor) -> None:
         """Take a step's loss, its penalty and each representation's variance, in that order."""
-        copy = metrics.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if metrics.is_cuda else None
-        self.in_flight.append((step, copy, copied))
-        self.flush(wait=False)
+        self.unread[step] = metrics
+        if metrics.is_cpu or len(self.unread) >= GPU_STEPS_AHEAD:
+            self.flush()
 
-    def flush(self, *, wait: bool = True) -> None:
-        """Report the steps that are recorded or, without `wait`, those that the GPU has done."""
-        while self.in_flight:
-            step, metrics, copied = self.in_flight[0]
-            if copied and not copied.query():
-                if not wait:
-                    return
-                copied.synchronize()
-            self.in_flight.popleft()
-            self._report(step, *metrics.tolist())
+    def flush(self) -> None:
+        """Report the steps that are recorded."""
+        for step in list(self.unread):
+            self._report(step, *self.unread.pop(step).tolist())
 
     def record_auroc(self, step: int, auroc: float) -> None:
         """Report the AUROC on the validation rows."""
