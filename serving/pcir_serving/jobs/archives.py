@@ -3,14 +3,11 @@
 import errno
 import gzip
 import io
-import math
-import re
 import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,12 +20,10 @@ _ALWAYS_ALLOWED = 16 * MIB
 _MAX_DEPTH = 32
 _INDEX_BYTES = 200  # For each member of a zip.
 _ZIP_ENTRY = b"PK\x01\x02"
-_TAR_HEADER = re.compile(rb".{124}(?P<size>[0-7]{11})[ \0].{20}(?P<type>.)", re.DOTALL)
-_TAR_EXTENSIONS = b"xgLK"  # The types of header that only say more about the next member.
-_TAR_HEADERS = 3  # A member may have this many.
 _PIECE = 2**16
 
-Members = Generator[tuple[str, IO[bytes] | None], None, None]  # A folder has no contents.
+# Each member's name, size and contents. A folder has no contents.
+Members = Iterator[tuple[str, int, IO[bytes] | None]]
 
 
 def is_archive(start: bytes) -> bool:
@@ -40,17 +35,15 @@ def unpack(archive: Path, folder: Path, settings: Settings, pause: Callable[[], 
     """Unpack into `folder`, whole or not at all. `pause` is called often, and may wait or raise."""
     budget = _Budget(archive.stat().st_size, settings)
     try:
-        with (
-            atomic_folder(folder, durable=False) as new,
-            archive.open("rb") as file,
-            closing(_members(file, budget, pause)) as members,
-        ):
-            for name, contents in members:
+        with archive.open("rb") as file, atomic_folder(folder, durable=False) as new:
+            # Neither library gives more of a member than its header declares.
+            for name, size, _ in _members(file, budget, pause):
                 pause()
-                parts = _parts(name)
-                budget.count(parts)
+                budget.count(_parts(name), size)
+            for name, _, contents in _members(file, budget, pause):
+                pause()
                 if contents is not None:
-                    _write(new.joinpath(*parts), name, contents, budget, pause)
+                    _write(new.joinpath(*_parts(name)), name, contents, pause)
     except InputError:
         raise
     except (
@@ -79,9 +72,11 @@ class _Budget:
         self._members = self._bytes = 0
         self._folders: set[int] = set()
 
-    def count(self, parts: list[str]) -> None:
+    def count(self, parts: list[str], size: int) -> None:
         """Folders count too, named or only implied: each takes room on the disk."""
         self._members += 1
+        self._bytes += size
+        self.check_size(self._bytes)
         self._folders.update(hash(tuple(parts[:depth])) for depth in range(1, len(parts)))
         self.check_members(max(self._members, len(self._folders)))
 
@@ -90,10 +85,6 @@ class _Budget:
             raise InputError(
                 f"The archive has over {self.max_members:,} members. Split it into several jobs."
             )
-
-    def spend(self, size: int) -> None:
-        self._bytes += size
-        self.check_size(self._bytes)
 
     def check_size(self, size: int) -> None:
         if size > self.max_bytes:
@@ -132,14 +123,13 @@ class _Metered(io.BufferedIOBase):
 
 
 def _members(file: IO[bytes], budget: _Budget, pause: Callable[[], None]) -> Members:
+    file.seek(0)
     start = file.read(2)
     file.seek(0)
     if start == b"PK":
         return _zip_members(_Metered(file, MIB + _INDEX_BYTES * budget.max_members, budget), budget)
     stream = gzip.GzipFile(fileobj=file) if start == b"\x1f\x8b" else file
-    _skim_tar(stream, budget, pause)
-    stream.seek(0)
-    return _tar_members(_Metered(stream, 2 * _PIECE, budget), budget)
+    return _tar_members(_Metered(stream, 2 * _PIECE, budget), pause)
 
 
 def _zip_members(file: Any, budget: _Budget) -> Members:
@@ -150,13 +140,12 @@ def _zip_members(file: Any, budget: _Budget) -> Members:
         budget.check_size(sum(member.file_size for member in archive.infolist()))
         for member in archive.infolist():
             _check_zip_member(member)
-        for member in archive.infolist():
+            is_folder = member.filename.endswith(("/", "\\"))
             with archive.open(member) as contents:
-                yield member.filename, None if member.filename.endswith(("/", "\\")) else contents
+                yield member.filename, member.file_size, None if is_folder else contents
 
 
 def _check_zip_member(member: zipfile.ZipInfo) -> None:
-    _parts(member.filename)
     if stat.S_ISLNK(member.external_attr >> 16):
         raise _not_a_file(member.filename)
     # zipfile unpacks the other methods with no limit on memory.
@@ -179,34 +168,16 @@ def _check_complete(file: IO[bytes], found: int) -> None:
         raise zipfile.BadZipFile("its list of members is incomplete")
 
 
-def _skim_tar(file: Any, budget: _Budget, pause: Callable[[], None]) -> None:
-    """Refuse a tar that its headers show to be past a limit, before anything is written.
-
-    tarfile would take seconds over the headers of a full archive. At one that is out of the
-    ordinary this stops, and leaves the rest to the checks made while unpacking.
-    """
-    members = end = 0
-    for _ in range(_TAR_HEADERS * (budget.max_members + 1)):
-        if not (header := _TAR_HEADER.match(file.read(tarfile.BLOCKSIZE))):
-            return
-        members += header["type"] not in _TAR_EXTENSIONS
-        budget.check_members(members)
-        start = end + tarfile.BLOCKSIZE
-        end = start + math.ceil(int(header["size"], 8) / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
-        budget.check_size(end)
-        for offset in (*range(start + MIB, end, MIB), end):  # In steps, as gzip reads to seek.
-            pause()
-            file.seek(offset)
-
-
-def _tar_members(file: Any, budget: _Budget) -> Members:
+def _tar_members(file: Any, pause: Callable[[], None]) -> Members:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
             if not (member.isfile() or member.isdir()):
                 raise _not_a_file(member.name)
-            budget.check_size(member.offset_data + member.size)
-            yield member.name, archive.extractfile(member)
+            yield member.name, member.size, archive.extractfile(member)
+            for offset in range(file.tell() + MIB, archive.offset, MIB):
+                pause()  # To pass over a member, gzip reads it all.
+                file.seek(offset)
         # tarfile takes a damaged or missing header for the end, and would drop the rest unsaid.
         if any(file.last_read) or not (rest := file.read(_PIECE)) or any(rest):
             raise tarfile.ReadError("it has no end")
@@ -228,9 +199,7 @@ def _parts(name: str) -> list[str]:
     return parts
 
 
-def _write(
-    target: Path, name: str, contents: IO[bytes], budget: _Budget, pause: Callable[[], None]
-) -> None:
+def _write(target: Path, name: str, contents: IO[bytes], pause: Callable[[], None]) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         file = target.open("xb")
@@ -242,6 +211,5 @@ def _write(
         raise
     with file:
         while piece := contents.read(_PIECE):
-            budget.spend(len(piece))
             file.write(piece)
             pause()
