@@ -1,11 +1,13 @@
 """The state store behind `--state`, in SQLite or PostgreSQL: connections and transactions."""
 
 import asyncio
+import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -13,12 +15,18 @@ import sqlalchemy as sa
 
 from pcir.errors import InputError, PcirError, require
 from pcir_serving.errors import StateUnavailable
+from pcir_serving.settings import Settings
 from pcir_serving.state.migrations import migrate
+from pcir_serving.state.schema import SECRETS
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 FILE = "state.sqlite"
+_KEYED = "keyed"  # Among the secrets, once a server with API keys has opened the state.
+_IS_KEYED = sa.select(sa.exists().where(SECRETS.c.name == _KEYED))
 
 # Writers read, add and write back, so they take turns. A replica that freezes or is cut off while
 # it is their turn loses it.
@@ -44,14 +52,20 @@ class StateStoreError(PcirError):
     """The database cannot be used just now. The message is the driver's."""
 
 
+class _KeysNeeded(StateStoreError):
+    pass
+
+
 class Store:
     """The database that workers share. It connects and migrates on first use.
 
-    Transactions block, so the event loop runs them through `ask`.
+    Transactions block, so the event loop runs them through `ask`. The state holds patient ids, so
+    once a server that `has_keys` has opened it, no server without keys can use it.
     """
 
-    def __init__(self, state: str) -> None:
+    def __init__(self, state: str, *, has_keys: bool = False) -> None:
         url = _url(state)
+        self._has_keys = has_keys
         self.is_local = url.get_backend_name() == "sqlite"
         if self.is_local:
             self._engine = sa.create_engine(url)
@@ -95,8 +109,12 @@ class Store:
         if not self._migrated:
             with self._begin(write=True) as connection:
                 migrate(connection)
+                if self._has_keys and not connection.scalar(_IS_KEYED):
+                    connection.execute(sa.insert(SECRETS).values(name=_KEYED, value=b""))
             self._migrated = True
         with self._begin(write=write) as connection:
+            if not self._has_keys and connection.scalar(_IS_KEYED):
+                raise _KeysNeeded("it is a keyed server's: give API keys, or another --state")
             yield connection
 
     def close(self) -> None:
@@ -117,6 +135,22 @@ class Store:
             # SQLAlchemy's own message would add the statement and its parameters.
             cause = str(getattr(error, "orig", error))
             raise StateStoreError(cause.partition("\n")[0]) from None
+
+
+def with_own_state(settings: Settings, *, has_keys: bool) -> Settings:
+    """Move a keyless server out of a keyed server's folders, which it may share by default."""
+    if has_keys or "://" in settings.state:
+        return settings
+    with closing(Store(settings.state)) as store, suppress(StateStoreError):
+        try:
+            with store.transaction():
+                pass
+        except _KeysNeeded:
+            own = Path(settings.state, "keyless")
+            logger.warning("%s is a keyed server's. This one has no keys, and uses %s.", store, own)
+            jobs = settings.job_folder and settings.job_folder / own.name
+            return replace(settings, state=str(own), job_folder=jobs)
+    return settings
 
 
 def _url(state: str) -> sa.URL:
