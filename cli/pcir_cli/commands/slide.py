@@ -20,7 +20,7 @@ SlideSite = Annotated[
 ]
 SlideMpp = Annotated[
     float | None,
-    Option(metavar="X", help="µm per pixel of every slide, in place of what its file records."),
+    Option(metavar="X", help="µm per pixel of the slides whose files do not record it."),
 ]
 
 _NAMED_SLIDES = 50
@@ -44,6 +44,9 @@ def slide(
         str | None,
         Option(metavar="ADDRESS", help="Spread the slides over Ray: local, auto or HOST:PORT."),
     ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Use a model that its check found no better than chance.")
+    ] = False,
 ) -> None:
     """Score whole slides into a worklist.
 
@@ -66,6 +69,7 @@ def slide(
         false_alarm_rate=false_alarm_rate,
         runtime=runtime,
         ray=ray,
+        force=force,
     )
     failed = [(e.path, e.message) for e in worklist.entries if e.quality == "failed"]
     if scored := len(worklist.entries) - len(failed):

@@ -3,12 +3,12 @@
 The libraries of the `slides` extra are imported when the first slide is opened.
 """
 
-from pcir.slides.detection import is_slides
 from pcir.slides.extract import TiledSlide, tile
 from pcir.slides.patches import open_patches, whole_slide_scores
 from pcir.slides.readers import Box, open_slide
 from pcir.slides.results.worklist import Worklist, WorklistEntry
 from pcir.slides.run import score_slides
+from pcir.slides.sources.detection import is_slides
 
 __all__ = [
     "Box",

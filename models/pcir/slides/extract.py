@@ -19,12 +19,12 @@ from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.provenance import library_versions
 from pcir.slides.annotations import read_annotations
-from pcir.slides.manifest import SlideSource
-from pcir.slides.readers import IccPolicy, Slide, open_slide
+from pcir.slides.readers import IccPolicy, Slide
 from pcir.slides.resolution import check_mpp
 from pcir.slides.results.records import read_json, write_json
 from pcir.slides.selection import TileSelection, read_diagnosis
 from pcir.slides.sources import Slides, list_slides
+from pcir.slides.sources.source import SlideSource
 from pcir.slides.tile_manifest import (
     TILE_LABELS,
     add_slides,
@@ -158,7 +158,7 @@ def _extract(
             f"{source.path} names one tile. Give this manifest to `pcir train` itself."
         )
     annotations = read_annotations(source.annotations)
-    with open_slide(source.file, source.mpp, tiling.icc) as slide:
+    with source.open(tiling.icc) as slide:
         grid = Grid.over(slide, tiling.tile_size, tiling.mpp)
         record = {
             "format_version": FORMAT_VERSION,

@@ -22,13 +22,13 @@ from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
 from pcir.scorer import Scorer
 from pcir.slides.annotations import read_annotations
-from pcir.slides.detection import is_slides
-from pcir.slides.manifest import SlideSource, tile_path
 from pcir.slides.readers import Box, IccPolicy, Slide, open_slide
 from pcir.slides.resolution import check_mpp
 from pcir.slides.score import score_tiles
 from pcir.slides.selection import TileSelection, read_diagnosis
 from pcir.slides.sources import Slides, list_slides
+from pcir.slides.sources.detection import is_slides
+from pcir.slides.sources.source import SlideSource, tile_path
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
 
@@ -143,7 +143,7 @@ def open_patches(
             continue
         annotations = read_annotations(source.annotations)
         classes |= {shape.name for shape in annotations.shapes}
-        with open_slide(source.file, source.mpp, icc) as slide:
+        with source.open(icc) as slide:
             # A copy under another name must not be on both sides of a split.
             first = seen.setdefault((slide.fingerprint, annotations.digest), (source, diagnosis))
             if first[1] != diagnosis:
@@ -191,7 +191,7 @@ def whole_slide_scores(
     }
     scores = defaultdict(list)
     for source in list_slides(data, layout=layout).slides:
-        with open_slide(source.file, source.mpp, metadata.icc) as slide:
+        with source.open(metadata.icc) as slide:
             # One file may hold several slides, each in its own region.
             key = slide.path, source.slide or slide.folder_name()
             if source.box or (row := normal.pop(key, None)) is None:
@@ -239,7 +239,7 @@ def _slide_rows(source: SlideSource, selection: TileSelection, *, whole: bool) -
 
 
 def _one_tile(source: SlideSource, box: Box, label: bool | None, side: int, icc: IccPolicy) -> Row:
-    with open_slide(source.file, source.mpp, icc) as slide:
+    with source.open(icc) as slide:
         if box.x + box.width > slide.bounds.width or box.y + box.height > slide.bounds.height:
             raise InputError(f"{source.place}: {source.path} lies outside the slide.")
         grid = Grid.over(slide, side, round(box.width * slide.mpp[0] / side, 3))

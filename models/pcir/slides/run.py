@@ -4,43 +4,48 @@ import json
 import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pcir.batch.engine import Cancelled
 from pcir.batch.output import check_folder
 from pcir.batch.provenance import recipe
-from pcir.bundle import open_bundle
-from pcir.drift import BatchDrift, RunningSum
+from pcir.bundle import open_bundle, refuse_chance
+from pcir.data.dataset import describe_skipped
+from pcir.drift import BatchDrift, DriftReport, RunningSum
 from pcir.errors import InputError, PcirError
 from pcir.runtimes import open_runtime
 from pcir.scorer import Assess, Scorer
 from pcir.slides import resolution
 from pcir.slides.annotations import read_annotations
-from pcir.slides.manifest import CheckPath, SlideSource
-from pcir.slides.readers import open_slide
+from pcir.slides.readers import Slide
 from pcir.slides.results.folder import (
     FILES,
     FORMAT_VERSION,
     HEATMAP,
-    Summary,
+    SUMMARY,
+    now,
     read_summary,
     write_results,
 )
+from pcir.slides.results.records import Record, folder_name, write_json
 from pcir.slides.results.worklist import (
     RECORD,
     TABLE,
     Worklist,
     WorklistEntry,
-    by_suspicion,
-    read_record,
+    ranked,
+    read_worklist,
+    scored_slides,
     write_worklist,
 )
 from pcir.slides.score import score_tiles
-from pcir.slides.sources import Slides, list_slides
+from pcir.slides.sources import SlideList, Slides, list_slides
+from pcir.slides.sources.source import CheckPath, SlideSource
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
 from pcir.storage import recover_folder, refuse_overwrite, writer_lock
@@ -52,6 +57,13 @@ class _Outcome(NamedTuple):
     entry: WorklistEntry
     sums: RunningSum | None = None
     is_resumed: bool = False
+
+    @classmethod
+    def of(cls, summary: Record, *, is_resumed: bool) -> "_Outcome":
+        sums = RunningSum.from_json(summary["drift_sums"])
+        # A slide with no tissue counts as one of bare glass.
+        sums = sums if sums.count else RunningSum(background=1)
+        return cls(WorklistEntry.from_json(summary), sums, is_resumed)
 
 
 @dataclass(frozen=True)
@@ -69,75 +81,124 @@ class _Settings:
 
 def score_slides(
     bundle: str | os.PathLike[str] | Scorer,
-    slides: Slides,
+    slides: Slides | SlideList,
     out: str | os.PathLike[str],
     *,
     site: str | None = None,
     slide_mpp: float | None = None,
     model_mpp: float | None = None,
+    min_age: float = 0,
     false_alarm_rate: float | None = None,
     runtime: str = "auto",
     ray: str | None = None,
+    force: bool = False,
     progress: Callable[[int, int], None] | None = None,
     cancel: Event | None = None,
     assess: Assess | None = None,
     check_path: CheckPath | None = None,
-    on_slide: Callable[[WorklistEntry, RunningSum], None] | None = None,
+    on_slide: Callable[[WorklistEntry, RunningSum | None], None] | None = None,
 ) -> Worklist:
     """Score whole slides into a folder of results for each, and `worklist.csv`.
 
-    A slide that cannot be read is an entry of quality `failed`, and no exception. Slides whose
-    results are already there, from the same file, model and options, are not scored again.
+    A slide that cannot be read is an entry of quality `failed`, and no exception. One whose
+    results are already there, from the same contents, model and options, is not scored again.
 
     Args:
         bundle: The folder that `pcir train` wrote, or a loaded model.
         slides: Files, folders and slide manifests, or a data frame with a manifest's columns.
         out: The folder for the results.
         site: Every slide's, whatever a manifest says.
-        slide_mpp: Every slide's µm per pixel, in place of what its file records.
+        slide_mpp: The µm per pixel of the slides whose files do not record it.
         model_mpp: The µm per pixel of the model's input, in place of the bundle's.
-        false_alarm_rate: Overrides the bundle's.
+        min_age: A slide that was written within so many minutes is left for the next run.
+        false_alarm_rate: Overrides the bundle's, for tiles and for slides.
         runtime: What runs the graph.
         ray: "local" or a Ray cluster's address, to spread the slides over its workers.
+        force: Use a model even if its check found it no better than chance.
         progress: Called with the slides that are done, and the total.
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
         assess: Takes the place of `Scorer.assess`. Called from one thread, a batch at a time.
         check_path: Called with each path before it is opened. It refuses one by an `InputError`.
-        on_slide: Called for each newly scored slide, with what it adds to drift monitoring.
+        on_slide: Called as each slide ends, with what it adds to drift, or None if it failed.
     """
     resolution.check_mpp(slide_mpp, "--slide-mpp")
-    if isinstance(bundle, Scorer):
-        rate = bundle.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
-        is_same = rate == bundle.false_alarm_rate
-        scorer = bundle if is_same else Scorer(bundle.bundle, bundle.runtime, rate)
-    else:
-        opened = open_bundle(bundle)
-        scorer = Scorer(opened, open_runtime(opened, "cpu" if ray else runtime), false_alarm_rate)
+    scorer = _load(bundle, "cpu" if ray else runtime, false_alarm_rate, force=force)
     mpp, out = resolution.model_mpp(scorer.bundle, model_mpp), Path(out).absolute()
-    listed = list_slides(slides, site=site, mpp=slide_mpp, check_path=check_path)
+    if not isinstance(slides, SlideList):
+        slides = list_slides(slides, site=site, mpp=slide_mpp, check_path=check_path)
     check_folder(out)
-    read_record(out)  # A newer format is refused before any slide is scored.
+    read_worklist(out)  # A newer format is refused before any slide is scored.
     for name in (TABLE, RECORD):
-        refuse_overwrite(out / name, listed.files)
+        refuse_overwrite(out / name, slides.files)
+    sources, archived, waiting = _sort_out(slides.slides, out, min_age)
 
     settings = _Settings(out, mpp, assess, cancel, check_path)
     if ray is None:
-        outcomes = (_score_or_fail(settings, scorer, source) for source in listed.slides)
+        outcomes = (_score_or_fail(settings, scorer, source) for source in sources)
     else:
-        outcomes = _on_ray(ray, runtime, _Settings(out, mpp), scorer, listed.slides)
+        outcomes = _on_ray(ray, runtime, _Settings(out, mpp), scorer, sources)
+    kept = [_Outcome(entry, None, is_resumed=True) for entry in archived]
     done: list[_Outcome] = []
     report = progress or (lambda done, total: None)
-    report(0, len(listed.slides))
+    report(0, len(sources))
     with closing(outcomes):
         for outcome in outcomes:
-            if on_slide and outcome.sums is not None and not outcome.is_resumed:
+            if on_slide:
                 on_slide(outcome.entry, outcome.sums)
             done.append(outcome)
-            report(len(done), len(listed.slides))
+            report(len(done), len(sources))
             settings.check_cancelled()
-    worklist = _worklist(scorer, done)
-    write_worklist(out, worklist)
-    return worklist
+    revision = scorer.bundle.revision
+    worklist = Worklist(
+        entries=ranked((outcome.entry for outcome in chain(done, kept)), revision),
+        resumed=sum(outcome.is_resumed for outcome in chain(done, kept)),
+        drift=_drift(scorer, done),
+        waiting=waiting,
+    )
+    rows = write_worklist(out, worklist, revision)
+    counts = {
+        "Slides that are no longer at their paths, and keep their results": len(archived),
+        f"Rows of {TABLE} from other revisions, which are ranked apart, below": sum(
+            row.revision != revision for row in rows
+        ),
+    }
+    remarks = [f"{words}: {count:,}" for words, count in counts.items() if count]
+    remarks += [phrase[0].upper() + phrase[1:] for phrase in describe_skipped(slides.skipped)]
+    return replace(worklist, remarks=[f"{remark}." for remark in remarks])
+
+
+def _load(
+    bundle: str | os.PathLike[str] | Scorer, runtime: str, rate: float | None, *, force: bool
+) -> Scorer:
+    if isinstance(bundle, Scorer):
+        is_same = rate in (None, bundle.false_alarm_rate)
+        return bundle if is_same else Scorer(bundle.bundle, bundle.runtime, rate)
+    opened = open_bundle(bundle)
+    if not force:
+        refuse_chance(opened)
+    return Scorer(opened, open_runtime(opened, runtime), rate)
+
+
+def _sort_out(
+    listed: Sequence[SlideSource], out: Path, min_age: float
+) -> tuple[list[SlideSource], list[WorklistEntry], list[str]]:
+    """Return the slides to open, the results of those that were archived, and the newest paths."""
+    sources, archived, waiting = [], [], []
+    earlier: dict[object, list[WorklistEntry]] = {}
+    for entry in scored_slides(out):
+        own_id = None if entry.slide == entry.folder else entry.slide
+        # A source may also name a folder that is now empty, or give only an id.
+        for place in (None, Path(entry.file), *Path(entry.file).parents):
+            earlier.setdefault((own_id, place), []).append(entry)
+    for source in listed:
+        place = None if source.problem and source.slide else source.file
+        if not os.path.isfile(source.file) and (kept := earlier.get((source.slide, place))):  # noqa: PTH113
+            archived += kept
+        elif source.is_being_written(min_age):
+            waiting.append(source.path)
+        elif not (min_age and source.file.is_dir()):  # A scanner's folder is empty on some nights.
+            sources.append(source)
+    return sources, archived, waiting
 
 
 def _on_ray(
@@ -155,71 +216,71 @@ def _on_ray(
             yield outcome
 
 
-def _worklist(scorer: Scorer, outcomes: Sequence[_Outcome]) -> Worklist:
+def _drift(scorer: Scorer, outcomes: Sequence[_Outcome]) -> dict[str, DriftReport]:
     drift, sites = BatchDrift(scorer.monitor), set()
     # In a fixed order, so that a resumed or distributed run sums up as any other does.
     for entry, sums, _ in sorted(outcomes, key=lambda one: (one.entry.file, one.entry.slide)):
         if sums is not None:
             sites.add(entry.site)
             drift.add_slide(entry.site, entry.slide, sums, patient=entry.patient)
-    return Worklist(
-        entries=by_suspicion(outcome.entry for outcome in outcomes),
-        resumed=sum(outcome.is_resumed for outcome in outcomes),
-        drift={site: drift.report(site) for site in sorted(sites)},
-    )
+    return {site: drift.report(site) for site in sorted(sites)}
 
 
 def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> _Outcome:
-    identity: dict[str, Any] = {
-        "slide": source.slide or source.file.stem,
+    stamp = source.stamp()
+    # These may change without a slide being scored again.
+    listing: Record = {
         "path": source.path,
         "file": str(source.file),
-        "site": source.site,
         "patient": source.patient,
         "label": source.diagnosis or None,
+    }
+    known: Record = {
+        "site": source.site,
         "model": scorer.bundle.model,
         "revision": scorer.bundle.revision,
+        "modified_ns": stamp and stamp.modified_ns,
     }
     try:
-        summary, is_resumed = _score(settings, scorer, source, identity)
+        return _score(settings, scorer, source, listing, known)
     except InputError as error:
-        return _Outcome(WorklistEntry(**identity, quality="failed", message=str(error)))
-    entry = WorklistEntry.from_json(summary | {"path": source.path})
-    sums = RunningSum.from_json(summary["drift_sums"])
-    # A slide with no tissue counts as one of bare glass.
-    return _Outcome(entry, sums if sums.count else RunningSum(background=1), is_resumed)
+        message = str(error)
+        if source.stamp() != stamp:  # Whatever the reader made of half a file.
+            message = f"{source.file} changed while it was read. Run again once it is whole."
+        known |= {"slide": source.slide or source.file.stem, "scored_at": now()}
+        return _Outcome(WorklistEntry(**listing, **known, quality="failed", message=message))
 
 
 def _score(
-    settings: _Settings, scorer: Scorer, source: SlideSource, identity: dict[str, Any]
-) -> tuple[Summary, bool]:
-    """Return the slide's summary, and whether an earlier run made it."""
+    settings: _Settings, scorer: Scorer, source: SlideSource, listing: Record, known: Record
+) -> _Outcome:
     if source.box is not None:
         raise InputError(f"{source.path} names one tile, not a slide.")
     if settings.check_path:  # Again, as hours may have passed since the slides were listed.
         for path in filter(None, [source.file, source.annotations]):
             settings.check_path(path)
-    annotations = read_annotations(source.annotations)
     metadata = scorer.bundle.metadata
-    with open_slide(source.file, source.mpp, metadata.icc) as slide:
+    with source.open(metadata.icc) as slide:
+        annotations = read_annotations(source.annotations)
         grid = Grid.over(slide, metadata.input_size, settings.mpp)
-        folder = settings.out / slide.folder_name(source.slide)
+        folder = _folder_of(slide, source, settings.out)
         inputs = {
-            **identity,
             "slide": source.slide or folder.name,
             "folder": folder.name,
             **slide.describe(),
-            "modified_ns": slide.path.stat().st_mtime_ns,
+            **known,
             "annotations_sha256": annotations.digest,
             "model_mpp": settings.mpp,
             **recipe(scorer, scorer.runtime.name, heatmaps=True),
+            **listing,
         }
         with writer_lock(folder):  # Another run waits here, and then finds the slide done.
             recover_folder(folder)
             earlier = read_summary(folder)
-            has_tables = all((folder / name).exists() for name in FILES if name != HEATMAP)
-            if has_tables and _is_done(earlier, inputs):
-                return earlier, True
+            if _is_done(folder, summary := earlier | listing, inputs):
+                if summary != earlier:
+                    write_json(folder / SUMMARY, summary)
+                return _Outcome.of(summary, is_resumed=True)
             for name in FILES:
                 refuse_overwrite(folder / name, filter(None, [source.annotations, slide.path]))
             allowed = annotations.allowed_tiles(grid)
@@ -232,9 +293,22 @@ def _score(
                 assess=settings.assess,
                 check_cancelled=settings.check_cancelled,
             )
-            return write_results(folder, scorer, mask, tiles, inputs), False
+            summary = write_results(folder, scorer, mask, tiles, inputs)
+            return _Outcome.of(summary, is_resumed=False)
 
 
-def _is_done(summary: Summary, inputs: dict[str, Any]) -> bool:
+def _folder_of(slide: Slide, source: SlideSource, out: Path) -> Path:
+    """The folder for the slide's id and contents. A file that was renamed keeps its folder."""
+    own = out / folder_name(slide, source.slide)
+    for folder in () if own.exists() else out.glob(f"[!.]*-{slide.fingerprint}"):
+        if (summary := read_summary(folder)).get("slide") == (source.slide or folder.name):
+            file = Path(summary.get("file", source.file))
+            if source.slide or file == source.file or not file.exists():
+                return folder
+    return own
+
+
+def _is_done(folder: Path, summary: Record, inputs: Record) -> bool:
     wanted = json.loads(json.dumps(inputs)) | {"format_version": FORMAT_VERSION}
-    return all(key in summary and summary[key] == value for key, value in wanted.items())
+    has_files = all((folder / name).exists() for name in FILES if name != HEATMAP)
+    return has_files and wanted.items() <= summary.items()

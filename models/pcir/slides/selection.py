@@ -16,7 +16,7 @@ from pcir.data.labels import Labels, meaning
 from pcir.errors import InputError
 from pcir.progress import track
 from pcir.slides.annotations import Annotations, TileLabel, read_label
-from pcir.slides.manifest import SlideSource
+from pcir.slides.sources.source import SlideSource
 from pcir.slides.tiling.grid import Grid, spread_order
 from pcir.slides.tiling.tissue_mask import Tile, find_tissue
 

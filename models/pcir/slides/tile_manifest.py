@@ -14,7 +14,7 @@ from pcir.data.manifest import open_manifest
 from pcir.data.open import MANIFEST
 from pcir.data.scale import TILES_RECORD
 from pcir.errors import InputError
-from pcir.slides.manifest import SlideSource
+from pcir.slides.sources.source import SlideSource
 from pcir.storage import atomic_file, writer_lock
 
 log = logging.getLogger(__name__)

@@ -21,3 +21,7 @@ def table(folder):
 
 def scores(folder):
     return [float(row["score"]) for row in table(folder).values()]
+
+
+def timeless_rows(out):
+    return [row | {"scored_at": None} for row in read_csv(out / "worklist.csv")]

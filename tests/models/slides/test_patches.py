@@ -8,7 +8,7 @@ from PIL import Image
 
 from pcir import InputError
 from pcir.data import open_data
-from pcir.slides import Box, is_slides, open_patches, score_slides, tile, whole_slide_scores
+from pcir.slides import is_slides, open_patches, score_slides, tile, whole_slide_scores
 from pcir.slides.results.qupath import tile_feature
 from tests.models.slides.outputs import SITE, read_json, table
 from tests.models.slides.pyramids import tissue, write_pyramid
@@ -121,7 +121,7 @@ def test_corrected_tiles_come_back_as_labels(annotated, make_slide, score):
 
 def predicted(name, column, given, **measurements):
     """A tile as `pcir slide` wrote it with the class `given`, which is now `name`."""
-    one = tile_feature(Box(96 + 48 * column, 48, 48, 48), given, 1.0, 0.5)
+    one = json.loads(tile_feature((96 + 48 * column, 48, 144 + 48 * column, 96), given, 1.0, 0.5))
     one["properties"] |= {"classification": {"name": name}, **measurements}
     return one
 

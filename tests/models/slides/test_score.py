@@ -14,11 +14,10 @@ from pcir import InputError
 from pcir.batch.engine import Cancelled
 from pcir.slides import open_slide, score_slides
 from pcir.slides.resolution import model_mpp
-from pcir.slides.results.ranking import rank_score, rank_share
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
 from tests.commands import pcir
-from tests.models.slides.outputs import SITE, read_csv, read_json, scores, table
+from tests.models.slides.outputs import SITE, read_csv, read_json, scores, table, timeless_rows
 from tests.models.slides.pyramids import GLASS, damage, tissue, write_leica, write_pyramid
 
 
@@ -46,8 +45,7 @@ def test_every_output_gives_what_the_scorer_gives_for_the_patches(score, scorer,
     summary = read_json(folder / "summary.json")
     flagged = sum(result.is_anomaly for result in expected)
     assert (summary["tiles"], summary["flagged_share"]) == (24, flagged / 24)
-    assert (summary["format_version"], summary["model"]) == (2, scorer.bundle.model)
-    assert summary["rank"]["slides"] == 24
+    assert (summary["format_version"], summary["model"]) == (3, scorer.bundle.model)
 
     picture = np.asarray(Image.open(folder / "heatmap.png"))
     red, _, blue = picture[96:144, 192:240].mean(axis=(0, 1))
@@ -122,7 +120,7 @@ def test_black_grey_and_glass_are_no_tissue(score, tmp_path, level):
     pieces = {(0, 0): np.full((96, 96, 3), level, np.uint8)}
     folder = score(write_pyramid(tmp_path / "a.tiff", (200, 200), pieces))
     summary = read_json(folder / "summary.json")
-    assert (summary["tiles"], summary["flagged_share"], summary["rank"]) == (0, None, None)
+    assert (summary["tiles"], summary["flagged_share"]) == (0, None)
     assert (summary["quality"], summary["slide_score"]) == ("unusable", None)
     assert read_json(folder / "tiles.geojson")["features"] == []
 
@@ -161,16 +159,6 @@ def test_a_models_resolution_is_never_guessed(scorer, recorded):
         with pytest.raises(InputError, match="--model-mpp"):
             model_mpp(bundle, given)
     assert model_mpp(bundle, 0.97) == 0.97
-
-
-def test_a_share_is_ranked_among_the_calibration_slides(scorer):
-    # At a rate of 0.3 the two highest of these nine are flagged, as the scorer's p-values say.
-    slides = np.array([-1, 0, 0, 2, 5, 5, 5, 5, 2])
-    calibration = replace(scorer.bundle.calibration.pooled, scores=np.arange(9.0), slides=slides)
-    assert [calibration.p_value(score) <= 0.3 for score in (6, 7, 8)] == [False, True, True]
-    ranks = [rank_share(share, calibration, 0.3) for share in (0, 0.25, 0.3, 0.6)]
-    assert [(r.as_high, r.p_value) for r in ranks] == [(3, 1), (2, 0.75), (1, 0.5), (0, 0.25)]
-    assert rank_share(0.5, replace(calibration, slides=np.full(9, -1)), 0.3) is None
 
 
 def test_a_failed_run_keeps_the_earlier_results(score, make_slide, monkeypatch):
@@ -237,7 +225,8 @@ def test_a_cluster_leads_the_worklist_and_is_one_region(scorer, tmp_path):
     assert [row["slide"].split("-")[0] for row in rows] == ["cluster", "scattered", "none"]
     assert [float(row["slide_score"]) for row in rows] == [e.slide_score for e in worklist.entries]
     assert list(worklist.to_pandas()) == list(rows[0])
-    assert worklist.entries[0].p_value < worklist.entries[2].p_value
+    assert {(row["p_value"], row["is_anomaly"]) for row in rows} == {("", "")}
+    assert str(worklist).count("needs 19 of its normal slides") == 1
     assert (worklist.drift[SITE].slides, rows[0]["revision"]) == (3, scorer.bundle.revision)
 
     regions = read_json(tmp_path / "out" / rows[0]["folder"] / "regions.geojson")["features"]
@@ -248,13 +237,6 @@ def test_a_cluster_leads_the_worklist_and_is_one_region(scorer, tmp_path):
     assert sum(size["tiles"] for size in sizes) == round(144 * float(rows[0]["flagged_share"]))
 
 
-def test_whole_calibration_slides_give_the_rank(scorer):
-    normal = np.array([0.5, 1, 2, 4], np.float32)
-    calibration = replace(scorer.bundle.calibration.pooled, slide_scores=normal)
-    rank = rank_score(2.0, np.zeros((1, 2), int), calibration)
-    assert (rank.as_high, rank.p_value, rank.basis) == (2, 0.6, "whole slides")
-
-
 def test_a_cancelled_run_resumes_and_ends_as_an_unbroken_one(scorer, make_slide, tmp_path):
     slides = [make_slide(f"{seed}.tiff", seed=seed) for seed in range(3)]
     cancel, out = Event(), tmp_path / "out"
@@ -263,7 +245,7 @@ def test_a_cancelled_run_resumes_and_ends_as_an_unbroken_one(scorer, make_slide,
     resumed = score_slides(scorer, slides, out)
     unbroken = score_slides(scorer, slides, tmp_path / "unbroken")
     assert (resumed.resumed, resumed.drift) == (1, unbroken.drift)
-    assert (out / "worklist.csv").read_text() == (tmp_path / "unbroken/worklist.csv").read_text()
+    assert timeless_rows(out) == timeless_rows(tmp_path / "unbroken")
     assert score_slides(scorer, slides, out, false_alarm_rate=0.2).resumed == 0
 
 
@@ -323,7 +305,7 @@ def test_ray_gives_the_local_worklist(toy_bundle, make_slide, tmp_path):
         done = subprocess.run([*isolated, *command], env=environment, check=False, timeout=900)
     assert done.returncode == 2
     score_slides(toy_bundle, slides, tmp_path / "local")
-    assert read_csv(tmp_path / "ray/worklist.csv") == read_csv(tmp_path / "local/worklist.csv")
+    assert timeless_rows(tmp_path / "ray") == timeless_rows(tmp_path / "local")
     assert score_slides(toy_bundle, slides, tmp_path / "ray").resumed == 2
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pcir.data.labels import Labels, meaning
 from pcir.errors import InputError
-from pcir.slides.results.qupath import ARTEFACT, FLAGGED, NOT_FLAGGED
+from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
 from pcir.slides.tiling.grid import Grid, Numbers
 
 log = logging.getLogger(__name__)
@@ -206,8 +206,6 @@ def read_annotations(path: Path | None) -> Annotations:
             ) from error
     areas = [shape for shape in shapes if shape.geometry is not None]
     marks = frozenset(shape.name for shape in shapes if shape.geometry is None)
-    if len(areas) < len(shapes):
-        log.warning("%s: %d points, lines or cells label no tile.", path, len(shapes) - len(areas))
     return Annotations(path, areas, hashlib.sha256(data).hexdigest(), marks)
 
 

@@ -4,27 +4,29 @@ import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from pcir.batch.tables import Cell, write_csv
+from pcir.batch.tables import Cell, csv_text
 from pcir.calibration.slide_score import slide_score
+from pcir.calibration.slide_verdict import slide_verdict
 from pcir.imaging.heatmaps import HeatScale
 from pcir.scorer import Scorer
+from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
 from pcir.slides.readers import Box
 from pcir.slides.results import qupath
 from pcir.slides.results.pictures import draw_heatmap, tile_colours
-from pcir.slides.results.ranking import rank_score, rank_share
-from pcir.slides.results.records import file_digest, keep_if_edited, read_json, write_json
+from pcir.slides.results.records import Record, file_digest, keep_if_edited, read_json, write_json
 from pcir.slides.results.regions import Region, merge_tiles
 from pcir.slides.score import TileScores, TileState, quality_verdict
 from pcir.slides.tiling.tissue_mask import TissueMask
 from pcir.storage import atomic_folder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TABLE, TILES, REGIONS = "tiles.csv", "tiles.geojson", "regions.geojson"
 HEATMAP, OVERLAY, SUMMARY = "heatmap.png", "overlay.png", "summary.json"
 FILES = (TABLE, TILES, REGIONS, HEATMAP, OVERLAY, SUMMARY)
@@ -32,25 +34,29 @@ FILES = (TABLE, TILES, REGIONS, HEATMAP, OVERLAY, SUMMARY)
 _EDITABLE = (TABLE, TILES, REGIONS)
 _COLUMNS = ("slide", "site", "status", "score", "p_value", "is_anomaly", "calibrated", "message")
 _TOP_TILES = 24
+_TILES_AT_ONCE = 2**14
 # Each state's status, message and class in QuPath.
 _STATES: dict[int, tuple[str, str | None, str]] = {
-    TileState.NOT_FLAGGED: ("ok", None, qupath.NOT_FLAGGED),
-    TileState.FLAGGED: ("ok", None, qupath.FLAGGED),
-    TileState.INK: ("artefact", "ink", qupath.ARTEFACT),
-    TileState.BLUR: ("artefact", "out of focus", qupath.ARTEFACT),
+    TileState.NOT_FLAGGED: ("ok", None, NOT_FLAGGED),
+    TileState.FLAGGED: ("ok", None, FLAGGED),
+    TileState.INK: ("artefact", "ink", ARTEFACT),
+    TileState.BLUR: ("artefact", "out of focus", ARTEFACT),
 }
 
-Summary = dict[str, Any]
 
-
-def read_summary(folder: Path) -> Summary:
+def read_summary(folder: Path) -> Record:
     """Return the summary in a slide's folder, which is empty if there is none."""
     return read_json(folder / SUMMARY, FORMAT_VERSION)
 
 
+def now() -> str:
+    """Return the time as a record gives it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def write_results(
     folder: Path, scorer: Scorer, mask: TissueMask, tiles: TileScores, inputs: Mapping[str, Any]
-) -> Summary:
+) -> Record:
     """Replace the results in a slide's folder in one step, and return their summary.
 
     Args:
@@ -66,18 +72,18 @@ def write_results(
     scale = HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
     summary = {
         "format_version": FORMAT_VERSION,
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "finished": now(),
         **inputs,
         **_findings(scorer, site, tiles, regions),
         "level": grid.level,
         "tile": {"width": grid.width, "height": grid.height},
         "glass": mask.glass.tolist(),
-        "heat_range": [scale.low, scale.high],
         "heat_scale": scale.describe(),
         "drift_sums": tiles.sums.to_json(),
     }
     with atomic_folder(folder) as new:
-        write_csv(new / TABLE, (*Box._fields, *_COLUMNS), _table_rows(tiles, summary))
+        with (new / TABLE).open("w", encoding="utf-8", newline="") as table:
+            table.writelines(_table_lines(tiles, summary))
         qupath.write_features(new / TILES, _tile_features(tiles))
         qupath.write_features(new / REGIONS, map(qupath.region_feature, regions))
         heat = np.where(tiles.states == TileState.FLAGGED, tiles.scores, np.float32("nan"))
@@ -91,31 +97,29 @@ def write_results(
     return summary
 
 
-def _findings(scorer: Scorer, site: str, tiles: TileScores, regions: list[Region]) -> Summary:
-    calibration, counts = scorer.bundle.calibration.of(site), tiles.counts()
+def _findings(scorer: Scorer, site: str, tiles: TileScores, regions: list[Region]) -> Record:
+    calibration, counts = scorer.bundle.calibration, tiles.counts()
     check = scorer.monitor.check_slide(site, tiles.sums)
-    verdict = quality_verdict(counts, check)
+    quality = quality_verdict(counts, check)
     scores, positions = tiles.usable()
-    share = counts[TileState.FLAGGED] / len(scores) if len(scores) else None
-    score = score_rank = share_rank = None
-    if verdict.quality != "unusable":
-        score = slide_score(scores, positions, calibration)
-        score_rank = rank_score(score, positions, calibration)
-    if share is not None:
-        share_rank = rank_share(share, calibration, scorer.false_alarm_rate)
+    score = verdict = None
+    if quality.quality != "unusable":
+        score = slide_score(scores, positions, calibration.of(site))
+        verdict = slide_verdict(score, calibration, site, scorer.false_alarm_rate)
     return {
-        **verdict._asdict(),
+        **quality._asdict(),
         "changes": list(map(asdict, check.changes)),
-        "calibrated": site in scorer.bundle.calibration.sites,
+        "calibrated": site in calibration.sites,
         "slide_score": score,
-        "p_value": score_rank and score_rank.p_value,
-        "slide_rank": score_rank and asdict(score_rank),
+        "p_value": verdict and verdict.p_value,
+        "is_anomaly": verdict and verdict.is_anomaly,
+        "normal_slides": verdict and verdict.normal_slides,
+        "verdict_message": verdict and verdict.message,
         "tiles": len(scores),
         "artefacts": {"ink": counts[TileState.INK], "blur": counts[TileState.BLUR]},
         "rejected": counts[TileState.REJECTED],
         "flagged": counts[TileState.FLAGGED],
-        "flagged_share": share,
-        "rank": share_rank and asdict(share_rank),
+        "flagged_share": counts[TileState.FLAGGED] / len(scores) if len(scores) else None,
         "regions": len(regions),
         "largest_region_mm": regions[0].length_mm if regions else 0.0,
         "top_tiles": _top_tiles(tiles),
@@ -132,27 +136,39 @@ def _top_tiles(tiles: TileScores) -> list[dict[str, float]]:
     ]
 
 
-def _table_rows(tiles: TileScores, summary: Summary) -> Iterator[list[Cell]]:
+def _each_tile(tiles: TileScores) -> Iterator[tuple[int, list[int], int, float, float]]:
+    """The number, edges, state, score and p-value of each tile of tissue."""
+    every = np.flatnonzero(tiles.states)
+    for numbers in np.split(every, range(_TILES_AT_ONCE, len(every), _TILES_AT_ONCE)):
+        results = (values.flat[numbers] for values in (tiles.states, tiles.scores, tiles.p_values))
+        columns = [numbers, tiles.grid.edges(numbers).T, *results]
+        yield from zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _table_lines(tiles: TileScores, summary: Record) -> Iterator[str]:
+    @cache  # Quoting the same text for every tile would be most of the work.
+    def text(*cells: Cell) -> str:
+        return "".join(csv_text([], [cells])).strip("\r\n")
+
     slide, site, calibrated = summary["slide"], summary["site"], summary["calibrated"]
-    for number in map(int, np.flatnonzero(tiles.states)):
-        box, state = tiles.grid.box(number), tiles.states.item(number)
-        if state == TileState.REJECTED:
-            yield [*box, slide, site, "rejected", *[None] * 3, calibrated, tiles.messages[number]]
+    yield ",".join((*Box._fields, *_COLUMNS)) + "\r\n"
+    for number, (left, top, right, bottom), state, score, p_value in _each_tile(tiles):
+        if state in _STATES:
+            status, message, name = _STATES[state]
+            verdict = text(name == FLAGGED, calibrated, message)
+            result = f"{text(slide, site, status)},{score},{p_value},{verdict}"
         else:
-            status, message, _ = _STATES[state]
-            score, p_value = tiles.scores.item(number), tiles.p_values.item(number)
-            is_flagged = state == TileState.FLAGGED
-            yield [*box, slide, site, status, score, p_value, is_flagged, calibrated, message]
+            result = text(slide, site, "rejected", *[None] * 3, calibrated, tiles.messages[number])
+        yield f"{left},{top},{right - left},{bottom - top},{result}\r\n"
 
 
-def _tile_features(tiles: TileScores) -> Iterator[qupath.Feature]:
-    for number in map(int, tiles.numbers(*map(TileState, _STATES))):
-        name = _STATES[tiles.states.item(number)][2]
-        score, p_value = tiles.scores.item(number), tiles.p_values.item(number)
-        yield qupath.tile_feature(tiles.grid.box(number), name, score, p_value)
+def _tile_features(tiles: TileScores) -> Iterator[str]:
+    for _, edges, state, score, p_value in _each_tile(tiles):
+        if state in _STATES:
+            yield qupath.tile_feature(edges, _STATES[state][2], score, p_value)
 
 
-def _caption(summary: Summary) -> str:
+def _caption(summary: Record) -> str:
     causes = f" ({', '.join(summary['causes'])})" if summary["causes"] else ""
     expected = f"Normal tissue has about {100 * summary['false_alarm_rate']:g}%"
     return (

@@ -1,58 +1,50 @@
 """Tiles and regions as the GeoJSON that QuPath imports."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from pcir.slides.readers import Box
+from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
 from pcir.slides.results.regions import Region
 
 FORMAT_VERSION = 2
-FLAGGED, NOT_FLAGGED, ARTEFACT = "Flagged", "Not flagged", "Artefact"
 ARTEFACT_COLOUR = (70, 110, 150)
-_COLOURS = {FLAGGED: (255, 140, 0), NOT_FLAGGED: (160, 160, 160), ARTEFACT: ARTEFACT_COLOUR}
 
-Feature = dict[str, Any]
+# QuPath's measurements are only numbers. These later show which classes were corrected.
+_CLASSES = {
+    FLAGGED: ((255, 140, 0), '"is_anomaly":1'),
+    NOT_FLAGGED: ((160, 160, 160), '"is_anomaly":0'),
+    ARTEFACT: (ARTEFACT_COLOUR, '"is_anomaly":0,"is_artefact":1'),
+}
 
 
-def write_features(path: Path, features: Iterable[Feature]) -> None:
+def write_features(path: Path, features: Iterable[str]) -> None:
     """Write a FeatureCollection, a feature at a time."""
-    encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
     with path.open("w", encoding="utf-8") as file:
         file.write(f'{{"type":"FeatureCollection","format_version":{FORMAT_VERSION},"features":[')
-        for number, feature in enumerate(features):
-            file.write((",\n" if number else "\n") + encode(feature))
+        file.writelines((",\n" if at else "\n") + feature for at, feature in enumerate(features))
         file.write("\n]}\n")
 
 
-def tile_feature(box: Box, name: str, score: float, p_value: float) -> Feature:
-    """Return a QuPath tile of the class `name`."""
-    left, top, right, bottom = box.x, box.y, box.x + box.width, box.y + box.height
-    ring = [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
-    outline = {"type": "Polygon", "coordinates": [ring]}
-    return _feature("tile", outline, name, {"score": score, "p_value": p_value})
+def tile_feature(edges: Iterable[int], name: str, score: float, p_value: float) -> str:
+    """Return a QuPath tile of the class `name`, given its left, top, right and bottom."""
+    left, top, right, bottom = edges
+    ring = f"[{left},{top}],[{right},{top}],[{right},{bottom}],[{left},{bottom}],[{left},{top}]"
+    outline = f'{{"type":"Polygon","coordinates":[[{ring}]]}}'
+    return _feature("tile", outline, name, f'"score":{score},"p_value":{p_value}')
 
 
-def region_feature(region: Region) -> Feature:
+def region_feature(region: Region) -> str:
     """Return a QuPath annotation around a region."""
-    sizes = {name: value for name, value in vars(region).items() if name != "outline"}
-    return _feature("annotation", region.outline, FLAGGED, sizes)
+    sizes = (f'"{name}":{value}' for name, value in vars(region).items() if name != "outline")
+    return _feature("annotation", json.dumps(region.outline), FLAGGED, ",".join(sizes))
 
 
-def _feature(
-    kind: str, outline: Mapping[str, Any], name: str, measurements: Mapping[str, float]
-) -> Feature:
-    # QuPath takes only numbers. These two later show which classes were corrected.
-    verdict = {"is_anomaly": int(name == FLAGGED)} | (
-        {"is_artefact": 1} if name == ARTEFACT else {}
+def _feature(kind: str, outline: str, name: str, measurements: str) -> str:
+    """The text is put together here, as `json` would take as long as the model does for a tile."""
+    (red, green, blue), verdict = _CLASSES[name]
+    return (
+        f'{{"type":"Feature","geometry":{outline},"properties":{{"objectType":"{kind}",'
+        f'"classification":{{"name":"{name}","color":[{red},{green},{blue}]}},'
+        f'"measurements":{{{measurements},{verdict}}}}}}}'
     )
-    return {
-        "type": "Feature",
-        "geometry": outline,
-        "properties": {
-            "objectType": kind,
-            "classification": {"name": name, "color": _COLOURS[name]},
-            "measurements": {**measurements, **verdict},
-        },
-    }

@@ -1,35 +1,35 @@
-"""The small files that say how slides' results and tiles were made."""
+"""Each slide's record, which is the truth, and the tables that are written afresh from records."""
 
 import hashlib
 import json
 import logging
+import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pcir.batch.tables import Cell, write_csv
 from pcir.provenance import check_format_version
+from pcir.slides.readers import Slide
 from pcir.storage import atomic_file, write_file
 
 log = logging.getLogger(__name__)
 
+Record = dict[str, Any]
 
-def keep_if_edited(path: Path, written: Sequence[str | None], folder: Path) -> None:
-    """Copy a file into `folder` under another name, unless it is as pcir wrote it."""
-    if path.is_file() and (digest := file_digest(path)) not in written:
-        kept = f"{path.stem}.edited-{digest[:8]}{path.suffix}"
-        with atomic_file(folder / kept) as temporary:
-            shutil.copyfile(path, temporary)
-        log.warning("%s may have been edited, so it is kept as %s.", path, kept)
+ANY_SLIDE = "[!.]*-" + "[0-9a-f]" * 12  # Matches what `folder_name` returns.
 
 
-def file_digest(path: Path) -> str:
-    """Return a file's SHA-256."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def folder_name(slide: Slide, slide_id: str | None = None) -> str:
+    """Name a slide by its id, or else its file, and its contents. It is safe as a folder's name."""
+    stem = re.sub(r"[^\w.-]+", "_", slide_id or slide.stem).lstrip(".-")[:56] or "slide"
+    if slide_id not in (None, stem):  # Ids that were shortened or cleaned must still differ.
+        stem = f"{stem[:47]}-{hashlib.sha256(ascii(slide_id).encode()).hexdigest()[:8]}"
+    return f"{stem}-{slide.fingerprint}"
 
 
-def read_json(path: Path, supported: int) -> dict[str, Any]:
+def read_json(path: Path, supported: int) -> Record:
     """Return a record that pcir wrote, or an empty one if it is missing or damaged."""
     try:
         record = dict(json.loads(path.read_bytes()))
@@ -42,3 +42,37 @@ def read_json(path: Path, supported: int) -> dict[str, Any]:
 def write_json(path: Path, record: Mapping[str, object]) -> None:
     """Write a record atomically."""
     write_file(path, (json.dumps(record, indent=2) + "\n").encode())
+
+
+def write_table(
+    table: Path, columns: Sequence[str], rows: Iterable[Sequence[Cell]], record: Record
+) -> None:
+    """Replace a CSV file, and the JSON file of its name. A table that was edited is kept aside."""
+    beside = table.with_suffix(".json")
+    earlier = read_json(beside, record["format_version"]).get("table_sha256", [])
+    with atomic_file(table) as new:
+        write_csv(new, columns, (list(map(_as_utf8, row)) for row in rows))
+        # The earlier digests stay, since a kill may leave an earlier table beside this record.
+        digests = [file_digest(new), *earlier[:3]]
+        keep_if_edited(table, digests, table.parent)
+        write_json(beside, record | {"table_sha256": digests})
+
+
+def keep_if_edited(path: Path, written: Sequence[str | None], folder: Path) -> None:
+    """Copy a file into `folder` under another name, unless it is as pcir wrote it."""
+    if path.is_file() and (digest := file_digest(path)) not in written:
+        kept = f"{path.stem}.edited-{digest[:8]}{path.suffix}"
+        with atomic_file(folder / kept) as temporary:
+            shutil.copyfile(path, temporary)
+        log.warning("%s is written afresh. It may have been edited, and is kept as %s.", path, kept)
+
+
+def file_digest(path: Path) -> str:
+    """Return a file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _as_utf8(cell: Cell) -> Cell:
+    """A file's name may not be valid UTF-8."""
+    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell

@@ -1,26 +1,27 @@
 """The worklist: a row for each slide, the most suspicious first."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from pcir.batch.tables import Cell, write_csv
 from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.drift import DriftReport
-from pcir.slides.results.records import file_digest, keep_if_edited, read_json, write_json
+from pcir.slides.results.folder import read_summary
+from pcir.slides.results.records import ANY_SLIDE, Record, read_json, write_table
 from pcir.slides.score import Quality
-from pcir.storage import atomic_file, writer_lock
+from pcir.storage import writer_lock
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TABLE = "worklist.csv"
 RECORD = "worklist.json"
 _SHOWN_SLIDES = 50
+_VERDICTS = {True: "flagged", False: "not flagged", None: number(None)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +34,15 @@ class WorklistEntry:
         quality: An `unusable` slide has no slide score. A `failed` one could not be read.
         message: Why the quality is not `ok`.
         slide_score: Higher is more suspicious. A cluster of odd tiles counts most.
-        p_value: The slide score's rank among the normal calibration slides, where known.
+        p_value: The slide score's split conformal p-value among its site's normal slides.
+        is_anomaly: The verdict, which is true for `false_alarm_rate` of normal slides on average.
+        verdict_message: Why a slide with a score has no verdict, and how to get one.
         tiles: Those whose status is `ok`, of which `flagged_share` are flagged.
         regions: Connected areas of flagged tiles.
         label: The diagnosis as a slide manifest gave it.
-        folder: The name of the slide's folder of results.
+        scored_at: When it was scored or failed, in UTC.
+        folder: The name of the slide's folder of results, which its id and contents decide.
+        modified_ns: When the slide's files had last been written.
     """
 
     slide: str
@@ -49,19 +54,29 @@ class WorklistEntry:
     message: str | None = None
     slide_score: float | None = None
     p_value: float | None = None
+    is_anomaly: bool | None = None
+    false_alarm_rate: float | None = None
+    verdict_message: str | None = None
     tiles: int | None = None
     flagged_share: float | None = None
     regions: int | None = None
     largest_region_mm: float | None = None
     patient: str | None = None
     label: str | None = None
+    scored_at: str | None = None
     folder: str | None = None
     file: str
+    modified_ns: int | None = None
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+    def from_json(cls, stored: Record) -> Self:
         """Take an entry from a slide's summary, or from the worklist's record."""
-        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+        stored = {"scored_at": stored.get("finished"), **stored}
+        if stored.get("format_version") == 2:
+            stored["verdict_message"] = "pcir 0.2.0 gave no verdict by slide. Score it again."
+            if (stored.get("slide_rank") or {}).get("basis") != "whole slides":
+                stored["p_value"] = None  # It was a rank among slides made up from patches.
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
 
 @dataclass(frozen=True)
@@ -72,11 +87,15 @@ class Worklist(Tabular):
         entries: One for each slide given, the most suspicious first, then those without a score.
         resumed: How many of them an earlier run had scored.
         drift: Each site's drift over these slides.
+        waiting: The slides that may still be being written, and were left for the next run.
+        remarks: What else there is to know of the run, such as the files that it passed over.
     """
 
     entries: list[WorklistEntry]
     resumed: int
     drift: dict[str, DriftReport]
+    waiting: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
     def to_pandas(self) -> "DataFrame":
         """Return a row for each slide, with the columns of `worklist.csv`."""
@@ -84,95 +103,103 @@ class Worklist(Tabular):
 
     def tables(self) -> dict[str, TextTable]:
         """Return the first slides as a table."""
-        header = [
-            "slide",
-            "quality",
-            "slide score",
-            "p",
-            "tiles",
-            "flagged",
-            "regions",
-            "largest mm",
-        ]
+        header = ["slide", "quality", "verdict", "slide score", "p"]
+        header += ["tiles", "flagged", "regions", "largest mm"]
         rows = [
             [
-                *(entry.slide, entry.quality),
+                *(entry.slide, entry.quality, _VERDICTS[entry.is_anomaly]),
                 *(number(entry.slide_score, ".2f"), number(entry.p_value)),
                 *(number(entry.tiles, ","), number(entry.flagged_share, ".1%")),
                 *(number(entry.regions, ","), number(entry.largest_region_mm, ".2f")),
             ]
             for entry in self.entries[:_SHOWN_SLIDES]
         ]
-        return {"": [header, *rows]}
+        return {"": [header, *rows]} if rows else {}
 
     def notes(self) -> list[str]:
-        """Return why slides are of poor quality, and which sites are in drift or uncalibrated."""
+        """Say why slides are of poor quality, have no verdict or were left, and what drifts."""
         poor = [entry for entry in self.entries if entry.quality in ("warning", "unusable")]
         notes = [f"{e.slide}: {e.quality}. {e.message}" for e in poor[:_SHOWN_SLIDES]]
         if len(self.entries) > _SHOWN_SLIDES:
             notes.append(f"{TABLE} has all {len(self.entries):,} slides, with their quality.")
+        rates = {e.false_alarm_rate for e in self.entries if e.is_anomaly is not None}
+        notes += [f"Verdicts are at a false-positive rate of {r:.1%} by slide." for r in rates]
+        notes += dict.fromkeys(e.verdict_message for e in self.entries if e.verdict_message)
         for site, report in self.drift.items():
             if report.state == "drift":
                 notes.append(f'Site "{site}" is in drift. {report.message}')
             elif not report.calibrated:
                 notes.append(
-                    f'Site "{site}" is not calibrated, so the false-alarm rate may not hold. '
+                    f'Site "{site}" is not calibrated, so the false-positive rate may not hold. '
                     "Name a known site with --site, or add one with `pcir calibrate`."
                 )
-        return notes
+        notes += [f"{path} may still be being written, so it waits." for path in self.waiting]
+        return notes + self.remarks
 
 
-def by_suspicion(entries: Iterable[WorklistEntry]) -> list[WorklistEntry]:
-    """Sort by falling slide score, with unusable and then failed slides last."""
+def ranked(entries: Iterable[WorklistEntry], revision: str) -> list[WorklistEntry]:
+    """Sort by falling slide score, with unusable and then failed slides last.
+
+    Scores of two revisions do not compare, so `revision` comes first and each other stays apart.
+    """
     return sorted(
         entries,
-        key=lambda e: (e.quality == "failed", e.slide_score is None, -(e.slide_score or 0), e.path),
+        key=lambda e: (
+            *(e.revision != revision, e.revision, e.quality == "failed"),
+            *(e.slide_score is None, -(e.slide_score or 0), e.path, e.slide),
+        ),
     )
 
 
-def write_worklist(out: Path, worklist: Worklist) -> None:
-    """Write the table and its record, keeping the rows that other runs wrote for other slides."""
+def scored_slides(out: Path) -> list[WorklistEntry]:
+    """Return the entry of each slide that has a folder of results in `out`."""
+    entries = []
+    for folder in sorted(out.glob(ANY_SLIDE)):
+        # A copy that the user made of a folder is no second slide. Format 1 had no entries.
+        if (summary := read_summary(folder)).get("folder") == folder.name:
+            with suppress(TypeError):
+                entries.append(WorklistEntry.from_json(summary))
+    return entries
+
+
+def read_worklist(out: Path) -> list[WorklistEntry]:
+    """Return the rows of the worklist in `out`, in its order."""
+    with suppress(LookupError, TypeError, AttributeError):
+        rows = read_json(out / RECORD, FORMAT_VERSION)["slides"]
+        return list(map(WorklistEntry.from_json, rows))
+    return []
+
+
+def write_worklist(out: Path, run: Worklist, revision: str) -> list[WorklistEntry]:
+    """Write and return a row for each slide that has results in `out`, and each that failed."""
     with writer_lock(out / TABLE):
-        earlier, record = read_record(out)
-        entries = by_suspicion([*_still_current(earlier, worklist.entries, out), *worklist.entries])
-        with atomic_file(out / TABLE) as table:
-            write_csv(table, [field.name for field in fields(WorklistEntry)], map(_cells, entries))
-            digest = file_digest(table)
-            keep_if_edited(out / TABLE, [digest, *record.get("table_sha256", [])], out)
-            reports = {site: asdict(report) for site, report in worklist.drift.items()}
-            # Before the table, so that a kill between the two loses no other run's rows.
-            write_json(
-                out / RECORD,
-                {
-                    "format_version": FORMAT_VERSION,
-                    "slides": list(map(asdict, entries)),
-                    "drift": record.get("drift", {}) | reports,
-                    "table_sha256": [digest, *record.get("table_sha256", [])[:3]],
-                },
-            )
+        scored = {entry.folder: entry for entry in scored_slides(out)}
+        # Two files of one name and the same contents share a folder, and each has its row.
+        ours = [entry for entry in run.entries if entry.folder in scored]
+        others = scored.keys() - {entry.folder for entry in ours}
+        entries = [*ours, *(scored[folder] for folder in others)]
+        entries = ranked([*entries, *_failures(out, run.entries, entries)], revision)
+        drift = read_json(out / RECORD, FORMAT_VERSION).get("drift", {})
+        record = {
+            "format_version": FORMAT_VERSION,
+            "slides": list(map(vars, entries)),
+            "drift": drift | {site: asdict(report) for site, report in run.drift.items()},
+        }
+        columns = [each.name for each in fields(WorklistEntry)]
+        write_table(out / TABLE, columns, (list(vars(e).values()) for e in entries), record)
+    return entries
 
 
-def read_record(out: Path) -> tuple[list[WorklistEntry], dict[str, Any]]:
+def _failures(
+    out: Path, run: Sequence[WorklistEntry], scored: Sequence[WorklistEntry]
+) -> list[WorklistEntry]:
+    """A failure has no folder. It is listed until its file is scored, tried again or gone."""
+    tried, done = {e.file for e in run}, {(e.file, e.modified_ns) for e in scored}
+    earlier = [e for e in read_worklist(out) if e.file not in tried and os.path.lexists(e.file)]
+    failed = [entry for entry in [*run, *earlier] if entry.quality == "failed"]
+    return [entry for entry in failed if (entry.file, entry.modified_ns) not in done]
+
+
+def read_record(out: Path) -> tuple[list[WorklistEntry], Record]:
     """Return the entries and the record of any worklist in `out`."""
-    record = read_json(out / RECORD, FORMAT_VERSION)
-    with suppress(LookupError, TypeError):
-        return list(map(WorklistEntry.from_json, record["slides"])), record
-    return [], {}
-
-
-def _cells(entry: WorklistEntry) -> list[Cell]:
-    """A file's name may not be valid UTF-8."""
-    return [
-        cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
-        for cell in astuple(entry)
-    ]
-
-
-def _still_current(
-    earlier: Iterable[WorklistEntry], new: Sequence[WorklistEntry], out: Path
-) -> Iterable[WorklistEntry]:
-    replaced = {entry.file for entry in new} | {entry.folder for entry in new if entry.folder}
-    for entry in earlier:
-        subject = out / entry.folder if entry.folder else Path(entry.file)
-        if not replaced & {entry.file, entry.folder} and os.path.exists(subject):  # noqa: PTH110
-            yield entry
+    return read_worklist(out), read_json(out / RECORD, FORMAT_VERSION)

@@ -14,9 +14,10 @@ from pcir.data.scale import TILES_RECORD
 from pcir.data.tables import DataFrame
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, MAX_SIDE
-from pcir.slides.manifest import CheckPath, read_manifest
 from pcir.slides.readers import dicom
 from pcir.slides.sources import SLIDE_SUFFIXES, TIFF_SUFFIXES, Slides, anywhere, manifest_at, walk
+from pcir.slides.sources.manifest import read_manifest
+from pcir.slides.sources.source import CheckPath
 
 _PEEKED_FILES = 64
 _REGION_TILES = 5  # An image of no more tiles than this a side is a patch.

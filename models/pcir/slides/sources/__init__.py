@@ -17,17 +17,15 @@ from pcir.data.open import MANIFEST
 from pcir.data.tables import DataFrame
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES
-from pcir.imaging.decode import SLIDE_SUFFIXES as VENDOR_SUFFIXES
-from pcir.slides.manifest import CheckPath, SlideSource, read_manifest
 from pcir.slides.readers import dicom, require_readers
-
-log = logging.getLogger(__name__)
+from pcir.slides.readers.suffixes import SCANNER_SUFFIXES, TIFF_SUFFIXES
+from pcir.slides.sources.manifest import read_manifest
+from pcir.slides.sources.source import CheckPath, SlideSource
 
 Slides = Data | Sequence[str | os.PathLike[str]]
 
-TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
 _TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
-SLIDE_SUFFIXES = VENDOR_SUFFIXES | TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
+SLIDE_SUFFIXES = SCANNER_SUFFIXES | TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
 MAX_FILES = 1_000_000
 
 
@@ -92,7 +90,7 @@ def list_slides(
         raise InputError(f"SLIDES lists over {MAX_FILES:,} files, the limit. Split it up.")
     unique: dict[object, SlideSource] = {}
     for listed in _one_file_each(found, check):
-        source = replace(listed, site=site_name(site or listed.site), mpp=mpp or listed.mpp)
+        source = replace(listed, site=site_name(site or listed.site), default_mpp=mpp)
         first = unique.setdefault((source.file, source.slide, source.box), source)
         if replace(first, path="", place="") != replace(source, path="", place=""):
             raise InputError(
@@ -147,7 +145,6 @@ def _folder_slides(
             check(file)
             scans += [file] if dicom.is_dicom(file) else []
     if scans and pictures:  # Thumbnails, labels, or the parts of a slide in several files.
-        log.warning("%s: %d pictures beside its slides are passed over.", folder, len(pictures))
         skipped["pictures beside slides"] += len(pictures)
     skipped["files of other kinds"] += len(files) - len(scans) - len(pictures)
     chosen = scans or pictures

@@ -1,53 +1,21 @@
 """A slide manifest: a table with a row for each slide."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pcir.data.columns import clean, find_columns, header_score, heading_key, parse_mpp, parse_name
-from pcir.data.dataset import DEFAULT_SITE, site_name, split_name
+from pcir.data.dataset import site_name, split_name
 from pcir.data.files import image_in
 from pcir.data.labels import MISSING, Labels, quoted
 from pcir.data.manifest import check_cell, check_spelling
 from pcir.data.tables import DataFrame, frame_table, open_table
 from pcir.errors import InputError
 from pcir.slides.readers import Box
-
-CheckPath = Callable[[Path], None]
+from pcir.slides.sources.source import CheckPath, SlideSource
 
 _ANNOTATIONS = re.compile(r"(annotations?|geojson)(path|file)?")
 _TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
-
-
-@dataclass(frozen=True)
-class SlideSource:
-    """One slide, and what SLIDES says of it.
-
-    Attributes:
-        path: As the user gave it.
-        slide: The user's own id.
-        diagnosis: As it was written. Only the commands that need labels read it.
-        box: The one tile that a path of the form SLIDE#xywh=X,Y,W,H names.
-        place: The manifest's line, for messages.
-    """
-
-    path: str
-    file: Path
-    site: str = DEFAULT_SITE
-    slide: str | None = None
-    patient: str | None = None
-    diagnosis: str = ""
-    split: str | None = None
-    mpp: float | None = None
-    annotations: Path | None = None
-    box: Box | None = None
-    place: str = ""
-
-
-def tile_path(slide: object, box: Box) -> str:
-    """Return the path by which a manifest names one tile of a slide."""
-    return f"{slide}#xywh={box.x},{box.y},{box.width},{box.height}"
 
 
 def read_manifest(
