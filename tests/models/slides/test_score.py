@@ -148,6 +148,11 @@ def test_a_slides_resolution_is_never_guessed(score, make_slide, mpp, cause):
     path = make_slide(mpp=mpp)
     with pytest.raises(InputError, match=f"slide.tiff.*{cause}"):
         score(path)
+    if mpp in (4, 0.1):  # What a file credibly records, only a manifest overrides.
+        with pytest.raises(InputError, match=cause):
+            score(path, slide_mpp=1.0)
+        path = path.with_name("slides.csv")
+        path.write_text("path,mpp\nslide.tiff,1\n")
     assert len(table(score(path, slide_mpp=1.0))) == 24
 
 

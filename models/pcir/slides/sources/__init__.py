@@ -1,6 +1,5 @@
 """SLIDES, whatever its form, as a list of slides: from files, folders or a slide manifest."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
