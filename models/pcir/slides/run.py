@@ -143,7 +143,7 @@ def score_slides(
     report(0, len(sources))
     with closing(outcomes):
         for outcome in outcomes:
-            if on_slide:
+            if on_slide and outcome.sums is not None and not outcome.is_resumed:
                 on_slide(outcome.entry, outcome.sums)
             done.append(outcome)
             report(len(done), len(sources))
