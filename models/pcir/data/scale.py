@@ -13,16 +13,11 @@ from pcir.data.files import DEFAULT_LIMITS, Limits, read_json
 from pcir.data.urls import Url
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE, read_image
-from pcir.imaging.formats import USE_SLIDE_SCORING
-from pcir.imaging.patches import Patch, check_shape, is_region, read_patch
+from pcir.imaging.patches import Patch, check_shape, read_patch
 
 TILES_RECORD = "slide.json"  # `pcir tile` writes one beside each slide's tiles.
 # Scanners at one nominal magnification differ by about 10%, as 0.226 and 0.25 µm do at 40×.
 _TOLERANCE = 1.15
-_MAY_BE_REGION = (
-    "The score means nothing unless the model was trained on images as large, which it does not "
-    f"record. {USE_SLIDE_SCORING}"
-)
 
 
 class TileRecords:
@@ -66,22 +61,15 @@ def read_row(
         max_side: The longest side that is decoded.
     """
 
-    may_be_region = False
-
     def check(width: int, height: int) -> None:
-        nonlocal may_be_region
         if row.mpp and mpp:
             check_shape(width, height, side=max(width, height))
             if mismatch := _mismatch(row.mpp, max(width, height), mpp, side):
                 raise ImageError(mismatch)
         elif not row.any_shape:
             check_shape(width, height, side=side, patch_size=patch_size)
-            may_be_region = is_region(width, height, side, patch_size)
 
-    patch = read_patch(row.image, side, max_side=max_side, check=check)
-    if may_be_region and isinstance(patch, Patch):
-        return Patch(patch.pixels, f"{patch.message}. {_MAY_BE_REGION}")
-    return patch
+    return read_patch(row.image, side, max_side=max_side, check=check)
 
 
 def check_scale(rows: Iterable[Row], side: int, mpp: float | None) -> None:

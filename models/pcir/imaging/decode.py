@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
 
 from pcir.errors import ImageError, PcirError
+from pcir.imaging.depth import significant_bits
 from pcir.imaging.formats import USE_SLIDE_SCORING, Decoded, ImageTooLarge, open_header
 
 MAX_SIDE = 4096
@@ -240,11 +241,11 @@ def _rgb(image: Image.Image) -> Image.Image:
 def _grey_in_8_bits(image: Image.Image) -> Image.Image:
     """Keep the high byte, as Pillow does for colour. For grey it would clip at 255."""
     tags = image.tag_v2 if isinstance(image, TiffImagePlugin.TiffImageFile) else {}
-    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
+    stored = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
     samples = np.asarray(image)
-    grey = (samples >> (bits - 8)).astype(np.uint8)
     if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:  # Zero is white.
-        grey = 255 - grey
+        samples = 2**stored - 1 - samples
+    grey = (samples >> (significant_bits(stored, int(samples.max())) - 8)).astype(np.uint8)
     narrow = image.info.copy()
     if (transparent := narrow.pop("transparency", None)) is not None:
         grey[samples == transparent] = 255

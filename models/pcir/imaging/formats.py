@@ -5,41 +5,46 @@ import math
 import re
 import struct
 import warnings
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import IO, BinaryIO, NamedTuple, cast
+from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
+from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import PREFIXES as TIFF_PREFIXES
-from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from pcir.errors import ImageError
+from pcir.imaging.depth import significant_bits
 
 FORMAT_NAMES = "PNG, JPEG, TIFF, WebP, BMP or JPEG 2000"
 USE_SLIDE_SCORING = "Score a slide or a region with `pcir slide`, or cut it with `pcir tile`"
 
 MAX_FILE_BYTES = 2**28
 MAX_JPEG_SCANS = 100  # Encoders write about ten, and each costs a pass over the whole image.
-MAX_PNG_CHUNKS = 50_000
+MAX_PNG_NOTES = 32
 MAX_JPEG2000_TILES = 1024
 MAX_JPEG2000_BLOCKS = 2**16  # Of precincts, and of code blocks.
-MAX_SEGMENTS = 200_000  # Of markers, tags, strips and the like, which Pillow parses in Python.
+MAX_SEGMENTS = (
+    200_000  # Of reads of markers, chunks, tags and strips, which Pillow parses in Python.
+)
 _MAX_PAGES = 32
+_IMAGE_DEPTH = 32997  # The TIFF tag of a volume.
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "JPEG2000")
+_FORMATS = ("JPEG", "WEBP", "BMP", "JPEG2000")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_PNG_CHUNKS_USED = frozenset({b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"acTL", b"IDAT", b"IEND"})
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 # The start of a COD or a COC marker, then the levels and the size of a code block.
 _JPEG2000_CODING = re.compile(
     rb"(?s)\xff(?:\x52\0.[\0-\7][\0-\4]..[\0\1]|\x53\0.[\0-\3][\0\1])([\0-\x20])([\0-\x08]{2}).."
 )
+# Scanners' ICC profiles are larger than the 1 MB that Pillow allows by default.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**24)
 
 Decoded = Image.Image | NDArray[np.uint8]  # An array is upright RGB already.
 
@@ -72,9 +77,9 @@ def open_header(file: BinaryIO) -> Header:
         if len(start) < 24 or start[12:16] != b"IHDR":
             raise ImageError("the PNG is truncated or damaged: it has no header")
         size = cast(tuple[int, int], struct.unpack(">II", start[16:24]))
-        return Header(size, lambda: _decode_png(file.read(), size))
+        return Header(size, lambda: _decode_png(file.read()))
     if start.startswith(tuple(TIFF_PREFIXES)):
-        return _tiff_header(_Metered.of(file))
+        return _tiff_header(_Metered.of(file), is_big=start[2] == 43)
     image = _open(file, f"not a {FORMAT_NAMES} image")
     return Header(image.size, partial(_decode, image))
 
@@ -115,7 +120,7 @@ class _Metered(io.RawIOBase):
         self._bytes_left -= len(data)
         if min(self._reads_left, self._bytes_left) < 0:
             raise ImageError(
-                "the file has more markers, tags or strips than the limit. Save it anew"
+                "the file has more markers, chunks, tags or strips than the limit. Save it anew"
             )
         return data
 
@@ -166,38 +171,25 @@ def _jpeg_header(jpeg: bytes) -> Header:
     return Header(image.size, partial(_decode, image))
 
 
-def _decode_png(png: bytes, size: tuple[int, int]) -> Image.Image:
-    """Decode the chunks that decide the pixels, each checked against its checksum.
-
-    `Image.verify` would refuse a profile or a comment over 1 MB, as scanners' profiles are.
-    """
-    view = memoryview(png)
-    names, chunks = set(), []
-    start = len(_PNG_SIGNATURE)
-    for _ in range(MAX_PNG_CHUNKS):
-        # A chunk is its data's length, its name, the data, and a checksum of the name and data.
-        end = start + 12 + int.from_bytes(view[start : start + 4])
-        if end > len(png):
-            raise ImageError("the PNG is truncated")
-        if (name := png[start + 4 : start + 8]) in _PNG_CHUNKS_USED:
-            if zlib.crc32(view[start + 4 : end - 4]) != int.from_bytes(view[end - 4 : end]):
-                raise ImageError(f"the PNG is damaged: its {name.decode()} checksum is wrong")
-            names.add(name)
-            chunks.append(view[start:end])
-        if name == b"IEND":
-            break
-        start = end
-    else:
-        raise ImageError(f"the PNG has over {MAX_PNG_CHUNKS:,} chunks, the limit. Save it anew")
-    if png[24:29] == b"\x08\x02\0\0\0" and names == {b"IHDR", b"IDAT", b"IEND"}:
-        # Plain 8-bit RGB, as tile extractors write it, goes straight to Pillow's decoder.
-        data = b"".join(chunk[8:-4] for chunk in chunks[1:-1])
-        return Image.frombytes("RGB", size, data, "zip", "RGB")
-    kept = io.BytesIO(b"".join([_PNG_SIGNATURE, *chunks]))
-    return _decode(_open(kept, "the PNG is damaged: its header is not valid"))
+def _decode_png(png: bytes) -> Image.Image:
+    # Pillow limits what each of these chunks may unpack to, but not how many there are.
+    if sum(map(png.count, (b"iCCP", b"zTXt", b"iTXt"))) > MAX_PNG_NOTES:
+        raise ImageError(f"the PNG has over {MAX_PNG_NOTES} profiles and notes, the limit")
+    file = _Metered.of(io.BytesIO(png))
+    PngImageFile(file).verify()  # Decoding alone does not look at the pixels' checksums.
+    file.seek(0)
+    image = _decode(PngImageFile(file))
+    return _check_depth(image) if png[24] == 16 else image
 
 
-def _tiff_header(file: IO[bytes]) -> Header:
+def _check_depth(image: Image.Image) -> Image.Image:
+    """Refuse 16-bit colour that has few bits. Pillow gives only its high bytes."""
+    if image.mode in ("RGB", "RGBA"):
+        significant_bits(None, int(np.asarray(image)[..., :3].max()) << 8)
+    return image
+
+
+def _tiff_header(file: IO[bytes], *, is_big: bool) -> Header:
     """Find the largest page, since previews may come before it or after."""
     sizes, tiled = [], 0
     try:
@@ -216,48 +208,39 @@ def _tiff_header(file: IO[bytes]) -> Header:
     size = max(sizes, key=math.prod)
 
     def decode() -> Image.Image:
-        image.seek(sizes.index(size))
-        level_width = _first_level_width(image, file)
+        image.seek(number := sizes.index(size))
+        tags = image.tag_v2
+        # Some writers put the full picture in a SubIFD, whose tag Pillow drops from a BigTIFF.
+        level_width = 0
+        if Tag.SubIFDs in tags or is_big:
+            levels = _tiff_page(file, number).pages
+            level_width = levels[0].shaped[3] if levels else 0
         if max(size) > 512 and tiled + bool(level_width) > 1:
             raise ImageError(f"the TIFF is a tiled slide, not a patch. {USE_SLIDE_SCORING}")
         if level_width > size[0]:
             raise ImageError("the TIFF's page is only a preview. Save the full picture on its own")
-        if sizes.count(size) > 1 or len(sizes) == _MAX_PAGES:
+        if sizes.count(size) > 1 or len(sizes) == _MAX_PAGES or tags.get(_IMAGE_DEPTH, 1) > 1:
             raise _several_pictures(image)
         _check_tiff(image)
-        return image
+        if 16 not in tags.get(Tag.BitsPerSample, ()):
+            return image
+        ome = re.search(r'SignificantBits="(\d\d?)"', str(tags.get(Tag.ImageDescription)))
+        bits = int(ome[1]) if ome else int(np.max(tags.get(Tag.MaxSampleValue, 0))).bit_length()
+        if not 8 <= bits < 16 or tags.get(Tag.PhotometricInterpretation) not in (1, 2):
+            return _check_depth(image)
+        samples = _tiff_page(file, number).asarray(squeeze=False, maxworkers=1)
+        samples >>= significant_bits(bits, int(samples.max())) - 8
+        return Image.fromarray(np.moveaxis(samples[:, 0], 0, -1).squeeze().astype(np.uint8))
 
     return Header(size, decode)
 
 
-def _first_level_width(image: TiffImageFile, file: IO[bytes]) -> int:
-    """Read the width of a page's first SubIFD, where some writers put the full picture, or 0."""
+def _tiff_page(file: IO[bytes], number: int) -> Any:
+    """Open a page with tifffile, for what Pillow does not read."""
+    import tifffile  # Few patches need it, and its import is slow.
+
     file.seek(0)
-    start = file.read(16)
-    is_big = start[2] == 43
-    offset = int(np.ravel(image.tag_v2.get(Tag.SubIFDs, 0))[0])
-    if is_big and not offset:
-        offset = _big_subifd(file, image.tag_v2.offset)
-    if not offset:
-        return 0
-    tags = ImageFileDirectory_v2(start if is_big else start[:8])
-    file.seek(offset)
-    tags.load(file)
-    return int(tags.get(Tag.ImageWidth, 0))
-
-
-def _big_subifd(file: IO[bytes], page: int) -> int:
-    """Find the offset of a BigTIFF page's first SubIFD, or 0. Pillow drops tags of its type."""
-
-    def number_at(offset: int) -> int:
-        file.seek(offset)
-        return int.from_bytes(file.read(8), "little")
-
-    entries = file.read(20 * min(number_at(page), MAX_SEGMENTS))
-    for tag, _, count, value in struct.iter_unpack("<HHQQ", entries):
-        if tag == Tag.SubIFDs:
-            return int(value) if count == 1 else number_at(value)
-    return 0
+    return tifffile.TiffFile(io.BytesIO(file.read())).pages[number]
 
 
 def _check_tiff(image: TiffImageFile) -> None:

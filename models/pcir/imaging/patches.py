@@ -59,16 +59,13 @@ def check_shape(width: int, height: int, *, side: int, patch_size: int | None = 
         width: The image's, in pixels.
         height: The same.
         side: The model's input size.
-        patch_size: The side of its training patches before resizing. Where that is unknown, a
-            square or a camera's landscape picture passes at any size.
+        patch_size: The side of its training patches before resizing, where known.
     """
     if width == height == side:
         return
     short, long = sorted((width, height))
     found = f"the image is {width}×{height} pixels"
-    # A bundle that does not record its patches' size may have been trained on images this large.
-    may_be_usual = patch_size is None and (width == height or 4 * width >= 5 * height)
-    if is_region(width, height, side, patch_size) and not may_be_usual:
+    if is_region(width, height, side, patch_size):
         raise ImageError(
             f"{found}: a slide or a large region, and the model takes patches of {side}×{side}. "
             + USE_SLIDE_SCORING

@@ -109,13 +109,10 @@ def as_format_1(bundle, folder, **fields):
     return pcir.load(index.parent)
 
 
-def test_a_released_bundle_scores_what_it_may_have_been_trained_on(toy_bundle, tmp_path):
+def test_a_bundle_that_does_not_know_its_patch_size_rejects_regions(toy_bundle, tmp_path):
     scorer = as_format_1(toy_bundle, tmp_path, mpp=None)
-    tile, photograph, *regions = scorer.score(
-        [blank(1024), blank(2048, 1536), blank(1152, 960), blank(900, 1200), blank(4100)]
-    )
-    assert tile.status == photograph.status == "ok"
-    assert tile.message.startswith("resized from 1024×1024. The score means nothing unless")
+    tile, *regions = scorer.score([blank(512), blank(1024), blank(2048, 1536), blank(4100)])
+    assert tile.status == "ok"
     assert [(r.status, "pcir slide" in r.message) for r in regions] == [("rejected", True)] * 3
 
 

@@ -118,6 +118,22 @@ def test_16_bits_read_as_their_8_bit_twin(write, pixels, expected):
     assert_reads_as(write(pixels.astype(np.uint16) * 257), expected)
 
 
+def ome(bits):
+    return {"ome": True, "metadata": {"SignificantBits": bits}}
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+@pytest.mark.parametrize(("pixels", "expected"), [(RGB, RGB), (GREY, GREY_AS_RGB)])
+def test_few_bits_in_16_are_scaled_by_the_recorded_depth_or_refused(bits, pixels, expected):
+    samples = pixels.astype(np.uint16) << (bits - 8)
+    assert_reads_as(tiff(samples, compression="zlib", **ome(bits)), expected)
+    assert_reads_as(tiff(samples, extratags=[(281, "H", 1, 2**bits - 1)]), expected)
+    assert_reads_as(tiff(pixels.astype(np.uint16) * 257, **ome(bits)), expected)
+    for unrecorded in (tiff(samples), tiff(samples, **ome(16)), imagecodecs.png_encode(samples)):
+        with pytest.raises(ImageError, match=r"14 bits or fewer.*SignificantBits"):
+            read_image(unrecorded)
+
+
 def test_16_bit_grey_in_which_zero_is_white():
     assert_reads_as(tiff(GREY.astype(np.uint16) * 257, photometric="miniswhite"), 255 - GREY_AS_RGB)
 
@@ -125,6 +141,8 @@ def test_16_bit_grey_in_which_zero_is_white():
 def test_colour_planes_are_interleaved():
     assert_reads_as(planes(RGB, photometric="rgb"), RGB)
     assert_reads_as(planes(RGB.astype(np.uint16) << 8, photometric="rgb", compression="zlib"), RGB)
+    few_bits = RGB.astype(np.uint16) << 4
+    assert_reads_as(planes(few_bits, photometric="rgb", compression="zlib", **ome(12)), RGB)
 
 
 def test_premultiplied_alpha_is_laid_over_white():
@@ -279,6 +297,11 @@ def many_chunks():
     return png[:33] + (bytes(4) + b"IDAT" + zlib.crc32(b"IDAT").to_bytes(4)) * 60_000 + png[33:]
 
 
+def many_profiles():
+    png = encode(RGB, icc_profile=b"scanner")
+    return png[:33] + png[33 : png.index(b"IDAT") - 4] * 40 + png[33:]
+
+
 def many_markers():
     jpeg = encode(RGB, "JPEG", exif=with_orientation(6))
     return jpeg[:2] + b"\xff\xfe\0\2" * 100_000 + jpeg[2:]
@@ -313,7 +336,9 @@ REFUSED = {
     "pyramid": (pyramid(), "tiled slide.*pcir slide"),
     "dicom": (bytes(128) + b"DICM" + bytes(9), "DICOM.*pcir slide"),
     "many scans": (many_scans(), "over 100 scans"),
-    "many chunks": (many_chunks(), "over 50,000 chunks"),
+    "many chunks": (many_chunks(), "more markers, chunks"),
+    "many profiles": (many_profiles(), "over 32 profiles"),
+    "wrong checksum": (encode(RGB)[:-16] + bytes(4) + encode(RGB)[-12:], "damaged"),
     "many markers": (many_markers(), "more markers"),
     "many tiles": (encode(Image.new("L", (160, 160)), "JPEG2000", tile_size=(4, 4)), "1,024 tiles"),
     "many precincts": (tiny_precincts(), "65,536 precincts"),
