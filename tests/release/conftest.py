@@ -1,22 +1,23 @@
-import shutil
-
 import pytest
 
-from tests.release.inputs import STORED, write_labelled
+from tests.release.inputs import RELEASES, unpack, write_labelled
 
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    """The files that the release wrote, unpacked. Tests only read them."""
-    folder = shutil.copytree(STORED, tmp_path_factory.mktemp("release") / "stored")
-    shutil.unpack_archive(folder / "models.tar.xz", folder, filter="data")
-    return folder
+    """The files that the first release wrote. Tests only read them."""
+    return unpack("0.1.0", tmp_path_factory.mktemp("release") / "stored")
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def stored(released, tmp_path):
-    """A copy of those files, which a test may change."""
-    return shutil.copytree(released, tmp_path / "stored")
+def stored(release, tmp_path):
+    """A copy of each release's files, which a test may change."""
+    return unpack(release, tmp_path / "stored")
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import csv
 import io
 import json
 import math
+import shutil
 import zipfile
 import zlib
 from pathlib import Path
@@ -15,17 +16,27 @@ import numpy as np
 from PIL import Image
 
 STORED = Path(__file__).parent / "stored"
+RELEASES = ["0.1.0", "0.2.0"]
+TRAINED = {"0.1.0": "region-knn", "0.2.0": "dense-knn"}  # The default detector of each.
 SITE = "synthetic-a"
 BACKBONE = "regnetx_002"
 
 
-def stored_json(name):
-    return json.loads((STORED / name).read_text(encoding="utf-8"))
+def stored_json(name, release="0.1.0"):
+    return json.loads((STORED / release / name).read_text(encoding="utf-8"))
+
+
+def unpack(release, folder):
+    """Copy what a release wrote, and the inputs that it was given, into one folder."""
+    for part in ("inputs", release):
+        shutil.copytree(STORED / part, folder, dirs_exist_ok=True)
+    shutil.unpack_archive(folder / "models.tar.xz", folder, filter="data")
+    return folder
 
 
 def patch(number, *, anomalous=False):
     """One of the stored 48×48 patches, turned and shifted so that each number gives another."""
-    files = sorted(STORED.glob(f"patches/{'anomalous' if anomalous else 'normal'}-*.png"))
+    files = sorted(STORED.glob(f"inputs/patches/{'anomalous' if anomalous else 'normal'}-*.png"))
     variant, index = divmod(number, len(files))
     with Image.open(files[index]) as image:
         pixels = np.rot90(np.asarray(image), variant)

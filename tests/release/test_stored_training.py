@@ -1,4 +1,4 @@
-"""Weights, checkpoints and experiment results of release 0.1.0 still open.
+"""Weights, checkpoints and experiment results of each release still open.
 
 No public call reads the first two on a CPU, so this file, alone in its folder, imports internals.
 """
@@ -14,41 +14,51 @@ from pcir_training.detectors import registered
 from pcir_training.export.restore import restore_detector
 from pcir_training.nn.backbones import Backbone
 from pcir_training.trainer.checkpoints import RunFolder
-from tests.release.inputs import BACKBONE, patch, stored_json, write_backbone_weights
+from tests.release.inputs import (
+    BACKBONE,
+    RELEASES,
+    TRAINED,
+    patch,
+    stored_json,
+    write_backbone_weights,
+)
 from tests.release.programs import run
 
-SHAPES = stored_json("weights-keys.json")
+SHAPES = {release: stored_json("weights-keys.json", release) for release in RELEASES}
 
 
 def blank_detector(name, backbone, side):
     return registered(name).load()(Backbone(backbone, side, restoring=True), 2)
 
 
-@pytest.mark.parametrize("name", SHAPES)
-def test_weights_with_the_released_keys_and_shapes_load(name):
-    weights = {key: torch.ones(()).expand(shape) for key, shape in SHAPES[name].items()}
+@pytest.mark.parametrize(("release", "name"), [(r, name) for r in SHAPES for name in SHAPES[r]])
+def test_weights_with_the_released_keys_and_shapes_load(release, name):
+    weights = {key: torch.ones(()).expand(shape) for key, shape in SHAPES[release][name].items()}
     outcome = blank_detector(name, "resnet18", 64).load_state_dict(weights)
     assert not outcome.missing_keys
     assert not outcome.unexpected_keys
 
 
-def test_restored_weights_give_the_scores_of_the_released_graph(stored):
-    detector = restore_detector(open_bundle(stored / "region-knn"))
+def test_restored_weights_give_the_scores_of_the_released_graph(stored, release):
+    detector = restore_detector(open_bundle(stored / TRAINED[release]))
     patches = [patch(100), patch(101), patch(100, anomalous=True)]
     images = torch.stack(list(map(torch.tensor, patches))).permute(0, 3, 1, 2) / 255
     with torch.no_grad():
         scores = detector(images).score.tolist()
-    released = [result["score"] for result in stored_json("expected/region-knn.json")]
+    released = [
+        result["score"] for result in stored_json(f"expected/{TRAINED[release]}.json", release)
+    ]
     assert scores == pytest.approx(released, rel=1e-3)
 
 
-def test_a_checkpoint_opens_and_fits_its_detector(stored):
+def test_a_checkpoint_opens_and_fits_its_detector(stored, release):
     (file,) = (stored / "checkpoint").iterdir()
     state = RunFolder(file.parent, file.name.partition("-")[0]).load()
     assert state["done"] == 1
-    detector = blank_detector("region-knn", BACKBONE, 48)
+    detector = blank_detector(TRAINED[release], BACKBONE, 48)
     detector.load_state_dict(state["detector"])
-    assert torch.equal(detector.state_dict()["projection"], state["detector"]["projection"])
+    loaded = detector.state_dict()
+    assert all(torch.equal(loaded[key], tensor) for key, tensor in state["detector"].items())
     assert state["optimizer"]["state"]
 
 
