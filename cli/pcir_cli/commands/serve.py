@@ -5,6 +5,7 @@ from inspect import Parameter, Signature
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import pcir_serving
 from pcir_serving.settings import Settings, flag, variable
@@ -19,6 +20,10 @@ def serve(**options: Any) -> None:
       curl --data-binary @patch.png "127.0.0.1:3000/v1/score?site=utrecht"
     """
     pcir_serving.serve(**options)
+
+
+class ServeCommand(TyperCommand):
+    """The command, whose options are the settings."""
 
 
 def _parameter(setting: Field[Any]) -> Parameter:
