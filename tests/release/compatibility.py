@@ -1,15 +1,17 @@
-"""What "still the same" means: anything may be added, and nothing removed or changed."""
+"""What "still the same" means: anything may be added, and nothing changed or silently removed."""
 
 import pytest
 
 # Prose, hints at a cause, and what belongs to one run or one installation.
-MAY_DIFFER = {"message", "moved", "versions", "bundle", "data", "finished"}
+MAY_DIFFER = {"message", "versions", "bundle", "data", "finished"}
+# Fields that a release withdrew. The changelog names what takes the place of each.
+WITHDRAWN = {"moved", "rank", "slide_rank", "heat_range"}
 
 
 def assert_values_kept(released, today, *, rel=1e-3, where="$"):
     """Check that `today` has each of `released`'s values. Numbers may differ by rounding."""
     if isinstance(released, dict):
-        for key, value in released.items():
+        for key, value in _promised(released):
             assert key in today, f"{where}.{key} is gone"
             if key == "format_version":
                 assert today[key] >= value
@@ -31,7 +33,7 @@ def assert_fields_kept(released, today, where="$"):
         return
     assert _json_type(today) is _json_type(released), where
     if isinstance(released, dict):
-        for key, value in released.items():
+        for key, value in _promised(released):
             assert key in today, f"{where}.{key} is gone"
             if key != "versions":  # Its keys are whichever libraries are installed.
                 assert_fields_kept(value, today[key], f"{where}.{key}")
@@ -48,6 +50,10 @@ def assert_table_kept(released, today):
         return [{k: float(v) if v and k in numeric else v for k, v in r.items()} for r in rows]
 
     assert_values_kept(parsed(released), parsed(today))
+
+
+def _promised(released):
+    return [(key, value) for key, value in released.items() if key not in WITHDRAWN]
 
 
 def _json_type(value):

@@ -1,15 +1,15 @@
 """Turns a shift in the stain and focus statistics into words that a laboratory can act on.
 
-Each fault has a model of what it does to the statistics. The fault that explains the shift best,
-beside any share of anomalous tissue, is the one named, and its fitted size is the amount.
+Each fault moves the statistics along a known direction. The one that explains the shift best by
+generalised least squares, beside any share of anomalous tissue, is named, with its fitted size.
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from pcir.drift.features import Floats
+from pcir.drift.reference import without_anomalies
 from pcir.drift.report import Change
 from pcir.imaging.stain import MIX, UNMIX
 from pcir.imaging.tissue import BLUE_CONTRAST, DENSITY_OFFSET, LOG_DENSITY, SHARPNESS, WHITE_LEVEL
@@ -20,11 +20,8 @@ OTHER_COLOURS = Change("colour", None, "colours that no change of stain explains
 OTHER_TISSUE = Change("tissue", None, "tissue unlike the calibration's")
 
 _STAIN = slice(0, WHITE_LEVEL + 1)  # The statistics that the models predict.
-_FACTORS = np.geomspace(0.15, 3, 241)
-_PAIRS = np.stack(np.meshgrid(_FACTORS[::8], _FACTORS[::8]), axis=-1).reshape(-1, 2)
-_GAINS = np.concatenate([np.linspace(0.5, 0.96, 47), np.linspace(1.04, 1.3, 27)])
 _CHANNELS = {"red": [1, 0, 0], "green": [0, 1, 0], "blue": [0, 0, 1], "": [1, 1, 1]}
-# How the log contrasts in red and green, and the white level, follow the log of each stain.
+# How the contrasts in red and green, and the white level, follow each stain.
 _FOLLOWING = np.array([[1.0, 0.5, -0.02], [0.05, 0.6, -0.01]])
 _COST = 3  # In chi-square, by which both stains, or the lamp, must beat one stain as the cause.
 _BLURRED = 0.12  # Stain moves the log sharpness by less than this.
@@ -77,61 +74,48 @@ def _hue_shift(gap: Floats) -> float:
 def _best_stain_model(
     now: Floats, before: Floats, noise: Floats, anomalies: Floats
 ) -> tuple[list[Change], float]:
-    """The best model's changes, and the share of the shift's chi-square that it leaves."""
-    gap = now - before
-    # The models are approximate, more so the larger the shift, and above all for the contrasts.
-    size = np.abs(gap[:WHITE_LEVEL]).max()
-    slack = size * np.array([0.03, 0.03, 0.03, 0.1, 0.1, 0.03]) + 0.005
+    """The best fault's changes, and the share of the shift's chi-square that it leaves."""
+    # Stains add up in density, not in its logarithm, so the fit is to relative changes.
+    gap: Floats = np.expm1(now - before)
+    # The directions are approximate, more so the larger the shift, and above all for the contrasts.
+    slack = np.abs(gap[:WHITE_LEVEL]).max() * np.array([0.03, 0.03, 0.03, 0.1, 0.1, 0.03]) + 0.005
     covariance = noise[_STAIN, _STAIN] + np.diag(slack**2)
+    directions = _directions(before)
 
-    def chi_square(left: Floats, part: slice = _STAIN) -> Floats:
-        """Measure what is left of a gap once some share of anomalous tissue has explained it."""
-        left, shift = left[..., part], anomalies[part]
+    def fit(names: list[str], part: slice = _STAIN) -> tuple[Floats, float]:
+        design = np.stack([directions[name][part] for name in names])
         precision = np.linalg.inv(covariance[part, part])
-        shares = left @ precision @ shift / max(float(shift @ precision @ shift), 1e-12)
-        left = left - shares.clip(0, 1)[..., None] * shift
-        return np.asarray(np.vecdot(left @ precision, left))
-
-    fits = []
-    for names, sizes, predicted in _models(before):
+        estimator = np.linalg.solve(design @ precision @ design.T, design @ precision)
+        metric = precision - precision @ design.T @ estimator
+        left, _ = without_anomalies(gap[part], anomalies[part], metric)
         cost = 0 if names in (["haematoxylin"], ["eosin"]) else _COST
-        fits.append((chi_square(gap - predicted).min() + cost, names, sizes, predicted))
-    misfit, names, sizes, predicted = min(fits, key=lambda fit: fit[0])
+        return estimator @ left, float(left @ metric @ left) + cost
+
+    faults = [["haematoxylin", "eosin"], *([name] for name in directions)]
+    misfit, names = min((fit(names)[1], names) for names in faults)
     # Densities follow a stain by Beer-Lambert, but how far contrasts do depends on the tissue. So
     # contrasts help to name a fault, and only densities measure it.
-    factors = sizes[chi_square(gap - predicted, LOG_DENSITY).argmin()].tolist()
-    ranked = sorted(zip(names, factors, strict=True), key=lambda pair: -abs(math.log(pair[1])))
-    changes = [_named(name, factor - 1) for name, factor in ranked]
-    return changes, float(misfit / max(float(chi_square(gap)), 40))
+    sizes = fit(names, LOG_DENSITY)[0].clip(min=-0.95).tolist()
+    ranked = sorted(zip(names, sizes, strict=True), key=lambda pair: -abs(math.log1p(pair[1])))
+    whole = float(gap @ np.linalg.solve(covariance, gap))
+    return [_named(name, size) for name, size in ranked], misfit / max(whole, 40)
 
 
-def _models(before: Floats) -> Iterator[tuple[list[str], Floats, Floats]]:
-    """For each fault: what it changes, a grid of factors, and the gap that each would make."""
+def _directions(before: Floats) -> dict[str, Floats]:
+    """How the statistics follow the amount of each stain, and the log of each channel's gain."""
     density = np.exp(before[LOG_DENSITY])
-    concentrations = ((density - DENSITY_OFFSET) @ UNMIX)[:2].clip(min=0.02)
-
-    def log_gap(added: Floats) -> Floats:
-        return np.asarray(np.log((density + added).clip(min=DENSITY_OFFSET) / density))
-
-    def restained(factors: Floats) -> Floats:
-        added = (factors - 1) * concentrations @ MIX[:2]
-        return np.hstack([log_gap(added), np.log(factors) @ _FOLLOWING])
-
-    unchanged, factors = np.ones_like(_FACTORS), _FACTORS[:, None]
-    yield ["haematoxylin"], factors, restained(np.stack([_FACTORS, unchanged], axis=1))
-    yield ["eosin"], factors, restained(np.stack([unchanged, _FACTORS], axis=1))
-    yield ["haematoxylin", "eosin"], _PAIRS, restained(_PAIRS)
-    gains = _GAINS[:, None]
-    for name, channels in _CHANNELS.items():
-        white = (gains - 1) * before[WHITE_LEVEL] * np.mean(channels)
-        densities = log_gap(-np.log(gains) * channels)
-        yield [name], gains, np.hstack([densities, np.zeros((len(gains), 2)), white])
+    concentrations = ((density - DENSITY_OFFSET) @ UNMIX)[:2, None].clip(min=0.02)
+    haematoxylin, eosin = np.hstack([concentrations * MIX[:2] / density, _FOLLOWING])
+    return {"haematoxylin": haematoxylin, "eosin": eosin} | {
+        name: np.hstack([-(channels / density), 0, 0, before[WHITE_LEVEL] * np.mean(channels)])
+        for name, channels in _CHANNELS.items()
+    }
 
 
-def _named(name: str, amount: float) -> Change:
-    if name in _CHANNELS:
-        return _change("brightness", amount, f"{name} brightness".strip(), "lower", "higher")
-    return _change(name, amount, name, "paler", "darker")
+def _named(name: str, size: float) -> Change:
+    if name not in _CHANNELS:
+        return _change(name, size, name, "paler", "darker")
+    return _change("brightness", math.expm1(size), f"{name} brightness".strip(), "lower", "higher")
 
 
 def _change(name: str, amount: float, subject: str, less: str, more: str) -> Change:

@@ -6,8 +6,9 @@ from pcir.drift.window import RUN_PATCHES, WINDOW_SLIDES
 
 NOT_CALIBRATED = (
     "This site is not calibrated, so it is compared with the training sites. "
-    "Add it with `pcir calibrate`."
+    "Calibrate the model on its slides."
 )
+BEHIND_ALARM = "It is one of the slides whose shift put the site in drift."
 _NAMED_SLIDES = 3
 _LISTED_SLIDES = 40
 _STAIN = "Ask the laboratory about its staining, and calibrate again if the change is meant."
@@ -16,7 +17,7 @@ _ADVICE = {
     "eosin": _STAIN,
     "brightness": "Check the scanner's lamp, white balance and colour profile.",
     "sharpness": "Check the focus, the JPEG quality and the µm per pixel.",
-    "colour": "Check that the software which cuts patches sends RGB.",
+    "colour": "Check the site name, the colour profile, and that the patches are sent as RGB.",
     "tissue": "Check the organ, the magnification and the site name of what is being sent.",
     "background": "Check for blank or washed-out scans, and that tissue is what is being cut.",
 }
@@ -27,7 +28,11 @@ def explain(report: DriftReport, *, finished: bool) -> str | None:
     sentences = []
     if report.state == "drift":
         sentences.append(_alarm(report))
-        if report.calibrated:
+        if report.resembles:
+            sentences.append(
+                f'It looks like tissue from "{report.resembles}". Check the site name.'
+            )
+        elif report.calibrated:
             sentences.append(_ADVICE[report.changes[0].name])
     elif report.state == "elevated":
         share = report.signals["anomaly_rate"].value

@@ -107,8 +107,11 @@ class Monitor:
 
     def report_slide(self, site: str, slide: WindowSlide) -> SlideReport:
         """Check one of a window's slides, and say which it is."""
+        check = self.check_slide(site, slide.sums)
+        if slide.site_in_drift and check.quality == "ok":
+            check = replace(check, quality="warning", message=messages.BEHIND_ALARM)
         return SlideReport(
-            **vars(self.check_slide(site, slide.sums)),
+            **vars(check),
             slide=slide.id.slide,
             patient=slide.id.patient,
             hash=slide.id.hash or slide.id.patient_hash or None,
@@ -133,33 +136,37 @@ class Monitor:
         return is_judged and was_unusable != self.is_unusable(site, latest)
 
     def report(self, site: str, window: Window, *, finished: bool = False) -> DriftReport:
-        """Judge a site by both checks. `finished` says that no more patches will come."""
+        """Judge a site by both checks, and mark the slides that carry a shift of its window.
+
+        `finished` says that no more patches will come.
+        """
         distances = _without_rescanned({s: self._nearest(site, s.sums)[1] for s in window.slides})
         patches = sum(slide.sums.count for slide in window.slides)
         is_warm = (finished or len(window.slides) >= WINDOW_SLIDES) and patches >= RUN_PATCHES
-        slow = self._slow_check(site, [s for s in distances if s.sums.count], is_warm=is_warm)
+        # A few broken scans are named on their own, and must cast no doubt on the sound ones.
+        tissue = [slide for slide in distances if slide.sums.count]
+        usable = [slide for slide in tissue if distances[slide] <= 1]
+        averaged = usable if 2 * len(usable) > len(tissue) else tissue
+        slow = self._slow_check(site, averaged, is_warm=is_warm)
         if together := _small_slides_together(list(distances)):
             distances[together] = self._nearest(site, together.sums)[1]
 
-        unusable = [self.report_slide(site, slide) for slide in distances if distances[slide] > 1]
+        broken = [slide for slide in distances if distances[slide] > 1]
         shifted = [slide for slide in slow.shifted if distances[slide] <= 1]
-        bad_slides, changes = unusable, _commonest_changes(unusable) or slow.changes
-        if len(shifted) > len(unusable):  # The window's mean measures their shift best.
-            bad_slides = unusable + [self.report_slide(site, slide) for slide in shifted]
-            changes = slow.changes
+        for slide in slow.shifted:
+            slide.site_in_drift = True
+        unusable = [self.report_slide(site, slide) for slide in broken]
+        bad_slides = unusable + [self.report_slide(site, slide) for slide in shifted]
+        # The window's mean measures a shift best, unless the unusable slides are more.
+        changes = slow.changes if len(shifted) > len(broken) else _commonest_changes(unusable)
         found = {*slow.causes, *(cause for slide in unusable for cause in slide.causes)}
         causes = [cause for cause in CAUSES if cause in found]
 
         signals = dict(slow.signals)
         if worst := max(distances.values(), default=0):
             signals["slide"] = Signal(worst, 1.0)
-        if "acquisition" in causes:
-            moved = [c.name for c in changes if c.name not in ("tissue", "background")]
-            signals["acquisition"] = replace(signals["acquisition"], moved=moved)
         is_clear = finished and worst > 0 and not any(s.is_over for s in signals.values())
         first_seen = min((slide.first_seen or "" for slide in bad_slides), default=None)
-        if slow.shifted:
-            bad_slides = [replace(slide, site_in_drift=True) for slide in bad_slides]
         report = DriftReport(
             site=site,
             state=_state(causes) if causes or is_warm or is_clear else "warming_up",
@@ -170,25 +177,28 @@ class Monitor:
             signals=signals,
             calibrated=site in self.sites,
             since=(_iso_time(window.drift_since) or first_seen or None) if bad_slides else None,
-            changes=changes,
+            changes=changes or slow.changes,
             bad_slides=bad_slides,
+            resembles=self._resembled(site, [slide.sums for slide in broken + shifted]),
         )
         return replace(report, message=messages.explain(report, finished=finished))
 
     def follow(self, site: str, window: Window, now: float) -> DriftReport:
-        """Judge a live window, and note in it when the alarm began and which slides it covers."""
+        """Judge a live window, and note in it when the alarm began."""
         report = self.report(site, window)
-        if report.state != "drift":
-            window.drift_since = None
-            return report
-        window.drift_since = (
-            datetime.fromisoformat(report.since).timestamp() if report.since else now
-        )
-        signals = [report.signals.get(name) for name in ("acquisition", "features")]
-        if report.slides >= WINDOW_SLIDES and any(s and s.is_over for s in signals):
-            for slide in window.slides:
-                slide.site_in_drift = True
+        began = datetime.fromisoformat(report.since).timestamp() if report.since else now
+        window.drift_since = began if report.state == "drift" else None
         return report
+
+    def _resembled(self, site: str, slides: Sequence[RunningSum]) -> str | None:
+        """Name another site that these slides fit well, and twice as well as their own."""
+        together = sum(slides, RunningSum())
+        if together.count < MIN_PATCHES:
+            return None
+        distances = {name: max(test.distances(together)) for name, test in self._own_tests.items()}
+        nearest = min(distances, key=distances.__getitem__, default=site)
+        is_clear = nearest != site and distances[nearest] < min(distances.get(site, 1), 1) / 2
+        return nearest if is_clear else None
 
     def _judge(self, site: str, slide: RunningSum) -> SlideCheck:
         if not slide.count and not slide.background:
@@ -286,7 +296,7 @@ def _without_rescanned(distances: Mapping[WindowSlide, float]) -> dict[WindowSli
 
 
 def _small_slides_together(slides: Sequence[WindowSlide]) -> WindowSlide | None:
-    """Slides too small to be checked alone, as one. Or an id for each patch would hide anything."""
+    """Join slides too small to check alone, since an id for each patch would hide any fault."""
     small = [slide for slide in slides if slide.sums.count + slide.sums.background < MIN_PATCHES]
     sums = sum((slide.sums for slide in small), RunningSum())
     if sums.count + sums.background < 2 * MIN_PATCHES:

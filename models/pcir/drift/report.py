@@ -11,11 +11,10 @@ CAUSES = ("acquisition", "features", "background", "anomaly_rate")
 
 @dataclass(frozen=True)
 class Signal:
-    """A statistic and its alarm level. `moved` says what set `acquisition` off, largest first."""
+    """A statistic and its alarm level."""
 
     value: float
     threshold: float
-    moved: list[str] = field(default_factory=list)
 
     @property
     def is_over(self) -> bool:
@@ -70,7 +69,7 @@ class SlideReport(SlideCheck):
         first_patch: In a batch, the name of the slide's first patch.
         first_seen, last_seen: On a server, when its patches came, in ISO 8601.
         patches, background: How many of its patches were tissue, and how many bare glass.
-        site_in_drift: Whether it was in its site's window while the window's mean was in drift.
+        site_in_drift: Whether it carried a shift of its site's window, and so is a `warning`.
     """
 
     slide: str | None = None
@@ -92,7 +91,7 @@ class DriftReport:
         state: `elevated` is `anomaly_rate` alone: either tumour, or a threshold that does not fit.
         causes: What raises the alarm, in the window as a whole or in a single slide.
         basis: On `slides`, thresholds allow for how slides differ. On `patches` they rest on a
-            floor of effect size, and no false-alarm rate is promised.
+            floor of effect size, and no rate of false alarms is promised.
         slides: Slides in the window, or runs of consecutive patches that came without an id.
         patches: Their tissue patches.
         calibrated: Whether the site has a reference of its own.
@@ -100,6 +99,7 @@ class DriftReport:
         changes: What has moved, which way and how far, the best lead first. Outside `drift`, it is
             a move that tumour would also explain.
         bad_slides: The unusable slides, or those that carry a shift of the whole window.
+        resembles: In `drift`, another of the model's sites that the bad slides look like.
         message: What is wrong and what to do, or what `warming_up` still needs.
     """
 
@@ -114,4 +114,5 @@ class DriftReport:
     since: str | None = None
     changes: list[Change] = field(default_factory=list)
     bad_slides: list[SlideReport] = field(default_factory=list)
+    resembles: str | None = None
     message: str | None = None

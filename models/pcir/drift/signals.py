@@ -17,29 +17,27 @@ from pcir.drift.reference import MIN_OWN_SLIDES, AnomalyShift, Reference, withou
 from pcir.drift.report import Change, Signal
 from pcir.drift.slide_check import NEGLIGIBLE
 from pcir.drift.window import RunningSum
-from pcir.imaging.stain import UNMIX
-from pcir.imaging.tissue import LOG_DENSITY, SHARPNESS, WHITE_LEVEL
+from pcir.imaging.tissue import LOG_DENSITY
 
 Columns = slice | NDArray[np.intp]
 
 MIN_SLIDES = 5  # Fewer say too little about how slides differ.
 
-# Each signal's nominal chance of a false alarm in one window, on `slides`.
+# Each signal's nominal chance of a false positive in one window, on `slides`.
 LEVEL = 0.005
 RATE_LEVEL = 0.02  # `elevated` is no fault, and costs less when it is wrong.
 
 # On `patches` the differences between slides are unknown, and these floors stand in for them.
-ACQUISITION_FLOOR = 1.5  # Standard deviations of one patch.
+ACQUISITION_FLOOR = 0.9  # A Mahalanobis distance.
 FEATURES_FLOOR = 0.15  # Of the variance of one patch.
 FEW_SLIDES_ALLOWANCE = 16  # A reference of this many slides doubles both, in standard deviations.
 UNKNOWN_SLIDES = 25  # What a reference without slide ids is taken to rest on.
-RATE_FLOOR = 0.08  # Over the false-alarm rate.
+RATE_FLOOR = 0.08  # Over the promised rate.
 PRIOR_WEIGHT = 4  # How much of the prior between slides is added to `acquisition`'s metric.
-PRIOR_SHRINKAGE = 0.6  # Distances are shorter in that metric, so its floor is this much as high.
 
 # A lesion may be of any kind, so flagged tissue may lie this far from normal tissue in any
-# direction, in standard deviations of one patch.
-LESION_ALLOWANCE = 4.0
+# direction, in the units of ACQUISITION_FLOOR.
+LESION_ALLOWANCE = 2.4
 DENSER_SHARE = 0.7  # The share of lesions that a window one such deviation denser may hold.
 
 TISSUE_MIX = 0.15  # How much of the covariance within slides is added to Hotelling's metric.
@@ -72,7 +70,7 @@ class WindowTest:
 
     Attributes:
         has_ids: Whether all of the window's slides came with an id.
-        rate: The false-alarm rate.
+        rate: The promised false-positive rate.
         allows_lesions: Whether the thresholds rise with the tissue that may be a lesion.
     """
 
@@ -89,17 +87,12 @@ class WindowTest:
         return self.has_ids and self.reference.covariance_slides >= MIN_SLIDES
 
     @property
-    def _is_format_1(self) -> bool:
-        """Such a bundle gives the figures that it always gave, so it gets no later allowance."""
-        return len(self.reference.mean) == FOURIER.stop
-
-    @property
     def _lesions(self) -> float:
         """The share of the window's tissue that may be a lesion of unknown kind.
 
         A detector that has seen no anomaly may be blind to tumour, so denser tissue counts too.
         """
-        if self._is_format_1 or not self.allows_lesions:
+        if not self.allows_lesions:
             return 0
         red, reference = LOG_DENSITY.start, self.reference
         deviation = math.sqrt(reference.between[red, red] + reference.within[red, red] + _RIDGE)
@@ -111,8 +104,7 @@ class WindowTest:
     @property
     def _few_slides(self) -> float:
         """Raises the floors where the reference has seen little of how slides differ."""
-        slides = self.reference.slides or UNKNOWN_SLIDES
-        return 1 if self._is_format_1 else 1 + FEW_SLIDES_ALLOWANCE / slides
+        return 1 + FEW_SLIDES_ALLOWANCE / (self.reference.slides or UNKNOWN_SLIDES)
 
     @cached_property
     def statistics(self) -> NDArray[np.intp]:
@@ -123,31 +115,34 @@ class WindowTest:
     def acquisition(self) -> Signal:
         """The Mahalanobis distance of the stain and focus statistics."""
         gap, share = self._acquisition_gap()
+        part, slides = self.statistics, self.reference.covariance_slides
+        # This metric discounts the ways in which sound slides tend to differ.
+        prior = np.diag((2 * NEGLIGIBLE) ** 2) + PRIOR_WEIGHT * BETWEEN_SLIDES
+        metric = self._one_patch(part) + prior[: len(part), : len(part)]
+        noise = self._acquisition_noise(share)
         if not self.by_slide:
-            return Signal(*self._effect_size(gap, share))
-        slides, noise = self.reference.covariance_slides, self._acquisition_noise(share)
-        if slides >= MIN_OWN_SLIDES:
-            value, threshold = self._hotelling(gap, noise)
-        else:  # Too few slides to invert a covariance: five t-tests, with Bonferroni's correction.
-            value = _largest_t(gap, noise, self.reference.mean)
-            threshold = scipy.special.stdtrit(slides - 1, 1 - LEVEL / 2 / 5)
-        return Signal(float(value), float(threshold))
+            floor = ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self._lesions
+            chance = scipy.special.chdtri(len(gap), LEVEL) * self._per_patch(share)
+            threshold = (floor + math.sqrt(chance)) ** 2
+        elif slides < MIN_OWN_SLIDES:  # These are too few to give a metric of their own.
+            threshold = _null_quantile(np.linalg.solve(metric, noise), slides)
+        else:
+            # Hotelling's T has long tails, from slides with an unusual mix of tissue. Those lie in
+            # the directions in which patches of a slide differ, so its metric discounts them.
+            per_slide = self.window.per_slide + 1 / self.reference.slides
+            metric = noise + TISSUE_MIX * per_slide * self.reference.within[part][:, part]
+            threshold = _null_quantile(np.linalg.solve(metric, noise), slides, is_hotelling=True)
+        return Signal(math.sqrt(gap @ np.linalg.solve(metric, gap)), math.sqrt(threshold))
 
     @cached_property
     def features(self) -> Signal:
-        """MMD², whose null is a weighted sum of chi-squares, by Satterthwaite's approximation."""
+        """The MMD² between the window's embeddings and the reference's."""
         gap, share = self._unexplained(FOURIER, metric=None)
         noise = self._noise(FOURIER, share)
-        expected = max(np.trace(noise), 1e-12)
-        dof = max(expected**2 / max(np.square(noise).sum(), 1e-24), 1)
         if self.by_slide:
-            estimated_on = dof * (self.reference.covariance_slides - 1)
-            threshold = expected * scipy.special.fdtri(dof, estimated_on, 1 - LEVEL)
-        else:
-            floor = (FEATURES_FLOOR * self._few_slides**2 + self._lesions**2) * np.trace(
-                self._one_patch(FOURIER)
-            )
-            threshold = floor + expected * scipy.special.chdtri(dof, LEVEL) / dof
+            return Signal(float(gap @ gap), _null_quantile(noise, self.reference.covariance_slides))
+        floor = FEATURES_FLOOR * self._few_slides**2 + self._lesions**2
+        threshold = floor * np.trace(self._one_patch(FOURIER)) + _null_quantile(noise, 10**6)
         return Signal(float(gap @ gap), float(threshold))
 
     def acquisition_changes(self) -> list[Change]:
@@ -181,40 +176,6 @@ class WindowTest:
         along = gaps @ direction
         return np.asarray(along / along.mean())
 
-    def _effect_size(self, gap: Floats, share: float) -> tuple[float, float]:
-        """The distance, in a metric that discounts the ways in which sound slides tend to differ.
-
-        The window may hold only a few slides, and the reference may have seen few.
-        """
-        metric = self._one_patch(self.statistics)
-        floor = ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self._lesions
-        if self._is_format_1:
-            metric = metric + _RIDGE * np.eye(len(gap))
-        else:
-            metric = metric + np.diag((2 * NEGLIGIBLE) ** 2) + PRIOR_WEIGHT * BETWEEN_SLIDES
-            floor *= PRIOR_SHRINKAGE
-        chance = math.sqrt(scipy.special.chdtri(len(gap), LEVEL) * self._per_patch(share))
-        return _mahalanobis(gap, metric), float(floor + chance)
-
-    def _hotelling(self, gap: Floats, noise: Floats) -> tuple[float, float]:
-        """Hotelling's T, in a metric that discounts the ways in which patches of a slide differ.
-
-        Its tails come from slides with an unusual mix of tissue, which lie in those directions.
-        The null is then a weighted sum of chi-squares, taken by Satterthwaite's approximation.
-        """
-        discount, level = (0, LEVEL) if self._is_format_1 else (TISSUE_MIX, 2 * LEVEL)
-        slides, part = self.reference.covariance_slides, self.statistics
-        per_slide = self.window.per_slide + 1 / self.reference.slides
-        metric = noise + discount * per_slide * self.reference.within[part][:, part]
-        weights = np.linalg.solve(metric, noise)
-        expected, estimated_on = np.trace(weights), slides - len(gap)
-        quantile = scipy.special.fdtri(
-            expected**2 / np.sum(weights * weights.T), estimated_on, 1 - level
-        )
-        return _mahalanobis(gap, metric), math.sqrt(
-            expected * (slides - 1) / estimated_on * quantile
-        )
-
     def _acquisition_gap(self) -> tuple[Floats, float]:
         return self._unexplained(self.statistics, np.linalg.inv(self._acquisition_noise()))
 
@@ -231,7 +192,7 @@ class WindowTest:
         per_slide = window.per_slide + 1 / reference.slides + guess
         per_patch = window.per_patch + 1 / (reference.slides * reference.slide_size) + guess
         between, within = reference.between[part][:, part], reference.within[part][:, part]
-        lesions = (LESION_ALLOWANCE / 5 * self._lesions) ** 2  # Thresholds lie near 5.
+        lesions = (LESION_ALLOWANCE / 3 * self._lesions) ** 2  # Thresholds lie near 3 such units.
         return (per_slide + lesions) * between + (per_patch + lesions) * within
 
     def _per_patch(self, share: float) -> float:
@@ -271,26 +232,17 @@ def _intraclass_correlation(flags: Floats, slides: NDArray[np.int32]) -> float:
     return float(np.clip(pairs / max(counts @ (counts - 1) * flags.var(), 1e-12), 0.1, 1))
 
 
-def _mahalanobis(gap: Floats, covariance: Floats) -> float:
-    return float(np.sqrt(gap @ np.linalg.solve(covariance, gap)))
+def _null_quantile(weights: Floats, slides: int, *, is_hotelling: bool = False) -> float:
+    """The threshold of a weighted sum of chi-squares, by Satterthwaite's approximation.
 
-
-def _largest_t(gap: Floats, noise: Floats, mean: Floats) -> float:
-    """The largest move of either stain, brightness and either sharpness, in standard errors."""
-    axes = np.eye(len(gap))
-    before = np.exp(mean[LOG_DENSITY])
-    # The logarithmic mean of the densities before and after turns a log gap back into density.
-    ratios = np.where(np.abs(gap[LOG_DENSITY]) < 1e-6, 1e-6, gap[LOG_DENSITY])
-    haematoxylin, eosin, cast = (UNMIX.T * before * np.expm1(ratios) / ratios) @ axes[LOG_DENSITY]
-
-    def t(contrast: Floats, leak: float = 0) -> float:
-        return float(abs(contrast @ gap) / np.sqrt(contrast @ noise @ contrast + leak**2))
-
-    return max(
-        t(haematoxylin),
-        t(eosin),
-        # A lamp or a gain moves the brightest pixels, and by a colour that neither stain has.
-        math.sqrt(t(axes[WHITE_LEVEL]) * t(cast)),
-        # Sharpness hardly varies, so the little that stain moves it would otherwise count.
-        *(t(axis, leak=0.03) for axis in axes[SHARPNESS]),
-    )
+    Args:
+        weights: The covariance of the gap, in the statistic's metric.
+        slides: How many that covariance was estimated from.
+        is_hotelling: Whether the metric was estimated from them too.
+    """
+    expected = max(np.trace(weights), 1e-12)
+    dof = max(expected**2 / max(np.sum(weights * weights.T), 1e-24), 1)
+    if not is_hotelling:
+        return float(expected * scipy.special.fdtri(dof, dof * (slides - 1), 1 - LEVEL))
+    left = slides - len(weights)
+    return float(expected * (slides - 1) / left * scipy.special.fdtri(dof, left, 1 - 2 * LEVEL))

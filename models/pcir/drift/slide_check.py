@@ -69,7 +69,7 @@ class SlideTest:
         self._covariance = total[np.ix_(columns, columns)] + np.diag(extra[: len(columns)])
         self._precision = cache(self._invert)
         self._leniency = 1.5 if other_site else 1
-        # One sound laboratory can be roughly another with its channels swapped, but not closely.
+        # The allowance for other laboratories would hide swapped channels.
         self._strict = SlideTest(reference, anomalies) if other_site else self
         # A reference of few slides has not seen how much slides can differ.
         self._allowance = math.sqrt(1 + 4 / reference.slides) if reference.slides else 1.0
@@ -132,7 +132,8 @@ class SlideTest:
             and (distance := self._mahalanobis(statistics, patches)) > 3
         ):
             swapped_back = self._mahalanobis(_swap_red_and_blue(statistics), patches)
-            if swapped_back < min(0.75 * distance, ACQUISITION_LIMIT * self._allowance):
+            # One laboratory's colours can be roughly another's swapped, but never this closely.
+            if swapped_back < min(0.5 * distance, ACQUISITION_LIMIT * self._allowance):
                 return changes.SWAPPED
         return None
 

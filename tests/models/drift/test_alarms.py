@@ -78,7 +78,7 @@ def send(scorer, observe):
 def test_an_alarm_says_what_moved_which_way_and_how_far(send, change, name, amount, words):
     *_, report = (send(slide, change) for slide in range(8))
     assert (report.state, report.basis) == ("drift", "slides")
-    assert report.signals["acquisition"].moved[0] == report.changes[0].name == name
+    assert report.changes[0].name == name
     assert words in report.changes[0].text
     assert report.changes[0].text in report.message
     assert report.changes[0].amount == pytest.approx(amount, rel=0.15)
@@ -151,6 +151,32 @@ def test_a_broken_scan_under_a_used_id_alarms_and_a_sound_rescan_clears_it(send,
         send(slide, repeats=20)
     assert send(3, change).state == "drift"
     assert send(3).state == "stable"
+
+
+def test_one_blurred_slide_casts_no_doubt_on_the_sound_ones(send):
+    *_, report = (send(slide, blurred if slide == 7 else np.copy) for slide in range(8))
+    assert [(slide.slide, slide.site_in_drift) for slide in report.bad_slides] == [("7", False)]
+    assert not report.signals["acquisition"].is_over
+
+
+def test_a_slide_behind_an_alarm_is_never_ok(scorer, observe):
+    window = Window()
+    for slide in range(8):
+        window.extend(SlideId.of(str(slide)), observe(slide, lambda p: restain(p, 0.8, 1.1)))
+    assert scorer.monitor.check_slide(SITE, window.slides[0].sums).quality == "ok"
+    report = scorer.monitor.follow(SITE, window, 1.0)
+    stored = Window.from_bytes(window.to_bytes()).slides
+    found = [scorer.monitor.report_slide(SITE, slide) for slide in stored if slide.site_in_drift]
+    assert (report.state, report.bad_slides) == ("drift", found)
+    assert {slide.quality for slide in found} == {"warning"}
+
+
+def test_an_alarm_names_the_site_that_the_slides_look_like(send):
+    *_, report = (send(slide, site="synthetic-b") for slide in range(8))
+    assert (report.state, report.resembles) == ("drift", SITE)
+    assert f'looks like tissue from "{SITE}"' in report.message
+    *_, report = (send(slide, blurred) for slide in range(8, 16))
+    assert (report.state, report.resembles) == ("drift", None)
 
 
 def test_glass_at_a_slides_edges_is_part_of_it(send):

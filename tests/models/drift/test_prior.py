@@ -1,14 +1,16 @@
-"""The slow check of real tissue that comes without slide ids."""
+"""The checks of real tissue that comes without slide ids."""
 
 import numpy as np
 import pytest
 
 from pcir.data import open_data
 from pcir.drift import RunningSum
+from pcir.drift.changes import SWAPPED
 from pcir.drift.features import FourierFeatures, statistics_in
 from pcir.drift.prior import BETWEEN_SLIDES
 from pcir.drift.reference import AnomalyShift, Reference
 from pcir.drift.signals import WindowMean, WindowTest
+from pcir.drift.slide_check import SlideTest
 from pcir.imaging.stain import restain
 from pcir.imaging.tissue import STATISTICS, stain_and_focus
 from pcir.sites.fit import read_tissue
@@ -61,3 +63,19 @@ def test_three_slides_that_differ_as_another_labs_patients_do_stay_quiet(real_da
 def test_a_change_of_stain_is_still_drift(torino, stains):
     shifted = drift_features(restain(torino[::6], *stains))
     assert alarms(without_ids(drift_features(torino)), shifted.mean(axis=0))
+
+
+def test_only_swapped_channels_are_called_so_and_not_another_laboratory(real_data):
+    radboud, utrecht = (normals(real_data / "pcam/valid.csv", s)[0] for s in ("radboud", "utrecht"))
+    reference = without_ids(drift_features(utrecht))
+    test = SlideTest(reference, AnomalyShift(np.zeros_like(reference.mean), 32))
+
+    def named(pixels):
+        runs = (
+            RunningSum.of(np.c_[drift_features(run), np.zeros(32)])
+            for run in np.split(pixels[:320], 10)
+        )
+        return [test.check(run, is_unusable=True).changes[0] for run in runs]
+
+    assert set(named(utrecht[..., ::-1])) == {SWAPPED}
+    assert SWAPPED not in named(radboud)
