@@ -1,4 +1,7 @@
-"""What every detector in the registry must do. Each is trained twice, at a tiny size, for all."""
+"""What every detector in the registry must do. Each is trained twice, at a tiny size, for all.
+
+Their exports are in tests/training/export, which makes one bundle of each.
+"""
 
 import copy
 import logging
@@ -12,23 +15,17 @@ from sklearn.metrics import roc_auc_score
 
 from pcir.errors import InputError
 from pcir.imaging.synthetic import HOSPITALS, synthetic_patch
-from pcir.runtimes.onnx import CpuRuntime
 from pcir_training.data.loaders import as_images
 from pcir_training.detectors import DETECTORS
 from pcir_training.detectors.base import Detector
-from pcir_training.export import tensorrt
-from pcir_training.export.onnx import WholeScorer, export_onnx, export_weights
+from pcir_training.export.onnx import WholeScorer, export_weights
 from pcir_training.nn.backbones import Backbone
-from pcir_training.nn.memory_bank import Bank
 from pcir_training.options import resolve_options
 from pcir_training.penalty import pcir_penalty
 
 SIDE = 32
 BATCH = 8
 STEPS = 16
-WITH_A_BANK = ("dense-knn", "fast", "region-knn", "cfa", "mean-shift", "csi", "red-panda")
-# Each traces every detector. Without them, tests/training/export still exports the default one.
-slow_export = pytest.mark.system
 INK = torch.tensor([20, 160, 60], dtype=torch.uint8)
 
 
@@ -102,11 +99,6 @@ def runs(request):
     return run(request.param)
 
 
-@pytest.fixture(scope="module")
-def half_program(runs):
-    return tensorrt.half_program(copy.deepcopy(runs.baseline), SIDE, max_batch=16)
-
-
 @torch.no_grad()
 def outputs(detector, pixels):
     return WholeScorer(detector)(pixels)
@@ -149,37 +141,6 @@ def test_a_score_does_not_depend_on_its_batch(runs):
     together = outputs(runs.baseline, HELD_OUT)
     alone = outputs(runs.baseline, HELD_OUT[5:6])
     torch.testing.assert_close(alone, tuple(x[5:6] for x in together), rtol=1e-3, atol=1e-4)
-
-
-@slow_export
-def test_onnx_agrees_with_torch(runs):
-    runtime = CpuRuntime(export_onnx(runs.regularised, HELD_OUT[:4]), threads=1)
-    pixels = torch.cat([HELD_OUT[4:9], FITTED[:2]])  # A fitted patch lies at zero from the bank.
-    found = tuple(torch.tensor(x) for x in runtime.run(pixels.numpy()) if x is not None)
-    torch.testing.assert_close(found, outputs(runs.regularised, pixels), rtol=1e-3, atol=1e-4)
-
-
-@slow_export
-def test_the_graph_runs_in_half_precision_at_another_batch_size(runs, half_program):
-    pixels = torch.cat([HELD_OUT[:4], torch.full_like(HELD_OUT[:1], 255)])
-    with torch.no_grad():
-        found = half_program.module()(pixels)
-    torch.testing.assert_close(found, outputs(runs.baseline, pixels), rtol=0.02, atol=0.01)
-
-
-@slow_export
-def test_no_tensor_has_queries_by_bank_by_channels(runs, half_program):
-    banks = [module for module in runs.baseline.modules() if isinstance(module, Bank) and module]
-    assert banks or runs.name not in WITH_A_BANK
-    values = [node.meta.get("val") for node in half_program.graph.nodes]
-    shapes = [value.shape for value in values if isinstance(value, torch.Tensor)]
-    batched = [shape[1:] for shape in shapes if shape and isinstance(shape[0], torch.SymInt)]
-    assert batched
-    for bank in banks:
-        assert len(bank) <= bank.capacity
-        size, channels = bank.vectors.shape
-        suspects = [shape for shape in batched if size in shape and channels in shape]
-        assert all(shape.numel() < size * channels for shape in suspects)
 
 
 def test_weights_restore(runs):

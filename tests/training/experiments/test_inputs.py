@@ -194,15 +194,27 @@ def test_data_of_one_split_needs_no_split_option(tmp_path):
 
 
 @pytest.mark.parametrize("make", [folds.stain_shift, folds.leave_one_site_out])
-def test_a_trained_patch_is_never_tested_and_a_shared_slide_is_told(tmp_path, caplog, make):
+def test_a_trained_patch_is_never_tested_and_a_shared_slide_needs_force(tmp_path, make):
     header, rows = "path,site,slide,label", slides_of({"a": 2, "b": 2})
     data = manifest_of(tmp_path / "data.csv", header, rows)
     same = manifest_of(tmp_path / "same.csv", header, [(f"./{p}", *rest) for p, *rest in rows])
     with pytest.raises(InputError, match=r"4 test rows, such as \./a0-0\.png, are training rows"):
         make(Source(data, same))
     others = manifest_of(tmp_path / "others.csv", header, [(f"x{p}", *rest) for p, *rest in rows])
-    make(Source(data, others))
-    assert "4 patients or slides, such as a0, have both training and test rows" in caplog.text
+    with pytest.raises(InputError, match=r"4 patients or slides, such as a0, have both .* --force"):
+        make(Source(data, others))
+    assert make(Source(data, others, force=True))
+
+
+def test_one_site_can_be_left_out_and_rows_with_no_label_are_not_normal(tmp_path):
+    rows = [*slides_of({"a": 8, "b": 8}), ("unknown.png", "a", "a9", "")]
+    data = manifest_of(tmp_path / "data.csv", "path,site,slide,label", rows)
+    (fold,) = folds.by_site(Source(data, left_out="b"))
+    assert {(row.site, row.label) for row in fold.train} == {("a", False), ("a", True)}
+    assert {test.name: test.shifts for test in fold.tests} == {"a": 0, "b": 1}
+    assert not any(test.shifts for test in folds.by_site(Source(data))[0].tests)
+    with pytest.raises(InputError, match="no training rows from c"):
+        folds.by_site(Source(data, left_out="c"))
 
 
 def test_arms_have_the_same_rows_and_options_but_for_the_weight(glyphs):

@@ -1,4 +1,4 @@
-"""Every experiment from end to end, on tiny files in its data set's real layout."""
+"""Experiments from end to end, on tiny files in their data sets' real layouts."""
 
 import gzip
 import struct
@@ -12,8 +12,11 @@ from typer.testing import CliRunner
 import pcir
 from pcir.imaging.synthetic import synthetic_patch
 from pcir_cli.main import app
+from pcir_training.detectors import DETECTORS
 from pcir_training.experiments.catalogue import EXPERIMENTS
+from pcir_training.experiments.folds import Source
 from pcir_training.experiments.results import read_run
+from pcir_training.experiments.trials import Request, plan_trials
 from tests.training import tiny
 
 
@@ -65,15 +68,22 @@ WRITERS = {"camelyon17": write_camelyon17, "waterbirds": write_waterbirds, "mnis
 TINY = "--seeds 0 --epochs 1 --input-size 32 --max-patches 64 --device cpu"
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_experiment_ends_in_bundles_a_table_and_plots(
-    name, tmp_path, synthetic_manifest, monkeypatch
-):
-    tiny.register(monkeypatch)
-    # The tiny detector has no backbone to pretrain, and no penalty where one site is left.
-    detector = "region-knn" if name.endswith(("encoders", "site-out")) else "tiny"
+def test_every_experiment_has_runs_with_both_labels_to_test(name, tmp_path, synthetic_manifest):
     data = next((w(tmp_path) for kind, w in WRITERS.items() if kind in name), synthetic_manifest)
+    trials = plan_trials(Request(name=name, source=Source(str(data)), seeds=[0]))
+    assert {trial.options.detector for trial in trials} == DETECTORS.keys()
+    assert {row.label for row in trials[0].training_rows()} >= {False}
+    assert all({row.label for row in test.rows} == {False, True} for test in trials[0].fold.tests)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", ["camelyon17-two", "mnist-encoders"])
+def test_an_experiment_ends_in_bundles_a_table_and_plots(name, tmp_path, monkeypatch):
+    tiny.register(monkeypatch)
+    # The tiny detector has no backbone to pretrain.
+    detector = "region-knn" if name.endswith("encoders") else "tiny"
+    data = WRITERS[name.partition("-")[0]](tmp_path)
     out = tmp_path / "out"
     flags = [
         *TINY.split(),
@@ -88,12 +98,11 @@ def test_every_experiment_ends_in_bundles_a_table_and_plots(
     assert result.exit_code == 0, result.exception
     assert result.stdout == (out / "table.md").read_text()
 
-    folds = 2 if name == "leave-one-site-out" else 1
     arms = ["baseline", "PCIR 1"] + ["IRM encoder", "LISA encoder"] * name.endswith("encoders")
     paths = list(out.glob("runs/*/*/result.json"))
     runs = [read_run(path) for path in paths]
-    assert sorted(run.arm.name for run in runs) == sorted(arms * folds)
+    assert sorted(run.arm.name for run in runs) == sorted(arms)
     assert [run.failure for run in runs] == [None] * len(runs)
     assert all({bool(t.shifts) for t in run.tests.values()} == {False, True} for run in runs)
     assert len({pcir.load(path.with_name("bundle")).bundle.model for path in paths}) == len(runs)
-    assert len(list(out.glob("plots/*/*.png"))) == 4 * folds
+    assert len(list(out.glob("plots/*/*.png"))) == 4

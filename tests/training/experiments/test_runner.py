@@ -13,11 +13,9 @@ from pcir.bundle import open_bundle
 from pcir.errors import InputError
 from pcir.evaluation.metrics import auroc
 from pcir_training import pipeline
-from pcir_training.experiments.comparison import compare
 from pcir_training.experiments.folds import Source
-from pcir_training.experiments.report import write_report
 from pcir_training.experiments.results import Arm, Measured, RunResult
-from pcir_training.experiments.runner import RESULT, run_trials
+from pcir_training.experiments.runner import RESULT, run_trials, write_report
 from pcir_training.experiments.table import as_markdown
 from pcir_training.experiments.trials import Request, plan_trials
 from tests.training import tiny
@@ -67,11 +65,11 @@ def test_a_failed_run_is_reported_and_the_report_needs_no_bundle(asked, finished
     failed, baseline = runs = finished[2]
     assert failed.failure
     assert baseline.failure is None
-    table = write_report(asked, runs, results_only)
-    assert "1 failed" in table
+    write_report(asked, runs, results_only)
+    table = (results_only / "table.md").read_text()
     assert f"PCIR 1e+300, seed 0, fold all: {failed.failure}" in table
     plots = {path.stem: Image.open(path) for path in results_only.glob("plots/all/*.png")}
-    assert plots.keys() == {"shifts", "weights", "tsne"}  # No arm finished that could gain.
+    assert plots.keys() == {"shifts", "weights", "gain", "tsne"}
     assert all(np.std(plot) > 10 for plot in plots.values())
 
 
@@ -95,6 +93,10 @@ def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
     longer = replace(asked, training={**asked.training, "epochs": 2})
     with pytest.raises(InputError, match="its epochs is 1, and now 2"):
         run_trials(plan_trials(longer), results_only)
+    trial = plan_trials(asked)[0]
+    del trial.settings["max_patches"]
+    with pytest.raises(InputError, match="its max-patches is 64, and now the default"):
+        run_trials([trial], results_only)
     with pytest.raises(InputError, match="its test data is 64 rows"):
         run_trials(plan_trials(replace(asked, max_tested=5)), results_only)
 
@@ -139,7 +141,7 @@ def test_a_sites_name_is_not_read_as_tex(asked, finished, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(json.dumps({"format_version": 2}), "format 2.*Upgrade"), ("{", "damaged"), ("[]", "damaged")],
+    [(json.dumps({"format_version": 3}), "format 3.*Upgrade"), ("{", "damaged"), ("[]", "damaged")],
 )
 def test_a_newer_or_damaged_result_is_refused(finished, results_only, text, message):
     trials = finished[1]
@@ -163,22 +165,21 @@ def runs_of(arm, shifted, seen=0.8, size=34_904):
 
 
 @pytest.mark.parametrize(
-    ("seen", "shifted", "control", "reading"),
+    ("shifted", "control", "cells"),
     [
-        (0.8, [0.75, 0.66, 0.84], [0.7, 0.6, 0.8], "PCIR helped"),
-        (0.8, [0.75, 0.66, 0.84], [0.75, 0.65, 0.85], "PCIR helped; not clear of shuffled sites"),
-        (0.8, [0.85, 0.55, 0.81], [], "gain within seed noise"),
-        (0.8, [0.75], [], "gain on one seed only"),
-        (0.9, [0.705, 0.605, 0.805], [], "PCIR did not help"),
-        (0.8, [0.52, 0.53, 0.51], [], "at chance when shifted; PCIR did not help"),
-        (0.5, [0.52, 0.53, 0.51], [], "at chance; PCIR did not help"),
-        (0.3, [0.3, 0.3, 0.3], [], "below chance; PCIR did not help"),
+        ([0.75, 0.66, 0.84], [0.7, 0.6, 0.8], ["0.750 ± 0.090", *["+0.050 ± 0.010 *"] * 2]),
+        ([0.75, 0.66, 0.84], [0.76, 0.64, 0.82], ["+0.050 ± 0.010 *", "+0.010 ± 0.017"]),
+        ([0.85, 0.55, 0.83], [], ["+0.043 ± 0.101", ""]),
+        ([0.75], [], ["0.750", "+0.050", ""]),
+        ([0.52, 0.53, 0.51], [], ["0.520 ± 0.010 †", "-0.180 ± 0.110", ""]),
     ],
 )
-def test_the_reading_claims_no_more_than_the_figures(seen, shifted, control, reading):
-    runs = runs_of(Arm(), [0.7, 0.6, 0.8]) + runs_of(Arm(weight=1), shifted, seen)
-    (comparison,) = compare(runs + runs_of(Arm(weight=1, shuffled=True), control))
-    assert comparison.reading(comparison.series["stfpm", Arm(weight=1)]) == reading
+def test_the_table_claims_no_more_than_the_figures(shifted, control, cells):
+    runs = runs_of(Arm(), [0.7, 0.6, 0.8]) + runs_of(Arm(weight=1), shifted)
+    runs += runs_of(Arm(weight=1, shuffled=True), control)
+    table = as_markdown(Request(name="by-site", source=Source(".")), runs)
+    (row,) = (line for line in table.splitlines() if "PCIR 1" in line)
+    assert [cell.strip() for cell in row.split("|")][-len(cells) - 1 : -1] == cells
 
 
 def test_the_papers_figure_stands_only_beside_a_comparable_one():

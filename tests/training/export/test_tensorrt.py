@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import max_pool2d
 
 import pcir
@@ -25,6 +26,7 @@ from pcir_training.detectors.base import Scores
 from pcir_training.export import tensorrt
 from pcir_training.export.onnx import WholeScorer
 from pcir_training.export.restore import restore_detector
+from pcir_training.nn.memory_bank import Bank
 from tests import commands
 from tests.models.slides.pyramids import tissue, write_pyramid
 from tests.training import tiny
@@ -70,10 +72,52 @@ def half(bundle):
 
 
 def test_the_restored_detector_is_the_graph(bundle, rows):
-    pixels = pixels_of(rows[:5], bundle.metadata.input_size)
+    pixels = pixels_of(rows[:16], bundle.metadata.input_size)  # Some are in the bank itself.
     with torch.no_grad():
-        scores = WholeScorer(restore_detector(bundle))(torch.tensor(pixels))[0]
-    np.testing.assert_allclose(scores, open_runtime(bundle, "cpu").run(pixels).score, 1e-3, 1e-4)
+        restored = WholeScorer(restore_detector(bundle))(torch.tensor(pixels))
+    served = tuple(
+        torch.tensor(x) for x in open_runtime(bundle, "cpu").run(pixels) if x is not None
+    )
+    torch.testing.assert_close(restored, served, rtol=1e-3, atol=2e-4)
+
+
+def test_half_precision_holds_on_bare_glass(bundle, half, rows):
+    pixels = pixels_of(rows[:5], half.side).copy()
+    pixels[0] = 255
+    for found, exact in zip(half.run(pixels), open_runtime(bundle, "cpu").run(pixels), strict=True):
+        if exact is not None:
+            np.testing.assert_allclose(found, exact, 0.02, 0.02 * max(np.abs(exact).max(), 1))
+
+
+def test_no_tensor_has_queries_by_bank_by_channels(bundle, half):
+    banks = [m for m in restore_detector(bundle).modules() if isinstance(m, Bank) and m]
+    assert banks or bundle.metadata.detector in ("stfpm", "reverse-distillation")
+    values = [node.meta.get("val") for node in half.module.graph.nodes]
+    shapes = [value.shape for value in values if isinstance(value, torch.Tensor)]
+    batched = [shape[1:] for shape in shapes if shape and isinstance(shape[0], torch.SymInt)]
+    assert batched
+    for bank in banks:
+        assert len(bank) <= bank.capacity
+        size, channels = bank.vectors.shape
+        suspects = [shape for shape in batched if size in shape and channels in shape]
+        assert all(shape.numel() < size * channels for shape in suspects)
+
+
+def test_no_batch_norm_lacks_a_scale():
+    class Normed(tiny.Tiny):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4, affine=False))
+            self.layers[1].running_mean += 1
+
+        def forward(self, images):
+            pooled = self.layers(images).mean(dim=(2, 3))
+            return Scores(pooled.mean(dim=1), pooled)
+
+    detector, pixels = Normed().eval(), torch.randint(256, (3, 8, 8, 3), dtype=torch.uint8)
+    expected, program = WholeScorer(detector)(pixels), tensorrt.half_program(detector, 8, 8)
+    assert not [node for node in program.graph.nodes if "batch_norm" in str(node.target)]
+    torch.testing.assert_close(program.module()(pixels), expected, rtol=0, atol=0.01)
 
 
 def test_half_precision_passes_the_gate(bundle, half, rows, caplog, monkeypatch):

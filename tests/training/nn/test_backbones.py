@@ -7,13 +7,15 @@ from pcir.errors import InputError
 from pcir_training.detectors import registered
 from pcir_training.nn.backbones import Backbone
 
+VIT = "vit_tiny_patch16_224.augreg_in21k"
+
 
 @pytest.mark.parametrize(
     ("saved", "arguments", "named", "surplus"),
     [
         ("resnet34", {}, "resnet18", "layer1.2.bn1.weight"),
         ("seresnet18", {}, "resnet18", "layer1.0.se.fc1.weight"),
-        ("vit_tiny_patch16_224", {"depth": 13}, "vit_tiny_patch16_224", "blocks.12.attn.proj"),
+        ("vit_tiny_patch16_224", {"depth": 13}, VIT, "blocks.12.attn.proj"),
     ],
 )
 def test_the_weights_of_a_larger_network_are_refused(tmp_path, saved, arguments, named, surplus):
@@ -23,7 +25,7 @@ def test_the_weights_of_a_larger_network_are_refused(tmp_path, saved, arguments,
         Backbone(named, 32, file).trunk([2])
 
 
-@pytest.mark.parametrize("name", ["resnet18", "convnext_atto", "vit_tiny_patch16_224"])
+@pytest.mark.parametrize("name", ["resnet18", "convnext_atto", VIT])
 def test_a_file_may_have_a_head_of_its_own(tmp_path, name):
     state = timm.create_model(name, num_classes=0).state_dict()
     heads = {f"{head}.0.weight": torch.ones(2, 2) for head in ("fc", "head", "projector")}

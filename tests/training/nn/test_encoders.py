@@ -17,7 +17,7 @@ from pcir_training import train
 from pcir_training.export.onnx import WholeScorer
 from pcir_training.export.restore import restore_detector
 from pcir_training.nn.backbones import Backbone
-from pcir_training.nn.encoders import Encoder
+from pcir_training.nn.encoders import PUBLISHED, Encoder
 
 SIDE, WIDTH, DEPTH, HEADS = 112, 24, 4, 2
 TINY = {"embed_dim": WIDTH, "depth": DEPTH, "num_heads": HEADS, "img_size": SIDE}
@@ -35,11 +35,19 @@ TIMM_BUILDS = {
         "model.safetensors",
     ),
     "MahmoodLab/UNI": ("vit_large_patch16_224", {}, {"init_values": 1e-5}, "pytorch_model.bin"),
+    "MahmoodLab/UNI2-h": (
+        "vit_giant_patch14_224",
+        {},
+        SWIGLU
+        | {"init_values": 1e-5, "mlp_ratio": 5.33334, "no_embed_class": True, "reg_tokens": 8},
+        "pytorch_model.bin",
+    ),
 }
 NORMALISATIONS = {
     "bioptimus/H-optimus-0": ((0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)),
     "paige-ai/Virchow": IMAGENET,
     "MahmoodLab/UNI": IMAGENET,
+    "MahmoodLab/UNI2-h": IMAGENET,
     "kaiko-ai/midnight": ((0.5,) * 3, (0.5,) * 3),
 }
 
@@ -122,7 +130,7 @@ def assert_gives(backbone, half_way, mean, std):
 
 
 @pytest.mark.parametrize("name", NORMALISATIONS)
-@pytest.mark.parametrize("way", ["name", "hf-hub", "folder", "name and folder"])
+@pytest.mark.parametrize("way", ["name", "hf-hub", "folder", "name and folder", "architecture"])
 def test_an_encoder_gives_its_own_features(name, way, tmp_path, monkeypatch):
     cached = tmp_path / f"models--{name.replace('/', '--')}"
     folder = {
@@ -139,14 +147,19 @@ def test_an_encoder_gives_its_own_features(name, way, tmp_path, monkeypatch):
         "hf-hub": Backbone(f"hf-hub:{name}", SIDE),
         "folder": Backbone(str(folder), SIDE),
         "name and folder": Backbone(name, SIDE, folder),
+        "architecture": Backbone(PUBLISHED[name].architecture, SIDE, folder),
     }[way]
     assert_gives(backbone, half_way, *NORMALISATIONS[name])
 
 
-def test_an_unknown_encoder_is_normalised_as_its_files_say_or_with_a_warning(tmp_path, caplog):
+def test_an_unknown_encoder_is_normalised_as_its_files_say_or_is_refused(tmp_path):
     half_way = write_repository("kaiko-ai/midnight", folder := tmp_path / "ours")
-    assert_gives(Backbone(str(folder), SIDE), half_way, *IMAGENET)
-    assert "does not state how its input is normalised" in caplog.text
+    for backbone in (
+        Backbone(str(folder), SIDE),
+        Backbone("vit_giant_patch14_dinov2", SIDE, folder),
+    ):
+        with pytest.raises(InputError, match=r"Nothing says how .* preprocessor_config\.json"):
+            backbone.trunk([2])
     stated = {"image_mean": [0.7] * 3, "image_std": [0.1] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(stated))
     assert_gives(Backbone(str(folder), SIDE), half_way, *stated.values())
@@ -155,10 +168,19 @@ def test_an_unknown_encoder_is_normalised_as_its_files_say_or_with_a_warning(tmp
 def test_a_file_with_layer_scale_loads_under_its_architectures_name(tmp_path):
     network = timm.create_model("vit_tiny_patch16_224", init_values=0.3)
     torch.save(network.state_dict(), file := tmp_path / "uni.bin")
-    backbone = Backbone("vit_tiny_patch16_224", 32, file)
+    backbone = Backbone("vit_tiny_patch16_224.augreg_in21k", 32, file)
     loaded = backbone.trunk([2]).state_dict()
     assert loaded["network.model.blocks.0.ls1.gamma"].unique().tolist() == pytest.approx([0.3])
     assert (backbone.wants_colour, Backbone("resnet18", 32).wants_colour) == (True, False)
+
+
+def test_weights_of_another_width_are_explained(tmp_path):
+    sizes = {"blocks.0.mlp.fc1.weight": (8192, 1536), "blocks.0.mlp.fc2.weight": (1, 4096)}
+    torch.save(
+        {name: torch.zeros(1).expand(size) for name, size in sizes.items()}, tmp_path / "w.bin"
+    )
+    with pytest.raises(InputError, match=r"w\.bin does not hold weights for vit_giant\S+: \w+"):
+        Backbone("vit_giant_patch14_224.untrained", 32, tmp_path / "w.bin").trunk([2])
 
 
 @pytest.mark.parametrize("lost", ["blocks.1.attn.qkv.weight", "blocks.1.ls2.gamma", "pos_embed"])

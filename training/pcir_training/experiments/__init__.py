@@ -1,1 +1,66 @@
-"""`pcir experiment`: detectors, with and without PCIR, on environments that they never saw."""
+"""The paper's experiments: detectors with and without PCIR, under a shift."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pcir.data import Columns, Declared, Normal
+from pcir.errors import require
+from pcir_training.experiments.results import RunResult
+
+
+def experiment(
+    name: str,
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    validation: str | os.PathLike[str] | None = None,
+    leave_out: str | None = None,
+    budget: str = "small",
+    detectors: Sequence[str] | None = None,
+    pcir_weights: Sequence[float] | None = None,
+    seeds: Sequence[int] = (0, 1, 2),
+    control: bool = False,
+    retry_failed: bool = False,
+    max_tested: int | None = None,
+    pretraining_steps: int | None = None,
+    layout: str | None = None,
+    columns: Columns = None,
+    encoding: str | None = None,
+    normal: Normal = None,
+    force: bool = False,
+    **options: Any,
+) -> list[RunResult]:
+    """Compare detectors with and without PCIR, write a table and plots to `out`, and list the runs.
+
+    The arguments are those of `pcir experiment`. `options` are those of `train`, for every run.
+    A run that diverges has a `failure`, and the others go on.
+    """
+    for module in ("torch", "lightning", "matplotlib"):
+        require(module, extra="train", purpose="An experiment")
+
+    from pcir_training.experiments.folds import Source
+    from pcir_training.experiments.trials import Request, plan_trials
+
+    declared = Declared(layout=layout, columns=columns, encoding=encoding, normal=normal)
+    tested = os.fspath(validation) if validation else None
+    request = Request(
+        name=name,
+        source=Source(os.fspath(data), tested, declared, leave_out, force),
+        budget=budget,
+        detectors=detectors,
+        pcir_weights=pcir_weights,
+        seeds=seeds,
+        control=control,
+        max_tested=max_tested,
+        pretraining_steps=pretraining_steps,
+        training={option: value for option, value in options.items() if value is not None},
+    )
+    trials = plan_trials(request)  # Mistakes are reported before torch spends seconds on loading.
+
+    from pcir_training.experiments.runner import run_trials, write_report
+
+    runs = run_trials(trials, Path(out), retry_failed=retry_failed)
+    write_report(request, runs, Path(out))
+    return runs

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.data import TRAIN, Row, grouped, open_data
+from pcir.data import TRAIN, UNDECLARED, Declared, Row, grouped, open_data, select_for_fitting
 from pcir.errors import InputError
 from pcir.imaging.decode import ImageSource, read_image
 from pcir.imaging.stain import restain
@@ -27,12 +27,13 @@ TESTED_SHARE = 0.25  # Of DATA that has no test split of its own.
 
 
 class Source(NamedTuple):
-    """Where the images are. `canvas` is the side at which synthetic ones are drawn."""
+    """Where the images are, and how to read them. Synthetic ones are drawn at `canvas` px."""
 
     data: str
     validation: str | None = None
-    layout: str | None = None
+    declared: Declared = UNDECLARED
     left_out: str | None = None
+    force: bool = False
     canvas: int = 64
 
 
@@ -68,9 +69,10 @@ class Restained:
 
 def camelyon17(source: Source, centres: tuple[int, ...]) -> list[Fold]:
     """Train on these centres of Camelyon17-WILDS, and test on each centre."""
-    train, tested = _train_and_test(source)
+    # The benchmark's in-distribution test is of other patches from its training slides.
+    train, tested = _train_and_test(source._replace(force=True))
     sites = {f"centre-{centre}" for centre in centres}
-    _require_sites(source, train, sites, "Camelyon17-WILDS")
+    _require_sites(source, train, sites, "a copy of Camelyon17-WILDS")
     train = [row for row in train if row.site in sites]
     return [Fold("all", train, _by_site(tested, train))]
 
@@ -78,7 +80,7 @@ def camelyon17(source: Source, centres: tuple[int, ...]) -> list[Fold]:
 def waterbirds(source: Source) -> list[Fold]:
     """Train on birds that are mostly on their usual backgrounds, and test with those swapped."""
     train, tested = _train_and_test(source)
-    _require_sites(source, train, {"land", "water"}, "Waterbirds")
+    _require_sites(source, train, {"land", "water"}, "a copy of Waterbirds")
     usual = [row for row in tested if row.label == (row.site == "water")]
     swapped = [row for row in tested if row.label != (row.site == "water")]
     tests = [Environment("usual backgrounds", usual, 0), Environment("swapped", swapped, 1)]
@@ -101,37 +103,32 @@ def stain_shift(source: Source) -> list[Fold]:
 
 
 def by_site(source: Source) -> list[Fold]:
-    """Train on every site but the one that is left out, if any is, and test on each."""
+    """Train on every site but `left_out`, if one is, and test on each."""
     train, tested = _train_and_test(source)
-    train = [row for row in train if row.site != source.left_out]
-    return [
-        Fold(
-            f"without {source.left_out}" if source.left_out else "all",
-            train,
-            _by_site(tested, train),
-        )
-    ]
+    if not source.left_out:
+        return [Fold("all", train, _by_site(tested, train))]
+    _require_sites(source, train, {source.left_out}, "one of its sites to --leave-out")
+    return [_without(source.left_out, train, tested)]
 
 
 def leave_one_site_out(source: Source) -> list[Fold]:
-    """Make a fold without each site in turn."""
+    """Make a fold without each site in turn. One that cannot be tested only trains the others."""
     train, tested = _train_and_test(source)
-    sites = sorted({row.site for row in train if not row.label})
-    if len(sites) < 2:
-        raise InputError(
-            f"Leaving a site out needs normal patches from two sites, and {source.data} has "
-            f"{len(sites)}. Add a `site` column, or use the stain-shift experiment."
-        )
-    # A site that cannot be tested still trains the other folds, but has none of its own.
+    sites = {row.site for row in train if not row.label}
     testable = {test.name for test in _by_site(tested, train)}
-    rests = {site: [row for row in train if row.site != site] for site in sites if site in testable}
-    if not rests:
+    if len(sites) < 2 or sites.isdisjoint(testable):
         raise InputError(
-            f"No training site ({', '.join(sites)}) has both normal and anomalous test rows, so "
-            "none can be left out. Give labelled patches of those sites with --validation."
+            f"Leaving a site out needs normal patches from two sites, and normal and anomalous test "
+            f"rows from one of them. {source.data} has {', '.join(sorted(sites))}. Add a `site` "
+            "column or --validation, or use the stain-shift experiment."
         )
     tested = [row for row in tested if row.site in testable]
-    return [Fold(f"without {site}", rest, _by_site(tested, rest)) for site, rest in rests.items()]
+    return [_without(site, train, tested) for site in sorted(sites & testable)]
+
+
+def _without(site: str, train: list[Row], tested: list[Row]) -> Fold:
+    rest = [row for row in train if row.site != site]
+    return Fold(f"without {site}", rest, _by_site(tested, rest))
 
 
 def synthetic(source: Source, normal: int, anomalous: int) -> list[Fold]:
@@ -166,7 +163,7 @@ def synthetic(source: Source, normal: int, anomalous: int) -> list[Fold]:
 
 
 def _train_and_test(source: Source) -> tuple[list[Row], list[Row]]:
-    train, tested = _read(source.data, source.layout)
+    train, tested = _read(source.data, source.declared)
     if not train:
         if splits := sorted({row.split for row in tested if row.split}):
             raise InputError(
@@ -175,23 +172,23 @@ def _train_and_test(source: Source) -> tuple[list[Row], list[Row]]:
             )
         train, tested = tested, []
     if source.validation is not None:
-        its_training, its_rest = _read(source.validation, source.layout)
+        its_training, its_rest = _read(source.validation, source.declared)
         tested = its_rest or its_training
     elif not tested:
         train, tested = _set_tests_aside(train)
-    _check_apart([row for row in train if not row.label], tested)
+    _check_apart([row for row in train if not row.label], tested, force=source.force)
     return train, tested
 
 
-def _read(location: str, layout: str | None) -> tuple[list[Row], list[Row]]:
-    """The rows of the training split, and the rest."""
-    data = open_data(location, layout=layout)
+def _read(location: str, declared: Declared) -> tuple[list[Row], list[Row]]:
+    """Read the labelled rows of the training split, and those of the rest."""
+    data = select_for_fitting(open_data(location, declared), replace(declared, split="all"))
     log.info("%s", data.description)
-    rows = with_patients(list(data))
+    rows = with_patients([row for row in data if row.label is not None])
     return [r for r in rows if r.split == TRAIN], [r for r in rows if r.split != TRAIN]
 
 
-def _check_apart(trained: list[Row], tested: list[Row]) -> None:
+def _check_apart(trained: list[Row], tested: list[Row], *, force: bool) -> None:
     def place(row: Row) -> ImageSource:
         return os.path.normpath(row.image) if isinstance(row.image, str) else row.image
 
@@ -201,11 +198,10 @@ def _check_apart(trained: list[Row], tested: list[Row]) -> None:
             f"{len(both):,} test rows, such as {both[0].path}, are training rows too, and would "
             "score as too normal. Take them out of one of the two."
         )
-    if shared := groups(trained) & groups(tested):
-        log.warning(
-            "%d patients or slides, such as %s, have both training and test rows. Expect lower "
-            "figures on new ones.",
-            *(len(shared), min(shared)),
+    if (shared := groups(trained) & groups(tested)) and not force:
+        raise InputError(
+            f"{len(shared)} patients or slides, such as {min(shared)}, have both training and test "
+            "rows, which flatters the figures. Split by patient, or add --force."
         )
 
 
@@ -227,11 +223,9 @@ def _set_tests_aside(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     return [r for r in rows if unit(r) not in aside], [r for r in rows if unit(r) in aside]
 
 
-def _require_sites(source: Source, train: list[Row], sites: set[str], title: str) -> None:
+def _require_sites(source: Source, train: list[Row], sites: set[str], what: str) -> None:
     if missing := sites - {row.site for row in train}:
-        raise InputError(
-            f"{source.data} has no training rows from {min(missing)}. Give a copy of {title}."
-        )
+        raise InputError(f"{source.data} has no training rows from {min(missing)}. Give {what}.")
 
 
 def _by_site(tested: list[Row], train: list[Row]) -> list[Environment]:

@@ -12,7 +12,7 @@ from pcir_training.options import PRESETS
 _SIZES = {"centre-1": OFFICIAL_COUNTS["val"], "centre-2": OFFICIAL_COUNTS["test"]}
 
 # Without PCIR, then with it; in each, e4 then e5.
-_TABLES = {
+TABLES = {
     2: {
         "stfpm": ((0.753, 0.745), (0.798, 0.774)),
         "reverse-distillation": ((0.716, 0.723), (0.744, 0.718)),
@@ -31,18 +31,10 @@ _TABLES = {
     },
 }
 
-DIFFERENCES = """\
-The paper's figures come from its authors' code, which differs from these runs:
-- It has torchvision's ResNet weights (resnet18.tv_in1k), and these are timm's defaults.
-- It enlarges a patch to 256 px and crops 224. Here the whole patch is resized.
-- It fits every normal patch. Here some slides are held out to set the threshold.
-- Its CFA has 31 centres and scores squared distances. Ours has 256, and scores distances.
-- One of its configurations picks the checkpoint on the test hospitals. Here the last is kept."""
-
 
 def paper_figure(request: Request, run: RunResult, test: str) -> float | None:
     """Return the paper's AUROC, if the run has its budget, options, weight and test set."""
-    table = _TABLES.get(request.experiment.paper_table or 0, {})
+    table = TABLES.get(request.experiment.paper_table or 0, {})
     if request.budget != "paper" or request.training.keys() - {"device"}:
         return None
     if run.detector not in table or run.arm.shuffled:

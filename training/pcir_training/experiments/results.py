@@ -1,13 +1,12 @@
 """What is kept of each run. It is enough for every table and plot, without the run's bundle."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pcir.errors import InputError
-from pcir.provenance import check_format_version
+from pcir.storage import read_record
 
 FORMAT_VERSION = 2
 
@@ -75,10 +74,6 @@ class RunResult(_Record):
 def read_run(path: Path) -> RunResult:
     """Read a run's result.json."""
     try:
-        stored = json.loads(path.read_bytes())
-        check_format_version(path, stored["format_version"], FORMAT_VERSION)
-        return RunResult.model_validate(stored)
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
+        return RunResult.model_validate(read_record(path, FORMAT_VERSION))
+    except ValidationError as error:
         raise InputError(f"{path} is damaged. Delete it, and the run is repeated.") from error

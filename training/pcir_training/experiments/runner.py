@@ -1,6 +1,5 @@
 """Trains each trial to a bundle, measures it as it would be served, and keeps the result."""
 
-import hashlib
 import logging
 import math
 import time
@@ -10,20 +9,23 @@ import numpy as np
 import torch
 
 from pcir.bundle import GRAPH, Bundle
-from pcir.data import Dataset, Row, balanced_order, read_row
+from pcir.data import Dataset, Row, balanced_order
 from pcir.errors import InputError, PcirError
 from pcir.evaluation.evaluate import summarise
 from pcir.evaluation.outcomes import score_rows
-from pcir.imaging.patches import Patch
 from pcir.precision.parity import pixels_of
 from pcir.progress import track
 from pcir.runtimes import open_runtime
 from pcir.scorer import Scorer
-from pcir.storage import write_file
+from pcir.sites.fit import Measurements, measure
+from pcir.storage import changed_inputs, inputs_key, write_file
 from pcir_training.experiments.folds import Environment
+from pcir_training.experiments.plots import write_plots
 from pcir_training.experiments.pretraining import pretrain
 from pcir_training.experiments.results import Measured, Point, RunResult, read_run
-from pcir_training.experiments.trials import Trial
+from pcir_training.experiments.series import by_fold
+from pcir_training.experiments.table import as_markdown
+from pcir_training.experiments.trials import Request, Trial, slug
 from pcir_training.export.restore import restore_detector
 from pcir_training.export.torch_runtime import runtime_on
 from pcir_training.nn.backbones import Backbone
@@ -59,16 +61,22 @@ def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) ->
     return runs
 
 
+def write_report(request: Request, runs: list[RunResult], out: Path) -> None:
+    """Write the table and plots of these runs alone."""
+    write_file(out / "table.md", as_markdown(request, runs).encode())
+    for name, fold in by_fold(runs).items():
+        write_plots(fold, out / "plots" / slug(name))
+
+
 def _finished(trial: Trial, out: Path) -> RunResult | None:
     path = out / trial.folder / RESULT
     if not path.exists():
         return None
     run = read_run(path)
-    for name in trial.settings | run.settings:
+    # Settings leave out what is at its default, so either side may lack one.
+    for name in changed_inputs(run.settings, dict.fromkeys(run.settings) | trial.settings):
         before, now = (s.get(name, "the default") for s in (run.settings, trial.settings))
-        if before != now and name == "pcir":
-            log.warning("%s was made by pcir %s, and is kept as it is.", path.parent, before)
-        elif before != now:
+        if name != "pcir":
             raise InputError(
                 f"{path} is of other settings: its {name.replace('_', '-')} is {before}, and now "
                 f"{now}. Repeat those settings, or choose another --out."
@@ -89,8 +97,8 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
         fitted = sum(site.fitted for site in bundle.metadata.data.sites.values())
         steps = math.prod(run_length(fitted, options))
         scorer = _scorer_on(choose_device(options.device), bundle, rows)
-        sample = _sample(scorer, trial.fold.tests)
         tests = {test.name: _measure(scorer, test) for test in trial.fold.tests}
+        sample = _sample(scorer, trial.fold.tests)
     except InputError:
         raise  # It would end every other run too, and the user can fix it.
     except (PcirError, RuntimeError, np.linalg.LinAlgError) as error:  # Torch raises the second.
@@ -107,7 +115,7 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
         steps=steps,
         failure=failure,
         tests=tests,
-        sample=[] if failure else sample,
+        sample=sample,
     )
 
 
@@ -123,8 +131,8 @@ def _encoder(trial: Trial, out: Path) -> Path:
     options, method, steps = trial.options, trial.arm.encoder, trial.settings["pretraining_steps"]
     assert method
     assert options.input_size
-    facts = (options.input_size, steps, *map(trial.settings.get, ("weights", "training data")))
-    key = hashlib.sha256(repr((options.backbone, facts)).encode()).hexdigest()[:12]
+    facts = ("backbone", "weights", "input_size", "pretraining_steps", "training data")
+    key = inputs_key({name: trial.settings.get(name) for name in facts})
     path = out / "encoders" / f"{method}-seed-{options.seed}-{key}.safetensors"
     if not path.exists():
         log.info("Pretraining %s with %s.", options.backbone, method.upper())
@@ -152,19 +160,15 @@ def _measure(scorer: Scorer, test: Environment) -> Measured:
 
 
 def _sample(scorer: Scorer, tests: list[Environment]) -> list[Point]:
-    model, facts, embeddings = scorer.bundle.metadata, [], []
-    for shifts in sorted({0, max(test.shifts for test in tests)}):
-        normal = (r for test in tests if test.shifts == shifts for r in test.rows if not r.label)
-        for row in balanced_order(normal)[:SAMPLED]:
-            patch = read_row(row, model.input_size, mpp=model.mpp, patch_size=model.patch_size)
-            if isinstance(patch, Patch):
-                facts.append((row.site, shifts > 0))
-                embeddings.append(scorer.runtime.run(patch.pixels[None]).embedding[0])
-    if not embeddings:
-        return []
-    left, singular, _ = np.linalg.svd(embeddings - np.mean(embeddings, axis=0), full_matrices=False)
+    def normals(shifts: int) -> Measurements:
+        rows = (r for test in tests if test.shifts == shifts for r in test.rows if not r.label)
+        return measure(scorer.runtime, balanced_order(rows)[:SAMPLED], scorer.runtime.side)
+
+    seen, most = normals(0), max(test.shifts for test in tests)
+    both = seen + normals(most) if most else seen
+    left, singular, _ = np.linalg.svd(both.embeddings - both.embeddings.mean(axis=0), False)
     positions = (left * singular / (singular[0] or 1))[:, :COMPONENTS].astype(float).round(5)
     return [
-        Point(site=site, shifted=shifted, position=position)
-        for (site, shifted), position in zip(facts, positions.tolist(), strict=True)
+        Point(site=site, shifted=index >= len(seen), position=positions[index].tolist())
+        for index, site in enumerate(both.sites.tolist())
     ]

@@ -1,17 +1,18 @@
 """An experiment's results as Markdown that also reads well in a terminal."""
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy import stats
 
-from pcir_training.experiments.comparison import FoldResults, Series, compare
-from pcir_training.experiments.paper import DIFFERENCES, paper_figure
-from pcir_training.experiments.results import RunResult
+from pcir_training.experiments.paper import paper_figure
+from pcir_training.experiments.results import BASELINE, Arm, RunResult
+from pcir_training.experiments.series import Series, Values, by_fold
 from pcir_training.experiments.trials import Request
 
 _LEGEND = """\
 AUROC, as mean ± sd over seeds. (in) and (out): in and out of distribution.
-Gain: over the baseline of the same seed, averaged out of distribution.
-†: not above chance, by the 95% bootstrap interval. Trivial: the colour baseline."""
+†: not above chance, by the 95% bootstrap interval.
+Gain: out of distribution, over the same seed without PCIR, or with shuffled sites.
+*: above zero, by a one-sided paired t-test at 5%."""
 
 
 def as_markdown(request: Request, runs: list[RunResult]) -> str:
@@ -20,57 +21,53 @@ def as_markdown(request: Request, runs: list[RunResult]) -> str:
     parts = [f"# {request.name}: {request.budget} budget, seeds {seeds}"]
     if request.budget == "small":
         parts.append("This budget is a smoke test: it ends before the paper's detectors learn.")
-    comparisons = compare(runs)
-    for comparison in comparisons:
-        if len(comparisons) > 1:
-            parts.append(f"## Trained {comparison.fold}")
-        parts.append(_aligned(_rows(request, comparison)))
+    for name, fold in by_fold(runs).items():
+        parts += [f"## Trained {name}"] * (name != "all") + [aligned(_rows(request, fold))]
     parts.append(_LEGEND)
-    if not any(paper_figure(request, run, test) for run in runs for test in run.tests):
-        parts.append("No figure of the paper is comparable with these.")
-    else:
-        parts.append(DIFFERENCES)
-        if request.experiment.paper_table == 2:
-            parts.append("The paper does not say which two hospitals it trained on.")
-    if failed := [run for run in runs if run.failure]:
-        parts.append("## Failed runs, which the means leave out")
-        parts.append("\n".join(map(_failure, failed)))
+    if failures := [
+        f"- {run.detector}, {run.arm.name}, seed {run.seed}, fold {run.fold}: {run.failure}"
+        for run in runs
+        if run.failure
+    ]:
+        parts += ["## Failed runs, which the means leave out", "\n".join(failures)]
     return "\n\n".join(parts) + "\n"
 
 
-def _failure(run: RunResult) -> str:
-    return f"- {run.detector}, {run.arm.name}, seed {run.seed}, fold {run.fold}: {run.failure}"
-
-
-def _rows(request: Request, comparison: FoldResults) -> list[list[str]]:
-    tests = comparison.tests
+def _rows(request: Request, fold: list[Series]) -> list[list[str]]:
+    tests = fold[0].first.tests
     names = [f"{name} ({'out' if test.shifts else 'in'})" for name, test in tests.items()]
-    rows = [["Detector", "Arm", *names, "Gain", "Reading"]]
-    for series in comparison.series.values():
-        cells = [_cell(request, series, test) for test in tests]
-        gain = _mean_and_sd(comparison.gains(series), "+")
-        rows.append([series.detector, series.arm.name, *cells, gain, comparison.reading(series)])
-    trivial = [f"{test.trivial:.3f}" for test in tests.values()]
+    rows = [["Detector", "Arm", *names, "Gain", "Over shuffled"]]
+    for series in fold:
+        control = Arm(weight=series.arm.weight, shuffled=True)
+        gains = (_gain(series.gains(arm, fold)) for arm in (BASELINE, control))
+        cells = (_cell(request, series, test) for test in tests)
+        rows.append([series.detector, series.arm.name, *cells, *gains])
+    colour = [f"{test.trivial:.3f}" for test in tests.values()]
     counts = [f"{test.normal:,} + {test.anomalous:,}" for test in tests.values()]
-    return [*rows, ["trivial", "", *trivial, "", ""], ["normal + anomalous", "", *counts, "", ""]]
+    return [*rows, ["colour", "", *colour, "", ""], ["normal + anomalous", "", *counts, "", ""]]
 
 
 def _cell(request: Request, series: Series, test: str) -> str:
-    if not series.runs:
-        return "failed"
-    cell = _mean_and_sd(series.aurocs([test])) + ("" if series.side_of_chance(test) > 0 else " †")
-    figure = paper_figure(request, next(iter(series.runs.values())), test)
+    low = np.mean([run.tests[test].interval[0] for run in series.runs.values()])
+    cell = _mean_and_sd(series.aurocs([test])) + ("" if low > 0.5 else " †")
+    figure = paper_figure(request, series.first, test)
     return f"{cell} (paper {figure:.3f})" if figure else cell
 
 
-def _mean_and_sd(values: NDArray[np.float64], sign: str = "") -> str:
-    if not len(values):
-        return ""
+def _gain(gains: Values) -> str:
+    if len(gains) < 2:
+        return "".join(f"{gain:+.3f}" for gain in gains)
+    is_clear = gains.mean() > stats.t.ppf(0.95, len(gains) - 1) * stats.sem(gains)
+    return _mean_and_sd(gains, "+") + (" *" if is_clear else "")
+
+
+def _mean_and_sd(values: Values, sign: str = "") -> str:
     deviation = f" ± {values.std(ddof=1):.3f}" if len(values) > 1 else ""
     return f"{values.mean():{sign}.3f}{deviation}"
 
 
-def _aligned(rows: list[list[str]]) -> str:
+def aligned(rows: list[list[str]]) -> str:
+    """Render a header and rows as a Markdown table with its columns lined up."""
     rows = [[cell.replace("|", r"\|") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

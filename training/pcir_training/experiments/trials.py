@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,7 +11,7 @@ from pcir import __version__
 from pcir.data import Row, balanced_order
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
-from pcir_training.detectors import DETECTORS, registered
+from pcir_training.detectors import DETECTORS
 from pcir_training.experiments.catalogue import BUDGETS, EXPERIMENTS, Budget, Experiment, named
 from pcir_training.experiments.folds import Fold, Source
 from pcir_training.experiments.results import BASELINE, Arm
@@ -41,15 +40,10 @@ class Request:
         """The experiment that `name` stands for."""
         return named(EXPERIMENTS, self.name, "experiment")
 
-    @cached_property
+    @property
     def allowance(self) -> Budget:
-        """The named budget, with this request's overrides."""
-        budget = named(BUDGETS, self.budget, "budget")
-        return replace(
-            budget,
-            max_tested=self.max_tested or budget.max_tested,
-            pretraining_steps=self.pretraining_steps or budget.pretraining_steps,
-        )
+        """The budget that `budget` stands for."""
+        return named(BUDGETS, self.budget, "budget")
 
 
 @dataclass(frozen=True)
@@ -87,8 +81,10 @@ def plan_trials(request: Request) -> list[Trial]:
         raise InputError(
             f"An experiment sets each run's {min(own)}. Give detectors, pcir_weights or seeds."
         )
-    if experiment.is_synthetic and (request.source.validation or request.source.layout):
-        raise InputError(f"{request.name} draws its own images: drop --validation and --layout.")
+    if experiment.is_synthetic and request.source != Source(request.source.data):
+        raise InputError(f"{request.name} draws its own images, so it takes only their folder.")
+    if request.source.left_out and request.name != "by-site":
+        raise InputError("--leave-out is for the by-site experiment.")
     grid = [
         (arm, _options(request, detector, pcir_weight=arm.weight, seed=seed))
         for seed in dict.fromkeys(request.seeds)
@@ -97,7 +93,7 @@ def plan_trials(request: Request) -> list[Trial]:
     ]
     trials = []
     for whole in experiment.folds(request.source._replace(canvas=budget.canvas)):
-        fold = _with_capped_tests(whole, budget.max_tested)
+        fold = _with_capped_tests(whole, request.max_tested or budget.max_tested)
         shared = {
             "experiment": request.name,
             "pcir": __version__,
@@ -107,19 +103,21 @@ def plan_trials(request: Request) -> list[Trial]:
         for arm, options in grid:
             settings = shared | _decisive(options)
             if arm.encoder:
-                settings["pretraining_steps"] = budget.pretraining_steps
+                settings["pretraining_steps"] = (
+                    request.pretraining_steps or budget.pretraining_steps
+                )
             trials.append(Trial(fold, arm, options, settings))
     return trials
 
 
 def _options(request: Request, detector: str, **own: Any) -> Options:
-    registered(detector)
     experiment, budget = request.experiment, request.allowance
     preset = PRESETS.get(f"{experiment.presets}-{detector}", {}) if budget.uses_presets else {}
     return resolve_options(
         {
             "input_size": budget.canvas if experiment.is_synthetic else None,
             "detector": detector,
+            "known_anomalies": 0,  # The paper's detectors see normal patches alone.
             **preset,
             **budget.options,
             **budget.by_detector.get(detector, {}),
@@ -154,6 +152,8 @@ def _with_capped_tests(fold: Fold, limit: int | None) -> Fold:
 def _decisive(options: Options) -> dict[str, Any]:
     incidental = {"auroc_checks", "device", "precision"}
     settings = options.model_dump(mode="json", exclude=incidental, exclude_defaults=True)
+    if not options.known_anomalies:
+        settings.pop("known_anomalies", None)
     if digest := options.weights_digest():
         settings["weights"] = digest[:16]
     return settings

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from pcir.errors import PcirError
+from pcir.errors import InputError, PcirError
 from pcir.runtimes import Outputs, Runtime
 from pcir.runtimes.onnx import CpuRuntime
 from pcir_training.data.loaders import as_images
@@ -36,21 +36,7 @@ class WholeScorer(nn.Module):
 
 def export_onnx(detector: Detector, tissue: Tensor) -> bytes:
     """Return the detector's graph, having checked it on `tissue`, a few real patches as bytes."""
-    scorer = WholeScorer(detector).cpu().eval()
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            scorer,
-            (tissue[:2],),
-            input_names=["pixels"],
-            output_names=Outputs._fields[: len(scorer(tissue[:2]))],
-            dynamic_shapes=({0: "batch"},),
-            verbose=False,
-        )
-    assert program is not None
-    # Stack traces would put this machine's paths in the graph, and so in the model's hash.
-    ClearMetadataAndDocStringPass()(program.model)
-    graph: bytes = program.model_proto.SerializeToString()
+    scorer, graph = WholeScorer(detector).cpu().eval(), trace(detector, tissue[:2])
     with torch.no_grad():
         check_parity(
             lambda pixels: Outputs(*(x.numpy() for x in scorer(torch.tensor(pixels)))),
@@ -58,6 +44,33 @@ def export_onnx(detector: Detector, tissue: Tensor) -> bytes:
             tissue,
         )
     return graph
+
+
+def trace(detector: Detector, pixels: Tensor) -> bytes:
+    """Return the graph of the detector's `forward`, for batches of any size."""
+    scorer = WholeScorer(detector).cpu().eval()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        names = Outputs._fields[: len(scorer(pixels))]
+        try:
+            program = torch.onnx.export(
+                scorer,
+                (pixels,),
+                input_names=["pixels"],
+                output_names=names,
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise InputError(
+                f"{type(detector).__name__}.forward cannot be exported: {cause} It must not "
+                "branch on values or on the batch's size."
+            ) from error
+    assert program is not None
+    # Stack traces would put this machine's paths in the graph, and so in the model's hash.
+    ClearMetadataAndDocStringPass()(program.model)
+    return bytes(program.model_proto.SerializeToString())
 
 
 def check_parity(

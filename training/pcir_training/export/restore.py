@@ -14,7 +14,10 @@ def restore_detector(bundle: Bundle) -> Detector:
     """Rebuild the detector from a bundle's weights, in eval mode on the CPU."""
     metadata = bundle.metadata
     if WEIGHTS not in metadata.files or "backbone" not in metadata.options:
-        raise BundleError(f"{bundle.path} holds a graph without its weights. Train a new bundle.")
+        raise BundleError(
+            f"{bundle.path} holds a graph without its weights, as an imported model does, and "
+            "TensorRT needs them. The cuda runtime does not."
+        )
     name, encoder = metadata.options["backbone"], metadata.options.get("encoder")
     recorded = Encoder(**encoder) if encoder else None
     backbone = Backbone(name, metadata.input_size, restoring=True, recorded=recorded)

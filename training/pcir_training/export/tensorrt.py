@@ -5,6 +5,7 @@ The engine is a cache beside the graph: the model's hash and its calibration sta
 
 import logging
 from collections.abc import Iterator
+from itertools import pairwise
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from pcir.bundle import GRAPH, Bundle, check_destination, write_bundle
 from pcir.bundle.metadata import Engine, Parity
@@ -70,6 +72,7 @@ def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgr
     scorer = WholeScorer(detector).eval()
     device = next(detector.parameters()).device
     example = torch.zeros(2, side, side, 3, dtype=torch.uint8, device=device)
+    _fold_batch_norms(detector)
     networks = set(_networks(detector, _called_modules(scorer, example)))
     # A layer can have two parents, as in anomalib's STFPM, and must be cast only by the outer one.
     inner = {part for network in networks for part in network.modules() if part is not network}
@@ -82,6 +85,14 @@ def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgr
         program = torch.export.export(scorer, (example,), dynamic_shapes=({0: batch},))
     _pad_for_ceil_mode(program)
     return program
+
+
+def _fold_batch_norms(detector: Detector) -> None:
+    """Fold each affine-free batch norm into its convolution, as TensorRT expects a scale."""
+    for layers in [module for module in detector.modules() if isinstance(module, nn.Sequential)]:
+        for index, (conv, norm) in enumerate(pairwise(list(layers))):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d) and not norm.affine:
+                layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
 
 
 def _pad_for_ceil_mode(program: ExportedProgram) -> None:
@@ -167,7 +178,7 @@ def _compile(program: ExportedProgram, side: int, max_batch: int) -> bytes:
                 arg_input_binding_names=("pixels",),
                 output_binding_names=Outputs._fields[: len(program.graph_signature.user_outputs)],
                 require_full_compilation=True,
-                disable_tf32=True,  # Or the FP32 part would be no more exact than the rest.
+                disable_tf32=True,  # With it, the FP32 part is no more exact than the rest.
                 timing_cache_path=f"{folder}/timings",  # The default is shared by all users.
             )
         except (RuntimeError, AssertionError) as error:

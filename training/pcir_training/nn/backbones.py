@@ -83,7 +83,7 @@ class Backbone:
         name: A timm architecture, a repository on the Hugging Face hub, or a copy of one.
         weights: A file or folder to use instead of the weights that `name` stands for.
         restoring: Load no weights, because a bundle's are about to replace them.
-        recorded: What that bundle says of the network. Those of release 0.1.0 say nothing.
+        recorded: What that bundle says of the network. Those of format 1 say nothing.
     """
 
     name: str
@@ -99,14 +99,13 @@ class Backbone:
         if self.restoring:
             released = encoders.PUBLISHED.get(self.name, Encoder(architecture or self.name))
             return self.recorded or released
-        if architecture:
-            encoder = Encoder(architecture, colour=architecture.startswith("vit_"))
-        else:
-            encoder = encoders.describe(self.name, self._file)
-        if self.weights or not architecture:
-            with self._blaming_the_file():
-                if isinstance(_outline(encoder), timm.models.VisionTransformer):
-                    return encoders.with_transformer_build(encoder, self._state)
+        if architecture and not self.weights:
+            return Encoder(architecture, colour=architecture.startswith("vit_"))
+        encoder = encoders.describe(self.name, self._file)
+        with self._blaming_the_file():
+            if isinstance(_outline(encoder), timm.models.VisionTransformer):
+                encoder = encoders.with_transformer_build(encoder, self._state)
+                _outline(encoder)  # timm asserts that the weights' sizes suit the architecture.
         return encoder
 
     @property
@@ -200,7 +199,7 @@ class Backbone:
         except PcirError:
             raise
         except Exception as error:  # timm, torch and safetensors each raise their own kinds.
-            cause = " ".join(str(error).split())[:200]
+            cause = " ".join(str(error).split())[:200] or "its layers have other sizes."
             raise InputError(
                 f"{self._file} does not hold weights for {self.name}: {cause}"
             ) from error

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,12 @@ PUBLISHED = {
     "paige-ai/Virchow": Encoder("vit_huge_patch14_224", **_IMAGENET),
     "kaiko-ai/midnight": Encoder("vit_giant_patch14_dinov2", mean=(0.5,) * 3, std=(0.5,) * 3),
     "MahmoodLab/UNI": Encoder("vit_large_patch16_224", **_IMAGENET),
+    # Its config.json names an architecture, and only its model card says how it differs.
+    "MahmoodLab/UNI2-h": Encoder(
+        "vit_giant_patch14_224",
+        {"embed_dim": 1536, "depth": 24, "num_heads": 24, "no_embed_class": True, "reg_tokens": 8},
+        **_IMAGENET,
+    ),
     **{
         f"facebook/dinov2-{size}": Encoder(f"vit_{size}_patch14_dinov2", **_IMAGENET)
         for size in ("small", "base", "large")
@@ -143,21 +149,27 @@ def read_weights(file: Path) -> StateDict:
 
 
 def describe(backbone: str, file: Path) -> Encoder:
-    """Describe a backbone from outside timm, by the config files beside its weights."""
-    name = plain_name(backbone)
+    """Describe the encoder whose weights are in `file`, by its name and the files beside it."""
+    name, architecture = plain_name(backbone), timm_name(backbone)
     config, preprocessor = (_read_json(file.with_name(each)) for each in CONFIG_FILES)
-    # A copy of a repository is recognised by its folder's name, in the hub's cache too.
-    names = {Path(name).name, *(part.rpartition("--")[2] for part in file.absolute().parts[-4:-1])}
-    matches = (encoder for key, encoder in PUBLISHED.items() if Path(key).name in names)
+    # A copy of a repository is recognised by its name, in the hub's cache too.
+    folders = (part.rpartition("--")[2] for part in file.absolute().parts[-4:-1])
+    names = {Path(name).name, file.stem, *folders}
+    matches = (
+        encoder
+        for key, encoder in PUBLISHED.items()
+        if Path(key).name in names and architecture in (None, encoder.architecture)
+    )
     published = PUBLISHED.get(name) or next(matches, None)
 
     if config.get("model_type") == "dinov2":
         sizes = {ours: config[key] for key, ours in _TIMM_ARGUMENTS.items() if key in config}
         encoder = Encoder("vit_base_patch14_dinov2", sizes)
-        mean, std = preprocessor.get("image_mean"), preprocessor.get("image_std")
+    elif architecture and not published:
+        encoder = Encoder(architecture)
     elif timm_name(str(config.get("architecture"))):
-        encoder = Encoder(config["architecture"], config.get("model_args", {}))
-        mean, std = map(config.get("pretrained_cfg", config).get, ("mean", "std"))
+        arguments = (published.arguments if published else {}) | config.get("model_args", {})
+        encoder = Encoder(config["architecture"], arguments)
     elif published:
         encoder = published
     else:
@@ -165,12 +177,20 @@ def describe(backbone: str, file: Path) -> Encoder:
             f"{file.with_name('config.json')} is missing, or describes neither a timm model nor "
             "DINOv2. Name the architecture with --backbone, and give the file with --weights."
         )
-    if published:
-        mean, std = published.mean, published.std
-    elif not (mean and std):
-        log.warning("%s does not state how its input is normalised. ImageNet's is used.", backbone)
-        mean, std = _IMAGENET.values()
-    return replace(encoder, mean=tuple(mean or ()), std=tuple(std or ()), colour=True)
+    colour = not architecture or architecture.startswith("vit_")
+    stated = asdict(published) if published else config.get("pretrained_cfg", config)
+    stated = {key.removeprefix("image_"): value for key, value in preprocessor.items()} | stated
+    mean, std = stated.get("mean"), stated.get("std")
+    if mean and std:
+        return replace(encoder, mean=tuple(mean), std=tuple(std), colour=colour)
+    # Nearly every convolutional network takes ImageNet's, and a tag declares its own.
+    if colour and "." not in encoder.architecture:
+        raise InputError(
+            f"Nothing says how the input of {file} is normalised. Name its encoder with --backbone "
+            f"({', '.join(PUBLISHED)}, or a timm ARCHITECTURE.TAG), or put a "
+            "preprocessor_config.json with image_mean and image_std beside it."
+        )
+    return replace(encoder, colour=colour)
 
 
 def with_transformer_build(encoder: Encoder, state: StateDict) -> Encoder:

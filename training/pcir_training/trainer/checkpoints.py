@@ -1,8 +1,6 @@
 """The folder beside a bundle, OUT.run, which holds a run's checkpoints and its TensorBoard logs."""
 
-import hashlib
 import inspect
-import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +10,7 @@ import torch
 
 from pcir.errors import InputError
 from pcir.provenance import check_format_version
-from pcir.storage import atomic_file
+from pcir.storage import atomic_file, file_digest, inputs_key
 from pcir_training.detectors import registered
 from pcir_training.options import Options
 
@@ -53,11 +51,8 @@ class RunFolder:
         if weights := options.weights_digest():
             facts["weights"] = weights
         if ":" in options.detector:  # The user may have edited their class since the checkpoint.
-            facts["code"] = (
-                Path(inspect.getfile(registered(options.detector).load())).read_bytes().hex()
-            )
-        key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
-        return cls(Path(f"{out.resolve()}.run"), key)
+            facts["code"] = file_digest(Path(inspect.getfile(registered(options.detector).load())))
+        return cls(Path(f"{out.resolve()}.run"), inputs_key(facts))
 
     def named(self, part: str) -> Self:
         """Return the same folder, for another of the run's fits."""
