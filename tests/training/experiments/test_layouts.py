@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-import pcir
+from pcir.bundle import open_bundle
 from pcir.imaging.synthetic import synthetic_patch
 from pcir_cli.main import app
 from pcir_training.detectors import DETECTORS
@@ -104,5 +104,5 @@ def test_an_experiment_ends_in_bundles_a_table_and_plots(name, tmp_path, monkeyp
     assert sorted(run.arm.name for run in runs) == sorted(arms)
     assert [run.failure for run in runs] == [None] * len(runs)
     assert all({bool(t.shifts) for t in run.tests.values()} == {False, True} for run in runs)
-    assert len({pcir.load(path.with_name("bundle")).bundle.model for path in paths}) == len(runs)
+    assert len({open_bundle(path.with_name("bundle")).model for path in paths}) == len(runs)
     assert len(list(out.glob("plots/*/*.png"))) == 4

@@ -52,7 +52,7 @@ def results_only(finished, tmp_path):
 
 def test_the_figures_are_those_of_the_bundle_as_served(finished):
     out, (_, trial), (_, run) = finished
-    scorer = pcir.load(out / trial.folder / "bundle")
+    scorer = pcir.load(out / trial.folder / "bundle", force=True)
     assert len(trial.fold.tests) == 4
     for test in trial.fold.tests:
         scores = np.array([r.score for r in scorer.score([row.image for row in test.rows])])

@@ -220,7 +220,7 @@ def test_nothing_is_built_that_could_not_be_compared(toy_bundle, tmp_path, monke
 def test_an_engine_builds_and_scores_at_any_batch_size(bundle, rows, tmp_path):
     written = tensorrt.export_tensorrt(bundle, None, tmp_path / "engine")
     assert written.model == bundle.model
-    engine, cpu = pcir.load(written.path).runtime, open_runtime(bundle, "cpu")
+    engine, cpu = pcir.load(written.path, force=True).runtime, open_runtime(bundle, "cpu")
     assert engine.name == "tensorrt"
     pixels = pixels_of(rows, engine.side)
     batches = [pixels[np.arange(size) % len(pixels)] for size in (1, engine.max_batch, 3, 64)]

@@ -22,6 +22,7 @@ from pcir_training.nn.encoders import PUBLISHED, Encoder
 SIDE, WIDTH, DEPTH, HEADS = 112, 24, 4, 2
 TINY = {"embed_dim": WIDTH, "depth": DEPTH, "num_heads": HEADS, "img_size": SIDE}
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+STATED = {"image_mean": [0.7] * 3, "image_std": [0.1] * 3}
 SWIGLU = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
 IMAGES = torch.rand(2, 3, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
 
@@ -160,9 +161,9 @@ def test_an_unknown_encoder_is_normalised_as_its_files_say_or_is_refused(tmp_pat
     ):
         with pytest.raises(InputError, match=r"Nothing says how .* preprocessor_config\.json"):
             backbone.trunk([2])
-    stated = {"image_mean": [0.7] * 3, "image_std": [0.1] * 3}
-    (folder / "preprocessor_config.json").write_text(json.dumps(stated))
-    assert_gives(Backbone(str(folder), SIDE), half_way, *stated.values())
+
+    (folder / "preprocessor_config.json").write_text(json.dumps(STATED))
+    assert_gives(Backbone(str(folder), SIDE), half_way, *STATED.values())
 
 
 def test_a_file_with_layer_scale_loads_under_its_architectures_name(tmp_path):
@@ -205,6 +206,7 @@ def test_an_encoder_that_would_keep_random_weights_is_refused(tmp_path, lost):
 )
 def test_a_broken_copy_is_explained(tmp_path, file, text, message):
     write_repository("paige-ai/Virchow", folder := tmp_path / "copy")
+    (folder / "preprocessor_config.json").write_text(json.dumps(STATED))
     (folder / file).unlink() if text is None else (folder / file).write_text(text)
     with pytest.raises(InputError, match=message):
         Backbone(str(folder), SIDE).trunk([2])
@@ -233,7 +235,7 @@ def test_a_bundle_holds_its_encoder_and_needs_the_folder_no_more(tmp_path, synth
     options = bundle.metadata.options
     assert (options["backbone"], options["encoder"]) == ("midnight", expected)
     pixels = (255 * IMAGES[:, :, :32, :32]).permute(0, 2, 3, 1).byte().contiguous()
-    runtime = pcir.load(bundle.path).runtime
+    runtime = pcir.load(bundle.path, force=True).runtime
     served = runtime.run(pixels.numpy()).score
     with torch.no_grad():
         restored = WholeScorer(restore_detector(bundle))(pixels)[0]

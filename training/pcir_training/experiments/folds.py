@@ -118,9 +118,9 @@ def leave_one_site_out(source: Source) -> list[Fold]:
     testable = {test.name for test in _by_site(tested, train)}
     if len(sites) < 2 or sites.isdisjoint(testable):
         raise InputError(
-            f"Leaving a site out needs normal patches from two sites, and normal and anomalous test "
-            f"rows from one of them. {source.data} has {', '.join(sorted(sites))}. Add a `site` "
-            "column or --validation, or use the stain-shift experiment."
+            "Leaving a site out needs normal patches from two sites, and test rows of both labels "
+            f"from one of them. {source.data} has {', '.join(sorted(sites))}. Add a `site` column "
+            "or --validation, or use the stain-shift experiment."
         )
     tested = [row for row in tested if row.site in testable]
     return [_without(site, train, tested) for site in sorted(sites & testable)]
