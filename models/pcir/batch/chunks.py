@@ -1,21 +1,26 @@
 """The unit of work: consecutive rows, under a name that changes when they or their images do."""
 
 import hashlib
-import json
 import os
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from pcir.data import Dataset, Row
 from pcir.data.urls import Url
 from pcir.errors import ImageError
 from pcir.imaging.decode import ImageSource, read_image
 from pcir.parallel import batched, map_ahead
+from pcir.storage import inputs_key
 
 # Fixed, so that a patch has the same neighbours in its batch however a run is broken up.
 CHUNK_ROWS = 256
 REMOTE_THREADS = 16
+
+_FACTS = attrgetter(
+    "path", "site", "slide", "patient", "mpp"
+)  # All that an entry takes from a row.
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,8 @@ def chunks(dataset: Dataset) -> Iterator[Chunk]:
             if _is_remote(rows)
             else map(fingerprint, images)
         )
-        facts = json.dumps([[(row.path, row.site, row.slide) for row in rows], fingerprints])
-        yield Chunk(
-            f"{number:07d}-{hashlib.sha256(facts.encode()).hexdigest()[:32]}", rows, fingerprints
-        )
+        key = inputs_key({"rows": list(map(_FACTS, rows)), "images": fingerprints})
+        yield Chunk(f"{number:07d}-{key}", rows, fingerprints)
 
 
 def fingerprint(image: ImageSource) -> str:

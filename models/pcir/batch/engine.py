@@ -1,7 +1,7 @@
-"""One run: score the chunks that have no shard yet, then join all the shards into the output."""
+"""One run: score the chunks that have no shard yet, and write the table as the shards come in."""
 
 import errno
-import logging
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -9,57 +9,35 @@ from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from threading import Event
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from pcir.batch import provenance
-from pcir.batch.checkpoint import Checkpoint, default_work, open_checkpoint
-from pcir.batch.chunks import CHUNK_ROWS, REMOTE_THREADS, Chunk, chunks
-from pcir.batch.output import (
-    atomic_output,
-    check_folder,
-    check_output,
-    check_pictures,
-    picture_name,
-    record_of,
-    remove,
-    write_picture,
-)
+from pcir.batch import output, provenance
+from pcir.batch.chunks import CHUNK_ROWS, Chunk, chunks
+from pcir.batch.ray import RayCluster
 from pcir.batch.scoring import score_chunk, score_chunks
-from pcir.batch.shards import FIELDS, Entry, unpack
 from pcir.batch.summary import BatchSummary, Totals
 from pcir.batch.tables import WRITERS, Cell
-from pcir.data import Dataset, Row, check_scale
-from pcir.data.urls import Location, Url, locate
+from pcir.batch.work import COLUMNS, Entry, Work, default_work, open_work
+from pcir.data import Dataset, check_scale
+from pcir.data.urls import Location, locate
 from pcir.errors import InputError, PcirError
-from pcir.parallel import available_cores, map_ahead
+from pcir.imaging.decode import NO_SUCH_FILE
+from pcir.parallel import available_cores
 from pcir.scorer import Assess, Scorer
 from pcir.storage import writer_lock
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
-U = TypeVar("U")
-
 OnProgress = Callable[[int, int], None]
-
-_MISSING = "no such file"
 
 
 class Cancelled(PcirError):
     """The run was asked to stop. Its work is kept, and the same call resumes it."""
 
 
-class Cluster(Protocol):
-    """Other processes that do the scoring."""
+class AllRejected(InputError):
+    """No patch could be scored. The table of the reasons was written, and `summary` is its own."""
 
-    @property
-    def runtime(self) -> str:
-        """The name of the runtime that they all use."""
-
-    def map(
-        self, scorer: Scorer, function: Callable[[Scorer, T], U], items: Iterable[T]
-    ) -> Generator[U]:
-        """Yield `function(a worker's copy of scorer, item)` for each item, in any order."""
+    summary: BatchSummary
 
 
 def score_dataset(
@@ -72,7 +50,7 @@ def score_dataset(
     progress: OnProgress | None = None,
     cancel: Event | None = None,
     assess: Assess | None = None,
-    cluster: Cluster | None = None,
+    cluster: RayCluster | None = None,
 ) -> BatchSummary:
     """Write one row of results for each of the dataset's, resuming any interrupted run.
 
@@ -89,57 +67,85 @@ def score_dataset(
     """
     target = locate(out)
     pictures = None if heatmaps is None else locate(heatmaps)
-    _check_destinations(scorer, dataset, target, pictures)
+    if pictures and not scorer.bundle.metadata.has_heatmap:
+        raise InputError(
+            f"The detector {scorer.bundle.metadata.detector} scores whole patches and has no heat "
+            "map. Leave out --heatmaps, or train one that has a map, such as the default."
+        )
+    output.check_output(target, dataset)
+    if pictures:
+        output.check_folder(pictures)
     runtime = cluster.runtime if cluster else scorer.runtime.name
-    recipe = provenance.recipe(scorer, runtime, heatmaps=pictures is not None)
+    recipe = provenance.recipe(scorer, runtime, heatmaps=bool(pictures))
     # Two runs on one output may have different work folders.
     only_writer = writer_lock(target, wait=False) if isinstance(target, Path) else nullcontext()
 
     with (
         _full_disk_explained(target),
         only_writer,
-        open_checkpoint(work or default_work(target), recipe) as saved,
+        open_work(work or default_work(target), recipe, target) as saved,
     ):
         run = _Run(dataset, saved, progress or (lambda done, total: None), cancel or Event())
         unscored = (_checked(chunk, scorer, pictures) for chunk in run.unscored())
+        shards: Generator[tuple[str, bytes]]
         if cluster:
-            score = partial(score_chunk, heatmaps=pictures is not None)
-            shards = cluster.map(scorer, score, unscored)
+            shards = cluster.map(scorer, partial(score_chunk, heatmaps=bool(pictures)), unscored)
         else:
             shards = score_chunks(
                 scorer,
                 unscored,
-                heatmaps=pictures is not None,
+                heatmaps=bool(pictures),
                 assess=lambda batch: (assess or scorer.assess)(run.unless_cancelled(batch)),
                 # One to spare keeps the cores busy while another waits for the interpreter.
                 threads=1 if assess else available_cores() + 1,
             )
-        with closing(shards):
-            run.save(shards)
-        run.refuse_if_nothing_scored(target)
-
         totals = Totals(scorer.monitor)
-        columns = ["path", *FIELDS[1:], *(["heatmap"] if pictures else [])]
-        with atomic_output(target, saved.folder) as table:
-            WRITERS[target.suffix.casefold()](table, columns, _rows(run, totals, pictures))
-            summary = BatchSummary(sum(run.sizes.values()), run.resumed, totals.sites())
+        with closing(shards), output.atomic_output(target, saved.folder) as table:
+            rows = _cells(map(totals.add, run.entries(shards)), with_pictures=bool(pictures))
+            WRITERS[target.suffix.casefold()](
+                table, [*COLUMNS, *["heatmap"] * bool(pictures)], rows
+            )
+            run.check_unchanged()
+            # A table of rejections is no answer to a wrong path, and replaces no other table.
+            rejected = totals.why_all_rejected()
+            if rejected and (rejected.endswith(NO_SUCH_FILE) or target.exists()):
+                saved.clear()
+                raise InputError(f"{rejected}. Nothing was written to {target}.")
+            if pictures:
+                names = map(run.unless_cancelled, run.sizes)
+                output.write_pictures(
+                    pictures, (entry for name in names for entry in saved.load(name))
+                )
+            summary = BatchSummary(run.done, run.resumed, totals.sites())
             record = provenance.record(table, scorer, recipe, dataset, list(run.sizes), summary)
-            remove(record_of(target))  # The old record must never stand beside the new table.
-        with atomic_output(record_of(target), saved.folder) as temporary:
+            output.remove(output.record_of(target))  # It must never stand beside the new table.
+        with output.atomic_output(output.record_of(target), saved.folder) as temporary:
             temporary.write_text(record)
         saved.clear()
+    if rejected:
+        error = AllRejected(f"{rejected}. {target} has the reason for each.")
+        error.summary = summary
+        raise error
     return summary
 
 
 @dataclass
 class _Run:
-    """How far a run has come. `sizes` has the rows in each chunk met so far, in order."""
+    """How far a run has come.
+
+    Attributes:
+        sizes: The rows in each chunk met so far, in order.
+        unwritten: Those chunks that are not in the table yet.
+        scoring: Those of them whose shards are awaited.
+    """
 
     dataset: Dataset
-    saved: Checkpoint
+    saved: Work
     progress: OnProgress
     cancel: Event
     sizes: dict[str, int] = field(default_factory=dict)
+    unwritten: deque[str] = field(default_factory=deque)
+    scoring: set[str] = field(default_factory=set)
     total: int = 0
     done: int = 0
     resumed: int = 0
@@ -149,50 +155,41 @@ class _Run:
         self._advance(0)
         for chunk in map(self.unless_cancelled, chunks(self.dataset)):
             self.sizes[chunk.name] = len(chunk.rows)
+            self.unwritten.append(chunk.name)
             if self.saved.has(chunk.name):
                 self.resumed += len(chunk.rows)
                 self._advance(len(chunk.rows))
             else:
+                self.scoring.add(chunk.name)
                 yield chunk
 
-    def save(self, shards: Iterable[tuple[str, bytes]]) -> None:
+    def entries(self, shards: Iterable[tuple[str, bytes]]) -> Iterator[Entry]:
+        """Save shards, which come in any order, and yield all the entries in DATA's order."""
         for name, shard in shards:
             self.saved.save(name, shard)
+            self.scoring.remove(name)
             self._advance(self.unless_cancelled(self.sizes[name]))
+            yield from self._ready()
+        yield from self._ready()
 
-    def refuse_if_nothing_scored(self, out: Location) -> None:
-        """A table of nothing but rejections is no answer to a wrong path, and replaces no other."""
-        example = None
-        for name in self.sizes:
-            for result, *_ in unpack(self.saved.shard(name)):
-                if result.status != "rejected":
-                    return
-                if example is None or example.message == _MISSING != result.message:
-                    example = result
-        if example is None:
-            return
-        cause = f"Not one of DATA's patches can be scored ({example.name}: {example.message})."
-        if example.message == _MISSING or out.exists():
-            self.saved.clear()
-            raise InputError(f"{cause} Nothing was written to {out}.")
-        log.warning("%s", cause)
-
-    def entries(self) -> Iterator[tuple[Row, Entry]]:
-        """Yield each row with its result, having checked that DATA is still what was scored."""
-        now = map(self.unless_cancelled, chunks(self.dataset))
-        for number, (name, chunk) in enumerate(zip_longest(self.sizes, now)):
-            if chunk is None or chunk.name != name:
+    def check_unchanged(self) -> None:
+        now = (chunk.name for chunk in map(self.unless_cancelled, chunks(self.dataset)))
+        for number, (scored, found) in enumerate(zip_longest(self.sizes, now)):
+            if scored != found:
                 raise PcirError(
                     f"DATA changed while it was being scored, in or after row "
                     f"{number * CHUNK_ROWS + 1:,}, so no table was written. Once it has settled, "
                     "run the same command to score what changed."
                 )
-            yield from zip(chunk.rows, unpack(self.saved.shard(name)), strict=True)
 
     def unless_cancelled(self, value: T) -> T:
         if self.cancel.is_set():
             raise Cancelled("The run was cancelled.")
         return value
+
+    def _ready(self) -> Iterator[Entry]:
+        while self.unwritten and self.unwritten[0] not in self.scoring:
+            yield from self.saved.load(self.unless_cancelled(self.unwritten.popleft()))
 
     def _advance(self, rows: int) -> None:
         self.done += rows
@@ -202,45 +199,15 @@ class _Run:
 def _checked(chunk: Chunk, scorer: Scorer, pictures: Location | None) -> Chunk:
     """Refuse rows at the wrong scale or in the way of heat maps. Nothing is published by then."""
     check_scale(chunk.rows, scorer.bundle.metadata.input_size, scorer.bundle.metadata.mpp)
-    if pictures is not None:
-        check_pictures(pictures, chunk.rows)
+    if pictures:
+        output.check_pictures(pictures, chunk.rows)
     return chunk
 
 
-def _rows(run: _Run, totals: Totals, pictures: Location | None) -> Iterator[Sequence[Cell]]:
-    def entries() -> Iterator[Entry]:
-        for row, entry in run.entries():
-            totals.add(entry, patient=row.patient)
-            yield entry
-
-    if pictures is None:
-        return (entry.result for entry in entries())
-
-    def with_picture(numbered: tuple[int, Entry]) -> Sequence[Cell]:
-        number, (result, _, picture) = numbered
-        if picture is None:
-            return (*result, None)
-        name = picture_name(number, result.name)
-        write_picture(pictures / name, picture)
-        return (*result, name)
-
-    if isinstance(pictures, Url):
-        return map_ahead(with_picture, enumerate(entries(), 1), REMOTE_THREADS)
-    return map(with_picture, enumerate(entries(), 1))
-
-
-def _check_destinations(
-    scorer: Scorer, dataset: Dataset, out: Location, pictures: Location | None
-) -> None:
-    metadata = scorer.bundle.metadata
-    if pictures is not None and not metadata.has_heatmap:
-        raise InputError(
-            f"The detector {metadata.detector} scores whole patches and has no heat map. "
-            "Leave out --heatmaps, or train one that has a map, such as the default."
-        )
-    check_output(out, dataset)
-    if pictures is not None:
-        check_folder(pictures)
+def _cells(entries: Iterable[Entry], *, with_pictures: bool) -> Iterator[Sequence[Cell]]:
+    for number, entry in enumerate(entries, 1):
+        cells = entry[:-3]
+        yield (*cells, output.picture_name(number, entry)) if with_pictures else cells
 
 
 @contextmanager

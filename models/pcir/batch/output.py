@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from pcir.batch.chunks import REMOTE_THREADS
 from pcir.batch.tables import WRITERS
-from pcir.data import Dataset, Row
-from pcir.data.open import MANIFEST
+from pcir.batch.work import Entry
+from pcir.data import MANIFEST, Dataset, Row
 from pcir.data.urls import Location, Url
 from pcir.errors import InputError
+from pcir.parallel import map_ahead
 from pcir.storage import atomic_file
 
 # In these, an upload is invisible until it is complete.
@@ -52,7 +54,7 @@ def check_folder(folder: Location) -> None:
         elif not folder.address.startswith(_OBJECT_STORES):  # There it would make a bucket.
             with folder.store() as (store, path):
                 store.makedirs(path, exist_ok=True)
-        write_picture(probe, b"")
+        _write(probe, b"")
         remove(probe)
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
@@ -71,14 +73,25 @@ def check_pictures(folder: Location, rows: Iterable[Row]) -> None:
                 )
 
 
-def picture_name(row: int, path: str) -> str:
+def picture_name(row: int, entry: Entry) -> str | None:
     """Name a heat map by its row's number, with nothing that any system reads as a path."""
-    stem = PurePosixPath(path.replace("\\", "/")).stem
-    return f"{row:07d}-{re.sub(r'[^A-Za-z0-9_-]+', '_', stem)[:80]}.png"
+    stem = PurePosixPath(entry.path.replace("\\", "/")).stem
+    return f"{row:07d}-{re.sub(r'[^A-Za-z0-9_-]+', '_', stem)[:80]}.png" if entry.picture else None
 
 
-def write_picture(target: Location, data: bytes) -> None:
-    """Write a heat map. One that a kill cuts short is written again by the resumed run."""
+def write_pictures(folder: Location, entries: Iterable[Entry]) -> None:
+    """Write the heat maps of a whole run. One that a kill cuts short is written again."""
+
+    def write(numbered: tuple[int, Entry]) -> None:
+        if name := picture_name(*numbered):
+            _write(folder / name, numbered[1].picture or b"")
+
+    threads = REMOTE_THREADS if isinstance(folder, Url) else 1
+    for _ in map_ahead(write, enumerate(entries, 1), threads):
+        pass
+
+
+def _write(target: Location, data: bytes) -> None:
     if isinstance(target, Url):
         with target.store() as (store, path):
             store.pipe_file(path, data)

@@ -13,6 +13,7 @@ from pcir.data import Dataset
 from pcir.provenance import library_versions
 from pcir.runtimes.tensorrt import ENGINE
 from pcir.scorer import Scorer
+from pcir.storage import file_digest
 
 FORMAT_VERSION = 2
 
@@ -41,12 +42,10 @@ def record(
     summary: BatchSummary,
 ) -> str:
     """Return the JSON that goes beside a table. `chunks` has the name of each of its chunks."""
-    with table.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
     contents = {
         "format_version": FORMAT_VERSION,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "output_sha256": digest,
+        "output_sha256": file_digest(table),
         "bundle": str(scorer.bundle.path.absolute()),
         "name": scorer.bundle.metadata.name,
         "revision": scorer.bundle.revision,

@@ -58,7 +58,7 @@ class ScoredTable(BatchSummary, Tabular):
             notes.append('The column "message" says why each rejected patch could not be scored.')
         if not all(site.calibrated for site in sites):
             notes.append(
-                "At a site that is not calibrated, the false-alarm rate may not hold. "
+                "At a site that is not calibrated, the false-positive rate may not hold. "
                 "Name a known site with --site, or add one with `pcir calibrate`."
             )
         return notes

@@ -6,12 +6,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import chain
+from operator import attrgetter
 from threading import Lock, Semaphore
 
 import numpy as np
 
 from pcir.batch.chunks import REMOTE_THREADS, Chunk, fingerprint
-from pcir.batch.shards import Cells, Entry, cells_of, pack
+from pcir.batch.work import COLUMNS, Entry, pack
 from pcir.data import Row
 from pcir.errors import ImageError, PcirError
 from pcir.imaging.heatmaps import HeatScale, draw_heat
@@ -19,6 +20,7 @@ from pcir.imaging.patches import Patch
 from pcir.parallel import batched, map_ahead
 from pcir.scorer import Assess, Prepared, Scored, Scorer
 
+_CELLS = attrgetter("name", *COLUMNS[1:])
 _TURN_SECONDS = 0.01  # A batch of small patches is decoded in less than this.
 
 
@@ -49,10 +51,10 @@ def score_chunks(
         with inference:
             assessed = assess(prepared)
         return [
-            Entry(
-                Cells(*cells_of(scored.result)), scored.observation, _picture(item, scored, scale)
+            Entry._make(
+                (*_CELLS(one.result), item.row.patient, one.observation, _picture(item, one, scale))
             )
-            for item, scored in zip(prepared, assessed, strict=True)
+            for item, one in zip(prepared, assessed, strict=True)
         ]
 
     readers = max(threads, REMOTE_THREADS) if first.is_remote else threads

@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from pcir.batch.shards import Entry
+from pcir.batch.work import Entry
 from pcir.drift import BatchDrift, DriftReport, Monitor
 from pcir.drift.messages import report_lines
+from pcir.imaging.decode import NO_SUCH_FILE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,21 +43,31 @@ class Totals:
         self._monitor = monitor
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._drift = BatchDrift(monitor)
+        self._rejected: Entry | None = None  # The first whose file exists, or else the first.
 
-    def add(self, entry: Entry, patient: str | None = None) -> None:
-        """Count one row, and add it to its site's drift."""
-        result = entry.result
-        counts = self._counts[result.site]
-        counts[result.status] += 1
-        if result.status == "rejected":
-            return
-        if result.is_anomaly:
+    def add(self, entry: Entry) -> Entry:
+        """Count one row, add it to its site's drift, and pass it on."""
+        counts = self._counts[entry.site]
+        counts[entry.status] += 1
+        if entry.status == "rejected":
+            if not self._rejected or self._rejected.message == NO_SUCH_FILE != entry.message:
+                self._rejected = entry
+            return entry
+        if entry.is_anomaly:
             counts["flagged"] += 1
-        if result.message and result.message.startswith("resized"):
+        if entry.message and entry.message.startswith("resized"):
             counts["resized"] += 1
         self._drift.add(
-            result.site, result.slide, entry.observation, patient=patient, name=result.name
+            entry.site, entry.slide, entry.observation, patient=entry.patient, name=entry.path
         )
+        return entry
+
+    def why_all_rejected(self) -> str | None:
+        """If every row was rejected, say so with one of the causes."""
+        if not self._rejected or any(own.keys() - {"rejected"} for own in self._counts.values()):
+            return None
+        example = f"{self._rejected.path}: {self._rejected.message}"
+        return f"Not one of DATA's patches can be scored. For instance, {example}"
 
     def sites(self) -> dict[str, SiteSummary]:
         """Sum up each site."""

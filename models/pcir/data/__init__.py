@@ -7,11 +7,11 @@ what the user declared, and the rows make a `Dataset`.
 from pcir.data.conventions import DEFAULT_SITE, TRAIN, quoted, site_name
 from pcir.data.dataset import Dataset, Row, describe_skipped
 from pcir.data.declared import UNDECLARED, Columns, Declared
-from pcir.data.files import Limits, image_in
+from pcir.data.files import Limits, image_in, open_zip
 from pcir.data.labels import Labels, Normal, meaning
 from pcir.data.layouts import read_layout
-from pcir.data.listing import Listing, walk
-from pcir.data.manifest import MANIFEST, Entry, Manifest
+from pcir.data.listing import Listing, list_folder, walk
+from pcir.data.manifest import MANIFEST, Entry, Manifest, check_spelling
 from pcir.data.open import Data, Images, OneOrEach, open_data, rows_of
 from pcir.data.scale import TILES_RECORD, check_scale, read_row, recorded_mpp
 from pcir.data.selection import balanced_order, grouped, select_for_fitting, select_split
@@ -41,11 +41,14 @@ __all__ = [
     "Row",
     "balanced_order",
     "check_scale",
+    "check_spelling",
     "describe_skipped",
     "grouped",
     "image_in",
+    "list_folder",
     "meaning",
     "open_data",
+    "open_zip",
     "quoted",
     "read_layout",
     "read_row",

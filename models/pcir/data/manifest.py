@@ -181,9 +181,11 @@ class Manifest:
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
         if not columns.keys() & self._keys:
+            by_id = " If its rows are slides, give their folder with --slide-folder."
             raise InputError(
                 f"{self.name} has no column {wanted}. Found: {quoted(self.header)}. Add a header, "
                 "or name the column of files with --columns path=HEADING."
+                + by_id * ("slide" in columns)
             )
         return columns
 

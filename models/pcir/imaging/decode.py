@@ -16,6 +16,7 @@ from pcir.imaging.depth import significant_bits
 from pcir.imaging.formats import USE_SLIDE_SCORING, Decoded, ImageTooLarge, open_header
 
 MAX_SIDE = 4096
+NO_SUCH_FILE = "no such file"
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".jp2", ".j2k"}
 )
@@ -108,7 +109,7 @@ def _explained(error: Exception, source: ImageSource) -> Exception:
     if isinstance(error, PcirError):
         return error
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return ImageError("no such file")
+        return ImageError(NO_SUCH_FILE)
     if isinstance(error, IsADirectoryError):
         return ImageError("it is a folder, not an image")
     if isinstance(error, MemoryError):

@@ -173,7 +173,10 @@ def test_a_table_of_nothing_replaces_no_other(scorer, tmp_path):
     out = tmp_path / "out.csv"
     with pytest.raises(InputError, match=r"Not one of DATA's patches.*a\.png: no such file"):
         score(scorer, missing, out)
-    assert score(scorer, junk, out).rows == 2  # It says why each was rejected.
+    assert not out.exists()
+    with pytest.raises(InputError, match=r"missing\.csv: not a PNG.*has the reason for each"):
+        score(scorer, junk, out)
+    assert [row["status"] for row in read_rows(out)] == ["rejected"] * 2
     out.write_text("good")
     for data in (missing, junk):
         with pytest.raises(InputError, match="Nothing was written"):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import pcir
-from pcir.batch.checkpoint import default_work
+from pcir.batch.work import default_work
 from pcir.bundle import write_bundle
 from tests.models.batch.runs import command, interrupt, read_rows, run, write_manifest
 from tests.toy import write_toy_bundle
@@ -120,7 +120,7 @@ def test_another_recipe_starts_again(scorer, manifest, tmp_path, caplog, change)
 
 
 @pytest.mark.parametrize("change", ["pixels", "appeared", "row", "torn shard"])
-def test_only_what_changed_is_scored_again(scorer, manifest, tmp_path, caplog, change):
+def test_only_what_changed_is_scored_again(scorer, manifest, tmp_path, change):
     out, own = tmp_path / "out.csv", manifest.with_name("own.png")
     Image.new("RGB", (48, 48), "purple").save(own, "BMP")
     interrupt(scorer, manifest, out)
@@ -137,7 +137,6 @@ def test_only_what_changed_is_scored_again(scorer, manifest, tmp_path, caplog, c
         data = part.read_bytes()
         part.write_bytes(data[:1000] + bytes(100) + data[1100:])
     assert_as_unbroken(scorer, manifest, out, resumed=256)
-    assert "Those rows are scored again" in caplog.text
 
 
 def test_data_that_changes_during_a_run_is_not_published(scorer, manifest, tmp_path):
@@ -171,6 +170,13 @@ def test_a_second_run_on_one_output_is_turned_away(scorer, toy_bundle, manifest,
     assert "Another run is writing" in rivals[0].stderr
     run(scorer, manifest, tmp_path / "alone.csv")
     assert out.read_bytes() == (tmp_path / "alone.csv").read_bytes()
+
+
+def test_another_outputs_unfinished_work_is_left_alone(scorer, manifest, tmp_path):
+    interrupt(scorer, manifest, tmp_path / "first.csv", work=tmp_path / "work")
+    with pytest.raises(pcir.InputError, match=r"unfinished work of \.\./first\.csv"):
+        run(scorer, manifest, tmp_path / "second.csv", work=tmp_path / "work")
+    assert run(scorer, manifest, tmp_path / "first.csv", work=tmp_path / "work").resumed == 512
 
 
 def test_work_from_a_newer_pcir_is_refused(scorer, manifest, tmp_path):

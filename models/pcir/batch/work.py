@@ -1,0 +1,155 @@
+"""The work folder: a shard for each scored chunk, kept until the output is in place.
+
+A shard's name holds a hash of everything that it depends on, so one that is found is the right one.
+It is a zip file, for the checksums that this brings.
+"""
+
+import io
+import json
+import logging
+import os
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from platformdirs import user_cache_path
+
+from pcir.data.urls import Location
+from pcir.errors import InputError
+from pcir.results import Status
+from pcir.storage import (
+    changed_inputs,
+    inputs_key,
+    read_record,
+    write_file,
+    write_record,
+    writer_lock,
+)
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+
+_RECIPE = "pcir-recipe.json"
+_SHARD = ".pcir-part"
+
+
+class Entry(NamedTuple):
+    """All that is kept of one patch: the table's `COLUMNS`, then what drift and heat maps need."""
+
+    path: str
+    site: str
+    slide: str | None
+    status: Status
+    score: float | None
+    p_value: float | None
+    is_anomaly: bool | None
+    calibrated: bool
+    message: str | None
+    patient: str | None
+    observation: NDArray[np.floating] | None
+    picture: bytes | None
+
+
+COLUMNS = Entry._fields[:-3]
+
+
+def pack(entries: Sequence[Entry]) -> bytes:
+    """Turn a chunk's entries into a shard."""
+    rows = [(*entry[:-2], entry.observation is not None) for entry in entries]
+    observed = [entry.observation for entry in entries if entry.observation is not None]
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        # A name that is not UTF-8 could not go into the table.
+        archive.writestr("rows.json", json.dumps(rows, ensure_ascii=False).encode(errors="replace"))
+        with archive.open("observations.npy", "w") as file:
+            np.save(file, np.array(observed), allow_pickle=False)
+        for number, entry in enumerate(entries):
+            if entry.picture:
+                archive.writestr(f"{number}.png", entry.picture)
+    return packed.getvalue()
+
+
+class Work:
+    """The shards of one recipe (the model and the options). `open_work` makes one."""
+
+    def __init__(self, folder: Path, recipe: Mapping[str, object], out: str) -> None:
+        self.folder = folder
+        self._record = {"format_version": FORMAT_VERSION, **recipe, "out": out}
+        self._key = inputs_key(self._record)
+        self._is_recorded = False  # A run that saves nothing leaves nothing.
+        earlier = read_record(folder / _RECIPE, FORMAT_VERSION)
+        if earlier.get("out", out) != out:
+            raise InputError(
+                f"{folder} holds the unfinished work of {earlier['out']}, which would be lost. "
+                "Finish that run, or choose another --work."
+            )
+        if earlier and (changed := changed_inputs(earlier, recipe)):
+            log.warning(
+                "Changed since the interrupted run: %s. None of that run's rows are used.",
+                ", ".join(changed).replace("_", " "),
+            )
+
+    def load(self, chunk: str) -> list[Entry]:
+        """Read a chunk's entries, in order."""
+        with zipfile.ZipFile(self._shard(chunk)) as archive:
+            observations = iter(np.load(io.BytesIO(archive.read("observations.npy"))))
+            pictures = {int(n[:-4]): archive.read(n) for n in archive.namelist() if ".png" in n}
+            rows = json.loads(archive.read("rows.json"))
+        return [
+            Entry._make([*cells, next(observations) if is_observed else None, pictures.get(number)])
+            for number, (*cells, is_observed) in enumerate(rows)
+        ]
+
+    def has(self, chunk: str) -> bool:
+        """Say whether an interrupted run left this chunk's shard, and it passes its checksums."""
+        with suppress(OSError, EOFError, LookupError, ValueError, RuntimeError, zipfile.BadZipFile):
+            return bool(self.load(chunk))
+        return False
+
+    def save(self, chunk: str, shard: bytes) -> None:
+        """Keep a shard. One that a power cut tears fails its checksums, and is scored again."""
+        if not self._is_recorded:
+            write_record(self.folder / _RECIPE, self._record, durable=False)
+            self._is_recorded = True
+        write_file(self._shard(chunk), shard, durable=False)
+
+    def clear(self) -> None:
+        """Remove our own files and no others, since the folder may be the user's."""
+        # The second and third are what releases 0.1.0 and 0.2.0 kept here.
+        for pattern in (f"*{_SHARD}*", "pcir-draft", "pcir-lock", _RECIPE):
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
+
+    def _shard(self, chunk: str) -> Path:
+        return self.folder / f"{chunk}-{self._key}{_SHARD}"
+
+
+def default_work(out: Location) -> Path:
+    """Name a folder beside a local output, or in the cache for a store, which has no locks."""
+    if isinstance(out, Path):
+        return out.with_name(f".{out.name}.work")
+    return user_cache_path("pcir") / "batch" / inputs_key({"out": str(out)})
+
+
+@contextmanager
+def open_work(folder: Path, recipe: Mapping[str, object], out: Location) -> Iterator[Work]:
+    """Hold the folder against other runs, and remove it afterwards if it is empty."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise InputError(
+            f"The work folder {folder} cannot be made: a file is in its way. Choose another --work."
+        ) from None
+    # A relative name stays true if the output and its work are moved together.
+    name = os.path.relpath(out, folder) if isinstance(out, Path) else str(out)
+    try:
+        with writer_lock(folder / _RECIPE, wait=False):
+            yield Work(folder, recipe, name)
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
