@@ -19,7 +19,7 @@ from pcir_serving.jobs.queue import JobQueue
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
-from pcir_serving.state.store import Store
+from pcir_serving.state.store import Store, with_own_state
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,10 @@ class Worker:
 async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
     """Load the model and start all that serves it. Leaving finishes the work in flight."""
     access = Access(settings)
+    settings = with_own_state(settings, has_keys=bool(access.keys))
     audit = AuditLog(settings.audit_log)
     async with AsyncExitStack() as stack:
-        store = stack.enter_context(closing(Store(settings.state)))
+        store = stack.enter_context(closing(Store(settings.state, has_keys=bool(access.keys))))
         reloader = Reloader(settings, stack.enter_context(worker_folders()))
         deployments = Deployments(reloader.load_live(), store, settings)
         stack.push_async_callback(deployments.close)

@@ -3,15 +3,16 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from pcir.data import site_name
 from pcir.drift import DriftReport, SlideReport
 from pcir_serving import errors
+from pcir_serving.access import needs
 from pcir_serving.errors import documented
 from pcir_serving.schemas import SiteName, SlideName
 from pcir_serving.state.history import MAX_SLIDES, DriftPoint
-from pcir_serving.worker import worker_of
+from pcir_serving.worker import caller_of, worker_of
 
 router = APIRouter()
 
@@ -32,10 +33,8 @@ class DriftHistory(BaseModel):
     points: list[DriftPoint] = Field(description="Oldest first.")
 
 
-class SlidesQuery(BaseModel):
+class SlidesQuery(BaseModel, extra="forbid"):
     """Which slides are asked about."""
-
-    model_config = ConfigDict(extra="forbid")
 
     site: SiteName = Field(default="", description="The hospital or scanner; `default` if empty.")
     slide: SlideName = Field(default="", description="Only slides that were sent with this id.")
@@ -50,6 +49,7 @@ class SlidesAnswer(BaseModel):
 
 
 @router.get("/v1/drift", responses=documented(errors.StateUnavailable))
+@needs("monitor", "review")
 async def drift(request: Request) -> DriftAnswer:
     """Every monitored site's drift."""
     with worker_of(request).deployments.use() as deployment:
@@ -61,6 +61,7 @@ async def drift(request: Request) -> DriftAnswer:
     response_model=None,
     responses={200: {"model": DriftHistory}, **_SITE_ERRORS},
 )
+@needs("monitor", "review")
 async def drift_history(request: Request, site: _SiteInPath) -> DriftHistory | DriftReport:
     """A point for each minute with traffic, each change of state, each reset and each new model."""
     # Routes are matched after decoding, so a site named lab/history ends up here as well.
@@ -74,6 +75,7 @@ async def drift_history(request: Request, site: _SiteInPath) -> DriftHistory | D
 
 
 @router.get("/v1/drift/{site:path}", responses=documented(errors.NotFound, errors.InvalidParameter))
+@needs("monitor", "review")
 async def site_drift(request: Request, site: _SiteInPath) -> DriftReport:
     """One site's drift."""
     try:
@@ -92,9 +94,11 @@ async def empty_window(request: Request, site: _SiteInPath) -> None:
     with worker_of(request).deployments.use() as deployment:
         if not await deployment.drift.empty(site_name(site)):
             raise _no_window(site)
+    await worker_of(request).audit.log("reset", caller_of(request).name, site=site_name(site))
 
 
 @router.get("/v1/slides", responses=documented(errors.InvalidParameter, errors.StateUnavailable))
+@needs("monitor", "review")
 async def slides(request: Request, query: Annotated[SlidesQuery, Query()]) -> SlidesAnswer:
     """The quality check of each slide that a site has sent, or of those with a known id."""
     site, slide, patient = site_name(query.site), query.slide.strip(), query.patient.strip()
@@ -104,5 +108,4 @@ async def slides(request: Request, query: Annotated[SlidesQuery, Query()]) -> Sl
 
 
 def _no_window(site: str) -> errors.NotFound:
-    name = site_name(site)
-    return errors.NotFound(f'No site "{name}" is monitored. GET /v1/drift lists those that are.')
+    return errors.NotFound(f'No site "{site_name(site)}" has sent anything to this model.')

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 from pcir.batch.tables import csv_text
-from pcir.data import site_name
-from pcir.data.labels import meaning
+from pcir.data import meaning, site_name
 from pcir_serving import errors
+from pcir_serving.access import needs
 from pcir_serving.api.uploads import read_json
 from pcir_serving.monitoring.feedback import SiteFeedback, summarise
 from pcir_serving.schemas import SiteName, SlideName
@@ -101,6 +101,7 @@ class FeedbackAnswer(BaseModel):
     openapi_extra={"requestBody": _BODY},
     responses=errors.documented(errors.MalformedBody, errors.SlowUpload, errors.TooManyBytes),
 )
+@needs("review")
 async def add_feedback(request: Request) -> FeedbackReceipt:
     """Store reviewers' labels, all or none. A second label for a patch replaces the first."""
     worker = worker_of(request)
@@ -128,6 +129,7 @@ async def add_feedback(request: Request) -> FeedbackReceipt:
 @router.get(
     "/v1/feedback", response_model=FeedbackAnswer, responses={200: {"content": {"text/csv": {}}}}
 )
+@needs("review")
 async def feedback(
     request: Request, query: Annotated[FeedbackQuery, Query()]
 ) -> FeedbackAnswer | Response:

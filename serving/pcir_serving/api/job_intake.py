@@ -8,14 +8,15 @@ from pathlib import Path, PureWindowsPath
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field
 
+from pcir.errors import InputError
 from pcir.slides.sources import SLIDE_SUFFIXES
 from pcir_serving import errors
 from pcir_serving.api.uploads import arriving, read_json
 from pcir_serving.jobs.archives import is_archive
 from pcir_serving.jobs.confinement import AllowedRoots
-from pcir_serving.jobs.schemas import Job, JobOptions, JobRequest
+from pcir_serving.jobs.schemas import Job, JobOptions, JobRequest, in_job_terms
 from pcir_serving.settings import MIB, Settings
-from pcir_serving.worker import Worker
+from pcir_serving.worker import Worker, caller_of
 
 _MAX_UPLOADS = 4  # At once, to one worker. They are not yet jobs, so nothing else bounds them.
 _MAX_JSON_BYTES = MIB // 16
@@ -23,7 +24,7 @@ _START_BYTES = 512
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _BODIES = (
     'Send a zip, tar or tar.gz, or one slide, as the whole body, or {"path": ...} as '
-    "application/json. A region in PNG or JPEG needs the parameter slide_mpp."
+    "application/json. A region in PNG or JPEG needs the option slide_mpp."
 )
 
 
@@ -44,6 +45,10 @@ async def submit(request: Request, options: JobOptions, worker: Worker) -> Job:
     """Store a request's data and queue its job. A refusal leaves nothing behind."""
     queue, settings, job = worker.jobs, worker.settings, uuid.uuid4().hex
     files = queue.files(job)
+    try:
+        options.declared()
+    except InputError as error:
+        raise errors.InvalidParameter(in_job_terms(str(error))) from None
     asked = JobRequest(**dict(options), keep_pixels_hours=settings.keep_pixels_hours)
     if request.headers.get("content-type", "").lower().startswith("application/json"):
         try:
@@ -61,7 +66,7 @@ async def submit(request: Request, options: JobOptions, worker: Worker) -> Job:
             raise errors.NoRoom(f"The job cannot be stored: {error.strerror}.") from None
         if asked.slide_file:
             asked.kind = "slides"
-        return await queue.add(job, asked)
+        return await queue.add(job, caller_of(request).name, asked)
     except BaseException:
         await asyncio.to_thread(files.remove)
         raise
@@ -69,7 +74,7 @@ async def submit(request: Request, options: JobOptions, worker: Worker) -> Job:
 
 def _allowed(given: str, settings: Settings) -> str:
     if not settings.job_roots:
-        raise errors.Forbidden("This server has no --job-roots to read. Upload an archive.")
+        raise errors.Forbidden("This server has no --job-roots to read. Upload the files.")
     path = settings.job_roots[0] / given
     # The answer is the same whether or not there is anything at a path outside.
     if "://" in given or not AllowedRoots(settings.job_roots).allows(path):
@@ -111,6 +116,10 @@ def _slide_file(start: bytes, options: JobOptions) -> str | None:
     is_slide = suffix or (start and (options.kind == "slides" or options.slide_mpp))
     if options.kind == "patches" or not is_slide:
         raise errors.MalformedBody(f"The body is not an archive or a slide. {_BODIES}")
-    name = PureWindowsPath(options.name).name.encode()[-200:].decode(errors="ignore").lstrip(".")
+    # A relative name keeps its folders, which may be all that tells one case's HE.tif from another.
+    given = PureWindowsPath(options.name)
+    parts = [given.name] if given.anchor else given.parts[-4:]
+    safe = (part.encode()[-200:].decode(errors="ignore").lstrip(".") for part in parts)
+    name = "/".join(filter(None, safe))
     has_suffix = Path(name).suffix.casefold() in SLIDE_SUFFIXES
     return name if has_suffix else f"{name or 'slide'}{suffix or '.png'}"

@@ -42,7 +42,7 @@ async def prometheus_metrics(request: Request) -> Response:
     with worker.deployments.use() as deployment:
         with suppress(errors.StateUnavailable):
             reports = await deployment.drift.reports()
-            states = (await worker.store.ask(worker.jobs.table.states)).values()
+            states = [job.state for job in await worker.store.ask(worker.jobs.table.in_brief)]
             served = ReviewFilter(revision=deployment.revision)
             counts = await worker.store.ask(count_reviews, worker.store, served)
             measured = await asyncio.to_thread(summarise, counts)

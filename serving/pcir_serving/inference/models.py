@@ -75,6 +75,7 @@ class Deployments:
             scorer.monitor,
             settings.max_sites,
             revision=scorer.bundle.revision,
+            promised_rate=scorer.false_alarm_rate,
             slide_key=settings.slide_key,
             keep_ids=settings.keep_slide_ids,
         )

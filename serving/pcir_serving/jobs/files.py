@@ -5,12 +5,11 @@ import re
 import shutil
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
-
 from pcir.slides.results.folder import HEATMAP
+from pcir.storage import Busy, writer_lock
 from pcir_serving.jobs.schemas import Job
 
 JOB_ID = re.compile(r"[0-9a-f]{32}")
@@ -22,6 +21,7 @@ class JobFiles:
     """One job's folder. Each method blocks, and leaves what it cannot delete to `sweep`."""
 
     def __init__(self, root: Path, job: str) -> None:
+        self.root = root
         self.folder = root / f"{_PREFIX}{job}"
         self.slides = self.folder / "slides"  # What `pcir slide` writes in --out.
         # What was uploaded, and all that is of no use once the job has ended.
@@ -33,16 +33,16 @@ class JobFiles:
 
     def create(self) -> None:
         """Make the folder."""
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.scratch.mkdir(parents=True)
 
     def results(self, suffix: str) -> Path:
         """Return the path of the table of results."""
         return self.folder / f"results.{suffix}"
 
-    def lock(self) -> BaseFileLock:
+    def lock(self) -> AbstractContextManager[None]:
         """Return the lock that a running job holds, since its worker may have lost the lease."""
-        return FileLock(self.folder / "lock", blocking=False)
+        return writer_lock(self.scratch, wait=False)
 
     def as_uploaded(self, text: str) -> str:
         """Put the names that files had in the upload in place of their paths on the server."""
@@ -88,7 +88,7 @@ class JobFiles:
         return True
 
     def _delete(self, folder: Path) -> None:
-        with suppress(OSError):  # A held lock is one too.
+        with suppress(OSError, Busy):
             if folder.exists():
                 with self.lock():
                     shutil.rmtree(folder)

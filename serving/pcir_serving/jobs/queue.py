@@ -9,17 +9,16 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from pcir_serving.access import Access
 from pcir_serving.errors import Forbidden, StateUnavailable
 from pcir_serving.inference.models import Deployment, Deployments
 from pcir_serving.jobs.files import JobFiles, sweep
 from pcir_serving.jobs.run import Attempt
 from pcir_serving.jobs.schemas import Job, JobRequest
 from pcir_serving.jobs.slides import SlideViewer
-from pcir_serving.jobs.table import Ending, JobTable, Lease, Progress
+from pcir_serving.jobs.table import JobTable, Lease, Outcome, Progress
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
-from pcir_serving.state.store import Store
+from pcir_serving.state.store import StateStoreError, Store
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +36,9 @@ class JobQueue:
     """
 
     def __init__(
-        self, store: Store, deployments: Deployments, settings: Settings, audit: AuditLog | None
+        self, store: Store, deployments: Deployments, settings: Settings, audit: AuditLog
     ) -> None:
-        self.table = JobTable(store, settings, Access(settings).key_digests)
+        self.table = JobTable(store, settings)
         self.uploads = 0
         self.viewer = SlideViewer()
         self.viewer_threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
@@ -60,15 +59,24 @@ class JobQueue:
                 asyncio.create_task(self._repeat(self._clean, self._wake_cleaner, _CLEAN_SECONDS)),
             ]
 
+    def folder(self) -> Path:
+        """Return the folder of all jobs' files."""
+        if self._settings.job_files is None:
+            raise Forbidden(
+                "This server takes no jobs: with its state in PostgreSQL, it needs a "
+                "--job-folder that all replicas share."
+            )
+        return self._settings.job_files
+
     def files(self, job: str) -> JobFiles:
         """Return a job's files."""
-        return JobFiles(self._folder(), job)
+        return JobFiles(self.folder(), job)
 
-    async def add(self, job: str, request: JobRequest) -> Job:
+    async def add(self, job: str, owner: str, request: JobRequest) -> Job:
         """Queue a job whose files are in place. If this raises, no job appears later."""
         withdrawn, bundle = Event(), self._deployments.current.scorer.bundle
         try:
-            added = await self._store.ask(self.table.add, job, request, bundle, withdrawn)
+            added = await self._store.ask(self.table.add, job, owner, request, bundle, withdrawn)
         except BaseException:
             withdrawn.set()
             raise
@@ -92,14 +100,6 @@ class JobQueue:
         self.viewer_threads.shutdown(wait=False, cancel_futures=True)
         self._job_thread.shutdown()
 
-    def _folder(self) -> Path:
-        if self._settings.job_files is None:
-            raise Forbidden(
-                "This server takes no jobs: with its state in PostgreSQL, it needs a "
-                "--job-folder that all replicas share."
-            )
-        return self._settings.job_files
-
     async def _repeat(
         self, step: Callable[[], Awaitable[None]], wake: asyncio.Event, seconds: float
     ) -> None:
@@ -107,7 +107,7 @@ class JobQueue:
             wake.clear()
             try:
                 await step()
-            except StateUnavailable:
+            except (StateUnavailable, StateStoreError):
                 pass
             except Exception:
                 logger.exception("The queue of jobs failed, and is tried again.")
@@ -120,14 +120,15 @@ class JobQueue:
                 lease = await self._store.ask(self.table.claim, deployment.scorer.bundle)
                 if lease is None:
                     return
-                logger.info("Job %s is running.", lease.job)
-                progress, ending = await self._run(lease, deployment)
-            await self._settle(lease, progress, ending)
+                logger.info("Job %s is running.", lease.job.id)
+                progress, outcome = await self._run(lease, deployment)
+            await self._settle(lease, progress, outcome)
 
-    async def _run(self, lease: Lease, deployment: Deployment) -> tuple[Progress, Ending]:
+    async def _run(self, lease: Lease, deployment: Deployment) -> tuple[Progress, Outcome]:
         """Run a job until it ends, or is cancelled, or the server stops or reloads."""
-        attempt = Attempt(lease, self.files(lease.job), deployment, self._settings, self._audit)
-        running = asyncio.wrap_future(self._job_thread.submit(attempt.ending))
+        files = self.files(lease.job.id)
+        attempt = Attempt(lease, files, deployment, self._settings, self._audit)
+        running = asyncio.wrap_future(self._job_thread.submit(attempt.run))
         while True:
             await asyncio.wait([running], timeout=_RENEW_SECONDS)
             if running.done():
@@ -138,33 +139,32 @@ class JobQueue:
                 if not await self._store.ask(self.table.renew, lease, attempt.progress):
                     attempt.stop.set()
 
-    async def _settle(self, lease: Lease, progress: Progress, ending: Ending) -> None:
+    async def _settle(self, lease: Lease, progress: Progress, outcome: Outcome) -> None:
         while True:
             try:
                 await self._store.ask(self.table.renew, lease, progress)
-                await self._store.ask(self.table.settle, lease, ending)
+                await self._store.ask(self.table.settle, lease, outcome)
                 break
             except StateUnavailable:
                 if self._closing:
                     raise
                 await asyncio.sleep(_POLL_SECONDS)
-        job = await self._store.ask(self.table.find, lease.job)
-        logger.info("Job %s is %s.", lease.job, job.state if job else "gone from the store")
-        await asyncio.to_thread(self.files(lease.job).tidy, job)
+        job = await self._store.ask(self.table.find, lease.job.id)
+        logger.info("Job %s is %s.", lease.job.id, job.state if job else "gone from the store")
+        await asyncio.to_thread(self.files(lease.job.id).tidy, job)
         self._wake_cleaner.set()
 
     async def _clean(self) -> None:
         await asyncio.to_thread(self.viewer.close_if_idle)
-        await self._store.ask(self.table.share_keys)
         for job in await self._store.ask(self.table.prune):
             await asyncio.to_thread(self.files(job).discard)
-        jobs = await self._store.ask(self.table.of_every_server)
-        unknown = set(await asyncio.to_thread(sweep, self._folder(), jobs))
+        jobs = {job.id: job for job in await self._store.ask(self.table.in_brief)}
+        unknown = set(await asyncio.to_thread(sweep, self.folder(), jobs))
         if unknown - self._unknown_jobs:
             logger.warning(
                 "%s holds the results of %d jobs that the state store does not know, such as %s. "
                 "They are kept until you delete them.",
-                self._folder(),
+                self.folder(),
                 len(unknown),
                 min(unknown).name,
             )

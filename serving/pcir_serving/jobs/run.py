@@ -2,19 +2,17 @@
 
 import asyncio
 import errno
-import hashlib
 import logging
 import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
-from filelock import Timeout
-
 from pcir.batch import BatchSummary, Cancelled, score_dataset
+from pcir.batch.tables import write_csv
 from pcir.data import Row, check_scale
 from pcir.drift import RunningSum
 from pcir.errors import InputError, PcirError
@@ -22,21 +20,30 @@ from pcir.imaging.decode import MAX_SIDE
 from pcir.scorer import Prepared, Scored, Scorer
 from pcir.slides import WorklistEntry, is_slides, score_slides
 from pcir.slides.sources import list_slides
+from pcir.storage import Busy, atomic_file
 from pcir_serving.inference.batcher import Batcher
 from pcir_serving.inference.models import Deployment
 from pcir_serving.jobs import archives
 from pcir_serving.jobs.confinement import AllowedRoots, ConfinedImage
 from pcir_serving.jobs.files import JobFiles
-from pcir_serving.jobs.schemas import DataReport, Kind, SlidesSummary, in_job_terms
-from pcir_serving.jobs.slides import write_table
+from pcir_serving.jobs.schemas import (
+    SETTLING_MINUTES,
+    DataReport,
+    Kind,
+    SlidesSummary,
+    in_job_terms,
+)
+from pcir_serving.jobs.slides import job_rows
 from pcir_serving.jobs.sources import data_in, open_confined
-from pcir_serving.jobs.table import Ending, Lease, Progress
-from pcir_serving.monitoring.audit import AuditLog
+from pcir_serving.jobs.table import Lease, Outcome, Progress
+from pcir_serving.monitoring import metrics
+from pcir_serving.monitoring.audit import AuditLog, Lines, verdict
 from pcir_serving.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_AUDITED = ("site", "patient", "slide", "quality", "slide_score", "p_value", "is_anomaly")
 
 
 class Attempt:
@@ -48,7 +55,7 @@ class Attempt:
         files: JobFiles,
         deployment: Deployment,
         settings: Settings,
-        audit: AuditLog | None,
+        audit: AuditLog,
     ) -> None:
         self._job, self._request = lease.job, lease.request
         self._files = files
@@ -60,13 +67,13 @@ class Attempt:
         self.progress = Progress()
         self.stop = _YieldingEvent(deployment.batcher)
 
-    def ending(self) -> Ending:
+    def run(self) -> Outcome:
         """Do the work. It blocks, and never raises."""
         try:
             while not self.stop.is_set():
                 if not self._files.scratch.is_dir():
                     return "The job's files are gone. All replicas need the same --job-folder."
-                with suppress(Timeout), self._files.lock():
+                with suppress(Busy), self._files.lock():
                     return self._score()
                 self.stop.wait(0.5)
         except Cancelled:
@@ -80,7 +87,7 @@ class Attempt:
             return f"The job cannot go on: {error.strerror}."
         except Exception as error:  # noqa: BLE001 - It is logged without its text, which may name a file.
             frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("Job %s met a %s:\n%s", self._job, type(error).__name__, frames)
+            logger.error("Job %s met a %s:\n%s", self._job.id, type(error).__name__, frames)
             return f"The server failed on this job: {error!r}"
         return None
 
@@ -103,8 +110,10 @@ class Attempt:
 
         if path.is_file():
             check_path(path)  # Or a slide whose companions lead outside would pass for patches.
-        if request.kind == "slides" or (
-            request.kind == "auto" and is_slides(path, bundle.metadata.input_size, check_path)
+        if (
+            request.kind == "slides"
+            or request.only_new
+            or (request.kind == "auto" and is_slides(path, bundle.metadata.input_size, check_path))
         ):
             return self._score_slides(path, check_path)
         return self._score_patches(path, roots)
@@ -112,15 +121,17 @@ class Attempt:
     def _unpack(self) -> Path:
         files = self._files
         if self._request.slide_file and files.upload.exists():
-            files.unpacked.mkdir(exist_ok=True)
-            files.upload.rename(files.unpacked / self._request.slide_file)
+            slide = files.unpacked / self._request.slide_file
+            slide.parent.mkdir(parents=True, exist_ok=True)
+            files.upload.rename(slide)
         elif not files.unpacked.exists():
             archives.unpack(files.upload, files.unpacked, self._settings, self._pause)
         files.upload.unlink(missing_ok=True)
         return files.unpacked.resolve()
 
     def _score_patches(self, path: Path, roots: AllowedRoots) -> BatchSummary:
-        dataset = open_confined(path, roots, self._request, self._settings, self._pause)
+        sites = self._scorer.bundle.calibration.sites
+        dataset = open_confined(path, roots, self._request, self._settings, sites, self._pause)
         dataset = replace(dataset, description=self._files.as_uploaded(dataset.description))
         self._note_data("patches", dataset.description, dict(dataset.skipped))
         metadata = self._scorer.bundle.metadata
@@ -136,33 +147,41 @@ class Attempt:
         )
 
     def _score_slides(self, path: Path, check_path: Callable[[Path], None]) -> SlidesSummary:
-        request, site = self._request, self._request.site or None
-        if request.layout:
-            raise InputError(
-                "The parameter layout is for patches, and this data holds slides. Give their "
-                "sites and patients in a manifest.csv, or send kind=patches."
-            )
-        listed = list_slides(path, site=site, check_path=check_path)
-        sites = sorted({slide.site for slide in listed.slides})
-        if len(sites) > self._settings.max_sites:
+        request = self._request
+        listed = list_slides(
+            path,
+            layout=request.layout or None,
+            site=request.site or None,
+            mpp=request.slide_mpp,
+            check_path=check_path,
+        )
+        if len(sites := sorted({slide.site for slide in listed.slides})) > self._settings.max_sites:
             raise InputError(f"The data names over {self._settings.max_sites} sites.")
-        count, source = len(listed.slides), next(iter(listed.manifests), path)
-        description = f"{source}: {count:,} slide{'s' * (count != 1)} from {', '.join(sites)}"
-        self._note_data("slides", self._files.as_uploaded(description), dict(listed.skipped))
+        stamps = new = listed.slides
+        skipped = Counter(listed.skipped)
+        count = f"{len(stamps):,} slide{'s' * (len(stamps) != 1)} from {', '.join(sites)}"
+        description = self._files.as_uploaded(f"{next(iter(listed.manifests), path)}: {count}")
+        self._note_data("slides", description, +skipped)
+        min_age = (
+            SETTLING_MINUTES * request.only_new if request.min_age is None else request.min_age
+        )
         worklist = score_slides(
             self._scorer,
-            path,
+            replace(listed, slides=new),
             self._files.slides,
-            site=site,
-            slide_mpp=request.slide_mpp,
             model_mpp=request.model_mpp,
+            min_age=0 if self._job.is_upload else min_age,
             progress=self._note_progress,
             cancel=self.stop,
             assess=self._assess,
             check_path=check_path,
-            on_slide=self._feed_drift,
+            on_slide=self._on_slide,
         )
-        write_table(self._files)
+        skipped["slides still being written"] = len(worklist.waiting)
+        self._note_data("slides", description, +skipped)
+        with atomic_file(self._files.results("csv")) as table:
+            rows = (list(row.values()) for row in job_rows(self._files))
+            write_csv(table, [field.name for field in fields(WorklistEntry)], rows)
         quality = Counter[str](entry.quality for entry in worklist.entries)
         return SlidesSummary(
             slides=quality.total(), resumed=worklist.resumed, quality=quality, drift=worklist.drift
@@ -170,15 +189,22 @@ class Attempt:
 
     def _assess(self, batch: Sequence[Prepared]) -> list[Scored]:
         scored = self._deployment.batcher.assess_in_background(batch)
-        if self._audit:
-            bundle = self._scorer.bundle
-            results = zip(map(_sha256, batch), (result for result, _ in scored), strict=True)
-            self._audit.record(bundle.model, results, job=self._job, revision=bundle.revision)
+        self._record("verdict", map(_verdict, batch, scored))
         return scored
 
-    def _feed_drift(self, entry: WorklistEntry, sums: RunningSum) -> None:
-        record = self._deployment.drift.record(entry.site, entry.slide, sums, patient=entry.patient)
-        asyncio.run_coroutine_threadsafe(record, self._loop).result()
+    def _on_slide(self, entry: WorklistEntry, sums: RunningSum | None) -> None:
+        self._record("slide_verdict", [{name: getattr(entry, name) for name in _AUDITED}])
+        if entry.slide_score is None:
+            metrics.UNUSABLE_SLIDES.labels(entry.site).inc()
+        if sums is not None:
+            drift = self._deployment.drift
+            record = drift.record(entry.site, entry.slide, sums, patient=entry.patient)
+            asyncio.run_coroutine_threadsafe(record, self._loop).result()
+
+    def _record(self, event: str, lines: Lines) -> None:
+        job, bundle = self._job, self._scorer.bundle
+        origin = {"job": job.id, "model": bundle.model, "revision": bundle.revision}
+        self._audit.append(event, job.owner, lines, **origin)
 
     def _pause(self) -> None:
         if self.stop.is_set():
@@ -219,9 +245,8 @@ class _YieldingScorer(Scorer):
             return super().prepare(row, heatmap=heatmap, max_side=self._max_side)
 
 
-def _sha256(item: Prepared) -> str | None:
-    """Hash the file that was read or, for a tile or a row of an array, the pixels."""
+def _verdict(item: Prepared, scored: Scored) -> dict[str, object]:
+    """The hash is of the file that was read or, for a tile or a row of an array, of the pixels."""
     if isinstance(image := item.row.image, ConfinedImage):
-        return image.sha256
-    pixels = getattr(item.patch, "pixels", None)
-    return None if pixels is None else hashlib.sha256(pixels.tobytes()).hexdigest()
+        return verdict(scored.result, None) | {"image_sha256": image.sha256}
+    return verdict(scored.result, getattr(item.patch, "pixels", None))

@@ -1,17 +1,19 @@
 """What a caller asks of a job, and what is answered and stored."""
 
+import re
 from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from pcir.batch import BatchSummary
+from pcir.data import Declared
 from pcir.drift import DriftReport
 from pcir_serving.schemas import JobState, SiteName, SlideName
-from pcir_serving.settings import flag
 
 Kind = Literal["patches", "slides"]
 UNFINISHED = ("queued", "running")
+SETTLING_MINUTES = 10
 
 
 class JobOptions(BaseModel):
@@ -21,21 +23,35 @@ class JobOptions(BaseModel):
 
     site: SiteName = Field(default="", description="For all of the data, whatever it says.")
     layout: SlideName = Field(default="", description="A folder's levels, as in `site/slide`.")
+    columns: SlideName = Field(default="", description="A table's headings, as in `site=lab`.")
+    encoding: SlideName = Field(default="", description="A table's, if it is not UTF-8.")
+    all_normal: bool = Field(default=False, description="Changes nothing: jobs read no labels.")
     kind: Literal["auto", Kind] = Field(default="auto", description="What the data holds.")
     name: SlideName = Field(default="", description="The uploaded file's name, to show.")
     slide_mpp: float | None = Field(
-        default=None, gt=0, description="The slides' µm per pixel, in place of their files'."
+        default=None, gt=0, description="The µm per pixel of slides that record none."
     )
     model_mpp: float | None = Field(
         default=None, gt=0, description="The model's µm per pixel, in place of the bundle's."
     )
+    only_new: bool = Field(default=False, description="Skip slide files that were scored before.")
+    min_age: float | None = Field(
+        default=None,
+        ge=0,
+        description="Skip slides written within so many minutes. "
+        f"Default: {SETTLING_MINUTES} with `only_new`, and otherwise 0.",
+    )
+
+    def declared(self) -> Declared:
+        """Return how the data is to be read, or raise an `InputError`."""
+        given = {name: getattr(self, name) or None for name in ("layout", "columns", "encoding")}
+        return Declared(**given, all_normal=self.all_normal)
 
 
 def in_job_terms(message: str) -> str:
-    """Reword a message for the command line, so that it names a job's parameters."""
-    for name in ("layout", "slide_mpp", "model_mpp"):
-        message = message.replace(flag(name), f"the parameter {name}")
-    return message
+    """Reword a message for the command line, so that it names a job's options."""
+    options = "|".join(JobOptions.model_fields).replace("_", "-")
+    return re.sub(rf"--({options})\b", lambda m: f"the option {m[1].replace('-', '_')}", message)
 
 
 class JobRequest(JobOptions):
@@ -75,6 +91,8 @@ class Job(DataReport):
     id: str
     state: JobState
     name: str | None = Field(description="The upload's name, or the path on the server.")
+    owner: str | None = Field(description="The name of the key that submitted it.")
+    is_upload: bool
     model: str = Field(description="The SHA-256 of the graph that scores all of it.")
     revision: str | None = Field(description="Null if it ended before revisions were recorded.")
     created: datetime
@@ -93,13 +111,9 @@ class Job(DataReport):
         until = self.pixels_kept_until
         return self.state in UNFINISHED or (until is not None and until > datetime.now(UTC))
 
-    @property
-    def are_slides_deleted(self) -> bool:
-        """Whether its slides were uploaded, and their time is up."""
-        return self.pixels_kept_until is not None and not self.needs_upload
-
 
 class JobList(BaseModel):
     """Jobs, newest first."""
 
     jobs: list[Job]
+    keep_pixels_hours: float = Field(description="How long this server keeps uploaded slides.")

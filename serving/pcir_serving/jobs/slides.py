@@ -1,67 +1,71 @@
-"""A finished job's slides: its worklist, each slide's summary, and their pixels for a viewer."""
+"""Scored slides as a caller sees them: their rows and summaries, and their pixels for a viewer."""
 
 import io
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pcir.batch.tables import write_csv
 from pcir.errors import InputError
-from pcir.slides import Box, WorklistEntry, open_slide
+from pcir.slides import Box, open_slide
 from pcir.slides.readers import Slide
 from pcir.slides.results.folder import read_summary
-from pcir.slides.results.worklist import read_record
-from pcir.storage import atomic_file
-from pcir_serving.errors import NotFound
+from pcir.slides.results.worklist import read_worklist
 from pcir_serving.jobs.confinement import AllowedRoots
 from pcir_serving.jobs.files import JobFiles
 from pcir_serving.jobs.schemas import Job, in_job_terms
+
+Record = dict[str, Any]
 
 _MAX_IDLE_SLIDES = 4
 _JPEG_QUALITY = 90
 
 
-def read_worklist(files: JobFiles) -> list[dict[str, Any]]:
-    """Return a job's worklist, with uploaded slides under the names that they came with."""
-    return [_as_uploaded(vars(entry), files) for entry in read_record(files.slides)[0]]
+def as_uploaded(record: Record, files: JobFiles) -> Record:
+    """Give a row or a summary with uploaded files under the names that they came with."""
+    named = [key for key in ("slide", "path", "file", "annotations", "message") if record.get(key)]
+    record = record | {key: files.as_uploaded(record[key]) for key in named}
+    return record | {"message": record["message"] and in_job_terms(record["message"])}
 
 
-def write_table(files: JobFiles) -> None:
-    """Write the worklist as the job's table of results."""
-    with atomic_file(files.results("csv")) as table:
-        rows = (list(entry.values()) for entry in read_worklist(files))
-        write_csv(table, [field.name for field in fields(WorklistEntry)], rows)
+def job_rows(files: JobFiles) -> list[Record]:
+    """Return a job's own worklist."""
+    return [as_uploaded(vars(entry), files) for entry in read_worklist(files.slides)]
 
 
 @dataclass(frozen=True)
 class ScoredSlide:
-    """One row of a job's worklist, with its results. `folder` is None if the slide failed."""
+    """A row of a worklist, with its results. `folder` is None if the slide failed."""
 
-    job: Job
+    row: Record
+    folder: Path | None
+    summary: Record
     files: JobFiles
     roots: AllowedRoots
-    folder: Path | None
-    summary: dict[str, Any]
+    is_deleted: bool
 
     @classmethod
-    def read(cls, job: Job, files: JobFiles, index: int, roots: Sequence[Path]) -> "ScoredSlide":
-        """Read the slide at an index of the worklist. `roots` are the server's."""
-        entries, _ = read_record(files.slides)
-        if index >= len(entries):
-            raise NotFound(f"No such slide. The job's worklist has {len(entries)}, from index 0.")
-        entry = entries[index]
-        folder = files.slides / entry.folder if entry.folder else None
-        summary = (read_summary(folder) if folder else {}) | vars(entry)
-        allowed = AllowedRoots([files.unpacked] if job.pixels_kept_until else roots)
-        return cls(job, files, allowed, folder, summary)
+    def read(
+        cls,
+        row: Record,
+        folder: Path | None,
+        job: Job | None,
+        files: JobFiles,
+        roots: Sequence[Path],
+    ) -> "ScoredSlide":
+        """Read a row's results. Its `job` may be gone. `roots` are the server's."""
+        is_upload = job.is_upload if job else row["is_upload"]
+        allowed = AllowedRoots([files.unpacked] if is_upload else roots)
+        is_deleted = is_upload and not (job and job.needs_upload)
+        return cls(row, folder, read_summary(folder) if folder else {}, files, allowed, is_deleted)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Record:
         """Return the summary for a caller, saying whether the pixels can be shown."""
         reason = self.why_no_pixels()
-        public = _as_uploaded(self.summary, self.files)
+        public = as_uploaded({"message": None} | self.summary, self.files)
+        public = public | self.row | {"slide_mpp": public.get("slide_mpp")}
         public.pop("drift_sums", None)
         return public | {"has_pixels": reason is None, "pixels_message": reason}
 
@@ -69,7 +73,9 @@ class ScoredSlide:
         """Return the reason why the tissue cannot be shown, if there is one."""
         if self.folder is None:
             return "The slide could not be read."
-        if self.job.are_slides_deleted:
+        if not self.summary:
+            return "The slide's results are gone. All replicas need the same --job-folder."
+        if self.is_deleted:
             return (
                 "The uploaded slide has been deleted. To keep uploads for review, start the "
                 "server with --keep-pixels-hours."
@@ -90,11 +96,11 @@ class SlideViewer:
         self._lock = threading.Lock()
         self._was_used = False
 
-    def region(self, scored: ScoredSlide, box: Box, size: int) -> bytes:
+    def region(self, summary: Record, box: Box, size: int) -> bytes:
         """Return a box as a JPEG whose longer side is `size` pixels."""
         scale = size / max(box.width, box.height)
         shape = max(1, round(box.width * scale)), max(1, round(box.height * scale))
-        with self._opened(scored.summary) as slide:
+        with self._opened(summary) as slide:
             picture = slide.read_scaled(box, shape)
         picture.save(file := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY, subsampling=0)
         return file.getvalue()
@@ -107,7 +113,7 @@ class SlideViewer:
             self._was_used = False
 
     @contextmanager
-    def _opened(self, summary: dict[str, Any]) -> Iterator[Slide]:
+    def _opened(self, summary: Record) -> Iterator[Slide]:
         key = summary["file"], summary["modified_ns"], summary["icc"]
         with self._lock:
             place = next((at for at, (each, _) in enumerate(self._idle) if each == key), None)
@@ -123,9 +129,3 @@ class SlideViewer:
             self._idle.append((key, slide))
             if len(self._idle) > _MAX_IDLE_SLIDES:
                 self._idle.pop(0)[1].close()
-
-
-def _as_uploaded(record: dict[str, Any], files: JobFiles) -> dict[str, Any]:
-    message = record["message"] and files.as_uploaded(in_job_terms(record["message"]))
-    paths = {key: files.as_uploaded(record[key]) for key in ("path", "file")}
-    return record | paths | {"message": message}

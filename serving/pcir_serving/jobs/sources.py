@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pcir.data import Dataset, Limits, Row, open_data, site_name
-from pcir.data.arrays import ArrayImage
+from pcir.data import ArrayImage, Dataset, Limits, Row, open_data, site_name
 from pcir.errors import InputError
 from pcir_serving.jobs.confinement import AllowedRoots, ConfinedImage
 from pcir_serving.jobs.schemas import JobRequest
@@ -29,7 +28,14 @@ def data_in(unpacked: Path, request: JobRequest, known_sites: Collection[str]) -
         if manifest.stat().st_size > _MAX_MANIFEST_MIB * MIB:
             raise InputError(f"{manifest} is over {_MAX_MANIFEST_MIB} MiB. Split it up.")
         return manifest
-    return unpacked if site_name(top.name) in known_sites else top
+    return unpacked if _is_site(top.name, known_sites) else top
+
+
+def _is_site(name: str, known_sites: Collection[str]) -> bool:
+    try:
+        return site_name(name) in known_sites
+    except InputError:
+        return False
 
 
 def open_confined(
@@ -37,11 +43,12 @@ def open_confined(
     roots: AllowedRoots,
     request: JobRequest,
     settings: Settings,
+    known_sites: Collection[str],
     pause: Callable[[], None],
 ) -> Dataset:
     """Open DATA as `pcir score` does. `pause` is called often, and may wait or raise."""
     limits = Limits(allows=roots.allows, check_cancelled=pause)
-    dataset = open_data(path, layout=request.layout or None, labels=False, limits=limits)
+    dataset = open_data(path, request.declared(), labels=False, sites=known_sites, limits=limits)
     dataset = dataset.at(request.site or None)
 
     def rows() -> Iterator[Row]:
@@ -52,7 +59,7 @@ def open_confined(
             if len(sites) > settings.max_sites:  # Each has its place in the stored summary.
                 raise InputError(
                     f"The data names over {settings.max_sites} sites. If they are slides, say so "
-                    "with the parameter layout, or give one site for all."
+                    "with --layout, or give one site for all."
                 )
             if isinstance(row.image, ArrayImage):  # Its file was checked when it was opened.
                 yield row

@@ -1,13 +1,8 @@
-"""Jobs in the state store. A worker holds one by a lease, which another may take once it expires.
-
-Servers on one machine share a store by default. So a job is seen only by servers that have one of
-its server's API keys, and is scored only by its own revision.
-"""
+"""Jobs in the state. A worker holds one by a lease, which another may take once it expires."""
 
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -19,25 +14,25 @@ from pcir.bundle import Bundle
 from pcir_serving.errors import TooManyJobs
 from pcir_serving.jobs.confinement import AllowedRoots
 from pcir_serving.jobs.schemas import UNFINISHED, DataReport, Job, JobRequest, SlidesSummary
+from pcir_serving.monitoring import metrics
 from pcir_serving.settings import Settings
 from pcir_serving.state.schema import JOBS
 from pcir_serving.state.store import Store
 
 # A summary if the job is done, the reason if it failed, and None if it can be resumed.
-Ending = BatchSummary | SlidesSummary | str | None
+Outcome = BatchSummary | SlidesSummary | str | None
 
 # A job may be what kills its worker, and must not take each of the others down in turn for ever.
-MAX_LAPSES = 3
+MAX_EXPIRIES = 3
 _UNATTENDED_SECONDS = 5  # Several times what an idle worker takes to claim a job.
 _CENTURY_HOURS = 876_000  # Any longer might not be a date.
-_KEYLESS = "keyless"
 _IS_UNFINISHED = JOBS.c.state.in_(UNFINISHED)
 
 
 class Lease(NamedTuple):
     """One worker's hold on a job."""
 
-    job: str
+    job: Job
     holder: str
     request: JobRequest
 
@@ -51,12 +46,11 @@ class Progress(NamedTuple):
 
 
 class JobTable:
-    """One server's view of the jobs. Each method blocks."""
+    """The jobs of every server that shares the state. Each method blocks."""
 
-    def __init__(self, store: Store, settings: Settings, key_digests: Iterable[bytes] = ()) -> None:
+    def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        self._keys = set(map(_key_id, key_digests)) or {_KEYLESS}
         served_as = f"{settings.bundle!a} {settings.false_alarm_rate}"
         self._served_as = hashlib.sha256(served_as.encode()).hexdigest()[:16]
 
@@ -65,8 +59,10 @@ class JobTable:
         with self._store.transaction() as connection:
             self._check_room(connection)
 
-    def add(self, job: str, request: JobRequest, bundle: Bundle, withdrawn: Event) -> Job:
-        """Queue a job, unless its caller gave up and set `withdrawn` while the store was locked."""
+    def add(
+        self, job: str, owner: str, request: JobRequest, bundle: Bundle, withdrawn: Event
+    ) -> Job:
+        """Queue a job, unless its caller gave up and set `withdrawn` while the state was locked."""
         with self._store.transaction(write=True) as connection:
             if withdrawn.is_set():
                 raise TimeoutError
@@ -74,69 +70,61 @@ class JobTable:
             added = sa.insert(JOBS).values(
                 id=job,
                 state="queued",
-                owner=" ".join(sorted(self._keys)),
+                owner=owner,
                 created=self._store.now(connection),
                 request=request.model_dump_json(),
                 done=0,
-                lapses=0,
+                expiries=0,
                 **self._scored_by(bundle),
             )
-            row = connection.execute(added.returning(JOBS)).one()
+            connection.execute(added)
+            [row] = _rows(connection, JOBS.c.id == job)
         if withdrawn.is_set():  # The commit itself was slow.
             self.cancel(job, purge=True)
         return _job(row)
 
     def find(self, job: str) -> Job | None:
-        """Return one of this server's jobs."""
-        with self._store.transaction() as connection:
-            return next(map(_job, self._own(connection, JOBS.c.id == job)), None)
+        """Return one job."""
+        return next(iter(self.oldest_first(JOBS.c.id == job)), None)
 
-    def newest_first(self) -> list[Job]:
-        """List this server's jobs."""
+    def oldest_first(self, *conditions: sa.ColumnElement[bool]) -> list[Job]:
+        """List jobs."""
         with self._store.transaction() as connection:
-            return list(map(_job, reversed(self._own(connection))))
+            return list(map(_job, _rows(connection, *conditions)))
 
-    def states(self) -> dict[str, str]:
-        """Return the state of each of this server's jobs."""
+    def in_brief(self, *conditions: sa.ColumnElement[bool]) -> list[Job]:
+        """List jobs without their summaries, which are slow to read."""
         with self._store.transaction() as connection:
-            return {row.id: row.state for row in self._own(connection, brief=True)}
-
-    def of_every_server(self) -> dict[str, Job]:
-        """Return all jobs without their summaries, for the cleaning of the folder they share."""
-        with self._store.transaction() as connection:
-            return {row.id: _job(row) for row in connection.execute(_select(brief=True))}
+            return list(map(_job, _rows(connection, *conditions, brief=True)))
 
     def cancel(self, job: str, *, purge: bool) -> Job | None:
         """Cancel a job that has not ended. `purge` also deletes any job's record."""
         this = JOBS.c.id == job
         with self._store.transaction(write=True) as connection:
-            if not self._own(connection, this):
-                return None
             self._end(connection, this & _IS_UNFINISHED, state="cancelled")
-            [row] = self._own(connection, this)
+            rows = _rows(connection, this)
             if purge:
                 connection.execute(sa.delete(JOBS).where(this))
-        return _job(row)
+        return next(map(_job, rows), None)
+
+    def unlisted(self) -> list[Job]:
+        """List the jobs that are done, and may have slides that the worklist lacks."""
+        return self.in_brief(JOBS.c.state == "done", JOBS.c.is_listed.is_(None))
+
+    def mark_listed(self, job: str) -> None:
+        """Note that the worklist has all of a job's slides, so that the job may be pruned."""
+        with self._store.transaction(write=True) as connection:
+            connection.execute(sa.update(JOBS).where(JOBS.c.id == job).values(is_listed=True))
 
     def prune(self) -> list[str]:
         """Delete the records of the oldest ended jobs past the limit, and return their ids."""
-        with self._store.transaction() as connection:
-            ended = self._own(connection, ~_IS_UNFINISHED, brief=True)
-        ended.sort(key=lambda row: row.ended, reverse=True)
-        if surplus := [row.id for row in ended[self._settings.max_ended_jobs :]]:
+        ended = self.in_brief(JOBS.c.is_listed | (JOBS.c.state != "done"))
+        ended = [job for job in ended if not job.needs_upload]
+        ended.sort(key=lambda job: job.ended or job.created, reverse=True)
+        if surplus := [job.id for job in ended[self._settings.max_ended_jobs :]]:
             with self._store.transaction(write=True) as connection:
                 connection.execute(sa.delete(JOBS).where(JOBS.c.id.in_(surplus)))
         return surplus
-
-    def share_keys(self) -> None:
-        """Give this server's jobs to all of its keys, so that they outlast a rotation."""
-        with self._store.transaction() as connection:
-            owners = {row.owner for row in self._own(connection, brief=True) if row.owner}
-        for owner in owners:
-            if not self._keys <= (keys := set(owner.split())):
-                with self._store.transaction(write=True) as connection:
-                    shared = sa.update(JOBS).values(owner=" ".join(sorted(keys | self._keys)))
-                    connection.execute(shared.where(JOBS.c.owner == owner))
 
     def claim(self, bundle: Bundle) -> Lease | None:
         """Take the oldest job that nobody holds and that this server may score."""
@@ -145,17 +133,18 @@ class JobTable:
                 return None
         with self._store.transaction(write=True) as connection:
             while row := self._next(connection, bundle):
-                this, lapses = JOBS.c.id == row.id, row.lapses + (row.state == "running")
-                if lapses >= MAX_LAPSES:
-                    message = f"Its worker died {lapses} times at one place. Is memory short?"
+                this, expiries = JOBS.c.id == row.id, row.expiries + (row.state == "running")
+                if expiries >= MAX_EXPIRIES:
+                    message = f"Its worker died {expiries} times at one place. Is memory short?"
                     self._end(connection, this, state="failed", message=message)
                     continue
-                lease = Lease(row.id, uuid.uuid4().hex, JobRequest.model_validate_json(row.request))
+                request = JobRequest.model_validate_json(row.request)
+                lease = Lease(_job(row), uuid.uuid4().hex, request)
                 taken = sa.update(JOBS).values(
                     state="running",
                     holder=lease.holder,
                     held_until=self._expiry(connection),
-                    lapses=lapses,
+                    expiries=expiries,
                     done=row.done if row.revision == bundle.revision else 0,
                     **self._scored_by(bundle),
                 )
@@ -170,52 +159,47 @@ class JobTable:
             change = sa.update(JOBS).values(
                 held_until=self._expiry(connection),
                 done=sa.case((is_further, progress.done), else_=JOBS.c.done),
-                lapses=sa.case((is_further, 0), else_=JOBS.c.lapses),
+                expiries=sa.case((is_further, 0), else_=JOBS.c.expiries),
                 total=JOBS.c.total if progress.total is None else progress.total,
                 reading=progress.data.model_dump_json() if progress.data else JOBS.c.reading,
             )
             return connection.execute(change.where(_held(lease))).rowcount > 0
 
-    def settle(self, lease: Lease, ending: Ending) -> None:
+    def settle(self, lease: Lease, outcome: Outcome) -> None:
         """End a job as done or failed, or give it back to the queue."""
         with self._store.transaction(write=True) as connection:
-            if ending is None:
+            if outcome is None:
                 given_back = sa.update(JOBS).where(_held(lease))
                 now = self._store.now(connection)
                 connection.execute(given_back.values(state="queued", held_until=now))
-            elif isinstance(ending, str):
-                self._end(connection, _held(lease), state="failed", message=ending[:2000])
+            elif isinstance(outcome, str):
+                self._end(connection, _held(lease), state="failed", message=outcome[:2000])
             else:
-                count = ending.rows if isinstance(ending, BatchSummary) else ending.slides
-                summary = TypeAdapter(type(ending)).dump_json(ending).decode()
+                count = outcome.rows if isinstance(outcome, BatchSummary) else outcome.slides
+                summary = TypeAdapter(type(outcome)).dump_json(outcome).decode()
                 self._end(
                     connection, _held(lease), state="done", summary=summary, done=count, total=count
                 )
 
-    def _own(
-        self, connection: sa.Connection, *conditions: sa.ColumnElement[bool], brief: bool = False
-    ) -> list[Any]:
-        """Oldest first. A job from before owners were recorded is every server's, as it was."""
-        rows = connection.execute(_select(brief=brief).where(*conditions).order_by(JOBS.c.created))
-        return [row for row in rows if row.owner is None or self._keys & set(row.owner.split())]
-
     def _next(self, connection: sa.Connection, bundle: Bundle) -> Any:
+        """Servers of several models may share the state, and a job keeps to its own revision.
+
+        Once nobody serves that revision, the job goes to a server that was reloaded, or restarted
+        with a new bundle at the same path.
+        """
         now = self._store.now(connection)
         is_free = (JOBS.c.state == "queued") | (JOBS.c.held_until < now)
-        if not (free := self._own(connection, _IS_UNFINISHED, is_free)):
+        if not (free := _rows(connection, _IS_UNFINISHED, is_free)):
             return None
         is_active = sa.func.coalesce(JOBS.c.held_until, JOBS.c.created) > now - _UNATTENDED_SECONDS
-        attended = {row.revision or row.model for row in self._own(connection, is_active)}
+        attended = {row.revision or row.model for row in _rows(connection, is_active)}
         roots = AllowedRoots(self._settings.job_roots)
         for row in free:
-            # A server that was reloaded, or restarted with a new bundle at its path, inherits
-            # the jobs that nobody serves the revision of any longer.
-            is_heir = row.served_as in (None, self._served_as)
             wanted = row.revision or row.model
             path = JobRequest.model_validate_json(row.request).path
             if wanted in (bundle.revision, bundle.model) and (not path or roots.allows(path)):
                 return row
-            if is_heir and wanted not in attended:
+            if row.served_as in (None, self._served_as) and wanted not in attended:
                 return row
         return None
 
@@ -224,41 +208,43 @@ class JobTable:
 
     def _end(self, connection: sa.Connection, which: sa.ColumnElement[bool], **values: Any) -> None:
         now = self._store.now(connection)
-        connection.execute(sa.update(JOBS).where(which).values(ended=now, held_until=now, **values))
+        change = sa.update(JOBS).where(which).values(ended=now, held_until=now, **values)
+        if connection.execute(change).rowcount and values["state"] == "failed":
+            metrics.FAILED_JOBS.inc()
 
     def _expiry(self, connection: sa.Connection) -> float:
         return self._store.now(connection) + self._settings.job_lease_seconds
 
     def _check_room(self, connection: sa.Connection) -> None:
-        if (count := len(self._own(connection, _IS_UNFINISHED))) >= self._settings.max_jobs:
+        if (count := len(_rows(connection, _IS_UNFINISHED))) >= self._settings.max_jobs:
             raise TooManyJobs(
                 f"{count} jobs are queued or running, which is the limit. Wait, or cancel one."
             )
 
 
-def _key_id(digest: bytes) -> str:
-    """A slow hash, so that whoever reads the store cannot cheaply guess a weak key."""
-    return hashlib.pbkdf2_hmac("sha256", digest, b"pcir jobs", 20_000, 8).hex()
-
-
-def _select(*, brief: bool) -> sa.Select[Any]:
-    return sa.select(*(column for column in JOBS.c if not (brief and column is JOBS.c.summary)))
+def _rows(
+    connection: sa.Connection, *conditions: sa.ColumnElement[bool], brief: bool = False
+) -> list[Any]:
+    columns = (c.label(c.key) for c in JOBS.c if not (brief and c is JOBS.c.summary))
+    return list(connection.execute(sa.select(*columns).where(*conditions).order_by(JOBS.c.created)))
 
 
 def _held(lease: Lease) -> sa.ColumnElement[bool]:
-    return (JOBS.c.id == lease.job) & (JOBS.c.holder == lease.holder) & (JOBS.c.state == "running")
+    is_held = (JOBS.c.holder == lease.holder) & (JOBS.c.state == "running")
+    return (JOBS.c.id == lease.job.id) & is_held
 
 
 def _job(row: Any) -> Job:
     stored, request = row._asdict(), JobRequest.model_validate_json(row.request)
     data = DataReport.model_validate_json(row.reading or "{}")
-    if row.state == "done" and data.kind is None:  # It is from before jobs took slides.
+    if row.state == "done" and data.kind is None:  # Schema 2 had only jobs of patches.
         data.kind = "patches"
     has_slides = row.state == "done" and data.kind == "slides" and request.path is None
     hours = min(request.keep_pixels_hours, _CENTURY_HOURS)
     derived = {
         "summary": json.loads(stored.get("summary") or "null"),
         "name": request.name or request.path,
+        "is_upload": request.path is None,
         "pixels_kept_until": row.ended + 3600 * hours if has_slides else None,
     }
     return Job.model_validate(stored | dict(data) | derived)

@@ -41,6 +41,7 @@ class DriftTracker:
 
     def __init__(self, windows: Windows) -> None:
         self._windows = windows
+        windows.on_unusable = lambda site: metrics.UNUSABLE_SLIDES.labels(site).inc()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="drift")
         self._buffer: deque[tuple[str, Arrival]] = deque()
         self._buffered = 0
@@ -167,7 +168,7 @@ class DriftTracker:
             self._mark_down(error)
 
     async def _keep_flushing(self) -> None:
-        is_last = False
+        is_first, is_last = True, False
         while not is_last:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FLUSH_SECONDS):
@@ -175,8 +176,10 @@ class DriftTracker:
             self._wake.clear()
             is_last = self._closing
             flushed, self._flushed = self._flushed, asyncio.Event()
-            if self._buffer or self._is_down:  # An empty flush finds out whether it is back.
+            # An empty flush records the revision, or finds out whether the state is back.
+            if self._buffer or is_first or self._is_down:
                 await self._flush()
+            is_first = False
             flushed.set()
 
     async def _flush(self) -> None:

@@ -97,6 +97,42 @@ def _add_slides_revisions_and_feedback(connection: sa.Connection) -> None:
     tables.create_all(connection, checkfirst=False)
 
 
+def _add_worklist(connection: sa.Connection) -> None:
+    """The slides of earlier jobs are in files, so the queue of jobs lists them when it starts."""
+    for statement in _WORKLIST_STATEMENTS.split(";"):
+        connection.exec_driver_sql(statement)
+    if connection.exec_driver_sql("SELECT 1 FROM pcir_jobs WHERE owner <> 'keyless'").first():
+        connection.execute(sa.text("INSERT INTO pcir_secrets VALUES ('keyed', :no)"), {"no": b""})
+
+
+_WORKLIST_STATEMENTS = """
+    ALTER TABLE pcir_jobs ADD COLUMN is_listed BOOLEAN;
+    ALTER TABLE pcir_feedback ADD COLUMN mpp DOUBLE PRECISION;
+    ALTER TABLE pcir_feedback ADD COLUMN image_id TEXT;
+    CREATE TABLE pcir_revisions (
+        revision TEXT NOT NULL PRIMARY KEY, rank INTEGER NOT NULL, promised_rate DOUBLE PRECISION);
+    INSERT INTO pcir_revisions (revision, rank)
+        SELECT revision, -ROW_NUMBER() OVER (ORDER BY MIN(time)) FROM (
+            SELECT revision, time FROM pcir_drift_history
+            UNION ALL SELECT revision, created FROM pcir_jobs
+        ) AS served WHERE revision <> '' GROUP BY revision;
+    CREATE TABLE pcir_scored_files (stamp TEXT NOT NULL PRIMARY KEY);
+    CREATE TABLE pcir_worklist (
+        id TEXT NOT NULL PRIMARY KEY, slide_hash TEXT NOT NULL, job TEXT NOT NULL, owner TEXT,
+        is_upload BOOLEAN NOT NULL, site TEXT NOT NULL, revision TEXT NOT NULL,
+        revision_rank INTEGER NOT NULL, rank DOUBLE PRECISION NOT NULL, verdict TEXT NOT NULL,
+        scored_at DOUBLE PRECISION NOT NULL, names TEXT NOT NULL, entry TEXT NOT NULL,
+        is_reviewed BOOLEAN NOT NULL, diagnosis TEXT, reviewed_by TEXT,
+        reviewed_at DOUBLE PRECISION, note TEXT, draw TEXT);
+    CREATE INDEX pcir_worklist_order ON pcir_worklist (revision_rank, rank, id);
+    CREATE INDEX pcir_worklist_state ON pcir_worklist (is_reviewed, revision_rank, rank, id);
+    CREATE INDEX pcir_worklist_site ON pcir_worklist (site, is_reviewed, revision_rank, rank, id);
+    CREATE INDEX pcir_worklist_scored ON pcir_worklist (scored_at);
+    CREATE INDEX pcir_worklist_slide ON pcir_worklist (slide_hash);
+    CREATE INDEX pcir_worklist_job ON pcir_worklist (job)
+"""
+
+
 def _escape_sites(connection: sa.Connection, name: str) -> None:
     """Text stored as it is still reads, but a key must be spelt the way that it is looked up."""
     table = sa.table(name, sa.column("site", sa.Text))
@@ -111,6 +147,7 @@ MIGRATIONS: tuple[Callable[[sa.Connection], None], ...] = (
     _create_windows,
     _create_history_and_jobs,
     _add_slides_revisions_and_feedback,
+    _add_worklist,
 )
 
 

@@ -82,17 +82,19 @@ JOBS = sa.Table(
     sa.Column("message", PortableText),
     sa.Column("holder", PortableText),
     sa.Column("held_until", sa.Double),
-    sa.Column("lapses", sa.Integer, nullable=False),  # Leases that ran out since the last progress.
+    # Leases that have expired since the last progress.
+    sa.Column("lapses", sa.Integer, nullable=False, key="expiries"),
     sa.Column("revision", PortableText),  # Null, like `owner`, in a job from before version 3.
-    sa.Column("owner", PortableText),  # Identifies the API keys of the server that took the job.
+    sa.Column("owner", PortableText),  # The name of the key that submitted it.
     sa.Column("served_as", PortableText),  # Identifies the bundle path and rate that it served.
     sa.Column("reading", PortableText),  # How the job's data was read, as JSON.
+    sa.Column("is_listed", sa.Boolean),  # Whether all of its slides have reached the worklist.
 )
 
 FEEDBACK = sa.Table(
     "pcir_feedback",
     _metadata,
-    sa.Column("id", PortableText, primary_key=True),  # `Review.id`.
+    sa.Column("id", PortableText, primary_key=True),  # `Label.id`.
     sa.Column("time", sa.Double, nullable=False),
     sa.Column("revision", PortableText, nullable=False),
     sa.Column("site", PortableText, nullable=False),
@@ -103,4 +105,43 @@ FEEDBACK = sa.Table(
     sa.Column("is_anomaly", sa.Boolean, nullable=False),
     sa.Column("sampling", PortableText, nullable=False),
     sa.Column("promised_rate", sa.Double),
+    sa.Column("mpp", sa.Double),
+    sa.Column("image_id", PortableText),
+)
+
+REVISIONS = sa.Table(
+    "pcir_revisions",
+    _metadata,
+    sa.Column("revision", PortableText, primary_key=True),
+    sa.Column("rank", sa.Integer, nullable=False),  # Lower for each that is first served later.
+    sa.Column("promised_rate", sa.Double),
+)
+
+WORKLIST = sa.Table(
+    "pcir_worklist",
+    _metadata,
+    sa.Column("id", PortableText, primary_key=True),
+    sa.Column("slide_hash", PortableText, nullable=False),  # The same under every revision.
+    sa.Column("job", PortableText, nullable=False),
+    sa.Column("owner", PortableText),
+    sa.Column("is_upload", sa.Boolean, nullable=False),
+    sa.Column("site", PortableText, nullable=False),
+    sa.Column("revision", PortableText, nullable=False),
+    sa.Column("revision_rank", sa.Integer, nullable=False),
+    sa.Column("rank", sa.Double, nullable=False),  # Lower for a more suspicious slide.
+    sa.Column("verdict", PortableText, nullable=False),
+    sa.Column("scored_at", sa.Double, nullable=False),
+    sa.Column("names", sa.Text, nullable=False),  # Its ids and path, for searching.
+    sa.Column("entry", PortableText, nullable=False),  # A `ListedSlide`, as JSON.
+    sa.Column("is_reviewed", sa.Boolean, nullable=False),
+    sa.Column("diagnosis", PortableText),
+    sa.Column("reviewed_by", PortableText),
+    sa.Column("reviewed_at", sa.Double),
+    sa.Column("note", PortableText),
+    sa.Column("draw", PortableText),  # The random draw that took it.
+)
+
+# A hash of each file's path, size and time, which outlives its row: the file is never new again.
+SCORED_FILES = sa.Table(
+    "pcir_scored_files", _metadata, sa.Column("stamp", PortableText, primary_key=True)
 )

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -16,13 +16,14 @@ from pcir.drift.features import Floats
 from pcir.drift.window import ANONYMOUS, SlideId, WindowSlide
 from pcir.errors import PcirError
 from pcir_serving.state import history
+from pcir_serving.state.revisions import note_revision
 from pcir_serving.state.schema import SECRETS, WINDOWS
 from pcir_serving.state.store import Store
 
 logger = logging.getLogger(__name__)
 
 SITE_LIMIT = "This site is scored but not monitored: the server is at its limit of sites."
-_DAMAGED = "This site's stored window cannot be used. Empty it with DELETE /v1/drift/SITE."
+_DAMAGED = "This site's stored window cannot be used. Reset it."
 
 _HOUR = 3600
 IDLE_SECONDS = _HOUR  # At the limit, a site that has been silent this long gives up its place.
@@ -45,9 +46,11 @@ class Arrival(NamedTuple):
 class Windows:
     """Feeds and reads one model's windows. Each method blocks, and may run on any thread.
 
+    `on_unusable` is given the site of each slide that a request's patches have just made unusable.
+
     Args:
         max_sites: How many sites are monitored besides the bundle's own.
-        revision: What is being served, for the history.
+        revision, promised_rate: What is being served, for the history and for feedback.
         slide_key: The secret under which ids are hashed. The default is one kept in the store.
         keep_ids: Whether slide and patient ids are stored as given, beside their hashes.
     """
@@ -59,13 +62,15 @@ class Windows:
         max_sites: int,
         *,
         revision: str = "",
+        promised_rate: float | None = None,
         slide_key: str | None = None,
         keep_ids: bool = False,
     ) -> None:
         self.monitor = monitor
         self.store = store
+        self.on_unusable: Callable[[str], object] = lambda site: None
         self._max_sites = max_sites
-        self._revision = revision
+        self._revision, self._promised_rate = revision, promised_rate
         self._slide_key = slide_key
         self._keep_ids = keep_ids
         self._reports: dict[str, tuple[bytes | None, DriftReport]] = {}
@@ -79,6 +84,7 @@ class Windows:
             now = self.store.now(connection)
             if now - self._expired_at > _HOUR:
                 self._expire(connection, now)
+                note_revision(connection, self._revision, self._promised_rate)
             return [self._add(connection, site, arrivals[site], key, now) for site in arrivals]
 
     def reports(self, site: str | None = None) -> list[DriftReport]:
@@ -137,8 +143,12 @@ class Windows:
         try:
             window = _window(stored, key)
             window.on_leaving = departed.append
+            before = {slide: replace(slide.sums) for slide in window.slides}
             # What another worker was still holding when the window was emptied went with it.
-            self._feed(site, window, (a for a in arrivals if a.time >= emptied_at), key)
+            whole = self._feed(site, window, (a for a in arrivals if a.time >= emptied_at), key)
+            for slide in {*departed, *window.slides} - whole:
+                if self._has_turned_unusable(site, before.get(slide, RunningSum()), slide.sums):
+                    self.on_unusable(site)
             report = self.monitor.follow(site, window, now)
         except Exception:
             if site not in self._damaged:
@@ -152,15 +162,25 @@ class Windows:
         history.note(connection, report, now, self._revision)
         return report
 
-    def _feed(self, site: str, window: Window, arrivals: Iterable[Arrival], key: bytes) -> None:
+    def _has_turned_unusable(self, site: str, before: RunningSum, now: RunningSum) -> bool:
+        is_unusable = partial(self.monitor.is_unusable, site)
+        has_grown = (before.count, before.background) != (now.count, now.background)
+        return has_grown and is_unusable(now) and not is_unusable(before)
+
+    def _feed(
+        self, site: str, window: Window, arrivals: Iterable[Arrival], key: bytes
+    ) -> set[WindowSlide]:
+        """Returns the whole slides, whose quality their job has judged."""
+        whole = set()
         for ids, requests in groupby(arrivals, lambda arrival: (arrival.slide, arrival.patient)):
             slide = SlideId.of(*ids, key=key, keep=self._keep_ids)
             for time, _, observations, _ in requests:
                 if isinstance(observations, RunningSum):
-                    window.append(WindowSlide(slide, replace(observations), time, time))
+                    whole.add(window.append(WindowSlide(slide, replace(observations), time, time)))
                 else:
                     window.extend(slide, observations, time=time)
                     window.split_rescan(slide, partial(self.monitor.is_rescan, site))
+        return whole
 
     def _note_slides(
         self, connection: sa.Connection, site: str, slides: Iterable[WindowSlide]

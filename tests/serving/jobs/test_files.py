@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from pcir_serving.jobs.files import JobFiles, sweep
@@ -40,8 +41,8 @@ def test_results_outlive_a_lost_store_and_their_pixels_do_not(tmp_path):
 
 def test_a_job_that_is_purged_while_it_runs_goes_once_it_has_stopped(tmp_path):
     files = make(tmp_path, 0, results=True)
-    with files.lock():
-        files.discard()
+    with files.lock(), ThreadPoolExecutor(1) as other:
+        other.submit(files.discard).result()
         assert files.upload.exists()
     assert sweep(tmp_path, {}) == []
     assert not files.folder.exists()

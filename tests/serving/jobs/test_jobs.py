@@ -18,6 +18,7 @@ from tests.serving.calls import (
     encode,
     ended,
     eventually,
+    in_thread,
     job,
     long_archive,
     metric,
@@ -25,7 +26,6 @@ from tests.serving.calls import (
     post,
     problem,
     rows_of,
-    serving,
     submit,
     zipped,
 )
@@ -43,9 +43,9 @@ def place(tmp_path_factory, normals):
 
 @pytest.fixture(scope="module")
 def server(toy_bundle, place, synthetic_manifest):
-    roots = f"--job-roots={place / 'root'},{synthetic_manifest.parent}"
-    options = ["--state", place / "state", roots, "--max-jobs=2", "--max-job-mib=8"]
-    with serving(toy_bundle, *options) as started:
+    roots = place / "root", synthetic_manifest.parent
+    limits = {"max_jobs": 2, "max_job_mib": 8}
+    with in_thread(toy_bundle, state=str(place / "state"), job_roots=roots, **limits) as started:
         yield started
 
 
@@ -169,16 +169,22 @@ def test_a_job_that_meets_a_locked_store_is_no_job(lab, place, normals):
     eventually(lambda: set((place / "state").glob("jobs/*")) <= before[0])
 
 
-def test_a_keyed_server_of_the_same_state_keeps_its_jobs_to_itself(lab, place, toy_bundle, normals):
-    archive = zipped({"a.png": encode(normals[0])})
-    options = ["--state", place / "state", "--false-alarm-rate=0.2"]
-    with serving(toy_bundle, *options, env={"PCIR_API_KEYS": "a key"}) as (_, keyed):
-        keyed.headers["Authorization"] = "Bearer a key"
-        jobs = {server: submit(server, archive) for server in (lab, keyed)}
-        for server, other in [(lab, keyed), (keyed, lab)]:
-            revision = answer(server.get("/v1/model"))["revision"]
-            assert ended(server, jobs[server])["revision"] == revision
-            problem(other.get(f"/v1/jobs/{jobs[server]}/results"), 404, "not_found")
+def test_a_job_belongs_to_its_keys_name_and_outlasts_the_key(toy_bundle, normals, tmp_path):
+    def as_(key):
+        return {"headers": {"Authorization": f"Bearer {key}"}}
+
+    keys = "a role=score name=scanner,b role=score name=other"
+    with in_thread(toy_bundle, state=str(tmp_path), api_keys=keys) as (_, lab):
+        lab.headers["Authorization"] = "Bearer a"
+        id = ended(lab, submit(lab, zipped({"a.png": encode(normals[0])})))["id"]
+        assert answer(lab.get("/v1/jobs", **as_("b")))["jobs"] == []
+        problem(lab.get(f"/v1/jobs/{id}/results", **as_("b")), 404, "not_found")
+        problem(lab.delete(f"/v1/jobs/{id}?purge=true"), 403, "forbidden")
+    keys = "c role=score name=scanner,d role=review,e"
+    with in_thread(toy_bundle, state=str(tmp_path), api_keys=keys) as (_, lab):
+        for key in "cde":
+            assert [job["id"] for job in answer(lab.get("/v1/jobs", **as_(key)))["jobs"]] == [id]
+        problem(lab.delete(f"/v1/jobs/{id}", **as_("d")), 403, "forbidden")
 
 
 def test_the_results_of_a_lost_store_are_kept_and_logged(server, place):

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,6 +18,7 @@ from tests.serving.calls import (
     encode,
     ended,
     eventually,
+    in_thread,
     job,
     post,
     problem,
@@ -44,13 +44,17 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lab(toy_bundle, root):
-    with serving(toy_bundle, "--state", root.parent / "state", "--job-roots", root) as (_, client):
+    with in_thread(toy_bundle, state=str(root.parent / "state"), job_roots=(root,)) as (_, client):
         yield client
 
 
 def pictures(state, id):
     files = (state / "jobs" / f"job-{id}").rglob("*")
     return sorted(file.name for file in files if file.suffix in (".png", ".tiff", ".dcm"))
+
+
+def undated(rows):
+    return [row | {"scored_at": None} for row in rows]
 
 
 def forty_slides(root):
@@ -64,9 +68,10 @@ def test_a_folder_gives_the_worklist_of_pcir_slide(lab, scorer, root, tmp_path):
     assert (found["kind"], found["total"], found["pixels_kept_until"]) == ("slides", 3, None)
     assert found["summary"]["quality"]["failed"] == 1
     expected = score_slides(scorer, root / "cases", tmp_path, site=SITE).entries
-    assert lab.get(f"/v1/jobs/{id}/results").content == (tmp_path / "worklist.csv").read_bytes()
+    with (tmp_path / "worklist.csv").open() as table:
+        assert undated(rows_of(lab, id)) == undated(csv.DictReader(table))
     listed = answer(lab.get(f"/v1/jobs/{id}/slides"))["slides"]
-    assert listed == [{"index": at, **vars(entry)} for at, entry in enumerate(expected)]
+    assert undated(listed) == undated({"index": at, **vars(e)} for at, e in enumerate(expected))
     assert listed[0]["path"].endswith("lesion.tiff")
 
     assert answer(lab.get(f"/v1/jobs/{id}/slides/0"))["has_pixels"]
@@ -117,7 +122,7 @@ def test_a_slide_without_a_resolution_names_the_parameter_to_give(lab, tmp_path)
     slide = write_pyramid(tmp_path / "a.tiff", (400, 300), {(96, 48): LESION}, mpp=None)
     [row] = rows_of(lab, submit(lab, slide.read_bytes(), name="a.tiff"))
     assert row["message"].startswith("a.tiff does not record its resolution")
-    assert "the parameter slide_mpp" in row["message"]
+    assert "the option slide_mpp" in row["message"]
 
 
 def test_a_slide_manifest_cannot_lead_outside(lab, root):
@@ -145,7 +150,7 @@ def test_the_viewer_keeps_few_slides_open_and_not_for_long(root):
     viewer, path = SlideViewer(), root / "cases/plain.tiff"
     for version in range(6):
         summary = {"file": path, "modified_ns": version, "icc": "ignore", "slide_mpp": [1, 1]}
-        viewer.region(SimpleNamespace(summary=summary), Box(0, 0, 48, 48), 48)
+        viewer.region(summary, Box(0, 0, 48, 48), 48)
     viewer.close_if_idle()
     assert open_files() == 4
     viewer.close_if_idle()
@@ -158,7 +163,7 @@ def test_the_other_worker_resumes_the_slides_of_one_that_is_killed(toy_bundle, r
     with serving(toy_bundle, *options) as (server, lab):
         id = submit(lab, forty_slides(root), site=SITE)
         eventually(lambda: job(lab, id)["done"] > 0)
-        lock = str(tmp_path / "jobs" / f"job-{id}" / "lock")
+        lock = str(tmp_path / "jobs" / f"job-{id}" / ".scratch.lock")
         [busy] = [w for w in server.workers() if lock in (file.path for file in w.open_files())]
         busy.kill()
         assert 0 < ended(lab, id)["summary"]["resumed"] < 40
@@ -168,15 +173,15 @@ def test_the_other_worker_resumes_the_slides_of_one_that_is_killed(toy_bundle, r
 
 @pytest.mark.system
 def test_slides_are_resumed_and_their_pixels_kept_for_a_time(toy_bundle, root, normals, tmp_path):
-    options = ["--state", tmp_path, "--keep-pixels-hours=1"]
-    with serving(toy_bundle, *options) as (_, lab):
+    options = {"state": str(tmp_path), "keep_pixels_hours": 1}
+    with in_thread(toy_bundle, **options) as (_, lab):
         cancelled, id = submit(lab, forty_slides(root)), submit(lab, forty_slides(root))
         eventually(lambda: job(lab, cancelled)["done"] > 0)
         answer(lab.delete(f"/v1/jobs/{cancelled}"))
         eventually(lambda: job(lab, id)["done"] > 0)
         answer(post(lab, encode(normals[0])))
         assert pictures(tmp_path, cancelled) == []
-    with serving(toy_bundle, *options) as (_, lab):
+    with in_thread(toy_bundle, **options) as (_, lab):
         assert 0 < ended(lab, id)["summary"]["resumed"] < 40
         table = csv.DictReader(io.StringIO(lab.get(f"/v1/jobs/{id}/results").text))
         assert len({row["slide"] for row in table}) == 40

@@ -5,13 +5,11 @@ from threading import Event
 from types import SimpleNamespace
 
 import pytest
-import sqlalchemy as sa
 
 from pcir.batch import BatchSummary
 from pcir_serving.jobs.schemas import JobRequest
-from pcir_serving.jobs.table import MAX_LAPSES, JobTable, Progress
+from pcir_serving.jobs.table import MAX_EXPIRIES, JobTable, Progress
 from pcir_serving.settings import Settings
-from pcir_serving.state.schema import JOBS
 from pcir_serving.state.store import Store
 
 FIRST = SimpleNamespace(model="graph", revision="first")
@@ -41,7 +39,7 @@ def table(store):
 
 
 def add(table, job, **request):
-    return table.add(job, JobRequest(**request), FIRST, Event())
+    return table.add(job, "scanner", JobRequest(**request), FIRST, Event())
 
 
 def test_a_lease_is_one_workers_until_it_runs_out(store, table):
@@ -69,7 +67,7 @@ def test_a_job_waits_for_a_busy_server_of_its_own_revision(store, table):
         assert table.claim(SECOND) is None
     table.settle(first, DONE)
     assert table.claim(SECOND) is None
-    assert table.claim(FIRST).job == "b"
+    assert table.claim(FIRST).job.id == "b"
 
 
 def test_a_reloaded_server_starts_its_job_again(store, table):
@@ -85,60 +83,34 @@ def test_a_reloaded_server_starts_its_job_again(store, table):
 def test_another_server_never_scores_the_job(store, table, difference):
     store.time += 3600
     assert JobTable(store, Settings(**difference)).claim(SECOND) is None
-    assert table.claim(FIRST).job == "a"
+    assert table.claim(FIRST).job.id == "a"
 
 
 def test_a_path_is_left_to_a_server_that_may_read_it(store, tmp_path):
     allowed = JobTable(store, Settings(job_roots=(tmp_path,)))
     add(allowed, "a", path=str(tmp_path / "data"))
     assert JobTable(store, Settings(bundle="a copy")).claim(FIRST) is None
-    assert allowed.claim(FIRST).job == "a"
-
-
-def test_a_job_is_seen_only_with_its_servers_keys(store, table):
-    keyed, other = (JobTable(store, Settings(max_jobs=1), [key]) for key in (b"one", b"two"))
-    add(keyed, "b")
-    assert (table.states(), keyed.states(), other.states()) == (
-        {"a": "queued"},
-        {"b": "queued"},
-        {},
-    )
-    assert (other.find("b"), other.cancel("b", purge=True), other.claim(FIRST)) == (None,) * 3
-    assert table.find("b") is None
-    assert keyed.claim(FIRST).job == "b"
-
-
-def test_jobs_outlast_a_rotation_of_keys(store):
-    old, both, new = (JobTable(store, Settings(), keys) for keys in ([b"1"], [b"1", b"2"], [b"2"]))
-    add(old, "a")
-    both.share_keys()
-    assert new.states() == old.states() == {"a": "queued"}
-
-
-def test_a_job_from_before_owners_is_still_seen_and_run(store, table):
-    with store.transaction(write=True) as connection:
-        connection.execute(sa.update(JOBS).values(owner=None, revision=None, served_as=None))
-    keyed = JobTable(store, Settings(), [b"key"])
-    assert keyed.claim(FIRST).job == "a"
-    assert table.find("a").revision == "first"
+    assert allowed.claim(FIRST).job.id == "a"
 
 
 def test_a_job_that_keeps_killing_its_worker_fails(store, table):
-    for done in [*range(1, 5), *[4] * (MAX_LAPSES - 1)]:
+    for done in [*range(1, 5), *[4] * (MAX_EXPIRIES - 1)]:
         table.renew(table.claim(FIRST), Progress(done, 1000))
         store.time += 30
     assert table.claim(FIRST) is None
     assert "died 3 times" in table.find("a").message
 
 
-def test_only_a_servers_latest_ended_jobs_are_kept(store, table):
-    add(keyed := JobTable(store, Settings(), [b"key"]), "z")
-    keyed.cancel("z", purge=False)
-    for name in "bcd":
+def test_the_latest_ended_jobs_are_kept_and_any_whose_slides_are_not_yet_listed(table):
+    for name in "bcde":
         add(table, name)
-    table.cancel("c", purge=False)
-    for _ in "ab":
+    table.settle(table.claim(FIRST), DONE)
+    table.cancel("d", purge=False)
+    for _ in "bc":
         table.settle(table.claim(FIRST), DONE)
-    assert table.prune() == ["c"]
-    assert table.states() == {"a": "done", "b": "done", "d": "queued"}
-    assert keyed.states() == {"z": "cancelled"}
+    for name in "bc":
+        table.mark_listed(name)
+    assert table.prune() == ["d"]
+    table.mark_listed("a")
+    assert table.prune() == ["a"]
+    assert [job.id for job in table.oldest_first()] == ["b", "c", "e"]

@@ -49,22 +49,26 @@ def test_any_text_is_stored_in_any_encoding(state):
         assert [find(store, site) for site in SITES] == [[site] for site in SITES]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_earlier_schema_is_migrated_with_its_rows(state, version, monkeypatch):
     with monkeypatch.context() as older, closing(Store(state)) as store:
         older.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:version])
+        older.setattr("pcir_serving.state.store._IS_KEYED", sa.select(sa.false()))
         with store.transaction(write=True) as connection:
-            connection.exec_driver_sql(
-                "INSERT INTO pcir_drift_windows VALUES ('tromsø', 'key', NULL, 0)"
-            )
+            kind = sa.Text if version < 3 else schema.PortableText
+            row = {"site": sa.literal("tromsø", kind), "monitor_key": "key", "emptied_at": 0}
+            connection.execute(sa.table(WINDOWS.name, *map(sa.column, row)).insert().values(row))
     with closing(Store(state)) as store:
         assert find(store, "tromsø") == ["tromsø"]
 
 
 def test_the_migrations_lead_to_the_schema(tmp_path):
+    def kind(column):
+        return column.type.compile().replace("DOUBLE", "REAL")  # As SQLite reports it.
+
     def columns(metadata):
         return {
-            (table.name, column.name, column.type.compile(), column.nullable, column.primary_key)
+            (table.name, column.name, kind(column), column.nullable, column.primary_key)
             for table in metadata.tables.values()
             for column in table.columns
         }
