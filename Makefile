@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EXTRAS ?= cpu,train,slides,s3,ray,postgres,dev
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable
 # Two files at a time, on a thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -9,21 +9,22 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 install: .venv/.installed
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+$(BIN)/uv:
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --quiet --constraint constraints.txt uv
 
-.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing pcir into .venv, with the extras $(EXTRAS)."
-	$(INSTALL) ".[$(EXTRAS)]" --quiet
+	@$(INSTALL) ".[$(EXTRAS)]"
 	@touch $@ .venv/.installed-for-demo
 
-.venv/.installed-for-demo: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.installed-for-demo: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing pcir and PyTorch into .venv. That is about 6 GB, and takes a few minutes."
-	$(INSTALL) ".[cpu,train]"
+	@$(INSTALL) ".[cpu,train,slides]"
 	@touch $@
 
 demo: .venv/.installed-for-demo
-	$(BIN)/pcir demo
+	@$(BIN)/pcir demo
 
 lint: install
 	$(BIN)/ruff check

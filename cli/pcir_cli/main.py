@@ -3,6 +3,7 @@
 import errno
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -27,23 +28,18 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",
 )
 
-app.command()(demo)
-app.command()(train)
-app.command()(evaluate)
-app.command()(compare)
-app.command()(calibrate)
-app.command()(export)
-app.command()(score)
-app.command()(slide)
-app.command()(tile)
-app.command()(serve)
-app.command()(store)
-app.command()(inspect)
-app.command()(experiment)
-app.command()(doctor)
+_TOPICS: dict[str, list[Callable[..., None]]] = {
+    "Make a model": [train, evaluate, calibrate, compare, export],
+    "Use it": [slide, score, tile, inspect],
+    "Serve it": [serve, store],
+    "Try and check": [demo, doctor, experiment],
+}
+for topic, commands in _TOPICS.items():
+    for command in commands:
+        app.command(rich_help_panel=topic)(command)
 
 
 def _print_version(asked: bool) -> None:
