@@ -7,7 +7,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pcir_cli.arguments import Bundle, FalseAlarmRate, Runtime
+from pcir_cli.arguments import (
+    Annotations,
+    Bundle,
+    Columns,
+    Encoding,
+    FalseAlarmRate,
+    Force,
+    Layout,
+    Runtime,
+    SlideFolder,
+)
 from pcir_cli.tables import echo
 
 log = logging.getLogger(__name__)
@@ -20,10 +30,12 @@ SlideSite = Annotated[
 ]
 SlideMpp = Annotated[
     float | None,
-    Option(metavar="X", help="µm per pixel of the slides whose files do not record it."),
+    Option(
+        metavar="X",
+        help="µm per pixel of the slides whose files do not record it.",
+        rich_help_panel="Resolution",
+    ),
 ]
-
-_NAMED_SLIDES = 50
 
 
 def slide(
@@ -33,25 +45,44 @@ def slide(
         Path, Option(metavar="FOLDER", help="Gets worklist.csv and a folder for each slide.")
     ],
     site: SlideSite = None,
+    min_age: Annotated[
+        float,
+        Option(
+            metavar="MINUTES",
+            min=0,
+            help="Leave slides that were written more lately than this for the next run.",
+        ),
+    ] = 0,
+    false_alarm_rate: FalseAlarmRate = None,
+    force: Force = False,
     slide_mpp: SlideMpp = None,
     model_mpp: Annotated[
         float | None,
-        Option(metavar="X", help="µm per pixel of the model's input. Default: the bundle's."),
+        Option(
+            metavar="X",
+            help="µm per pixel of the model's input. Default: the bundle's.",
+            rich_help_panel="Resolution",
+        ),
     ] = None,
-    false_alarm_rate: FalseAlarmRate = None,
+    layout: Layout = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    slide_folder: SlideFolder = None,
+    annotations: Annotations = None,
     runtime: Runtime = "auto",
     ray: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help="Spread the slides over Ray: local, auto or HOST:PORT."),
+        Option(
+            metavar="ADDRESS",
+            help="Spread the slides over Ray: local, auto or HOST:PORT.",
+            rich_help_panel="Running",
+        ),
     ] = None,
-    force: Annotated[
-        bool, Option("--force", help="Use a model that its check found no better than chance.")
-    ] = False,
 ) -> None:
     """Score whole slides into a worklist.
 
-    Each slide gets a quality verdict, a slide score, a heat map and GeoJSON for QuPath. The same
-    command resumes a run that was stopped.
+    Each slide gets a verdict, a check of its quality, a heat map and GeoJSON for QuPath. Run again,
+    the command scores only what is new.
 
     \b
     Example:
@@ -69,24 +100,29 @@ def slide(
         false_alarm_rate=false_alarm_rate,
         runtime=runtime,
         ray=ray,
+        min_age=min_age,
         force=force,
+        layout=layout,
+        columns=columns,
+        encoding=encoding,
+        slide_folder=slide_folder,
+        annotations=annotations,
     )
-    failed = [(e.path, e.message) for e in worklist.entries if e.quality == "failed"]
-    if scored := len(worklist.entries) - len(failed):
+    failed = [entry.message for entry in worklist.entries if entry.quality == "failed"]
+    if (scored := len(worklist.entries) - len(failed)) or not failed:
         resumed = f", {worklist.resumed:,} of them in an earlier run" if worklist.resumed else ""
-        echo(str(worklist))
-        echo(f"Slides scored: {scored:,}{resumed}. The worklist is {out / 'worklist.csv'}.")
+        summary = f"Slides scored: {scored:,}{resumed}. The worklist is {out / 'worklist.csv'}."
+        echo(f"{worklist}\n{summary}".lstrip())
     raise_for_failures(failed, len(worklist.entries))
 
 
-def raise_for_failures(failed: Sequence[tuple[str, str | None]], total: int) -> None:
+def raise_for_failures(failed: Sequence[str | None], total: int) -> None:
     """Name each slide that failed with its cause, and end with an `InputError` if there is one."""
     from pcir.errors import InputError
 
     if failed and total == 1:
-        raise InputError(failed[0][1])
-    for _, message in failed:
+        raise InputError(failed[0])
+    for message in failed:
         log.warning("%s", message)
     if failed:
-        paths = ", ".join(path for path, _ in failed[:_NAMED_SLIDES])
-        raise InputError(f"{len(failed)} of {total} slides were left out: {paths}")
+        raise InputError(f"{len(failed)} of {total} slides were left out, for the reasons above.")

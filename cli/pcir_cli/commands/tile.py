@@ -6,7 +6,15 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from pcir_cli.arguments import Normal
+from pcir_cli.arguments import (
+    AllNormal,
+    Annotations,
+    Columns,
+    Encoding,
+    Layout,
+    Normal,
+    SlideFolder,
+)
 from pcir_cli.commands.slide import SlideMpp, Slides, SlideSite, raise_for_failures
 from pcir_cli.tables import echo, echo_table
 
@@ -23,20 +31,26 @@ def tile(
     ] = None,
     slide_mpp: SlideMpp = None,
     normal: Normal = None,
+    all_normal: AllNormal = False,
+    layout: Layout = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    slide_folder: SlideFolder = None,
+    annotations: Annotations = None,
     icc: Annotated[
         Literal["ignore", "srgb"], Option(help="Ignore slides' ICC profiles, or convert to sRGB.")
     ] = "ignore",
 ) -> None:
     """Cut whole slides into patches to train on.
 
-    Running it again into the same folder adds to the manifest.
+    Run again into the same folder, it adds slides and writes the manifest afresh.
 
     \b
     Example:
       pcir tile slides.csv --out tiles/ --mpp 1 --max-tiles 500
     """
     from pcir import slides as api
-    from pcir.data.open import MANIFEST
+    from pcir.data import MANIFEST
 
     tiled = api.tile(
         slides,
@@ -48,6 +62,12 @@ def tile(
         slide_mpp=slide_mpp,
         normal=normal,
         icc=icc,
+        all_normal=all_normal,
+        layout=layout,
+        columns=columns,
+        encoding=encoding,
+        slide_folder=slide_folder,
+        annotations=annotations,
     )
     rows = [[s.folder, f"{s.tiles:,}", "now" if s.is_new else "before"] for s in tiled if s.folder]
     if rows:
@@ -55,5 +75,5 @@ def tile(
     if rows and (out / MANIFEST).exists():
         policy = "" if icc == "ignore" else f" --icc {icc}"
         command = f"pcir train {shlex.quote(str(out / MANIFEST))}{policy} --out BUNDLE"
-        echo(f"Tiles without a label count as normal. Train on them with: {command}")
-    raise_for_failures([(s.path, s.message) for s in tiled if not s.folder], len(tiled))
+        echo(f"Train on the tiles with: {command}")
+    raise_for_failures([one.message for one in tiled if not one.folder], len(tiled))

@@ -5,48 +5,49 @@ import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from pcir.batch.output import check_folder
-from pcir.data.labels import Labels, Normal
-from pcir.data.open import MANIFEST
-from pcir.data.scale import TILES_RECORD
+from pcir.data import MANIFEST, TILES_RECORD, Columns, Declared, Labels, Normal, site_name
+from pcir.data.conventions import parse_name
+from pcir.data.manifest import check_spelling
 from pcir.display import data_frame
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.provenance import library_versions
-from pcir.slides.annotations import read_annotations
+from pcir.slides.annotations import TileLabel, read_annotations
 from pcir.slides.readers import IccPolicy, Slide
 from pcir.slides.resolution import check_mpp
-from pcir.slides.results.records import read_json, write_json
-from pcir.slides.selection import TileSelection, read_diagnosis
-from pcir.slides.sources import Slides, list_slides
-from pcir.slides.sources.source import SlideSource
+from pcir.slides.results.records import Record, folder_name
+from pcir.slides.selection import TileSelection
+from pcir.slides.sources import Slides, SlideSource, list_slides
 from pcir.slides.tile_manifest import (
+    FORMAT_VERSION,
     TILE_LABELS,
-    add_slides,
-    check_addition,
-    listed_sites,
+    migrate,
+    slide_record,
+    slide_records,
     tile_name,
     tiles_in,
+    write_manifest,
 )
 from pcir.slides.tiling.grid import Grid
-from pcir.storage import atomic_folder, refuse_overwrite, writer_lock
+from pcir.storage import atomic_folder, refuse_overwrite, write_record, writer_lock
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 MIN_TILE_SIZE = 16
 
 # What must be the same for a slide's earlier tiles to stand, and what a user calls it.
 _SETTINGS = {
-    "slide_mpp": "another --slide-mpp",
+    "site": "another site",
+    "slide_mpp": "another µm per pixel",
     "max_tiles": "another --max-tiles",
     "diagnosis": "another label",
     "annotations_sha256": "other annotations",
@@ -98,10 +99,16 @@ def tile(
     slide_mpp: float | None = None,
     normal: Normal = None,
     icc: IccPolicy = "ignore",
+    all_normal: bool = False,
+    layout: str | None = None,
+    columns: Columns = None,
+    encoding: str | None = None,
+    slide_folder: str | os.PathLike[str] | None = None,
+    annotations: str | os.PathLike[str] | None = None,
 ) -> TiledSlides:
-    """Cut slides into PNG tiles, and add them to `manifest.csv` in `out`.
+    """Cut slides into PNG tiles, and list all the tiles in `out` in its `manifest.csv`.
 
-    Artefacts are left out, and so are the unannotated tiles of anomalous slides. A slide that
+    Artefacts are left out, and so is the rest of a slide whose lesions are outlined. A slide that
     cannot be read stops no other, and one that is there already is not cut again.
 
     Args:
@@ -110,10 +117,16 @@ def tile(
         mpp: µm per pixel of the tiles.
         site: Every slide's, whatever a manifest says.
         tile_size: A tile's side in pixels.
-        max_tiles: At most this many normal tiles a slide, spread evenly, and as many anomalous.
-        slide_mpp: Every slide's µm per pixel, in place of what its file records.
+        max_tiles: At most this many tiles of each label from a slide, spread evenly.
+        slide_mpp: The µm per pixel of the slides whose files do not record it.
         normal: The normal classes, among diagnoses and annotations.
         icc: "srgb" converts slides by their ICC profiles.
+        all_normal: Every slide is normal. Otherwise one with no diagnosis is unknown.
+        layout: What a folder's levels are, such as "site/label".
+        columns: A table's heading for each role, such as "label=has_mets".
+        encoding: A table's text encoding, if it is not UTF-8.
+        slide_folder: Where the slides are that a table names by id.
+        annotations: Where annotation files are found by name, if not beside their slides.
     """
     check_mpp(mpp, "--mpp")
     check_mpp(slide_mpp, "--slide-mpp")
@@ -121,132 +134,128 @@ def tile(
         raise InputError(
             f"Give a --tile-size from {MIN_TILE_SIZE} to {MAX_SIDE}, and a --max-tiles from 1."
         )
-    out, labels, tiling = Path(out), Labels(normal), _Tiling(mpp, tile_size, max_tiles, icc)
-    listed = list_slides(slides, site=site, mpp=slide_mpp, labels=labels)
-    diagnoses = [read_diagnosis(source, labels) for source in listed.slides]
+    declared = Declared(
+        layout=layout,
+        columns=columns,
+        encoding=encoding,
+        slide_folder=slide_folder,
+        annotations=annotations,
+    )
+    out, tiling = Path(out), _Tiling(mpp, tile_size, max_tiles, icc)
+    labels = Labels(normal, keeps_words=True)
+    listed = list_slides(slides, declared, site=site, mpp=slide_mpp, labels=labels)
+    diagnoses = [source.whole_label(all_normal=all_normal) for source in listed.slides]
     check_folder(out)
     refuse_overwrite(out / MANIFEST, listed.files)
-    _check_scale(out, tiling)
-    check_addition(out, listed.slides)
-    sites = listed_sites(out / MANIFEST)
-    done, folders = TiledSlides(), dict[str, SlideSource]()
+    migrate(out)
+    _check_fit(out, tiling, {source.site for source in listed.slides})
+    done = TiledSlides()
     try:
         for source, diagnosis in zip(listed.slides, diagnoses, strict=True):
             try:
-                done.append(_extract(source, diagnosis, labels, out, tiling, sites))
+                done.append(_extract(source, diagnosis, labels, out, tiling))
             except InputError as error:
                 done.append(TiledSlide(source.path, message=str(error)))
-            if folder := done[-1].folder:
-                folders.setdefault(folder, source)
     finally:
-        _check_scale(out, tiling)  # Another run may have begun at the same time.
-        add_slides(out, folders)
+        _check_fit(out, tiling, set())  # Another run may have begun at the same time.
+        write_manifest(out)
+    done += [TiledSlide(source.path, message=source.problem) for source in listed.unlisted]
     return done
 
 
 def _extract(
-    source: SlideSource,
-    diagnosis: bool | None,
-    labels: Labels,
-    out: Path,
-    tiling: _Tiling,
-    sites: dict[str, str],
+    source: SlideSource, diagnosis: bool | None, labels: Labels, out: Path, tiling: _Tiling
 ) -> TiledSlide:
     """Make the slide's folder, whole or not at all, unless the same call has made it before."""
     if source.box is not None:
         raise InputError(
             f"{source.path} names one tile. Give this manifest to `pcir train` itself."
         )
-    annotations = read_annotations(source.annotations)
-    with source.open(tiling.icc) as slide:
-        grid = Grid.over(slide, tiling.tile_size, tiling.mpp)
+    with source.open(tiling.icc) as slide, writer_lock(out / slide.fingerprint):
+        annotations = read_annotations(source.annotations, slide)
         record = {
             "format_version": FORMAT_VERSION,
-            "slide": source.slide or slide.folder_name(),
+            "slide": source.slide or folder_name(slide),
+            **{"site": source.site, "patient": source.patient, "split": source.split},
             **slide.describe(),
             **vars(tiling),
             "diagnosis": diagnosis,
             "annotations_sha256": annotations.digest,
             "normal": sorted(labels.normal) or None,
         }
-        with writer_lock(out / slide.fingerprint):
-            # A copy under another name is the same slide, and must not be on both sides of a split.
-            folder = next(out.glob(f"*-{slide.fingerprint}"), out / slide.folder_name(source.slide))
-            _check_listing(slide, folder, source.site, sites.get(folder.name))
-            if is_new := not folder.exists():
-                selection = TileSelection(grid, annotations, diagnosis, labels)
-                _write_tiles(folder, selection, tiling.max_tiles, record)
-            else:
-                _check_same_settings(slide, folder, record)
+        folder = _folder_of(slide, source, annotations.digest, out)
+        if is_new := not folder.exists():
+            grid = Grid.over(slide, tiling.tile_size, tiling.mpp)
+            selection = TileSelection(grid, annotations, diagnosis, labels)
+            _write_tiles(folder, selection, tiling.max_tiles, record)
+        else:
+            _update(folder, source, record)
     if not (tiles := len(tiles_in(folder))):
-        cause = "is anomalous and has no annotated tissue" if diagnosis else "has no usable tissue"
-        log.warning("%s %s, so it gives no tiles.", source.path, cause)
+        log.warning("%s has no usable tissue, so it gives no tiles.", source.path)
     return TiledSlide(source.path, folder.name, tiles, is_new)
 
 
-def _write_tiles(
-    folder: Path, selection: TileSelection, limit: int | None, record: dict[str, Any]
-) -> None:
+def _folder_of(slide: Slide, source: SlideSource, annotations: str | None, out: Path) -> Path:
+    """A copy is the same slide, and must not be on both sides of a split.
+
+    Only with an id and annotations of its own is it another, as where a file holds several.
+    """
+    for folder in sorted(out.glob(f"[!.]*-{slide.fingerprint}")):
+        record = slide_record(folder)
+        is_same_part = record.get("annotations_sha256") == annotations
+        if is_same_part or source.slide in (None, record.get("slide")):
+            return folder
+    return out / folder_name(slide, source.slide)
+
+
+def _write_tiles(folder: Path, selection: TileSelection, limit: int | None, record: Record) -> None:
     labels = {}
     with atomic_folder(folder, durable=False) as new, closing(selection.tiles(limit)) as tiles:
-        for (number, pixels, _), label in tiles:
-            name = tile_name(*selection.grid.box(number)[:2])
-            # Lossless, so that a model trains on the very pixels that `pcir slide` will show it.
-            Image.fromarray(pixels).save(new / name, compress_level=1)
-            if label is not None:
+        for tile, label in tiles:
+            name = tile_name(*selection.grid.box(tile.number)[:2])
+            # It is lossless, so that a model trains on the very pixels that it will be shown.
+            Image.fromarray(tile.pixels).save(new / name, compress_level=1)
+            if label is not TileLabel.UNKNOWN:
                 labels[name] = int(label)
         if labels:
-            write_json(new / TILE_LABELS, labels)
-        found = {"skipped": +selection.skipped, "versions": library_versions()}
-        write_json(new / TILES_RECORD, record | found)
+            write_record(new / TILE_LABELS, labels)
+        found = {"slide_label": selection.is_anomalous, "skipped": +selection.skipped}
+        write_record(new / TILES_RECORD, record | found | {"versions": library_versions()})
 
 
-def _check_scale(out: Path, tiling: _Tiling) -> None:
+def _update(folder: Path, source: SlideSource, wanted: Record) -> None:
+    """Take a slide's first diagnosis, patient or split, and refuse what would change its tiles."""
+    earlier = slide_record(folder)
+    kept = ("slide", "site", "patient", "split")
+    record = {key: wanted[key] for key in kept} | {"slide_label": wanted["diagnosis"]} | earlier
+    if record.get("diagnosis") is None and not record.get("annotations_sha256"):
+        record |= dict.fromkeys(["diagnosis", "slide_label"], wanted["diagnosis"])
+    # Readers differ in the last digits of a resolution.
+    if np.allclose(record.get("slide_mpp", 0), wanted["slide_mpp"], rtol=1e-5):
+        wanted["slide_mpp"] = record["slide_mpp"]
+    for key, words in _SETTINGS.items():
+        if record.get(key) != wanted[key]:
+            raise InputError(
+                f"{source.path} was cut before with {words}. To cut it again, delete {folder}, or "
+                "choose another --out."
+            )
+    record |= {key: wanted[key] for key in ("format_version", "patient", "split") if wanted[key]}
+    if record != earlier:
+        write_record(folder / TILES_RECORD, record)
+
+
+def _check_fit(out: Path, tiling: _Tiling, sites: set[str]) -> None:
     """A model is trained at one scale and under one ICC policy, so a folder holds one."""
-    for path in out.glob(f"[!.]*/{TILES_RECORD}"):
-        record = _read_record(path)
+    spellings: dict[str, str] = {}
+    for record in slide_records(out).values():
         found = record["mpp"], record["tile_size"], record.get("icc", "ignore")
         if found != (tiling.mpp, tiling.tile_size, tiling.icc):
             raise InputError(
                 f"{out} holds tiles cut with --mpp {found[0]} --tile-size {found[1]} "
                 f"--icc {found[2]}. Use the same, or choose another --out."
             )
-
-
-def _check_listing(slide: Slide, folder: Path, site: str, listed: str | None) -> None:
-    manifest = folder.with_name(MANIFEST)
-    if listed is not None and not folder.exists():
-        raise InputError(
-            f"{slide.path} has rows in {manifest}, but {folder} is gone. "
-            "Delete those rows to cut it again."
-        )
-    if listed not in (None, site):
-        raise InputError(
-            f'{slide.path} is in {manifest} already, as {folder.name} of site "{listed}". '
-            f'If it is from "{site}", change those rows.'
-        )
-
-
-def _check_same_settings(slide: Slide, folder: Path, wanted: dict[str, Any]) -> None:
-    if not (folder / TILES_RECORD).exists() and not tiles_in(folder):
-        raise InputError(
-            f"{folder} exists and holds no tiles. If it has results of `pcir slide`, choose "
-            "another --out. Otherwise delete it."
-        )
-    earlier = _read_record(folder / TILES_RECORD)
-    # Readers differ in the last digits of a resolution.
-    if np.allclose(earlier.get("slide_mpp", 0), wanted["slide_mpp"], rtol=1e-5):
-        earlier["slide_mpp"] = wanted["slide_mpp"]
-    for key, words in _SETTINGS.items():
-        if earlier.get(key) != wanted[key]:
-            raise InputError(
-                f"{slide.path} was cut before with {words}. To cut it again, delete {folder} and "
-                f"its rows in {MANIFEST}, or choose another --out."
-            )
-
-
-def _read_record(path: Path) -> dict[str, Any]:
-    record = read_json(path, FORMAT_VERSION)
-    if not record.keys() >= {"format_version", "mpp", "tile_size"}:
-        raise InputError(f"{path} is missing or damaged. Delete its folder and cut it again.")
-    return record
+        check_spelling(record.get("site", ""), spellings)
+    for site in sorted(sites):
+        check_spelling(site, spellings)
+        if (read := site_name(parse_name(site, "site"))) != site:
+            raise InputError(f'In a manifest, site "{site}" is read as "{read}". Choose another.')

@@ -1,34 +1,42 @@
 """Slides as rows of patches, so that train, calibrate and evaluate take them as they take DATA."""
 
-import json
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pcir.calibration.slide_score import slide_score
-from pcir.data import Data, Dataset, Row, open_data
-from pcir.data.dataset import describe_skipped
-from pcir.data.labels import Labels, Normal
-from pcir.data.scale import TILES_RECORD
+from pcir.data import (
+    TILES_RECORD,
+    UNDECLARED,
+    Dataset,
+    Declared,
+    Labels,
+    Row,
+    describe_skipped,
+    open_data,
+)
+from pcir.data.files import read_json
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
 from pcir.scorer import Scorer
-from pcir.slides.annotations import read_annotations
+from pcir.slides.annotations import TileLabel, read_annotations
 from pcir.slides.readers import Box, IccPolicy, Slide, open_slide
 from pcir.slides.resolution import check_mpp
+from pcir.slides.results.records import folder_name
 from pcir.slides.score import score_tiles
-from pcir.slides.selection import TileSelection, read_diagnosis
-from pcir.slides.sources import Slides, list_slides
-from pcir.slides.sources.detection import is_slides
-from pcir.slides.sources.source import SlideSource, tile_path
+from pcir.slides.selection import TileSelection
+from pcir.slides.sources import SlideList, Slides, SlideSource, is_slides, list_slides
+from pcir.slides.sources.detection import is_patch
+from pcir.slides.sources.source import tile_path
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
 
@@ -37,7 +45,6 @@ log = logging.getLogger(__name__)
 DEFAULT_MPP = 1.0
 SAMPLED_TILES = 1000  # Of each slide. More slides help a model more than more tiles of one.
 
-_LABELS = (False, True, None)
 _OPEN_SLIDES = 256
 
 
@@ -45,7 +52,7 @@ _OPEN_SLIDES = 256
 class SlideTile:
     """A tile inside a slide, read when its pixels are wanted. It is an `ImageSource`."""
 
-    file: Path
+    source: SlideSource
     icc: IccPolicy
     box: Box
     side: int
@@ -53,26 +60,23 @@ class SlideTile:
     def read(self) -> NDArray[np.uint8]:
         """Return the tile's pixels. A slide that fails now was sound before, so the run stops."""
         try:
-            slide = _opened(self.file, self.icc, self.file.stat().st_mtime_ns)
+            slide = _opened(self.source.file, self.icc, self.source.stamp())
             return slide.read_tile(self.box, self.side)
         except (InputError, OSError) as error:
             raise ReadFailure(str(error)) from error
 
     def fingerprint(self) -> str:
         """Return text that changes when the tile's pixels may have."""
-        return f"{self} {self.file.stat().st_mtime_ns}"
+        return f"{self.source.file} {self.icc} {self.box} {self.side} {self.source.stamp()}"
 
 
 @lru_cache(maxsize=_OPEN_SLIDES)
-def _opened(file: Path, icc: IccPolicy, _modified: int) -> Slide:
-    _forget_at_fork()
+def _opened(file: Path, icc: IccPolicy, _stamp: object) -> Slide:
     return open_slide(file, icc=icc)
 
 
-@lru_cache
-def _forget_at_fork() -> None:
-    """A loader's process must open its own files, or it would share their read positions."""
-    os.register_at_fork(after_in_child=_opened.cache_clear)
+# A loader's process must open its own files, or it would share their read positions.
+os.register_at_fork(after_in_child=_opened.cache_clear)
 
 
 @dataclass(frozen=True)
@@ -80,70 +84,78 @@ class _SlideRows:
     """One slide's rows, kept as a few numbers each until they are asked for.
 
     Attributes:
-        tiles: For each, its box, its column and row, and its label's place in `_LABELS`.
+        tiles: For each, its box, its column and row, and its `TileLabel`.
+        unscored: `Row.unscored`, by the tile's index.
     """
 
     template: Row
-    path: str
     image: SlideTile
     tiles: NDArray[np.int32]
+    unscored: dict[int, str]
 
     def __iter__(self) -> Iterator[Row]:
-        for tile in self.tiles:
-            *edges, column, row, label = tile.tolist()
+        for index, (*edges, column, row, label) in enumerate(self.tiles.tolist()):
             yield replace(
                 self.template,
-                path=tile_path(self.path, box := Box(*edges)),
+                path=tile_path(self.template.path, box := Box(*edges)),
                 image=replace(self.image, box=box),
-                label=_LABELS[label],
+                label=TileLabel(label).value_for_row,
                 position=(column, row),
+                unscored=self.unscored.get(index),
             )
 
 
 def open_patches(
-    data: Data | Slides,
+    data: Slides,
+    declared: Declared = UNDECLARED,
     *,
     mpp: float | None,
     tile_size: int,
     icc: IccPolicy = "ignore",
-    layout: str | None = None,
-    normal: Normal = None,
+    sites: Collection[str] = (),
     whole: bool = False,
+    **former: Any,
 ) -> Dataset:
     """Open SLIDES as tiles of tissue without artefacts, or any other DATA as `open_data` does.
 
+    A normal slide's tiles are normal, and outlines label the tiles of the others. Any further tile
+    has no label, and only its slide's diagnosis, if there is one.
+
     Args:
-        data: Slides or patches.
+        data: Slides, patches, or a manifest of both.
+        declared: How to read it.
         mpp: µm per pixel of the tiles. The default is 1.
         tile_size: A tile's side in pixels.
         icc: "srgb" converts slides by their ICC profiles.
-        layout: What each level of a folder means.
-        normal: The normal classes, among diagnoses and annotations.
-        whole: Give every tile, for evaluation. Otherwise each slide gives an even sample, without
-            the tiles that may be anomalous but are not annotated.
+        sites: A bundle's sites. A folder that bears one of these names is that site.
+        **former: `layout` and `normal`, until every caller passes `declared`.
+        whole: Give every tile, for evaluation, and also the outlined lesions that `pcir slide`
+            would not judge. Otherwise each slide gives an even sample.
 
     Raises:
         InputError: Naming the first slide that cannot be used.
     """
-    if not is_slides(data, tile_size):
-        dataset = open_data(data, layout=layout, normal=normal)  # type: ignore[arg-type]
+    declared = replace(declared, **former)
+    if not is_slides(data, tile_size, declared=declared):
+        dataset = open_data(data, declared, sites=sites)  # type: ignore[arg-type]
         check_icc(dataset, icc)
         return dataset
     check_mpp(mpp, "--mpp")
-    mpp, labels = mpp or DEFAULT_MPP, Labels(normal)
-    listed = list_slides(data, labels=labels, layout=layout)
-    sources = listed.slides
-    diagnoses = [read_diagnosis(source, labels) for source in sources]
-    parts, singles, skipped = [], [], Counter(listed.skipped)
-    classes = {source.diagnosis for source in sources}
+    mpp, labels = mpp or DEFAULT_MPP, Labels(declared.normal, keeps_words=True)
+    listed = list_slides(data, declared, labels=labels, sites=sites)
+    for source in listed.unlisted:
+        log.warning("%s", source.problem)
+    singles, slides = _single_rows(listed, tile_size, icc)
+    # A reviewer's label for one tile says more than its slide's diagnosis.
+    reviewed = {
+        (r.image.source.file, r.image.box) for r in singles if isinstance(r.image, SlideTile)
+    }
+    parts, skipped, classes = [], Counter(listed.skipped), set(listed.classes)
     seen: dict[object, tuple[SlideSource, bool | None]] = {}
-    for source, diagnosis in zip(sources, diagnoses, strict=True):
-        if source.box is not None:
-            singles.append(_one_tile(source, source.box, diagnosis, tile_size, icc))
-            continue
-        annotations = read_annotations(source.annotations)
-        classes |= {shape.name for shape in annotations.shapes}
+    for source, diagnosis in [(s, s.whole_label(all_normal=declared.all_normal)) for s in slides]:
         with source.open(icc) as slide:
+            annotations = read_annotations(source.annotations, slide)
+            classes |= {name for one in annotations.outlines for name in (one.name, *one.parts)}
             # A copy under another name must not be on both sides of a split.
             first = seen.setdefault((slide.fingerprint, annotations.digest), (source, diagnosis))
             if first[1] != diagnosis:
@@ -151,58 +163,62 @@ def open_patches(
             if first[0] is not source:
                 skipped["copies of a slide"] += 1
                 continue
-            grid = Grid.over(slide, tile_size, mpp)
-            selection = TileSelection(grid, annotations, diagnosis, labels)
-            parts.append(_slide_rows(source, selection, whole=whole))
+            selection = TileSelection(
+                Grid.over(slide, tile_size, mpp), annotations, diagnosis, labels
+            )
+            parts.append(_slide_rows(source, selection, set() if whole else reviewed, whole=whole))
             skipped += selection.skipped
     name = data if isinstance(data, str | os.PathLike) else "SLIDES"
     labels.check_found(classes, name)
-    if not (count := sum(len(part.tiles) for part in parts) + len(singles)):
-        raise InputError(
-            "; ".join([f"{name} has no tiles to use", *describe_skipped(skipped)]) + "."
-        )
-    files = len({source.file for source in sources})
-    slides = f"{files:,} slide{'s' * (files != 1)}"
-    summary = f"{name}: {count:,} tiles of {tile_size} px at {mpp:g} µm per pixel from {slides}"
-    description = "; ".join([summary, *describe_skipped(skipped)])
+    notes = [*listed.notes, *describe_skipped(skipped)]
+    if not (count := sum(len(part.tiles) for part in parts)) + len(singles):
+        raise InputError("; ".join([f"{name} has no tiles to use", *notes]) + ".")
+    found = f"{count:,} tiles of {tile_size} px at {mpp:g} µm per pixel from {len(parts):,} slide"
+    found += "s" * (len(parts) != 1) + f", and {len(singles):,} single patches" * bool(singles)
+    description = "; ".join([f"{name}: {found}", *notes])
     return Dataset(
         description, lambda: _rows(parts, singles), dict(skipped), files=tuple(listed.files)
     )
 
 
-def whole_slide_scores(
-    scorer: Scorer, data: Data | Slides, rows: Dataset, *, layout: str | None = None
-) -> dict[str, NDArray[np.float32]]:
-    """Score in full each normal slide that gave some of `rows`, to rank later slides among them.
+def whole_slides(
+    scorer: Scorer, rows: Iterable[Row]
+) -> Iterator[tuple[Row, NDArray[np.float32], NDArray[np.intp]]]:
+    """Score in full, as `pcir slide` does, each slide whose grid gave some of `rows`.
 
-    Args:
-        scorer: The model, with the calibration that `rows` gave.
-        data: What `open_patches` was given. If it is patches, there are no slide scores.
-        rows: What `open_patches` returned, after any choice of split or site.
-        layout: What each level of a folder means.
+    Yields:
+        The slide's first row, and the scores and positions of its tiles, if it has usable ones.
     """
-    metadata = scorer.bundle.metadata
-    if not is_slides(data, metadata.input_size):
-        return {}
-    normal = {
-        (row.image.file, row.slide): row
-        for row in rows
-        if isinstance(row.image, SlideTile) and row.position and not row.slide_label
-    }
-    scores = defaultdict(list)
-    for source in list_slides(data, layout=layout).slides:
-        with source.open(metadata.icc) as slide:
-            # One file may hold several slides, each in its own region.
-            key = slide.path, source.slide or slide.folder_name()
-            if source.box or (row := normal.pop(key, None)) is None:
-                continue
-            grid = Grid.over(slide, metadata.input_size, row.mpp or DEFAULT_MPP)
-            allowed = read_annotations(source.annotations).allowed_tiles(grid)
-            tiles = score_tiles(scorer, find_tissue(grid), allowed, row.site)
-            calibration = scorer.bundle.calibration.of(row.site)
-            if len((usable := tiles.usable())[0]):
-                scores[row.site].append(slide_score(*usable, calibration))
-    return {site: np.sort(np.array(values, np.float32)) for site, values in scores.items()}
+    seen = set()
+    for row in rows:
+        if isinstance(tile := row.image, SlideTile) and row.position and tile.source not in seen:
+            seen.add(tile.source)
+            with tile.source.open(tile.icc) as slide:
+                grid = Grid.over(slide, tile.side, row.mpp or DEFAULT_MPP)
+                allowed = read_annotations(tile.source.annotations, slide).allowed_tiles(grid)
+                usable = score_tiles(scorer, find_tissue(grid), allowed, row.site).usable()
+            if len(usable[0]):
+                yield row, *usable
+
+
+def whole_slide_scores(scorer: Scorer, *given: Any, **_: Any) -> dict[str, NDArray[np.float32]]:
+    """Return each site's sorted scores of its `whole_slides`, but for the anomalous ones."""
+    found, rows = defaultdict(list), given[-1]
+    for row, *tiles in whole_slides(scorer, (row for row in rows if not row.slide_label)):
+        found[row.site].append(slide_score(*tiles, scorer.bundle.calibration.of(row.site)))
+    return {site: np.sort(np.array(scores, np.float32)) for site, scores in found.items()}
+
+
+def check_icc(dataset: Dataset, icc: IccPolicy) -> None:
+    """Refuse a tiles folder that was cut under another ICC policy than the model's."""
+    first = next(iter(dataset), None)
+    if first and first.is_tile and isinstance(first.image, str | Path):
+        record = read_json(path := Path(first.image).with_name(TILES_RECORD))
+        if "tile_size" in record and (cut_with := record.get("icc", "ignore")) != icc:
+            raise InputError(
+                f"{path.parent} was cut with --icc {cut_with}, and the model's policy is {icc}. "
+                "Use the same for both."
+            )
 
 
 def _rows(parts: Sequence[_SlideRows], singles: Sequence[Row]) -> Iterator[Row]:
@@ -216,50 +232,61 @@ def _rows(parts: Sequence[_SlideRows], singles: Sequence[Row]) -> Iterator[Row]:
     yield from singles
 
 
-def _template(source: SlideSource, slide: Slide, mpp: float) -> Row:
-    name = source.slide or slide.folder_name()
-    return Row("", b"", source.site, None, name, source.patient, source.split, mpp)
-
-
-def _slide_rows(source: SlideSource, selection: TileSelection, *, whole: bool) -> _SlideRows:
-    grid, slide = selection.grid, selection.grid.slide
-    with closing(selection.tiles(None if whole else SAMPLED_TILES, with_unknown=whole)) as tiles:
-        found = [(tile.number, _LABELS.index(label)) for tile, label in tiles]
-    if not found and not selection.is_anomalous:
-        log.warning("%s has no usable tissue.", source.path)
-    numbers, labels = np.array(found, np.intp).reshape(-1, 2).T
-    left, top, right, bottom = grid.edges(numbers)
-    columns = [left, top, right - left, bottom - top, *grid.positions(numbers).T, labels]
-    return _SlideRows(
-        replace(_template(source, slide, grid.mpp), slide_label=selection.is_anomalous),
-        source.path,
-        SlideTile(slide.path, slide.icc, grid.box(0), grid.side),
-        np.stack(columns, axis=1, dtype=np.int32),
+def _row(source: SlideSource, slide: str | None, mpp: float | None) -> Row:
+    label = False if source.label is None and source.slide_label is False else source.label
+    return Row(
+        *(source.path, str(source.file), source.site, label),
+        *(source.slide or slide or source.patient, source.patient, source.split, mpp),
+        slide_label=source.slide_label,
+        is_tile=slide is not None,
+        is_selected=source.is_selected,
     )
 
 
-def _one_tile(source: SlideSource, box: Box, label: bool | None, side: int, icc: IccPolicy) -> Row:
-    with source.open(icc) as slide:
-        if box.x + box.width > slide.bounds.width or box.y + box.height > slide.bounds.height:
-            raise InputError(f"{source.place}: {source.path} lies outside the slide.")
-        grid = Grid.over(slide, side, round(box.width * slide.mpp[0] / side, 3))
-        image = SlideTile(slide.path, icc, box, side)
-        return replace(
-            _template(source, slide, grid.mpp), path=source.path, image=image, label=label
-        )
+def _slide_rows(
+    source: SlideSource, selection: TileSelection, reviewed: Collection[object], *, whole: bool
+) -> _SlideRows:
+    grid, slide = selection.grid, selection.grid.slide
+    with closing(selection.tiles(None if whole else SAMPLED_TILES, whole=whole)) as tiles:
+        found = {tile.number: label for tile, label in tiles}
+    if reviewed:
+        found = {
+            n: label for n, label in found.items() if (source.file, grid.box(n)) not in reviewed
+        }
+    if not found:
+        log.warning("%s has no usable tissue.", source.path)
+    # A lesion that is not judged is missed, and so is a slide of which nothing is.
+    missed = (selection.missed or ({} if found else {0: "background"})) if whole else {}
+    unscored = dict(enumerate(missed.values(), len(found)))
+    found |= dict.fromkeys(missed, TileLabel.ANOMALOUS if selection.missed else TileLabel.UNKNOWN)
+    numbers = np.array(list(found), np.intp)
+    left, top, right, bottom = grid.edges(numbers)
+    columns = [left, top, right - left, bottom - top, *grid.positions(numbers).T]
+    return _SlideRows(
+        replace(_row(source, folder_name(slide), grid.mpp), slide_label=selection.is_anomalous),
+        SlideTile(source, slide.icc, grid.box(0), grid.side),
+        np.stack([*columns, np.array(list(found.values()), np.intp)], axis=1, dtype=np.int32),
+        unscored,
+    )
 
 
-def check_icc(dataset: Dataset, icc: IccPolicy) -> None:
-    """Refuse a tiles folder that was cut under another ICC policy than the model's."""
-    first = next(iter(dataset), None)
-    if first is None or not isinstance(first.image, str | Path):
-        return
-    path, cut_with = Path(first.image).with_name(TILES_RECORD), icc
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        record = json.loads(path.read_bytes()) if path.is_file() else {}
-        cut_with = record.get("icc", "ignore") if record["tile_size"] else icc
-    if cut_with != icc:
-        raise InputError(
-            f"{path.parent} was cut with --icc {cut_with}, and the model's policy is {icc}. "
-            "Use the same for both."
-        )
+def _single_rows(
+    listed: SlideList, side: int, icc: IccPolicy
+) -> tuple[list[Row], list[SlideSource]]:
+    """Return the rows that are one patch or one tile each, and the whole slides that remain."""
+    rows, slides = [], []
+    for source in listed.slides:
+        if (box := source.box) is not None:
+            with source.open(icc) as slide:
+                if (
+                    box.x + box.width > slide.bounds.width
+                    or box.y + box.height > slide.bounds.height
+                ):
+                    raise InputError(f"{source.place}: {source.path} lies outside the slide.")
+                row = _row(source, folder_name(slide), round(box.width * slide.mpp[0] / side, 3))
+            rows.append(replace(row, image=SlideTile(source, icc, box, side)))
+        elif is_patch(source, side):
+            rows.append(_row(source, None, source.mpp))
+        else:
+            slides.append(source)
+    return rows, slides

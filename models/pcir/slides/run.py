@@ -1,6 +1,5 @@
 """From slides to a worklist. A bad slide stops no other, and a stopped run resumes."""
 
-import json
 import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -15,7 +14,7 @@ from pcir.batch.engine import Cancelled
 from pcir.batch.output import check_folder
 from pcir.batch.provenance import recipe
 from pcir.bundle import open_bundle, refuse_chance
-from pcir.data.dataset import describe_skipped
+from pcir.data import Columns, Declared, describe_skipped
 from pcir.drift import BatchDrift, DriftReport, RunningSum
 from pcir.errors import InputError, PcirError
 from pcir.runtimes import open_runtime
@@ -32,7 +31,7 @@ from pcir.slides.results.folder import (
     read_summary,
     write_results,
 )
-from pcir.slides.results.records import Record, folder_name, write_json
+from pcir.slides.results.records import Record, folder_name
 from pcir.slides.results.worklist import (
     RECORD,
     TABLE,
@@ -48,7 +47,7 @@ from pcir.slides.sources import SlideList, Slides, list_slides
 from pcir.slides.sources.source import CheckPath, SlideSource
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
-from pcir.storage import recover_folder, refuse_overwrite, writer_lock
+from pcir.storage import changed_inputs, recover_folder, refuse_overwrite, write_record, writer_lock
 
 
 class _Outcome(NamedTuple):
@@ -92,6 +91,11 @@ def score_slides(
     runtime: str = "auto",
     ray: str | None = None,
     force: bool = False,
+    layout: str | None = None,
+    columns: Columns = None,
+    encoding: str | None = None,
+    slide_folder: str | os.PathLike[str] | None = None,
+    annotations: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int], None] | None = None,
     cancel: Event | None = None,
     assess: Assess | None = None,
@@ -115,6 +119,11 @@ def score_slides(
         runtime: What runs the graph.
         ray: "local" or a Ray cluster's address, to spread the slides over its workers.
         force: Use a model even if its check found it no better than chance.
+        layout: What a folder's levels are, such as "site/patient".
+        columns: A table's heading for each role, such as "slide=barcode".
+        encoding: A table's text encoding, if it is not UTF-8.
+        slide_folder: Where the slides are that a table names by id.
+        annotations: Where annotation files are found by name, if not beside their slides.
         progress: Called with the slides that are done, and the total.
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
         assess: Takes the place of `Scorer.assess`. Called from one thread, a batch at a time.
@@ -125,12 +134,22 @@ def score_slides(
     scorer = _load(bundle, "cpu" if ray else runtime, false_alarm_rate, force=force)
     mpp, out = resolution.model_mpp(scorer.bundle, model_mpp), Path(out).absolute()
     if not isinstance(slides, SlideList):
-        slides = list_slides(slides, site=site, mpp=slide_mpp, check_path=check_path)
+        declared = Declared(
+            layout=layout,
+            columns=columns,
+            encoding=encoding,
+            slide_folder=slide_folder,
+            annotations=annotations,
+        )
+        sites = scorer.bundle.calibration.sites
+        slides = list_slides(
+            slides, declared, site=site, mpp=slide_mpp, sites=sites, check_path=check_path
+        )
     check_folder(out)
     read_worklist(out)  # A newer format is refused before any slide is scored.
     for name in (TABLE, RECORD):
         refuse_overwrite(out / name, slides.files)
-    sources, archived, waiting = _sort_out(slides.slides, out, min_age)
+    sources, archived, waiting = _sort_out([*slides.slides, *slides.unlisted], out, min_age)
 
     settings = _Settings(out, mpp, assess, cancel, check_path)
     if ray is None:
@@ -143,7 +162,7 @@ def score_slides(
     report(0, len(sources))
     with closing(outcomes):
         for outcome in outcomes:
-            if on_slide and outcome.sums is not None and not outcome.is_resumed:
+            if on_slide:
                 on_slide(outcome.entry, outcome.sums)
             done.append(outcome)
             report(len(done), len(sources))
@@ -163,7 +182,8 @@ def score_slides(
         ),
     }
     remarks = [f"{words}: {count:,}" for words, count in counts.items() if count]
-    remarks += [phrase[0].upper() + phrase[1:] for phrase in describe_skipped(slides.skipped)]
+    phrases = [*slides.notes, *describe_skipped(slides.skipped)]
+    remarks += [phrase[0].upper() + phrase[1:] for phrase in phrases]
     return replace(worklist, remarks=[f"{remark}." for remark in remarks])
 
 
@@ -234,6 +254,7 @@ def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> 
         "file": str(source.file),
         "patient": source.patient,
         "label": source.diagnosis or None,
+        "annotations": source.annotations and str(source.annotations),
     }
     known: Record = {
         "site": source.site,
@@ -248,7 +269,8 @@ def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> 
         if source.stamp() != stamp:  # Whatever the reader made of half a file.
             message = f"{source.file} changed while it was read. Run again once it is whole."
         known |= {"slide": source.slide or source.file.stem, "scored_at": now()}
-        return _Outcome(WorklistEntry(**listing, **known, quality="failed", message=message))
+        failure = {"quality": "failed", "message": message}
+        return _Outcome(WorklistEntry.from_json(listing | known | failure))
 
 
 def _score(
@@ -261,7 +283,7 @@ def _score(
             settings.check_path(path)
     metadata = scorer.bundle.metadata
     with source.open(metadata.icc) as slide:
-        annotations = read_annotations(source.annotations)
+        annotations = read_annotations(source.annotations, slide)
         grid = Grid.over(slide, metadata.input_size, settings.mpp)
         folder = _folder_of(slide, source, settings.out)
         inputs = {
@@ -269,7 +291,7 @@ def _score(
             "folder": folder.name,
             **slide.describe(),
             **known,
-            "annotations_sha256": annotations.digest,
+            "annotations_sha256": annotations.digest if annotations.limits_tiles else None,
             "model_mpp": settings.mpp,
             **recipe(scorer, scorer.runtime.name, heatmaps=True),
             **listing,
@@ -279,7 +301,7 @@ def _score(
             earlier = read_summary(folder)
             if _is_done(folder, summary := earlier | listing, inputs):
                 if summary != earlier:
-                    write_json(folder / SUMMARY, summary)
+                    write_record(folder / SUMMARY, summary)
                 return _Outcome.of(summary, is_resumed=True)
             for name in FILES:
                 refuse_overwrite(folder / name, filter(None, [source.annotations, slide.path]))
@@ -293,6 +315,7 @@ def _score(
                 assess=settings.assess,
                 check_cancelled=settings.check_cancelled,
             )
+            slide.check_unchanged()
             summary = write_results(folder, scorer, mask, tiles, inputs)
             return _Outcome.of(summary, is_resumed=False)
 
@@ -309,6 +332,5 @@ def _folder_of(slide: Slide, source: SlideSource, out: Path) -> Path:
 
 
 def _is_done(folder: Path, summary: Record, inputs: Record) -> bool:
-    wanted = json.loads(json.dumps(inputs)) | {"format_version": FORMAT_VERSION}
     has_files = all((folder / name).exists() for name in FILES if name != HEATMAP)
-    return has_files and wanted.items() <= summary.items()
+    return has_files and not changed_inputs(summary, inputs | {"format_version": FORMAT_VERSION})

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pcir import InputError
-from pcir.data import open_data
+from pcir.data import Declared, open_data, select_for_fitting
 from pcir.imaging.decode import read_image
 from pcir.slides.tiling.grid import spread_order
 from pcir_cli.commands import tile as command
@@ -40,23 +40,9 @@ def test_the_manifest_is_data_and_the_tiles_are_exact(make_slide, manifest):
     rows = list(open_data(manifest))
     assert {(row.site, row.label) for row in rows} == {("utrecht, nl", None)}
     assert list(Counter(row.slide for row in rows).values()) == [24, 24]
-    assert (read_image(rows[7].image) == tissue(4, 6)[48:96, 48:96]).all()
-    assert (read_image(rows[24].image) == tissue(4, 6, seed=1)[:48, :48]).all()
-
-
-def test_a_second_site_is_added_and_the_users_edits_are_kept(tile, make_slide, manifest):
-    first = make_slide("a/1.tiff")
-    tile(first, site="a")
-    with manifest.open(newline="") as file:
-        kept = [f"1,renamed,{row['path']},a" for row in csv.DictReader(file)][:5]
-    edited = "\n".join(["\ufefflabel,Slide,path,site", *kept]).encode()
-    manifest.write_bytes(edited)
-
-    tile(make_slide("b/1.tiff", seed=1), site="b")
-    tile(first, site="a")
-    assert manifest.read_bytes().startswith(edited)
-    labels = Counter((row.site, row.label) for row in open_data(manifest))
-    assert labels == {("a", True): 5, ("b", None): 24}
+    assert {read_image(rows[at].image).tobytes() for at in (7, 31)} == {
+        tissue(4, 6, seed=seed)[48:96, 48:96].tobytes() for seed in (0, 1)
+    }
 
 
 def test_a_slide_is_listed_once_whatever_it_is_called(tile, make_slide, manifest, tmp_path):
@@ -89,7 +75,7 @@ def test_a_killed_run_is_completed(tile, make_slide, manifest):
 
 
 def test_a_damaged_slide_leaves_nothing_and_stops_no_other(tile, make_slide, manifest):
-    with pytest.raises(InputError, match=r"1 of 2 slides were left out: .*bad\.tiff"):
+    with pytest.raises(InputError, match="1 of 2 slides were left out"):
         tile(damage(make_slide("bad.tiff", seed=1)), make_slide())
     assert sites(manifest) == {"default": 24}
     assert not list(manifest.parent.glob("bad*"))
@@ -102,38 +88,27 @@ def test_a_damaged_slide_leaves_nothing_and_stops_no_other(tile, make_slide, man
         ({"tile_size": 96}, "holds tiles cut with"),
         ({"mpp": 0.0}, "--mpp is 0"),
         ({"slide_mpp": float("inf")}, "--slide-mpp is inf"),
-        ({"slide_mpp": 0.5}, "another --slide-mpp"),
+        ({"slide_mpp": 0.5}, "another µm per pixel"),
         ({"max_tiles": 3}, "another --max-tiles"),
-        ({"site": "other"}, 'already, as .* of site "st mary"'),
+        ({"site": "other"}, "cut before with another site"),
         ({"site": "st-mary"}, "spelled almost like"),
         ({"site": "NA"}, 'is read as "default"'),
     ],
 )
 def test_what_would_spoil_the_folder_is_refused(tile, make_slide, manifest, change, message):
-    slide = make_slide()
-    tile(slide, site="st mary")
+    slide = make_slide(mpp=None)
+    tile(slide, site="st mary", slide_mpp=1.0)
     before = manifest.read_bytes()
     with pytest.raises(InputError, match=message):
-        tile(slide, **{"site": "st mary", **change})
+        tile(slide, **{"site": "st mary", "slide_mpp": 1.0, **change})
     assert manifest.read_bytes() == before
-
-
-@pytest.mark.parametrize(
-    "contents", [b"", b"path;site;slide\n", b"path\na.png\n", b"path,site,slide\na.png,k\xf6ln,1\n"]
-)
-def test_a_manifest_in_another_form_is_left_alone(tile, make_slide, manifest, contents):
-    manifest.parent.mkdir()
-    manifest.write_bytes(contents)
-    with pytest.raises(InputError, match="cannot be added to"):
-        tile(make_slide())
-    assert manifest.read_bytes() == contents
 
 
 def test_a_newer_format_is_refused(tile, make_slide, manifest):
     tile(make_slide())
     [record] = manifest.parent.glob("*/slide.json")
-    record.write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(InputError, match=r"has format 3.*Upgrade"):
+    record.write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(InputError, match=r"has format 4.*Upgrade"):
         tile(make_slide(seed=1))
 
 
@@ -158,36 +133,41 @@ def test_every_beginning_of_the_order_is_even(cap):
     assert np.abs(in_each_sixteenth - cap / 16).max() <= 2
 
 
-@pytest.mark.parametrize("left_over", [b"", b",,,,\r\n"])
-def test_the_only_slide_can_be_cut_again_as_the_error_advises(
-    tile, make_slide, manifest, left_over
-):
-    slide = make_slide()
-    tile(slide)
-    shutil.rmtree(next(manifest.parent.glob("slide-*")))
-    manifest.write_bytes(manifest.read_bytes().splitlines(keepends=True)[0] + left_over)
-    tile(slide, max_tiles=3)
-    assert sites(manifest) == {"default": 3}
-
-
-def test_rows_with_backslashes_are_not_listed_again(tile, make_slide, manifest):
-    slide = make_slide()
-    tile(slide)
-    manifest.write_bytes(manifest.read_bytes().replace(b"/", b"\\"))
-    tile(slide)
-    assert sites(manifest) == {"default": 24}
-
-
-def test_rows_that_train_would_leave_out_get_a_warning(tile, make_slide, manifest, caplog):
-    tile(make_slide())
-    assert "no split" not in caplog.text
-    manifest.write_text("path,site,slide,split\na/0_0.png,default,a,train\n")
-    tile(make_slide())
-    assert "have no split" in caplog.text
-
-
 def test_a_slides_results_are_not_taken_for_a_damaged_cut(tile, make_slide, manifest, toy_bundle):
     slide = make_slide()
     score_slides(toy_bundle, [slide], manifest.parent)
     with pytest.raises(InputError, match="results of `pcir slide`, choose another --out"):
         tile(slide)
+
+
+@pytest.mark.parametrize("edited", [b"", b"path;site;slide\n", b"path,notes\na.png,k\xf6ln\n"])
+def test_the_manifest_is_written_afresh_and_an_edited_one_is_kept(
+    tile, make_slide, manifest, edited
+):
+    tile(make_slide("a.tiff"), site="a")
+    tile(make_slide("b.tiff", seed=1), site="b")
+    assert not list(manifest.parent.glob("*.edited-*"))
+    manifest.write_bytes(edited)
+    tile(make_slide("c.tiff", seed=2), site="c")
+    assert sites(manifest) == dict.fromkeys("abc", 24)
+    assert [kept.read_bytes() for kept in manifest.parent.glob("*.edited-*")] == [edited]
+
+
+def test_a_slide_is_cut_again_once_its_folder_is_deleted(tile, make_slide, manifest):
+    tile(slide := make_slide())
+    shutil.rmtree(next(manifest.parent.glob("slide-*")))
+    tile(slide, max_tiles=3)
+    assert sites(manifest) == {"default": 3}
+
+
+def test_tiles_are_unknown_until_their_slide_has_a_diagnosis(tile, make_slide, manifest):
+    tile(slide := make_slide())
+    with pytest.raises(InputError, match="never assumed to be normal"):
+        select_for_fitting(open_data(manifest), Declared())
+    tile(slide, all_normal=True)
+    assert Counter(row.label for row in open_data(manifest)) == {False: 24}
+    (listing := slide.with_name("slides.csv")).write_text("path,label\nslide.tiff,tumor\n")
+    with pytest.raises(InputError, match="cut before with another label"):
+        tile(listing)
+    with pytest.raises(InputError, match="both normal and anomalous, counting --all-normal"):
+        tile(listing, all_normal=True)

@@ -1,6 +1,5 @@
 import json
 import pickle
-import shutil
 from collections import Counter
 
 import pytest
@@ -10,25 +9,11 @@ from pcir import InputError
 from pcir.data import open_data
 from pcir.slides import is_slides, open_patches, score_slides, tile, whole_slide_scores
 from pcir.slides.results.qupath import tile_feature
+from tests.models.slides.outlined import drawn, feature, rows_of
 from tests.models.slides.outputs import SITE, read_json, table
 from tests.models.slides.pyramids import tissue, write_pyramid
 
 CLASSES = ["Tumor", "Normal", "Not flagged", "Flagged"]
-
-
-def feature(name, column, row, columns=1, rows=1):
-    """A rectangle in tiles, from the corner of `make_slide`'s tissue."""
-    left, top = 96 + 48 * column, 48 + 48 * row
-    right, bottom = left + 48 * columns, top + 48 * rows
-    ring = [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
-    return {
-        "type": "Feature",
-        "geometry": {"type": "Polygon", "coordinates": [ring]},
-        "properties": {
-            "objectType": "annotation",
-            **({"classification": {"name": name}} if name else {}),
-        },
-    }
 
 
 @pytest.fixture
@@ -42,16 +27,6 @@ def annotated(make_slide, tmp_path):
         return tmp_path / "slides.csv"
 
     return make
-
-
-def rows_of(data, **options):
-    return list(open_patches(data, mpp=1, tile_size=48, **options))
-
-
-def drawn(rows):
-    """The labels as a picture of the tissue: N, T, ? for none, and . for a tile left out."""
-    found = {row.position: {False: "N", True: "T", None: "?"}[row.label] for row in rows}
-    return " ".join("".join(found.get((c, r), ".") for c in range(2, 8)) for r in range(1, 5))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +51,9 @@ def drawn(rows):
             "0",
             "N.N... NNN... ...... ......",
         ),
-        ([feature(None, 0, 0, 6, 3)], "normal", "...... ...... ...... NNNNNN"),
+        ([feature(None, 0, 0, 6, 3)], "normal", "NNNNNN NNNNNN NNNNNN NNNNNN"),
+        ([], "tumor", "?????? ?????? ?????? ??????"),
+        ([feature(None, 0, 0, name="tumour")], "", "T..... ...... ...... ......"),
     ],
 )
 def test_annotations_label_limit_and_exclude(annotated, features, label, expected, tmp_path):
@@ -86,7 +63,7 @@ def test_annotations_label_limit_and_exclude(annotated, features, label, expecte
     assert {(row.site, row.slide, row.patient, row.mpp) for row in rows} == {("a", "007", "p1", 1)}
     tile(manifest, tmp_path / "tiles", mpp=1, tile_size=48)
     facts = [
-        Counter((r.site, r.slide, r.patient, r.label, r.mpp) for r in some)
+        Counter((r.site, r.slide, r.patient, r.label, r.slide_label, r.mpp) for r in some)
         for some in (rows, open_data(tmp_path / "tiles"))
     ]
     assert facts[0] == facts[1]
@@ -132,7 +109,7 @@ def predicted(name, column, given, **measurements):
         (
             [predicted("Flagged", 0, "Flagged"), predicted("Not flagged", 1, "Flagged")],
             "",
-            ".N????",
+            "?N????",
         ),
         ([predicted("Flagged", 0, "Flagged")], "normal", "NNNNNN"),
         (
@@ -162,7 +139,8 @@ def test_a_review_neither_loses_a_change_nor_makes_a_verdict_normal(
 )
 def test_a_tumour_marked_without_an_outline_makes_its_slide_anomalous(annotated, geometry):
     features = [feature("Tumor", 0, 0) | {"geometry": geometry}, feature("Normal", 5, 3)]
-    assert drawn(rows_of(annotated(features))) == "...... ...... ...... .....N"
+    rows = rows_of(annotated(features))
+    assert (drawn(rows), rows[0].slide_label) == ("?????? ?????? ?????? ?????N", True)
 
 
 def test_an_outline_that_crosses_itself_and_has_a_spike_labels_tiles(annotated):
@@ -182,49 +160,13 @@ def test_naming_a_normal_class_of_annotations_leaves_a_diagnosis_of_0_normal(ann
         ([feature("Stroma", 0, 0)], "", 'a.geojson: class "Stroma" is neither.*--normal'),
         ([feature("Tumor", 0, 0)], "normal", "its slide is labelled normal"),
         ([feature("Tumor", 50, 0)], "", "1 of its 1 annotations outside the 400×300"),
-        ([{"type": "Feature"}], "", "object 1 is not a GeoJSON feature"),
         ([], "maybe", 'slides.csv line 2: label "maybe"'),
-        ([], "tumor", "no tiles to use; unannotated tiles of anomalous slides passed over: 24"),
+        ([feature("Ignore*", 0, 0, 6, 4)], "tumor", "no tiles to use"),
     ],
 )
 def test_what_would_mislabel_tiles_is_refused(annotated, features, label, message):
     with pytest.raises(InputError, match=message):
         rows_of(annotated(features, label))
-
-
-def test_a_folder_named_tumor_and_a_copy_are_not_trained_on(make_slide, tmp_path):
-    shutil.copy(make_slide("normal/a.tiff"), tmp_path / "normal" / "copy.tiff")
-    make_slide("tumor/b.tiff", seed=1)
-    assert Counter(row.label for row in rows_of(tmp_path)) == {False: 24}
-
-
-def test_folders_give_their_diagnosis_when_named_one_by_one(make_slide, tmp_path):
-    make_slide("normal/a.tiff")
-    make_slide("tumor/b.tiff", seed=1)
-    rows = rows_of([tmp_path / "normal", tmp_path / "tumor"])
-    assert Counter(row.label for row in rows) == {False: 24}
-
-
-def test_folders_that_disagree_give_no_diagnosis(make_slide, tmp_path):
-    make_slide("good/tumor/a.tiff")
-    with pytest.raises(InputError, match='label "good/tumor" is neither'):
-        rows_of(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["tumor_001.tiff", "tumor/1.tiff", "outlined.tiff"])
-def test_an_unlabelled_slide_that_seems_anomalous_is_named(make_slide, tmp_path, caplog, name):
-    (tmp_path / "outlined.geojson").touch()
-    rows_of([make_slide(name), make_slide("case_1.tiff", seed=1)])
-    assert caplog.text.count("has no label") == 1
-    assert f"{name} has no label" in caplog.text
-
-
-def test_a_manifest_may_name_single_tiles(make_slide, tmp_path):
-    make_slide()
-    (tmp_path / "a.csv").write_text('path,label\n"slide.tiff#xywh=144,96,48,48",1\n')
-    [row] = rows_of(tmp_path / "a.csv")
-    assert (row.label, row.mpp, row.path) == (True, 1, "slide.tiff#xywh=144,96,48,48")
-    assert (row.image.read() == tissue(4, 6)[48:96, 48:96]).all()
 
 
 def test_patches_stay_patches(synthetic_manifest, tmp_path):
@@ -250,5 +192,17 @@ def test_normal_slides_are_scored_whole_as_pcir_slide_scores_them(make_slide, sc
     make_slide("in/tumor/b.tiff", seed=1)
     rows = open_patches(tmp_path / "in", mpp=1, tile_size=48).at(SITE)
     [entry] = score_slides(scorer, tmp_path / "in/normal", tmp_path / "out", site=SITE).entries
-    found = whole_slide_scores(scorer, tmp_path / "in", rows)
+    found = whole_slide_scores(scorer, rows)
     assert found[SITE].tolist() == pytest.approx([entry.slide_score])
+
+
+def test_evaluation_gets_the_lesions_and_slides_that_would_not_be_judged(annotated, tmp_path):
+    manifest = annotated(feature("Tumor", -1, 0, 3))
+    pixels = tissue(4, 6).copy()
+    pixels[:48, :48] = (20, 60, 200)
+    write_pyramid(tmp_path / "slide.tiff", (400, 300), {(96, 48): pixels})
+    lesion = {row.position: row.unscored for row in rows_of(manifest, whole=True) if row.label}
+    assert lesion == {(1, 1): "background", (2, 1): "ink", (3, 1): None}
+    assert [row.position for row in rows_of(manifest)] == [(3, 1)]
+    [row] = rows_of(write_pyramid(tmp_path / "tumor/a.tiff", (400, 300), {}).parent, whole=True)
+    assert (row.label, row.slide_label, row.unscored) == (None, True, "background")

@@ -175,7 +175,7 @@ def test_a_failed_run_keeps_the_earlier_results(score, make_slide, monkeypatch):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patched:
-        patched.setattr("pcir.slides.results.folder.write_json", no_space)
+        patched.setattr("pcir.slides.results.folder.write_record", no_space)
         with pytest.raises(OSError, match="No space"):
             score(make_slide(), mpp=2.0)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
@@ -270,7 +270,7 @@ def test_a_kill_leaves_the_earlier_results_whole(score, toy_bundle, make_slide):
     before = {file.name: file.read_bytes() for file in folder.iterdir()}
     program = f"""if True:
         import os, pcir.slides.results.folder as results
-        results.write_json = lambda *_: os.kill(os.getpid(), 9)
+        results.write_record = lambda *_: os.kill(os.getpid(), 9)
         import pcir.slides
         pcir.slides.score_slides({str(toy_bundle)!r}, {str(slide)!r}, {str(folder.parent)!r})"""
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9

@@ -20,11 +20,11 @@ from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
 from pcir.slides.readers import Box
 from pcir.slides.results import qupath
 from pcir.slides.results.pictures import draw_heatmap, tile_colours
-from pcir.slides.results.records import Record, file_digest, keep_if_edited, read_json, write_json
+from pcir.slides.results.records import Record, keep_if_edited
 from pcir.slides.results.regions import Region, merge_tiles
 from pcir.slides.score import TileScores, TileState, quality_verdict
 from pcir.slides.tiling.tissue_mask import TissueMask
-from pcir.storage import atomic_folder
+from pcir.storage import atomic_folder, file_digest, read_record, write_record
 
 FORMAT_VERSION = 3
 TABLE, TILES, REGIONS = "tiles.csv", "tiles.geojson", "regions.geojson"
@@ -46,7 +46,7 @@ _STATES: dict[int, tuple[str, str | None, str]] = {
 
 def read_summary(folder: Path) -> Record:
     """Return the summary in a slide's folder, which is empty if there is none."""
-    return read_json(folder / SUMMARY, FORMAT_VERSION)
+    return read_record(folder / SUMMARY, FORMAT_VERSION)
 
 
 def now() -> str:
@@ -92,7 +92,7 @@ def write_results(
         picture = draw_heatmap(mask, heat, is_artefact, scale, _caption(summary))
         picture.save(new / HEATMAP, compress_level=1)
         summary["sha256"] = {name: file_digest(new / name) for name in _EDITABLE}
-        write_json(new / SUMMARY, summary)
+        write_record(new / SUMMARY, summary)
         _keep_users_files(folder, new)
     return summary
 

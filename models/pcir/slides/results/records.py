@@ -1,18 +1,16 @@
 """Each slide's record, which is the truth, and the tables that are written afresh from records."""
 
 import hashlib
-import json
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pcir.batch.tables import Cell, write_csv
-from pcir.provenance import check_format_version
 from pcir.slides.readers import Slide
-from pcir.storage import atomic_file, write_file
+from pcir.storage import atomic_file, file_digest, read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -29,33 +27,18 @@ def folder_name(slide: Slide, slide_id: str | None = None) -> str:
     return f"{stem}-{slide.fingerprint}"
 
 
-def read_json(path: Path, supported: int) -> Record:
-    """Return a record that pcir wrote, or an empty one if it is missing or damaged."""
-    try:
-        record = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
-    check_format_version(path, record.get("format_version"), supported)
-    return record
-
-
-def write_json(path: Path, record: Mapping[str, object]) -> None:
-    """Write a record atomically."""
-    write_file(path, (json.dumps(record, indent=2) + "\n").encode())
-
-
 def write_table(
     table: Path, columns: Sequence[str], rows: Iterable[Sequence[Cell]], record: Record
 ) -> None:
     """Replace a CSV file, and the JSON file of its name. A table that was edited is kept aside."""
     beside = table.with_suffix(".json")
-    earlier = read_json(beside, record["format_version"]).get("table_sha256", [])
+    earlier = read_record(beside, record["format_version"]).get("table_sha256", [])
     with atomic_file(table) as new:
         write_csv(new, columns, (list(map(_as_utf8, row)) for row in rows))
         # The earlier digests stay, since a kill may leave an earlier table beside this record.
         digests = [file_digest(new), *earlier[:3]]
         keep_if_edited(table, digests, table.parent)
-        write_json(beside, record | {"table_sha256": digests})
+        write_record(beside, record | {"table_sha256": digests})
 
 
 def keep_if_edited(path: Path, written: Sequence[str | None], folder: Path) -> None:
@@ -65,12 +48,6 @@ def keep_if_edited(path: Path, written: Sequence[str | None], folder: Path) -> N
         with atomic_file(folder / kept) as temporary:
             shutil.copyfile(path, temporary)
         log.warning("%s is written afresh. It may have been edited, and is kept as %s.", path, kept)
-
-
-def file_digest(path: Path) -> str:
-    """Return a file's SHA-256."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _as_utf8(cell: Cell) -> Cell:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Self
 from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.drift import DriftReport
 from pcir.slides.results.folder import read_summary
-from pcir.slides.results.records import ANY_SLIDE, Record, read_json, write_table
+from pcir.slides.results.records import ANY_SLIDE, Record, write_table
 from pcir.slides.score import Quality
-from pcir.storage import writer_lock
+from pcir.storage import read_record, writer_lock
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -165,7 +165,7 @@ def scored_slides(out: Path) -> list[WorklistEntry]:
 def read_worklist(out: Path) -> list[WorklistEntry]:
     """Return the rows of the worklist in `out`, in its order."""
     with suppress(LookupError, TypeError, AttributeError):
-        rows = read_json(out / RECORD, FORMAT_VERSION)["slides"]
+        rows = read_record(out / RECORD, FORMAT_VERSION)["slides"]
         return list(map(WorklistEntry.from_json, rows))
     return []
 
@@ -179,7 +179,7 @@ def write_worklist(out: Path, run: Worklist, revision: str) -> list[WorklistEntr
         others = scored.keys() - {entry.folder for entry in ours}
         entries = [*ours, *(scored[folder] for folder in others)]
         entries = ranked([*entries, *_failures(out, run.entries, entries)], revision)
-        drift = read_json(out / RECORD, FORMAT_VERSION).get("drift", {})
+        drift = read_record(out / RECORD, FORMAT_VERSION).get("drift", {})
         record = {
             "format_version": FORMAT_VERSION,
             "slides": list(map(vars, entries)),
@@ -198,8 +198,3 @@ def _failures(
     earlier = [e for e in read_worklist(out) if e.file not in tried and os.path.lexists(e.file)]
     failed = [entry for entry in [*run, *earlier] if entry.quality == "failed"]
     return [entry for entry in failed if (entry.file, entry.modified_ns) not in done]
-
-
-def read_record(out: Path) -> tuple[list[WorklistEntry], Record]:
-    """Return the entries and the record of any worklist in `out`."""
-    return read_worklist(out), read_json(out / RECORD, FORMAT_VERSION)

@@ -2,43 +2,51 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 
-from pcir.data import Data, site_name
-from pcir.data.dataset import split_name
-from pcir.data.folders import MAX_DEPTH
-from pcir.data.labels import Labels, is_tissue_class, meaning
-from pcir.data.layouts import given_layout
-from pcir.data.open import MANIFEST
-from pcir.data.tables import DataFrame
+from pcir.data import (
+    UNDECLARED,
+    DataFrame,
+    Declared,
+    Entry,
+    Labels,
+    Manifest,
+    image_in,
+    meaning,
+    read_layout,
+    site_name,
+)
 from pcir.errors import InputError
-from pcir.imaging.decode import IMAGE_SUFFIXES
-from pcir.slides.readers import dicom, require_readers
-from pcir.slides.readers.suffixes import SCANNER_SUFFIXES, TIFF_SUFFIXES
-from pcir.slides.sources.manifest import read_manifest
-from pcir.slides.sources.source import CheckPath, SlideSource
+from pcir.slides.readers import require_readers
+from pcir.slides.sources.detection import Slides, is_slides, limits_of, manifest_at
+from pcir.slides.sources.files import SLIDE_SUFFIXES, Finder, names_of
+from pcir.slides.sources.source import CheckPath, SlideSource, split_tile_path
 
-Slides = Data | Sequence[str | os.PathLike[str]]
+__all__ = ["SLIDE_SUFFIXES", "SlideList", "SlideSource", "Slides", "is_slides", "list_slides"]
 
-_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
-SLIDE_SUFFIXES = SCANNER_SUFFIXES | TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
-MAX_FILES = 1_000_000
-
-
-def anywhere(_: Path) -> None:
-    """Allow every path."""
+MAX_SLIDES = 250_000
 
 
 @dataclass(frozen=True)
 class SlideList:
-    """The slides of SLIDES, the manifests that named them, and the files passed over by reason."""
+    """The slides of SLIDES.
+
+    Attributes:
+        manifests: The files that named them.
+        skipped: How many files and lines were passed over, by reason.
+        unlisted: The slides in a folder that its manifest lacks, each with that as its problem.
+        notes: How folders were read, in phrases.
+        classes: The diagnoses as they were written, if labels were read.
+    """
 
     slides: Sequence[SlideSource]
     manifests: Sequence[Path]
     skipped: Mapping[str, int]
+    unlisted: Sequence[SlideSource] = ()
+    notes: Sequence[str] = ()
+    classes: Collection[str] = ()
 
     @property
     def files(self) -> list[Path]:
@@ -49,161 +57,192 @@ class SlideList:
 
 def list_slides(
     slides: Slides,
+    declared: Declared = UNDECLARED,
     *,
     site: str | None = None,
     mpp: float | None = None,
     labels: Labels | None = None,
-    layout: str | None = None,
+    sites: Collection[str] = (),
     check_path: CheckPath | None = None,
 ) -> SlideList:
     """List each slide once. A file that is missing or is no slide is listed, and fails later.
 
     Args:
         slides: Files, folders and slide manifests, or a data frame with a manifest's columns.
-        site: Every slide's, whatever a manifest says. So is `mpp`.
-        labels: Helps to find a manifest's column of diagnoses.
-        layout: What each level of a folder means, such as "site/label".
+        declared: How to read them.
+        site: Every slide's, whatever a manifest or a folder says.
+        mpp: For the slides whose files do not record it.
+        labels: Reads diagnoses. None leaves them unread, so that none is refused.
+        sites: A bundle's sites. A folder that bears one of these names is that site.
         check_path: Called with each file or folder before it is opened.
     """
     require_readers()
-    check = check_path or anywhere
-    found: list[SlideSource] = []
-    manifests, skipped = [], Counter[str]()
-    if isinstance(slides, DataFrame):
-        found += read_manifest(slides, labels or Labels(), check)
-    else:
-        for given in [slides] if isinstance(slides, str | os.PathLike) else slides:
-            if "://" in os.fspath(given):
-                raise InputError(f"{given} is a URL. Slides are read from local or mounted files.")
-            check(path := Path(given))
-            if manifest := manifest_at(path, layout):
-                manifests.append(manifest)
-                found += islice(read_manifest(manifest, labels or Labels(), check), MAX_FILES + 1)
-            elif path.is_dir():
-                found += _folder_slides(path, layout, check, skipped)
-            else:
-                found.append(SlideSource(str(given), path.absolute()))
-    if not found:
-        raise InputError("SLIDES is empty. Give slide files, folders or a slide manifest.")
-    if len(found) > MAX_FILES:
-        raise InputError(f"SLIDES lists over {MAX_FILES:,} files, the limit. Split it up.")
+    lister = _Lister(declared, labels, sites, check_path)
+    givens = [slides] if isinstance(slides, str | os.PathLike | DataFrame) else slides
     unique: dict[object, SlideSource] = {}
-    for listed in _one_file_each(found, check):
+    for listed in (source for given in givens for source in lister.sources(given)):
         source = replace(listed, site=site_name(site or listed.site), default_mpp=mpp)
         first = unique.setdefault((source.file, source.slide, source.box), source)
-        if replace(first, path="", place="") != replace(source, path="", place=""):
+        if first is not source and replace(first, path=source.path, place=source.place) != source:
             raise InputError(
                 f"{source.place or source.path}: this slide is listed before, with other values "
                 f"({first.place or first.path}). Keep one, or give each its own slide id."
             )
-    return SlideList(list(unique.values()), manifests, +skipped)
+        if len(unique) > MAX_SLIDES:
+            raise InputError(f"SLIDES lists over {MAX_SLIDES:,} slides, the limit. Split it up.")
+    if not unique:
+        raise InputError("SLIDES is empty. Give slide files, folders or a slide manifest.")
+    return lister.finish(list(unique.values()))
 
 
-def manifest_at(path: Path, layout: str | None) -> Path | None:
-    """Return the manifest that a path is, or that speaks for a folder."""
-    if path.suffix.casefold() in _TABLE_SUFFIXES and not path.is_dir():
-        return path
-    return path / MANIFEST if layout is None and (path / MANIFEST).is_file() else None
+class _Lister:
+    def __init__(
+        self,
+        declared: Declared,
+        labels: Labels | None,
+        sites: Collection[str],
+        check_path: CheckPath | None,
+    ) -> None:
+        self._declared, self._labels, self._sites = declared, labels, sites
+        self._check = check_path or (lambda path: None)
+        self._limits = limits_of(check_path)
+        self._finder = Finder(self._limits)
+        self._manifests: list[Path] = []
+        self._notes: list[str] = []
+        self._classes: set[str] = set()
+        self._spoken_for: list[Path] = []  # The folders for which a manifest speaks.
+        self._users: dict[Path, Path] = {}  # Whose each file of the annotations' folder is.
 
+    def sources(self, given: str | os.PathLike[str] | DataFrame) -> Iterator[SlideSource]:
+        if isinstance(given, DataFrame):
+            return self._from_table(given)
+        if "://" in os.fspath(given):
+            raise InputError(f"{given} is a URL. Slides are read from local or mounted files.")
+        self._check(path := Path(given))
+        if manifest := manifest_at(path, self._declared.layout):
+            self._manifests.append(manifest)
+            self._spoken_for += [path] if path != manifest else []
+            return self._from_table(manifest)
+        if path.is_dir() and (files := self._finder.slides_in(path)):
+            return self._from_folder(path, files)
+        return iter([self._completed(SlideSource(str(given), path.absolute()))])
 
-def walk(folder: Path, check: CheckPath) -> Iterator[Path]:
-    """Yield the files in and below a folder, but for hidden ones and pcir's own results."""
-    pending, seen = [folder], set()
-    while pending:
-        check(current := pending.pop())
-        if len(current.parts) - len(folder.parts) > MAX_DEPTH:
-            raise InputError(f"{folder} has folders over {MAX_DEPTH} deep, the limit.")
-        is_results = (current / "summary.json").exists() and (current / "heatmap.png").exists()
-        if (real := current.resolve()) in seen or is_results:
-            continue
-        seen.add(real)
-        try:
-            with os.scandir(current) as listing:
-                entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-        except OSError as error:
-            raise InputError(f"{current} cannot be listed: {error.strerror}.") from error
-        entries = [entry for entry in entries if not entry[0].startswith(".")]
-        yield from (current / name for name, is_folder in entries if not is_folder)
-        pending += [current / name for name, is_folder in reversed(entries) if is_folder]
-
-
-def _folder_slides(
-    folder: Path, layout: str | None, check: CheckPath, skipped: Counter[str]
-) -> list[SlideSource]:
-    files = list(islice(walk(folder, check), MAX_FILES + 1))
-    if len(files) > MAX_FILES:
-        raise InputError(f"{folder} has over {MAX_FILES:,} files. List its slides in a manifest.")
-    scans, pictures = [], []
-    for file in files:
-        suffix = file.suffix.casefold()
-        if suffix in IMAGE_SUFFIXES - TIFF_SUFFIXES:
-            pictures.append(file)
-        elif suffix in SLIDE_SUFFIXES:
-            scans.append(file)
-        elif not suffix[1:].isalpha() and file.name != "DICOMDIR":
-            check(file)
-            scans += [file] if dicom.is_dicom(file) else []
-    if scans and pictures:  # Thumbnails, labels, or the parts of a slide in several files.
-        skipped["pictures beside slides"] += len(pictures)
-    skipped["files of other kinds"] += len(files) - len(scans) - len(pictures)
-    chosen = scans or pictures
-    if not chosen:
-        return [SlideSource(str(folder), folder.absolute())]
-    parts = {file: file.parent.relative_to(folder).parts for file in chosen}
-    names: Mapping[tuple[str, ...], Mapping[str, str]]
-    if layout is None:
-        names = {folders: {"label": _diagnosis(folder, folders)} for folders in parts.values()}
-    else:
-        names = given_layout(folder, list(set(parts.values())), layout, None).names
-    return [
-        SlideSource(
-            path=str(file),
-            file=file.absolute(),
-            site=site_name(named.get("site")),
-            slide=named.get("slide"),
-            patient=named.get("patient"),
-            diagnosis=named.get("label", ""),
-            split=split_name(named.get("split")),
-        )
-        for file in chosen
-        for named in [names[parts[file]]]
-    ]
-
-
-def _diagnosis(root: Path, folders: Sequence[str]) -> str:
-    """The name of a folder such as "tumor", so that its slides are not taken as normal.
-
-    Folders that disagree are joined, which is no label, and so stops whatever needs one.
-    """
-    words = [name for name in folders if len(name) > 2]  # "1" is more likely a case than a label.
-    found = [name for name in words if meaning(name) is not None or is_tissue_class(name)]
-    if not found:
-        own = root.resolve().name
-        return own if len(own) > 2 and meaning(own) is not None else ""
-    return found[0] if len(set(map(meaning, found))) == 1 else "/".join(found)
-
-
-def _one_file_each(sources: Sequence[SlideSource], check: CheckPath) -> Iterator[SlideSource]:
-    """Put the largest level's file for any file of a DICOM series, or for the series' folder."""
-    largest: dict[Path, dict[Path, Path]] = {}
-    for source in sources:
-        check(source.file)
-        is_folder = source.file.is_dir()
-        if not is_folder and not dicom.is_dicom(source.file):
-            yield source
-            continue
-        folder = source.file if is_folder else source.file.parent
-        if folder not in largest:
-            series = dicom.group_series(folder.iterdir())
-            largest[folder] = {one.path: files[0].path for files in series for one in files}
-        if not is_folder:
-            file = largest[folder].get(source.file, source.file)
-            path = source.path if source.box else str(Path(source.path).with_name(file.name))
-            yield replace(source, file=file, path=path)
-        elif len(files := set(largest[folder].values())) > 1:
-            raise InputError(
-                f"{source.place}: {source.path} holds {len(files)} DICOM series. "
-                "Name a file of the one that is meant."
+    def finish(self, slides: list[SlideSource]) -> SlideList:
+        taken = {source.file.resolve() for source in slides} if self._spoken_for else set()
+        unlisted = [
+            SlideSource(
+                str(file),
+                file.absolute(),
+                problem=f"{file} is not in the manifest.csv that speaks for {folder}. Add a row "
+                "for it, or give that file as SLIDES to take only what it lists.",
             )
-        else:
-            yield replace(source, file=next(iter(files), source.file))
+            for folder in self._spoken_for
+            for file in self._finder.slides_in(folder)
+            if file.resolve() not in taken
+        ]
+        skipped = self._finder.skipped
+        if folder := self._declared.annotations:
+            named = self._finder.annotations_in(Path(folder).absolute(), below=True).values()
+            unused = {file for files in named for file in files} - {s.annotations for s in slides}
+            skipped["annotation files that name no slide"] += len(unused)
+            if self._labels and not any(source.annotations or source.problem for source in slides):
+                raise InputError(f"--annotations {folder} has no file that is named as a slide is.")
+        return SlideList(slides, self._manifests, +skipped, unlisted, self._notes, self._classes)
+
+    def _from_table(self, table: Path | DataFrame) -> Iterator[SlideSource]:
+        limits = replace(self._limits, max_rows=MAX_SLIDES)
+        manifest = Manifest(table, self._declared, self._labels, limits, of_slides=True)
+        # A table that has a column of annotations says which slides have none.
+        looks_beside = "annotations" not in manifest.columns
+        for entry in manifest:
+            try:
+                source = self._from_entry(entry, Path(str(manifest.folder)))
+                place = manifest.place(entry.number)
+                yield self._completed(replace(source, place=place), looks_beside=looks_beside)
+            except InputError as error:
+                raise InputError(f"{manifest.place(entry.number)}: {error}") from None
+        self._classes |= manifest.classes
+        self._finder.skipped += manifest.skipped()
+
+    def _from_entry(self, entry: Entry, beside: Path) -> SlideSource:
+        name, box = split_tile_path(entry.path or entry.slide or "")
+        slide_folder = self._declared.slide_folder
+        folder = Path(slide_folder or beside).absolute()
+        file, problem = _local(folder, name), None
+        if (slide_folder or not entry.path) and not (
+            self._limits.is_allowed(file) and file.is_file()
+        ):
+            try:
+                file = file if "/" in name else self._finder.slide_named(name, folder)
+            except InputError as error:
+                problem = f"{name}: {error}"
+        has_annotations = (entry.annotations or "none").casefold() != "none"
+        same = ("site", "slide", "patient", "diagnosis", "label", "slide_label", "is_selected")
+        return SlideSource(
+            entry.path or name,
+            file,
+            **{field: getattr(entry, field) for field in (*same, "split", "mpp")},
+            annotations=_local(beside, str(entry.annotations)) if has_annotations else None,
+            box=box,
+            problem=problem,
+        )
+
+    def _from_folder(self, root: Path, files: Sequence[Path]) -> Iterator[SlideSource]:
+        parts = {file: file.parent.relative_to(root).parts for file in files}
+        given = self._declared.layout, self._labels, self._sites
+        layout = read_layout(root, sorted(set(parts.values())), *given)
+        if layout.unread:
+            # The GDC and DICOM archives give each slide a folder, whose name says nothing more.
+            depth, counts = max(map(len, parts.values())), Counter(parts.values())
+            own = {p for p in counts if len(p) == depth and counts[p] == 1 and not _is_label(p[-1])}
+            parts = {file: found[:-1] if found in own else found for file, found in parts.items()}
+            layout = read_layout(root, sorted(set(parts.values())), *given)
+        if layout.unread and self._labels:
+            raise InputError(layout.unread)
+        self._notes += layout.notes
+        classes = layout.classes if "label" in layout.levels else []
+        top = root.resolve().name
+        self._classes.update(classes or [top] * _is_label(top))
+        for file, names in parts.items():
+            source = SlideSource(str(file), file.absolute(), **layout.facts[names]._asdict())
+            if classes:
+                source = replace(source, diagnosis=next(filter(classes.__contains__, names), ""))
+            elif _is_label(top):
+                source = replace(source, diagnosis=top, label=(self._labels or Labels()).parse(top))
+            yield self._completed(source)
+
+    def _completed(self, source: SlideSource, *, looks_beside: bool = True) -> SlideSource:
+        """Put a DICOM series' main file for any other, and find the slide's annotations."""
+        self._check(source.file)
+        if (file := self._finder.main_file(source.file)) != source.file:
+            is_own = source.box or source.file.is_dir()
+            path = source.path if is_own else str(Path(source.path).with_name(file.name))
+            source = replace(source, file=file, path=path)
+        folder = self._declared.annotations
+        if source.annotations or source.box or source.problem or not (folder or looks_beside):
+            return source
+        names = [*names_of(file), *filter(None, [source.slide])]
+        place = Path(folder).absolute() if folder else file.parent
+        try:
+            found = self._finder.annotations_named(names, place, below=bool(folder))
+        except InputError as error:
+            if folder and not place.is_dir():
+                raise
+            return replace(source, problem=f"{file}: {error}")
+        if found and folder and (other := self._users.setdefault(found, file)) != file:
+            raise InputError(
+                f"{found} could be the annotations of {other} or of {file}. Say which in a slide "
+                'manifest\'s column "annotations".'
+            )
+        return replace(source, annotations=found)
+
+
+def _local(folder: Path, path: str) -> Path:
+    if "://" in path or "\0" in path:
+        raise InputError(f"{path[:80]!r} is not the path of a local or mounted file.")
+    return Path(str(image_in(folder, path)))
+
+
+def _is_label(name: str) -> bool:
+    """A folder named "1" is more likely a case than a label."""
+    return len(name) > 2 and meaning(name) is not None

@@ -1,8 +1,9 @@
-"""Telling SLIDES from DATA that holds patches, by a look at the first files or rows."""
+"""Telling slides from patches, by their names and by a look at the first files."""
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -10,59 +11,134 @@ from pathlib import Path
 from PIL import Image
 from PIL.TiffImagePlugin import IMAGEDESCRIPTION, TILEWIDTH
 
-from pcir.data.scale import TILES_RECORD
-from pcir.data.tables import DataFrame
+from pcir.data import (
+    MANIFEST,
+    TILES_RECORD,
+    UNDECLARED,
+    Data,
+    DataFrame,
+    Declared,
+    Limits,
+    Manifest,
+    image_in,
+)
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, MAX_SIDE
 from pcir.slides.readers import dicom
-from pcir.slides.sources import SLIDE_SUFFIXES, TIFF_SUFFIXES, Slides, anywhere, manifest_at, walk
-from pcir.slides.sources.manifest import read_manifest
-from pcir.slides.sources.source import CheckPath
+from pcir.slides.readers.suffixes import TIFF_SUFFIXES
+from pcir.slides.sources.files import PICTURE_SUFFIXES, SLIDE_SUFFIXES, files_in
+from pcir.slides.sources.source import CheckPath, SlideSource
 
+Slides = Data | Sequence[str | os.PathLike[str]]
+
+_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
+_SCAN_ENDINGS = tuple(SLIDE_SUFFIXES - IMAGE_SUFFIXES)
 _PEEKED_FILES = 64
 _REGION_TILES = 5  # An image of no more tiles than this a side is a patch.
 _LARGEST_PATCH = 1024  # So is a square of up to this many pixels a side.
-_MICROSCOPE_DPI = 2540  # 10 µm per pixel.
+_MICROSCOPE_DPI = 2540  # It is 10 µm per pixel.
 
 
-def is_slides(data: Slides, tile_size: int = 256, check_path: CheckPath | None = None) -> bool:
-    """Tell whether `data` holds slides for a model of `tile_size` pixels, and not patches.
+def is_slides(
+    data: Slides,
+    tile_size: int = 256,
+    check_path: CheckPath | None = None,
+    *,
+    declared: Declared = UNDECLARED,
+    mostly: bool = False,
+) -> bool:
+    """Tell whether `data` holds slides for a model of `tile_size` pixels, and not only patches.
 
-    A file that `check_path` refuses is not opened, and is judged by its name.
+    Args:
+        data: Slides or patches.
+        tile_size: The model's input size.
+        check_path: A file that it refuses is not opened, and is judged by its name.
+        declared: How to read a table. One that names a folder of slides or annotations has slides.
+        mostly: A table must begin with as many slides as patches. Otherwise one slide will do.
     """
-    check = check_path or anywhere
+    if declared.slide_folder or declared.annotations:
+        return True
     if not isinstance(data, str | os.PathLike | DataFrame):
-        return isinstance(data, Sequence) and any(is_slides(one, tile_size, check) for one in data)
+        each = data if isinstance(data, Sequence) else []
+        return any(is_slides(one, tile_size, check_path, declared=declared) for one in each)
+    limits = limits_of(check_path)
     with suppress(InputError, OSError):  # Whoever opens it as patches then says what is wrong.
         if isinstance(data, DataFrame):
-            return _lists_slides(data, tile_size, check)
-        check(path := Path(data))
-        if manifest := manifest_at(path, None):
-            return _lists_slides(manifest, tile_size, check)
-        files = set(islice(walk(path, check), _PEEKED_FILES) if path.is_dir() else [path])
-        slides = {file for file in files if _is_slide(file, tile_size, check)}
+            table: Path | DataFrame | None = data
+        else:
+            limits.check_path(path := Path(data))
+            table = manifest_at(path, declared.layout)
+        if table is not None:
+            kinds = _row_kinds(
+                Manifest(table, declared, None, limits, of_slides=True), tile_size, limits
+            )
+            if not mostly:
+                return any(kinds)
+            return 2 * sum(first := list(islice(kinds, _PEEKED_FILES))) >= max(1, len(first))
+        is_folder = path.is_dir() and path.suffix.casefold() not in SLIDE_SUFFIXES
+        files = set(islice(files_in(path, limits), _PEEKED_FILES) if is_folder else [path])
+        slides = {file for file in files if _is_slide(file, tile_size, limits)}
         # A slide may have a thumbnail and a label beside it, but those are seldom square.
-        return bool(slides) and len(slides) >= sum(_is_square(f, check) for f in files - slides)
+        return bool(slides) and len(slides) >= sum(_is_square(f, limits) for f in files - slides)
     return False
 
 
-def _lists_slides(manifest: Path | DataFrame, tile_size: int, check: CheckPath) -> bool:
-    kinds = [
-        source.box is not None
-        or str(source.annotations).casefold().endswith(".geojson")
-        or _is_slide(source.file, tile_size, check, has_mpp=source.mpp is not None)
-        for source in islice(read_manifest(manifest, None, check), _PEEKED_FILES)
-    ]
-    return 2 * sum(kinds) >= max(1, len(kinds))
+def is_patch(source: SlideSource, tile_size: int) -> bool:
+    """Tell whether a manifest's row is a patch, although others of its rows are slides."""
+    if not source.place or source.box or source.annotations or source.problem:
+        return False
+    if not source.file.exists():
+        return source.file.suffix.casefold() in PICTURE_SUFFIXES
+    is_slide = _is_slide(source.file, tile_size, Limits(), has_mpp=source.mpp is not None)
+    return not is_slide and _is_square(source.file, Limits())
 
 
-def _is_slide(path: Path, tile_size: int, check: CheckPath, *, has_mpp: bool = False) -> bool:
+def manifest_at(path: Path, layout: str | None) -> Path | None:
+    """Return the manifest that a path is, or that speaks for a folder."""
+    if path.suffix.casefold() in _TABLE_SUFFIXES and not path.is_dir():
+        return path
+    return path / MANIFEST if layout is None and (path / MANIFEST).is_file() else None
+
+
+def limits_of(check_path: CheckPath | None) -> Limits:
+    """Return limits that allow the paths that `check_path` does not refuse."""
+    if check_path is None:
+        return Limits()
+
+    def allows(path: str) -> bool:
+        with suppress(InputError):
+            check_path(Path(path))
+            return True
+        return False
+
+    return Limits(allows=allows)
+
+
+def _row_kinds(manifest: Manifest, tile_size: int, limits: Limits) -> Iterator[bool]:
+    """Tell of each row whether it is a slide. Only the first files of each suffix are opened."""
+    if "path" not in manifest.columns:  # A published set of patches may have such a table too.
+        files = islice(files_in(Path(str(manifest.folder)), limits), _PEEKED_FILES)
+        yield any(file.suffix.casefold() in SLIDE_SUFFIXES - PICTURE_SUFFIXES for file in files)
+        return
+    opened: Counter[str] = Counter()
+    for entry in manifest:
+        name, outlines = entry.path.casefold(), (entry.annotations or "").casefold()
+        opened[suffix := name[name.rfind(".") :].partition("#")[0]] += 1
+        is_outlined = ".geojson" in outlines or (".xml" in outlines and suffix in TIFF_SUFFIXES)
+        if is_outlined or "#xywh=" in name or name.endswith(_SCAN_ENDINGS):
+            yield True
+        elif opened[suffix] > _PEEKED_FILES or len(opened) > _PEEKED_FILES or "://" in name:
+            yield False
+        else:
+            file = Path(str(image_in(manifest.folder, entry.path)))
+            yield _is_slide(file, tile_size, limits, has_mpp=entry.mpp is not None)
+
+
+def _is_slide(path: Path, tile_size: int, limits: Limits, *, has_mpp: bool = False) -> bool:
     suffix = path.suffix.casefold()
     if suffix in SLIDE_SUFFIXES - IMAGE_SUFFIXES:
         return True
-    try:
-        check(path)
-    except InputError:
+    if not limits.is_allowed(path):
         return False
     if suffix not in IMAGE_SUFFIXES:
         return any(map(dicom.is_dicom, islice(path.iterdir(), 8) if path.is_dir() else [path]))
@@ -80,10 +156,9 @@ def _is_slide(path: Path, tile_size: int, check: CheckPath, *, has_mpp: bool = F
         return suffix in TIFF_SUFFIXES and path.stat().st_size > 2**16
 
 
-def _is_square(path: Path, check: CheckPath) -> bool:
+def _is_square(path: Path, limits: Limits) -> bool:
     with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        check(path)
-        if path.suffix.casefold() in IMAGE_SUFFIXES and path.is_file():
+        if path.suffix.casefold() in IMAGE_SUFFIXES and limits.is_allowed(path) and path.is_file():
             with Image.open(path) as image:
                 return image.width == image.height
     return False

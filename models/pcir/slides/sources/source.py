@@ -1,5 +1,6 @@
 """One slide, and what SLIDES says of it."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,8 @@ from pcir.errors import InputError
 from pcir.slides.readers import Box, IccPolicy, Slide, dicom, open_slide
 
 CheckPath = Callable[[Path], None]
+
+_TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
 
 
 class Stamp(NamedTuple):
@@ -28,7 +31,8 @@ class SlideSource:
     Attributes:
         path: As the user gave it.
         slide: The user's own id.
-        diagnosis: As it was written. Only the commands that need labels read it.
+        diagnosis: As it was written.
+        label: What the row says of its slide, tile or patch, if labels were read.
         mpp: Overrides what the file records, whereas `default_mpp` only fills in.
         box: The one tile that a path of the form SLIDE#xywh=X,Y,W,H names.
         place: The manifest's line, for messages.
@@ -41,6 +45,9 @@ class SlideSource:
     slide: str | None = None
     patient: str | None = None
     diagnosis: str = ""
+    label: bool | None = None
+    slide_label: bool | None = None
+    is_selected: bool = False
     split: str | None = None
     mpp: float | None = None
     default_mpp: float | None = None
@@ -48,6 +55,16 @@ class SlideSource:
     box: Box | None = None
     place: str = ""
     problem: str | None = None
+
+    def whole_label(self, *, all_normal: bool) -> bool | None:
+        """Return a whole slide's diagnosis, which either column of a manifest may give."""
+        said = {self.label, self.slide_label, False if all_normal else None} - {None}
+        if len(said) > 1:
+            raise InputError(
+                f"{self.place or self.path}: the slide is called both normal and anomalous"
+                f"{', counting --all-normal' * all_normal}. Give it one diagnosis."
+            )
+        return said.pop() if said else None
 
     def open(self, icc: IccPolicy) -> Slide:
         """Open the slide. Use it in a `with` block."""
@@ -77,3 +94,9 @@ class SlideSource:
 def tile_path(slide: object, box: Box) -> str:
     """Return the path by which a manifest names one tile of a slide."""
     return f"{slide}#xywh={box.x},{box.y},{box.width},{box.height}"
+
+
+def split_tile_path(path: str) -> tuple[str, Box | None]:
+    """Return the file that a path names, and the tile of it if there is one."""
+    tile = _TILE.fullmatch(path)
+    return (tile[1], Box(*map(int, tile.groups()[1:]))) if tile else (path, None)

@@ -1,0 +1,181 @@
+"""What a slide's outlines make of its tiles: which are used, and with which label."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcir.data import Labels, meaning
+from pcir.errors import InputError
+from pcir.slides.annotations.outlines import ARTEFACT, NOT_FLAGGED, VERDICTS, Geometry, Outline
+from pcir.slides.tiling.grid import Grid, Numbers
+
+log = logging.getLogger(__name__)
+
+_INTENSITY = re.compile(r"(?i)positive|negative|[123]\+")  # QuPath appends these to any class.
+
+
+class TileLabel(IntEnum):
+    """What is known of a tile."""
+
+    NORMAL = 0
+    ANOMALOUS = 1
+    UNKNOWN = 2
+
+    @property
+    def value_for_row(self) -> bool | None:
+        """True, False or None, as `Row.label` has it."""
+        return None if self is TileLabel.UNKNOWN else bool(self)
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """A slide's outlines, in full-resolution pixels from the corner of its bounds."""
+
+    path: Path | None = None
+    outlines: Sequence[Outline] = ()
+    digest: str | None = None
+
+    @property
+    def limits_tiles(self) -> bool:
+        """Whether there is a region or an exclusion, which is all that scoring depends on."""
+        return any(outline.is_region or outline.is_exclusion for outline in self.outlines)
+
+    def allowed_tiles(self, grid: Grid) -> NDArray[np.bool_]:
+        """Return for each tile whether it is in a region, if there is one, and not excluded."""
+        areas = [outline for outline in self.outlines if outline.area]
+        regions = [outline for outline in areas if outline.is_region]
+        in_region = np.full(grid.shape, float(not regions), np.float32)
+        excluded = np.zeros(grid.shape, np.float32)
+        exclusions = [outline for outline in areas if outline.is_exclusion]
+        for outlines, covered in ((regions, in_region), (exclusions, excluded)):
+            for outline in outlines:
+                numbers, share = _cover(grid, outline.area)
+                covered.flat[numbers] += share
+        if not (in_region >= 0.5).any():
+            raise InputError(
+                f"{self.path}: its regions are too small to hold half of any tile, which is "
+                f"{grid.width}×{grid.height} pixels of this slide. Draw a larger one."
+            )
+        return (in_region >= 0.5) & (excluded <= 0.1)
+
+    def label_tiles(
+        self, grid: Grid, diagnosis: bool | None, labels: Labels
+    ) -> tuple[NDArray[np.int8], bool | None]:
+        """Return each tile's `TileLabel`, and the diagnosis, which an anomalous outline implies."""
+        labelled = list(self._labelled(labels, is_normal=diagnosis is False))
+        if any(label for _, label in labelled):
+            if diagnosis is False:
+                raise InputError(
+                    f"{self.path} marks anomalous tissue, and its slide is labelled normal. "
+                    "Correct one of them."
+                )
+            diagnosis = True
+        if diagnosis is False:
+            return np.full(grid.shape, TileLabel.NORMAL, np.int8), False
+        tiles = np.full(grid.shape[0] * grid.shape[1], TileLabel.UNKNOWN, np.int8)
+        is_touched = np.zeros(tiles.shape, bool)  # By tissue that is not known to be normal.
+        areas = [(_filled(area), area, label) for area, label in labelled if area]
+        # Where outlines nest, the smaller one says more.
+        for filled, area, label in sorted(areas, key=lambda one: -one[0].area):
+            numbers, share = _cover(grid, area)
+            if label is False:
+                is_clear = (share > 0.99) | ((share >= 0.5) & ~is_touched[numbers])
+                tiles[numbers[share >= 0.5]] = TileLabel.UNKNOWN
+                tiles[numbers[is_clear]] = TileLabel.NORMAL
+                continue
+            # A hole in a lesion may be necrosis, so it is normal only if it is outlined as such.
+            within = numbers if filled is area else _cover(grid, filled)[0]
+            is_touched[within] = True
+            tiles[within[tiles[within] != TileLabel.ANOMALOUS]] = TileLabel.UNKNOWN
+            if label:  # It takes half of the tile, or half of a lesion that is smaller than a tile.
+                whole = min(1, area.area / (grid.width * grid.height))
+                tiles[numbers[share >= 0.5 * whole]] = TileLabel.ANOMALOUS
+        return tiles.reshape(grid.shape), diagnosis
+
+    def _labelled(
+        self, labels: Labels, *, is_normal: bool
+    ) -> Iterator[tuple[Geometry, bool | None]]:
+        left: Counter[str] = Counter()
+        for outline in self.outlines:
+            name = outline.name.casefold()
+            if outline.is_region or outline.is_exclusion or name == ARTEFACT.casefold():
+                continue
+            if outline.is_prediction and not labels.is_named(NOT_FLAGGED):
+                left["predictions"] += 1
+            elif name in VERDICTS:
+                yield outline.area, VERDICTS[name]
+            elif outline.area:
+                left["unclassified"] += not name
+                yield outline.area, self._read_class(outline, labels)
+            elif any(map(meaning, outline.parts)):  # Other points and lines may be any remark.
+                yield outline.area, self._read_class(outline, labels)
+        if left["predictions"] and not is_normal:
+            log.warning(
+                "%s: %d objects still have the class that the model gave them, and are not taken "
+                'as labels. If all were reviewed, add --normal "%s".',
+                *(self.path, left["predictions"], NOT_FLAGGED),
+            )
+        if left["unclassified"] and not is_normal:
+            log.warning(
+                "%s: %d outlines have no class, so their tiles have no label.",
+                *(self.path, left["unclassified"]),
+            )
+
+    def _read_class(self, outline: Outline, labels: Labels) -> bool | None:
+        """A derived class is anomalous if any part is, and normal only if all of them are."""
+        if labels.is_named(outline.name):
+            return False
+        first, *rest = outline.parts
+        parts = [first, *(part for part in rest if not _INTENSITY.fullmatch(part))]
+        if any(meaning(part) and not labels.is_named(part) for part in parts):
+            return True
+        try:
+            found = set(map(labels.parse, parts))
+        except InputError:
+            raise InputError(
+                f'{self.path}: class "{outline.name[:80]}" is neither normal nor anomalous. Use '
+                "Tumor, Normal, Region* or Ignore*, or name the normal classes with --normal."
+            ) from None
+        return None if None in found and True not in found else True in found
+
+
+def _filled(area: Geometry) -> Geometry:
+    """The area without its holes, or the very same object if it has none."""
+    import shapely
+
+    if not shapely.get_num_interior_rings(pieces := shapely.get_parts(area)).any():
+        return area
+    return shapely.union_all(shapely.polygons(shapely.get_exterior_ring(pieces)))
+
+
+def _cover(grid: Grid, area: Geometry) -> tuple[Numbers, NDArray[np.float64]]:
+    """The tiles that an area overlaps, and the share of each that it covers."""
+    import shapely
+
+    left, top, right, bottom = area.bounds
+    rows, columns = (
+        # One more is taken, as the last tile moves back to fit the slide.
+        np.arange(max(0, int(low // size)), min(count, int(high // size) + 2))
+        for low, high, size, count in [
+            (top, bottom, grid.height, grid.shape[0]),
+            (left, right, grid.width, grid.shape[1]),
+        ]
+    )
+    numbers = (rows[:, None] * grid.shape[1] + columns).ravel()
+    share = np.zeros(len(numbers))
+    shapely.prepare(area)
+    for start in range(0, len(numbers), 2**14):  # Each box is an object, of about 500 bytes.
+        boxes = shapely.box(*grid.edges(numbers[start : start + 2**14]))
+        part = shapely.contains(area, boxes).astype(float)
+        edge = shapely.intersects(area, boxes) & (part == 0)
+        part[edge] = shapely.area(shapely.intersection(boxes[edge], area))
+        part[edge] /= grid.width * grid.height
+        share[start : start + len(part)] = part
+    return numbers[share > 0], share[share > 0]
