@@ -1,7 +1,9 @@
 """The registry of detectors. A detector's module, and so anomalib, loads only when it is chosen."""
 
+import sys
 import warnings
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pcir.errors import InputError
@@ -108,6 +110,8 @@ def registered(name: str) -> Registration:
     if name in DETECTORS:
         return DETECTORS[name]
     if ":" in name:
+        if (here := str(Path.cwd())) not in sys.path:  # As `python -m` would find the module.
+            sys.path.append(here)
         return _registration(name, **_TORCHVISION | Registration(name, {}).load().defaults)
     raise InputError(
         f'There is no detector "{name}". Choose from: {", ".join(DETECTORS)}, or module:Class.'

@@ -36,26 +36,14 @@ class WholeScorer(nn.Module):
 
 def export_onnx(detector: Detector, tissue: Tensor) -> bytes:
     """Return the detector's graph, having checked it on `tissue`, a few real patches as bytes."""
-    scorer, graph = WholeScorer(detector).cpu().eval(), trace(detector, tissue[:2])
-    with torch.no_grad():
-        check_parity(
-            lambda pixels: Outputs(*(x.numpy() for x in scorer(torch.tensor(pixels)))),
-            CpuRuntime(graph),
-            tissue,
-        )
-    return graph
-
-
-def trace(detector: Detector, pixels: Tensor) -> bytes:
-    """Return the graph of the detector's `forward`, for batches of any size."""
     scorer = WholeScorer(detector).cpu().eval()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        names = Outputs._fields[: len(scorer(pixels))]
+        names = Outputs._fields[: len(scorer(tissue[:2]))]
         try:
             program = torch.onnx.export(
                 scorer,
-                (pixels,),
+                (tissue[:2],),
                 input_names=["pixels"],
                 output_names=names,
                 dynamic_shapes=({0: "batch"},),
@@ -70,7 +58,14 @@ def trace(detector: Detector, pixels: Tensor) -> bytes:
     assert program is not None
     # Stack traces would put this machine's paths in the graph, and so in the model's hash.
     ClearMetadataAndDocStringPass()(program.model)
-    return bytes(program.model_proto.SerializeToString())
+    graph: bytes = program.model_proto.SerializeToString()
+    with torch.no_grad():
+        check_parity(
+            lambda pixels: Outputs(*(x.numpy() for x in scorer(torch.tensor(pixels)))),
+            CpuRuntime(graph),
+            tissue,
+        )
+    return graph
 
 
 def check_parity(

@@ -4,7 +4,7 @@ import safetensors.torch
 
 from pcir.bundle import WEIGHTS, Bundle
 from pcir.errors import BundleError
-from pcir_training.detectors import registered
+from pcir_training.detectors import DETECTORS, Registration
 from pcir_training.detectors.base import Detector
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.encoders import Encoder
@@ -22,7 +22,9 @@ def restore_detector(bundle: Bundle) -> Detector:
     recorded = Encoder(**encoder) if encoder else None
     backbone = Backbone(name, metadata.input_size, restoring=True, recorded=recorded)
     site_count = sum(counts.fitted > 0 for counts in metadata.data.sites.values())
-    detector = registered(metadata.detector).load()(backbone, site_count)
+    # Only an installed module is imported, and not one that a bundle brought to this folder.
+    kind = DETECTORS.get(metadata.detector, Registration(metadata.detector, {})).load()
+    detector = kind(backbone, site_count)
     try:
         detector.load_state_dict(safetensors.torch.load(bundle.read(WEIGHTS)))
     except (RuntimeError, KeyError) as error:
