@@ -95,9 +95,10 @@ def score_dataset(
                 scorer,
                 unscored,
                 heatmaps=bool(pictures),
-                assess=lambda batch: (assess or scorer.assess)(run.unless_cancelled(batch)),
                 # One to spare keeps the cores busy while another waits for the interpreter.
                 threads=1 if assess else available_cores() + 1,
+                assess=assess,
+                check_cancelled=lambda: run.unless_cancelled(None),
             )
         totals = Totals(scorer.monitor)
         with closing(shards), output.atomic_output(target, saved.folder) as table:

@@ -21,17 +21,27 @@ from pcir.parallel import batched, map_ahead
 from pcir.scorer import Assess, Prepared, Scored, Scorer
 
 _CELLS = attrgetter("name", *COLUMNS[1:])
+_PIXELS_AT_ONCE = 64 * 96**2  # With fewer, numpy's cost for each call is a twentieth of a fast run.
 _TURN_SECONDS = 0.01  # A batch of small patches is decoded in less than this.
 
 
 def score_chunks(
-    scorer: Scorer, chunks: Iterable[Chunk], *, heatmaps: bool, assess: Assess, threads: int
+    scorer: Scorer,
+    chunks: Iterable[Chunk],
+    *,
+    heatmaps: bool,
+    threads: int,
+    assess: Assess | None = None,
+    check_cancelled: Callable[[], None] = lambda: None,
 ) -> Generator[tuple[str, bytes]]:
-    """Yield each chunk's name and shard, in order. `threads` calls of `assess` may run at once."""
+    """Yield each chunk's name and shard, in order. `threads` batches may be assessed at once."""
     remaining = iter(chunks)
     if (first := next(remaining, None)) is None:
         return
     _keep_freed_memory()
+    size = scorer.runtime.max_batch
+    if assess is None:  # A stand-in shares the runtime with others, and takes one batch of its size.
+        size *= max(1, _PIXELS_AT_ONCE // (size * scorer.runtime.side**2))
     begun: deque[Chunk] = deque()
     decoding, inference = Lock(), Semaphore(threads)
 
@@ -39,17 +49,18 @@ def score_chunks(
         for chunk in chain([first], remaining):
             begun.append(chunk)
             rows = zip(chunk.rows, chunk.fingerprints, strict=True)
-            yield from batched(rows, scorer.runtime.max_batch)
+            yield from batched(rows, size)
 
     @lru_cache
     def scale(site: str) -> HeatScale:
         return HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
 
     def score(batch: Sequence[tuple[Row, str]]) -> list[Entry]:
+        check_cancelled()
         with _in_turn(decoding):
             prepared = [_checked(scorer.prepare(r, heatmap=heatmaps), seen) for r, seen in batch]
         with inference:
-            assessed = assess(prepared)
+            assessed = (assess or scorer.assess)(prepared)
         return [
             Entry._make(
                 (*_CELLS(one.result), item.row.patient, one.observation, _picture(item, one, scale))
@@ -69,7 +80,7 @@ def score_chunks(
 
 def score_chunk(scorer: Scorer, chunk: Chunk, *, heatmaps: bool) -> tuple[str, bytes]:
     """Return one chunk's name and shard. This is what a cluster's worker runs."""
-    [shard] = score_chunks(scorer, [chunk], heatmaps=heatmaps, assess=scorer.assess, threads=1)
+    [shard] = score_chunks(scorer, [chunk], heatmaps=heatmaps, threads=1)
     return shard
 
 

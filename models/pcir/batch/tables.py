@@ -30,7 +30,7 @@ def csv_text(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Iterator
     """Yield a CSV file in pieces, with no cell that a spreadsheet would run as a formula."""
     for group in batched(chain([columns], rows), _CSV_GROUP):
         text = io.StringIO()
-        csv.writer(text).writerows(map(_as_text, row) for row in group)
+        csv.writer(text).writerows(map(_as_text, group))
         yield text.getvalue()
 
 
@@ -79,7 +79,6 @@ def read_table(file: BinaryIO, suffix: str) -> "DataFrame":
     return table.to_pandas()
 
 
-def _as_text(cell: Cell) -> Cell:
-    if isinstance(cell, bool):
-        return "true" if cell else "false"
-    return f"'{cell}" if isinstance(cell, str) and _NEEDS_APOSTROPHE.match(cell) else cell
+def _as_text(row: Sequence[Cell]) -> list[Cell]:
+    cells = [f"'{c}" if isinstance(c, str) and _NEEDS_APOSTROPHE.match(c) else c for c in row]
+    return ["true" if cell is True else "false" if cell is False else cell for cell in cells]

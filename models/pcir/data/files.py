@@ -102,9 +102,8 @@ def image_in(folder: Location, path: str) -> str | Location:
         return locate(path)
     if isinstance(folder, Url):
         return path if path.startswith("/") else folder / path.replace("\\", "/")
-    location = os.path.join(folder, path)  # noqa: PTH118 - A Path costs more than the rest of a row.
-    if path.isascii() and "\\" not in path:
-        return location
+    if path.isascii() and "\\" not in path:  # Joining a Path would cost more than the rest of a row.
+        return path if path.startswith("/") else f"{folder}/{path}"
     # Windows writes backslashes, and macOS may spell an accent differently from the manifest.
     portable = path.replace("\\", "/")
     spellings = [

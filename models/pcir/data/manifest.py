@@ -5,7 +5,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
+from string import digits
 from typing import Any, NamedTuple
 
 from pcir.data.conventions import (
@@ -37,6 +39,8 @@ _FACTS = [role for role in HEADINGS if role != "path"]
 _LABEL_ROLES = ("label", "slide_label", "sampling")
 _TOTALS = ("total", "total:", "totals", "sum", "grand total")
 _FILE_ENDINGS = (*IMAGE_SUFFIXES, *SLIDE_SUFFIXES)
+# Nearly every row has such a path, which needs none of the checks that the others get.
+_PLAIN_PATH = re.compile(r"[\w./][^\r\n]{0,999}\.(?:png|jpe?g|tiff?|svs)")
 _BROKEN_CELL = re.compile(r"=|#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)$")
 # pcir's own tables put an apostrophe before whatever a spreadsheet would run as a formula.
 _GUARDED = re.compile(r"'(?=['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
@@ -116,17 +120,34 @@ class Manifest:
         self._facts = lru_cache(maxsize=4096)(self._parse_facts)  # Neighbours mostly say the same.
 
     def __iter__(self) -> Iterator[Entry]:
+        width, used = len(self.header), list(self.columns.values())
+        # Each record gets an empty last cell, which stands for the columns that are absent.
         path_at = self.columns.get("path", -1)
-        facts_at = [self.columns.get(role, -1) for role in _FACTS]
-        for number, cells in self._records():
+        facts_in = itemgetter(*(self.columns.get(role, -1) for role in _FACTS))
+        # A first column with no heading is the index that pandas and R write.
+        unnamed = [at for at in range(1, width) if not self.header[at]]
+        for number, record in self.table.records(used):
+            if not number % 1024:
+                self._limits.check_cancelled()
+            cells = [*record, *[""] * (width - len(record)), ""]
+            is_plain = _PLAIN_PATH.fullmatch(path := cells[path_at])
+            if not (is_plain or self._keeps_all) and self._is_passed_over(number, cells):
+                continue
             try:
-                facts = self._facts(*[cells[at] for at in facts_at])
-                entry = Entry(number, self._path(cells[path_at]), *facts)
-                if not (entry.path or ("slide" in self._keys and entry.slide)):
+                if len(record) > width and any(map(clean, record[width:])):
+                    raise InputError(
+                        f"{len(record)} values under {width} headings ({quoted(record)}). Name "
+                        "every column, and quote any value that holds the delimiter."
+                    )
+                path = path if is_plain else self._path(path)
+                entry = Entry._make((number, path, *self._facts(facts_in(cells))))
+                if not (path or ("slide" in self._keys and entry.slide)):
                     empty = "path" if "path" in self.columns else "slide"
                     raise InputError(f"the {empty} is empty. Fill it in, or delete the row.")
             except InputError as error:
                 raise InputError(f"{self.place(number)}: {error}") from None
+            if unnamed:
+                self._unnamed.update(at for at in unnamed if clean(cells[at]))
             yield entry
 
     def place(self, number: int) -> str:
@@ -189,46 +210,23 @@ class Manifest:
             )
         return columns
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Yield each entry's number and cells, with an empty one last for absent columns."""
-        width, used = len(self.header), list(self.columns.values())
+    def _is_passed_over(self, number: int, cells: Sequence[str]) -> bool:
         key_at = next(self.columns[key] for key in self._keys if key in self.columns)
-        # A first column with no heading is the index that pandas and R write.
-        unnamed = [at for at in range(1, width) if not self.header[at]]
-        for number, record in self.table.records(used):
-            if not number % 1024:
-                self._limits.check_cancelled()
-            cells = [*record, *[""] * (width - len(record)), ""]
-            key = clean(cells[key_at])
-            if not self._keeps_all:
-                if key == self.header[key_at] or not (key or any(clean(cells[at]) for at in used)):
-                    continue  # It is the header of a file that was joined on, or a blank row.
-                if reason := self._reason_to_skip(clean(cells[0]), key, key_at):
-                    self._skipped[number] = reason
-                    continue
-            if len(record) > width and any(map(clean, record[width:])):
-                raise InputError(
-                    f"{self.place(number)}: {len(record)} values under {width} headings "
-                    f"({quoted(record)}). Name every column, and quote any value that holds the "
-                    "delimiter."
-                )
-            if unnamed:
-                self._unnamed.update(at for at in unnamed if clean(cells[at]))
-            yield number, cells
+        first, key = clean(cells[0]), clean(cells[key_at])
+        if key == self.header[key_at] or not any(clean(cells[at]) for at in self.columns.values()):
+            return True  # It is the header of a file that was joined on, or a blank row.
+        if key.casefold() in _TOTALS or (first.casefold() in _TOTALS and not key.strip(digits)):
+            self._skipped[number] = "totals"
+        elif first.startswith(("# ", "```")) and not self._is_file(key, key_at):
+            self._skipped[number] = "comment lines"
+        return number in self._skipped
 
-    def _reason_to_skip(self, first: str, key: str, key_at: int) -> str | None:
-        if key.casefold() in _TOTALS or (
-            first.casefold() in _TOTALS and not key.strip("0123456789")
-        ):
-            return "totals"
-        if not first.startswith(("# ", "```")):
-            return None
-        # A row's first cell, or its file's name, may begin as a comment does.
-        if key.casefold().endswith(_FILE_ENDINGS):
-            file = locate(image_in(self.folder, key))
-            if key_at > 0 or (self._limits.is_allowed(file) and is_file(file)):
-                return None
-        return "comment lines"
+    def _is_file(self, key: str, key_at: int) -> bool:
+        """A row's first cell, or its file's name, may begin as a comment does."""
+        if not key.casefold().endswith(_FILE_ENDINGS):
+            return False
+        file = locate(image_in(self.folder, key))
+        return key_at > 0 or (self._limits.is_allowed(file) and is_file(file))
 
     def _path(self, cell: str) -> str:
         path = self._text(cell, may_be_formula=not clean(cell).casefold().endswith(_FILE_ENDINGS))
@@ -253,7 +251,7 @@ class Manifest:
             )
         return text[1:] if _GUARDED.match(text) else text
 
-    def _parse_facts(self, *cells: str) -> tuple[Any, ...]:
+    def _parse_facts(self, cells: Sequence[str]) -> tuple[Any, ...]:
         """Return an entry's fields after its path."""
         text = dict(zip(_FACTS, map(self._text, cells), strict=True))
         site = site_name(parse_name(text["site"], "site"))

@@ -179,7 +179,7 @@ Location = Path | Url
 
 def is_url(text: str) -> bool:
     """Tell whether `text` begins with a scheme, such as s3://."""
-    return _SCHEME.match(text) is not None
+    return "://" in text and _SCHEME.match(text) is not None
 
 
 def locate(given: str | Location) -> Location:

@@ -38,6 +38,8 @@ _IMAGE_DEPTH = 32997  # The TIFF tag of a volume.
 
 _FORMATS = ("JPEG", "WEBP", "BMP", "JPEG2000")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# One search serves for both, as a plain JPEG has one scan and no EXIF or XMP.
+_JPEG_SCAN_OR_NOTE = re.compile(rb"\xff[\xda\xe1]")
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 # The start of a COD or a COC marker, then the levels and the size of a code block.
 _JPEG2000_CODING = re.compile(
@@ -149,7 +151,8 @@ def _several_pictures(image: Image.Image) -> ImageError:
 
 def _jpeg_header(jpeg: bytes) -> Header:
     """Use simplejpeg where it gives Pillow's pixels: it takes 40% less time on a small patch."""
-    if jpeg.count(b"\xff\xda") > MAX_JPEG_SCANS and _JPEG_SCAN.subn(b"", jpeg)[1] > MAX_JPEG_SCANS:
+    _, markers = _JPEG_SCAN_OR_NOTE.subn(b"", jpeg)
+    if markers > MAX_JPEG_SCANS and _JPEG_SCAN.subn(b"", jpeg)[1] > MAX_JPEG_SCANS:
         raise ImageError(f"the JPEG has over {MAX_JPEG_SCANS} scans, the limit. Save it anew")
 
     def with_pillow() -> Image.Image:
@@ -164,7 +167,7 @@ def _jpeg_header(jpeg: bytes) -> Header:
 
     with suppress(ValueError, KeyError):
         height, width, colours, _ = simplejpeg.decode_jpeg_header(jpeg)
-        may_turn = b"\xff\xe1" in jpeg and (b"Exif\0\0" in jpeg or b":Orientation" in jpeg)
+        may_turn = markers > 1 and (b"Exif\0\0" in jpeg or b":Orientation" in jpeg)
         if colours == "YCbCr" and not may_turn:
             return Header((width, height), decode)
     image = with_pillow()

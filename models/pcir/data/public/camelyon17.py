@@ -30,8 +30,7 @@ def open_folder(path: Path) -> Dataset | None:
         return None
     table, root = found
     rows = partial(parse_records, table, _CSV_COLUMNS, partial(_row, root))
-    title = f"{path}: Camelyon17-WILDS"
-    return checked_copy(title, rows, OFFICIAL_COUNTS, images_under=root / "patches")
+    return checked_copy(f"{path}: Camelyon17-WILDS", rows, OFFICIAL_COUNTS)
 
 
 def open_shards(path: Path) -> Dataset | None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pcir.data.dataset import Dataset, Row
-from pcir.data.sources.folders import count_images
 from pcir.data.tables import Table, open_table
 from pcir.errors import InputError
 
@@ -47,9 +46,7 @@ def parse_records(table: Table, columns: Sequence[str], parse: Callable[..., Row
 def checked_copy(
     title: str,
     rows: Callable[[], Iterator[Row]],
-    official: Mapping[str, int],
-    *,
-    images_under: Path | None = None,
+    official: Mapping[str, int]
 ) -> Dataset:
     """Check every row, count by split and site, and say where the copy is not the official set."""
     counts = Counter((row.split, row.site) for row in rows())
@@ -67,6 +64,4 @@ def checked_copy(
         parts.append(f"differs from the official set: {', '.join(differences)}")
     else:
         parts.append("each split has the official count")
-    if images_under and (files := count_images(images_under)) < counts.total():
-        parts.append(f"images are missing: {images_under} holds {files:,}")
     return Dataset("; ".join(parts), rows, size=counts.total())

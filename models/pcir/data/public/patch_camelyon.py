@@ -57,7 +57,8 @@ def open_files(path: Path) -> Dataset | None:
     gaps += [
         f"{s.name} has no _meta.csv, so no slides or sites" for s in splits if None in s.slides
     ]
-    return replace(dataset, description="; ".join([dataset.description, *gaps]))
+    doubt = "Half of PatchCamelyon is tumour. Put each split's _y.h5 beside its _x.h5."
+    return replace(dataset, description="; ".join([dataset.description, *gaps]), doubt=doubt)
 
 
 def _open_split(folder: Path, name: str) -> _Split:

@@ -1,7 +1,5 @@
 """Waterbirds (Sagawa et al. 2020): the background is the site, and a waterbird is anomalous."""
 
-from collections import Counter
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,13 +8,6 @@ from pcir.data.files import image_in
 from pcir.data.public.metadata import checked_copy, find_metadata, parse_records
 
 OFFICIAL_COUNTS = {"train": 4_795, "val": 1_199, "test": 5_794}
-# The set is made by a random script, and a rerun keeps the splits' sizes but not these.
-_OFFICIAL_TRAINING = {
-    (False, "land"): 3_498,
-    (False, "water"): 184,
-    (True, "land"): 56,
-    (True, "water"): 1_057,
-}
 
 _COLUMNS = ("img_filename", "y", "place", "split")
 _SITES = {"0": "land", "1": "water"}
@@ -31,16 +22,7 @@ def open_folder(path: Path) -> Dataset | None:
         return None
     table, root = found
     rows = partial(parse_records, table, _COLUMNS, partial(_row, root))
-    dataset = checked_copy(f"{path}: Waterbirds", rows, OFFICIAL_COUNTS, images_under=root)
-    groups = Counter((row.label, row.site) for row in dataset if row.split == "train")
-    if groups.total() != OFFICIAL_COUNTS["train"] or groups == _OFFICIAL_TRAINING:
-        return dataset
-    counts = ", ".join(
-        f"{groups[bird, site]:,} {'water' if bird else 'land'}birds on {site} for {expected:,}"
-        for (bird, site), expected in _OFFICIAL_TRAINING.items()
-    )
-    note = f"the training groups differ from the official ones: {counts}"
-    return replace(dataset, description=f"{dataset.description}; {note}")
+    return checked_copy(f"{path}: Waterbirds", rows, OFFICIAL_COUNTS)
 
 
 def _row(root: Path, path: str, bird: str, place: str, split: str) -> Row:

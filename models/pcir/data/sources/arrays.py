@@ -64,6 +64,7 @@ class ArrayFile:
         counts: The patches in each array, or None for an array that is one patch.
         classes: For each array that has them, its patches' labels as text.
         is_slide: The file has coordinates, so its patches come from one slide.
+        unread: Its other arrays with a value for each patch.
     """
 
     path: Path
@@ -71,6 +72,7 @@ class ArrayFile:
     counts: Mapping[str, int | None]
     classes: Mapping[str, Sequence[str]]
     is_slide: bool
+    unread: Sequence[str]
 
     def __len__(self) -> int:
         return sum(1 if count is None else count for count in self.counts.values())
@@ -123,7 +125,11 @@ def open_arrays(path: Location, limits: Limits, *, labels: bool = False) -> Arra
     classes = {
         name: _classes(path, name, shapes, limits) for name in counts if labels and counts[name]
     }
-    return ArrayFile(path.absolute(), path.stat().st_mtime_ns, counts, classes, "coords" in shapes)
+    lengths, is_placed = set(counts.values()), len(shapes.get("x", ())) == 1
+    unread = [name for name, shape in shapes.items() if math.prod(shape[:2]) in lengths]
+    unread = [name for name in unread if not (is_placed and name in ("x", "y"))]
+    modified_ns = path.stat().st_mtime_ns
+    return ArrayFile(path.absolute(), modified_ns, counts, classes, "coords" in shapes, unread)
 
 
 def read_array(path: Path, name: str) -> Any:

@@ -1,10 +1,10 @@
 """A folder of images or array files, whose subfolders may name their site, label and so on."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from pcir.data.conventions import quoted
 from pcir.data.dataset import Dataset, Row, describe_skipped
@@ -14,12 +14,13 @@ from pcir.data.layouts import FolderFacts, read_layout
 from pcir.data.listing import Parts, list_folder, walk
 from pcir.data.scale import TILES_RECORD, TileRecords
 from pcir.data.sources.arrays import ArrayFile, open_arrays
-from pcir.data.sources.masks import find_masks, is_mask_file
+from pcir.data.sources.masks import find_masks
 from pcir.data.sources.table import PROVENANCE
 from pcir.data.urls import Location
 from pcir.errors import InputError
 from pcir.imaging.formats import FORMAT_NAMES
 
+_MASK_FILE = re.compile(r"(?i)(mask|label|\bgt|_gt)s?(\.\w+$|/)")
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
@@ -31,7 +32,7 @@ class _Tree:
     masks: dict[Parts, set[str]] = field(default_factory=dict)
     arrays: dict[Parts, list[ArrayFile]] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
-    tables: list[str] = field(default_factory=list)  # At the top, where a manifest would be.
+    unread: list[str] = field(default_factory=list)  # Tables and arrays that could hold labels.
 
 
 def open_folder(
@@ -73,13 +74,10 @@ def open_folder(
         f"{root}: a folder of {count:,} {'image' if count == 1 else 'images'}, "
         f"read as {'/'.join([*found.levels, 'image'])}",
         *found.notes,
+        *describe_skipped(tree.skipped),
     ]
-    doubt = found.doubt
-    if labels and tree.tables:
-        tables = quoted(map(as_utf8, tree.tables), 3)
-        description.append(f"not read: {tables}")
-        doubt = doubt or f"{tables} in {root} could hold them. To use a table, give it as DATA."
-    description += describe_skipped(tree.skipped)
+    unread = [*map(as_utf8, tree.unread), *(name for file in files for name in file.unread)]
+    doubt = found.doubt or _doubt(unread, root)
     sources = tuple(file.path for file in files)
     skipped = dict(+tree.skipped)
     return Dataset("; ".join(description), rows, skipped, absolute, sources, count, doubt)
@@ -93,12 +91,17 @@ def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Da
     rows = partial(_array_rows, as_utf8(path.name), file, FolderFacts(), labels)
     with_labels = ", with labels" if any(file.classes.values()) else ""
     description = f"{path}: an array file of {len(file):,} patches{with_labels}"
-    return Dataset(description, rows, root=file.path.parent, files=(file.path,), size=len(file))
+    doubt = _doubt(file.unread, path)
+    return Dataset(description, rows, {}, file.path.parent, (file.path,), len(file), doubt)
 
 
-def count_images(root: Path) -> int:
-    """Count the image files under a folder, which need not exist."""
-    return sum(len(listing.images) for _, listing in walk(root)) if root.is_dir() else 0
+def _doubt(unread: Sequence[str], data: Location) -> str | None:
+    if not unread:
+        return None
+    return (
+        f"{quoted(unread, 3)} in {data} was not read, and could hold them. Give a table itself as "
+        'DATA, and call an array of labels "labels".'
+    )
 
 
 def _read_tree(root: Location, limits: Limits, *, labels: bool) -> _Tree:
@@ -113,9 +116,8 @@ def _read_tree(root: Location, limits: Limits, *, labels: bool) -> _Tree:
         is_alone = not (listing.images or listing.folders)
         array_files += [(parts, name, is_alone) for name in listing.arrays]
         slide = slide or next(iter(listing.slides), None)
-        if not parts:
-            tables = (name for name in listing.others if name.casefold().endswith(_TABLES))
-            tree.tables = [name for name in tables if name + PROVENANCE not in listing.others]
+        tables = (name for name in listing.others if name.casefold().endswith(_TABLES))
+        tree.unread += [name for name in tables if name + PROVENANCE not in listing.others]
         others = sum(name != TILES_RECORD for name in listing.others)
         tree.skipped.update(
             {"masks": len(masks), "whole slides": len(listing.slides), "other files": others}
@@ -125,15 +127,16 @@ def _read_tree(root: Location, limits: Limits, *, labels: bool) -> _Tree:
         # Among images, an array is more likely their features or a copy than further patches.
         if tree.images and not is_alone:
             tree.skipped["array files beside images"] += 1
+            tree.unread.append(name)
             continue
         try:
             file = open_arrays(root.joinpath(*parts, name), limits, labels=labels)
         except InputError as error:
             cause = cause or error
             tree.skipped[f"array files without readable patches ({str(cause).rstrip('.')})"] += 1
+            tree.unread.append(name)
             continue
-        _, first, _, _ = next(file.patches())
-        if len(array_files) > 1 and is_mask_file(parts, name, first):
+        if len(array_files) > 1 and _MASK_FILE.search("/".join([*parts, name])):
             tree.skipped["masks"] += len(file)
         else:
             tree.arrays.setdefault(parts, []).append(file)

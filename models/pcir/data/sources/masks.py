@@ -48,12 +48,6 @@ def find_masks(
     }
 
 
-def is_mask_file(folders: Sequence[str], name: str, first: ImageSource) -> bool:
-    """Tell whether an array file holds masks, by its name and its first image."""
-    says_so = re.search(r"(?i)(mask|label|\bgt|_gt)s?(\.\w+$|/)", "/".join([*folders, name]))
-    return bool(says_so) and _is_mask(first, is_named=True)
-
-
 def _is_mask(image: ImageSource, is_named: bool) -> bool:
     try:
         pixels = read_image(image)

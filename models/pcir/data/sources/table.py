@@ -24,7 +24,7 @@ from pcir.imaging.decode import IMAGE_SUFFIXES, ImageSource
 PROVENANCE = ".provenance.json"  # After the name of a table that `pcir score` wrote.
 
 _IN_ARRAY_FILE = re.compile(rf"(?i)(.+(?:{'|'.join(map(re.escape, ARRAY_SUFFIXES))}))(?:#(.*))?")
-_IMAGE_ENDINGS = tuple(IMAGE_SUFFIXES)
+_IMAGE_ENDINGS = tuple(sorted(IMAGE_SUFFIXES))
 
 
 def open_patch_table(
@@ -68,13 +68,14 @@ class _Patches:
         self._manifest, self._limits = manifest, limits
         self._tiles = TileRecords(limits)
         self._arrays = lru_cache(maxsize=256)(partial(open_arrays, limits=limits))
-        self._diagnoses: dict[tuple[str, str | None, str | None], bool] = {}
+        self._diagnoses: dict[tuple[str, str | None, str | None], bool | None] = {}
 
     def __iter__(self) -> Iterator[Row]:
         for entry in self._manifest:
             try:
                 path, image = self._image(entry)
-                self._check_diagnosis(entry)
+                if entry.slide_label is not None:
+                    self._check_diagnosis(entry)
             except InputError as error:
                 raise InputError(f"{self._manifest.place(entry.number)}: {error}") from None
             cut_at = self._tiles.mpp_of(image)
@@ -97,8 +98,7 @@ class _Patches:
         path, folder = entry.path, self._manifest.folder
         if self.held is not None and not isinstance(self.held[entry.number], str | os.PathLike):
             return str(entry.number), self.held[entry.number]
-        is_image = path.casefold().endswith(_IMAGE_ENDINGS)
-        if not is_image and (match := _IN_ARRAY_FILE.fullmatch(path)):
+        if not path.endswith(_IMAGE_ENDINGS) and (match := _IN_ARRAY_FILE.fullmatch(path)):
             file = locate(image_in(folder, match[1]))
             if self._limits.is_allowed(file) and is_file(file):
                 if image := self._arrays(file).image(match[2] or ""):
@@ -110,8 +110,6 @@ class _Patches:
         return path, image_in(folder, path)
 
     def _check_diagnosis(self, entry: Entry) -> None:
-        if entry.slide_label is None:
-            return
         if not (slide := entry.slide or entry.patient):
             raise InputError("there is a slide_label, but no slide. Say which slide it is of.")
         key = entry.site, entry.patient, entry.slide
