@@ -22,7 +22,7 @@ def serve(bundle: str | os.PathLike[str], **options: Any) -> None:
 
 
 def store(bundle: str | os.PathLike[str], name: str = "pcir") -> str:
-    """Copy a bundle into BentoML's model store, unless it is there already, and return its tag."""
+    """Put a bundle into BentoML's model store as `NAME:latest`, and return its own tag."""
     from pcir_serving.inference.model_store import save_bundle
 
     return save_bundle(bundle, name)

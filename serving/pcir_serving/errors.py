@@ -21,15 +21,15 @@ class Problem(Exception):
     headers: Mapping[str, str] = {}
 
     @classmethod
-    def open_inference_status(cls) -> int:
+    def v2_status(cls) -> int:
         """Give the status in the Open Inference Protocol, where all bad input is a 400."""
         return 400 if cls.status == 422 else cls.status
 
-    def response(self, open_inference: bool = False) -> Response:
+    def response(self, as_v2: bool = False) -> Response:
         """Word the refusal as a problem, or as the Open Inference Protocol's error."""
-        if open_inference:
+        if as_v2:
             error = InferenceError(error=str(self)).model_dump_json()
-            return Response(error, self.open_inference_status(), self.headers, "application/json")
+            return Response(error, self.v2_status(), self.headers, "application/json")
         title = HTTPStatus(self.status).phrase
         body = ProblemDetails(title=title, status=self.status, code=self.code, detail=str(self))
         return Response(body.model_dump_json(), self.status, self.headers, MEDIA_TYPE)
@@ -55,7 +55,7 @@ class Forbidden(Problem):
 
 
 class NotFound(Problem):
-    """There is no such route, site or job."""
+    """There is no such route, site, job, slide, shadow or earlier revision."""
 
     status, code = 404, "not_found"
 
@@ -84,9 +84,23 @@ class Conflict(Problem):
 
 
 class CalibrationLost(Problem):
-    """The new bundle lacks a site's calibration, and `keep_sites` was asked for."""
+    """The new bundle lacks a served site's calibration. `force=true` goes on."""
 
     status, code = 409, "calibration_lost"
+
+    @classmethod
+    def of(cls, sites: list[str]) -> Self:
+        """Name the sites, and what follows for them."""
+        return cls(
+            f"It is not calibrated for {', '.join(map(repr, sites))}, as the model before it is, "
+            "so the false-positive rate is not assured there. `pcir calibrate` adds a site."
+        )
+
+
+class NoBetterThanChance(Problem):
+    """The new bundle's check found it no better than chance. `force=true` goes on."""
+
+    status, code = 409, "no_better_than_chance"
 
 
 class TooManyBytes(Problem):
@@ -128,7 +142,8 @@ class InvalidParameter(Problem):
             "extra_forbidden": "this route takes no such parameter there",
             "string_pattern_mismatch": "it holds a control character",
         }.get(fault["type"], message[0].lower() + message[1:])
-        return cls(f'"{".".join(map(str, fault["loc"]))[:50]}" is refused: {cause}.')
+        place = ".".join(map(str, fault["loc"]))[:50] or "body"
+        return cls(f'"{place}" is refused: {cause.removesuffix(".")}.')
 
 
 class UnreadableImage(Problem):
@@ -138,7 +153,7 @@ class UnreadableImage(Problem):
 
 
 class BadBundle(Problem):
-    """The bundle at the served path cannot be loaded. The old one goes on serving."""
+    """The new bundle cannot be loaded. The old one goes on serving."""
 
     status, code = 422, "bad_bundle"
 
@@ -181,18 +196,16 @@ class NoRoom(Problem):
     status, code = 507, "no_room"
 
 
-def documented(
-    *problems: type[Problem], open_inference: bool = False
-) -> dict[int | str, dict[str, Any]]:
+def documented(*problems: type[Problem], as_v2: bool = False) -> dict[int | str, dict[str, Any]]:
     """Give the OpenAPI `responses` of a route that may raise these."""
     media_type, model = (
-        ("application/json", InferenceError) if open_inference else (MEDIA_TYPE, ProblemDetails)
+        ("application/json", InferenceError) if as_v2 else (MEDIA_TYPE, ProblemDetails)
     )
     content = {media_type: {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}
     causes: dict[int, list[str]] = {}
     for problem in problems:
-        status = problem.open_inference_status() if open_inference else problem.status
-        code = "" if open_inference else f"`{problem.code}`: "
+        status = problem.v2_status() if as_v2 else problem.status
+        code = "" if as_v2 else f"`{problem.code}`: "
         causes.setdefault(status, []).append(f"{code}{problem.__doc__}")
     return {
         status: {"description": "\n\n".join(lines), "content": content}

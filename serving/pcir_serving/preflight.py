@@ -11,21 +11,33 @@ from contextlib import closing
 
 from pcir.errors import InputError, PcirError
 from pcir_serving.access import Access
-from pcir_serving.inference.model_store import find_bundle
 from pcir_serving.inference.models import load_scorer
+from pcir_serving.inference.revisions import first_bundle
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
-from pcir_serving.state.store import StateStoreError, Store
+from pcir_serving.state.store import StateStoreError, Store, with_own_state
 
 logger = logging.getLogger(__name__)
 
 
-def check_settings(settings: Settings) -> None:
-    """Check the keys, the certificate, the jobs' folders and the audit log."""
-    Access(settings)
-    _check_tls(settings)
-    _check_jobs(settings)
+def check(settings: Settings) -> Settings:
+    """Try the keys, files, models and state, and return the settings that workers are to have."""
+    has_keys = bool(Access(settings).keys)
     AuditLog(settings.audit_log)
+    _check_tls(settings)
+    settings = with_own_state(settings, has_keys=has_keys)
+    _check_jobs(settings)
+    # In another process, so that the supervisor never holds a model or a GPU's memory.
+    ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN
+    with ProcessPoolExecutor(1, initializer=signal.signal, initargs=ignore_ctrl_c) as pool:
+        try:
+            pool.submit(_try_models, settings).result()
+        except BrokenExecutor:
+            raise PcirError(
+                "Loading the model ran out of memory, or crashed the runtime."
+            ) from None
+    _try_state(Store(settings.state, has_keys=has_keys))
+    return settings
 
 
 def free_address(settings: Settings) -> str:
@@ -48,40 +60,20 @@ def free_address(settings: Settings) -> str:
     return str(address[0])
 
 
-def try_models(settings: Settings) -> None:
-    """Load the bundle and any shadow once, since a worker that dies of one would be restarted.
-
-    It is done in another process, so that the supervisor never holds a model or a GPU's memory.
-    """
-    ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN
-    with ProcessPoolExecutor(1, initializer=signal.signal, initargs=ignore_ctrl_c) as pool:
-        for bundle in filter(None, [settings.bundle, settings.shadow]):
-            try:
-                pool.submit(_try_model, settings, bundle).result()
-            except BrokenExecutor:
-                raise PcirError(
-                    f"The process that loaded {bundle} died: it ran out of memory, or the runtime "
-                    "crashed."
-                ) from None
+def _try_models(settings: Settings) -> None:
+    for bundle in filter(None, [first_bundle(settings)[0].path, settings.shadow]):
+        load_scorer(settings, bundle)
 
 
-def try_store(state: str) -> str:
-    """Open the store, and say where it is. A remote one may be down, now as at any time."""
-    with closing(Store(state)) as store:
-        try:
-            with store.transaction():
-                pass
-        except StateStoreError as error:
-            if store.is_local:
-                raise InputError(
-                    f"{store} cannot be used: {error}. Choose another --state."
-                ) from None
-            logger.warning("Drift and jobs are unavailable until %s answers: %s", store, error)
-        return str(store)
-
-
-def _try_model(settings: Settings, bundle: str) -> None:
-    load_scorer(settings, find_bundle(bundle))
+def _try_state(store: Store) -> None:
+    """A remote database may be down, now as at any time."""
+    try:
+        with closing(store), store.transaction():
+            logger.info("The state is in %s.", store)
+    except StateStoreError as error:
+        if store.is_local:
+            raise InputError(f"{store} cannot be used: {error}. Choose another --state.") from None
+        logger.warning("Drift and jobs are unavailable until %s answers: %s", store, error)
 
 
 def _check_tls(settings: Settings) -> None:

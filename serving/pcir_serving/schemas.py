@@ -1,33 +1,23 @@
 """What goes over the wire. Results and drift reports are the library's own records."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    field_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from pcir.bundle.metadata import Metadata
+from pcir.data import site_name
 from pcir.drift.report import DriftReport
 from pcir.results import Result
 
 
-def _addressable(site: str) -> str:
-    if site.strip() in (".", ".."):
-        raise ValueError("no URL can name a site of only dots. Choose another name")
-    return site
+def _valid_site(site: str) -> str:
+    site_name(site)
+    return site  # An empty one stays empty, which a filter takes for every site.
 
 
-# Names reach logs, metric labels and the database, none of which takes control characters well.
-_PRINTABLE = r"^[^\x00-\x1f\x7f]*$"
-SiteName = Annotated[
-    str, StringConstraints(max_length=100, pattern=_PRINTABLE), AfterValidator(_addressable)
-]
-SlideName = Annotated[str, StringConstraints(max_length=256, pattern=_PRINTABLE)]
+SiteName = Annotated[str, Field(json_schema_extra={"maxLength": 100}), AfterValidator(_valid_site)]
+_PRINTABLE = r"^[^\x00-\x1f\x7f]*$"  # PostgreSQL and tables take control characters badly.
+SlideName = Annotated[str, Field(max_length=256, pattern=_PRINTABLE)]
+_Switch = Annotated[bool, BeforeValidator(lambda given: given or False)]  # Forms send it empty.
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 
 BINARY = {"type": "string", "format": "binary"}
@@ -42,13 +32,8 @@ class ScoreQuery(BaseModel):
     site: SiteName = Field(default="", description="The hospital or scanner; `default` if empty.")
     slide: SlideName = Field(default="", description="The slide that the patches were cut from.")
     patient: SlideName = Field(default="", description="Tells apart slides that share a name.")
-    heatmap: bool = Field(default=False, description="Add each patch's map of raw scores.")
+    heatmap: _Switch = Field(default=False, description="Add each patch's map of raw scores.")
     monitor: bool = Field(default=True, description="False keeps trial patches out of drift.")
-
-    @field_validator("heatmap", mode="before")
-    @classmethod
-    def _empty_is_false(cls, value: Any) -> Any:
-        return value or False
 
 
 class EncodedImages(BaseModel):
@@ -79,68 +64,6 @@ class ScoreAnswer(ModelIdentity):
 
     results: list[Result] = Field(description="One for each patch, in the order sent.")
     drift: DriftReport
-
-
-class SiteDescription(BaseModel):
-    """A site's calibration."""
-
-    model_config = ConfigDict(extra="allow")
-
-    patches: int
-    slides: int
-    threshold: float
-    heat_scale: dict[str, Any] = Field(description="The scores and colours of its heat maps.")
-
-
-class ModelDescription(Metadata):
-    """What `pcir inspect --json` prints, and the heat scales."""
-
-    model_config = ConfigDict(extra="allow")
-
-    model: str
-    revision: str
-    threshold: float
-    sites: dict[str, SiteDescription]
-    heat_scale: dict[str, Any] = Field(description="For sites with no calibration of their own.")
-
-
-class ReloadQuery(BaseModel):
-    """How to reload."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    keep_sites: bool = Field(default=False, description="Refuse to lose a site's calibration.")
-
-
-class ReloadAnswer(ModelDescription):
-    """The model that is now in service, and what the change lost."""
-
-    lost_sites: list[str] = Field(description="Calibrated before the reload, and no longer.")
-    warning: str | None
-
-
-class ShadowSite(BaseModel):
-    """How the two models' verdicts compare on one site's sampled tissue patches."""
-
-    site: str
-    patches: int
-    agreement: float = Field(description="The share with the same verdict from both.")
-    flag_rate: float = Field(description="The share that the live model flagged.")
-    shadow_flag_rate: float
-    live_only: int = Field(description="Patches that only the live model flagged.")
-    shadow_only: int
-    calibrated: bool
-    shadow_calibrated: bool
-
-
-class ShadowReport(ModelIdentity):
-    """The live model beside its shadow."""
-
-    shadow: ModelIdentity
-    share: float = Field(description="The share of tissue patches that is sampled.")
-    shed: int = Field(description="Sampled patches that were dropped, since live work came first.")
-    failed: int = Field(description="Sampled patches that the shadow could not score.")
-    sites: list[ShadowSite]
 
 
 class WhoAmI(BaseModel):

@@ -5,7 +5,7 @@ from typing import Any
 
 import bentoml
 
-from pcir_serving import process
+from pcir_serving import preflight, process
 from pcir_serving.api import bento
 from pcir_serving.api.app import app
 from pcir_serving.api.guard import Guard
@@ -26,6 +26,11 @@ from pcir_serving.worker import open_worker
 @bentoml.asgi_app(app)
 class Pcir:
     """Anomaly detection for histology. Research software, not a medical device."""
+
+    @bentoml.on_deployment
+    def check_settings() -> None:  # BentoML calls it on the class.
+        """Stop a built Bento on a bad setting, before it starts any worker."""
+        preflight.check(Settings.of())
 
     @bentoml.on_startup
     async def load_model(self) -> None:

@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection
 from pcir_serving.access import Access, Caller
 from pcir_serving.folders import worker_folders
 from pcir_serving.inference.admission import Capacity
-from pcir_serving.inference.models import Deployments, title
+from pcir_serving.inference.models import Deployments, load_scorer, title
 from pcir_serving.inference.reload import Reloader
 from pcir_serving.inference.shadow import Shadow
 from pcir_serving.jobs.queue import JobQueue
@@ -48,16 +48,16 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
     audit = AuditLog(settings.audit_log)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(settings.state, has_keys=bool(access.keys))))
-        reloader = Reloader(settings, stack.enter_context(worker_folders()))
-        deployments = Deployments(reloader.load_live(), store, settings)
+        reloader = Reloader(settings, stack.enter_context(worker_folders()), store)
+        deployments, shadow = reloader.deployments, None
         stack.push_async_callback(deployments.close)
-        shadow = None
-        if candidate := reloader.load_shadow():
+        if copy := reloader.in_service.shadow:
+            candidate = load_scorer(settings, copy.folder, threads=1)
             shadow = Shadow(candidate, deployments, settings)
             stack.push_async_callback(shadow.close)
         jobs = JobQueue(store, deployments, settings, audit)
         stack.push_async_callback(jobs.close)
-        stack.callback(asyncio.create_task(reloader.follow(deployments.switch)).cancel)
+        stack.callback(asyncio.create_task(reloader.follow()).cancel)
         stack.enter_context(metrics.WORKERS.track_inprogress())
         logger.info("Worker %d is ready: %s.", os.getpid(), title(deployments.current.scorer))
         yield Worker(

@@ -1,6 +1,6 @@
 """`pcir serve`, whose options are the fields of the server's `Settings`."""
 
-from dataclasses import MISSING, Field, fields
+from functools import cached_property
 from inspect import Parameter, Signature
 from typing import Annotated, Any
 
@@ -8,46 +8,58 @@ import typer
 from typer.core import TyperCommand
 
 import pcir_serving
-from pcir_serving.settings import Settings, flag, variable
+
+_METAVARS = {"bool": None, "Path": "PATH", "int": "INTEGER", "float": "NUMBER", "": "TEXT"}
 
 
-def serve(**options: Any) -> None:
-    """Score patches over HTTP, and watch each site for drift.
+def serve() -> None:
+    """Score patches and slides over HTTP, and watch each site for drift.
 
     \b
     Example:
       pcir serve model
       curl --data-binary @patch.png "127.0.0.1:3000/v1/score?site=utrecht"
     """
-    pcir_serving.serve(**options)
 
 
 class ServeCommand(TyperCommand):
-    """The command, whose options are the settings."""
+    """Declares its options only once it is used, since the settings are slow to import."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        del self.params
+
+    @cached_property
+    def params(self) -> list[Any]:  # type: ignore[override]
+        """A parameter for each setting that is no secret."""
+        from pcir_serving.settings import Settings
+
+        def declared() -> None: ...
+
+        names = [name for name, field in Settings.model_fields.items() if field.json_schema_extra]
+        vars(declared)["__signature__"] = Signature(list(map(_parameter, names)))
+        (app := typer.Typer(add_completion=False)).command()(declared)
+        return typer.main.get_command(app).params
+
+    def invoke(self, ctx: Any) -> None:
+        """Serve. The options are passed on as text, for `Settings` to validate."""
+        pcir_serving.serve(**ctx.params)
 
 
-def _parameter(setting: Field[Any]) -> Parameter:
-    """Declare a setting to Typer. It passes text on, for `Settings.of` to validate."""
-    name, default = setting.name, setting.default
-    shared: dict[str, Any] = {"envvar": variable(name), "help": setting.metadata["help"]}
+def _parameter(name: str) -> Parameter:
+    from pcir_serving.settings import Settings, flag, variable
+
+    field: Any = Settings.model_fields[name]
+    shared = {"envvar": variable(name), "help": field.description}
     if name == "bundle":
         argument = typer.Argument(metavar="BUNDLE", **shared)
         return Parameter(name, Parameter.KEYWORD_ONLY, annotation=Annotated[str, argument])
-    group = setting.metadata.get("group")
-    option = typer.Option(flag(name), metavar=_metavar(setting), rich_help_panel=group, **shared)
+    metavar = next(_METAVARS[kind] for kind in _METAVARS if kind in str(field.annotation))
+    panel = field.json_schema_extra["group"]
+    option = typer.Option(flag(name), metavar=metavar, rich_help_panel=panel, **shared)
     return Parameter(
         name,
         Parameter.KEYWORD_ONLY,
-        default=None if default in (MISSING, ()) else default,
-        annotation=Annotated[bool if isinstance(default, bool) else str | None, option],
+        default=field.default if isinstance(field.default, str | int | float) else None,
+        annotation=Annotated[str | None if metavar else bool, option],
     )
-
-
-def _metavar(setting: Field[Any]) -> str | None:
-    kinds = {"Path": "PATH", "int": "INTEGER", "float": "NUMBER", "bool": None}
-    return next((kinds[kind] for kind in kinds if kind in str(setting.type)), "TEXT")
-
-
-serve.__signature__ = Signature(  # type: ignore[attr-defined]
-    [_parameter(setting) for setting in fields(Settings) if setting.metadata]
-)

@@ -97,16 +97,23 @@ class Client:
         """Return what `pcir inspect --json` prints of the model that is being served."""
         return self._server.call("GET", "v1/model")
 
-    def reload(self, *, keep_sites: bool = False) -> Json:
-        """Have the server take the bundle that is now at its path, and describe that bundle.
+    def reload(
+        self, to: str | None = None, *, force: bool = False, keep_sites: bool = False
+    ) -> Json:
+        """Serve the bundle that is now at the server's path, or a tag or revision of its store.
 
-        If it lacks a site that is calibrated now, the reload goes on with a warning, and
-        `lost_sites` names it. With `keep_sites`, it is refused as `calibration_lost` instead.
+        A bundle that lacks a served site's calibration, or is no better than chance, is refused
+        without `force`. `keep_sites` refuses the first even with it.
         """
-        answer = self._server.call("POST", "v1/model/reload", {"keep_sites": keep_sites or None})
-        if answer.get("warning"):
-            log.warning("%s", answer["warning"])
-        return answer
+        return self._change("v1/model/reload", to=to, force=force, keep_sites=keep_sites)
+
+    def rollback(self, *, force: bool = False) -> Json:
+        """Return the server to its previous revision, and describe that bundle."""
+        return self._change("v1/model/rollback", force=force)
+
+    def switch_to_shadow(self, *, force: bool = False) -> Json:
+        """Put the shadow in service. `shadow()` has its check."""
+        return self._change("v1/shadow/switch", force=force)
 
     def shadow(self) -> Json:
         """Return how the verdicts of `pcir serve --shadow` compare with the live ones, by site."""
@@ -295,6 +302,12 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _change(self, path: str, **query: Any) -> Json:
+        answer = self._server.call("POST", path, query)
+        if answer["warning"]:
+            log.warning("Revision %s was forced. %s", answer["revision"], answer["warning"])
+        return answer
 
     def _answers(self, probe: str) -> bool:
         try:

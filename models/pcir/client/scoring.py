@@ -15,6 +15,7 @@ from PIL import Image
 from pcir.client.connection import Connection, ServerError
 from pcir.client.records import from_json
 from pcir.data import Row, read_row
+from pcir.drift.report import DriftReport
 from pcir.errors import ImageError
 from pcir.imaging.decode import ImageSource, read_image
 from pcir.parallel import batched
@@ -40,19 +41,18 @@ class _File(NamedTuple):
 class _Answered(NamedTuple):
     result: Result
     model: str
-    revision: str | None  # Release 0.1 sends none.
+    revision: str
+    drift: DriftReport
 
 
 class ServedResults(Results):
-    """Results from a server, with the model that gave them.
+    """Results from a server, with the model that gave them and their sites' drift.
 
     Attributes:
         model, revision: None if there are no results, or if the server was reloaded between two of
             the call's requests. `to_pandas` gives each row's own.
+        drift: Each site's report, as of its last request. Trust no site whose state is `drift`.
     """
-
-    model: str | None
-    revision: str | None
 
     def __init__(self, answers: Iterable[_Answered] = ()) -> None:
         self._answers = list(answers)
@@ -61,13 +61,17 @@ class ServedResults(Results):
         if len(models) > 1:
             log.warning("The server was reloaded meanwhile. `to_pandas` has each row's revision.")
         self.model, self.revision = models.pop() if len(models) == 1 else (None, None)
+        self.drift = {answer.result.site: answer.drift for answer in self._answers}
+        for site, report in self.drift.items():
+            if report.state == "drift":
+                log.warning("%s has drifted. %s", site, report.message)
 
     def to_pandas(self) -> "DataFrame":
-        """Return a row for each result, with its `model` and `revision`."""
-        given = {id(answer.result): answer for answer in self._answers}  # It may have been sorted.
-        answers = [given.get(id(result)) for result in self]
-        columns = {n: [getattr(a, n, None) for a in answers] for n in ("model", "revision")}
-        return super().to_pandas().assign(**columns)
+        """Return a row for each result, with its `model`, `revision` and `drift` state."""
+        given = {id(a.result): (a.model, a.revision, a.drift.state) for a in self._answers}
+        frame, names = super().to_pandas(), ("model", "revision", "drift")
+        rows = [given.get(id(result), (None,) * 3) for result in self]  # It may have been sorted.
+        return frame.assign(**{name: [row[at] for row in rows] for at, name in enumerate(names)})
 
 
 def score_rows(
@@ -141,9 +145,9 @@ def _score(
             return _score(connection, [_File(chunk[0].name, b"", str(error))], query)
         half = len(chunk) // 2
         return _score(connection, chunk[:half], query) + _score(connection, chunk[half:], query)
-    identity = answer["model"], answer.get("revision")
+    shared = answer["model"], answer["revision"], from_json(DriftReport, answer["drift"])
     results = (from_json(Result, result) for result in answer["results"])
     return [
-        _Answered(replace(result, name=file.name, message=file.fault or result.message), *identity)
+        _Answered(replace(result, name=file.name, message=file.fault or result.message), *shared)
         for file, result in zip(chunk, results, strict=True)
     ]

@@ -58,7 +58,7 @@ def refusal(request: Request, problem: errors.Problem) -> Response:
     """Count a refusal, and word it in the protocol that the request used."""
     metrics.REJECTIONS.labels(problem.code).inc()
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-    return problem.response(open_inference=f"{path}/".startswith("/v2/"))
+    return problem.response(as_v2=f"{path}/".startswith("/v2/"))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -84,9 +84,7 @@ class _Application(FastAPI):
                 found := schema["paths"].get(route.path, {}).get(route.method.lower())
             ):
                 is_v2 = route.path.startswith("/v2")
-                refusals = errors.documented(
-                    errors.Unauthorized, errors.Forbidden, open_inference=is_v2
-                )
+                refusals = errors.documented(errors.Unauthorized, errors.Forbidden, as_v2=is_v2)
                 found["responses"] |= {str(status): text for status, text in refusals.items()}
                 found["security"] = [{"key": list(route.roles)}]
         return schema

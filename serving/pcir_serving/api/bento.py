@@ -36,9 +36,8 @@ async def forward(request: Request, bento_app: ASGIApp, send: Send) -> None:
         return pending.pop() if pending else await request.receive()
 
     with worker.capacity.claim() as claim:
-        with metrics.READ_SECONDS.time():
-            body = await read_body(request, claim, worker.settings)
-            body = await run_parser(len(body), checked)
+        body = await read_body(request, claim)
+        body = await run_parser(len(body), checked)
         pending = [{"type": "http.request", "body": body}]
         headers = [(b"content-type", b"application/json")]  # Never a pickle or a form.
         await bento_app({**request.scope, "headers": headers}, replay, send)

@@ -98,4 +98,4 @@ def _record(route: Route | None, method: str, status: int, seconds: float) -> No
     metrics.count_request(path, method, status, seconds)
     if status != 200 or path not in _POLLED:
         facts = {"method": method, "route": path, "status": status, "seconds": round(seconds, 4)}
-        logger.info("%s %s %d", method, path, status, extra=facts)
+        logger.info("%s %s %d", method, path, status, extra={"facts": facts})

@@ -5,77 +5,118 @@ import logging
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, ConfigDict, Field
 
-from pcir.bundle import Bundle
+from pcir.bundle.metadata import Metadata
+from pcir.bundle.store import is_tag
 from pcir.imaging.heatmaps import HeatScale
 from pcir_serving import errors
 from pcir_serving.access import needs
 from pcir_serving.errors import documented
-from pcir_serving.schemas import ModelDescription, ReloadAnswer, ReloadQuery, ShadowReport
-from pcir_serving.worker import worker_of
+from pcir_serving.inference.shadow import Shadow, ShadowReport
+from pcir_serving.worker import caller_of, worker_of
 
 logger = logging.getLogger(__name__)
 
 router = APIRouter()
 
 
-@router.get("/v1/model", responses={200: {"model": ModelDescription}}, response_model=None)
+class ModelDescription(Metadata):
+    """What `pcir inspect --json` prints, with a `heat_scale` for each site and for the others."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    revision: str
+    previous: dict[str, str | None] | None = Field(description="What a rollback returns to.")
+    lost_sites: list[str] = Field(default=[], description="Uncalibrated by a forced change.")
+
+
+class ChangeQuery(BaseModel):
+    """How to change the model."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    force: bool = Field(default=False, description="Go on past a refusal with the status 409.")
+    keep_sites: bool = Field(default=False, description="Lose no calibration, even with `force`.")
+
+
+class ReloadQuery(ChangeQuery):
+    """What to reload."""
+
+    to: str | None = Field(default=None, description="A tag or a revision in the model store.")
+
+
+_DESCRIBED: dict[int | str, Any] = {200: {"model": ModelDescription}}
+_CHANGED = _DESCRIBED | documented(
+    *(errors.Conflict, errors.CalibrationLost, errors.NoBetterThanChance, errors.NotFound),
+    *(errors.BadBundle, errors.InvalidParameter, errors.NoRoom),
+)
+
+
+@router.get("/v1/model", responses=_DESCRIBED, response_model=None)
 @needs("score", "monitor")
 async def model(request: Request) -> dict[str, Any]:
-    """Describe the bundle that is being served, with the heat scale of each site."""
-    scorer = worker_of(request).deployments.current.scorer
+    """Describe the bundle in service, and name the revision before it."""
+    worker = worker_of(request)
+    scorer, previous = worker.deployments.current.scorer, worker.reloader.in_service.previous
     calibration, rate = scorer.bundle.calibration, scorer.false_alarm_rate
     described = scorer.describe()
     described["heat_scale"] = HeatScale.of(calibration.pooled, rate).describe()
     for name, site in described["sites"].items():
         site["heat_scale"] = HeatScale.of(calibration.of(name), rate).describe()
-    return described
+    return described | {"previous": previous and previous.model_dump(exclude={"folder"})}
 
 
-@router.post(
-    "/v1/model/reload",
-    response_model=None,
-    responses={
-        200: {"model": ReloadAnswer},
-        **documented(
-            errors.Conflict,
-            errors.CalibrationLost,
-            errors.BadBundle,
-            errors.InvalidParameter,
-            errors.NoRoom,
-        ),
-    },
-)
+@router.post("/v1/model/reload", responses=_CHANGED, response_model=None)
 async def reload_model(request: Request, query: Annotated[ReloadQuery, Query()]) -> dict[str, Any]:
-    """Have every worker take the bundle that is now at the served path, and wait until they do."""
-    worker = worker_of(request)
-    lost: list[str] = []
+    """Serve the bundle that is now at the served path, or with `to` one from the model store."""
+    if query.to is not None and not is_tag(query.to):
+        raise errors.InvalidParameter('"to" must be a tag, such as pcir:latest, or a revision.')
+    return await _change(request, "reload", query.to or worker_of(request).settings.bundle, query)
 
-    def approve(new: Bundle) -> None:
-        calibrated = worker.deployments.current.scorer.bundle.calibration.sites
-        lost.extend(sorted(calibrated.keys() - new.calibration.sites.keys()))
-        if lost and query.keep_sites:
-            raise errors.CalibrationLost(f"{_loss(lost)} The old model goes on serving.")
 
-    await worker.reloader.reload(approve)
-    if warning := _loss(lost) if lost else None:
-        logger.warning("%s", warning)
-    return {**await model(request), "lost_sites": lost, "warning": warning}
+@router.post("/v1/model/rollback", responses=_CHANGED, response_model=None)
+async def rollback(request: Request, query: Annotated[ChangeQuery, Query()]) -> dict[str, Any]:
+    """Return to the previous revision, with its sites' calibration."""
+    if (previous := worker_of(request).reloader.in_service.previous) is None:
+        raise errors.NotFound("This server has served no earlier revision to return to.")
+    return await _change(request, "rollback", str(previous.folder), query)
 
 
 @router.get("/v1/shadow", responses=documented(errors.NotFound))
 @needs("review", "monitor")
 async def shadow(request: Request) -> ShadowReport:
-    """Compare the shadow's verdicts with the live model's, by site, since the server started."""
+    """Give the shadow's check, and compare its verdicts with the live model's, by site."""
+    worker, candidate = worker_of(request), _shadow(request)
+    bundle, live = candidate.scorer.bundle, worker.deployments.current.scorer.bundle
+    report = await asyncio.to_thread(candidate.report, live)
+    report.lost_sites = worker.reloader.lost_sites(bundle)
+    report.refusal = str(worker.reloader.refusal(bundle) or "") or None
+    return report
+
+
+@router.post("/v1/shadow/switch", responses=_CHANGED, response_model=None)
+async def switch(request: Request, query: Annotated[ChangeQuery, Query()]) -> dict[str, Any]:
+    """Put the shadow in service."""
+    return await _change(request, "switch", str(_shadow(request).scorer.bundle.path), query)
+
+
+def _shadow(request: Request) -> Shadow:
+    if found := worker_of(request).shadow:
+        return found
+    raise errors.NotFound("This server has no shadow. Start it with --shadow BUNDLE.")
+
+
+async def _change(request: Request, event: str, bundle: str, query: ChangeQuery) -> dict[str, Any]:
     worker = worker_of(request)
-    if worker.shadow is None:
-        raise errors.NotFound("This server has no shadow. Start it with --shadow BUNDLE.")
-    return await asyncio.to_thread(worker.shadow.report, worker.deployments.current.scorer.bundle)
-
-
-def _loss(sites: list[str]) -> str:
-    return (
-        f"The new bundle has no calibration for {', '.join(map(repr, sites))}, which the old one "
-        "had. Under the pooled threshold, the false-positive rate is not assured there. Run "
-        "`pcir calibrate` on the new bundle, and reload."
-    )
+    old = worker.deployments.current
+    try:
+        lost = await worker.reloader.change(bundle, force=query.force, keep_sites=query.keep_sites)
+    finally:  # The model may have changed even though a worker was slow to follow.
+        if (new := worker.deployments.current) is not old:
+            facts = {"revision": new.revision, "previous": old.revision, "force": query.force}
+            await worker.audit.log(event, caller_of(request).name, **facts)
+    if warning := str(errors.CalibrationLost.of(lost)) if lost else None:
+        logger.warning("Revision %s was forced. %s", new.revision, warning)
+    return {**await model(request), "lost_sites": lost, "warning": warning}

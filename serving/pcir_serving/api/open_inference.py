@@ -2,22 +2,22 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt, model_validator
+from pydantic_core import to_json
 
 import pcir
 from pcir_serving import errors
-from pcir_serving.access import needs
+from pcir_serving.access import F, needs
 from pcir_serving.api.bodies import Upload, array_items, json_values, parse_json
 from pcir_serving.api.scoring import SCORING_ERRORS, parse_query, score_upload
 from pcir_serving.api.uploads import json_body, read_body, run_parser
-from pcir_serving.monitoring import metrics
 from pcir_serving.schemas import ScoreAnswer
 from pcir_serving.worker import worker_of
 
@@ -28,7 +28,9 @@ _OUTPUTS = {"score": "FP32", "p_value": "FP64", "is_anomaly": "BOOL", "status": 
 _NUMPY_TYPES = {"FP32": "<f4", "FP64": "<f8", "BOOL": "?"}
 _LEVELS = {level: level for level in range(256)}  # Some clients write 7.0 for 7.
 _CLIENT_PARAMETERS = ("binary_data_output", "priority", "timeout")
+_TENSOR_PARAMETERS = {"binary_data", "binary_data_size", "content_type"}
 _MAX_PARAMETERS = 16
+_PLACE = 'Put site, slide and patient in the "parameters" beside "inputs"'
 
 
 def _few_scalars(parameters: Any) -> Any:
@@ -42,93 +44,61 @@ def _few_scalars(parameters: Any) -> Any:
     return parameters
 
 
-Parameters = Annotated[
-    dict[str, bool | int | float | str],
-    Field(max_length=_MAX_PARAMETERS),
-    BeforeValidator(_few_scalars),
-]
+Parameters = Annotated[dict[str, bool | int | float | str], BeforeValidator(_few_scalars)]
 
 
-class TensorMetadata(BaseModel):
-    """An input or output of the model. A size of -1 may be anything."""
+class _Part(BaseModel):
+    """A part of a request. A misplaced `site` must not be passed over, and the patches scored."""
 
-    name: str
-    datatype: str
-    shape: list[int]
+    parameters: Parameters | None = None
 
-
-class ModelMetadata(BaseModel):
-    """The model's tensors. Its one version is the revision in service."""
-
-    name: str
-    versions: list[str]
-    platform: str
-    inputs: list[TensorMetadata]
-    outputs: list[TensorMetadata]
+    @model_validator(mode="before")
+    @classmethod
+    def _one_unknown_field(cls, given: Any) -> Any:
+        """Refuse at once, as pydantic would first build an error for each of a million fields."""
+        if isinstance(given, dict) and (unknown := given.keys() - cls.model_fields.keys()):
+            raise ValueError(f"it has no field {min(unknown)[:50]!r}. {_PLACE}")
+        return given
 
 
-class ServerMetadata(BaseModel):
-    """The server, and the extensions of the protocol that it has."""
-
-    name: str
-    version: str
-    extensions: list[str]
-
-
-class RequestInput(BaseModel):
+class RequestInput(_Part):
     """The patches, as N×H×W×3 pixels: in `data`, or after the JSON with `binary_data_size`."""
 
     name: Literal["pixels"]
     datatype: Literal["UINT8"]
     shape: Annotated[list[StrictInt], Field(max_length=16)]
-    parameters: Parameters | None = None
     data: list[Any] | None = None
 
 
-class RequestOutput(BaseModel):
+class RequestOutput(_Part):
     """An output that is asked for. With `binary_data`, it follows the answer's JSON."""
 
     name: Literal["score", "p_value", "is_anomaly", "status"]
-    parameters: Parameters | None = None
 
 
-class InferenceRequest(BaseModel):
+class InferenceRequest(_Part):
     """One batch of patches. Its parameters are `site`, `slide`, `patient` and `monitor`."""
 
     id: Annotated[str, Field(max_length=1024)] | None = None
-    parameters: Parameters | None = None
+    model_name: Literal["pcir"] | None = None  # KServe's client repeats it here.
     inputs: Annotated[list[RequestInput], Field(min_length=1, max_length=1)]
     outputs: Annotated[list[RequestOutput], Field(max_length=len(_OUTPUTS))] | None = None
 
 
-class ResponseOutput(TensorMetadata):
-    """One value for each patch."""
-
-    parameters: Parameters | None = None
-    data: list[Any] | None = None
+probes = APIRouter(tags=["Open Inference Protocol"])
+router = APIRouter(tags=probes.tags, responses=errors.documented(errors.NotFound, as_v2=True))
 
 
-class InferenceResponse(BaseModel):
-    """The outputs, with the model, the revision and the site's drift state as parameters."""
+def _of_model(method: str, path: str, **schema: Any) -> Callable[[F], F]:
+    """Route a path under the model's name, which `/versions/REVISION` may follow."""
 
-    model_name: str
-    model_version: str
-    id: str | None = None
-    parameters: Parameters
-    outputs: list[ResponseOutput]
+    def add(endpoint: F) -> F:
+        router.add_api_route(f"/v2/models/{MODEL}{path}", endpoint, methods=[method], **schema)
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            router.add_api_route(model + path, endpoint, methods=[method], include_in_schema=False)
+        return endpoint
 
-
-def _documented(*problems: type[errors.Problem]) -> dict[int | str, dict[str, Any]]:
-    return errors.documented(*problems, open_inference=True)
-
-
-_TAGS: list[Any] = ["Open Inference Protocol"]
-_ONE_MODEL, _ONE_VERSION = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
-
-probes = APIRouter(tags=_TAGS)
-router = APIRouter(
-    tags=_TAGS, responses=_documented(errors.Unauthorized, errors.Forbidden, errors.NotFound)
-)
+    return add
 
 
 @probes.get("/v2/health/live")
@@ -146,29 +116,40 @@ async def server_ready() -> dict[str, bool]:
 @router.get("/v2")
 @router.get("/v2/", include_in_schema=False)
 @needs("score", "monitor")
-async def server_metadata() -> ServerMetadata:
-    """Describe the server."""
-    return ServerMetadata(name="pcir", version=pcir.__version__, extensions=["binary_tensor_data"])
+async def server_metadata() -> dict[str, Any]:
+    """Describe the server, and the extensions of the protocol that it has."""
+    extensions = ["binary_tensor_data", "model_configuration"]
+    return {"name": "pcir", "version": pcir.__version__, "extensions": extensions}
 
 
-@router.get("/v2/models/pcir")
-@router.get(_ONE_MODEL, include_in_schema=False)
-@router.get(_ONE_VERSION, include_in_schema=False)
+@_of_model("GET", "")
 @needs("score", "monitor")
-async def model_metadata(request: Request) -> ModelMetadata:
-    """Describe the model's tensors. Patches of another size than its own are resized."""
-    return ModelMetadata(
-        name=MODEL,
-        versions=[_check_model(request)],
-        platform="pcir",
-        inputs=[TensorMetadata(name="pixels", datatype="UINT8", shape=[-1, -1, -1, 3])],
-        outputs=[TensorMetadata(name=n, datatype=kind, shape=[-1]) for n, kind in _OUTPUTS.items()],
-    )
+async def model_metadata(request: Request) -> dict[str, Any]:
+    """Describe the model's tensors. Its one version is the revision in service."""
+    return {
+        "name": MODEL,
+        "versions": [_check_model(request)],
+        "platform": "pcir",
+        "inputs": [{"name": "pixels", "datatype": "UINT8", "shape": [-1, -1, -1, 3]}],
+        "outputs": [{"name": n, "datatype": kind, "shape": [-1]} for n, kind in _OUTPUTS.items()],
+    }
 
 
-@router.get("/v2/models/pcir/ready")
-@router.get(f"{_ONE_MODEL}/ready", include_in_schema=False)
-@router.get(f"{_ONE_VERSION}/ready", include_in_schema=False)
+@_of_model("GET", "/config")
+@needs("score", "monitor")
+async def model_config(request: Request) -> dict[str, Any]:
+    """Describe the same as a Triton model configuration, which `perf_analyzer` asks for."""
+
+    def configured(tensor: dict[str, Any]) -> dict[str, Any]:
+        kind = tensor["datatype"].replace("BYTES", "STRING")
+        return {"name": tensor["name"], "data_type": f"TYPE_{kind}", "dims": tensor["shape"]}
+
+    model = await model_metadata(request)
+    tensors = {side: list(map(configured, model[f"{side}s"])) for side in ("input", "output")}
+    return {"name": MODEL, "platform": "pcir", "backend": "pcir", "max_batch_size": 0, **tensors}
+
+
+@_of_model("GET", "/ready")
 @needs("score", "monitor")
 async def model_ready(request: Request) -> dict[str, str | bool]:
     """Answer if the model is being served."""
@@ -176,24 +157,21 @@ async def model_ready(request: Request) -> dict[str, str | bool]:
     return {"name": MODEL, "ready": True}
 
 
-@router.post(
-    "/v2/models/pcir/infer",
-    response_model=InferenceResponse,
+@_of_model(
+    "POST",
+    "/infer",
     openapi_extra=json_body(InferenceRequest, or_binary=True),
-    responses=_documented(*SCORING_ERRORS),
+    responses=errors.documented(*SCORING_ERRORS, as_v2=True),
 )
-@router.post(f"{_ONE_MODEL}/infer", include_in_schema=False)
-@router.post(f"{_ONE_VERSION}/infer", include_in_schema=False)
 @needs("score")
 async def infer(request: Request) -> Response:
-    """Score patches. `/versions/REVISION` may follow the model's name, here and elsewhere."""
+    """Score a tensor of patches."""
     worker = worker_of(request)
     _check_model(request)
     with worker.capacity.claim() as claim:
-        with metrics.READ_SECONDS.time():
-            body = await read_body(request, claim, worker.settings)
-            length = _json_length(request.headers.get(_JSON_LENGTH), len(body))
-            asked, pixels = await run_parser(length, lambda: _parse(body, length))
+        body = await read_body(request, claim)
+        length = _json_length(request.headers.get(_JSON_LENGTH), len(body))
+        asked, pixels = await run_parser(length, lambda: _parse(body, length))
         given = (asked.parameters or {}).items()
         options = {name: str(value) for name, value in given if name not in _CLIENT_PARAMETERS}
         query = parse_query({**request.query_params, **options})
@@ -231,9 +209,9 @@ def _parse(body: bytes, json_length: int) -> tuple[InferenceRequest, NDArray[np.
             "fewer patches at a time."
         )
     asked = parse_json(text, InferenceRequest)
-    for output in asked.outputs or ():
-        if unknown := (output.parameters or {}).keys() - {"binary_data"}:
-            raise errors.InvalidParameter(f"An output cannot take {min(unknown)[:50]!r} here.")
+    for part in [*asked.inputs, *(asked.outputs or ())]:
+        if unknown := (part.parameters or {}).keys() - _TENSOR_PARAMETERS:
+            raise errors.InvalidParameter(f"A tensor cannot take {min(unknown)[:50]!r}. {_PLACE}.")
     [tensor] = asked.inputs
     shape, declared = tensor.shape, (tensor.parameters or {}).get("binary_data_size", 0)
     if len(shape) != 4 or shape[-1] != 3 or min(shape) < 1:
@@ -272,26 +250,20 @@ def _response(asked: InferenceRequest, answer: ScoreAnswer) -> Response:
     outputs, tensors = [], []
     for name, parameters in (wanted or {name: {} for name in _OUTPUTS}).items():
         values = [getattr(result, name) for result in answer.results]
-        output = ResponseOutput(name=name, datatype=_OUTPUTS[name], shape=[len(values)])
+        output: dict[str, Any] = {"name": name, "datatype": _OUTPUTS[name], "shape": [len(values)]}
         if parameters.get("binary_data", all_binary):
-            tensors.append(_pack(values, output.datatype))
-            output.parameters = {"binary_data_size": len(tensors[-1])}
+            tensors.append(_pack(values, _OUTPUTS[name]))
+            outputs.append(output | {"parameters": {"binary_data_size": len(tensors[-1])}})
         else:
-            output.data = values
-        outputs.append(output)
-    response = InferenceResponse(
-        model_name=MODEL,
-        model_version=answer.revision,
-        id=asked.id,
-        parameters={
-            "model": answer.model,
-            "revision": answer.revision,
-            "calibrated": answer.results[0].calibrated,
-            "drift": answer.drift.state,
-        },
-        outputs=outputs,
-    )
-    text = response.model_dump_json(exclude_none=True).encode()
+            outputs.append(output | {"data": values})
+    facts = {"model": answer.model, "revision": answer.revision, "drift": answer.drift.state}
+    response: dict[str, Any] = {
+        "model_name": MODEL,
+        "model_version": answer.revision,
+        "outputs": outputs,
+    }
+    response["parameters"] = facts | {"calibrated": answer.results[0].calibrated}
+    text = to_json(response | ({} if asked.id is None else {"id": asked.id}))
     if not tensors:
         return Response(text, media_type="application/json")
     headers = {_JSON_LENGTH: str(len(text))}

@@ -66,6 +66,6 @@ async def _with_patch(request: Request, side: int, use: Callable[[Patch], T]) ->
         return use(patch)
 
     with worker.capacity.claim() as claim:
-        image = await read_body(request, claim, worker.settings)
-        claim.grow(patches=1)  # Or only their bytes would bound the images waiting to be decoded.
+        image = await read_body(request, claim)
+        claim.grow(patches=1)  # So that more than their bytes bounds the images that wait.
         return await asyncio.wrap_future(worker.jobs.viewer_threads.submit(work, image))

@@ -73,6 +73,8 @@ async def score_upload(
             for result in results:
                 if result.status == "rejected":
                     raise errors.UnreadableImage(f"The body cannot be scored: {result.message}.")
+        if await request.is_disconnected():  # Its caller will send it again, or never meant to.
+            raise errors.MalformedBody("The request was cancelled, and counts for nothing.")
         drift = await deployment.drift.observe(
             site, slide, scored, patient=patient, monitor=query.monitor
         )
@@ -135,9 +137,8 @@ async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Resp
     """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result."""
     worker = worker_of(request)
     with worker.capacity.claim() as claim:
-        with metrics.READ_SECONDS.time():
-            body = body_for(request.headers.get("content-type", ""), worker.settings)
-            await feed_body(request, claim, worker.settings, body.feed)
-            upload = await run_parser(claim.size, body.finish)
+        body = body_for(request.headers.get("content-type", ""), worker.settings)
+        await feed_body(request, claim, body.feed)
+        upload = await run_parser(claim.size, body.finish)
         answer = await score_upload(request, claim, upload, query)
     return json_response(answer)

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from pcir_serving.api.bodies import json_values, parse_json
 from pcir_serving.errors import MalformedBody, SlowUpload, TooManyBytes, UnsupportedEncoding
 from pcir_serving.inference.admission import Claim
+from pcir_serving.monitoring import metrics
 from pcir_serving.schemas import BINARY
 from pcir_serving.settings import MIB, Settings
 from pcir_serving.worker import worker_of
@@ -72,20 +73,20 @@ async def arriving(request: Request, max_bytes: int, settings: Settings) -> Asyn
         inflater.finish()
 
 
-async def feed_body(
-    request: Request, claim: Claim, settings: Settings, write: Callable[[bytes], object]
-) -> None:
+async def feed_body(request: Request, claim: Claim, write: Callable[[bytes], object]) -> None:
     """Pass a scoring request's body to `write`, taking room in the queue as it arrives."""
+    settings = worker_of(request).settings
     claim.capacity.check(size=_declared_size(request, settings.max_request_bytes), patches=1)
-    async for chunk in arriving(request, settings.max_request_bytes, settings):
-        claim.grow(size=len(chunk))
-        write(chunk)
+    with metrics.READ_SECONDS.time():
+        async for chunk in arriving(request, settings.max_request_bytes, settings):
+            claim.grow(size=len(chunk))
+            write(chunk)
 
 
-async def read_body(request: Request, claim: Claim, settings: Settings) -> bytes:
+async def read_body(request: Request, claim: Claim) -> bytes:
     """Give a scoring request's whole body."""
     buffer = io.BytesIO()
-    await feed_body(request, claim, settings, buffer.write)
+    await feed_body(request, claim, buffer.write)
     return buffer.getvalue()
 
 

@@ -56,7 +56,7 @@ class Deployments:
         finally:
             self._users[deployment] -= 1
 
-    async def switch(self, scorer: pcir.Scorer) -> None:
+    def switch(self, scorer: pcir.Scorer) -> None:
         """Send new requests to another model, and retire the old one in the background."""
         old, self.current = self.current, self._deploy(scorer)
         task = asyncio.create_task(self._retire(old))
@@ -90,13 +90,14 @@ class Deployments:
         await deployment.drift.close()
 
 
-def load_scorer(settings: Settings, bundle: Path, threads: int | None = None) -> pcir.Scorer:
+def load_scorer(settings: Settings, bundle: Path | str, threads: int | None = None) -> pcir.Scorer:
     """Load a bundle and warm it up, as a runtime's first calls are slow, and may fail."""
     scorer = pcir.load(
         bundle,
         runtime=settings.runtime,
         false_alarm_rate=settings.false_alarm_rate,
         threads=threads or settings.thread_count,
+        force=True,  # The start and each change have their own refusal, and a shadow needs none.
     )
     side = scorer.bundle.metadata.input_size
     noise = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)

@@ -7,21 +7,22 @@ queue meanwhile is shed. Its tallies are Prometheus counters, so they add up acr
 import asyncio
 import logging
 import random
-import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 import pcir
 from pcir.bundle import Bundle
+from pcir.bundle.check import Check
 from pcir.data import Row
 from pcir_serving.inference.batcher import Task
 from pcir_serving.inference.models import Deployments
 from pcir_serving.monitoring import metrics
-from pcir_serving.schemas import ModelIdentity, ShadowReport, ShadowSite
+from pcir_serving.schemas import ModelIdentity
 from pcir_serving.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,12 +32,32 @@ _MAX_PIXELS = 1024 * 1024  # Decoding a larger image would hold up the next live
 _FLAGGED_BY = {(1, 1): "both", (1, 0): "live", (0, 1): "shadow", (0, 0): "neither"}
 
 
-class _Sample(NamedTuple):
-    row: Row
-    size: int
-    site_label: str
-    revision: str
-    is_flagged: bool
+class ShadowSite(BaseModel):
+    """How the two models' verdicts compare on one site's sampled tissue patches."""
+
+    site: str
+    patches: int
+    agreement: float = Field(description="The share with the same verdict from both.")
+    flag_rate: float = Field(description="The share that the live model flagged.")
+    shadow_flag_rate: float
+    live_only: int = Field(description="Patches that only the live model flagged.")
+    shadow_only: int
+    calibrated: bool
+    shadow_calibrated: bool
+
+
+class ShadowReport(ModelIdentity):
+    """The live model beside its shadow."""
+
+    shadow: ModelIdentity
+    check: Check = Field(description="The shadow's own validation.")
+    is_live: bool = Field(description="Whether the shadow has been put in service.")
+    lost_sites: list[str] = Field(default=[], description="Sites that a switch would uncalibrate.")
+    refusal: str | None = Field(default=None, description="Why a switch needs `force`.")
+    share: float = Field(description="The share of tissue patches that is sampled.")
+    shed: int = Field(description="Sampled patches that were dropped, since live work came first.")
+    failed: int = Field(description="Sampled patches that the shadow could not score.")
+    sites: list[ShadowSite]
 
 
 class Shadow:
@@ -47,12 +68,9 @@ class Shadow:
         self._live = live
         self._revision = scorer.bundle.revision
         self._settings = settings
-        self._queue: deque[_Sample] = deque()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="shadow")
+        self._queued: dict[asyncio.Future[None], int] = {}  # The bytes of each patch.
         self._bytes = 0
-        self._changed = threading.Condition()
-        self._closing = False
-        self._thread = threading.Thread(target=self._work, name="shadow", daemon=True)
-        self._thread.start()
 
     def offer(
         self,
@@ -62,24 +80,22 @@ class Shadow:
         results: Sequence[pcir.Result],
     ) -> None:
         """Queue a random share of a request's tissue patches, with `revision`'s verdicts."""
-        shed = 0
+        if revision == self._revision:
+            return
         for task, result in zip(tasks, results, strict=True):
             if result.status != "ok" or random.random() >= self._settings.shadow_share:
                 continue
             row, size = task.row, memoryview(task.row.image).nbytes  # type: ignore[arg-type]
-            is_full = len(self._queue) >= _MAX_PATCHES or self._bytes + size > _MAX_BYTES
+            is_full = len(self._queued) >= _MAX_PATCHES or self._bytes + size > _MAX_BYTES
             if is_full or task.pixels > _MAX_PIXELS:
-                shed += 1
+                metrics.SHADOW_SKIPPED.labels(revision, self._revision, "shed").inc()
                 continue
             if isinstance(row.image, np.ndarray):  # A view would keep the request's whole body.
                 row = replace(row, image=row.image.copy())
-            sample = _Sample(row, size, site_label, revision, bool(result.is_anomaly))
-            with self._changed:
-                self._queue.append(sample)
-                self._bytes += size
-                self._changed.notify()
-        if shed:
-            metrics.SHADOW_SKIPPED.labels(revision, self._revision, "shed").inc(shed)
+            work = self._thread.submit(self._compare, row, site_label, revision, result)
+            self._queued[queued := asyncio.wrap_future(work)] = size
+            self._bytes += size
+            queued.add_done_callback(self._release)
 
     def report(self, live: Bundle) -> ShadowReport:
         """Sum all workers' comparisons with this live revision. Reads files, so it blocks."""
@@ -94,6 +110,8 @@ class Shadow:
             model=live.model,
             revision=live.revision,
             shadow=ModelIdentity(model=self.scorer.bundle.model, revision=self._revision),
+            check=self.scorer.bundle.metadata.check,
+            is_live=live.revision == self._revision,
             share=self._settings.shadow_share,
             shed=skipped["shed"],
             failed=skipped["failed"],
@@ -116,37 +134,22 @@ class Shadow:
 
     async def close(self) -> None:
         """Stop, dropping what is queued."""
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
-        await asyncio.to_thread(self._thread.join)
+        await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
 
-    def _work(self) -> None:
-        while self._compare_next():
-            pass
+    def _release(self, queued: asyncio.Future[None]) -> None:
+        self._bytes -= self._queued.pop(queued)
 
-    def _compare_next(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closing)
-            if self._closing:
-                return False
-            sample = self._queue.popleft()
-            self._bytes -= sample.size
-        pair = sample.revision, self._revision
-        verdict = self._verdict(sample)
-        if verdict is None:
-            metrics.SHADOW_SKIPPED.labels(*pair, "failed").inc()
-        else:
-            flagged_by = _FLAGGED_BY[sample.is_flagged, verdict]
-            metrics.SHADOW_PATCHES.labels(sample.site_label, *pair, flagged_by).inc()
-        return True
-
-    def _verdict(self, sample: _Sample) -> bool | None:
+    def _compare(self, row: Row, site_label: str, revision: str, live: pcir.Result) -> None:
+        verdict = None
         try:
             self._live.current.batcher.idle.wait()
-            prepared = self.scorer.prepare(sample.row, max_side=self._settings.max_side)
+            prepared = self.scorer.prepare(row, max_side=self._settings.max_side)
             self._live.current.batcher.idle.wait()
-            return self.scorer.assess([prepared])[0].result.is_anomaly
+            verdict = self.scorer.assess([prepared])[0].result.is_anomaly
         except Exception:
             logger.exception("The shadow failed on a patch.")
-            return None
+        if verdict is None:
+            metrics.SHADOW_SKIPPED.labels(revision, self._revision, "failed").inc()
+        else:
+            flagged_by = _FLAGGED_BY[bool(live.is_anomaly), verdict]
+            metrics.SHADOW_PATCHES.labels(site_label, revision, self._revision, flagged_by).inc()

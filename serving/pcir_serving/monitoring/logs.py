@@ -1,40 +1,44 @@
-"""One log, on standard error, for the supervisor and the workers."""
+"""One log, on standard error, for the supervisor and the workers. It names no patient or file."""
 
 import logging
 import sys
+import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any
 
-from pythonjsonlogger.json import JsonFormatter
+from pydantic_core import to_json
 
 from pcir_serving.settings import LogFormat
 
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 
+# No other logger is heard, since pcir's readers and their libraries name the files that they read.
 _LEVELS = {
-    "pcir": logging.INFO,
     "pcir_serving": logging.INFO,
+    "pcir.runtimes": logging.INFO,
+    "asyncio": logging.ERROR,
     "bentoml": logging.WARNING,
     "uvicorn.error": logging.WARNING,
-    "psycopg": logging.ERROR,  # It warns of each broken connection; an outage is logged once.
 }
 
 
-class _JsonFormatter(JsonFormatter):
-    def add_fields(
-        self, line: dict[str, Any], record: logging.LogRecord, message: dict[str, Any]
-    ) -> None:
-        line.update(time=timestamp(record.created), level=record.levelname.lower())
-        super().add_fields(line, record, message)
-        if request_id := REQUEST_ID.get():
-            line["request_id"] = request_id
+class _Formatter(logging.Formatter):
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
 
-
-class _TextFormatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        request_id = f" [{found}]" if (found := REQUEST_ID.get()) else ""
-        return f"{timestamp(record.created)} {record.levelname} {record.message}{request_id}"
+    def format(self, record: logging.LogRecord) -> str:
+        time, message, request_id = timestamp(record.created), record.getMessage(), REQUEST_ID.get()
+        trace = None
+        if record.exc_info and record.exc_info[0]:  # An exception's own text may quote its input.
+            trace = "".join(["Traceback:\n", *traceback.format_tb(record.exc_info[2])])
+            trace += record.exc_info[0].__name__
+        if not self._as_json:
+            words = [time, record.levelname, message, request_id and f"[{request_id}]", trace]
+            return " ".join(filter(None, words))
+        line = {"time": time, "level": record.levelname.lower(), "message": message}
+        more = {"pid": record.process, "request_id": request_id, "traceback": trace}
+        line |= getattr(record, "facts", {}) | {name: more[name] for name in more if more[name]}
+        return to_json(line).decode()
 
 
 def timestamp(seconds: float) -> str:
@@ -43,18 +47,15 @@ def timestamp(seconds: float) -> str:
 
 
 def log_to_stderr(kind: LogFormat) -> None:
-    """Send this process's logs, and those of its libraries, to standard error."""
+    """Send this process's log to standard error."""
     handler = logging.StreamHandler()
-    if kind == "text" or (kind == "auto" and sys.stderr.isatty()):
-        handler.setFormatter(_TextFormatter())
-    else:
-        names = {"process": "pid", "exc_info": "traceback"}
-        handler.setFormatter(_JsonFormatter(["message", "process"], rename_fields=names))
-    logging.basicConfig(handlers=[handler], force=True)
+    is_text = kind == "text" or (kind == "auto" and sys.stderr.isatty())
+    handler.setFormatter(_Formatter(as_json=not is_text))
+    logging.getLogger("pcir").handlers.clear()  # The command line has its own.
+    logging.basicConfig(handlers=[logging.NullHandler()], force=True)
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # On a full disk, a line is lost and nothing more.
     for name, level in _LEVELS.items():
         logger = logging.getLogger(name)
-        logger.handlers.clear()  # BentoML's own write to standard output.
-        logger.propagate = True
+        logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)

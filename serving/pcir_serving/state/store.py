@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -149,7 +148,7 @@ def with_own_state(settings: Settings, *, has_keys: bool) -> Settings:
             own = Path(settings.state, "keyless")
             logger.warning("%s is a keyed server's. This one has no keys, and uses %s.", store, own)
             jobs = settings.job_folder and settings.job_folder / own.name
-            return replace(settings, state=str(own), job_folder=jobs)
+            return settings.model_copy(update={"state": str(own), "job_folder": jobs})
     return settings
 
 

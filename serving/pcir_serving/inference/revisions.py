@@ -1,0 +1,139 @@
+"""The server's own copies of the bundles that it serves, and the record of which is in service.
+
+Workers load from the copies, so one that is restarted gets the model in service, whatever is at the
+served path by then. The copies are in the state folder, so a rollback outlasts a restart.
+"""
+
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from pcir.bundle import INDEX, Bundle, open_bundle, refuse_chance
+from pcir.storage import atomic_folder, inputs_key, read_record, write_record, writer_lock
+from pcir_serving.folders import Folders
+from pcir_serving.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_RECORD = "in-service.json"
+
+
+class Copy(BaseModel):
+    """A bundle that the server keeps."""
+
+    folder: Path
+    name: str | None
+    revision: str
+
+
+class InService(BaseModel):
+    """What a server serves. `source` is the revision that it last read at its path or tag."""
+
+    format_version: int = FORMAT_VERSION
+    live: Copy
+    source: str
+    previous: Copy | None = None
+    shadow: Copy | None = None
+
+    def folders(self) -> set[Path]:
+        """Give the folders that are in use."""
+        return {copy.folder for copy in (self.live, self.previous, self.shadow) if copy}
+
+
+def first_bundle(settings: Settings) -> tuple[Bundle, str]:
+    """Open the bundle that a server starts with, and give the revision at its path or tag.
+
+    They differ after a rollback or a switch, until another bundle is put at that path.
+    """
+    live = named = open_bundle(settings.bundle)
+    last = _read(folder) if (folder := _lasting_folder(settings)) else None
+    if last and last.source == named.revision != last.live.revision:
+        live = open_bundle(last.live.folder)
+    if not settings.force:
+        refuse_chance(live, settings.bundle if live is named else None)
+    return live, named.revision
+
+
+class Revisions:
+    """Keeps the copies, and the record that all of one server's workers follow. It blocks."""
+
+    def __init__(self, settings: Settings, folders: Folders) -> None:
+        self._settings = settings
+        self._control = folders.control
+        self._copies = _lasting_folder(settings) or folders.copies
+
+    def read(self) -> InService | None:
+        """Give what the server is to serve now."""
+        return _read(self._control)
+
+    def start(self) -> InService:
+        """Give the same, and decide it if this is the server's first worker."""
+        with writer_lock(self._control / _RECORD):
+            if found := self.read():
+                return found
+            live, source = first_bundle(self._settings)
+            shadow = open_bundle(self._settings.shadow) if self._settings.shadow else None
+            if live.revision != source:
+                logger.warning(
+                    "Revision %s was put in service in place of %s, and stays until a reload.",
+                    *(live.revision, self._settings.bundle),
+                )
+            try:
+                copies = self.copy(live), shadow and self.copy(shadow)
+                return self.publish(_read(self._copies), copies[0], source, copies[1])
+            except OSError as error:
+                logger.warning("No copy of the bundle can be kept: %s.", error.strerror)
+                shadow_itself = shadow and _copy_of(shadow, shadow.path)
+                return InService(
+                    live=_copy_of(live, live.path), source=source, shadow=shadow_itself
+                )
+
+    def copy(self, bundle: Bundle) -> Copy:
+        """Keep a copy of a bundle."""
+        self._copies.mkdir(mode=0o700, exist_ok=True)
+        with atomic_folder(folder := self._copies / inputs_key(bundle.metadata.files)) as temporary:
+            copy_files(bundle, temporary)
+        return _copy_of(bundle, folder)
+
+    def publish(
+        self, old: InService | None, live: Copy, source: str, shadow: Copy | None
+    ) -> InService:
+        """Put a copy in service, and keep the revision that it replaces for a rollback."""
+        previous = old and (old.previous if old.live.revision == live.revision else old.live)
+        new = InService(live=live, source=source, previous=previous, shadow=shadow)
+        for folder in (self._copies, self._control):
+            write_record(folder / _RECORD, new.model_dump(mode="json"))
+        self.discard(old.folders() if old else set())
+        return new
+
+    def discard(self, folders: set[Path]) -> None:
+        """Delete those of these copies that are no longer in use."""
+        for folder in folders - (record.folders() if (record := self.read()) else set()):
+            if folder.parent == self._copies:
+                with suppress(OSError):
+                    shutil.rmtree(folder)
+
+
+def copy_files(bundle: Bundle, folder: Path) -> None:
+    """Write a bundle's files into a folder. One that changed since it was opened is refused."""
+    for name in bundle.metadata.files:
+        (folder / name).write_bytes(bundle.read(name))
+    (folder / INDEX).write_bytes(bundle.metadata.model_dump_json().encode())
+
+
+def _lasting_folder(settings: Settings) -> Path | None:
+    """Servers on one machine may share a state folder, and are told apart by their ports."""
+    return None if "://" in settings.state else Path(settings.state, f"served-{settings.port}")
+
+
+def _read(folder: Path) -> InService | None:
+    record = read_record(folder / _RECORD, FORMAT_VERSION)
+    return InService.model_validate(record) if record else None
+
+
+def _copy_of(bundle: Bundle, folder: Path) -> Copy:
+    return Copy(folder=folder, name=bundle.metadata.name, revision=bundle.revision)
