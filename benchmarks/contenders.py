@@ -59,7 +59,7 @@ class Contenders:
                 fp32 = self.model("default" if name == "int8" else "fast")
                 run_pcir("export", fp32, "--to", "int8", "--data", train, "--out", out)
             case "free":
-                _write_free_model(self.model("default"), out)
+                write_free_model(self.model("default"), out)
         return out
 
     def model_of(self, checkout: Path) -> Path:
@@ -101,7 +101,7 @@ def parser_for(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _write_free_model(source: Path, out: Path) -> None:
+def write_free_model(source: Path, out: Path) -> None:
     """Copy a bundle, with a graph that costs nothing: it repeats one patch's real outputs."""
     scorer = pcir.load(source, runtime="cpu", threads=1)
     model = onnx.load_from_string(scorer.bundle.read(GRAPH))

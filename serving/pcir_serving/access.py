@@ -154,7 +154,7 @@ def _read_key(place: str, line: str) -> tuple[bytes, Caller]:
     key_id = hashlib.pbkdf2_hmac("sha256", _digest(key), b"pcir jobs", 20_000, 8).hex()
     role: Any = given.get("role", "admin").lower()
     name = given.get("name", f"key-{key_id[:8]}")
-    has_key = not key.lower().startswith(("role=", "name="))
+    has_key = "role=" not in key.lower() and "name=" not in key.lower()
     is_known = len(given.keys() & {"role", "name"}) == len(pairs) and role in get_args(Role)
     if not (has_key and is_known and 0 < len(name) <= 100 and name.isprintable()):
         raise InputError(

@@ -18,6 +18,7 @@ import httpx
 import numpy as np
 import uvicorn
 from PIL import Image
+from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
 from pcir_cli.local_server import running_server
@@ -46,12 +47,13 @@ class ThreadedServer(NamedTuple):
 def in_thread(bundle, **settings):
     """The real service on a thread of this process, which starts in a fraction of a second.
 
-    Such servers share this process's counters and log, so compare a counter with its earlier value.
+    Such servers share this process's log and counters. `samples` gives what was counted since.
     """
     from pcir_serving import process, service
 
     with ExitStack() as stack:
-        settings.setdefault("state", stack.enter_context(tempfile.TemporaryDirectory()))
+        temporary = stack.enter_context(tempfile.TemporaryDirectory())
+        settings["state"] = str(settings.get("state", temporary))
         given = Settings.of(bundle=str(bundle), workers=1, threads=1, **settings)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -69,6 +71,12 @@ def in_thread(bundle, **settings):
             eventually(lambda: server.started or not thread.is_alive())
             assert server.started, lines.getvalue()
             client.get("/readyz")  # BentoML knows one service, and the guard now keeps this one.
+        client.counted_before = {
+            _series(sample): sample.value
+            for family in REGISTRY.collect()
+            for sample in family.samples
+            if family.type != "gauge"
+        }
         yield ThreadedServer(url, lines), client
 
 
@@ -135,13 +143,19 @@ def drift(client, site):
     return answer(client.get(f"/v1/drift/{site}"))
 
 
+def _series(sample):
+    return sample.name, frozenset(sample.labels.items())
+
+
 def samples(client, name, **labels):
     families = text_string_to_metric_families(client.get("/metrics").text)
+    before = getattr(client, "counted_before", {})
     return [
-        sample
+        sample._replace(value=sample.value - before.get(_series(sample), 0))
         for family in families
         for sample in family.samples
         if sample.name == name and labels.items() <= sample.labels.items()
+        if sample.value != before.get(_series(sample))
     ]
 
 

@@ -3,7 +3,7 @@ import pytest
 import pcir
 from pcir.data import open_data
 from pcir.imaging.decode import read_image
-from tests.serving.calls import serving
+from tests.serving.calls import in_thread
 
 
 @pytest.fixture(scope="session")
@@ -18,8 +18,8 @@ def normals(synthetic_manifest):
     return [read_image(row.image) for row in rows if row.site == "synthetic-a" and not row.label]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(toy_bundle):
     """Of a server with the default settings. Tests share it, so each uses sites of its own."""
-    with serving(toy_bundle) as (_, client):
+    with in_thread(toy_bundle) as (_, client):
         yield client

@@ -84,7 +84,7 @@ def open_address(bundle, manifest, folder, image):
             return near.get("/readyz").is_success
 
     command = [sys.executable, "-m", "bentoml", "serve", "pcir_serving.service:Pcir"]
-    env = {"PCIR_BUNDLE": bundle, "PCIR_STATE": folder, "PCIR_WORKERS": "1", "BENTOML_HOME": folder}
+    env = {"PCIR_BUNDLE": bundle, "PCIR_STATE": folder, "BENTOML_HOME": folder}
     env |= {**os.environ, "BENTOML_DO_NOT_TRACK": "True"}
     process = subprocess.Popen([*command, "--host=0.0.0.0"], env=env, cwd=folder)
     try:

@@ -12,7 +12,7 @@ from pcir import InputError
 from pcir_serving.access import Access
 from pcir_serving.errors import Forbidden
 from pcir_serving.settings import Settings
-from tests.serving.calls import PATIENCE, answer, encode, metric, problem, samples, serving
+from tests.serving.calls import PATIENCE, answer, encode, in_thread, metric, problem, samples
 
 LOOPBACK = Settings(allowed_hosts=("PCIR.example", "https://lab.example:8443/"))
 BEYOND = Settings(host="0.0.0.0", allow_unauthenticated=True)
@@ -72,13 +72,19 @@ def test_an_allowed_host_must_be_one(entry):
 def test_every_route_but_the_probes_is_guarded(client, header):
     paths = answer(client.get("/openapi.json"))["paths"]
     calls = [(method, path) for path, methods in paths.items() for method in methods]
-    calls += [("get", "/"), ("head", "/docs"), ("post", "/score"), ("options", "/absent")]
+    calls += [
+        ("get", "/livez"),
+        ("get", "/"),
+        ("head", "/docs"),
+        ("post", "/score"),
+        ("options", "/absent"),
+    ]
     opened = {
         path
         for method, path in calls
         if client.request(method, path, headers=header).status_code != 403
     }
-    assert opened == {"/livez", "/readyz", "/v2/health/live", "/v2/health/ready"}
+    assert opened == {"/livez", "/v2/health/live", "/v2/health/ready"}
     problem(client.get("/v1/model", headers=header), 403, "forbidden")
 
 
@@ -117,7 +123,7 @@ def test_in_chromium_only_the_servers_own_page_can_use_it(toy_bundle, normals, p
         return {each.labels["code"] for each in used}
 
     image = list(encode(normals[0]))
-    with serving(toy_bundle) as (server, client):
+    with in_thread(toy_bundle) as (server, client):
         page.goto(other_site)
         page.evaluate(use, [server.url, image, "no-cors"])
         assert metric(client, "pcir_rejections_total", reason="forbidden") == 3
@@ -140,7 +146,7 @@ def test_the_api_docs_work_with_a_key_and_no_outside_asset(toy_bundle, page):
     page.on("request", lambda request: asked.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-    with serving(toy_bundle, env={"PCIR_API_KEYS": "key"}) as (server, _):
+    with in_thread(toy_bundle, api_keys="key") as (server, _):
         page.goto(f"{server.url}/docs")
         page.get_by_label("API key").fill("key")
         page.keyboard.press("Enter")

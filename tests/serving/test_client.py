@@ -17,8 +17,9 @@ from pcir.client import ServerError
 from pcir.client.records import from_json
 from pcir.data import Row, open_data
 from pcir.drift import DriftReport
+from pcir.imaging.stain import restain
 from tests.models.slides.pyramids import tissue, write_pyramid
-from tests.serving.calls import encode, serving, zipped
+from tests.serving.calls import encode, eventually, in_thread, zipped
 
 
 @pytest.fixture(scope="module")
@@ -28,15 +29,11 @@ def served(toy_bundle, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(served, toy_bundle, synthetic_manifest):
-    options = [
-        "--shadow",
-        toy_bundle,
-        "--keep-pixels-hours",
-        "1",
-        "--job-roots",
-        synthetic_manifest.parent,
-    ]
-    with serving(served, *options) as (server, _), pcir.Client(server.url, chunk_size=4) as client:
+    options = {"shadow": str(toy_bundle), "keep_pixels_hours": 1}
+    with (
+        in_thread(served, job_roots=[synthetic_manifest.parent], **options) as (server, _),
+        pcir.Client(server.url, chunk_size=4) as client,
+    ):
         yield client
 
 
@@ -70,6 +67,15 @@ def test_results_say_which_model_gave_them(client, scorer, normals):
     assert results.to_pandas().revision.tolist() == [results.revision] * 5
     assert pickle.loads(pickle.dumps(results)).to_pandas().equals(results.to_pandas())
     assert client.score([]).revision is None
+
+
+def test_results_give_their_sites_drift(client, normals, caplog):
+    faded = [restain(patch, 0.5, 1.5) for patch in normals[:8]] * 32
+    results = client.score([normals[0], *faded], ["synthetic-b"] + ["synthetic-a"] * 256)
+    states = {site: report.state for site, report in results.drift.items()}
+    assert states["synthetic-b"] == results.to_pandas().drift[0] == "warming_up"
+    eventually(lambda: client.score(faded[:1], "synthetic-a").drift["synthetic-a"].state == "drift")
+    assert "synthetic-a has drifted" in caplog.text
 
 
 def test_an_image_is_previewed_and_has_no_neighbours_in_a_plain_bundle(client, normals):
@@ -147,15 +153,15 @@ def test_a_newer_servers_states_and_fields_are_taken():
     assert (report.state, report.signals["new"].threshold) == ("new", 2)
 
 
-def test_a_reload_that_loses_a_site_is_refused_or_warned_of(client, served, caplog):
+def test_a_reload_that_loses_a_site_is_refused_unless_forced(client, served, caplog):
     bundle = open_bundle(served)
     one_site = replace(bundle.calibration, sites={"synthetic-a": bundle.calibration.pooled})
-    written = write_bundle(served, bundle.metadata, one_site, bundle.contents())
+    written = write_bundle(served, bundle.metadata, one_site, bundle.contents(), force=True)
     with pytest.raises(ServerError) as raised:
-        client.reload(keep_sites=True)
+        client.reload()
     assert raised.value.code == "calibration_lost"
     caplog.clear()
-    assert client.reload()["lost_sites"] == ["synthetic-b"]
+    assert client.reload(force=True)["lost_sites"] == ["synthetic-b"]
     assert "synthetic-b" in caplog.text
     assert client.describe()["revision"] == written.revision
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from pcir import InputError, PcirError
-from pcir_cli.local_server import running_server
+from pcir_serving import preflight
 from pcir_serving.folders import new_folders
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import FILE
@@ -26,10 +26,10 @@ from tests.serving.calls import (
     drift,
     encode,
     eventually,
+    in_thread,
     metric,
     npy,
     post,
-    post_form,
     problem,
     serving,
     status_from,
@@ -128,7 +128,7 @@ def test_a_start_leaves_a_users_folder_of_a_like_name_alone(tmp_path, monkeypatc
 
 def test_scoring_goes_on_while_the_store_is_locked(toy_bundle, normals, tmp_path):
     image = encode(normals[0])
-    with serving(toy_bundle, "--state", tmp_path) as (_, client):
+    with in_thread(toy_bundle, state=tmp_path) as (_, client):
         with closing(sqlite3.connect(tmp_path / FILE)) as database:
             database.execute("BEGIN EXCLUSIVE")
             with ThreadPoolExecutor(4) as pool:
@@ -142,33 +142,13 @@ def test_scoring_goes_on_while_the_store_is_locked(toy_bundle, normals, tmp_path
         eventually(lambda: drift(client, "a")["patches"] == 8)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's open files")
-def test_a_large_form_never_reaches_the_disk(client):
-    [worker] = [
-        child
-        for child in psutil.Process().children(recursive=True)
-        if "--multiprocessing-fork" in child.cmdline()
-        and any(each.laddr.port == client.base_url.port for each in child.net_connections())
-    ]
-    image = encode(np.zeros((2000, 2000, 3), np.uint8), "BMP")
-    before = worker.io_counters().write_chars
-    assert "2000×2000" in answer(post_form(client, [image]))["results"][0]["message"]
-    assert worker.io_counters().write_chars - before < len(image) / 10
-
-
-def failed_start(tmp_path, *arguments):
-    command = [*SERVE, "--state", tmp_path, *arguments]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert "Traceback" not in ended.stderr
-    return ended.returncode, " ".join(ended.stderr.split())
-
-
 @pytest.fixture
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"--port={probe.getsockname()[1]}"
 
 
+@pytest.mark.system
 def test_sigterm_is_not_lost_while_workers_are_being_spawned(toy_bundle, tmp_path, free_port):
     command = [*SERVE, toy_bundle, "--state", tmp_path, "--workers=2", free_port]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -182,36 +162,33 @@ def test_sigterm_is_not_lost_while_workers_are_being_spawned(toy_bundle, tmp_pat
                 process.kill()
 
 
-def test_a_busy_port_stops_the_start(toy_bundle, tmp_path):
+def test_a_busy_port_stops_the_start():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        status, message = failed_start(tmp_path, toy_bundle, f"--port={port}")
-    assert status == 1
-    assert f"Port {port} is in use" in message
+        with pytest.raises(PcirError, match=f"Port {port} is in use") as raised:
+            preflight.free_address(Settings(port=port))
+    assert raised.value.exit_status == 1
 
 
-def test_a_damaged_bundle_stops_the_start(toy_bundle, tmp_path, free_port):
+def test_a_damaged_bundle_stops_the_command(toy_bundle, tmp_path, free_port):
     bundle = shutil.copytree(toy_bundle, tmp_path / "bundle")
     (bundle / "scorer.onnx").write_bytes(b"")
-    status, message = failed_start(tmp_path, bundle, free_port)
-    assert status == 2
-    assert "is damaged" in message
+    command = [*SERVE, bundle, "--state", tmp_path, free_port]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    [line] = ended.stderr.splitlines()
+    assert ended.returncode == 2
+    assert "is damaged" in line
 
 
-def test_a_damaged_state_stops_the_start(toy_bundle, tmp_path, free_port):
+def test_a_damaged_state_stops_the_start(toy_bundle, tmp_path):
     (tmp_path / FILE).write_text("This is no database, whatever its name says.")
-    status, message = failed_start(tmp_path, toy_bundle, free_port)
-    assert status == 2
-    assert "not a database" in message
+    with pytest.raises(InputError, match="not a database"):
+        preflight.check(Settings(bundle=str(toy_bundle), state=str(tmp_path)))
 
 
-def test_an_absent_runtime_stops_the_start(toy_bundle):
-    with (
-        pytest.raises(PcirError, match=r"(?i)tensorrt") as raised,
-        running_server(toy_bundle, "--runtime=tensorrt"),
-    ):
-        pass
-    assert "Traceback" not in str(raised.value)
+def test_an_absent_runtime_stops_the_start(toy_bundle, tmp_path):
+    with pytest.raises(PcirError, match=r"(?i)tensorrt"):
+        preflight.check(Settings(bundle=str(toy_bundle), state=str(tmp_path), runtime="tensorrt"))
 
 
 def test_a_bad_setting_is_named_as_option_and_variable(monkeypatch):

@@ -1,4 +1,4 @@
-"""The service as a BentoML user meets it: its client, its model store, and plain ASGI."""
+"""The service as a BentoML user meets it: its client and its model store."""
 
 import os
 import subprocess
@@ -6,31 +6,35 @@ import sys
 
 import pytest
 
-import pcir
-from pcir.bundle import write_bundle
+from pcir.bundle import open_bundle, write_bundle
 from pcir_serving.service import bentoml  # With its usage reports off.
-from tests.serving.calls import answer, base64_of, drift, encode, metric, problem, serving
+from tests import commands
+from tests.serving.calls import (
+    answer,
+    base64_of,
+    drift,
+    encode,
+    in_thread,
+    metric,
+    problem,
+    serving,
+)
 from tests.toy import write_toy_bundle
 
 KEY = "a-key"
+STORE = "import sys, pcir_serving; print(*map(pcir_serving.store, sys.argv[1:]))"
 
 
-def test_bentomls_client_and_store(toy_bundle, synthetic_manifest, scorer, normals, tmp_path):
-    def store(bundle):
-        command = [sys.executable, "-m", "pcir_cli", "store", bundle]
-        return subprocess.check_output(command, env=os.environ | env, text=True).strip()
-
-    env = {"BENTOML_HOME": str(tmp_path / "home"), "PCIR_API_KEYS": KEY}
-    assert store(toy_bundle) == f"pcir:{scorer.bundle.revision}"
+def test_bentomls_client_meets_the_same_keys_and_limits(toy_bundle, scorer, normals):
     images = [base64_of(encode(patch)) for patch in normals[:3]]
-    limits = "--max-request-patches=4", "--max-request-mib=0.1"
-    with serving("pcir:latest", *limits, env=env) as (server, client):
+    limits = {"max_request_patches": 4, "max_request_mib": 0.1}
+    with in_thread(toy_bundle, api_keys=f"{KEY} role=score,admin", **limits) as (server, client):
         problem(client.post("/score", json={"images": images}), 401, "unauthorized")
-        client.headers["Authorization"] = f"Bearer {KEY}"
         with bentoml.SyncHTTPClient(server.url, token=KEY) as bento:
             body = bento.score(images=[*images, f"{server.url}/"], site="Bento", slide="s-17")
             with pytest.raises(bentoml.exceptions.BentoMLException, match="too_many_patches"):
                 bento.score(images=images * 2)
+        client.headers["Authorization"] = "Bearer admin"
         expected = [result.score for result in scorer.score(normals[:3])]
         assert [result["score"] for result in body["results"]] == pytest.approx([*expected, None])
         assert (body["revision"], body["drift"]["site"]) == (scorer.bundle.revision, "bento")
@@ -46,34 +50,36 @@ def test_bentomls_client_and_store(toy_bundle, synthetic_manifest, scorer, norma
         assert metric(client, "pcir_queue_bytes") == 0
         assert "s-17" not in server.log()
 
-        newer = store(write_toy_bundle(tmp_path / "newer", synthetic_manifest, seed=1))
-        assert f"pcir:{answer(client.post('/v1/model/reload'))['revision']}" == newer
 
+@pytest.mark.system
+def test_tags_and_revisions_of_the_store(toy_bundle, synthetic_manifest, tmp_path, monkeypatch):
+    def store(*bundles):
+        return subprocess.check_output([sys.executable, "-c", STORE, *bundles], text=True).split()
 
-def test_a_stored_revision_does_not_stand_in_for_a_bundle_with_more_files(scorer, tmp_path):
-    def store(bundle):
-        command = [sys.executable, "-m", "pcir_cli", "store", bundle.path]
-        env = os.environ | {"BENTOML_HOME": str(tmp_path / "home")}
-        return subprocess.run(command, env=env, text=True, capture_output=True, check=False)
+    def reload(**query):
+        return answer(client.post("/v1/model/reload", params=query))["revision"]
 
-    plain = scorer.bundle
-    contents = plain.contents() | {"scorer.engine": b"an engine"}
-    fuller = write_bundle(tmp_path / "fuller", plain.metadata, plain.calibration, contents)
-    assert store(plain).stdout.strip() == f"pcir:{fuller.revision}"
-    refused = store(fuller)
-    assert refused.returncode == 2
-    assert "scorer.engine" in refused.stderr
+    monkeypatch.setenv("BENTOML_HOME", str(tmp_path / "home"))
+    old = open_bundle(toy_bundle)
+    new = open_bundle(write_toy_bundle(tmp_path / "newer", synthetic_manifest, seed=1))
+    assert store(old.path, new.path) == [f"pcir:{old.revision}", f"pcir:{new.revision}"]
+    with serving("pcir:latest") as (_, client):
+        assert answer(client.get("/v1/model"))["revision"] == new.revision
+        assert reload(to=old.revision) == old.revision
+        assert reload(to=f"pcir:{new.revision}") == new.revision
+        refused = client.post("/v1/model/reload?to=pcir:absent")
+        assert "no such model in BentoML's store" in problem(refused, 422, "bad_bundle")
+        store(old.path)  # Storing an earlier bundle again makes it the latest.
+        assert reload() == old.revision
+    assert new.model[:12] in commands.pcir("inspect", new.revision).stdout
 
-
-def test_an_unknown_tag_stops_the_start(tmp_path):
-    with (
-        pytest.raises(pcir.PcirError, match="no such model in BentoML's store"),
-        serving("pcir:absent", env={"BENTOML_HOME": str(tmp_path)}),
-    ):
-        pass
+    contents = old.contents() | {"scorer.engine": b"an engine"}
+    fuller = write_bundle(tmp_path / "fuller", old.metadata, old.calibration, contents)
+    assert "scorer.engine" in commands.pcir("store", fuller.path, status=2).stderr
 
 
 def test_importing_the_service_reads_no_setting_and_writes_no_file(tmp_path):
     env = {"HOME": str(tmp_path), "TMPDIR": str(tmp_path), "PCIR_PORT": "not a port"}
+    env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
     subprocess.run([sys.executable, "-c", "import pcir_serving.service"], env=env, check=True)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

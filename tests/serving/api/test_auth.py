@@ -101,7 +101,7 @@ def test_every_route_but_the_probes_and_the_page_needs_a_key(stranger, holder):
         for method in methods
         if stranger.request(method, re.sub("{.*?}", "0", path)).status_code != 401
     }
-    assert opened == {"/livez", "/readyz", "/v2/health/live", "/v2/health/ready"}
+    assert opened == {"/v2/health/live", "/v2/health/ready"}
     assert stranger.get("/").status_code == 200
 
 
@@ -137,8 +137,29 @@ def test_logs_have_request_ids_and_no_names(server, folder, holder, normals):
         assert line["image_sha256"] == hashlib.sha256(image).hexdigest()
         assert line["model"] == response.json()["model"]
         assert line["score"] == response.json()["results"][0]["score"]
-    for private in ("patient-17", KEY, FILED_KEY):
+    assert live["slide"] == "patient-17"
+    assert "patient-17" not in server.log() + holder.get("/metrics").text
+    for private in ("patient-17.png", KEY, FILED_KEY):
         assert private not in server.log() + audit
+
+
+def test_the_log_passes_on_no_librarys_line_and_no_exceptions_text():
+    script = """if True:
+        import logging, warnings
+        from pcir_serving.monitoring.logs import log_to_stderr
+        log_to_stderr("json")
+        name = "patient-" + "17"
+        for library in ("pcir.slides.run", "tifffile"):
+            logging.getLogger(library).error(name)
+        warnings.warn(name)
+        try:
+            open(name)
+        except OSError:
+            logging.getLogger("pcir_serving.api").exception("A request failed.")
+    """
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "patient-17" not in said
+    assert json.loads(said)["traceback"].endswith("FileNotFoundError")
 
 
 def test_the_client_gives_what_the_library_gives(connect, scorer, normals, tmp_path):
@@ -220,7 +241,7 @@ def test_a_bad_setting_stops_the_start(tmp_path, monkeypatch, name, value, reaso
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").touch()
     with pytest.raises(InputError, match=reason):
-        preflight.check_settings(Settings.of(**{name: value}))
+        preflight.check(Settings.of(state="state", **{name: value}))
 
 
 def test_a_password_is_in_no_message(monkeypatch):

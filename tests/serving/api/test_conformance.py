@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving.calls import encode, long_archive, post, rows_of, samples, serving, submit
+from tests.serving.calls import encode, in_thread, long_archive, post, rows_of, samples, submit
 
 pytestmark = pytest.mark.system
 
@@ -21,8 +21,7 @@ CHECKS = (
 
 def test_no_request_gets_a_5xx_a_hang_or_an_unlisted_answer(toy_bundle, normals, tmp_path):
     (tmp_path / "root").mkdir()
-    options = ["--job-roots", tmp_path / "root"]
-    with serving(toy_bundle, *options, env={"PCIR_API_KEYS": "key"}) as (server, client):
+    with in_thread(toy_bundle, job_roots=[tmp_path / "root"], api_keys="key") as (server, client):
         client.headers["Authorization"] = "Bearer key"
         post(client, encode(normals[0]))  # So that the lists have something in them.
         rows_of(client, submit(client, long_archive(normals[0], 2)))

@@ -2,12 +2,14 @@ import asyncio
 import re
 import socket
 import struct
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from pcir_serving.api.uploads import run_parser
@@ -20,6 +22,7 @@ from tests.serving.calls import (
     begun_upload,
     encode,
     eventually,
+    in_thread,
     metric,
     npy,
     post,
@@ -33,11 +36,17 @@ from tests.serving.calls import (
 
 
 @pytest.fixture(scope="module")
-def tight(toy_bundle):
+def process(toy_bundle):
+    """A real process with tight limits, since those on connections are its own."""
     options = ["--max-request-mib=1", "--max-request-patches=10", "--max-request-megapixels=0.1"]
     env = {"PCIR_MAX_SIDE": "200", "PCIR_MAX_SITES": "3", "PCIR_MAX_STALL_SECONDS": "2"}
-    with serving(toy_bundle, *options, env=env) as (_, client):
-        yield client
+    with serving(toy_bundle, *options, env=env) as both:
+        yield both
+
+
+@pytest.fixture
+def tight(process):
+    return process[1]
 
 
 def black(count, side):
@@ -109,7 +118,7 @@ def test_past_the_limit_a_site_is_scored_but_not_monitored(tight, normals):
 
 def test_a_full_queue_answers_429_at_once_and_then_recovers(toy_bundle, normals):
     image = encode(normals[0])
-    with serving(toy_bundle, "--max-queue-mib=1", "--max-request-mib=1") as (_, client):
+    with in_thread(toy_bundle, max_queue_mib=1, max_request_mib=1) as (_, client):
         with begun_upload(client, bytes(MIB - 1), MIB):
             eventually(lambda: metric(client, "pcir_queue_bytes") == MIB - 1)
             refused = post(client, image)
@@ -163,10 +172,9 @@ def test_a_large_body_is_parsed_while_the_shared_threads_are_stuck():
 
 
 def test_a_stranger_learns_nothing_of_a_full_queue(toy_bundle, normals):
-    options = "--max-queue-requests=1", "--max-queue-patches=1"
     body, key = npy(np.stack(normals * 5)), {"Authorization": "Bearer key"}
     with (
-        serving(toy_bundle, *options, env={"PCIR_API_KEYS": "key"}) as (_, client),
+        in_thread(toy_bundle, max_queue_requests=1, api_keys="key") as (_, client),
         under_load(lambda: post(client, body, key).status_code) as statuses,
     ):
         eventually(lambda: 429 in statuses)
@@ -174,7 +182,7 @@ def test_a_stranger_learns_nothing_of_a_full_queue(toy_bundle, normals):
 
 
 def test_a_flood_gets_only_200_and_429_and_each_is_counted(toy_bundle, normals):
-    with serving(toy_bundle, "--max-queue-requests=1") as (_, client):
+    with in_thread(toy_bundle, max_queue_requests=1) as (_, client):
         body = npy(np.stack(normals))
         with ThreadPoolExecutor(8) as pool:
             replies = list(pool.map(lambda _: client.post("/v1/score", content=body), range(48)))
@@ -226,7 +234,7 @@ def test_callers_who_dawdle_are_hung_up_on_and_hurt_nobody(tight, normals):
     assert metric(tight, "pcir_rejections_total", reason="slow_headers") == 2
 
 
-def test_newcomers_are_not_kept_waiting_by_a_busy_connection(toy_bundle):
+def test_newcomers_are_not_kept_waiting_by_a_busy_connection(process):
     def ask(name, times):
         connection = stack.enter_context(socket.create_connection(address, PATIENCE))
         head = f"GET /v1/model HTTP/1.1\r\nHost: localhost\r\nX-Request-Id: {name}\r\n\r\n"
@@ -235,7 +243,8 @@ def test_newcomers_are_not_kept_waiting_by_a_busy_connection(toy_bundle):
     def answered():
         return re.findall(r'"request_id": "(busy|new)"', server.log())
 
-    with serving(toy_bundle) as (server, client), ExitStack() as stack:
+    server, client = process
+    with ExitStack() as stack:
         address = client.base_url.host, client.base_url.port
         [worker] = server.workers()
         worker.suspend()
@@ -249,18 +258,40 @@ def test_newcomers_are_not_kept_waiting_by_a_busy_connection(toy_bundle):
         assert answered()[-1] == "busy"
 
 
-def test_a_request_that_came_before_the_hang_up_is_answered(toy_bundle):
+def test_a_request_that_came_before_the_hang_up_is_answered(process):
     request = b"HEAD /absent HTTP/1.1\r\nHost: localhost\r\n\r\n"
-    with serving(toy_bundle, "--max-stall-seconds=2") as (server, client):
-        [worker] = server.workers()
-        address = client.base_url.host, client.base_url.port
-        with socket.create_connection(address, PATIENCE) as connection:
-            connection.sendall(request)
-            assert status_from(connection) == 404
-            time.sleep(0.1)
-            worker.suspend()
-            time.sleep(0.1)
-            connection.sendall(request)
-            time.sleep(2.5)
-            worker.resume()
-            assert status_from(connection) == 404
+    [worker], url = process[0].workers(), process[1].base_url
+    with socket.create_connection((url.host, url.port), PATIENCE) as connection:
+        connection.sendall(request)
+        assert status_from(connection) == 404
+        time.sleep(0.1)
+        worker.suspend()
+        time.sleep(0.1)
+        connection.sendall(request)
+        time.sleep(2.5)
+        worker.resume()
+        assert status_from(connection) == 404
+
+
+def test_a_cancelled_request_counts_for_nothing(process, normals):
+    (server, client), body = process, npy(np.stack(normals[:10]))
+    [worker], before = (
+        server.workers(),
+        metric(client, "pcir_rejections_total", reason="malformed_body"),
+    )
+    worker.suspend()
+    with begun_upload(client, body, len(body), site="synthetic-b"):
+        pass
+    worker.resume()
+    eventually(lambda: metric(client, "pcir_rejections_total", reason="malformed_body") > before)
+    assert not samples(client, "pcir_patches_total", site="synthetic-b")
+    problem(client.get("/v1/drift/synthetic-b"), 404, "not_found")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's counters")
+def test_a_large_form_never_reaches_the_disk(toy_bundle):
+    image = encode(np.zeros((2000, 2000, 3), np.uint8), "BMP")
+    with in_thread(toy_bundle) as (_, client):
+        before = psutil.Process().io_counters().write_chars
+        assert "2000×2000" in answer(post_form(client, [image]))["results"][0]["message"]
+        assert psutil.Process().io_counters().write_chars - before < len(image) / 10

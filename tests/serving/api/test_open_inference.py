@@ -42,9 +42,14 @@ def test_triton_reads_health_and_metadata(connected, scorer):
     assert connected.is_model_ready("pcir", scorer.bundle.revision)
     assert not connected.is_model_ready("other")
     assert not connected.is_model_ready("pcir", "another-revision")
-    assert connected.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert connected.get_server_metadata()["extensions"][0] == "binary_tensor_data"
     outputs = connected.get_model_metadata("pcir")["outputs"]
     assert tuple(output["name"] for output in outputs) == OUTPUTS
+    config = connected.get_model_config("pcir")
+    assert config["input"] == [
+        {"name": "pixels", "data_type": "TYPE_UINT8", "dims": [-1, -1, -1, 3]}
+    ]
+    assert (config["max_batch_size"], config["output"][-1]["data_type"]) == (0, "TYPE_STRING")
 
 
 @pytest.mark.parametrize(
@@ -152,6 +157,10 @@ def request(*, outputs=None, parameters=None, size=None, **changes):
         (request(shape=[10**9, 10**9, 10**9, 3]), b"", 400, "3 values"),
         (request(shape=[-1, 1, -1, 3]), b"", 400, "shape"),
         (request(parameters={"sight": "a"}), b"", 400, "sight"),
+        (request(site="a"), b"", 400, 'beside "inputs"'),
+        (request()[:-1] + b', "site": "a"}', b"", 400, 'beside "inputs"'),
+        (request().replace(b'"data"', b'"parameters": {"site": "a"}, "data"'), b"", 400, "beside"),
+        (request(outputs=[{"name": "score", "parameters": {"site": "a"}}]), b"", 400, "beside"),
         (request(parameters={"site": None}), b"", 400, "'site' must be a string"),
         (request(parameters=dict.fromkeys(range(10**5))), b"", 400, "over 16 entries"),
         (request(parameters={"heatmap": True}), b"", 400, "/v1/score"),

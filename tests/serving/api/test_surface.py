@@ -5,12 +5,16 @@ import re
 
 import pytest
 import typer
+from prometheus_client.parser import text_string_to_metric_families
 
 from pcir.imaging.decode import MAX_SIDE
 from pcir_cli.main import app
-from pcir_serving.schemas import ModelDescription
+from pcir_serving.api.app import ROUTES
+from pcir_serving.api.model import ModelDescription
+from pcir_serving.errors import Problem
+from pcir_serving.monitoring.metrics import CATALOGUE
 from pcir_serving.settings import Settings
-from tests.serving.calls import answer, problem, samples
+from tests.serving.calls import answer, encode, post, problem, samples
 
 
 def test_the_model_is_what_inspect_prints(client, scorer):
@@ -18,6 +22,7 @@ def test_the_model_is_what_inspect_prints(client, scorer):
     ModelDescription.model_validate(body)
     for scope in (body, *body["sites"].values()):
         assert scope.pop("heat_scale")["low"] == pytest.approx(scope["threshold"])
+    assert body.pop("previous") is None
     assert body == json.loads(json.dumps(scorer.describe()))
     assert samples(
         client, "pcir_model_info", model=body["model"], revision=body["revision"], runtime="cpu"
@@ -41,8 +46,7 @@ def test_the_schema_is_ours_and_whole(client):
         "get /v1/jobs/{id}",
         "delete /v1/jobs/{id}",
         "get /v1/jobs/{id}/results",
-        "get /livez",
-        "get /readyz",
+        "post /v1/model/rollback",
         "get /metrics",
     }
     named = set(re.findall(r"#/components/schemas/([\w-]+)", response.text))
@@ -61,7 +65,7 @@ def test_the_schema_is_ours_and_whole(client):
     assert error_types == {"application/problem+json"}
 
 
-@pytest.mark.parametrize("path", ["/livez", "/readyz"])
+@pytest.mark.parametrize("path", ["/livez", "/healthz", "/readyz"])
 def test_probes(client, path):
     assert client.get(path).status_code == 200
 
@@ -73,9 +77,7 @@ def test_the_page_loads_nothing_from_elsewhere(client):
     assert not re.search(r"""(src|href)=["']?(\w+:)?//""", response.text)
 
 
-@pytest.mark.parametrize(
-    "path", ["/redoc", "/docs.json", "/healthz", "/assets/", "/static_content/"]
-)
+@pytest.mark.parametrize("path", ["/redoc", "/docs.json", "/assets/", "/static_content/"])
 def test_the_frameworks_own_pages_are_absent(client, path):
     problem(client.get(path), 404, "not_found")
 
@@ -84,7 +86,7 @@ def test_the_frameworks_own_pages_are_absent(client, path):
     ("method", "path", "allowed"),
     [
         ("GET", "/v1/score", "POST"),
-        ("PUT", "/v1/drift/a", "GET, HEAD, DELETE"),
+        ("PUT", "/v1/drift/a", "DELETE, GET, HEAD"),
         ("POST", "/", "GET, HEAD"),
     ],
 )
@@ -117,6 +119,17 @@ def test_head_is_answered_wherever_get_is(client):
         head, get = client.head(path), client.get(path)
         assert (head.status_code, head.content) == (get.status_code, b""), path
         assert head.headers["content-type"] == get.headers["content-type"]
+
+
+def test_all_that_the_references_list_describes_itself(client, normals):
+    answer(post(client, encode(normals[0])))
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    given = {family.name + "_total" * (family.type == "counter") for family in families}
+    ours = {name for name in given if name.startswith("pcir_") and not name.endswith("_created")}
+    assert ours <= {metric.name for metric in CATALOGUE}
+    assert all(route.description for route in ROUTES if route.roles)
+    assert all(error.__doc__ for error in Problem.__subclasses__())
+    assert all(field.description for field in Settings.model_fields.values())
 
 
 def test_every_setting_but_the_secrets_is_an_option_and_a_variable():

@@ -26,6 +26,7 @@ def candidate(synthetic_manifest, tmp_path_factory):
     return pcir.load(folder, threads=1)
 
 
+@pytest.mark.system
 def test_the_shadow_is_compared_across_workers_and_changes_no_answer(
     toy_bundle, scorer, candidate, normals
 ):
@@ -72,7 +73,7 @@ def test_while_live_work_is_in_flight_the_shadow_scores_nothing_and_sheds(
         live = Deployments(scorer, store, Settings())
         shadow = Shadow(candidate, live, Settings(shadow_share=0.5))
         revision = live.current.revision
-        await live.switch(candidate)  # Samples from before a reload wait for the new model's work.
+        live.switch(candidate)  # Samples from before a reload wait for the new model's work.
         live.current.batcher.idle.clear()
         [result] = scorer.score(normals[:1])
         glass = dataclasses.replace(result, status="background")
