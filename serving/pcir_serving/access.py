@@ -23,15 +23,10 @@ _PROXY_HINT = "If that is a proxy in front of this server, add it to --allowed-h
 
 
 class Caller(NamedTuple):
-    """The key that a request carried. Keys that share a name are one caller, as in a rotation.
-
-    Attributes:
-        key_id: A slow hash of the key, which is safe to store. None on a keyless server.
-    """
+    """The key that a request carried. Keys that share a name are one caller, as in a rotation."""
 
     name: str
     role: Role
-    key_id: str | None = None
 
     def may(self, *roles: Role) -> bool:
         """Tell whether the caller has one of these roles. `review` includes `score`."""
@@ -64,7 +59,6 @@ class Access:
             digest, caller = _read_key(place, line)
             if self.keys.setdefault(digest, caller) != caller:
                 raise InputError(f"{place} repeats a key, with another role or name. Keep one.")
-        self.key_digests = list(self.keys)
         self._is_local_only = not self.keys and not settings.allow_unauthenticated
         self._listens_beyond = settings.allow_unauthenticated and not _is_loopback(settings.host)
         self._allowed = set(map(_allowed_host, settings.allowed_hosts))
@@ -150,9 +144,9 @@ def _read_key(place: str, line: str) -> tuple[bytes, Caller]:
         given = {field.lower(): value for field, value in pairs}
     except ValueError:
         pairs, given = [[]], {}
+    role: Any = given.get("role", "admin").lower()
     # A slow hash, so that whoever reads the state or a log cannot cheaply guess a weak key.
     key_id = hashlib.pbkdf2_hmac("sha256", _digest(key), b"pcir jobs", 20_000, 8).hex()
-    role: Any = given.get("role", "admin").lower()
     name = given.get("name", f"key-{key_id[:8]}")
     has_key = "role=" not in key.lower() and "name=" not in key.lower()
     is_known = len(given.keys() & {"role", "name"}) == len(pairs) and role in get_args(Role)
@@ -161,7 +155,7 @@ def _read_key(place: str, line: str) -> tuple[bytes, Caller]:
             f"{place} is not KEY [role={'|'.join(get_args(Role))}] [name=NAME]. A key has no "
             'spaces, and a name with spaces needs quotes: name="Dr Vos".'
         )
-    return _digest(key), Caller(name, role, key_id)
+    return _digest(key), Caller(name, role)
 
 
 def _digest(key: str) -> bytes:

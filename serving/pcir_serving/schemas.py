@@ -66,14 +66,6 @@ class ScoreAnswer(ModelIdentity):
     drift: DriftReport
 
 
-class WhoAmI(BaseModel):
-    """The caller. On a keyless server, everyone is `anonymous`, with the role `admin`."""
-
-    name: str
-    role: str = Field(description="score, review, monitor or admin.")
-    has_key: bool
-
-
 class InferenceError(BaseModel):
     """An error in the Open Inference Protocol."""
 

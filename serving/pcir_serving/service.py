@@ -48,13 +48,14 @@ class Pcir:
     async def score(
         self,
         images: list[str],
+        ctx: bentoml.Context,
         site: str | None = "",
         slide: str | None = "",
         patient: str | None = "",
     ) -> dict[str, Any]:  # Given a schema, BentoML's client fails on a null heat map.
         """Score patches, each an image file in base64. The answer is that of POST /v1/score."""
         query = ScoreQuery(site=site or "", slide=slide or "", patient=patient or "")
-        return await bento.score(bentoml.server_context.request, images, query)
+        return await bento.score(ctx, images, query)
 
 
 Pcir.add_asgi_middleware(Guard)

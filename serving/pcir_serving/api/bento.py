@@ -1,8 +1,10 @@
 """The routes that BentoML answers itself, and the limits in front of its `@bentoml.api`."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from fastapi import Request, Response
+import bentoml
+from fastapi import Request
 from starlette.types import ASGIApp, Message, Send
 
 from pcir_serving.access import Role
@@ -43,9 +45,9 @@ async def forward(request: Request, bento_app: ASGIApp, send: Send) -> None:
         await bento_app({**request.scope, "headers": headers}, replay, send)
 
 
-async def score(request: Request, images: Sequence[str], query: ScoreQuery) -> Response:
+async def score(context: bentoml.Context, images: Sequence[str], query: ScoreQuery) -> Any:
     """Score base64 images. BentoML passes a response on, but would make a raised refusal a 500."""
-    worker = worker_of(request)
+    worker = worker_of(request := context.request)
     try:
         with worker.capacity.claim() as claim:
             size = sum(map(len, images))
@@ -53,4 +55,5 @@ async def score(request: Request, images: Sequence[str], query: ScoreQuery) -> R
             return json_response(await score_upload(request, claim, Upload(items), query))
     except Problem as problem:
         metrics.REJECTIONS.labels(problem.code).inc()
+        context.response.status_code = problem.status
         return problem.response()

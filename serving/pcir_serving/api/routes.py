@@ -2,28 +2,39 @@
 
 import asyncio
 from contextlib import suppress
+from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+import pcir
 from pcir_serving import errors
 from pcir_serving.access import needs
 from pcir_serving.monitoring import metrics
-from pcir_serving.monitoring.feedback import SiteFeedback, feedback_metrics, summarise
-from pcir_serving.schemas import WhoAmI
+from pcir_serving.monitoring.drift_metrics import drift_metrics
+from pcir_serving.monitoring.feedback import feedback_metrics, summarise
+from pcir_serving.schemas import JobState
 from pcir_serving.state.feedback import ReviewFilter, count_reviews
 from pcir_serving.worker import caller_of, worker_of
 
 router = APIRouter()
 
+_MODEL = metrics.scraped(
+    "pcir_model_info",
+    "What is being served.",
+    *("model", "revision", "detector", "precision", "runtime", "version"),
+)
+_RATE = metrics.scraped("pcir_false_alarm_rate", "The false-positive rate that is promised.")
+_JOBS = metrics.scraped("pcir_jobs", "Jobs that are kept.", "state")
+_STATE_UP = metrics.scraped("pcir_state_up", "0 while the state is down, and its gauges absent.")
+
 
 @router.get("/v1/whoami")
 @needs("score", "monitor")
-async def whoami(request: Request) -> WhoAmI:
-    """Give the name and the role of the request's key."""
-    caller = caller_of(request)
-    return WhoAmI(name=caller.name, role=caller.role, has_key=caller.key_id is not None)
+async def whoami(request: Request) -> dict[str, str | bool]:
+    """Give the `name` and the `role` of the request's key, and whether it `has_key` at all."""
+    return caller_of(request)._asdict() | {"has_key": bool(worker_of(request).access.keys)}
 
 
 @router.get("/openapi.json", include_in_schema=False)
@@ -37,16 +48,21 @@ async def schema(request: Request) -> Response:
 @needs("monitor")
 async def prometheus_metrics(request: Request) -> Response:
     """Give the metrics of all workers, in Prometheus's text format."""
-    worker, reports, states = worker_of(request), None, None
-    measured: list[SiteFeedback] = []
+    worker, is_up = worker_of(request), False
     with worker.deployments.use() as deployment:
+        scorer, bundle = deployment.scorer, deployment.scorer.bundle
+        kind = bundle.metadata.detector, bundle.metadata.precision, scorer.runtime.name
+        families = [
+            _MODEL.family([(bundle.model, bundle.revision, *kind, pcir.__version__, 1)]),
+            _RATE.family([(scorer.false_alarm_rate,)]),
+        ]
         with suppress(errors.StateUnavailable):
-            reports = await deployment.drift.reports()
+            families += drift_metrics(await deployment.drift.reports())
             states = [job.state for job in await worker.store.ask(worker.jobs.table.in_brief)]
+            families.append(_JOBS.family((s, states.count(s)) for s in get_args(JobState)))
             served = ReviewFilter(revision=deployment.revision)
             counts = await worker.store.ask(count_reviews, worker.store, served)
-            measured = await asyncio.to_thread(summarise, counts)
-        text = await asyncio.to_thread(
-            metrics.exposition, deployment.scorer, reports, states, feedback_metrics(measured)
-        )
+            families += feedback_metrics(await asyncio.to_thread(summarise, counts))
+            is_up = True
+    text = await asyncio.to_thread(metrics.exposition, [*families, _STATE_UP.family([(is_up,)])])
     return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -63,11 +63,6 @@ class AuditLog:
         else:
             self._is_failing = False
 
-    def record(self, model: str, results: Iterable[tuple[Any, Result]], **origin: Any) -> None:
-        """Append a job's verdicts."""
-        lines = (verdict(result, None) | {"image_sha256": digest} for digest, result in results)
-        self.append("verdict", None, lines, model=model, **origin)
-
     def _write(self, text: str) -> None:
         if self._path:
             # Opened each time, so that it can be rotated. One append keeps workers' lines apart.

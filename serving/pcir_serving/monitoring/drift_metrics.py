@@ -1,49 +1,44 @@
-"""Drift as Prometheus gauges. They are read from the store, so every worker gives the same."""
+"""Drift as Prometheus gauges. They are read from the state, so every worker gives the same."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import get_args
 
 from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
 
 from pcir.drift.report import CAUSES, DriftReport, State
+from pcir_serving.monitoring.metrics import Described, scraped
 
 
-def drift_metrics(reports: Sequence[DriftReport] | None) -> Iterator[Metric]:
-    """Give the gauges of each site's report. `reports` is None while the store is down."""
+def _gauge(name: str, description: str, *labels: str) -> Described:
+    return scraped(f"pcir_drift_{name}", description, "site", *labels)
 
-    def family(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"pcir_drift_{name}", meaning, labels=["site", *labels])
 
-    states = family("state", "1 for the site's state, 0 for the others.", "state")
-    causes = family("cause", "1 for a signal that is raising an alarm.", "signal")
-    values = family("signal", "A drift signal's value.", "signal")
-    thresholds = family("threshold", "A drift signal's alarm level.", "signal")
-    slides = family("window_slides", "Slides in the site's window.")
-    patches = family("window_patches", "Tissue patches in the site's window.")
-    unusable = family("unusable_slides", "Slides in the window that are grossly wrong.")
-    since = family("since_seconds", "When the present alarm's first slide came, in Unix time.")
-    changes = family("change", "How far a thing has moved: -0.35 is 35% less.", "change")
-    calibrated = family("calibrated", "1 if the site has a reference of its own.")
-    for report in reports or ():
-        site = report.site
-        for state in get_args(State):
-            states.add_metric([site, state], state == report.state)
-        for name in CAUSES:
-            causes.add_metric([site, name], name in report.causes)
-        for name, signal in report.signals.items():
-            values.add_metric([site, name], signal.value)
-            thresholds.add_metric([site, name], signal.threshold)
-        for change in report.changes:
-            if change.amount is not None:
-                changes.add_metric([site, change.name], change.amount)
-        if report.since:
-            since.add_metric([site], datetime.fromisoformat(report.since).timestamp())
-        slides.add_metric([site], report.slides)
-        patches.add_metric([site], report.patches)
-        unusable.add_metric([site], sum(s.quality == "unusable" for s in report.bad_slides))
-        calibrated.add_metric([site], bool(report.calibrated))
-    yield from (states, causes, values, thresholds, slides, patches)
-    yield from (unusable, since, changes, calibrated)
-    yield GaugeMetricFamily("pcir_state_up", "1 if the state store answers.", reports is not None)
+_STATE = _gauge("state", "1 for the site's state, 0 for the others.", "state")
+_CAUSE = _gauge("cause", "1 for a signal that is raising an alarm.", "signal")
+_SIGNAL = _gauge("signal", "A drift signal's value.", "signal")
+_THRESHOLD = _gauge("threshold", "A drift signal's alarm level.", "signal")
+_CHANGE = _gauge("change", "In drift, how far a thing has moved: -0.35 is 35% less.", "change")
+_SINCE = _gauge("since_seconds", "In drift, when the alarm's first slide came, in Unix time.")
+_SLIDES = _gauge("window_slides", "Slides in the site's window.")
+_PATCHES = _gauge("window_patches", "Tissue patches in the site's window.")
+_UNUSABLE = _gauge("unusable_slides", "Slides in the window that are grossly wrong.")
+_CALIBRATED = _gauge("calibrated", "1 if the site has a reference of its own.")
+
+
+def drift_metrics(reports: Sequence[DriftReport]) -> Iterator[Metric]:
+    """Give the gauges of each site's report."""
+    signals = [(r.site, name, signal) for r in reports for name, signal in r.signals.items()]
+    changes = [(r.site, change.name, change.amount) for r in reports for change in r.changes]
+    since = [(r.site, datetime.fromisoformat(r.since).timestamp()) for r in reports if r.since]
+    unusable = [(r.site, sum(s.quality == "unusable" for s in r.bad_slides)) for r in reports]
+    yield _STATE.family((r.site, s, s == r.state) for r in reports for s in get_args(State))
+    yield _CAUSE.family((r.site, cause, cause in r.causes) for r in reports for cause in CAUSES)
+    yield _SIGNAL.family((site, name, signal.value) for site, name, signal in signals)
+    yield _THRESHOLD.family((site, name, signal.threshold) for site, name, signal in signals)
+    yield _CHANGE.family(change for change in changes if change[-1] is not None)
+    yield _SINCE.family(since)
+    yield _SLIDES.family((r.site, r.slides) for r in reports)
+    yield _PATCHES.family((r.site, r.patches) for r in reports)
+    yield _UNUSABLE.family(unusable)
+    yield _CALIBRATED.family((r.site, bool(r.calibrated)) for r in reports)

@@ -1,12 +1,11 @@
 """One log, on standard error, for the supervisor and the workers. It names no patient or file."""
 
+import json
 import logging
 import sys
 import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
-
-from pydantic_core import to_json
 
 from pcir_serving.settings import LogFormat
 
@@ -38,7 +37,7 @@ class _Formatter(logging.Formatter):
         line = {"time": time, "level": record.levelname.lower(), "message": message}
         more = {"pid": record.process, "request_id": request_id, "traceback": trace}
         line |= getattr(record, "facts", {}) | {name: more[name] for name in more if more[name]}
-        return to_json(line).decode()
+        return json.dumps(line)
 
 
 def timestamp(seconds: float) -> str:

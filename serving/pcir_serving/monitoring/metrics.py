@@ -1,16 +1,16 @@
 """Prometheus metrics.
 
-Counters and histograms live in a file for each worker, and a scrape adds the files up. Drift is
-read from the store at each scrape, so it has one value whichever worker answers.
+Counters and histograms live in a file for each worker, and a scrape adds the files up. What is
+read from the state at each scrape has one value, whichever worker answers.
 """
 
 import collections
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from prometheus_client import (
     REGISTRY,
@@ -25,11 +25,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 import pcir
-from pcir.drift.report import DriftReport
 from pcir_serving.folders import METRICS_VARIABLE
 from pcir_serving.monitoring import metric_files
-from pcir_serving.monitoring.drift_metrics import drift_metrics
-from pcir_serving.schemas import JobState
 
 # Site names are case-folded, so no real site has this one.
 OTHER_SITES = "OTHER"
@@ -167,15 +164,10 @@ def totals(name: str, **labels: str) -> Iterator[tuple[dict[str, str], int]]:
                 yield sample.labels, int(sample.value)
 
 
-def exposition(
-    scorer: pcir.Scorer,
-    reports: Sequence[DriftReport] | None,
-    jobs: Iterable[str] | None,
-    further: Iterable[Metric],
-) -> bytes:
-    """Write the text of /metrics. What the store could not give is None. It reads files."""
-    families = [*_model_metrics(scorer), *drift_metrics(reports), *_job_metrics(jobs)]
-    return generate_latest(_Snapshot([*_recorded(), *families, *further]))
+def exposition(scraped: Iterable[Metric]) -> bytes:
+    """Write the text of /metrics: what the workers have recorded, and these. It reads files."""
+    families = [*_recorded(), *scraped]
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 @cache
@@ -200,35 +192,3 @@ def _recorded() -> Iterable[Metric]:
     metric_files.forget_dead_gauges(Path(folder))
     families: Iterable[Metric] = MultiProcessCollector(CollectorRegistry(), folder).collect()
     return families
-
-
-@dataclass(eq=False)
-class _Snapshot:
-    families: Iterable[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.families
-
-
-def _job_metrics(states: Iterable[str] | None) -> Iterator[Metric]:
-    if states is not None:
-        counts = collections.Counter(states)
-        jobs = GaugeMetricFamily("pcir_jobs", "Jobs in the store.", labels=["state"])
-        for state in get_args(JobState):
-            jobs.add_metric([state], counts[state])
-        yield jobs
-
-
-def _model_metrics(scorer: pcir.Scorer) -> Iterator[Metric]:
-    labels = {
-        "model": scorer.bundle.model,
-        "revision": scorer.bundle.revision,
-        "detector": scorer.bundle.metadata.detector,
-        "precision": scorer.bundle.metadata.precision,
-        "runtime": scorer.runtime.name,
-        "version": pcir.__version__,
-    }
-    info = GaugeMetricFamily("pcir_model_info", "What is being served.", labels=list(labels))
-    info.add_metric(list(labels.values()), 1)
-    yield info
-    yield GaugeMetricFamily("pcir_false_alarm_rate", "The rate in use.", scorer.false_alarm_rate)
