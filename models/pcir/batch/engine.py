@@ -14,8 +14,8 @@ from typing import TypeVar
 from pcir.batch import output, provenance
 from pcir.batch.chunks import CHUNK_ROWS, Chunk, chunks
 from pcir.batch.ray import RayCluster
+from pcir.batch.result import BatchSummary, Totals
 from pcir.batch.scoring import score_chunk, score_chunks
-from pcir.batch.summary import BatchSummary, Totals
 from pcir.batch.tables import WRITERS, Cell
 from pcir.batch.work import COLUMNS, Entry, Work, default_work, open_work
 from pcir.data import Dataset, check_scale

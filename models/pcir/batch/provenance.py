@@ -7,7 +7,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pcir.batch.summary import BatchSummary
+from pcir.batch.result import BatchSummary
 from pcir.bundle import CALIBRATION
 from pcir.data import Dataset
 from pcir.provenance import library_versions

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from pcir.data.conventions import DEFAULT_SITE, site_name, split_name  # noqa: F401
+from pcir.data.conventions import DEFAULT_SITE, site_name
 from pcir.data.urls import Location
 from pcir.imaging.decode import ImageSource
 

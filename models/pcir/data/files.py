@@ -5,8 +5,8 @@ import json
 import os
 import unicodedata
 import zipfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, cast
 
@@ -53,10 +53,12 @@ class Limits:
 DEFAULT_LIMITS = Limits()
 
 
-def open_file(path: Location) -> BinaryIO:
+@contextmanager
+def open_file(path: Location) -> Iterator[BinaryIO]:
     """Open a file to read its bytes, or say why it cannot be."""
     try:
-        return path.open("rb")
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         cause = error.strerror or "there is no such file"
         raise InputError(f"{path} cannot be read: {cause}.") from error
@@ -65,7 +67,7 @@ def open_file(path: Location) -> BinaryIO:
 def read_json(path: Location, limits: Limits = DEFAULT_LIMITS) -> dict[str, Any]:
     """Read a small record beside DATA. It is empty if it is missing, or is another program's."""
     if limits.is_allowed(path) and is_file(path):
-        with suppress(ValueError, TypeError, RecursionError), open_file(path) as file:
+        with open_file(path) as file, suppress(ValueError, TypeError, RecursionError):
             return dict(json.loads(file.read(MIB)))
     return {}
 
@@ -102,7 +104,9 @@ def image_in(folder: Location, path: str) -> str | Location:
         return locate(path)
     if isinstance(folder, Url):
         return path if path.startswith("/") else folder / path.replace("\\", "/")
-    if path.isascii() and "\\" not in path:  # Joining a Path would cost more than the rest of a row.
+    if (
+        path.isascii() and "\\" not in path
+    ):  # Joining a Path would cost more than the rest of a row.
         return path if path.startswith("/") else f"{folder}/{path}"
     # Windows writes backslashes, and macOS may spell an accent differently from the manifest.
     portable = path.replace("\\", "/")

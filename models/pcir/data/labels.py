@@ -34,22 +34,6 @@ _QUALIFIERS = _words(
     "prostate lymph node colonic colorectal gastric stomach liver kidney skin brain area areas "
     "gland glands cell ductal lobular squamous adjacent in"
 )
-# Classes of NCT-CRC, Kather 2016, LC25000, BACH, BreakHis and their like. Which of them count as
-# normal is the user's decision.
-_TISSUE_CLASSES = _words(
-    "stroma lympho lymphocytes debris mucus adipose necrosis insitu dcis adenoma adenosis polyp "
-    "fibroadenoma dysplasia hyperplasia inflammation lymphoma melanoma sarcoma glioma atypia"
-)
-# These are classes on their own, and may be anything within a longer name, such as "Back Bay".
-_CLASSES_ALONE = _words(
-    "adi back deb lym muc mus norm str tum aca scc idc ilc luad lusc mets mucosa muscle smooth fat "
-    "background situ invasive gleason grade class label control controls"
-)
-_INSTITUTIONS = _words(
-    "institute institut instituto istituto center centre centro centrum hospital hospitals clinic "
-    "clinics university college lab labs laboratory laboratories biobank bank registry research "
-    "foundation trust network consortium alliance care health medical diagnostics inc ltd"
-)
 
 
 class Labels:
@@ -65,7 +49,7 @@ class Labels:
         if normal is not None and not self.normal:
             raise InputError("--normal is empty. Name the normal classes, as in --normal NORM,LYM.")
 
-    def parse(self, text: str) -> bool | None:
+    def parse(self, text: str, place: str = "") -> bool | None:
         """Return True for anomalous, False for normal and None for unknown, or raise."""
         if self.is_named(text):
             return False
@@ -76,8 +60,8 @@ class Labels:
             return False
         if (label := True if self.normal else meaning(text)) is None:
             raise InputError(
-                f'label "{text}" is neither normal nor anomalous. Use 0/1, normal/tumor, or leave '
-                "it empty. Name other normal classes with --normal, or another column with "
+                f'{place}label "{text}" is neither normal nor anomalous. Use 0/1, normal/tumor, or '
+                "leave it empty. Name other normal classes with --normal, or another column with "
                 "--columns label=HEADING."
             )
         return label
@@ -131,17 +115,6 @@ def is_diagnosis(text: str) -> bool:
     """Tell a label such as "nontumor" from one such as "yes", which may answer any question."""
     joined = "".join(_tokens(text))
     return any(word in joined for word in _HEALTHY | _DISEASED)
-
-
-def is_tissue_class(text: str) -> bool:
-    """Tell whether `text` names a diagnosis or a kind of tissue, and so no hospital."""
-    words = {word for word in _tokens(text) if word.isalpha()}
-    if words & (_HEALTHY | _DISEASED | _TISSUE_CLASSES):
-        return not words & _INSTITUTIONS
-    if meaning(text) is not None:  # Of the labels, "nontumor" is a diagnosis and "yes" is none.
-        return any(word in "".join(words) for word in _HEALTHY | _DISEASED)
-    is_lc25000 = words in ({"colon", "n"}, {"lung", "n"})
-    return is_lc25000 or bool(words & _CLASSES_ALONE and words <= _CLASSES_ALONE | _QUALIFIERS)
 
 
 def _tokens(text: str) -> list[str]:

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pcir.data.conventions import DEFAULT_SITE, TRAIN, quoted, site_name, split_name
 from pcir.data.files import as_utf8
@@ -188,9 +187,3 @@ def _benchmark_class(
         return good if not above and _NAMES["split"].fullmatch(root.resolve().name) else None
     trained = {parts[at] for parts in deep if split_name(parts[above.index("split")]) == TRAIN}
     return good if trained == {good} else None
-
-
-def given_layout(root: object, folders: Sequence[Parts], layout: str, labels: None) -> Any:
-    """To go once slides/sources.py has moved."""
-    levels = _declared_levels(root, folders, layout)
-    return SimpleNamespace(names={p: dict(zip(levels, p, strict=False)) for p in folders})

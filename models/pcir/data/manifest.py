@@ -73,7 +73,8 @@ class Entry(NamedTuple):
 class Manifest:
     """Gives a table's entries, as often as it is iterated. A mistake raises, naming its line.
 
-    Blank rows, repeated headers, comments and totals are passed over.
+    Blank rows, repeated headers, comments and totals are passed over. With `labels` None, no label
+    is parsed, so none is refused. With `of_slides`, a slide's id may stand in for its path.
 
     Attributes:
         folder: Where relative paths start.
@@ -90,15 +91,6 @@ class Manifest:
         *,
         of_slides: bool = False,
     ) -> None:
-        """Find the header and the columns.
-
-        Args:
-            source: A file of any format that `open_table` reads, or a data frame.
-            declared: With the user's `columns` and `encoding`.
-            labels: Reads labels and diagnoses. None leaves them unread, so that none is refused.
-            limits: A table of more rows is refused here, before any is parsed.
-            of_slides: A slide's id may then stand in for its path, and it may have annotations.
-        """
         self._labels, self._limits, self._declared = labels, limits, declared.headings()
         self._keys = ("path", "slide") if of_slides else ("path",)
         self.folder: Location
@@ -206,7 +198,8 @@ class Manifest:
             raise InputError(
                 f"{self.name} has no column {wanted}. Found: {quoted(self.header)}. Add a header, "
                 "or name the column of files with --columns path=HEADING."
-                + by_id * ("slide" in columns)
+                + by_id
+                * ("slide" in columns)
             )
         return columns
 
@@ -290,14 +283,3 @@ def check_spelling(site: str, sites: dict[str, str]) -> None:
             f'site "{site}" is spelled almost like "{first}" above. '
             "Spell them alike if they are one site, and further apart if they are two."
         )
-
-
-def check_cell(cell: str) -> None:
-    """To go once slides/manifest.py has."""
-    if len(cell) > MAX_CELL_CHARACTERS or _BROKEN_CELL.match(cell):
-        raise InputError(f'"{cell[:40]}" is a formula that failed, or is over the limit.')
-
-
-def open_manifest(path: Location, labels: None) -> Manifest:
-    """To go once slides/tile_manifest.py has moved."""
-    return Manifest(path)

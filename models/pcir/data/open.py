@@ -16,9 +16,9 @@ from pcir.data.files import DEFAULT_LIMITS, Limits
 from pcir.data.labels import Labels, Normal
 from pcir.data.listing import ARRAY_SUFFIXES
 from pcir.data.manifest import MANIFEST
-from pcir.data.public import camelyon17, patch_camelyon, waterbirds
 from pcir.data.scale import TileRecords
 from pcir.data.sources.folders import open_array_file, open_folder
+from pcir.data.sources.public import open_published
 from pcir.data.sources.table import open_patch_table
 from pcir.data.tables import DataFrame
 from pcir.data.urls import Location, locate
@@ -28,14 +28,6 @@ from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES, ImageSource
 Data = str | os.PathLike[str] | DataFrame
 Images = Iterable[ImageSource] | DataFrame
 OneOrEach = str | Iterable[str | None] | None
-
-# Each gives None for a path that is not its data set.
-_PUBLISHED = (
-    camelyon17.open_folder,
-    camelyon17.open_shards,
-    patch_camelyon.open_files,
-    waterbirds.open_folder,
-)
 
 
 def open_data(
@@ -96,10 +88,9 @@ def _open(
             raise InputError(f"--layout describes a folder, and {path} is a file. Leave it out.")
         return open_folder(path, declared.layout, labels, sites, limits)
     # A published set's files name further files, which its reader does not check.
-    if isinstance(path, Path) and limits.allows is None and not declared.columns:
-        for open_published in _PUBLISHED:
-            if dataset := open_published(path):
-                return _published(dataset, labels, path)
+    is_free = limits.allows is None and not declared.columns
+    if is_free and isinstance(path, Path) and (published := open_published(path, labels)):
+        return published
     if path.is_dir() and limits.is_allowed(path / MANIFEST) and (path / MANIFEST).is_file():
         path /= MANIFEST
     suffix = path.suffix.casefold()
@@ -125,50 +116,20 @@ def _open(
     return Dataset(f"{path}: a single image", lambda: iter([row]), root=Path.cwd())
 
 
-def _published(dataset: Dataset, labels: Labels | None, path: Path) -> Dataset:
-    """Say where a published data set is, and apply --normal to its classes, 0 and 1."""
-    root = path.absolute() if path.is_dir() else path.absolute().parent
-    patterns = ("metadata.csv", "camelyonpatch_*", "*-of-*.parquet", "data/*-of-*.parquet")
-    files = [path] * path.is_file() + [file for name in patterns for file in root.glob(name)]
-    dataset = replace(dataset, root=root, files=tuple(files))
-    if not (labels and labels.normal):
-        return dataset
-    labels.check_found(("0", "1"), path)
-    new = {None: None, False: labels.parse("0"), True: labels.parse("1")}
-    return replace(dataset, rows=lambda: (replace(row, label=new[row.label]) for row in dataset))
-
-
 def rows_of(images: Images, site: OneOrEach = None, slide: OneOrEach = None) -> Iterator[Row]:
-    """Turn what `score` is given into rows, named by their file or else by their index.
-
-    Args:
-        images: Paths, encoded files, PIL images, uint8 arrays or tensors with channels first or
-            last, a stack of those, or a data frame with a manifest's columns.
-        site: One for all images, or one for each. It overrides a data frame's.
-        slide: The same.
-    """
+    """Turn what `Scorer.score` takes into rows, named by their file or else by their index."""
     if isinstance(images, DataFrame):
         is_empty = not any(len(images[heading]) for heading in images.columns)
         rows: Iterable[Row] = [] if is_empty else open_data(images, labels=False)
     else:
         rows = _image_rows(images)
-    if all(given is None or isinstance(given, str) for given in (site, slide)):
-        count = None
-    else:
-        rows = list(rows)
-        count = len(rows)
-    if site is None and slide is None:
-        return iter(rows)
-    return (
-        replace(
-            row,
-            site=row.site if one_site is None else site_name(one_site),
-            slide=row.slide if one_slide is None else one_slide,
-        )
-        for row, one_site, one_slide in zip(
-            rows, _each(site, count, "site"), _each(slide, count, "slide"), strict=False
-        )
-    )
+    if site is not None:
+        sited = _each(rows, site, "site")
+        rows = (row if name is None else replace(row, site=site_name(name)) for row, name in sited)
+    if slide is not None:
+        named = _each(rows, slide, "slide")
+        rows = (row if name is None else replace(row, slide=name) for row, name in named)
+    return iter(rows)
 
 
 def _image_rows(images: Iterable[ImageSource]) -> Iterator[Row]:
@@ -188,16 +149,15 @@ def _image_rows(images: Iterable[ImageSource]) -> Iterator[Row]:
     )
 
 
-def _each(given: Any, count: int | None, what: str) -> Iterable[str | None]:
-    if given is None or isinstance(given, str):
-        return repeat(given)
-    if not isinstance(given, Iterable) or isinstance(given, bytes):
-        return repeat(str(given))
+def _each(rows: Iterable[Row], given: Any, role: str) -> Iterable[tuple[Row, str | None]]:
+    """Pair each row with its own name, or with the one that is given for all."""
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        return zip(rows, repeat(str(given)))
     values = given.tolist() if hasattr(given, "tolist") else given  # A tensor's items are tensors.
-    names = [parse_name(str(value), what) for value in values]
-    if len(names) != count:
+    rows, names = list(rows), [parse_name(str(value), role) for value in values]
+    if len(names) != len(rows):
         raise InputError(
-            f"{what} has {len(names):,} values for {count:,} images. Give one for all the images, "
-            "or one for each."
+            f"{role} has {len(names):,} values for {len(rows):,} images. Give one for all the "
+            "images, or one for each."
         )
-    return names
+    return zip(rows, names, strict=True)

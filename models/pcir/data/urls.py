@@ -3,7 +3,6 @@
 `universal_pathlib` would do much of this, but it cuts a key at "::" and prints signatures.
 """
 
-import io
 import os
 import re
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Self, cast
 
-from pcir.errors import InputError, require
+from pcir.errors import InputError, PcirError, require
 from pcir.imaging.decode import ReadFailure
 from pcir.imaging.formats import check_file_size
 
@@ -91,10 +90,11 @@ class Url:
             if entry["name"].rstrip("/") != path.rstrip("/")  # Consoles mark a folder by an object.
         ]
 
-    def open(self, mode: str) -> BinaryIO:
+    @contextmanager
+    def open(self, mode: str) -> Iterator[BinaryIO]:
         """Open the file to stream it."""
-        with self.store() as (store, path):
-            return io.BufferedReader(_Download(self, store.open(path, mode, block_size=5 << 20)))
+        with self.store() as (store, path), store.open(path, mode, block_size=5 << 20) as file:
+            yield file
 
     def read(self) -> bytes:
         """Download an image. A slide is refused first, at the cost of a request for its size."""
@@ -128,7 +128,7 @@ class Url:
             raise _failure(self, error) from error
         try:
             yield store, path.replace("\0", "::")
-        except FileNotFoundError:
+        except (FileNotFoundError, PcirError):
             raise
         except Exception as error:  # Each store's client has errors of its own.
             raise _failure(self, error) from error
@@ -137,36 +137,6 @@ class Url:
         with suppress(FileNotFoundError), self.store() as (store, path):
             return cast(dict[str, Any], store.info(path))
         return {}
-
-
-class _Download(io.RawIOBase):
-    """A remote file whose failure midway is the store's, so that no reader calls it damage."""
-
-    def __init__(self, url: Url, file: Any) -> None:
-        self._url, self._file = url, file
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return int(self._file.seek(offset, whence))
-
-    def tell(self) -> int:
-        return int(self._file.tell())
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._file.read(len(buffer))
-        except Exception as error:
-            raise _failure(self._url, error) from error
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
 
 def _failure(url: Url, error: Exception) -> ReadFailure:

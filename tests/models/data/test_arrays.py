@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from pcir.data import open_data
+from pcir.data import Declared, open_data
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
 
@@ -64,7 +64,7 @@ def test_labels_and_splits_beside_the_patches(tmp_path):
         test_images=STACK[2:],
         test_labels=[[6]],
     )
-    facts = [(row.path, row.split, row.label) for row in open_data(path, normal="6")]
+    facts = [(row.path, row.split, row.label) for row in open_data(path, Declared(normal="6"))]
     assert facts == [
         ("a.npz#train_images/0", "train", False),
         ("a.npz#train_images/1", "train", True),
@@ -87,8 +87,7 @@ def test_a_manifest_names_patches_in_a_stack(tmp_path):
 @pytest.mark.parametrize(
     ("name", "arrays", "message"),
     [
-        ("a.h5", {"coords": COORDS}, "coordinates alone"),
-        ("a.h5", {"coords": COORDS, "features": np.zeros((3, 8))}, "coordinates and features"),
+        ("a.h5", {"coords": COORDS}, r"Found: coords \(3, 2\).*only coordinates"),
         ("a.npz", {"features": np.zeros((3, 8))}, r"no colour patches.*features \(3, 8\)"),
         ("a.npy", {"x": np.array([{}], object)}, "pickled objects are never loaded"),
     ],

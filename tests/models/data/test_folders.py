@@ -1,8 +1,9 @@
 import os
+import tarfile
 
 import pytest
 
-from pcir.data import Row, open_data
+from pcir.data import Declared, Row, open_data
 from pcir.errors import InputError
 
 
@@ -21,6 +22,7 @@ def tree(root, *paths):
         ("Leeds/a.png", None, "site/image", {"site": "leeds"}),
         ("Leeds/0/a.png", None, "site/label/image", {"site": "leeds", "label": False}),
         ("Training/good/a.png", None, "split/label/image", {"split": "train", "label": False}),
+        ("site_2/0/a.png", None, "site/label/image", {"site": "site_2", "label": False}),
         ("Leeds/unlabelled/a.png", None, "site/label/image", {"site": "leeds"}),
         (
             "Leeds/007/tumor/a.png",
@@ -32,7 +34,7 @@ def tree(root, *paths):
     ],
 )
 def test_folder_names_become_facts(tmp_path, path, layout, read_as, facts):
-    dataset = open_data(tree(tmp_path, path), layout=layout)
+    dataset = open_data(tree(tmp_path, path), Declared(layout=layout))
     assert list(dataset) == [Row(path, str(tmp_path / path), **facts)]
     assert dataset.description == f"{tmp_path}: a folder of 1 image, read as {read_as}"
 
@@ -74,9 +76,12 @@ def test_a_single_image(tmp_path):
     [
         (["notes.txt"], None, "holds no PNG"),
         (["normal/a.png", "leeds/a.png", "test/a.png"], None, '"leeds".*--layout'),
-        (["0/a.png", "leeds/a.png"], None, '"leeds" looks like a site.*--layout'),
-        (["leeds/s1/normal/a.png"], None, '"leeds/s1/normal" is not .*--layout'),
-        (["normal/s1/a.png"], None, '"normal/s1" is not .*--layout'),
+        (["0/a.png", "leeds/a.png"], None, '"0", "leeds" is not known.*--layout'),
+        (["leeds/s1/normal/a.png"], None, '"s1" is not known.*--layout'),
+        (["normal/s1/a.png"], None, '"s1" is not known.*--layout'),
+        (["P12/a.png", "P13/a.png"], None, '"P12", "P13" is not known.*--layout'),
+        (["P12/normal/a.png", "P13/tumor/a.png"], None, '"P12", "P13" is not known'),
+        (["a\tb/normal/a.png"], None, "control character"),
         (["stroma/a.png"], "label", 'label "stroma" is neither'),
         (["leeds/a.png"], "site/label", "depth 1, but --layout site/label puts them at depth 2"),
         (["leeds/a.png"], "town", '"town" is unknown'),
@@ -84,7 +89,7 @@ def test_a_single_image(tmp_path):
 )
 def test_an_unclear_folder_is_refused(tmp_path, paths, layout, message):
     with pytest.raises(InputError, match=message):
-        open_data(tree(tmp_path, *paths), layout=layout)
+        open_data(tree(tmp_path, *paths), Declared(layout=layout))
 
 
 @pytest.mark.parametrize(
@@ -99,18 +104,35 @@ def test_an_unclear_folder_is_refused(tmp_path, paths, layout, message):
 )
 def test_what_is_not_data_is_refused(tmp_path, name, layout, message):
     with pytest.raises(InputError, match=message):
-        open_data(tree(tmp_path, "a.svs", "a.csv") / name, layout=layout)
+        open_data(tree(tmp_path, "a.svs", "a.csv") / name, Declared(layout=layout))
 
 
 def test_a_manifest_at_the_top_speaks_for_the_folder(tmp_path):
     tree(tmp_path, "slide-1/a.png")
     (tmp_path / "manifest.csv").write_text("path,site,slide\nslide-1/a.png,leeds,1\n")
     assert [(row.site, row.slide) for row in open_data(tmp_path)] == [("leeds", "1")]
-    assert [row.slide for row in open_data(tmp_path, layout="slide")] == ["slide-1"]
+    assert [row.slide for row in open_data(tmp_path, Declared(layout="slide"))] == ["slide-1"]
 
 
-def test_a_table_beside_the_images_is_named_as_unread(tmp_path):
-    (tmp_path / "a.png").touch()
-    (tmp_path / "labels.csv").write_text("path,label\na.png,tumor\n")
-    assert 'not read: "labels.csv"' in open_data(tmp_path).description
-    assert "not read" not in open_data(tmp_path, labels=False).description
+@pytest.mark.parametrize(
+    ("data", "paths", "expected"),
+    [
+        ("", ["Leeds/a.png", "york/a.png"], ["leeds", "york"]),
+        ("", ["2024/leeds/P12/a.png"], ["leeds"]),
+        ("leeds", ["leeds/P12/a.png"], ["leeds"]),
+        ("", ["0/a.png", "1/a.png"], ["0", "1"]),
+        ("", ["york/normal/a.png"], ["york"]),
+        ("", ["P12/a.png", "NORM/a.png"], ["default", "default"]),
+    ],
+)
+def test_in_scoring_a_folder_named_as_a_bundles_site_is_that_site(tmp_path, data, paths, expected):
+    dataset = open_data(tree(tmp_path, *paths) / data, labels=False, sites={"leeds", "0"})
+    assert [row.site for row in dataset] == expected
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_tar_shard_must_be_unpacked(tmp_path, mode):
+    with tarfile.open(tmp_path / "000000.tar", mode) as shard:
+        shard.add(tree(tmp_path, "0.jpg") / "0.jpg", "0.jpg")
+    with pytest.raises(InputError, match=r"tar archive.*Unpack it"):
+        open_data(tmp_path / "000000.tar")

@@ -2,14 +2,14 @@
 
 import pytest
 
-from pcir.data import open_data
+from pcir.data import Declared, open_data
 from pcir.data.labels import Labels
 from pcir.errors import InputError
 
 
-def labels_of(folder, text, **options):
+def labels_of(folder, text, labels=True, **options):
     (folder / "m.csv").write_text(text)
-    return [row.label for row in open_data(folder / "m.csv", **options)]
+    return [row.label for row in open_data(folder / "m.csv", Declared(**options), labels=labels)]
 
 
 @pytest.mark.parametrize(
@@ -58,15 +58,13 @@ def test_other_words_are_refused(word):
         Labels().parse(word)
 
 
-@pytest.mark.parametrize(
-    "heading", ["diagnosis", "Dx", "Ground truth", "class", "tissue_type", "Befund", "category"]
-)
+@pytest.mark.parametrize("heading", ["diagnosis", "Dx", "Ground truth", "class", "category"])
 def test_labels_are_found_under_other_headings(tmp_path, heading):
     text = f"path,{heading},note\na,normal,bad\nb,,good\nc,tumour,good\n"
     assert labels_of(tmp_path, text) == [False, None, True]
 
 
-@pytest.mark.parametrize("heading", ["target", "is_tumor", "y", "class", "is_anomaly", "anomalous"])
+@pytest.mark.parametrize("heading", ["target", "is_tumor", "class", "anomalous"])
 def test_numbers_are_labels_under_a_heading_that_says_so(tmp_path, heading):
     assert labels_of(tmp_path, f"path,{heading}\na,0\nb,1\n") == [False, True]
 
@@ -87,7 +85,6 @@ def test_a_column_that_marks_the_normal_rows(tmp_path, heading):
         "path,cohort\na,breast cancer\nb,lung cancer\n",
         "path,tissue\na,colon mucosa\nb,colon mucosa\n",
         "path,tissue,annotation\na,True,yes\nb,True,no\n",
-        "path,ground_truth\na,masks/a.png\nb,masks/b.png\n",
         "path,p_value,is_anomaly\na,0.5,false\nb,0.01,true\n",
     ],
 )
@@ -95,7 +92,7 @@ def test_other_columns_are_no_labels(tmp_path, text):
     assert labels_of(tmp_path, text) == [None, None]
 
 
-@pytest.mark.parametrize("heading", ["label", "class", "Gewebe"])
+@pytest.mark.parametrize("heading", ["label", "class"])
 @pytest.mark.parametrize("normal", ["norm, LYM", ["NORM", "lym"]])
 def test_normal_names_the_normal_classes(tmp_path, heading, normal):
     text = f"path,{heading}\na,NORM\nb,TUM\nc,LYM\nd,\ne,benign\n"
@@ -111,8 +108,7 @@ def test_normal_takes_numbers(tmp_path):
     [
         ("path,class\na,NORM\nb,TUM\n", None, 'line 2: label "NORM".*--normal'),
         ("path,label\na,NORM\nb,LYM\n", "NORM,LMY", '"LMY".*Its classes are "LYM", "NORM"'),
-        ("path,Gewebe\na,NORM\nb,TUM\n", None, 'line 2: label "NORM".*--normal'),
-        ("path,Befund\na,normal\nb,tumor\nc,Gastritis\n", None, 'line 4: label "Gastritis"'),
+        ("path,ground_truth\na,masks/a.png\n", None, 'label "masks/a.png".*--columns'),
         ("path,class\na,0\nb,1\nc,2\n", None, 'line 4: label "2".*--normal'),
         ("path\na\n", "NORM", "It has no labels"),
         ("path,label\na,0\n", " ,", "--normal is empty"),
@@ -139,20 +135,40 @@ def test_a_patient_wins_over_a_case(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("heading", "values"),
+    "columns",
     [
-        ("case", ["case", "control"]),
-        ("case", ["0", "1"]),
-        ("case", ["normal", "tumor", "stroma"]),
-        ("case", range(40)),
-        ("subject", ["colon"]),
+        "label=Mets, y/n,site=lab",
+        " Site = LAB, label=mets y n",
+        {"label": "Mets, y/n", "site": "lab"},
     ],
-    ids=str,
 )
-def test_a_heading_with_another_meaning_is_no_patient(tmp_path, heading, values):
-    lines = [f"path,slide,{heading}", *(f"a,s1,{value}" for value in values)]
-    (tmp_path / "m.csv").write_text("\n".join(lines))
-    assert {row.group for row in open_data(tmp_path / "m.csv", labels=False)} == {"s1"}
+def test_columns_are_declared(tmp_path, columns):
+    (tmp_path / "m.csv").write_text("path;label;Mets, y/n;lab;centre\na;?!;yes;Leeds;x\n")
+    (row,) = open_data(tmp_path / "m.csv", Declared(columns=columns))
+    assert (row.label, row.site) == (True, "leeds")
+
+
+def test_a_declared_column_is_found_below_a_title_and_has_no_other_role(tmp_path):
+    (tmp_path / "m.csv").write_text("Scans of May\nDatei,diagnosis,slide,case\na,tumor,s,control\n")
+    declared = Declared(columns="path=Datei,slide_label=diagnosis,patient=")
+    (row,) = open_data(tmp_path / "m.csv", declared)
+    assert (row.path, row.label, row.slide_label, row.patient) == ("a", None, True, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": "has_mets"}, "not ROLE=HEADING.*The roles are path, site"),
+        ({"columns": "lable=a"}, '"lable=a" is not ROLE=HEADING'),
+        ({"columns": "label=a,label=b"}, "repeats a role"),
+        ({"columns": "label=mets"}, 'label=mets names no column. Found: "path", "has_mets"'),
+        ({"encoding": "hungarian"}, "is no text encoding"),
+        ({"encoding": "hex"}, "is no text encoding"),
+    ],
+)
+def test_a_wrong_declaration_is_refused(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        labels_of(tmp_path, "path,has_mets\na,1\n", **options)
 
 
 @pytest.mark.parametrize("word", ["", "N/A", "?", "Unknown", "un-labelled", "UN_LABELED"])

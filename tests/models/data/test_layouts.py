@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pcir.data import open_data
+from pcir.data import Declared, open_data, select_for_fitting
 from pcir.errors import InputError
 from pcir.imaging.synthetic import synthetic_patch
 
@@ -46,25 +46,23 @@ def classes(root, *names):
     ids=str,
 )
 def test_classes_never_become_sites(tmp_path, names):
-    with pytest.raises(InputError, match=rf"{names[0].split('/')[-1]}.*--normal.*--layout"):
-        open_data(classes(tmp_path, *names))
+    with pytest.raises(InputError, match=rf"{names[0].split('/')[-1]}.*--layout.*--normal"):
+        select_for_fitting(open_data(classes(tmp_path, *names)), Declared())
     assert {row.site for row in open_data(tmp_path, labels=False)} <= {"default", "leeds"}
 
 
 def test_normal_names_class_folders(tmp_path):
-    dataset = open_data(classes(tmp_path, "a/NORM", "a/LYM", "b/TUM"), normal="norm,lym")
+    dataset = open_data(classes(tmp_path, "a/NORM", "a/LYM", "b/TUM"), Declared(normal="norm,lym"))
     assert [(row.site, row.label) for row in dataset] == [("a", False), ("a", False), ("b", True)]
     assert 'anomalous: "TUM"' in dataset.description
     with pytest.raises(InputError, match=r'"NROM".*"LYM", "NORM", "TUM"'):
-        open_data(tmp_path, normal="NROM")
+        open_data(tmp_path, Declared(normal="NROM"))
 
 
 def test_hospitals_named_like_classes(tmp_path):
-    names = ["bad homburg", "netherlands cancer institute"]
-    assert [row.site for row in open_data(classes(tmp_path / "a", *names))] == names
-    dataset = open_data(classes(tmp_path / "b", "LMU", "TUM"), layout="site")
-    for same in (dataset, open_data(tmp_path / "b", labels=False)):
-        assert [row.site for row in same] == ["lmu", "tum"]
+    names = ["bad homburg", "netherlands cancer institute", "tum"]
+    dataset = open_data(classes(tmp_path, *(f"{name}/normal" for name in names)))
+    assert [row.site for row in dataset] == names
 
 
 def test_a_folder_for_each_patient(tmp_path):
@@ -73,9 +71,6 @@ def test_a_folder_for_each_patient(tmp_path):
         ("default", "case-2"),
         ("default", "patient_01"),
     ]
-    dataset = open_data(classes(tmp_path / "b", *map(str, range(10, 20))))
-    assert "10 sites" in dataset.description
-    assert "if these are patients or slides" in dataset.description
 
 
 BENCHMARKS = {
@@ -135,19 +130,6 @@ def test_tissue_is_kept_whatever_its_name(tmp_path):
     names = ["a.jpg", "a.png", "a_label_1.png", "a_rotated.png", "b_masked.png"]
     save(tmp_path, "glass.png", image=Image.new("RGB", (48, 48), "white"))
     assert [row.path for row in open_data(save(tmp_path, *names))] == [*names, "glass.png"]
-
-
-@pytest.mark.parametrize("labels", [True, False])
-@pytest.mark.parametrize(
-    "name", ["Back Bay", "Mucosa Labs", "Cancer Research UK", "Muscle Shoals", "TUM Munich"]
-)
-def test_a_class_word_within_a_name_is_no_class(tmp_path, name, labels):
-    assert [row.site for row in open_data(classes(tmp_path, name), labels=labels)] == [name.lower()]
-
-
-def test_scoring_keeps_the_sites_beside_an_unknown_one(tmp_path):
-    names = ["leeds", "unknown", "york"]
-    assert [row.site for row in open_data(classes(tmp_path, *names), labels=False)] == names
 
 
 def test_test_sites_are_not_taken_for_defects(tmp_path):

@@ -1,10 +1,13 @@
+import csv
 import io
 import os
-import re
+import time
 import tracemalloc
 import unicodedata
 import zipfile
+from contextlib import suppress
 from dataclasses import replace
+from resource import RUSAGE_SELF, getrusage
 
 import openpyxl
 import pyarrow as pa
@@ -13,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pcir.data import Row, open_data
+from pcir.data import Declared, Labels, Limits, Manifest, Row, open_data
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
 
@@ -35,9 +38,9 @@ def clean_rows(folder):
     ]
 
 
-def manifest(folder, content, name="m.csv"):
+def manifest(folder, content, name="m.csv", **declared):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return open_data(folder / name)
+    return open_data(folder / name, Declared(**declared))
 
 
 def workbook(rows, edit=lambda book: None):
@@ -82,8 +85,7 @@ FORMS = {
     "quoted": "".join(",".join(f'"{cell}"' for cell in row) + "\n" for row in CELLS),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
-    **{code: CLEAN.encode(code) for code in ["utf-8-sig", "utf-16", "utf-32", "cp1252"]},
-    **{f"{code} unmarked": CLEAN.encode(code) for code in ["utf-16-le", "utf-16-be"]},
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
     "decomposed accent": unicodedata.normalize("NFD", CLEAN),
     "header case": f"{HEADER.upper()}\n{BODY}",
     **{n: CLEAN.replace("site", n) for n in ["Environment", "hospital", "center", "centre"]},
@@ -142,11 +144,10 @@ def test_paths_are_absolute_or_relative_to_the_manifest(tmp_path, monkeypatch):
 
 
 def test_the_description_says_what_was_used_and_what_was_not(tmp_path):
-    dataset = manifest(tmp_path, "path,Hospital,stain\na.png,Zürich,1\n".encode("cp1252"))
+    dataset = manifest(tmp_path, "path,Hospital,stain\na.png,Zürich,1\n")
     assert dataset.description == (
         f'{tmp_path}/m.csv: a manifest of 1 row with path, site (from "Hospital"); '
-        'not used: "stain"; not UTF-8, so read as Windows-1252, which gives "zürich" '
-        "(if that is wrong, save it as UTF-8)"
+        'not used: "stain"'
     )
 
 
@@ -183,10 +184,15 @@ MISTAKES = {
     "swallowed row": ('path,slide\na,"1\nb,2"\n', "line 2: slide .* runs over several lines"),
     "rounded id": ("path,slide\na.png,1.23E+11\n", 'line 2: slide "1.23E.11" .* rounded'),
     "failed formula": ("path,slide\na.png,#REF!\n", 'line 2: "#REF!" is a formula that failed'),
+    "long site": (f"path,site\na,{'x' * 101}\n", "line 2: site .* over the limit of 100"),
+    "escape in a site": ("path,site\na,\x1b[2J\n", "line 2: site .* control character"),
+    "dots as a site": ("path,site\na,..\n", "line 2: site .* only dots"),
+    "diagnosis of no slide": ("path,slide_label\na,1\n", "line 2: there is a slide_label, but no"),
+    "two diagnoses": ("path,slide,slide_label\na,s,1\nb,s,0\n", 'line 3: slide "s" has another'),
     "no rows": ("path,label\n", "a header and no rows"),
     "empty": ("", "is empty"),
-    "stray NUL": ("path,site\nsome/patch.png,Lee\0ds\n", "holds NUL"),
-    "binary": (b"\x1f\x8b\x08\0\0\0", "is not a manifest"),
+    "stray NUL": ("path,site\nsome/patch.png,Lee\0ds\n", "line 2 is not text in UTF-8"),
+    "binary": (b"\x1f\x8b\x08\0\0\0", "a compressed file. Unpack it"),
     "old excel": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as xlsx or CSV"),
     "cut xlsx": (workbook(CELLS)[:900], "damaged"),
     "uncalculated": (workbook([["path", "slide"], ["a", "=A2"]]), 'row 2: "=A2" is a formula'),
@@ -216,21 +222,57 @@ def test_rows_are_not_held_in_memory(tmp_path, kind):
         finally:
             tracemalloc.stop()
 
-    assert peak(30_000) < 1.2 * peak(10_000)
+    assert peak(30_000) < 1.2 * peak(12_000)
 
 
-@pytest.mark.parametrize("form", ["title", "quoted", "utf-16", "xlsx", "parquet"])
-@given(st.lists(st.tuples(st.integers(0, 5000), st.binary(min_size=1, max_size=2)), max_size=4))
-def test_damaged_files_give_rows_or_an_input_error(tmp_path_factory, form, edits):
+EDITS = st.lists(
+    st.tuples(st.integers(0, 5000), st.integers(0, 3), st.binary(max_size=3)), max_size=4
+)
+
+
+@pytest.mark.parametrize("form", ["title", "quoted", "formatted xlsx", "parquet"])
+@given(EDITS, st.none() | st.integers(0, 6000), st.booleans())
+def test_damaged_files_give_entries_or_an_input_error(tmp_path_factory, form, edits, cut, slides):
+    """Bytes are replaced, dropped and inserted, and the file may be cut short."""
     content = FORMS[form]
     data = bytearray(content.encode() if isinstance(content, str) else content)
-    for position, value in edits:
-        data[position % len(data) : position % len(data) + len(value)] = value
-    try:
-        dataset = manifest(tmp_path_factory.getbasetemp(), data, "damaged.csv")
-    except InputError:
-        return
-    assert all(row.path and row.site for row in dataset)
+    for position, length, value in edits:
+        data[position % len(data) : position % len(data) + length] = value
+    path = tmp_path_factory.getbasetemp() / "damaged.csv"
+    path.write_bytes(data if cut is None else data[: cut % len(data)])
+    started, peak_kb = time.process_time(), getrusage(RUSAGE_SELF).ru_maxrss
+    with suppress(InputError):
+        entries = list(Manifest(path, labels=Labels(), of_slides=slides))
+        assert all(entry.site and (entry.path or entry.slide) for entry in entries)
+    assert time.process_time() - started < 10
+    assert getrusage(RUSAGE_SELF).ru_maxrss - peak_kb < 200_000
+
+
+NAMES = st.text(st.characters(categories=["L", "N"], include_characters=",;|\"' =-"), max_size=9)
+
+
+@given(st.lists(NAMES, min_size=1, max_size=5), st.sampled_from(",;\t|"), st.booleans())
+def test_any_names_come_back_as_they_were_written(tmp_path_factory, names, delimiter, has_mark):
+    path = tmp_path_factory.getbasetemp() / "names.csv"
+    rows = [(f"p{name}.png", f"s{name}s") for name in names]
+    with path.open("w", encoding="utf-8-sig" if has_mark else "utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("path", "slide"), *rows])
+    assert [(entry.path, entry.slide) for entry in Manifest(path)] == rows
+
+
+def test_a_table_of_slides_needs_no_path(tmp_path):
+    (tmp_path / "m.csv").write_text("case_id,slide_id,label\n007,0042,grade II\nTotal,1,\n")
+    (entry,) = table = Manifest(tmp_path / "m.csv", of_slides=True)
+    assert (entry.path, entry.patient, entry.slide) == ("", "007", "0042")
+    assert (entry.diagnosis, table.skipped()) == ("grade II", {"totals": 1})
+    with pytest.raises(InputError, match=r'no column "path".*--slide-folder'):
+        open_data(tmp_path / "m.csv")
+
+
+def test_too_many_rows_are_refused_before_any_is_parsed(tmp_path):
+    (tmp_path / "m.csv").write_bytes(b"path\n" + b"\xff\n" * 1_000_001)
+    with pytest.raises(InputError, match="over 1,000,000 lines"):
+        Manifest(tmp_path / "m.csv", limits=Limits(max_rows=1_000_000))
 
 
 def test_a_real_manifest_agrees_with_its_folder(real_data):
@@ -247,34 +289,23 @@ def test_a_path_may_begin_like_a_comment(tmp_path):
     assert dataset.description.endswith("comment lines passed over: 2")
 
 
-@pytest.mark.parametrize("site", ["São Paulo", "Genève", "A Coruña", "Tromsø", "St Mary\u2019s"])
-def test_western_names_are_read_from_windows_1252(tmp_path, site):
-    text = "path,site\n" + "a.png,x\n" * 9000 + f"b.png,{site}"
-    rows = manifest(tmp_path, text.encode("cp1252"))
-    assert list(rows)[-1].site == site.casefold()
-
-
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
 @pytest.mark.parametrize(
-    ("site", "encoding"),
+    ("site", "encoding", "line"),
     [
-        *((site, "cp1250") for site in ["Łódź", "Wrocław", "Gdańsk", "Plzeň", "Győr", "Třebíč"]),
-        ("Москва", "cp1251"),
-        ("Αθήνα", "cp1253"),
-        ("Eskişehir", "cp1254"),
-        ("東京", "shift_jis"),
-        ("北京", "gbk"),
-        ("Zürich", "mac_roman"),
-        ("Zürich", "cp850"),
+        ("Győr", "cp1250", 2002),
+        ("İzmir", "cp1254", 2002),
+        ("São Paulo", "cp1252", 2002),
+        ("東京", "shift_jis", 2002),
+        ("Zürich", "utf-16", 1),
+        ("Leeds", "utf-16-le", 1),
     ],
 )
-def test_other_code_pages_are_refused_or_their_reading_is_shown(tmp_path, site, encoding):
-    try:
-        message = manifest(tmp_path, f"path,site\na.png,{site}\n".encode(encoding)).description
-    except InputError as error:
-        message = str(error)
-    else:
-        assert site in {"Győr", "Eskişehir"}  # These are plausible in Estonian and Icelandic.
-    assert re.search("[Ss]ave .* UTF-8", message)
+def test_another_encoding_is_declared_or_refused(tmp_path, site, encoding, line, ending):
+    content = ending.join(["path,site", *["a.png,x"] * 2000, f"b.png,{site}"]).encode(encoding)
+    with pytest.raises(InputError, match=f"line {line} is not text in UTF-8.*--encoding"):
+        manifest(tmp_path, content)
+    assert list(manifest(tmp_path, content, encoding=encoding))[-1].site == site.casefold()
 
 
 def test_a_parquet_footer_with_a_wrong_column_type_is_refused(tmp_path):

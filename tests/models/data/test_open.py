@@ -73,22 +73,17 @@ def test_a_table_of_results_finds_its_patches(tmp_path, name):
     assert (row.image, row.label) == (f"{tmp_path}/tiles/=a.png", False)
 
 
-@pytest.mark.parametrize("folder", ["review", "out/labelled", ".", "far/from/here"])
-def test_a_table_of_results_in_another_folder(tmp_path, monkeypatch, folder):
-    monkeypatch.chdir(tmp_path)
-    for name in ("tiles", "other", "out", folder):
-        (tmp_path / name).mkdir(parents=True, exist_ok=True)
-    results = "path,status,score,p_value,is_anomaly\na.png,ok,{},0.5,true\n"
-    for name, score in {"tiles": 0.123456789, "other": 0.2}.items():
-        (tmp_path / name / "a.png").touch()
-        (tmp_path / f"out/{name}.csv").write_text(results.format(score))
+def test_a_renamed_table_of_results_beside_two_runs_is_refused(tmp_path):
+    for name in ("tiles", "other"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "=a.png").touch()
         record = json.dumps({"root": str(tmp_path / name)})
-        (tmp_path / f"out/{name}.csv.provenance.json").write_text(record)
-    table = tmp_path / folder / "labelled.csv"
-    table.write_text(results.format(0.1234568))
-    dataset = open_data(table)
-    assert [row.image for row in dataset] == [f"{tmp_path}/tiles/a.png"]
-    assert f"its patches are in {tmp_path}/tiles" in dataset.description
+        (tmp_path / f"{name}.csv.provenance.json").write_text(record)
+    for name in ("tiles.csv", "labelled.csv"):
+        (tmp_path / name).write_text(RESULTS)
+    assert f"its patches are in {tmp_path}/tiles" in open_data(tmp_path / "tiles.csv").description
+    with pytest.raises(InputError, match=r"could be in .*other or .*tiles"):
+        open_data(tmp_path / "labelled.csv")
 
 
 def test_a_table_of_results_with_no_record_is_read_from_the_scored_folder(tmp_path, monkeypatch):

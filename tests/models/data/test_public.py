@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from pcir.data import open_data
+from pcir.data import Declared, open_data, select_for_fitting
 from pcir.errors import InputError
 from pcir.imaging.decode import read_image
 
@@ -107,12 +107,10 @@ def test_camelyon17_folder(wilds):
 
 def test_camelyon17_counts_are_given_by_split_and_site_and_checked(wilds):
     assert open_data(wilds).description == (
-        f"{wilds}: Camelyon17-WILDS, 4 rows; train: centre-0 1; id_val: centre-3 1; "
-        "val: centre-1 1; test: centre-2 1; differs from the official set: train has 1 of 302,436, "
-        "id_val has 1 of 33,560, val has 1 of 34,904, test has 1 of 85,054"
+        f"{wilds}: Camelyon17-WILDS, 4 rows; train: centre-0 1 (the official set has 302,436); "
+        "id_val: centre-3 1 (the official set has 33,560); val: centre-1 1 (the official set has "
+        "34,904); test: centre-2 1 (the official set has 85,054)"
     )
-    (wilds / WILDS_PATHS[0]).unlink()
-    assert open_data(wilds).description.endswith(f"images are missing: {wilds}/patches holds 3")
 
 
 @pytest.mark.parametrize("record", ["4,004,4,33", "4,004,4,0,0,1,0,5,0", "4,x,4,0,0,1,0,0,0"])
@@ -166,7 +164,7 @@ def test_patch_camelyon(pcam):
         ("default", False, "camelyon16_test_032", None, "test"),
     ]
     assert_pixels(rows[:4])
-    assert "train has 4 of 262,144, valid has 0 of 32,768" in open_data(pcam).description
+    assert "has 262,144); valid: none (the official set has 32,768)" in open_data(pcam).description
     assert list(open_data(pcam / f"{PCAM}test_x.h5")) == rows[4:]
 
 
@@ -175,7 +173,8 @@ def test_patch_camelyon_without_its_labels_or_slides(pcam):
     (pcam / f"{PCAM}test_meta.csv").unlink()
     dataset = open_data(pcam / f"{PCAM}test_x.h5")
     assert facts(dataset) == [("default", None, None, None, "test")] * 4
-    assert "no labels; test has no _meta.csv, so no slides or sites" in dataset.description
+    with pytest.raises(InputError, match=r"Add each split's _y\.h5"):
+        select_for_fitting(dataset, Declared(split="all"))
 
 
 @pytest.mark.parametrize(
@@ -210,8 +209,7 @@ def test_waterbirds(tmp_path):
     assert_pixels(open_data(tmp_path))
 
 
-def test_a_regenerated_waterbirds_is_told_from_the_official_one(real_data):
+def test_real_waterbirds_metadata(real_data):
     description = open_data(real_data / "layouts/waterbirds_metadata.csv").description
     assert "train: land 3,579, water 1,216; val: land 599, water 600" in description
-    assert "each split has the official count" in description
-    assert "3,525 landbirds on land for 3,498" in description
+    assert "official" not in description

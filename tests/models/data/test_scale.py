@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import pcir
-from pcir.data import Row, check_scale, open_data, read_row, recorded_mpp, rows_of
+from pcir.data import Declared, Row, check_scale, open_data, read_row, recorded_mpp, rows_of
 from pcir.errors import ImageError, InputError
 
 
@@ -30,7 +30,7 @@ def test_the_recorded_scale_follows_the_tiles(tiles):
     (tiles / "elsewhere/m.csv").write_text("path\n../s-1/0_0.png\n")
     for rows in (
         *(open_data(tiles / data) for data in ("", "s-1", "s-1/0_0.png", "elsewhere/m.csv")),
-        open_data(tiles, layout="slide"),
+        open_data(tiles, Declared(layout="slide")),
         rows_of([tiles / "s-1/0_0.png"]),
     ):
         assert [row.mpp for row in rows] == [0.5]

@@ -25,7 +25,7 @@ def test_a_key_may_hold_two_colons():
         with Url(f"memory://colons/{name}").store() as (store, path):
             store.pipe_file(path, content)
     for data in ("", "/run::1/m.csv", "/run::1/a::b.png"):
-        (row,) = open_data(f"memory://colons{data}")
+        (row,) = open_data(f"memory://colons{data}", labels=False)
         assert row.path.endswith("a::b.png")
         assert (read_row(row, 32).pixels == 7).all()
 

@@ -15,7 +15,7 @@ from pcir.data.labels import Labels
 from pcir.data.listing import ARRAY_SUFFIXES
 from pcir.data.manifest import Entry, Manifest
 from pcir.data.scale import TileRecords
-from pcir.data.sources.arrays import open_arrays
+from pcir.data.sources.arrays import ArrayFile
 from pcir.data.tables import DataFrame
 from pcir.data.urls import Location, locate
 from pcir.errors import InputError
@@ -67,7 +67,7 @@ class _Patches:
         self.held: list[ImageSource] | None = None
         self._manifest, self._limits = manifest, limits
         self._tiles = TileRecords(limits)
-        self._arrays = lru_cache(maxsize=256)(partial(open_arrays, limits=limits))
+        self._arrays = lru_cache(maxsize=256)(partial(ArrayFile, limits=limits))
         self._diagnoses: dict[tuple[str, str | None, str | None], bool | None] = {}
 
     def __iter__(self) -> Iterator[Row]:
@@ -101,12 +101,7 @@ class _Patches:
         if not path.endswith(_IMAGE_ENDINGS) and (match := _IN_ARRAY_FILE.fullmatch(path)):
             file = locate(image_in(folder, match[1]))
             if self._limits.is_allowed(file) and is_file(file):
-                if image := self._arrays(file).image(match[2] or ""):
-                    return path, image
-                raise InputError(
-                    f'"{path}" names no single patch of that file. Write "{match[1]}#0" for its '
-                    "first."
-                )
+                return path, self._arrays(file).image(match[2] or "")
         return path, image_in(folder, path)
 
     def _check_diagnosis(self, entry: Entry) -> None:

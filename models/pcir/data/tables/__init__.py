@@ -154,7 +154,7 @@ def _text_records(path: Location, encoding: str, delimiter: str) -> Iterator[Rec
                 raise _not_text(path, line, encoding)
             yield piece
 
-    with io.TextIOWrapper(open_file(path), encoding, newline="") as text:
+    with open_file(path) as file, io.TextIOWrapper(file, encoding, newline="") as text:
         reader = csv.reader(lines(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             for cells in reader:

@@ -3,9 +3,6 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,32 +11,10 @@ import pyarrow.parquet as pq
 
 from pcir.data.files import MAX_CELL_CHARACTERS, MIB, Limits, open_file
 from pcir.data.urls import Location
-from pcir.errors import ImageError, InputError
+from pcir.errors import InputError
 
 MAX_GROUP_MIB = 256  # Of a row group, which may be a single page, in a file that is small.
 _MAX_RATIO = 100
-
-
-@dataclass(frozen=True, slots=True)
-class ParquetImage:
-    """One cell of the column `image`. `modified_ns` keeps a rewritten file out of the cache."""
-
-    path: Path
-    modified_ns: int
-    row_group: int
-    index: int
-
-    def read(self) -> bytes:
-        """Return the encoded image."""
-        try:
-            cell = _image_column(self.path, self.modified_ns, self.row_group)[self.index].as_py()
-        except InputError as error:
-            raise ImageError(str(error)) from error
-        return (cell or {}).get("bytes") or b""
-
-    def fingerprint(self) -> str:
-        """Return text that changes when the file does."""
-        return repr(self)
 
 
 def column_names(path: Location, limits: Limits) -> list[str]:
@@ -61,19 +36,23 @@ def records(
         for batch in file.iter_batches(batch_size, columns=names, use_threads=False):
             cells = [[""] * len(batch)] * len(header)
             for column, name in zip(columns, names, strict=True):
-                cells[column] = _as_text(batch[name], f'{path}: column "{name}"')
+                cells[column] = list(map(_as_text, batch[name].to_pylist()))
             yield from enumerate(zip(*cells, strict=True), first)
             first += len(batch)
 
 
-def images(path: Path) -> Iterator[ParquetImage]:
-    """Yield where each row's image is, in the order of `records`."""
+def places(path: Location) -> list[tuple[int, int]]:
+    """Return each record's row group, and its index in that group."""
     with _open(path) as file:
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    path, modified_ns = path.absolute(), path.stat().st_mtime_ns
-    for group, size in enumerate(sizes):
-        for index in range(size):
-            yield ParquetImage(path, modified_ns, group, index)
+    return [(group, index) for group, size in enumerate(sizes) for index in range(size)]
+
+
+def images(path: Location, group: int) -> list[bytes]:
+    """Read the encoded images of one row group, which is the least that Parquet can read."""
+    with _open(path) as file:
+        cells = file.read_row_group(group, columns=["image"], use_threads=False)["image"]
+    return [(cell or {}).get("bytes") or b"" for cell in cells.to_pylist()]
 
 
 def _safe_batch_size(path: Location, names: list[str]) -> int:
@@ -108,15 +87,13 @@ def _safe_batch_size(path: Location, names: list[str]) -> int:
                     batch_size = min(batch_size, max(1, safe))
                 elif chunk.has_dictionary_page:
                     first = next(encoded.iter_batches(1, [number], [name], use_threads=False))[0]
-                    _check_lengths(getattr(first, "dictionary", first), f'{path}: column "{name}"')
+                    lengths = pc.binary_length(getattr(first, "dictionary", first))
+                    if (pc.max(lengths).as_py() or 0) > 4 * MAX_CELL_CHARACTERS:
+                        raise InputError(
+                            f'{path}: column "{name}" holds a value over the limit of '
+                            f"{MAX_CELL_CHARACTERS:,} characters."
+                        )
     return batch_size
-
-
-def _check_lengths(values: pa.Array, place: str) -> None:
-    if (pc.max(pc.binary_length(values)).as_py() or 0) > 4 * MAX_CELL_CHARACTERS:
-        raise InputError(
-            f"{place} holds a value over the limit of {MAX_CELL_CHARACTERS:,} characters."
-        )
 
 
 @contextmanager
@@ -125,25 +102,11 @@ def _open(path: Location, **options: Any) -> Iterator[pq.ParquetFile]:
         try:
             # Without a buffer, Arrow holds a whole row group's column at once.
             yield pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
-        except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
+        except (pa.ArrowException, OSError, UnicodeError, KeyError, OverflowError) as error:
             raise InputError(
                 f"{path} is a truncated or damaged Parquet file ({error}). Copy it again."
             ) from error
 
 
-def _as_text(values: pa.Array, place: str) -> list[str]:
-    try:
-        if pa.types.is_floating(values.type):  # Arrow would write a long id with an exponent.
-            return ["" if value is None else str(value) for value in values.to_pylist()]
-        text = values.cast(pa.string())
-        _check_lengths(text, place)
-        return [value or "" for value in text.to_pylist()]
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-        raise InputError(f"{place} holds {values.type}. Store it as text or numbers.") from error
-
-
-@lru_cache(maxsize=4)
-def _image_column(path: Path, modified_ns: int, row_group: int) -> pa.ChunkedArray:
-    # Parquet cannot read less than a row group, and neighbouring rows are usually wanted next.
-    with _open(path) as file:
-        return file.read_row_group(row_group, columns=["image"], use_threads=False)["image"]
+def _as_text(value: object) -> str:
+    return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)

@@ -1,1 +1,0 @@
-from pcir.data.sources.arrays import ArrayImage  # noqa: F401

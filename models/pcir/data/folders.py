@@ -1,1 +1,0 @@
-from pcir.data.listing import MAX_DEPTH  # noqa: F401
