@@ -1,6 +1,8 @@
 """Registers the commands, and turns errors into a message and an exit status."""
 
+import atexit
 import errno
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -72,6 +74,7 @@ class _StandardError(logging.Handler):
 
 def main() -> None:
     """Run the `pcir` command."""
+    atexit.register(gc.freeze)  # Collecting garbage at the exit would take a tenth of a second.
     for package in ("pcir", "pcir_training", "pcir_cli"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_StandardError()], False
