@@ -5,35 +5,26 @@ import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 from PIL import Image
 
 from pcir.batch.output import check_folder
-from pcir.data import MANIFEST, TILES_RECORD, Columns, Declared, Labels, Normal, site_name
+from pcir.data import MANIFEST, TILES_RECORD, Declared, Labels, Normal, site_name
 from pcir.data.conventions import parse_name
 from pcir.data.manifest import check_spelling
 from pcir.display import data_frame
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.provenance import library_versions
-from pcir.slides.annotations import TileLabel, read_annotations
+from pcir.slides import tile_folder
+from pcir.slides.annotations import read_annotations
 from pcir.slides.readers import IccPolicy, Slide
 from pcir.slides.resolution import check_mpp
 from pcir.slides.results.records import Record, folder_name
 from pcir.slides.selection import TileSelection
-from pcir.slides.sources import Slides, SlideSource, list_slides
-from pcir.slides.tile_manifest import (
-    FORMAT_VERSION,
-    TILE_LABELS,
-    migrate,
-    slide_record,
-    slide_records,
-    tile_name,
-    tiles_in,
-    write_manifest,
-)
+from pcir.slides.sources import Reading, Slides, SlideSource, list_slides
 from pcir.slides.tiling.grid import Grid
 from pcir.storage import atomic_folder, refuse_overwrite, write_record, writer_lock
 
@@ -100,11 +91,7 @@ def tile(
     normal: Normal = None,
     icc: IccPolicy = "ignore",
     all_normal: bool = False,
-    layout: str | None = None,
-    columns: Columns = None,
-    encoding: str | None = None,
-    slide_folder: str | os.PathLike[str] | None = None,
-    annotations: str | os.PathLike[str] | None = None,
+    **reading: Unpack[Reading],
 ) -> TiledSlides:
     """Cut slides into PNG tiles, and list all the tiles in `out` in its `manifest.csv`.
 
@@ -122,11 +109,7 @@ def tile(
         normal: The normal classes, among diagnoses and annotations.
         icc: "srgb" converts slides by their ICC profiles.
         all_normal: Every slide is normal. Otherwise one with no diagnosis is unknown.
-        layout: What a folder's levels are, such as "site/label".
-        columns: A table's heading for each role, such as "label=has_mets".
-        encoding: A table's text encoding, if it is not UTF-8.
-        slide_folder: Where the slides are that a table names by id.
-        annotations: Where annotation files are found by name, if not beside their slides.
+        **reading: `layout`, `columns`, `encoding`, `slide_folder` and `annotations`.
     """
     check_mpp(mpp, "--mpp")
     check_mpp(slide_mpp, "--slide-mpp")
@@ -134,20 +117,13 @@ def tile(
         raise InputError(
             f"Give a --tile-size from {MIN_TILE_SIZE} to {MAX_SIDE}, and a --max-tiles from 1."
         )
-    declared = Declared(
-        layout=layout,
-        columns=columns,
-        encoding=encoding,
-        slide_folder=slide_folder,
-        annotations=annotations,
-    )
     out, tiling = Path(out), _Tiling(mpp, tile_size, max_tiles, icc)
     labels = Labels(normal, keeps_words=True)
-    listed = list_slides(slides, declared, site=site, mpp=slide_mpp, labels=labels)
+    listed = list_slides(slides, Declared(**reading), site=site, mpp=slide_mpp, labels=labels)
     diagnoses = [source.whole_label(all_normal=all_normal) for source in listed.slides]
     check_folder(out)
     refuse_overwrite(out / MANIFEST, listed.files)
-    migrate(out)
+    tile_folder.migrate(out)
     _check_fit(out, tiling, {source.site for source in listed.slides})
     done = TiledSlides()
     try:
@@ -158,7 +134,7 @@ def tile(
                 done.append(TiledSlide(source.path, message=str(error)))
     finally:
         _check_fit(out, tiling, set())  # Another run may have begun at the same time.
-        write_manifest(out)
+        tile_folder.write_manifest(out)
     done += [TiledSlide(source.path, message=source.problem) for source in listed.unlisted]
     return done
 
@@ -174,7 +150,7 @@ def _extract(
     with source.open(tiling.icc) as slide, writer_lock(out / slide.fingerprint):
         annotations = read_annotations(source.annotations, slide)
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": tile_folder.FORMAT_VERSION,
             "slide": source.slide or folder_name(slide),
             **{"site": source.site, "patient": source.patient, "split": source.split},
             **slide.describe(),
@@ -190,7 +166,7 @@ def _extract(
             _write_tiles(folder, selection, tiling.max_tiles, record)
         else:
             _update(folder, source, record)
-    if not (tiles := len(tiles_in(folder))):
+    if not (tiles := len(tile_folder.tiles_in(folder))):
         log.warning("%s has no usable tissue, so it gives no tiles.", source.path)
     return TiledSlide(source.path, folder.name, tiles, is_new)
 
@@ -201,7 +177,7 @@ def _folder_of(slide: Slide, source: SlideSource, annotations: str | None, out: 
     Only with an id and annotations of its own is it another, as where a file holds several.
     """
     for folder in sorted(out.glob(f"[!.]*-{slide.fingerprint}")):
-        record = slide_record(folder)
+        record = tile_folder.slide_record(folder)
         is_same_part = record.get("annotations_sha256") == annotations
         if is_same_part or source.slide in (None, record.get("slide")):
             return folder
@@ -212,20 +188,20 @@ def _write_tiles(folder: Path, selection: TileSelection, limit: int | None, reco
     labels = {}
     with atomic_folder(folder, durable=False) as new, closing(selection.tiles(limit)) as tiles:
         for tile, label in tiles:
-            name = tile_name(*selection.grid.box(tile.number)[:2])
+            name = tile_folder.tile_name(*selection.grid.box(tile.number)[:2])
             # It is lossless, so that a model trains on the very pixels that it will be shown.
             Image.fromarray(tile.pixels).save(new / name, compress_level=1)
-            if label is not TileLabel.UNKNOWN:
+            if label is not None:
                 labels[name] = int(label)
         if labels:
-            write_record(new / TILE_LABELS, labels)
+            write_record(new / tile_folder.TILE_LABELS, labels)
         found = {"slide_label": selection.is_anomalous, "skipped": +selection.skipped}
         write_record(new / TILES_RECORD, record | found | {"versions": library_versions()})
 
 
 def _update(folder: Path, source: SlideSource, wanted: Record) -> None:
     """Take a slide's first diagnosis, patient or split, and refuse what would change its tiles."""
-    earlier = slide_record(folder)
+    earlier = tile_folder.slide_record(folder)
     kept = ("slide", "site", "patient", "split")
     record = {key: wanted[key] for key in kept} | {"slide_label": wanted["diagnosis"]} | earlier
     if record.get("diagnosis") is None and not record.get("annotations_sha256"):
@@ -247,7 +223,7 @@ def _update(folder: Path, source: SlideSource, wanted: Record) -> None:
 def _check_fit(out: Path, tiling: _Tiling, sites: set[str]) -> None:
     """A model is trained at one scale and under one ICC policy, so a folder holds one."""
     spellings: dict[str, str] = {}
-    for record in slide_records(out).values():
+    for record in tile_folder.slide_records(out).values():
         found = record["mpp"], record["tile_size"], record.get("icc", "ignore")
         if found != (tiling.mpp, tiling.tile_size, tiling.icc):
             raise InputError(

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -28,13 +28,13 @@ from pcir.data.files import read_json
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
 from pcir.scorer import Scorer
-from pcir.slides.annotations import TileLabel, read_annotations
+from pcir.slides.annotations import read_annotations
 from pcir.slides.readers import Box, IccPolicy, Slide, open_slide
 from pcir.slides.resolution import check_mpp
 from pcir.slides.results.records import folder_name
 from pcir.slides.score import score_tiles
 from pcir.slides.selection import TileSelection
-from pcir.slides.sources import SlideList, Slides, SlideSource, is_slides, list_slides
+from pcir.slides.sources import Slides, SlideSource, is_slides, list_slides
 from pcir.slides.sources.detection import is_patch
 from pcir.slides.sources.source import tile_path
 from pcir.slides.tiling.grid import Grid
@@ -79,32 +79,6 @@ def _opened(file: Path, icc: IccPolicy, _stamp: object) -> Slide:
 os.register_at_fork(after_in_child=_opened.cache_clear)
 
 
-@dataclass(frozen=True)
-class _SlideRows:
-    """One slide's rows, kept as a few numbers each until they are asked for.
-
-    Attributes:
-        tiles: For each, its box, its column and row, and its `TileLabel`.
-        unscored: `Row.unscored`, by the tile's index.
-    """
-
-    template: Row
-    image: SlideTile
-    tiles: NDArray[np.int32]
-    unscored: dict[int, str]
-
-    def __iter__(self) -> Iterator[Row]:
-        for index, (*edges, column, row, label) in enumerate(self.tiles.tolist()):
-            yield replace(
-                self.template,
-                path=tile_path(self.template.path, box := Box(*edges)),
-                image=replace(self.image, box=box),
-                label=TileLabel(label).value_for_row,
-                position=(column, row),
-                unscored=self.unscored.get(index),
-            )
-
-
 def open_patches(
     data: Slides,
     declared: Declared = UNDECLARED,
@@ -145,40 +119,47 @@ def open_patches(
     listed = list_slides(data, declared, labels=labels, sites=sites)
     for source in listed.unlisted:
         log.warning("%s", source.problem)
-    singles, slides = _single_rows(listed, tile_size, icc)
-    # A reviewer's label for one tile says more than its slide's diagnosis.
-    reviewed = {
-        (r.image.source.file, r.image.box) for r in singles if isinstance(r.image, SlideTile)
+    singles = {
+        s: _single(s, tile_size, icc) for s in listed.slides if s.box or is_patch(s, tile_size)
     }
-    parts, skipped, classes = [], Counter(listed.skipped), set(listed.classes)
-    seen: dict[object, tuple[SlideSource, bool | None]] = {}
-    for source, diagnosis in [(s, s.whole_label(all_normal=declared.all_normal)) for s in slides]:
+    slides = {
+        s: s.whole_label(all_normal=declared.all_normal) for s in listed.slides if s not in singles
+    }
+    rows: list[Row] = []
+    skipped, classes = Counter(listed.skipped), set(listed.classes)
+    seen: dict[object, SlideSource] = {}
+    below: Counter[object] = Counter()
+    for source, diagnosis in slides.items():
         with source.open(icc) as slide:
             annotations = read_annotations(source.annotations, slide)
             classes |= {name for one in annotations.outlines for name in (one.name, *one.parts)}
             # A copy under another name must not be on both sides of a split.
-            first = seen.setdefault((slide.fingerprint, annotations.digest), (source, diagnosis))
-            if first[1] != diagnosis:
-                raise InputError(f"{source.path} is a copy of {first[0].path}, with another label.")
-            if first[0] is not source:
+            first = seen.setdefault((slide.fingerprint, annotations.digest), source)
+            if slides[first] != diagnosis:
+                raise InputError(f"{source.path} is a copy of {first.path}, with another label.")
+            if first is not source:
                 skipped["copies of a slide"] += 1
                 continue
-            selection = TileSelection(
-                Grid.over(slide, tile_size, mpp), annotations, diagnosis, labels
-            )
-            parts.append(_slide_rows(source, selection, set() if whole else reviewed, whole=whole))
+            grid = Grid.over(slide, tile_size, mpp)
+            selection = TileSelection(grid, annotations, diagnosis, labels)
+            # Files that share a slide id are laid one below the other, so that no tiles coincide.
+            key = source.patient, source.slide or source
+            rows += _slide_rows(source, selection, below[key], whole=whole)
+            below[key] += grid.shape[0] + 3
             skipped += selection.skipped
+    if not whole:  # A reviewer's label for one tile says more than its slide's diagnosis.
+        reviewed = {source.path for source in singles}
+        rows = [row for row in rows if row.path not in reviewed]
     name = data if isinstance(data, str | os.PathLike) else "SLIDES"
     labels.check_found(classes, name)
-    notes = [*listed.notes, *describe_skipped(skipped)]
-    if not (count := sum(len(part.tiles) for part in parts)) + len(singles):
+    notes = [f"single patches: {len(singles):,}"] * bool(singles)
+    notes += [*listed.notes, *describe_skipped(skipped)]
+    if not rows and not singles:
         raise InputError("; ".join([f"{name} has no tiles to use", *notes]) + ".")
-    found = f"{count:,} tiles of {tile_size} px at {mpp:g} µm per pixel from {len(parts):,} slide"
-    found += "s" * (len(parts) != 1) + f", and {len(singles):,} single patches" * bool(singles)
-    description = "; ".join([f"{name}: {found}", *notes])
-    return Dataset(
-        description, lambda: _rows(parts, singles), dict(skipped), files=tuple(listed.files)
-    )
+    count = f"{len(seen):,} slide{'s' * (len(seen) != 1)}"
+    title = f"{name}: {len(rows):,} tiles of {tile_size} px at {mpp:g} µm per pixel from {count}"
+    rows += singles.values()
+    return Dataset("; ".join([title, *notes]), rows.__iter__, dict(skipped), files=(*listed.files,))
 
 
 def whole_slides(
@@ -221,17 +202,6 @@ def check_icc(dataset: Dataset, icc: IccPolicy) -> None:
             )
 
 
-def _rows(parts: Sequence[_SlideRows], singles: Sequence[Row]) -> Iterator[Row]:
-    """Files that share a slide id are laid one below the other, so that no tiles coincide."""
-    taken: Counter[object] = Counter()
-    for part in parts:
-        key = part.template.patient, part.template.slide
-        tiles = part.tiles + np.array([0, 0, 0, 0, 0, taken[key], 0], np.int32)
-        taken[key] = int(tiles[:, 5].max(initial=taken[key])) + 4
-        yield from replace(part, tiles=tiles)
-    yield from singles
-
-
 def _row(source: SlideSource, slide: str | None, mpp: float | None) -> Row:
     label = False if source.label is None and source.slide_label is False else source.label
     return Row(
@@ -244,49 +214,37 @@ def _row(source: SlideSource, slide: str | None, mpp: float | None) -> Row:
 
 
 def _slide_rows(
-    source: SlideSource, selection: TileSelection, reviewed: Collection[object], *, whole: bool
-) -> _SlideRows:
+    source: SlideSource, selection: TileSelection, first_row: int, *, whole: bool
+) -> Iterator[Row]:
     grid, slide = selection.grid, selection.grid.slide
     with closing(selection.tiles(None if whole else SAMPLED_TILES, whole=whole)) as tiles:
         found = {tile.number: label for tile, label in tiles}
-    if reviewed:
-        found = {
-            n: label for n, label in found.items() if (source.file, grid.box(n)) not in reviewed
-        }
+    # A lesion that is not judged is missed, and so is a slide of which nothing is.
+    missed = selection.missed if whole else {}
     if not found:
         log.warning("%s has no usable tissue.", source.path)
-    # A lesion that is not judged is missed, and so is a slide of which nothing is.
-    missed = (selection.missed or ({} if found else {0: "background"})) if whole else {}
-    unscored = dict(enumerate(missed.values(), len(found)))
-    found |= dict.fromkeys(missed, TileLabel.ANOMALOUS if selection.missed else TileLabel.UNKNOWN)
-    numbers = np.array(list(found), np.intp)
-    left, top, right, bottom = grid.edges(numbers)
-    columns = [left, top, right - left, bottom - top, *grid.positions(numbers).T]
-    return _SlideRows(
-        replace(_row(source, folder_name(slide), grid.mpp), slide_label=selection.is_anomalous),
-        SlideTile(source, slide.icc, grid.box(0), grid.side),
-        np.stack([*columns, np.array(list(found.values()), np.intp)], axis=1, dtype=np.int32),
-        unscored,
-    )
+    found |= dict.fromkeys(missed, True)
+    if whole and not found:
+        found, missed = {0: None}, {0: "background"}
+    like = replace(_row(source, folder_name(slide), grid.mpp), slide_label=selection.is_anomalous)
+    for number, label in found.items():
+        box, (row, column) = grid.box(number), divmod(number, grid.shape[1])
+        yield replace(
+            like,
+            path=tile_path(source.path, box),
+            image=SlideTile(source, slide.icc, box, grid.side),
+            label=label,
+            position=(column, first_row + row),
+            unscored=missed.get(number),
+        )
 
 
-def _single_rows(
-    listed: SlideList, side: int, icc: IccPolicy
-) -> tuple[list[Row], list[SlideSource]]:
-    """Return the rows that are one patch or one tile each, and the whole slides that remain."""
-    rows, slides = [], []
-    for source in listed.slides:
-        if (box := source.box) is not None:
-            with source.open(icc) as slide:
-                if (
-                    box.x + box.width > slide.bounds.width
-                    or box.y + box.height > slide.bounds.height
-                ):
-                    raise InputError(f"{source.place}: {source.path} lies outside the slide.")
-                row = _row(source, folder_name(slide), round(box.width * slide.mpp[0] / side, 3))
-            rows.append(replace(row, image=SlideTile(source, icc, box, side)))
-        elif is_patch(source, side):
-            rows.append(_row(source, None, source.mpp))
-        else:
-            slides.append(source)
-    return rows, slides
+def _single(source: SlideSource, side: int, icc: IccPolicy) -> Row:
+    """The row of one patch, or of one tile of a slide."""
+    if (box := source.box) is None:
+        return _row(source, None, source.mpp)
+    with source.open(icc) as slide:
+        if box.x + box.width > slide.bounds.width or box.y + box.height > slide.bounds.height:
+            raise InputError(f"{source.place}: {source.path} lies outside the slide.")
+        row = _row(source, folder_name(slide), round(box.width * slide.mpp[0] / side, 3))
+    return replace(row, image=SlideTile(source, icc, box, side))

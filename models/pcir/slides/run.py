@@ -5,16 +5,15 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from threading import Event
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from pcir.batch.engine import Cancelled
 from pcir.batch.output import check_folder
 from pcir.batch.provenance import recipe
 from pcir.bundle import open_bundle, refuse_chance
-from pcir.data import Columns, Declared, describe_skipped
+from pcir.data import Declared, describe_skipped
 from pcir.drift import BatchDrift, DriftReport, RunningSum
 from pcir.errors import InputError, PcirError
 from pcir.runtimes import open_runtime
@@ -22,15 +21,7 @@ from pcir.scorer import Assess, Scorer
 from pcir.slides import resolution
 from pcir.slides.annotations import read_annotations
 from pcir.slides.readers import Slide
-from pcir.slides.results.folder import (
-    FILES,
-    FORMAT_VERSION,
-    HEATMAP,
-    SUMMARY,
-    now,
-    read_summary,
-    write_results,
-)
+from pcir.slides.results import folder as results
 from pcir.slides.results.records import Record, folder_name
 from pcir.slides.results.worklist import (
     RECORD,
@@ -43,7 +34,7 @@ from pcir.slides.results.worklist import (
     write_worklist,
 )
 from pcir.slides.score import score_tiles
-from pcir.slides.sources import SlideList, Slides, list_slides
+from pcir.slides.sources import Reading, SlideList, Slides, list_slides
 from pcir.slides.sources.source import CheckPath, SlideSource
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
@@ -91,16 +82,12 @@ def score_slides(
     runtime: str = "auto",
     ray: str | None = None,
     force: bool = False,
-    layout: str | None = None,
-    columns: Columns = None,
-    encoding: str | None = None,
-    slide_folder: str | os.PathLike[str] | None = None,
-    annotations: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int], None] | None = None,
     cancel: Event | None = None,
     assess: Assess | None = None,
     check_path: CheckPath | None = None,
     on_slide: Callable[[WorklistEntry, RunningSum | None], None] | None = None,
+    **reading: Unpack[Reading],
 ) -> Worklist:
     """Score whole slides into a folder of results for each, and `worklist.csv`.
 
@@ -119,29 +106,18 @@ def score_slides(
         runtime: What runs the graph.
         ray: "local" or a Ray cluster's address, to spread the slides over its workers.
         force: Use a model even if its check found it no better than chance.
-        layout: What a folder's levels are, such as "site/patient".
-        columns: A table's heading for each role, such as "slide=barcode".
-        encoding: A table's text encoding, if it is not UTF-8.
-        slide_folder: Where the slides are that a table names by id.
-        annotations: Where annotation files are found by name, if not beside their slides.
         progress: Called with the slides that are done, and the total.
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
         assess: Takes the place of `Scorer.assess`. Called from one thread, a batch at a time.
         check_path: Called with each path before it is opened. It refuses one by an `InputError`.
         on_slide: Called as each slide ends, with what it adds to drift, or None if it failed.
+        **reading: `layout`, `columns`, `encoding`, `slide_folder` and `annotations`.
     """
     resolution.check_mpp(slide_mpp, "--slide-mpp")
     scorer = _load(bundle, "cpu" if ray else runtime, false_alarm_rate, force=force)
     mpp, out = resolution.model_mpp(scorer.bundle, model_mpp), Path(out).absolute()
     if not isinstance(slides, SlideList):
-        declared = Declared(
-            layout=layout,
-            columns=columns,
-            encoding=encoding,
-            slide_folder=slide_folder,
-            annotations=annotations,
-        )
-        sites = scorer.bundle.calibration.sites
+        declared, sites = Declared(**reading), scorer.bundle.calibration.sites
         slides = list_slides(
             slides, declared, site=site, mpp=slide_mpp, sites=sites, check_path=check_path
         )
@@ -156,7 +132,6 @@ def score_slides(
         outcomes = (_score_or_fail(settings, scorer, source) for source in sources)
     else:
         outcomes = _on_ray(ray, runtime, _Settings(out, mpp), scorer, sources)
-    kept = [_Outcome(entry, None, is_resumed=True) for entry in archived]
     done: list[_Outcome] = []
     report = progress or (lambda done, total: None)
     report(0, len(sources))
@@ -169,8 +144,8 @@ def score_slides(
             settings.check_cancelled()
     revision = scorer.bundle.revision
     worklist = Worklist(
-        entries=ranked((outcome.entry for outcome in chain(done, kept)), revision),
-        resumed=sum(outcome.is_resumed for outcome in chain(done, kept)),
+        entries=ranked([*(outcome.entry for outcome in done), *archived], revision),
+        resumed=sum(outcome.is_resumed for outcome in done) + len(archived),
         drift=_drift(scorer, done),
         waiting=waiting,
     )
@@ -268,7 +243,7 @@ def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> 
         message = str(error)
         if source.stamp() != stamp:  # Whatever the reader made of half a file.
             message = f"{source.file} changed while it was read. Run again once it is whole."
-        known |= {"slide": source.slide or source.file.stem, "scored_at": now()}
+        known |= {"slide": source.slide or source.file.stem, "scored_at": results.now()}
         failure = {"quality": "failed", "message": message}
         return _Outcome(WorklistEntry.from_json(listing | known | failure))
 
@@ -298,12 +273,12 @@ def _score(
         }
         with writer_lock(folder):  # Another run waits here, and then finds the slide done.
             recover_folder(folder)
-            earlier = read_summary(folder)
+            earlier = results.read_summary(folder)
             if _is_done(folder, summary := earlier | listing, inputs):
                 if summary != earlier:
-                    write_record(folder / SUMMARY, summary)
+                    write_record(folder / results.SUMMARY, summary)
                 return _Outcome.of(summary, is_resumed=True)
-            for name in FILES:
+            for name in results.FILES:
                 refuse_overwrite(folder / name, filter(None, [source.annotations, slide.path]))
             allowed = annotations.allowed_tiles(grid)
             mask = find_tissue(grid, settings.check_cancelled)
@@ -316,7 +291,7 @@ def _score(
                 check_cancelled=settings.check_cancelled,
             )
             slide.check_unchanged()
-            summary = write_results(folder, scorer, mask, tiles, inputs)
+            summary = results.write_results(folder, scorer, mask, tiles, inputs)
             return _Outcome.of(summary, is_resumed=False)
 
 
@@ -324,7 +299,7 @@ def _folder_of(slide: Slide, source: SlideSource, out: Path) -> Path:
     """The folder for the slide's id and contents. A file that was renamed keeps its folder."""
     own = out / folder_name(slide, source.slide)
     for folder in () if own.exists() else out.glob(f"[!.]*-{slide.fingerprint}"):
-        if (summary := read_summary(folder)).get("slide") == (source.slide or folder.name):
+        if (summary := results.read_summary(folder)).get("slide") == (source.slide or folder.name):
             file = Path(summary.get("file", source.file))
             if source.slide or file == source.file or not file.exists():
                 return folder
@@ -332,5 +307,7 @@ def _folder_of(slide: Slide, source: SlideSource, out: Path) -> Path:
 
 
 def _is_done(folder: Path, summary: Record, inputs: Record) -> bool:
-    has_files = all((folder / name).exists() for name in FILES if name != HEATMAP)
-    return has_files and not changed_inputs(summary, inputs | {"format_version": FORMAT_VERSION})
+    has_files = all((folder / name).exists() for name in results.FILES if name != results.HEATMAP)
+    return has_files and not changed_inputs(
+        summary, inputs | {"format_version": results.FORMAT_VERSION}
+    )

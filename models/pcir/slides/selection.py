@@ -42,7 +42,7 @@ class TileSelection:
 
     def tiles(
         self, limit: int | None = None, *, whole: bool = False
-    ) -> Generator[tuple[Tile, TileLabel]]:
+    ) -> Generator[tuple[Tile, bool | None]]:
         """Yield each tile with its label.
 
         Args:
@@ -65,7 +65,7 @@ class TileSelection:
                 total = min(len(numbers), limit or len(numbers))
                 sound = islice(filter(self._is_sound, tiles), limit)
                 for tile in track(sound, self.grid.slide.path.name, total):
-                    yield tile, label
+                    yield tile, None if label is TileLabel.UNKNOWN else bool(label)
         self.grid.slide.check_unchanged()
 
     def _is_sound(self, tile: Tile) -> bool:

@@ -1,16 +1,16 @@
 """Outlines from QuPath, ASAP or ImageScope, which label tiles, limit a slide or exclude a part."""
 
 import gzip
-import io
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from types import SimpleNamespace
+from typing import IO, Any, cast
 
 from pcir.data.files import open_zip
 from pcir.errors import InputError
-from pcir.slides.annotations import qupath
+from pcir.slides.annotations import asap, imagescope, qupath
 from pcir.slides.annotations.cover import Annotations, TileLabel
 from pcir.slides.annotations.outlines import Outline
 from pcir.slides.readers import Slide
@@ -19,8 +19,9 @@ from pcir.storage import file_digest
 __all__ = ["SUFFIXES", "Annotations", "TileLabel", "holds_annotations", "read_annotations"]
 
 MAX_BYTES = 2**31  # Once unpacked.
-_FORMATS = (".geojson", ".json")
+_FORMATS = (".geojson", ".json", ".xml")
 SUFFIXES = (*(form + packing for packing in (".gz", ".zip", "") for form in _FORMATS), ".zip")
+_XML_READERS = {asap.ROOT: asap.read_outlines, imagescope.ROOT: imagescope.read_outlines}
 
 
 def read_annotations(path: Path | None, slide: Slide) -> Annotations:
@@ -50,7 +51,9 @@ def read_annotations(path: Path | None, slide: Slide) -> Annotations:
 def read_outlines(path: Path) -> tuple[list[Outline], bool]:
     """Also tell whether they count from the slide's bounds, as QuPath does, or from its corner."""
     try:
-        with _unpacked(path) as (_, file):
+        with _unpacked(path) as (name, file):
+            if name.casefold().endswith(".xml"):
+                return list(_xml_outlines(file)), False
             return qupath.read_outlines(file), True
     except Exception as error:  # The parsers and shapely meet damage with many types of error.
         if isinstance(error, OSError) and error.strerror:
@@ -58,7 +61,7 @@ def read_outlines(path: Path) -> tuple[list[Outline], bool]:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(
             f"{path} cannot be read as annotations: {cause[:200]}. Give QuPath's GeoJSON in UTF-8 "
-            "(File > Export objects as GeoJSON)."
+            "(File > Export objects as GeoJSON), or the XML of ASAP or ImageScope."
         ) from error
 
 
@@ -72,6 +75,19 @@ def holds_annotations(path: Path) -> bool:
     except Exception:  # noqa: BLE001 - An archive may be damaged in many ways, or hold the slide.
         return False
     return bool(re.search(rb'<(ASAP_)?Annotations\b|"Feature(Collection)?"', start))
+
+
+def _xml_outlines(file: IO[bytes]) -> Iterator[Outline]:
+    from defusedxml.ElementTree import iterparse
+
+    events = iterparse(file, ("start", "end"))
+    _, root = next(events)
+    if root.tag not in _XML_READERS:
+        raise ValueError(f"its XML begins with <{root.tag}>")
+    for event, element in events:
+        if event == "end" and element.tag == "Annotation":
+            yield from _XML_READERS[root.tag](element)
+            element.clear()
 
 
 @contextmanager
@@ -90,19 +106,10 @@ def _unpacked(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
             if len(names := [one for one in names if not Path(one).name.startswith(".")]) != 1:
                 raise ValueError(f"it packs {len(names)} such files, and one is wanted")
             name, file = names[0], stack.enter_context(archive.open(names[0]))
-        yield name, io.BufferedReader(_Bounded(file))
 
+        def read(size: int) -> bytes:
+            if file.tell() > MAX_BYTES:  # A small archive may unpack without end.
+                raise ValueError(f"it unpacks to over {MAX_BYTES:,} bytes, the limit")
+            return bytes(file.read(size))
 
-class _Bounded(io.RawIOBase):
-    """Stops a small archive from unpacking without end."""
-
-    def __init__(self, file: io.BufferedIOBase) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if self._file.tell() > MAX_BYTES:
-            raise ValueError(f"it unpacks to over {MAX_BYTES:,} bytes, the limit")
-        return self._file.readinto(buffer)
+        yield name, cast(IO[bytes], SimpleNamespace(read=read))

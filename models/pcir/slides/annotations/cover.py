@@ -28,11 +28,6 @@ class TileLabel(IntEnum):
     ANOMALOUS = 1
     UNKNOWN = 2
 
-    @property
-    def value_for_row(self) -> bool | None:
-        """True, False or None, as `Row.label` has it."""
-        return None if self is TileLabel.UNKNOWN else bool(self)
-
 
 @dataclass(frozen=True)
 class Annotations:

@@ -1,6 +1,6 @@
 """QuPath's GeoJSON, as each of its releases has written it."""
 
-import io
+import codecs
 from typing import IO, Any
 
 from pcir.data import meaning
@@ -28,7 +28,7 @@ def read_outlines(file: IO[bytes]) -> list[Outline]:
             outlines.append(_outline(found["geometry"], properties))
         return _READ
 
-    contents = rapidjson.load(io.TextIOWrapper(file, "utf-8-sig"), object_hook=take)
+    contents = rapidjson.load(codecs.getreader("utf-8-sig")(file), object_hook=take)
     features = contents.get("features") if isinstance(contents, dict) else contents
     if any(one is not _READ for one in (features if isinstance(features, list) else [features])):
         raise ValueError("it holds something other than features")

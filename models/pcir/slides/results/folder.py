@@ -181,7 +181,6 @@ def _caption(summary: Record) -> str:
 def _keep_users_files(folder: Path, new: Path) -> None:
     if not folder.exists():
         return
-    earlier = read_summary(folder)
     shutil.copytree(
         folder,
         new,
@@ -189,8 +188,5 @@ def _keep_users_files(folder: Path, new: Path) -> None:
         ignore=lambda parent, _: FILES if Path(parent) == folder else (),
         dirs_exist_ok=True,
     )
-    # Format 1 has no hashes, but it wrote the summary last.
-    is_old = "sha256" not in earlier and (folder / SUMMARY).exists()
-    for path in filter(Path.exists, (folder / name for name in _EDITABLE)):
-        if not is_old or path.stat().st_mtime > (folder / SUMMARY).stat().st_mtime:
-            keep_if_edited(path, [earlier.get("sha256", {}).get(path.name)], new)
+    for name in _EDITABLE:
+        keep_if_edited(folder / name, [read_summary(folder).get("sha256", {}).get(name)], new)

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypedDict
 
 from pcir.data import (
     UNDECLARED,
+    Columns,
     DataFrame,
     Declared,
     Entry,
@@ -21,12 +23,22 @@ from pcir.data import (
 from pcir.errors import InputError
 from pcir.slides.readers import require_readers
 from pcir.slides.sources.detection import Slides, is_slides, limits_of, manifest_at
-from pcir.slides.sources.files import SLIDE_SUFFIXES, Finder, names_of
+from pcir.slides.sources.files import SLIDE_SUFFIXES, Finder, files_in, names_of
 from pcir.slides.sources.source import CheckPath, SlideSource, split_tile_path
 
-__all__ = ["SLIDE_SUFFIXES", "SlideList", "SlideSource", "Slides", "is_slides", "list_slides"]
+__all__ = ["SLIDE_SUFFIXES", "SlideSource", "Slides", "is_slides"]
 
 MAX_SLIDES = 250_000
+
+
+class Reading(TypedDict, total=False):
+    """The keywords that say how to read SLIDES. `pcir.data.Declared` describes each."""
+
+    layout: str | None
+    columns: Columns
+    encoding: str | None
+    slide_folder: str | os.PathLike[str] | None
+    annotations: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -141,12 +153,12 @@ class _Lister:
             if file.resolve() not in taken
         ]
         skipped = self._finder.skipped
-        if folder := self._declared.annotations:
-            named = self._finder.annotations_in(Path(folder).absolute(), below=True).values()
-            unused = {file for files in named for file in files} - {s.annotations for s in slides}
-            skipped["annotation files that name no slide"] += len(unused)
-            if self._labels and not any(source.annotations or source.problem for source in slides):
-                raise InputError(f"--annotations {folder} has no file that is named as a slide is.")
+        has_none = not any(source.annotations or source.problem for source in slides)
+        if (folder := self._declared.annotations) and has_none and self._labels:
+            raise InputError(f"--annotations {folder} has no file that is named as a slide is.")
+        if folder:
+            files = sum(1 for _ in files_in(Path(folder), self._limits))
+            skipped["annotation files that name no slide"] += files - len(self._users)
         return SlideList(slides, self._manifests, +skipped, unlisted, self._notes, self._classes)
 
     def _from_table(self, table: Path | DataFrame) -> Iterator[SlideSource]:

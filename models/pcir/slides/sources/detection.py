@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from PIL import Image
 from PIL.TiffImagePlugin import IMAGEDESCRIPTION, TILEWIDTH
@@ -76,10 +77,9 @@ def is_slides(
                 return any(kinds)
             return 2 * sum(first := list(islice(kinds, _PEEKED_FILES))) >= max(1, len(first))
         is_folder = path.is_dir() and path.suffix.casefold() not in SLIDE_SUFFIXES
-        files = set(islice(files_in(path, limits), _PEEKED_FILES) if is_folder else [path])
-        slides = {file for file in files if _is_slide(file, tile_size, limits)}
-        # A slide may have a thumbnail and a label beside it, but those are seldom square.
-        return bool(slides) and len(slides) >= sum(_is_square(f, limits) for f in files - slides)
+        files = islice(files_in(path, limits), _PEEKED_FILES) if is_folder else [path]
+        found = Counter(_kind(file, tile_size, limits) for file in files)
+        return found["slide"] >= max(1, found["patch"])
     return False
 
 
@@ -89,8 +89,7 @@ def is_patch(source: SlideSource, tile_size: int) -> bool:
         return False
     if not source.file.exists():
         return source.file.suffix.casefold() in PICTURE_SUFFIXES
-    is_slide = _is_slide(source.file, tile_size, Limits(), has_mpp=source.mpp is not None)
-    return not is_slide and _is_square(source.file, Limits())
+    return _kind(source.file, tile_size, Limits(), source.mpp) == "patch"
 
 
 def manifest_at(path: Path, layout: str | None) -> Path | None:
@@ -131,44 +130,39 @@ def _row_kinds(manifest: Manifest, tile_size: int, limits: Limits) -> Iterator[b
             yield False
         else:
             file = Path(str(image_in(manifest.folder, entry.path)))
-            yield _is_slide(file, tile_size, limits, has_mpp=entry.mpp is not None)
+            yield _kind(file, tile_size, limits, entry.mpp) == "slide"
 
 
-def _is_slide(path: Path, tile_size: int, limits: Limits, *, has_mpp: bool = False) -> bool:
+def _kind(
+    path: Path, tile_size: int, limits: Limits, mpp: float | None = None
+) -> Literal["slide", "patch"] | None:
+    """A picture that is not square is neither, as it may be a slide's thumbnail or label."""
     suffix = path.suffix.casefold()
     if suffix in SLIDE_SUFFIXES - IMAGE_SUFFIXES:
-        return True
+        return "slide"
     if not limits.is_allowed(path):
-        return False
-    if suffix not in IMAGE_SUFFIXES:
-        return any(map(dicom.is_dicom, islice(path.iterdir(), 8) if path.is_dir() else [path]))
+        return None
+    if suffix not in IMAGE_SUFFIXES or not path.is_file():
+        files = islice(path.iterdir(), 8) if path.is_dir() else [path]
+        return "slide" if any(map(dicom.is_dicom, files)) else None
     # Photographs are large too, and without a resolution nothing can be tiled.
-    may_be_scan = (has_mpp or suffix in TIFF_SUFFIXES) and path.is_file()
-    if not may_be_scan or path.with_name(TILES_RECORD).exists():
-        return False
+    may_be_scan = (mpp or suffix in TIFF_SUFFIXES) and not path.with_name(TILES_RECORD).exists()
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
         with Image.open(path) as image:
-            return _is_scan(image, tile_size, has_mpp=has_mpp)
-    except Image.DecompressionBombError:
-        return True
-    except (OSError, ValueError, SyntaxError):  # Pillow does not know every slide's compression.
-        return suffix in TIFF_SUFFIXES and path.stat().st_size > 2**16
+            if may_be_scan and _is_scan(image, tile_size, mpp):
+                return "slide"
+            return "patch" if image.width == image.height else None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        # Pillow does not take every slide's size or compression.
+        return "slide" if may_be_scan and path.stat().st_size > 2**16 else None
 
 
-def _is_square(path: Path, limits: Limits) -> bool:
-    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        if path.suffix.casefold() in IMAGE_SUFFIXES and limits.is_allowed(path) and path.is_file():
-            with Image.open(path) as image:
-                return image.width == image.height
-    return False
-
-
-def _is_scan(image: Image.Image, tile_size: int, *, has_mpp: bool) -> bool:
+def _is_scan(image: Image.Image, tile_size: int, mpp: float | None) -> bool:
     side, tags = max(image.size), getattr(image, "tag_v2", {})
     if side > MAX_SIDE or side <= _REGION_TILES * tile_size:
         return side > MAX_SIDE
     if TILEWIDTH in tags or "<OME" in str(tags.get(IMAGEDESCRIPTION, "")):
         return True
-    has_resolution = has_mpp or image.info.get("dpi", (0,))[0] >= _MICROSCOPE_DPI
+    has_resolution = mpp is not None or image.info.get("dpi", (0,))[0] >= _MICROSCOPE_DPI
     return has_resolution and (side > _LARGEST_PATCH or image.width != image.height)

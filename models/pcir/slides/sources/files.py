@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pcir.data import Limits, quoted, walk
-from pcir.data.listing import list_folder
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES
 from pcir.slides import annotations
@@ -45,7 +44,7 @@ class Finder:
         self._limits = limits
         self._series: dict[Path, dict[Path, Path]] = {}
         self._slides: dict[Path, tuple[Names, Names]] = {}
-        self._annotations: dict[tuple[Path, bool], Names] = {}
+        self._annotations: dict[Path, Names] = {}
 
     def slides_in(self, folder: Path) -> list[Path]:
         """Return one file for each slide in and below a folder."""
@@ -103,34 +102,22 @@ class Finder:
 
     def annotations_named(self, names: Iterable[str], folder: Path, *, below: bool) -> Path | None:
         """Return the annotation file that has one of a slide's names, in a folder or `below` it."""
-        index = self.annotations_in(folder, below=below)
-        files = {file for name in names for file in index.get(_key(name), ())}
+        if folder not in self._annotations:
+            # The folder of a slide that was named may be missing, or not allowed to be listed.
+            beside = folder.glob("*") if self._limits.is_allowed(folder) else ()
+            self._annotations[folder] = _index(
+                (file.name[: -len(suffix)], file)
+                for file in (files_in(folder, self._limits) if below else beside)
+                for suffix in annotations.SUFFIXES
+                if file.name.casefold().endswith(suffix) and self._limits.is_allowed(file)
+            )
+        files = {file for name in names for file in self._annotations[folder].get(_key(name), ())}
         if len(found := sorted(filter(annotations.holds_annotations, files))) > 1:
             raise InputError(
                 f"its annotations could be any of {quoted(map(str, found), 4)}. Remove all but "
                 'one, or name it in a slide manifest\'s column "annotations".'
             )
         return found[0] if found else None
-
-    def annotations_in(self, folder: Path, *, below: bool) -> Names:
-        """Return the files that could hold annotations, by name without their suffixes."""
-        if (folder, below) not in self._annotations:
-            files = files_in(folder, self._limits) if below else self._files_beside(folder)
-            self._annotations[folder, below] = _index(
-                (file.name[: -len(suffix)], file)
-                for file in files
-                for suffix in annotations.SUFFIXES
-                if file.name.casefold().endswith(suffix) and self._limits.is_allowed(file)
-            )
-        return self._annotations[folder, below]
-
-    def _files_beside(self, folder: Path) -> Iterable[Path]:
-        """A slide may be named in a folder that may not, or cannot, be listed."""
-        try:
-            names = list_folder(folder, Limits()).others if self._limits.is_allowed(folder) else []
-        except InputError:
-            return []
-        return map(folder.joinpath, names)
 
 
 def names_of(file: Path) -> list[str]:
