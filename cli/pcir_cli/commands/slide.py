@@ -7,17 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pcir_cli.arguments import (
-    Annotations,
-    Bundle,
-    Columns,
-    Encoding,
-    FalseAlarmRate,
-    Force,
-    Layout,
-    Runtime,
-    SlideFolder,
-)
+from pcir_cli import arguments
 from pcir_cli.tables import echo
 
 log = logging.getLogger(__name__)
@@ -25,58 +15,35 @@ log = logging.getLogger(__name__)
 Slides = Annotated[
     list[Path], Argument(metavar="SLIDES...", help="Slide files, folders or a slide manifest.")
 ]
-SlideSite = Annotated[
-    str | None, Option(metavar="NAME", help="The hospital or scanner of every slide.")
-]
 SlideMpp = Annotated[
-    float | None,
-    Option(
-        metavar="X",
-        help="µm per pixel of the slides whose files do not record it.",
-        rich_help_panel="Resolution",
-    ),
+    float | None, Option(metavar="X", help="µm per pixel of the slides that do not record it.")
 ]
 
 
 def slide(
-    bundle: Bundle,
+    bundle: arguments.Bundle,
     slides: Slides,
     out: Annotated[
         Path, Option(metavar="FOLDER", help="Gets worklist.csv and a folder for each slide.")
     ],
-    site: SlideSite = None,
+    site: arguments.Site = None,
     min_age: Annotated[
-        float,
-        Option(
-            metavar="MINUTES",
-            min=0,
-            help="Leave slides that were written more lately than this for the next run.",
-        ),
+        float, Option(metavar="MINUTES", help="Leave slides written this lately for the next run.")
     ] = 0,
-    false_alarm_rate: FalseAlarmRate = None,
-    force: Force = False,
+    false_alarm_rate: arguments.FalseAlarmRate = None,
+    force: arguments.Force = False,
     slide_mpp: SlideMpp = None,
     model_mpp: Annotated[
-        float | None,
-        Option(
-            metavar="X",
-            help="µm per pixel of the model's input. Default: the bundle's.",
-            rich_help_panel="Resolution",
-        ),
+        float | None, Option(metavar="X", help="The model's µm per pixel. Default: the bundle's.")
     ] = None,
-    layout: Layout = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    slide_folder: SlideFolder = None,
-    annotations: Annotations = None,
-    runtime: Runtime = "auto",
+    layout: arguments.Layout = None,
+    columns: arguments.Columns = None,
+    encoding: arguments.Encoding = None,
+    slide_folder: arguments.SlideFolder = None,
+    annotations: arguments.Annotations = None,
+    runtime: arguments.Runtime = "auto",
     ray: Annotated[
-        str | None,
-        Option(
-            metavar="ADDRESS",
-            help="Spread the slides over Ray: local, auto or HOST:PORT.",
-            rich_help_panel="Running",
-        ),
+        str | None, Option(metavar="ADDRESS", help="Spread over Ray: local, auto or HOST:PORT.")
     ] = None,
 ) -> None:
     """Score whole slides into a worklist.
@@ -88,26 +55,10 @@ def slide(
     Example:
       pcir slide model/ scans/ --out results/ --site utrecht
     """
+    given = dict(locals())  # The Python call has the same arguments.
     from pcir.slides import score_slides
 
-    worklist = score_slides(
-        bundle,
-        slides,
-        out,
-        site=site,
-        slide_mpp=slide_mpp,
-        model_mpp=model_mpp,
-        false_alarm_rate=false_alarm_rate,
-        runtime=runtime,
-        ray=ray,
-        min_age=min_age,
-        force=force,
-        layout=layout,
-        columns=columns,
-        encoding=encoding,
-        slide_folder=slide_folder,
-        annotations=annotations,
-    )
+    worklist = score_slides(**given)
     failed = [entry.message for entry in worklist.entries if entry.quality == "failed"]
     if (scored := len(worklist.entries) - len(failed)) or not failed:
         resumed = f", {worklist.resumed:,} of them in an earlier run" if worklist.resumed else ""

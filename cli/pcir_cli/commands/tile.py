@@ -6,16 +6,8 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from pcir_cli.arguments import (
-    AllNormal,
-    Annotations,
-    Columns,
-    Encoding,
-    Layout,
-    Normal,
-    SlideFolder,
-)
-from pcir_cli.commands.slide import SlideMpp, Slides, SlideSite, raise_for_failures
+from pcir_cli import arguments
+from pcir_cli.commands.slide import SlideMpp, Slides, raise_for_failures
 from pcir_cli.tables import echo, echo_table
 
 
@@ -23,20 +15,20 @@ def tile(
     slides: Slides,
     out: Annotated[Path, Option(metavar="FOLDER", help="For the tiles and their manifest.")],
     mpp: Annotated[float, Option(metavar="X", help="µm per pixel of the tiles.")],
-    site: SlideSite = None,
+    site: arguments.Site = None,
     tile_size: Annotated[int, Option(metavar="PX", min=16, max=4096, help="A tile's side.")] = 96,
     max_tiles: Annotated[
         int | None,
         Option(metavar="N", min=1, help="At most this many a slide and label, spread evenly."),
     ] = None,
     slide_mpp: SlideMpp = None,
-    normal: Normal = None,
-    all_normal: AllNormal = False,
-    layout: Layout = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    slide_folder: SlideFolder = None,
-    annotations: Annotations = None,
+    normal: arguments.Normal = None,
+    all_normal: arguments.AllNormal = False,
+    layout: arguments.Layout = None,
+    columns: arguments.Columns = None,
+    encoding: arguments.Encoding = None,
+    slide_folder: arguments.SlideFolder = None,
+    annotations: arguments.Annotations = None,
     icc: Annotated[
         Literal["ignore", "srgb"], Option(help="Ignore slides' ICC profiles, or convert to sRGB.")
     ] = "ignore",
@@ -49,26 +41,11 @@ def tile(
     Example:
       pcir tile slides.csv --out tiles/ --mpp 1 --max-tiles 500
     """
-    from pcir import slides as api
+    given = dict(locals())  # The Python call has the same arguments.
+    import pcir
     from pcir.data import MANIFEST
 
-    tiled = api.tile(
-        slides,
-        out,
-        mpp=mpp,
-        site=site,
-        tile_size=tile_size,
-        max_tiles=max_tiles,
-        slide_mpp=slide_mpp,
-        normal=normal,
-        icc=icc,
-        all_normal=all_normal,
-        layout=layout,
-        columns=columns,
-        encoding=encoding,
-        slide_folder=slide_folder,
-        annotations=annotations,
-    )
+    tiled = pcir.tile(**given)
     rows = [[s.folder, f"{s.tiles:,}", "now" if s.is_new else "before"] for s in tiled if s.folder]
     if rows:
         echo_table([["slide", "tiles", "cut"], *rows])

@@ -3,8 +3,8 @@
 The libraries of the `slides` extra are imported when the first slide is opened.
 """
 
-from pcir.slides.extract import TiledSlide, tile
-from pcir.slides.patches import open_patches, whole_slide_scores, whole_slides
+from pcir.slides.extract import tile
+from pcir.slides.patches import open_patches, whole_slide_scores
 from pcir.slides.readers import Box, open_slide
 from pcir.slides.results.worklist import Worklist, WorklistEntry
 from pcir.slides.run import score_slides
@@ -12,7 +12,6 @@ from pcir.slides.sources import is_slides
 
 __all__ = [
     "Box",
-    "TiledSlide",
     "Worklist",
     "WorklistEntry",
     "is_slides",
@@ -21,5 +20,4 @@ __all__ = [
     "score_slides",
     "tile",
     "whole_slide_scores",
-    "whole_slides",
 ]

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,22 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pcir import data
 from pcir.calibration.slide_score import slide_score
-from pcir.data import (
-    TILES_RECORD,
-    UNDECLARED,
-    Dataset,
-    Declared,
-    Labels,
-    Row,
-    describe_skipped,
-    open_data,
-)
+from pcir.data import Row
 from pcir.data.files import read_json
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
 from pcir.scorer import Scorer
-from pcir.slides.annotations import read_annotations
 from pcir.slides.readers import Box, IccPolicy, Slide, open_slide
 from pcir.slides.resolution import check_mpp
 from pcir.slides.results.records import folder_name
@@ -36,7 +27,6 @@ from pcir.slides.score import score_tiles
 from pcir.slides.selection import TileSelection
 from pcir.slides.sources import Slides, SlideSource, is_slides, list_slides
 from pcir.slides.sources.detection import is_patch
-from pcir.slides.sources.source import tile_path
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
 
@@ -44,8 +34,6 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MPP = 1.0
 SAMPLED_TILES = 1000  # Of each slide. More slides help a model more than more tiles of one.
-
-_OPEN_SLIDES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +58,7 @@ class SlideTile:
         return f"{self.source.file} {self.icc} {self.box} {self.side} {self.source.stamp()}"
 
 
-@lru_cache(maxsize=_OPEN_SLIDES)
+@lru_cache(maxsize=256)
 def _opened(file: Path, icc: IccPolicy, _stamp: object) -> Slide:
     return open_slide(file, icc=icc)
 
@@ -80,8 +68,8 @@ os.register_at_fork(after_in_child=_opened.cache_clear)
 
 
 def open_patches(
-    data: Slides,
-    declared: Declared = UNDECLARED,
+    slides: Slides,
+    declared: data.Declared = data.UNDECLARED,
     *,
     mpp: float | None,
     tile_size: int,
@@ -89,53 +77,37 @@ def open_patches(
     sites: Collection[str] = (),
     whole: bool = False,
     **former: Any,
-) -> Dataset:
+) -> data.Dataset:
     """Open SLIDES as tiles of tissue without artefacts, or any other DATA as `open_data` does.
 
     A normal slide's tiles are normal, and outlines label the tiles of the others. Any further tile
     has no label, and only its slide's diagnosis, if there is one.
 
-    Args:
-        data: Slides, patches, or a manifest of both.
-        declared: How to read it.
-        mpp: µm per pixel of the tiles. The default is 1.
-        tile_size: A tile's side in pixels.
-        icc: "srgb" converts slides by their ICC profiles.
-        sites: A bundle's sites. A folder that bears one of these names is that site.
-        **former: `layout` and `normal`, until every caller passes `declared`.
-        whole: Give every tile, for evaluation, and also the outlined lesions that `pcir slide`
-            would not judge. Otherwise each slide gives an even sample.
-
-    Raises:
-        InputError: Naming the first slide that cannot be used.
+    Each slide gives an even sample. `whole` is for evaluation: it gives every tile, and also the
+    outlined lesions that `pcir slide` would not judge. A slide that cannot be used raises.
     """
     declared = replace(declared, **former)
-    if not is_slides(data, tile_size, declared=declared):
-        dataset = open_data(data, declared, sites=sites)  # type: ignore[arg-type]
+    if not is_slides(slides, tile_size, declared=declared):
+        dataset = data.open_data(slides, declared, sites=sites)  # type: ignore[arg-type]
         check_icc(dataset, icc)
         return dataset
     check_mpp(mpp, "--mpp")
-    mpp, labels = mpp or DEFAULT_MPP, Labels(declared.normal, keeps_words=True)
-    listed = list_slides(data, declared, labels=labels, sites=sites)
+    mpp, labels = mpp or DEFAULT_MPP, data.Labels(declared.normal, keeps_words=True)
+    listed = list_slides(slides, declared, labels=labels, sites=sites)
     for source in listed.unlisted:
         log.warning("%s", source.problem)
-    singles = {
-        s: _single(s, tile_size, icc) for s in listed.slides if s.box or is_patch(s, tile_size)
-    }
-    slides = {
-        s: s.whole_label(all_normal=declared.all_normal) for s in listed.slides if s not in singles
-    }
+    singles = {s: _single(s, tile_size, icc) for s in listed.slides if is_patch(s, tile_size)}
+    wholes = {s: s.whole_label(declared.all_normal) for s in listed.slides if s not in singles}
     rows: list[Row] = []
     skipped, classes = Counter(listed.skipped), set(listed.classes)
     seen: dict[object, SlideSource] = {}
     below: Counter[object] = Counter()
-    for source, diagnosis in slides.items():
-        with source.open(icc) as slide:
-            annotations = read_annotations(source.annotations, slide)
+    for source, diagnosis in wholes.items():
+        with source.open_whole(icc) as (slide, annotations):
             classes |= {name for one in annotations.outlines for name in (one.name, *one.parts)}
             # A copy under another name must not be on both sides of a split.
             first = seen.setdefault((slide.fingerprint, annotations.digest), source)
-            if slides[first] != diagnosis:
+            if wholes[first] != diagnosis:
                 raise InputError(f"{source.path} is a copy of {first.path}, with another label.")
             if first is not source:
                 skipped["copies of a slide"] += 1
@@ -150,51 +122,38 @@ def open_patches(
     if not whole:  # A reviewer's label for one tile says more than its slide's diagnosis.
         reviewed = {source.path for source in singles}
         rows = [row for row in rows if row.path not in reviewed]
-    name = data if isinstance(data, str | os.PathLike) else "SLIDES"
+    name = slides if isinstance(slides, str | os.PathLike) else "SLIDES"
     labels.check_found(classes, name)
     notes = [f"single patches: {len(singles):,}"] * bool(singles)
-    notes += [*listed.notes, *describe_skipped(skipped)]
+    notes += [*listed.notes, *data.describe_skipped(skipped)]
     if not rows and not singles:
         raise InputError("; ".join([f"{name} has no tiles to use", *notes]) + ".")
     count = f"{len(seen):,} slide{'s' * (len(seen) != 1)}"
     title = f"{name}: {len(rows):,} tiles of {tile_size} px at {mpp:g} µm per pixel from {count}"
     rows += singles.values()
-    return Dataset("; ".join([title, *notes]), rows.__iter__, dict(skipped), files=(*listed.files,))
-
-
-def whole_slides(
-    scorer: Scorer, rows: Iterable[Row]
-) -> Iterator[tuple[Row, NDArray[np.float32], NDArray[np.intp]]]:
-    """Score in full, as `pcir slide` does, each slide whose grid gave some of `rows`.
-
-    Yields:
-        The slide's first row, and the scores and positions of its tiles, if it has usable ones.
-    """
-    seen = set()
-    for row in rows:
-        if isinstance(tile := row.image, SlideTile) and row.position and tile.source not in seen:
-            seen.add(tile.source)
-            with tile.source.open(tile.icc) as slide:
-                grid = Grid.over(slide, tile.side, row.mpp or DEFAULT_MPP)
-                allowed = read_annotations(tile.source.annotations, slide).allowed_tiles(grid)
-                usable = score_tiles(scorer, find_tissue(grid), allowed, row.site).usable()
-            if len(usable[0]):
-                yield row, *usable
+    return data.Dataset("; ".join([title, *notes]), rows.__iter__, +skipped, files=(*listed.files,))
 
 
 def whole_slide_scores(scorer: Scorer, *given: Any, **_: Any) -> dict[str, NDArray[np.float32]]:
-    """Return each site's sorted scores of its `whole_slides`, but for the anomalous ones."""
-    found, rows = defaultdict(list), given[-1]
-    for row, *tiles in whole_slides(scorer, (row for row in rows if not row.slide_label)):
-        found[row.site].append(slide_score(*tiles, scorer.bundle.calibration.of(row.site)))
+    """Score in full, as `pcir slide` does, each slide that gave some rows and is not anomalous."""
+    found, rows, calibration = defaultdict(list), given[-1], scorer.bundle.calibration
+    of_grids = (row for row in rows if row.position and not row.slide_label)
+    tiles = {r.image.source: (r, r.image) for r in of_grids if isinstance(r.image, SlideTile)}
+    for source, (row, tile) in tiles.items():
+        with source.open_whole(tile.icc) as (slide, annotations):
+            grid = Grid.over(slide, tile.side, row.mpp or DEFAULT_MPP)
+            allowed = annotations.allowed_tiles(grid)
+            scores, positions = score_tiles(scorer, find_tissue(grid), allowed, row.site).usable()
+        if len(scores):
+            found[row.site].append(slide_score(scores, positions, calibration.of(row.site)))
     return {site: np.sort(np.array(scores, np.float32)) for site, scores in found.items()}
 
 
-def check_icc(dataset: Dataset, icc: IccPolicy) -> None:
+def check_icc(dataset: data.Dataset, icc: IccPolicy) -> None:
     """Refuse a tiles folder that was cut under another ICC policy than the model's."""
     first = next(iter(dataset), None)
     if first and first.is_tile and isinstance(first.image, str | Path):
-        record = read_json(path := Path(first.image).with_name(TILES_RECORD))
+        record = read_json(path := Path(first.image).with_name(data.TILES_RECORD))
         if "tile_size" in record and (cut_with := record.get("icc", "ignore")) != icc:
             raise InputError(
                 f"{path.parent} was cut with --icc {cut_with}, and the model's policy is {icc}. "
@@ -221,8 +180,7 @@ def _slide_rows(
         found = {tile.number: label for tile, label in tiles}
     # A lesion that is not judged is missed, and so is a slide of which nothing is.
     missed = selection.missed if whole else {}
-    if not found:
-        log.warning("%s has no usable tissue.", source.path)
+    selection.skipped["slides without usable tissue"] += not found
     found |= dict.fromkeys(missed, True)
     if whole and not found:
         found, missed = {0: None}, {0: "background"}
@@ -231,7 +189,7 @@ def _slide_rows(
         box, (row, column) = grid.box(number), divmod(number, grid.shape[1])
         yield replace(
             like,
-            path=tile_path(source.path, box),
+            path=f"{source.path}#xywh={','.join(map(str, box))}",
             image=SlideTile(source, slide.icc, box, grid.side),
             label=label,
             position=(column, first_row + row),
@@ -243,8 +201,9 @@ def _single(source: SlideSource, side: int, icc: IccPolicy) -> Row:
     """The row of one patch, or of one tile of a slide."""
     if (box := source.box) is None:
         return _row(source, None, source.mpp)
-    with source.open(icc) as slide:
+    with open_slide(source.file, source.mpp, icc) as slide:
         if box.x + box.width > slide.bounds.width or box.y + box.height > slide.bounds.height:
             raise InputError(f"{source.place}: {source.path} lies outside the slide.")
-        row = _row(source, folder_name(slide), round(box.width * slide.mpp[0] / side, 3))
+        mpp = round(box.width * slide.mpp[0] / side, 3)
+        row = _row(source, source.slide or folder_name(slide), mpp)
     return replace(row, image=SlideTile(source, icc, box, side))

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 from pcir.batch.engine import Cancelled
 from pcir.batch.output import check_folder
@@ -19,22 +19,13 @@ from pcir.errors import InputError, PcirError
 from pcir.runtimes import open_runtime
 from pcir.scorer import Assess, Scorer
 from pcir.slides import resolution
-from pcir.slides.annotations import read_annotations
 from pcir.slides.readers import Slide
 from pcir.slides.results import folder as results
+from pcir.slides.results import worklist
 from pcir.slides.results.records import Record, folder_name
-from pcir.slides.results.worklist import (
-    RECORD,
-    TABLE,
-    Worklist,
-    WorklistEntry,
-    ranked,
-    read_worklist,
-    scored_slides,
-    write_worklist,
-)
+from pcir.slides.results.worklist import Worklist, WorklistEntry
 from pcir.slides.score import score_tiles
-from pcir.slides.sources import Reading, SlideList, Slides, list_slides
+from pcir.slides.sources import SlideList, Slides, list_slides
 from pcir.slides.sources.source import CheckPath, SlideSource
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
@@ -47,13 +38,6 @@ class _Outcome(NamedTuple):
     entry: WorklistEntry
     sums: RunningSum | None = None
     is_resumed: bool = False
-
-    @classmethod
-    def of(cls, summary: Record, *, is_resumed: bool) -> "_Outcome":
-        sums = RunningSum.from_json(summary["drift_sums"])
-        # A slide with no tissue counts as one of bare glass.
-        sums = sums if sums.count else RunningSum(background=1)
-        return cls(WorklistEntry.from_json(summary), sums, is_resumed)
 
 
 @dataclass(frozen=True)
@@ -87,31 +71,22 @@ def score_slides(
     assess: Assess | None = None,
     check_path: CheckPath | None = None,
     on_slide: Callable[[WorklistEntry, RunningSum | None], None] | None = None,
-    **reading: Unpack[Reading],
+    **reading: Any,
 ) -> Worklist:
     """Score whole slides into a folder of results for each, and `worklist.csv`.
 
     A slide that cannot be read is an entry of quality `failed`, and no exception. One whose
     results are already there, from the same contents, model and options, is not scored again.
 
+    The keywords up to `force` are the options of `pcir slide`. So are those in `reading`, which say
+    how to read `slides`: `layout`, `columns`, `encoding`, `slide_folder` and `annotations`.
+
     Args:
-        bundle: The folder that `pcir train` wrote, or a loaded model.
-        slides: Files, folders and slide manifests, or a data frame with a manifest's columns.
-        out: The folder for the results.
-        site: Every slide's, whatever a manifest says.
-        slide_mpp: The µm per pixel of the slides whose files do not record it.
-        model_mpp: The µm per pixel of the model's input, in place of the bundle's.
-        min_age: A slide that was written within so many minutes is left for the next run.
-        false_alarm_rate: Overrides the bundle's, for tiles and for slides.
-        runtime: What runs the graph.
-        ray: "local" or a Ray cluster's address, to spread the slides over its workers.
-        force: Use a model even if its check found it no better than chance.
         progress: Called with the slides that are done, and the total.
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
         assess: Takes the place of `Scorer.assess`. Called from one thread, a batch at a time.
         check_path: Called with each path before it is opened. It refuses one by an `InputError`.
         on_slide: Called as each slide ends, with what it adds to drift, or None if it failed.
-        **reading: `layout`, `columns`, `encoding`, `slide_folder` and `annotations`.
     """
     resolution.check_mpp(slide_mpp, "--slide-mpp")
     scorer = _load(bundle, "cpu" if ray else runtime, false_alarm_rate, force=force)
@@ -122,8 +97,8 @@ def score_slides(
             slides, declared, site=site, mpp=slide_mpp, sites=sites, check_path=check_path
         )
     check_folder(out)
-    read_worklist(out)  # A newer format is refused before any slide is scored.
-    for name in (TABLE, RECORD):
+    worklist.read_worklist(out)  # A newer format is refused before any slide is scored.
+    for name in (worklist.TABLE, worklist.RECORD):
         refuse_overwrite(out / name, slides.files)
     sources, archived, waiting = _sort_out([*slides.slides, *slides.unlisted], out, min_age)
 
@@ -143,23 +118,16 @@ def score_slides(
             report(len(done), len(sources))
             settings.check_cancelled()
     revision = scorer.bundle.revision
-    worklist = Worklist(
-        entries=ranked([*(outcome.entry for outcome in done), *archived], revision),
+    run = Worklist(
+        entries=worklist.ranked([*(outcome.entry for outcome in done), *archived], revision),
         resumed=sum(outcome.is_resumed for outcome in done) + len(archived),
         drift=_drift(scorer, done),
         waiting=waiting,
+        remarks=[f"In SLIDES, {note}." for note in slides.notes + describe_skipped(slides.skipped)],
     )
-    rows = write_worklist(out, worklist, revision)
-    counts = {
-        "Slides that are no longer at their paths, and keep their results": len(archived),
-        f"Rows of {TABLE} from other revisions, which are ranked apart, below": sum(
-            row.revision != revision for row in rows
-        ),
-    }
-    remarks = [f"{words}: {count:,}" for words, count in counts.items() if count]
-    phrases = [*slides.notes, *describe_skipped(slides.skipped)]
-    remarks += [phrase[0].upper() + phrase[1:] for phrase in phrases]
-    return replace(worklist, remarks=[f"{remark}." for remark in remarks])
+    if any(row.revision != revision for row in worklist.write_worklist(out, run, revision)):
+        run.remarks.append(f"{worklist.TABLE} ranks the slides of other revisions apart, below.")
+    return run
 
 
 def _load(
@@ -180,7 +148,7 @@ def _sort_out(
     """Return the slides to open, the results of those that were archived, and the newest paths."""
     sources, archived, waiting = [], [], []
     earlier: dict[object, list[WorklistEntry]] = {}
-    for entry in scored_slides(out):
+    for entry in worklist.scored_slides(out):
         own_id = None if entry.slide == entry.folder else entry.slide
         # A source may also name a folder that is now empty, or give only an id.
         for place in (None, Path(entry.file), *Path(entry.file).parents):
@@ -235,33 +203,36 @@ def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> 
         "site": source.site,
         "model": scorer.bundle.model,
         "revision": scorer.bundle.revision,
-        "modified_ns": stamp and stamp.modified_ns,
+        "modified_ns": stamp and stamp[1],
     }
     try:
-        return _score(settings, scorer, source, listing, known)
+        summary, is_resumed = _score(settings, scorer, source, listing, known)
     except InputError as error:
         message = str(error)
         if source.stamp() != stamp:  # Whatever the reader made of half a file.
             message = f"{source.file} changed while it was read. Run again once it is whole."
-        known |= {"slide": source.slide or source.file.stem, "scored_at": results.now()}
-        failure = {"quality": "failed", "message": message}
-        return _Outcome(WorklistEntry.from_json(listing | known | failure))
+        known |= {"slide": source.slide or source.file.stem, "finished": results.now()}
+        known |= {"quality": "failed", "message": message}
+        return _Outcome(WorklistEntry.from_json(listing | known))
+    sums = RunningSum.from_json(summary["drift_sums"])
+    # A slide with no tissue counts as one of bare glass.
+    sums = sums if sums.count else RunningSum(background=1)
+    return _Outcome(WorklistEntry.from_json(summary), sums, is_resumed)
 
 
 def _score(
     settings: _Settings, scorer: Scorer, source: SlideSource, listing: Record, known: Record
-) -> _Outcome:
-    if source.box is not None:
-        raise InputError(f"{source.path} names one tile, not a slide.")
+) -> tuple[Record, bool]:
+    """Return the slide's summary, and whether an earlier run made it."""
     if settings.check_path:  # Again, as hours may have passed since the slides were listed.
         for path in filter(None, [source.file, source.annotations]):
             settings.check_path(path)
     metadata = scorer.bundle.metadata
-    with source.open(metadata.icc) as slide:
-        annotations = read_annotations(source.annotations, slide)
+    with source.open_whole(metadata.icc) as (slide, annotations):
         grid = Grid.over(slide, metadata.input_size, settings.mpp)
         folder = _folder_of(slide, source, settings.out)
         inputs = {
+            "format_version": results.FORMAT_VERSION,
             "slide": source.slide or folder.name,
             "folder": folder.name,
             **slide.describe(),
@@ -273,11 +244,12 @@ def _score(
         }
         with writer_lock(folder):  # Another run waits here, and then finds the slide done.
             recover_folder(folder)
-            earlier = results.read_summary(folder)
-            if _is_done(folder, summary := earlier | listing, inputs):
+            summary = (earlier := results.read_summary(folder)) | listing
+            needed = (folder / name for name in results.FILES if name != results.HEATMAP)
+            if not changed_inputs(summary, inputs) and all(map(Path.exists, needed)):
                 if summary != earlier:
                     write_record(folder / results.SUMMARY, summary)
-                return _Outcome.of(summary, is_resumed=True)
+                return summary, True
             for name in results.FILES:
                 refuse_overwrite(folder / name, filter(None, [source.annotations, slide.path]))
             allowed = annotations.allowed_tiles(grid)
@@ -291,8 +263,7 @@ def _score(
                 check_cancelled=settings.check_cancelled,
             )
             slide.check_unchanged()
-            summary = results.write_results(folder, scorer, mask, tiles, inputs)
-            return _Outcome.of(summary, is_resumed=False)
+            return results.write_results(folder, scorer, mask, tiles, inputs), False
 
 
 def _folder_of(slide: Slide, source: SlideSource, out: Path) -> Path:
@@ -304,10 +275,3 @@ def _folder_of(slide: Slide, source: SlideSource, out: Path) -> Path:
             if source.slide or file == source.file or not file.exists():
                 return folder
     return own
-
-
-def _is_done(folder: Path, summary: Record, inputs: Record) -> bool:
-    has_files = all((folder / name).exists() for name in results.FILES if name != results.HEATMAP)
-    return has_files and not changed_inputs(
-        summary, inputs | {"format_version": results.FORMAT_VERSION}
-    )

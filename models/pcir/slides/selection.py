@@ -10,11 +10,9 @@ import numpy as np
 
 from pcir.data import Labels
 from pcir.progress import track
-from pcir.slides.annotations import Annotations, TileLabel
+from pcir.slides.annotations.cover import ANOMALOUS, NORMAL, UNKNOWN, Annotations
 from pcir.slides.tiling.grid import Grid, spread_order
 from pcir.slides.tiling.tissue_mask import Tile, find_tissue
-
-_CAUSES = {"ink": "ink", "blur": "out of focus"}
 
 
 @dataclass
@@ -37,26 +35,24 @@ class TileSelection:
     def __post_init__(self) -> None:
         self._allowed = self.annotations.allowed_tiles(self.grid)
         self._labels, self.is_anomalous = self.annotations.label_tiles(
-            self.grid, self.diagnosis, self.labels
+            self.grid, self.diagnosis, self.labels, self.skipped
         )
 
     def tiles(
         self, limit: int | None = None, *, whole: bool = False
     ) -> Generator[tuple[Tile, bool | None]]:
-        """Yield each tile with its label.
+        """Yield up to `limit` tiles of each label, in an order whose every beginning is even.
 
-        Args:
-            limit: At most this many of each label, in an order whose every beginning is even.
-            whole: Include the unlabelled tiles of a slide whose lesions are outlined. They may
-                hold no lesion, so they cannot stand for the slide's diagnosis in training.
+        The rest of a slide whose lesions are outlined may hold no lesion, so it cannot stand for
+        the diagnosis in training. It is given only with `whole`.
         """
         mask = find_tissue(self.grid)
-        lesions = np.flatnonzero(self._allowed & (self._labels == TileLabel.ANOMALOUS))
+        lesions = np.flatnonzero(self._allowed & (self._labels == ANOMALOUS))
         self.missed = dict.fromkeys(lesions.tolist(), "background")
         # The labels are sampled apart, so that a small lesion is not missed.
-        for label in TileLabel:
-            group = mask.stained & self._allowed & (self._labels == label)
-            if label is TileLabel.UNKNOWN and len(lesions) and not whole:
+        for code, label in ((NORMAL, False), (ANOMALOUS, True), (UNKNOWN, None)):
+            group = mask.stained & self._allowed & (self._labels == code)
+            if label is None and len(lesions) and not whole:
                 self.skipped["unannotated tiles of outlined slides"] += int(group.sum())
                 continue
             every = np.flatnonzero(group)
@@ -65,11 +61,11 @@ class TileSelection:
                 total = min(len(numbers), limit or len(numbers))
                 sound = islice(filter(self._is_sound, tiles), limit)
                 for tile in track(sound, self.grid.slide.path.name, total):
-                    yield tile, None if label is TileLabel.UNKNOWN else bool(label)
+                    yield tile, label
         self.grid.slide.check_unchanged()
 
     def _is_sound(self, tile: Tile) -> bool:
         if self.missed.pop(tile.number, None) and tile.artefact:
-            self.missed[tile.number] = _CAUSES[tile.artefact]
+            self.missed[tile.number] = "out of focus" if tile.artefact == "blur" else tile.artefact
         self.skipped["inked or blurred tiles"] += tile.artefact is not None
         return tile.artefact is None

@@ -2,6 +2,7 @@ import gzip
 import json
 import tracemalloc
 import zipfile
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -215,7 +216,7 @@ def test_any_damage_gives_labels_or_an_input_error(grid, form, data):
         with suppress(InputError):
             found = read_annotations(path, grid.slide)
             assert found.allowed_tiles(grid).shape == grid.shape
-            assert found.label_tiles(grid, None, Labels())[0].shape == grid.shape
+            assert found.label_tiles(grid, None, Labels(), Counter())[0].shape == grid.shape
         assert tracemalloc.get_traced_memory()[1] < 2**25
     finally:
         tracemalloc.stop()

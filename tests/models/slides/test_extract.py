@@ -88,8 +88,8 @@ def test_a_damaged_slide_leaves_nothing_and_stops_no_other(tile, make_slide, man
         ({"tile_size": 96}, "holds tiles cut with"),
         ({"mpp": 0.0}, "--mpp is 0"),
         ({"slide_mpp": float("inf")}, "--slide-mpp is inf"),
-        ({"slide_mpp": 0.5}, "another µm per pixel"),
-        ({"max_tiles": 3}, "another --max-tiles"),
+        ({"slide_mpp": 0.5}, "another slide_mpp"),
+        ({"max_tiles": 3}, "another max_tiles"),
         ({"site": "other"}, "cut before with another site"),
         ({"site": "st-mary"}, "spelled almost like"),
         ({"site": "NA"}, 'is read as "default"'),
@@ -164,10 +164,11 @@ def test_tiles_are_unknown_until_their_slide_has_a_diagnosis(tile, make_slide, m
     tile(slide := make_slide())
     with pytest.raises(InputError, match="never assumed to be normal"):
         select_for_fitting(open_data(manifest), Declared())
+    with pytest.raises(InputError, match="cut before with another diagnosis"):
+        tile(slide, all_normal=True)
+    shutil.rmtree(manifest.parent)
     tile(slide, all_normal=True)
     assert Counter(row.label for row in open_data(manifest)) == {False: 24}
     (listing := slide.with_name("slides.csv")).write_text("path,label\nslide.tiff,tumor\n")
-    with pytest.raises(InputError, match="cut before with another label"):
-        tile(listing)
     with pytest.raises(InputError, match="both normal and anomalous, counting --all-normal"):
         tile(listing, all_normal=True)

@@ -33,12 +33,21 @@ def table(folder, text):
         ("slide_id,process,status\n0042.svs,1,tbp\n", ("0042.svs", "0042.svs", None, None)),
         ("wsi,mpp\nday/B.1.ome.tif,0.5\n", ("B.1.ome.tif", "day/B.1.ome.tif", None, None)),
         ("PATIENT,FILENAME\np1,b.1.h5\n", ("B.1.ome.tif", None, "p1", None)),
-        ("slide_id,label\nTCGA-01,tumor\nTotal,1\n", ("TCGA-01.a0.svs", "TCGA-01", None, True)),
+        (
+            "slide_id,label\nTCGA-01,tumor\nTotal,1\n",
+            (f"TCGA-01.{UUID.format(0)}.svs", "TCGA-01", None, True),
+        ),
     ],
     ids=["CLAM", "CLAM's process list", "Trident", "STAMP", "GDC, with a total"],
 )
 def test_other_tools_tables_find_their_slides_by_name(tmp_path, text, expected):
-    touch(tmp_path / "scans", "0042.svs", "42.svs", "day/B.1.ome.tif", "a0/TCGA-01.a0.svs")
+    touch(
+        tmp_path / "scans",
+        "0042.svs",
+        "42.svs",
+        "day/B.1.ome.tif",
+        f"a0/TCGA-01.{UUID.format(0)}.svs",
+    )
     declared = Declared(slide_folder=tmp_path / "scans")
     assert is_slides(table(tmp_path, text), declared=declared)
     [found] = list_slides(tmp_path / "slides.csv", declared, labels=Labels()).slides
@@ -121,14 +130,14 @@ def test_every_file_that_looks_like_a_slide_has_a_row(make_slide, scorer, tmp_pa
         1,
     ]
     assert all("Convert it" in entry.message for entry in worklist.entries[1:])
-    assert "Pictures beside slides passed over: 1." in worklist.notes()
+    assert "In SLIDES, pictures beside slides passed over: 1." in worklist.notes()
 
     (scans / "manifest.csv").write_text("path\none.tiff\n")
     entries = score_slides(scorer, scans, tmp_path / "out").entries
-    assert ["is not in the manifest" in entry.message for entry in entries[1:]] == [True] * 2
+    assert ["is not in" in entry.message for entry in entries[1:]] == [True] * 2
     assert not caplog.records  # A server's log must name no file.
     assert len(rows_of(scans)) == 24
-    assert "two.vsi is not in the manifest" in caplog.text
+    assert "two.vsi is not in" in caplog.text
 
 
 def test_a_manifest_may_mix_slides_tiles_and_patches(make_slide, tmp_path):

@@ -105,9 +105,7 @@ def test_revisions_are_never_ranked_together(scorer, make_slide, out):
         path = out / row["folder"] / "summary.json"
         path.write_text(json.dumps(read_json(path) | {"revision": "other"}))
         slides.remove(slides[0].with_name(row["slide"][0] + ".tiff"))
-    assert "other revisions, which are ranked apart, below: 2." in str(
-        score_slides(scorer, slides, out)
-    )
+    assert "other revisions apart" in str(score_slides(scorer, slides, out))
     found = [row["revision"] for row in read_csv(out / "worklist.csv")]
     assert found == [scorer.bundle.revision] * 2 + ["other"] * 2
 

@@ -3,25 +3,24 @@
 import gzip
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, cast
 
 from pcir.data.files import open_zip
 from pcir.errors import InputError
-from pcir.slides.annotations import asap, imagescope, qupath
-from pcir.slides.annotations.cover import Annotations, TileLabel
+from pcir.slides.annotations import qupath, xml
+from pcir.slides.annotations.cover import Annotations
 from pcir.slides.annotations.outlines import Outline
 from pcir.slides.readers import Slide
 from pcir.storage import file_digest
 
-__all__ = ["SUFFIXES", "Annotations", "TileLabel", "holds_annotations", "read_annotations"]
+__all__ = ["Annotations"]
 
 MAX_BYTES = 2**31  # Once unpacked.
 _FORMATS = (".geojson", ".json", ".xml")
 SUFFIXES = (*(form + packing for packing in (".gz", ".zip", "") for form in _FORMATS), ".zip")
-_XML_READERS = {asap.ROOT: asap.read_outlines, imagescope.ROOT: imagescope.read_outlines}
 
 
 def read_annotations(path: Path | None, slide: Slide) -> Annotations:
@@ -53,11 +52,9 @@ def read_outlines(path: Path) -> tuple[list[Outline], bool]:
     try:
         with _unpacked(path) as (name, file):
             if name.casefold().endswith(".xml"):
-                return list(_xml_outlines(file)), False
+                return list(xml.read_outlines(file)), False
             return qupath.read_outlines(file), True
     except Exception as error:  # The parsers and shapely meet damage with many types of error.
-        if isinstance(error, OSError) and error.strerror:
-            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(
             f"{path} cannot be read as annotations: {cause[:200]}. Give QuPath's GeoJSON in UTF-8 "
@@ -67,27 +64,12 @@ def read_outlines(path: Path) -> tuple[list[Outline], bool]:
 
 def holds_annotations(path: Path) -> bool:
     """Tell annotations from the XML and JSON files that scanners leave beside their slides."""
-    if ".geojson" in path.name.casefold():
-        return True
-    try:
-        with _unpacked(path) as (_, file):
-            start = file.read(4096).replace(b"\0", b"")  # XML may be in UTF-16.
-    except Exception:  # noqa: BLE001 - An archive may be damaged in many ways, or hold the slide.
-        return False
-    return bool(re.search(rb'<(ASAP_)?Annotations\b|"Feature(Collection)?"', start))
-
-
-def _xml_outlines(file: IO[bytes]) -> Iterator[Outline]:
-    from defusedxml.ElementTree import iterparse
-
-    events = iterparse(file, ("start", "end"))
-    _, root = next(events)
-    if root.tag not in _XML_READERS:
-        raise ValueError(f"its XML begins with <{root.tag}>")
-    for event, element in events:
-        if event == "end" and element.tag == "Annotation":
-            yield from _XML_READERS[root.tag](element)
-            element.clear()
+    # An archive may be damaged in many ways, or hold the slide itself.
+    with suppress(Exception), _unpacked(path) as (_, file):
+        start = file.read(4096).replace(b"\0", b"")  # XML may be in UTF-16.
+        if re.search(rb'<(ASAP_)?Annotations\b|"Feature(Collection)?"', start):
+            return True
+    return ".geojson" in path.name.casefold()
 
 
 @contextmanager

@@ -1,11 +1,9 @@
 """What a slide's outlines make of its tiles: which are used, and with which label."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
@@ -16,17 +14,8 @@ from pcir.errors import InputError
 from pcir.slides.annotations.outlines import ARTEFACT, NOT_FLAGGED, VERDICTS, Geometry, Outline
 from pcir.slides.tiling.grid import Grid, Numbers
 
-log = logging.getLogger(__name__)
-
+NORMAL, ANOMALOUS, UNKNOWN = range(3)
 _INTENSITY = re.compile(r"(?i)positive|negative|[123]\+")  # QuPath appends these to any class.
-
-
-class TileLabel(IntEnum):
-    """What is known of a tile."""
-
-    NORMAL = 0
-    ANOMALOUS = 1
-    UNKNOWN = 2
 
 
 @dataclass(frozen=True)
@@ -61,10 +50,10 @@ class Annotations:
         return (in_region >= 0.5) & (excluded <= 0.1)
 
     def label_tiles(
-        self, grid: Grid, diagnosis: bool | None, labels: Labels
+        self, grid: Grid, diagnosis: bool | None, labels: Labels, skipped: Counter[str]
     ) -> tuple[NDArray[np.int8], bool | None]:
-        """Return each tile's `TileLabel`, and the diagnosis, which an anomalous outline implies."""
-        labelled = list(self._labelled(labels, is_normal=diagnosis is False))
+        """Return each tile's label, and the diagnosis, which an anomalous outline implies."""
+        labelled = list(self._labelled(labels, skipped))
         if any(label for _, label in labelled):
             if diagnosis is False:
                 raise InputError(
@@ -73,8 +62,8 @@ class Annotations:
                 )
             diagnosis = True
         if diagnosis is False:
-            return np.full(grid.shape, TileLabel.NORMAL, np.int8), False
-        tiles = np.full(grid.shape[0] * grid.shape[1], TileLabel.UNKNOWN, np.int8)
+            return np.full(grid.shape, NORMAL, np.int8), False
+        tiles = np.full(grid.shape[0] * grid.shape[1], UNKNOWN, np.int8)
         is_touched = np.zeros(tiles.shape, bool)  # By tissue that is not known to be normal.
         areas = [(_filled(area), area, label) for area, label in labelled if area]
         # Where outlines nest, the smaller one says more.
@@ -82,46 +71,33 @@ class Annotations:
             numbers, share = _cover(grid, area)
             if label is False:
                 is_clear = (share > 0.99) | ((share >= 0.5) & ~is_touched[numbers])
-                tiles[numbers[share >= 0.5]] = TileLabel.UNKNOWN
-                tiles[numbers[is_clear]] = TileLabel.NORMAL
+                tiles[numbers[share >= 0.5]] = UNKNOWN
+                tiles[numbers[is_clear]] = NORMAL
                 continue
             # A hole in a lesion may be necrosis, so it is normal only if it is outlined as such.
             within = numbers if filled is area else _cover(grid, filled)[0]
             is_touched[within] = True
-            tiles[within[tiles[within] != TileLabel.ANOMALOUS]] = TileLabel.UNKNOWN
+            tiles[within[tiles[within] != ANOMALOUS]] = UNKNOWN
             if label:  # It takes half of the tile, or half of a lesion that is smaller than a tile.
                 whole = min(1, area.area / (grid.width * grid.height))
-                tiles[numbers[share >= 0.5 * whole]] = TileLabel.ANOMALOUS
+                tiles[numbers[share >= 0.5 * whole]] = ANOMALOUS
         return tiles.reshape(grid.shape), diagnosis
 
     def _labelled(
-        self, labels: Labels, *, is_normal: bool
+        self, labels: Labels, skipped: Counter[str]
     ) -> Iterator[tuple[Geometry, bool | None]]:
-        left: Counter[str] = Counter()
         for outline in self.outlines:
             name = outline.name.casefold()
             if outline.is_region or outline.is_exclusion or name == ARTEFACT.casefold():
                 continue
             if outline.is_prediction and not labels.is_named(NOT_FLAGGED):
-                left["predictions"] += 1
+                skipped[f'the model\'s own classes (see --normal "{NOT_FLAGGED}")'] += 1
             elif name in VERDICTS:
                 yield outline.area, VERDICTS[name]
-            elif outline.area:
-                left["unclassified"] += not name
+            # A point or a line may be any remark, and counts only if it marks a lesion.
+            elif outline.area or any(map(meaning, outline.parts)):
+                skipped["outlines without a class"] += not name
                 yield outline.area, self._read_class(outline, labels)
-            elif any(map(meaning, outline.parts)):  # Other points and lines may be any remark.
-                yield outline.area, self._read_class(outline, labels)
-        if left["predictions"] and not is_normal:
-            log.warning(
-                "%s: %d objects still have the class that the model gave them, and are not taken "
-                'as labels. If all were reviewed, add --normal "%s".',
-                *(self.path, left["predictions"], NOT_FLAGGED),
-            )
-        if left["unclassified"] and not is_normal:
-            log.warning(
-                "%s: %d outlines have no class, so their tiles have no label.",
-                *(self.path, left["unclassified"]),
-            )
 
     def _read_class(self, outline: Outline, labels: Labels) -> bool | None:
         """A derived class is anomalous if any part is, and normal only if all of them are."""

@@ -56,16 +56,3 @@ def area_of(geometry: Geometry) -> Geometry:
     pieces = shapely.get_parts(shapely.get_parts(shapely.make_valid(geometry)))
     area = shapely.MultiPolygon([piece for piece in pieces if piece.area > 0])
     return area if area.is_valid else shapely.union_all(area.geoms)
-
-
-def xml_polygon(vertices: list[Any]) -> Geometry:
-    """Return the area within XML elements that each have an X and a Y."""
-    import shapely
-
-    points = xml_points(vertices)
-    return area_of(shapely.Polygon(points if len(points) > 2 else None))
-
-
-def xml_points(vertices: list[Any]) -> list[list[float]]:
-    """Return the X and Y of XML elements, which have a decimal comma in some locales."""
-    return [[float(one.attrib[axis].replace(",", ".")) for axis in "XY"] for one in vertices]

@@ -59,19 +59,13 @@ def write_results(
 ) -> Record:
     """Replace the results in a slide's folder in one step, and return their summary.
 
-    Args:
-        folder: The user's own files in it are kept, and so are their edits of ours.
-        scorer: The model that scored the tiles.
-        mask: With the slide's thumbnail.
-        tiles: The scores.
-        inputs: All that they depend on, with the slide's id and site.
+    It begins with `inputs`. The user's own files in the folder are kept, as are edits of ours.
     """
     grid, site = tiles.grid, inputs["site"]
     flagged = tiles.numbers(TileState.FLAGGED)
     regions = merge_tiles(grid, flagged, tiles.scores.flat[flagged])
     scale = HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
     summary = {
-        "format_version": FORMAT_VERSION,
         "finished": now(),
         **inputs,
         **_findings(scorer, site, tiles, regions),
@@ -121,7 +115,7 @@ def _findings(scorer: Scorer, site: str, tiles: TileScores, regions: list[Region
         "flagged": counts[TileState.FLAGGED],
         "flagged_share": counts[TileState.FLAGGED] / len(scores) if len(scores) else None,
         "regions": len(regions),
-        "largest_region_mm": regions[0].length_mm if regions else 0.0,
+        "largest_region_mm": regions[0][1]["length_mm"] if regions else 0.0,
         "top_tiles": _top_tiles(tiles),
     }
 
@@ -179,14 +173,10 @@ def _caption(summary: Record) -> str:
 
 
 def _keep_users_files(folder: Path, new: Path) -> None:
-    if not folder.exists():
-        return
-    shutil.copytree(
-        folder,
-        new,
-        symlinks=True,
-        ignore=lambda parent, _: FILES if Path(parent) == folder else (),
-        dirs_exist_ok=True,
-    )
+    for path in (path for path in folder.glob("*") if path.name not in FILES):
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, new / path.name, symlinks=True)
+        else:
+            shutil.copy2(path, new, follow_symlinks=False)
     for name in _EDITABLE:
         keep_if_edited(folder / name, [read_summary(folder).get("sha256", {}).get(name)], new)

@@ -36,8 +36,8 @@ def tile_feature(edges: Iterable[int], name: str, score: float, p_value: float) 
 
 def region_feature(region: Region) -> str:
     """Return a QuPath annotation around a region."""
-    sizes = (f'"{name}":{value}' for name, value in vars(region).items() if name != "outline")
-    return _feature("annotation", json.dumps(region.outline), FLAGGED, ",".join(sizes))
+    outline, sizes = map(json.dumps, region)
+    return _feature("annotation", outline, FLAGGED, sizes.strip("{}"))
 
 
 def _feature(kind: str, outline: str, name: str, measurements: str) -> str:

@@ -1,6 +1,5 @@
 """Flagged tiles that share an edge, merged into regions with sizes in mm."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,21 +7,8 @@ from numpy.typing import NDArray
 
 from pcir.slides.tiling.grid import Grid, Numbers
 
-
-@dataclass(frozen=True)
-class Region:
-    """One connected area of flagged tiles.
-
-    Attributes:
-        outline: A GeoJSON polygon in full-resolution pixels, which may have holes.
-        length_mm: The longest straight line across it, as lesions are measured.
-    """
-
-    outline: dict[str, Any]
-    tiles: int
-    length_mm: float
-    area_mm2: float
-    max_score: float
+# A GeoJSON polygon, which may have holes, and its measurements.
+Region = tuple[dict[str, Any], dict[str, float]]
 
 
 def merge_tiles(grid: Grid, numbers: Numbers, scores: NDArray[np.float32]) -> list[Region]:
@@ -40,9 +26,10 @@ def merge_tiles(grid: Grid, numbers: Numbers, scores: NDArray[np.float32]) -> li
 
     def measure(outline: Any, tiles: int, score: float) -> Region:
         corners = shapely.get_coordinates(outline.convex_hull) * mm
-        length = np.linalg.norm(corners[:, None] - corners, axis=2).max()
-        area = outline.area * mm.prod()
-        return Region(outline.__geo_interface__, tiles, round(length, 4), round(area, 6), score)
+        # Lesions are measured by the longest straight line across them.
+        length = round(np.linalg.norm(corners[:, None] - corners, axis=2).max(), 4)
+        sizes = {"length_mm": length, "area_mm2": round(outline.area * mm.prod(), 6)}
+        return outline.__geo_interface__, {"tiles": tiles, **sizes, "max_score": score}
 
     regions = map(measure, outlines, np.bincount(owners).tolist(), highest.tolist())
-    return sorted(regions, key=lambda region: (-region.length_mm, -region.max_score))
+    return sorted(regions, key=lambda region: (-region[1]["length_mm"], -region[1]["max_score"]))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.drift import DriftReport
@@ -13,9 +13,6 @@ from pcir.slides.results.folder import read_summary
 from pcir.slides.results.records import ANY_SLIDE, Record, write_table
 from pcir.slides.score import Quality
 from pcir.storage import read_record, writer_lock
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 FORMAT_VERSION = 2
 TABLE = "worklist.csv"
@@ -26,24 +23,7 @@ _VERDICTS = {True: "flagged", False: "not flagged", None: number(None)}
 
 @dataclass(frozen=True, kw_only=True)
 class WorklistEntry:
-    """One slide's outcome.
-
-    Attributes:
-        slide: The user's id, or else the file's name with a hash of its contents.
-        path: As the user gave it. `file` is the absolute path of the file that was read.
-        quality: An `unusable` slide has no slide score. A `failed` one could not be read.
-        message: Why the quality is not `ok`.
-        slide_score: Higher is more suspicious. A cluster of odd tiles counts most.
-        p_value: The slide score's split conformal p-value among its site's normal slides.
-        is_anomaly: The verdict, which is true for `false_alarm_rate` of normal slides on average.
-        verdict_message: Why a slide with a score has no verdict, and how to get one.
-        tiles: Those whose status is `ok`, of which `flagged_share` are flagged.
-        regions: Connected areas of flagged tiles.
-        label: The diagnosis as a slide manifest gave it.
-        scored_at: When it was scored or failed, in UTC.
-        folder: The name of the slide's folder of results, which its id and contents decide.
-        modified_ns: When the slide's files had last been written.
-    """
+    """One slide's row of the worklist. The manual's page on slides describes each field."""
 
     slide: str
     path: str
@@ -97,8 +77,8 @@ class Worklist(Tabular):
     waiting: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
-    def to_pandas(self) -> "DataFrame":
-        """Return a row for each slide, with the columns of `worklist.csv`."""
+    def to_pandas(self) -> Any:
+        """Return a DataFrame with the columns of `worklist.csv`."""
         return data_frame(map(asdict, self.entries))
 
     def tables(self) -> dict[str, TextTable]:

@@ -7,22 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from PIL import Image
 from PIL.TiffImagePlugin import IMAGEDESCRIPTION, TILEWIDTH
 
-from pcir.data import (
-    MANIFEST,
-    TILES_RECORD,
-    UNDECLARED,
-    Data,
-    DataFrame,
-    Declared,
-    Limits,
-    Manifest,
-    image_in,
-)
+from pcir import data
+from pcir.data import Limits
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, MAX_SIDE
 from pcir.slides.readers import dicom
@@ -30,7 +21,7 @@ from pcir.slides.readers.suffixes import TIFF_SUFFIXES
 from pcir.slides.sources.files import PICTURE_SUFFIXES, SLIDE_SUFFIXES, files_in
 from pcir.slides.sources.source import CheckPath, SlideSource
 
-Slides = Data | Sequence[str | os.PathLike[str]]
+Slides = data.Data | Sequence[str | os.PathLike[str]]
 
 _TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
 _SCAN_ENDINGS = tuple(SLIDE_SUFFIXES - IMAGE_SUFFIXES)
@@ -41,41 +32,34 @@ _MICROSCOPE_DPI = 2540  # It is 10 µm per pixel.
 
 
 def is_slides(
-    data: Slides,
+    slides: Slides,
     tile_size: int = 256,
     check_path: CheckPath | None = None,
     *,
-    declared: Declared = UNDECLARED,
+    declared: data.Declared = data.UNDECLARED,
     mostly: bool = False,
 ) -> bool:
-    """Tell whether `data` holds slides for a model of `tile_size` pixels, and not only patches.
+    """Tell whether `slides` holds slides for a model of `tile_size` pixels, and not only patches.
 
-    Args:
-        data: Slides or patches.
-        tile_size: The model's input size.
-        check_path: A file that it refuses is not opened, and is judged by its name.
-        declared: How to read a table. One that names a folder of slides or annotations has slides.
-        mostly: A table must begin with as many slides as patches. Otherwise one slide will do.
+    One slide in a table will do, unless it must be `mostly` slides. A file that `check_path`
+    refuses is not opened, and is judged by its name.
     """
     if declared.slide_folder or declared.annotations:
         return True
-    if not isinstance(data, str | os.PathLike | DataFrame):
-        each = data if isinstance(data, Sequence) else []
+    if not isinstance(slides, str | os.PathLike | data.DataFrame):
+        each = slides if isinstance(slides, Sequence) else []
         return any(is_slides(one, tile_size, check_path, declared=declared) for one in each)
     limits = limits_of(check_path)
     with suppress(InputError, OSError):  # Whoever opens it as patches then says what is wrong.
-        if isinstance(data, DataFrame):
-            table: Path | DataFrame | None = data
-        else:
-            limits.check_path(path := Path(data))
+        table: Any = slides
+        if not isinstance(slides, data.DataFrame):
+            limits.check_path(path := Path(slides))
             table = manifest_at(path, declared.layout)
         if table is not None:
-            kinds = _row_kinds(
-                Manifest(table, declared, None, limits, of_slides=True), tile_size, limits
-            )
-            if not mostly:
-                return any(kinds)
-            return 2 * sum(first := list(islice(kinds, _PEEKED_FILES))) >= max(1, len(first))
+            manifest = data.Manifest(table, declared, None, limits, of_slides=True)
+            kinds = _row_kinds(manifest, tile_size, limits)
+            first = list(islice(kinds, _PEEKED_FILES))
+            return 2 * sum(first) >= max(1, len(first)) if mostly else any(first) or any(kinds)
         is_folder = path.is_dir() and path.suffix.casefold() not in SLIDE_SUFFIXES
         files = islice(files_in(path, limits), _PEEKED_FILES) if is_folder else [path]
         found = Counter(_kind(file, tile_size, limits) for file in files)
@@ -84,11 +68,9 @@ def is_slides(
 
 
 def is_patch(source: SlideSource, tile_size: int) -> bool:
-    """Tell whether a manifest's row is a patch, although others of its rows are slides."""
-    if not source.place or source.box or source.annotations or source.problem:
-        return False
-    if not source.file.exists():
-        return source.file.suffix.casefold() in PICTURE_SUFFIXES
+    """Tell whether a manifest's row is a patch or one tile, although other rows are slides."""
+    if source.box or source.annotations or not source.place:
+        return source.box is not None
     return _kind(source.file, tile_size, Limits(), source.mpp) == "patch"
 
 
@@ -96,24 +78,21 @@ def manifest_at(path: Path, layout: str | None) -> Path | None:
     """Return the manifest that a path is, or that speaks for a folder."""
     if path.suffix.casefold() in _TABLE_SUFFIXES and not path.is_dir():
         return path
-    return path / MANIFEST if layout is None and (path / MANIFEST).is_file() else None
+    return path / data.MANIFEST if layout is None and (path / data.MANIFEST).is_file() else None
 
 
 def limits_of(check_path: CheckPath | None) -> Limits:
     """Return limits that allow the paths that `check_path` does not refuse."""
-    if check_path is None:
-        return Limits()
 
     def allows(path: str) -> bool:
         with suppress(InputError):
-            check_path(Path(path))
-            return True
+            return check_path is None or check_path(Path(path)) is None
         return False
 
-    return Limits(allows=allows)
+    return Limits(allows=check_path and allows)
 
 
-def _row_kinds(manifest: Manifest, tile_size: int, limits: Limits) -> Iterator[bool]:
+def _row_kinds(manifest: data.Manifest, tile_size: int, limits: Limits) -> Iterator[bool]:
     """Tell of each row whether it is a slide. Only the first files of each suffix are opened."""
     if "path" not in manifest.columns:  # A published set of patches may have such a table too.
         files = islice(files_in(Path(str(manifest.folder)), limits), _PEEKED_FILES)
@@ -129,7 +108,7 @@ def _row_kinds(manifest: Manifest, tile_size: int, limits: Limits) -> Iterator[b
         elif opened[suffix] > _PEEKED_FILES or len(opened) > _PEEKED_FILES or "://" in name:
             yield False
         else:
-            file = Path(str(image_in(manifest.folder, entry.path)))
+            file = Path(str(manifest.folder), entry.path.replace("\\", "/"))
             yield _kind(file, tile_size, limits, entry.mpp) == "slide"
 
 
@@ -146,7 +125,9 @@ def _kind(
         files = islice(path.iterdir(), 8) if path.is_dir() else [path]
         return "slide" if any(map(dicom.is_dicom, files)) else None
     # Photographs are large too, and without a resolution nothing can be tiled.
-    may_be_scan = (mpp or suffix in TIFF_SUFFIXES) and not path.with_name(TILES_RECORD).exists()
+    may_be_scan = (mpp or suffix in TIFF_SUFFIXES) and not path.with_name(
+        data.TILES_RECORD
+    ).exists()
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
         with Image.open(path) as image:

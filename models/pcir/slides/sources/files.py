@@ -3,7 +3,9 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from pcir.data import Limits, quoted, walk
@@ -12,12 +14,12 @@ from pcir.imaging.decode import IMAGE_SUFFIXES
 from pcir.slides import annotations
 from pcir.slides.readers import dicom
 from pcir.slides.readers.suffixes import SCANNER_SUFFIXES, TIFF_SUFFIXES
+from pcir.slides.sources.source import SlideSource
 
 SLIDE_SUFFIXES = SCANNER_SUFFIXES | TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
 PICTURE_SUFFIXES = IMAGE_SUFFIXES - TIFF_SUFFIXES
 _FEATURES = re.compile(r"(?i)\.(h5|pt)$")  # STAMP's tables name each slide's file of features.
-
-Names = dict[str, list[Path]]
+_SAY = 'Say which in a slide manifest\'s column "annotations".'
 
 
 def files_in(folder: Path, limits: Limits) -> Iterator[Path]:
@@ -33,110 +35,97 @@ def files_in(folder: Path, limits: Limits) -> Iterator[Path]:
 
 
 class Finder:
-    """Looks into folders for one listing of SLIDES, and into each of them only once.
+    """Looks into each folder once, and counts in `skipped` the files that it passes over."""
 
-    Attributes:
-        skipped: The files that `slides_in` passed over, by reason.
-    """
-
-    def __init__(self, limits: Limits) -> None:
-        self.skipped: Counter[str] = Counter()
-        self._limits = limits
-        self._series: dict[Path, dict[Path, Path]] = {}
-        self._slides: dict[Path, tuple[Names, Names]] = {}
-        self._annotations: dict[Path, Names] = {}
+    def __init__(self, limits: Limits, skipped: Counter[str]) -> None:
+        self.limits, self._skipped = limits, skipped
+        self._owners: dict[Path, Path] = {}
+        self._series = cache(self._list_series)
+        self._slides = cache(lambda folder: _index(self.slides_in(folder), _slide_names))
+        self._annotations = cache(self._list_annotations)
 
     def slides_in(self, folder: Path) -> list[Path]:
         """Return one file for each slide in and below a folder."""
-        scans, pictures, others = [], [], 0
-        for file in files_in(folder, self._limits):
-            suffix = file.suffix.casefold()
-            if suffix in PICTURE_SUFFIXES:
+        scans, pictures = [], []
+        for file in files_in(folder, self.limits):
+            if (suffix := file.suffix.casefold()) in PICTURE_SUFFIXES:
                 pictures.append(file)
-            elif suffix in SLIDE_SUFFIXES or (not suffix[1:].isalpha() and _is_in_series(file)):
+            elif suffix in SLIDE_SUFFIXES or (file.name != "DICOMDIR" and dicom.is_dicom(file)):
                 scans.append(self.main_file(file))
-            else:
-                others += not file.name.casefold().endswith((*annotations.SUFFIXES, ".csv"))
+            elif not file.name.casefold().endswith((*annotations.SUFFIXES, ".csv")):
+                self._skipped["files of other kinds"] += 1
         # Beside a scan, a picture is its thumbnail, its label or one of its parts.
-        self.skipped["pictures beside slides"] += len(pictures) if scans else 0
-        self.skipped["files of other kinds"] += others
+        self._skipped["pictures beside slides"] += len(pictures) if scans else 0
         return list(dict.fromkeys(scans or pictures))
 
     def main_file(self, path: Path) -> Path:
         """Return the largest level's file for any file of a DICOM series, or for its folder."""
-        if not self._limits.is_allowed(path) or not (path.is_dir() or dicom.is_dicom(path)):
+        if not self.limits.is_allowed(path):
             return path
-        folder = path if path.is_dir() else path.parent
-        if folder not in self._series:
-            series = dicom.group_series(filter(self._limits.is_allowed, folder.iterdir()))
-            self._series[folder] = {one.path: files[0].path for files in series for one in files}
-        if folder != path:
-            return self._series[folder].get(path, path)
-        if len(mains := set(self._series[folder].values())) > 1:
-            raise InputError(
-                f"{path} holds {len(mains)} DICOM series. Name a file of the one that is meant."
-            )
+        if not path.is_dir():
+            return self._series(path.parent).get(path, path) if dicom.is_dicom(path) else path
+        if len(mains := set(self._series(path).values())) > 1:
+            raise InputError(f"{path} holds {len(mains)} DICOM series. Name a file of one of them.")
         return next(iter(mains), path)
 
-    def slide_named(self, name: str, folder: Path) -> Path:
-        """Return the slide in or below a folder that has a name, with or without its suffix."""
-        if folder not in self._slides:
-            files = self.slides_in(folder)
-            self._slides[folder] = (
-                _index((one, file) for file in files for one in names_of(file)),
-                # The GDC puts a UUID after a slide's barcode.
-                _index((file.name.partition(".")[0], file) for file in files),
+    def by_name(self, source: SlideSource, name: str, folder: Path) -> SlideSource:
+        """Give a source the one slide in or below a folder that has a name."""
+        found = self._slides(folder).get(_key(_FEATURES.sub("", name)), set())
+        if len(found := {source.file} & found or found) == 1:
+            return replace(source, file=min(found))
+        cause = f"it could be any of {quoted(map(str, sorted(found)))}. Give its path"
+        cause = cause if found else f"no slide in {folder} has this name. Check --slide-folder"
+        return replace(source, problem=f"{source.place}, {name}: {cause}.")
+
+    def with_annotations(self, source: SlideSource, folder: Path | None) -> SlideSource:
+        """Give a source the annotation file of its name, from below a folder or else beside it."""
+        index = self._annotations(folder or source.file.parent, folder is not None)
+        names = map(_key, [*_slide_names(source.file), source.slide or ""])
+        files = {file for name in names for file in index.get(name, ())}
+        found = sorted(filter(annotations.holds_annotations, files))
+        if (
+            found
+            and folder
+            and (owner := self._owners.setdefault(found[0], source.file)) != source.file
+        ):
+            raise InputError(
+                f"{found[0]} could be the annotations of {owner} or {source.file}. {_SAY}"
             )
-        key = _key(_FEATURES.sub("", name))
-        found = next(filter(None, (names.get(key) for names in self._slides[folder])), [])
         if len(found) > 1:
-            raise InputError(
-                f'"{name}" could be any of {quoted(map(str, found), 4)}. Give its path.'
-            )
-        if not found:
-            raise InputError(
-                f'no slide in {folder} is named "{name}". Give the slides\' folder with '
-                "--slide-folder."
-            )
-        return found[0]
+            problem = f"{source.file}: its annotations could be any of {quoted(map(str, found))}."
+            return replace(source, problem=f"{problem} {_SAY}")
+        return replace(source, annotations=next(iter(found), None))
 
-    def annotations_named(self, names: Iterable[str], folder: Path, *, below: bool) -> Path | None:
-        """Return the annotation file that has one of a slide's names, in a folder or `below` it."""
-        if folder not in self._annotations:
-            # The folder of a slide that was named may be missing, or not allowed to be listed.
-            beside = folder.glob("*") if self._limits.is_allowed(folder) else ()
-            self._annotations[folder] = _index(
-                (file.name[: -len(suffix)], file)
-                for file in (files_in(folder, self._limits) if below else beside)
-                for suffix in annotations.SUFFIXES
-                if file.name.casefold().endswith(suffix) and self._limits.is_allowed(file)
-            )
-        files = {file for name in names for file in self._annotations[folder].get(_key(name), ())}
-        if len(found := sorted(filter(annotations.holds_annotations, files))) > 1:
-            raise InputError(
-                f"its annotations could be any of {quoted(map(str, found), 4)}. Remove all but "
-                'one, or name it in a slide manifest\'s column "annotations".'
-            )
-        return found[0] if found else None
+    def _list_series(self, folder: Path) -> dict[Path, Path]:
+        series = dicom.group_series(filter(self.limits.is_allowed, folder.iterdir()))
+        return {one.path: files[0].path for files in series for one in files}
+
+    def _list_annotations(self, folder: Path, is_below: bool) -> dict[str, set[Path]]:
+        # The folder of a slide that was named may be missing, or not allowed to be listed.
+        beside = folder.glob("*") if self.limits.is_allowed(folder) else ()
+        files = files_in(folder, self.limits) if is_below else beside
+        named = (file for file in files if _annotation_names(file) and self.limits.is_allowed(file))
+        return _index(named, _annotation_names)
 
 
-def names_of(file: Path) -> list[str]:
-    """Return the names that a slide goes by. A DICOM series also has its folder's."""
-    names = [file.name, file.stem, re.sub(r"(?i)\.ome$", "", file.stem)]
+def _slide_names(file: Path) -> list[str]:
+    """The GDC puts a UUID after a barcode, and a DICOM series goes by its folder's name."""
     is_dicom = file.suffix.casefold() not in SLIDE_SUFFIXES - {".dcm"}
-    return [*names, file.parent.name] if is_dicom else names
+    short = re.sub(r"(?i)\.(ome|[\da-f-]{36})$", "", file.stem)
+    return [file.name, file.stem, short, *[file.parent.name] * is_dicom]
 
 
-def _is_in_series(file: Path) -> bool:
-    return file.name != "DICOMDIR" and dicom.is_dicom(file)
+def _annotation_names(file: Path) -> list[str]:
+    return [file.name[: -len(s)] for s in annotations.SUFFIXES if file.name.casefold().endswith(s)]
 
 
 def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name.casefold())
 
 
-def _index(named: Iterable[tuple[str, Path]]) -> Names:
-    index = defaultdict[str, dict[Path, None]](dict)
-    for name, file in named:
-        index[_key(name)][file] = None
-    return {name: list(files) for name, files in index.items()}
+def _index(files: Iterable[Path], names: Callable[[Path], list[str]]) -> dict[str, set[Path]]:
+    index = defaultdict(set)
+    for file in files:
+        for name in names(file):
+            index[_key(name)].add(file)
+    return index

@@ -2,26 +2,19 @@
 
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from pcir.data import DEFAULT_SITE
 from pcir.errors import InputError
+from pcir.slides.annotations import Annotations, read_annotations
 from pcir.slides.readers import Box, IccPolicy, Slide, dicom, open_slide
 
 CheckPath = Callable[[Path], None]
 
 _TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
-
-
-class Stamp(NamedTuple):
-    """What changes when a file is written."""
-
-    size: int
-    modified_ns: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +49,7 @@ class SlideSource:
     place: str = ""
     problem: str | None = None
 
-    def whole_label(self, *, all_normal: bool) -> bool | None:
+    def whole_label(self, all_normal: bool) -> bool | None:
         """Return a whole slide's diagnosis, which either column of a manifest may give."""
         said = {self.label, self.slide_label, False if all_normal else None} - {None}
         if len(said) > 1:
@@ -66,17 +59,19 @@ class SlideSource:
             )
         return said.pop() if said else None
 
-    def open(self, icc: IccPolicy) -> Slide:
-        """Open the slide. Use it in a `with` block."""
-        if self.problem:
-            raise InputError(self.problem)
-        return open_slide(self.file, self.mpp, icc, default_mpp=self.default_mpp)
+    @contextmanager
+    def open_whole(self, icc: IccPolicy) -> Iterator[tuple[Slide, Annotations]]:
+        """Open the slide, with its annotations."""
+        if self.problem or self.box:
+            raise InputError(self.problem or f"{self.path} names one tile, not a slide.")
+        with open_slide(self.file, self.mpp, icc, default_mpp=self.default_mpp) as slide:
+            yield slide, read_annotations(self.annotations, slide)
 
-    def stamp(self) -> Stamp | None:
-        """Return the file's size and time, or None if it is not there."""
+    def stamp(self) -> tuple[int, int] | None:
+        """Return the file's size and its time in ns, or None if it is not there."""
         with suppress(OSError):
             status = self.file.stat()
-            return Stamp(status.st_size, status.st_mtime_ns)
+            return status.st_size, status.st_mtime_ns
         return None
 
     def is_being_written(self, minutes: float) -> bool:
@@ -89,11 +84,6 @@ class SlideSource:
         with suppress(FileNotFoundError):  # A part that is being copied may be renamed.
             return max(part.stat().st_mtime for part in parts) > time.time() - 60 * minutes
         return True
-
-
-def tile_path(slide: object, box: Box) -> str:
-    """Return the path by which a manifest names one tile of a slide."""
-    return f"{slide}#xywh={box.x},{box.y},{box.width},{box.height}"
 
 
 def split_tile_path(path: str) -> tuple[str, Box | None]:
