@@ -103,7 +103,7 @@ def test_real_mnist_is_read(real_data):
     [
         (lambda data: data[:-20], "is damaged"),
         (lambda data: b"", "is damaged"),
-        (lambda data: gzip.decompress(data)[:-1], "is truncated"),
+        (lambda data: gzip.decompress(data)[:-1], "is damaged"),
         (lambda data: b"<html>Not found, and sorry</html>", "not an idx file"),
     ],
 )
@@ -224,7 +224,7 @@ def test_arms_have_the_same_rows_and_options_but_for_the_weight(glyphs):
         detectors=["stfpm"],
         seeds=[3],
         control=True,
-        training={"max_patches": 30},
+        options={"max_patches": 30},
     )
     baseline, pcir, control = trials = plan_trials(request)
     assert [t.arm for t in trials] == [Arm(), Arm(weight=1), Arm(weight=1, shuffled=True)]
@@ -248,7 +248,7 @@ def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):
         ({"name": "cifar"}, 'no experiment "cifar". Choose from: camelyon17-two'),
         ({"budget": "huge"}, 'no budget "huge"'),
         ({"detectors": ["padim"]}, 'no detector "padim"'),
-        ({"training": {"seed": 1}}, "sets each run's seed. Give"),
+        ({"options": {"seed": 1}}, "sets each run's seed. Give"),
         ({"pcir_weights": [-1]}, "--pcir-weight is -1"),
         ({"name": "mnist"}, "has no train-images-idx3-ubyte.gz"),
         ({"name": "waterbirds"}, "Give a copy of Waterbirds"),

@@ -33,8 +33,13 @@ def asked(synthetic_manifest):
             detectors=["tiny"],
             pcir_weights=[DIVERGING],
             seeds=[0],
-            max_tested=10,
-            training={"max_patches": 64, "epochs": 1, "input_size": 32, "device": "cpu"},
+            options={
+                "max_tested": 10,
+                "max_patches": 64,
+                "epochs": 1,
+                "input_size": 32,
+                "device": "cpu",
+            },
         )
 
 
@@ -90,7 +95,7 @@ def test_a_failed_run_is_repeated_on_request(finished, results_only):
 
 
 def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
-    longer = replace(asked, training={**asked.training, "epochs": 2})
+    longer = replace(asked, options={**asked.options, "epochs": 2})
     with pytest.raises(InputError, match="its epochs is 1, and now 2"):
         run_trials(plan_trials(longer), results_only)
     trial = plan_trials(asked)[0]
@@ -98,7 +103,9 @@ def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
     with pytest.raises(InputError, match="its max-patches is 64, and now the default"):
         run_trials([trial], results_only)
     with pytest.raises(InputError, match="its test data is 64 rows"):
-        run_trials(plan_trials(replace(asked, max_tested=5)), results_only)
+        run_trials(
+            plan_trials(replace(asked, options={**asked.options, "max_tested": 5})), results_only
+        )
 
 
 @pytest.mark.parametrize(
@@ -110,7 +117,7 @@ def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
     ],
 )
 def test_a_later_detectors_objection_comes_before_any_run(asked, tmp_path, second, given, message):
-    request = replace(asked, detectors=["csi", second], training={**asked.training, **given})
+    request = replace(asked, detectors=["csi", second], options={**asked.options, **given})
     with pytest.raises(InputError, match=message):
         run_trials(plan_trials(request), tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -150,9 +157,9 @@ def test_a_newer_or_damaged_result_is_refused(finished, results_only, text, mess
         run_trials(trials, results_only)
 
 
-def runs_of(arm, shifted, seen=0.8, size=34_904):
+def runs_of(arm, shifted, seen=0.8):
     def measured(value, shifts):
-        facts = {"normal": size - 10, "anomalous": 10, "trivial": 0.61, "shifts": shifts}
+        facts = {"normal": 90, "anomalous": 10, "trivial": 0.61, "shifts": shifts}
         return Measured(auroc=value, interval=(value - 0.04, value + 0.04), **facts)
 
     facts = {"fold": "all", "detector": "stfpm", "arm": arm, "settings": {}, "seconds": 1}
@@ -180,21 +187,3 @@ def test_the_table_claims_no_more_than_the_figures(shifted, control, cells):
     table = as_markdown(Request(name="by-site", source=Source(".")), runs)
     (row,) = (line for line in table.splitlines() if "PCIR 1" in line)
     assert [cell.strip() for cell in row.split("|")][-len(cells) - 1 : -1] == cells
-
-
-def test_the_papers_figure_stands_only_beside_a_comparable_one():
-    paper = Request(name="camelyon17-three", source=Source("."), budget="paper")
-    runs = runs_of(Arm(), [0.7, 0.6, 0.8]) + runs_of(Arm(weight=100), [0.5, 0.5, 0.5])
-    table = as_markdown(paper, runs)
-    assert "0.700 ± 0.100 (paper 0.771)" in table
-    assert "0.500 ± 0.000 † (paper 0.782)" in table
-    assert "-0.200 ± 0.100" in table
-    assert table.count("(paper") == 2
-    for request, others in [
-        (replace(paper, budget="small"), runs),
-        (replace(paper, training={"epochs": 1}), runs),
-        (replace(paper, name="leave-one-site-out"), runs),
-        (paper, runs_of(Arm(weight=1), [0.7])),
-        (paper, runs_of(Arm(), [0.7], size=400)),
-    ]:
-        assert "(paper" not in as_markdown(request, others)

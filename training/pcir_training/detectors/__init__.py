@@ -38,69 +38,30 @@ class Registration(NamedTuple):
         return detector
 
 
-def _registration(location: str, **defaults: Any) -> Registration:
-    usual = {"optimizer": "adam", "learning_rate": 1e-3, "batch_size": 32, "epochs": 1}
-    return Registration(location, usual | {"pcir_weight": 1} | defaults)
+def _entry(location: str, *recipe: object, **more: object) -> Registration:
+    names = ("optimizer", "learning_rate", "batch_size", "epochs", "min_steps", "pcir_weight")
+    # The paper's authors use torchvision's weights.
+    defaults = {"backbone": "resnet18.tv_in1k"} | dict(zip(names, recipe, strict=True))
+    return Registration(location, defaults | more)
 
 
-_TORCHVISION: dict[str, Any] = {"backbone": "resnet18.tv_in1k"}  # As the paper's authors use.
-_PAPER = _TORCHVISION | {"schedule": "cosine", "auroc_checks": 2}
+_PAPER = {"schedule": "cosine", "auroc_checks": 2}
 _STUDENT = _PAPER | {"input_size": 128}  # These students learn only from enlarged patches.
 
 DEFAULT_DETECTOR = "dense-knn"
-DETECTORS = {
-    "dense-knn": _registration(".dense_knn:DenseKnn", pcir_weight=0.1, **_TORCHVISION),
-    "fast": _registration(
-        ".fast:Fast",
-        optimizer="adamw",
-        learning_rate=1e-2,
-        batch_size=16,
-        pcir_weight=0.01,
-        min_steps=2000,
-        schedule="cosine",
-        **_TORCHVISION,
+DETECTORS = {  # The class, optimiser, rate, batch, epochs, least steps and PCIR weight.
+    "dense-knn": _entry(".dense_knn:DenseKnn", "adam", 1e-3, 32, 1, 0, 0.1),
+    "fast": _entry(".fast:Fast", "adamw", 1e-2, 16, 1, 2000, 0.01, schedule="cosine"),
+    "region-knn": _entry(".region_knn:RegionKnn", "adam", 1e-3, 32, 1, 0, 0.1, backbone="resnet18"),
+    "stfpm": _entry(".stfpm:Stfpm", "adamw", 3e-3, 8, 1, 1200, 1, norm_rate_factor=16, **_STUDENT),
+    "reverse-distillation": _entry(
+        ".reverse_distillation:ReverseDistillation", "adam", 1e-2, 16, 1, 500, 5, **_STUDENT
     ),
-    "region-knn": _registration(".region_knn:RegionKnn", pcir_weight=0.1),
-    "stfpm": _registration(
-        ".stfpm:Stfpm",
-        optimizer="adamw",
-        learning_rate=3e-3,
-        batch_size=8,
-        min_steps=1200,
-        norm_rate_factor=16,
-        **_STUDENT,
-    ),
-    "reverse-distillation": _registration(
-        ".reverse_distillation:ReverseDistillation",
-        learning_rate=1e-2,
-        batch_size=16,
-        pcir_weight=5,
-        min_steps=500,
-        **_STUDENT,
-    ),
-    "cfa": _registration(
-        ".cfa:Cfa",
-        optimizer="adamw",
-        learning_rate=1e-4,
-        batch_size=16,
-        pcir_weight=100,
-        epochs=2,
-        min_steps=100,
-        **_PAPER,
-    ),
-    "mean-shift": _registration(
-        ".mean_shift:MeanShift",
-        learning_rate=1e-4,
-        pcir_weight=10,
-        epochs=2,
-        min_steps=100,
-        **_PAPER,
-    ),
-    "csi": _registration(
-        ".csi:Csi", batch_size=16, epochs=5, min_steps=400, input_size=32, **_PAPER
-    ),
-    "red-panda": _registration(
-        ".red_panda:RedPanda", learning_rate=1e-4, epochs=3, min_steps=150, input_size=64, **_PAPER
+    "cfa": _entry(".cfa:Cfa", "adamw", 1e-4, 16, 2, 100, 100, **_PAPER),
+    "mean-shift": _entry(".mean_shift:MeanShift", "adam", 1e-4, 32, 2, 100, 10, **_PAPER),
+    "csi": _entry(".csi:Csi", "adam", 1e-3, 16, 5, 400, 1, input_size=32, **_PAPER),
+    "red-panda": _entry(
+        ".red_panda:RedPanda", "adam", 1e-4, 32, 3, 150, 1, input_size=64, **_PAPER
     ),
 }
 
@@ -112,7 +73,7 @@ def registered(name: str) -> Registration:
     if ":" in name:
         if (here := str(Path.cwd())) not in sys.path:  # As `python -m` would find the module.
             sys.path.append(here)
-        return _registration(name, **_TORCHVISION | Registration(name, {}).load().defaults)
+        return _entry(name, "adam", 1e-3, 32, 1, 0, 1, **Registration(name, {}).load().defaults)
     raise InputError(
         f'There is no detector "{name}". Choose from: {", ".join(DETECTORS)}, or module:Class.'
     )

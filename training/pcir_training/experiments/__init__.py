@@ -23,8 +23,6 @@ def experiment(
     seeds: Sequence[int] = (0, 1, 2),
     control: bool = False,
     retry_failed: bool = False,
-    max_tested: int | None = None,
-    pretraining_steps: int | None = None,
     layout: str | None = None,
     columns: Columns = None,
     encoding: str | None = None,
@@ -34,8 +32,8 @@ def experiment(
 ) -> list[RunResult]:
     """Compare detectors with and without PCIR, write a table and plots to `out`, and list the runs.
 
-    The arguments are those of `pcir experiment`. `options` are those of `train`, for every run.
-    A run that diverges has a `failure`, and the others go on.
+    The arguments are those of `pcir experiment`. `options` override the budget: `max_tested`,
+    `pretraining_steps`, and any of `train`'s. A run that diverges has a `failure`.
     """
     for module in ("torch", "lightning", "matplotlib"):
         require(module, extra="train", purpose="An experiment")
@@ -53,9 +51,7 @@ def experiment(
         pcir_weights=pcir_weights,
         seeds=seeds,
         control=control,
-        max_tested=max_tested,
-        pretraining_steps=pretraining_steps,
-        training={option: value for option, value in options.items() if value is not None},
+        options={option: value for option, value in options.items() if value is not None},
     )
     trials = plan_trials(request)  # Mistakes are reported before torch spends seconds on loading.
 

@@ -1,9 +1,8 @@
 """The experiments and the budgets, by name."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pcir.errors import InputError
 from pcir_training.experiments import folds
@@ -13,26 +12,18 @@ from pcir_training.options import WEIGHT_GRID
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Experiment:
+class Experiment(NamedTuple):
     """What an experiment trains on and tests on, and the arms that it compares.
 
     Attributes:
         presets: The data set whose part of the paper's Table 7 gives each detector's options.
         weights: The PCIR weights. None is each detector's own.
-        paper_table: The paper's table that measures the same thing, if any does.
     """
 
     folds: Callable[[Source], list[Fold]]
     presets: str = "camelyon17"
     weights: tuple[float, ...] | None = None
     encoders: tuple[Literal["irm", "lisa"], ...] = ()
-    paper_table: int | None = None
-
-    @property
-    def is_synthetic(self) -> bool:
-        """Whether the experiment draws its own images."""
-        return self.presets != "camelyon17"
 
 
 def _synthetic(name: str, normal: int, anomalous: int) -> dict[str, Experiment]:
@@ -45,8 +36,8 @@ def _synthetic(name: str, normal: int, anomalous: int) -> dict[str, Experiment]:
 
 
 EXPERIMENTS = {
-    "camelyon17-two": Experiment(partial(folds.camelyon17, centres=(0, 3)), paper_table=2),
-    "camelyon17-three": Experiment(partial(folds.camelyon17, centres=(0, 3, 4)), paper_table=3),
+    "camelyon17-two": Experiment(partial(folds.camelyon17, centres=(0, 3))),
+    "camelyon17-three": Experiment(partial(folds.camelyon17, centres=(0, 3, 4))),
     "waterbirds": Experiment(folds.waterbirds),
     **_synthetic("mnist", normal=4, anomalous=9),
     **_synthetic("fashion-mnist", normal=4, anomalous=6),  # Coats and shirts.
@@ -56,51 +47,15 @@ EXPERIMENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Budget:
-    """What every arm of a detector may spend.
-
-    Attributes:
-        canvas: The side at which synthetic images are drawn.
-        max_tested: Normal patches in each test set, and as many anomalous ones.
-        options: Of training. They override the presets.
-        by_detector: Options that override those.
-        uses_presets: Whether the paper's presets replace each detector's own defaults.
-    """
-
-    canvas: int
-    max_tested: int | None
-    pretraining_steps: int
-    options: Mapping[str, Any] = field(default_factory=dict)
-    by_detector: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    uses_presets: bool = True
-
-
-BUDGETS = {
-    "paper": Budget(canvas=256, max_tested=None, pretraining_steps=5000),
-    "cpu": Budget(
-        canvas=128,
-        max_tested=500,
-        pretraining_steps=500,
-        options={"max_patches": 2000},
-        uses_presets=False,
-    ),
+# What every arm may spend: options of training, the side of synthetic images (`canvas`), and how
+# many patches of each label a test has. All but "cpu" start from the paper's presets.
+BUDGETS: dict[str, dict[str, Any]] = {
+    "paper": {"canvas": 256, "max_tested": None, "pretraining_steps": 5000},
+    "cpu": {"canvas": 128, "max_tested": 500, "pretraining_steps": 500, "max_patches": 2000},
     # A smoke test: in 45 steps the paper's detectors learn nothing.
-    "small": Budget(
-        canvas=64,
-        max_tested=200,
-        pretraining_steps=150,
-        options={
-            "backbone": "resnet18",
-            "input_size": 64,
-            "batch_size": 32,
-            "max_patches": 640,
-            "epochs": 3,
-            "schedule": "constant",
-            "auroc_checks": 0,
-        },
-        by_detector={"csi": {"input_size": 32}},  # Its published size. It sees 8 views an image.
-    ),
+    "small": {"canvas": 64, "max_tested": 200, "pretraining_steps": 150, "max_patches": 640}
+    | {"backbone": "resnet18", "input_size": 64, "batch_size": 32, "epochs": 3}
+    | {"schedule": "constant", "auroc_checks": 0},
 }
 
 

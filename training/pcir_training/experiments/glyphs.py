@@ -1,7 +1,6 @@
 """MNIST and Fashion-MNIST, from the idx files in which both are published."""
 
 import gzip
-import math
 import struct
 import zlib
 from pathlib import Path
@@ -39,9 +38,8 @@ def _read_idx(plain: Path, dimensions: int) -> NDArray[np.uint8]:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         magic, *shape = struct.unpack_from(f">{dimensions + 1}I", data)
-    except (gzip.BadGzipFile, EOFError, zlib.error, struct.error) as error:
+        if magic != 0x800 + dimensions:
+            raise ValueError("it is not an idx file of bytes")
+        return np.frombuffer(data, np.uint8, offset=4 * (dimensions + 1)).reshape(shape)
+    except (gzip.BadGzipFile, EOFError, zlib.error, struct.error, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Download it again.") from error
-    values = np.frombuffer(data, np.uint8, offset=4 * (dimensions + 1))
-    if magic != 0x800 + dimensions or len(values) != math.prod(shape):
-        raise InputError(f"{path} is truncated, or not an idx file of bytes. Download it again.")
-    return values.reshape(shape)

@@ -3,7 +3,6 @@
 import numpy as np
 from scipy import stats
 
-from pcir_training.experiments.paper import paper_figure
 from pcir_training.experiments.results import BASELINE, Arm, RunResult
 from pcir_training.experiments.series import Series, Values, by_fold
 from pcir_training.experiments.trials import Request
@@ -22,7 +21,7 @@ def as_markdown(request: Request, runs: list[RunResult]) -> str:
     if request.budget == "small":
         parts.append("This budget is a smoke test: it ends before the paper's detectors learn.")
     for name, fold in by_fold(runs).items():
-        parts += [f"## Trained {name}"] * (name != "all") + [aligned(_rows(request, fold))]
+        parts += [f"## Trained {name}"] * (name != "all") + [aligned(_rows(fold))]
     parts.append(_LEGEND)
     if failures := [
         f"- {run.detector}, {run.arm.name}, seed {run.seed}, fold {run.fold}: {run.failure}"
@@ -33,25 +32,23 @@ def as_markdown(request: Request, runs: list[RunResult]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _rows(request: Request, fold: list[Series]) -> list[list[str]]:
+def _rows(fold: list[Series]) -> list[list[str]]:
     tests = fold[0].first.tests
     names = [f"{name} ({'out' if test.shifts else 'in'})" for name, test in tests.items()]
     rows = [["Detector", "Arm", *names, "Gain", "Over shuffled"]]
     for series in fold:
         control = Arm(weight=series.arm.weight, shuffled=True)
         gains = (_gain(series.gains(arm, fold)) for arm in (BASELINE, control))
-        cells = (_cell(request, series, test) for test in tests)
+        cells = (_cell(series, test) for test in tests)
         rows.append([series.detector, series.arm.name, *cells, *gains])
     colour = [f"{test.trivial:.3f}" for test in tests.values()]
     counts = [f"{test.normal:,} + {test.anomalous:,}" for test in tests.values()]
     return [*rows, ["colour", "", *colour, "", ""], ["normal + anomalous", "", *counts, "", ""]]
 
 
-def _cell(request: Request, series: Series, test: str) -> str:
+def _cell(series: Series, test: str) -> str:
     low = np.mean([run.tests[test].interval[0] for run in series.runs.values()])
-    cell = _mean_and_sd(series.aurocs([test])) + ("" if low > 0.5 else " †")
-    figure = paper_figure(request, series.first, test)
-    return f"{cell} (paper {figure:.3f})" if figure else cell
+    return _mean_and_sd(series.aurocs([test])) + ("" if low > 0.5 else " †")
 
 
 def _gain(gains: Values) -> str:

@@ -3,26 +3,25 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from pcir import __version__
-from pcir.data import Row, balanced_order
+from pcir.data import UNDECLARED, Row, balanced_order
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
 from pcir_training.detectors import DETECTORS
-from pcir_training.experiments.catalogue import BUDGETS, EXPERIMENTS, Budget, Experiment, named
+from pcir_training.experiments.catalogue import BUDGETS, EXPERIMENTS, named
 from pcir_training.experiments.folds import Fold, Source
 from pcir_training.experiments.results import BASELINE, Arm
 from pcir_training.options import PRESETS, Options, resolve_options
 
-FROM_SCRATCH = {"csi"}  # No pretrained encoder, however it was made, would reach these.
-
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What `pcir experiment` was asked. `training` overrides the options of every run."""
+    """What `pcir experiment` was asked. `options` override the budget's."""
 
     name: str
     source: Source
@@ -31,19 +30,7 @@ class Request:
     pcir_weights: Sequence[float] | None = None
     seeds: Sequence[int] = (0, 1, 2)
     control: bool = False
-    max_tested: int | None = None
-    pretraining_steps: int | None = None
-    training: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def experiment(self) -> Experiment:
-        """The experiment that `name` stands for."""
-        return named(EXPERIMENTS, self.name, "experiment")
-
-    @property
-    def allowance(self) -> Budget:
-        """The budget that `budget` stands for."""
-        return named(BUDGETS, self.budget, "budget")
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,24 +63,41 @@ def slug(name: str) -> str:
 
 def plan_trials(request: Request) -> list[Trial]:
     """List the runs seed by seed, so that a stopped experiment has whole comparisons."""
-    experiment, budget = request.experiment, request.allowance
-    if own := request.training.keys() & {"detector", "pcir_weight", "preset", "seed"}:
+    experiment = named(EXPERIMENTS, request.name, "experiment")
+    spent = named(BUDGETS, request.budget, "budget") | dict(request.options)
+    canvas, max_tested, steps = map(spent.pop, ("canvas", "max_tested", "pretraining_steps"))
+    is_synthetic = experiment.presets != "camelyon17"
+    if own := spent.keys() & {"detector", "pcir_weight", "preset", "seed"}:
         raise InputError(
             f"An experiment sets each run's {min(own)}. Give detectors, pcir_weights or seeds."
         )
-    if experiment.is_synthetic and request.source != Source(request.source.data):
+    if is_synthetic and (request.source.validation or request.source.declared != UNDECLARED):
         raise InputError(f"{request.name} draws its own images, so it takes only their folder.")
     if request.source.left_out and request.name != "by-site":
         raise InputError("--leave-out is for the by-site experiment.")
-    grid = [
-        (arm, _options(request, detector, pcir_weight=arm.weight, seed=seed))
-        for seed in dict.fromkeys(request.seeds)
-        for detector in dict.fromkeys(request.detectors or DETECTORS)
-        for arm in _arms(request, detector)
-    ]
+
+    grid = []
+    for seed, detector in product(
+        *map(dict.fromkeys, (request.seeds, request.detectors or DETECTORS))
+    ):
+        # The paper's detectors see normal patches alone, so the others do too.
+        given = {"known_anomalies": 0, "input_size": canvas if is_synthetic else None}
+        if request.budget != "cpu":
+            given |= PRESETS.get(f"{experiment.presets}-{detector}", {})
+        given |= spent | {"detector": detector, "seed": seed}
+        if (request.budget, detector) == ("small", "csi"):  # It sees eight views of each image.
+            given["input_size"] = request.options.get("input_size", 32)
+        usual = [float(resolve_options(given).pcir_weight)]
+        weights = sorted(set(request.pcir_weights or experiment.weights or usual) - {0})
+        arms = [BASELINE, *(Arm(weight=weight) for weight in weights)]
+        arms += [Arm(weight=weight, shuffled=True) for weight in weights if request.control]
+        # CSI trains from scratch, so no pretrained encoder would reach it.
+        arms += [Arm(encoder=name) for name in experiment.encoders if detector != "csi"]
+        grid += [(arm, resolve_options(given | {"pcir_weight": arm.weight})) for arm in arms]
+
     trials = []
-    for whole in experiment.folds(request.source._replace(canvas=budget.canvas)):
-        fold = _with_capped_tests(whole, request.max_tested or budget.max_tested)
+    for whole in experiment.folds(request.source._replace(canvas=canvas)):
+        fold = _with_capped_tests(whole, max_tested)
         shared = {
             "experiment": request.name,
             "pcir": __version__,
@@ -101,42 +105,9 @@ def plan_trials(request: Request) -> list[Trial]:
             "test data": _fingerprint([row for test in fold.tests for row in test.rows]),
         }
         for arm, options in grid:
-            settings = shared | _decisive(options)
-            if arm.encoder:
-                settings["pretraining_steps"] = (
-                    request.pretraining_steps or budget.pretraining_steps
-                )
-            trials.append(Trial(fold, arm, options, settings))
+            pretraining = {"pretraining_steps": steps} if arm.encoder else {}
+            trials.append(Trial(fold, arm, options, shared | _decisive(options) | pretraining))
     return trials
-
-
-def _options(request: Request, detector: str, **own: Any) -> Options:
-    experiment, budget = request.experiment, request.allowance
-    preset = PRESETS.get(f"{experiment.presets}-{detector}", {}) if budget.uses_presets else {}
-    return resolve_options(
-        {
-            "input_size": budget.canvas if experiment.is_synthetic else None,
-            "detector": detector,
-            "known_anomalies": 0,  # The paper's detectors see normal patches alone.
-            **preset,
-            **budget.options,
-            **budget.by_detector.get(detector, {}),
-            **request.training,
-            **own,
-        }
-    )
-
-
-def _arms(request: Request, detector: str) -> list[Arm]:
-    experiment, own = request.experiment, _options(request, detector).pcir_weight
-    assert own != "auto", "Selecting a weight would give one arm more training than the others."
-    weights = sorted(set(request.pcir_weights or experiment.weights or [own]) - {0})
-    return [
-        BASELINE,
-        *(Arm(weight=weight) for weight in weights),
-        *(Arm(weight=weight, shuffled=True) for weight in weights if request.control),
-        *(Arm(encoder=name) for name in experiment.encoders if detector not in FROM_SCRATCH),
-    ]
 
 
 def _with_capped_tests(fold: Fold, limit: int | None) -> Fold:
