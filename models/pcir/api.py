@@ -3,25 +3,25 @@
 Progress and warnings go to the `pcir` logger. An argument that several calls share means the same
 in each:
 
-- `bundle`: a bundle's folder. Calls that only score also take a `Scorer`.
+- `bundle`: a bundle's folder, or its tag or revision in the store. Calls that write no bundle also
+  take a `Scorer`.
 - `data`: a manifest, a folder, an image or a published data set, by path or URL, or a DataFrame
-  with a manifest's columns. `evaluate`, `compare` and `calibrate` also take slides.
+  with a manifest's columns. All but `score` also take slides.
 - `site`: the site of every row, whatever `data` says.
-- `normal`: the normal classes among `data`'s labels. The others are anomalous.
-- `layout`: what a folder's levels are, such as "site/slide/label".
-- `split`: the splits of `data` to take: names with commas between, or "all".
+- `model_mpp`: the µm per pixel of a model that does not record it, for reading slides.
 - `runtime`: "auto", "cpu", "cuda" or "tensorrt".
 - `false_alarm_rate`: overrides the bundle's.
+- `report`: an HTML page to write, with plots and patches. It needs the `report` extra.
 - `force`: goes past a refusal that protects the user.
 """
 
 import logging
+import math
 import os
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypedDict, Unpack
 
 from pcir.batch import score_dataset
 from pcir.batch.ray import connect
@@ -30,40 +30,56 @@ from pcir.bundle import (
     Bundle,
     check_destination,
     open_bundle,
-    refuse_chance,
     reopening,
     write_bundle,
 )
 from pcir.bundle.info import BundleInfo
 from pcir.bundle.neighbours import Neighbours
-from pcir.data import Data, Dataset, check_scale, open_data, rows_of, select_split
-from pcir.data.open import Images, OneOrEach
+from pcir.data import (
+    Columns,
+    Data,
+    Dataset,
+    Declared,
+    Images,
+    Normal,
+    OneOrEach,
+    check_scale,
+    open_data,
+    rows_of,
+    select_for_fitting,
+    select_split,
+)
 from pcir.data.urls import locate
 from pcir.errors import InputError
 from pcir.evaluation.compare import Comparison, compare_rows
 from pcir.evaluation.evaluate import Evaluation, summarise
 from pcir.evaluation.explain import Explanations, explain_rows
-from pcir.evaluation.outcomes import score_rows
+from pcir.evaluation.outcomes import score_rows, without_biased_labels
 from pcir.evaluation.report import check_report, comparison_page, evaluation_page, write_report
 from pcir.precision.int8 import export_int8
 from pcir.progress import progress_bar, track
-from pcir.runtimes import open_runtime
-from pcir.scorer import Scorer
-from pcir.sites.new_site import (
-    CalibratedBundle,
-    calibrate_sites,
-    select_sites,
-    warn_of_selected_rows,
-)
-from pcir.slides import is_slides, open_patches, resolution, whole_slide_scores
+from pcir.scorer import Scorer, as_scorer
+from pcir.sites.new_site import CalibratedBundle, calibrate_sites, select_sites
+from pcir.slides import is_slides, open_patches, resolution
 from pcir.slides.patches import check_icc
-from pcir.slides.sources import Slides
 from pcir.storage import writer_lock
 
 log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
-Classes = str | Sequence[str] | None
+
+
+class Reading(TypedDict, total=False):
+    """The keywords that say how to read labelled `data`. They are the commands' options."""
+
+    layout: str | None
+    columns: Columns
+    encoding: str | None
+    normal: Normal
+    all_normal: bool
+    split: str | None
+    slide_folder: StrPath | None
+    annotations: StrPath | None
 
 
 def load(
@@ -74,22 +90,11 @@ def load(
     threads: int | None = None,
     force: bool = False,
 ) -> Scorer:
-    """Open a bundle for scoring.
+    """Open a bundle for scoring. One that its check found no better than chance needs `force`.
 
-    Args:
-        bundle: The folder that `pcir train` wrote.
-        runtime: What runs the graph.
-        false_alarm_rate: Overrides the bundle's.
-        threads: For inference on the CPU. The default is every core that the process may use.
-        force: Also open a model whose check found it no better than chance.
+    On the CPU it runs on `threads` threads: by default, one for each core that it may use.
     """
-
-    def scorer_of(opened: Bundle) -> Scorer:
-        if not force:
-            refuse_chance(opened)
-        return Scorer(opened, open_runtime(opened, runtime, threads), false_alarm_rate)
-
-    return reopening(bundle, scorer_of)
+    return as_scorer(bundle, runtime, false_alarm_rate, threads=threads, force=force)
 
 
 def inspect(bundle: StrPath) -> BundleInfo:
@@ -107,33 +112,26 @@ def score(
     false_alarm_rate: float | None = None,
     runtime: str = "auto",
     layout: str | None = None,
+    columns: Columns = None,
+    encoding: str | None = None,
     split: str | None = None,
     work: StrPath | None = None,
     ray: str | None = None,
     force: bool = False,
 ) -> ScoredTable:
-    """Score every row of `data` into a table. If it is interrupted, the same call resumes.
+    """Score every row of `data` into `out`, a .csv or .parquet file by path or URL.
 
-    For results in memory, use `Scorer.score`.
-
-    Args:
-        bundle: A bundle's folder, or a `Scorer`.
-        data: The patches. Their labels are not read.
-        out: A .csv or .parquet file, by path or URL.
-        site: The site of every row.
-        heatmaps: A folder that gets a PNG for each scored patch.
-        false_alarm_rate: Overrides the bundle's.
-        runtime: What runs the graph.
-        layout: What a folder's levels are.
-        split: By default, every row is taken.
-        work: Where unfinished work is kept. By default, beside `out`.
-        ray: Score on a Ray cluster: "HOST:PORT", "auto" or "local".
-        force: Also use a model whose check found it no better than chance.
+    If it is interrupted, the same call resumes from `work`, which is beside `out` by default.
+    The folder `heatmaps` gets a PNG for each patch. `ray` is a Ray cluster to score on:
+    "HOST:PORT", "auto" or "local". For results in memory, use `Scorer.score`.
     """
+    declared = Declared(layout=layout, columns=columns, encoding=encoding)
     _refuse_heatmaps_among(data, heatmaps)
     # A batch to each core beats sharing every batch among them.
-    scorer = _scorer(bundle, runtime if ray is None else "cpu", false_alarm_rate, force, threads=1)
-    dataset = open_data(data, layout=layout, labels=False)
+    scorer = as_scorer(
+        bundle, runtime if ray is None else "cpu", false_alarm_rate, force=force, threads=1
+    )
+    dataset = open_data(data, declared, labels=False, sites=scorer.bundle.calibration.sites)
     dataset = select_split(dataset, split or "all", default="rest").at(site)
     check_icc(dataset, scorer.bundle.metadata.icc)
     log.info("%s", dataset.description)
@@ -167,18 +165,13 @@ def explain(
     neighbours: int = 3,
     force: bool = False,
 ) -> Explanations:
-    """Show each patch beside its heat map and the normal training patches most like it.
+    """Show each patch beside its heat map and the `neighbours` training patches most like it.
 
-    Args:
-        bundle: A bundle that was trained with `--keep-patches`, or its `Scorer`.
-        images: What `Scorer.score` takes.
-        site: One for all the images, or one for each.
-        neighbours: How many training patches to find for each.
-        force: Also use a model whose check found it no better than chance.
+    The model must have been trained with `--keep-patches`. `images` is as for `Scorer.score`.
     """
     if neighbours < 1:
         raise InputError(f"neighbours is {neighbours}. Use 1 or more.")
-    scorer = _scorer(bundle, "auto", None, force)
+    scorer = as_scorer(bundle, "auto", None, force=force)
     kept = Neighbours(scorer.bundle)
     return Explanations(explain_rows(scorer, rows_of(images, site), kept, neighbours))
 
@@ -189,32 +182,25 @@ def evaluate(
     *,
     report: StrPath | None = None,
     site: str | None = None,
-    normal: Classes = None,
     model_mpp: float | None = None,
     false_alarm_rate: float | None = None,
     runtime: str = "auto",
-    layout: str | None = None,
-    split: str | None = None,
+    force: bool = False,
+    **reading: Unpack[Reading],
 ) -> Evaluation:
-    """Measure a model on labelled data, by site, slide and patient, beside the trivial baseline.
+    """Measure a model on labelled patches or diagnosed slides, beside the colour baseline.
 
-    Args:
-        bundle: A bundle's folder, or a `Scorer`.
-        data: Labelled patches or slides.
-        report: Also write an HTML page with plots and patches. It needs the `report` extra.
-        site: The site of every row.
-        normal: The normal classes among the labels.
-        model_mpp: For slides, the µm per pixel of a model that does not record it.
-        false_alarm_rate: Overrides the bundle's.
-        runtime: What runs the graph.
-        layout: What a folder's levels are.
-        split: By default, all but the training split is taken.
+    By default, all but the training split is taken. Labels that were chosen by score, and those of
+    slides that the model was fitted on, count only with `force`.
     """
-    scorer = _scorer(bundle, runtime, false_alarm_rate, force=True)
-    dataset = open_for(scorer.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
+    scorer = as_scorer(bundle, runtime, false_alarm_rate, force=True)
+    dataset = open_for_model(scorer.bundle, data, Declared(**reading), model_mpp, to_test=True).at(
+        site
+    )
     if report is not None:
         check_report(Path(report), dataset)
     outcomes = score_rows(scorer, track(list(dataset), "Scoring"))
+    outcomes = outcomes if force else without_biased_labels(outcomes)[0]
     evaluation = summarise(scorer, outcomes, dataset.skipped)
     if report is not None:
         write_report(Path(report), evaluation_page(evaluation, scorer, _name_of(data)))
@@ -228,41 +214,30 @@ def compare(
     *,
     report: StrPath | None = None,
     site: str | None = None,
-    normal: Classes = None,
     model_mpp: float | None = None,
     false_alarm_rate: float | None = None,
     runtime: str = "auto",
-    layout: str | None = None,
-    split: str | None = None,
+    force: bool = False,
+    **reading: Unpack[Reading],
 ) -> Comparison:
-    """Measure two models on the same patches, by site, and list those on which they disagree.
+    """Measure the candidate `b` against `a`, the model in service, on the same patches or slides.
 
-    Args:
-        a: The model in service. Slides are tiled at its scale.
-        b: The candidate. Differences are B's figure minus A's.
-        data: Patches or slides. Without labels, only the verdicts are compared.
-        report: Also write an HTML page with plots and patches. It needs the `report` extra.
-        site: The site of every row.
-        normal: The normal classes among the labels.
-        model_mpp: For slides, the µm per pixel of a model that does not record it.
-        false_alarm_rate: Overrides both bundles'.
-        runtime: What runs the graphs.
-        layout: What a folder's levels are.
-        split: By default, all but the training split is taken.
+    Differences are B's figure minus A's. `data` is read as by `evaluate`, at A's scale. Without
+    labels, only the verdicts are compared.
     """
-    first, second = (_scorer(bundle, runtime, false_alarm_rate, force=True) for bundle in (a, b))
-    of_a, of_b = first.bundle.metadata, second.bundle.metadata
-    if of_a.icc != of_b.icc and is_slides(data, of_a.input_size):
+    first, second = (as_scorer(bundle, runtime, false_alarm_rate, force=True) for bundle in (a, b))
+    of_a, of_b, declared = first.bundle.metadata, second.bundle.metadata, Declared(**reading)
+    if of_a.icc != of_b.icc and is_slides(data, of_a.input_size, declared=declared):
         raise InputError(
             f"A reads slides with --icc {of_a.icc} and B with --icc {of_b.icc}, so the same tiles "
             "cannot serve both. Run `pcir evaluate` on each."
         )
-    dataset = open_for(first.bundle, data, layout, normal, split, "rest", model_mpp).at(site)
+    dataset = open_for_model(first.bundle, data, declared, model_mpp, to_test=True).at(site)
     check_scale(dataset, of_b.input_size, of_b.mpp)
     check_icc(dataset, of_b.icc)
     if report is not None:
         check_report(Path(report), dataset)
-    comparison = compare_rows(first, second, list(dataset))
+    comparison = compare_rows(first, second, list(dataset), force=force)
     if report is not None:
         write_report(Path(report), comparison_page(comparison, first, second, _name_of(data)))
     return comparison
@@ -276,42 +251,29 @@ def calibrate(
     site: str | None = None,
     name: str | None = None,
     max_patches: int = 2000,
-    normal: Classes = None,
     model_mpp: float | None = None,
     runtime: str = "auto",
-    layout: str | None = None,
-    split: str | None = None,
+    force: bool = False,
+    **reading: Unpack[Reading],
 ) -> CalibratedBundle:
-    """Give sites their own thresholds and drift references, from their own normal patches.
+    """Give `site`, or every site in `data`, its own threshold and drift reference.
 
-    Args:
-        bundle: A bundle's folder. Its other sites are kept.
-        data: Patches or slides. Unlabelled ones count as normal, and anomalous ones are left out.
-        out: Where to write the bundle. It may be `bundle`, even while others calibrate it.
-        site: The site to calibrate. By default, every site that `data` names.
-        name: A new name for the model.
-        max_patches: The most to use at each site, spread over slides. Repeats count once.
-        normal: The normal classes among the labels.
-        model_mpp: For slides, the µm per pixel of a model that does not record it.
-        runtime: What runs the graph.
-        layout: What a folder's levels are.
-        split: By default, the training split is taken.
+    It takes up to `max_patches` normal patches of each, from the training split if there is one.
+    Where a site has only undiagnosed slides, it finds the normal ones itself. The bundle keeps its
+    other sites, and records any new `name` or `model_mpp`. `out` may be `bundle`, even while others
+    calibrate it.
     """
     if max_patches < 1:
         raise InputError(f"max_patches is {max_patches}. Use 1 or more.")
     # Held from reading to writing, so that a second run starts from what the first one wrote.
     with writer_lock(check_destination(out)):
-        scorer = load(bundle, runtime=runtime, force=True)
-        source, contents = scorer.bundle, scorer.bundle.contents()
-        dataset = open_for(source, data, layout, normal, split, "train", model_mpp)
-        dataset = select_sites(dataset, site)
-        warn_of_selected_rows(data, dataset)
-        calibration, sites, failed = calibrate_sites(scorer, dataset, max_patches)
-        recalibrated = Scorer(replace(source, calibration=calibration), scorer.runtime)
-        slide_scores = whole_slide_scores(recalibrated, data, dataset, layout=layout)
-        calibration = calibration.with_slide_scores({s: slide_scores.get(s, ()) for s in sites})
+        loaded = load(bundle, runtime=runtime, force=True)
+        source, contents = _at_mpp(loaded.bundle, model_mpp, force), loaded.bundle.contents()
+        dataset = select_sites(open_for_model(source, data, Declared(**reading)), site)
+        scorer = Scorer(source, loaded.runtime)
+        calibration, sites, failed = calibrate_sites(scorer, dataset, max_patches, force=force)
         metadata = source.metadata.model_copy(update={"name": name or source.metadata.name})
-        written = write_bundle(out, metadata, calibration, contents)
+        written = write_bundle(out, metadata, calibration, contents, force=force)
     return CalibratedBundle(
         path=written.path,
         model=written.model,
@@ -328,76 +290,67 @@ def export(
     out: StrPath,
     *,
     to: Literal["int8"] = "int8",
-    normal: Classes = None,
     model_mpp: float | None = None,
-    layout: str | None = None,
-    split: str | None = None,
+    force: bool = False,
+    **reading: Unpack[Reading],
 ) -> BundleInfo:
-    """Quantise a bundle for the CPU. The result is written only if it agrees with the original.
+    """Quantise an FP32 bundle for the CPU, with every site's calibration.
 
-    Args:
-        bundle: An FP32 bundle's folder.
-        data: Normal patches of each site, such as the training data.
-        out: Where to write the new bundle.
-        to: The precision. A TensorRT engine is built by `pcir_training.export_tensorrt`.
-        normal: The normal classes among the labels.
-        model_mpp: For slides, the µm per pixel of a model that does not record it.
-        layout: What a folder's levels are.
-        split: By default, the training split is taken.
+    It is written only if it agrees with the original on `data`, such as the training data. With
+    labels there, it may lose no more than 0.01 of AUROC without `force`.
     """
     if to != "int8":
         raise InputError(
             f'to is "{to}". pcir.export makes "int8"; for TensorRT, use '
             "pcir_training.export_tensorrt."
         )
-    opened = open_bundle(bundle)
-    dataset = open_for(opened, data, layout, normal, split, "train", model_mpp)
-    return BundleInfo.of(export_int8(opened, dataset, Path(out)))
+    opened = _at_mpp(open_bundle(bundle), model_mpp, force)
+    dataset = open_for_model(opened, data, Declared(**reading))
+    return BundleInfo.of(export_int8(opened, dataset, Path(out), force=force))
 
 
-def _scorer(
-    bundle: StrPath | Scorer,
-    runtime: str,
-    rate: float | None,
-    force: bool,
-    threads: int | None = None,
-) -> Scorer:
-    if not isinstance(bundle, Scorer):
-        return load(bundle, runtime=runtime, false_alarm_rate=rate, threads=threads, force=force)
-    if runtime not in ("auto", bundle.runtime.name):
-        raise InputError(
-            f"The Scorer runs on {bundle.runtime.name}, not {runtime}. Pass the bundle's folder."
-        )
-    return bundle if rate is None else Scorer(bundle.bundle, bundle.runtime, rate)
-
-
-def open_for(
+def open_for_model(
     bundle: Bundle,
-    data: Slides,
-    layout: str | None,
-    normal: Classes,
-    split: str | None,
-    default: Literal["train", "rest"],
+    data: Data,
+    declared: Declared,
     model_mpp: float | None = None,
+    *,
+    to_test: bool = False,
 ) -> Dataset:
     """Open labelled data at a model's scale. Slides are sampled to fit on, and whole to test on."""
-    model = bundle.metadata
-    mpp = (
-        resolution.model_mpp(bundle, model_mpp) if is_slides(data, model.input_size) else model.mpp
-    )
+    side, icc, mpp = bundle.metadata.input_size, bundle.metadata.icc, bundle.metadata.mpp
+    if is_slides(data, side, declared=declared):
+        mpp = resolution.model_mpp(bundle, model_mpp)
+    sites = bundle.calibration.sites
     dataset = open_patches(
-        data,
-        mpp=mpp,
-        tile_size=model.input_size,
-        icc=model.icc,
-        layout=layout,
-        normal=normal,
-        whole=default == "rest",
+        data, declared, mpp=mpp, tile_size=side, icc=icc, sites=sites, whole=to_test
     )
-    dataset = select_split(dataset, split, default=default)
-    check_scale(dataset, model.input_size, mpp)
+    if to_test:
+        dataset = select_split(dataset, declared.split, default="rest")
+    if declared.all_normal or not to_test:
+        declared = replace(declared, split="all") if to_test else declared
+        dataset = select_for_fitting(dataset, declared, can_screen=True)
+    check_scale(dataset, side, mpp)
     log.info("%s", dataset.description)
     return dataset
+
+
+def open_for(bundle, data, layout, normal, split, _, model_mpp):  # type: ignore[no-untyped-def]  # noqa
+    return open_for_model(
+        bundle, data, Declared(layout=layout, normal=normal, split=split), model_mpp
+    )
+
+
+def _at_mpp(bundle: Bundle, mpp: float | None, force: bool) -> Bundle:
+    """Record `--model-mpp`, since a calibration holds only at the scale at which it was made."""
+    resolution.check_mpp(mpp, "--model-mpp")
+    recorded = bundle.metadata.mpp
+    if mpp and recorded and not (force or math.isclose(mpp, recorded, rel_tol=0.02)):
+        raise InputError(
+            f"{bundle.path} records {recorded:g} µm per pixel, and --model-mpp is {mpp:g}. Leave "
+            "out the option, or add --force to change the model's scale for every site."
+        )
+    return replace(bundle, metadata=bundle.metadata.model_copy(update={"mpp": mpp or recorded}))
 
 
 def _name_of(data: Data) -> str:

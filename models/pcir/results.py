@@ -25,7 +25,7 @@ class Result:
             and has no score, p-value or verdict.
         score: Raw and unclamped; higher is more anomalous.
         p_value: The split conformal p-value: (1 + calibration scores at least this high) / (n + 1).
-        is_anomaly: The status is `ok` and the p-value is at most the false-alarm rate.
+        is_anomaly: The status is `ok` and the p-value is at most the false-positive rate.
         calibrated: Whether the site has calibration scores of its own.
         message: Why the patch was rejected, or what was done to it.
         heatmap: Rows of raw scores, on request and if the detector has a map.

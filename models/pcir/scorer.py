@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,17 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.bundle import Bundle
-from pcir.data import Row, read_row, rows_of
-from pcir.data.open import Images, OneOrEach
+from pcir.bundle import Bundle, refuse_chance, reopening
+from pcir.data import Images, OneOrEach, Row, read_row, rows_of
 from pcir.drift.monitor import Monitor
-from pcir.errors import BundleError, ImageError
+from pcir.errors import BundleError, ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.imaging.patches import Patch
 from pcir.imaging.tissue import stain_focus_and_background
 from pcir.parallel import batched
 from pcir.results import Result, Results
-from pcir.runtimes import Runtime
+from pcir.runtimes import Runtime, open_runtime
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +110,8 @@ class Scorer:
 
         An image that `score` would reject gets a row of NaN, and a warning says why.
         """
+        if not self.bundle.metadata.has_embedding:
+            raise InputError(f"{self.bundle.path} was imported from a graph with no embedding.")
         width = len(self.bundle.calibration.fourier.frequencies)
         parts = [np.empty((0, width), np.float32)]
         for batch in batched(map(self.prepare, rows_of(images)), self.runtime.max_batch):
@@ -192,6 +194,30 @@ class Scorer:
         calibrated = row.site in self.bundle.calibration.sites
         known: dict[str, Any] = {"name": row.path, "site": row.site, "slide": row.slide}
         return Scored(Result(**known, status="rejected", calibrated=calibrated, message=message))
+
+
+def as_scorer(
+    bundle: str | os.PathLike[str] | Scorer,
+    runtime: str,
+    rate: float | None,
+    *,
+    threads: int | None = None,
+    force: bool = False,
+) -> Scorer:
+    """Open a bundle as `pcir.load` does, or give a `Scorer` this false-positive rate."""
+
+    def scorer_of(opened: Bundle) -> Scorer:
+        if not force:
+            refuse_chance(opened, bundle)
+        return Scorer(opened, open_runtime(opened, runtime, threads), rate)
+
+    if not isinstance(bundle, Scorer):
+        return reopening(bundle, scorer_of)
+    if runtime not in ("auto", bundle.runtime.name):
+        raise InputError(
+            f"The Scorer runs on {bundle.runtime.name}, not {runtime}. Pass the bundle's folder."
+        )
+    return bundle if rate is None else Scorer(bundle.bundle, bundle.runtime, rate)
 
 
 def _readable(batch: Sequence[Prepared]) -> dict[int, Patch]:

@@ -79,3 +79,5 @@ def test_slides_calibrate_and_are_ranked_as_the_worklist_ranks_them(toy_bundle, 
     assert {case.slide: case.score for case in evaluation.slides} == pytest.approx(
         {entry.slide: entry.slide_score for entry in entries}, abs=1e-4
     )
+    assert evaluation.overall.slides.sensitivity is None
+    assert "needs 19 of its normal slides, and the model is calibrated on 2" in str(evaluation)

@@ -1,12 +1,13 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from pcir_cli.arguments import Bundle, Data, Layout, Normal, OutBundle, Runtime, Split
-from pcir_cli.commands.evaluate import ModelMpp
+from pcir_cli.arguments import Bundle, Data, Force, OutBundle, Runtime
+from pcir_cli.reading import reads_data
 from pcir_cli.tables import echo
 
 
+@reads_data
 def calibrate(
     bundle: Bundle,
     data: Data,
@@ -21,34 +22,21 @@ def calibrate(
     max_patches: Annotated[
         int, Option(metavar="N", min=1, help="Use at most N patches a site, spread over slides.")
     ] = 2000,
-    normal: Normal = None,
-    model_mpp: ModelMpp = None,
     runtime: Runtime = "auto",
-    layout: Layout = None,
-    split: Split = None,
+    force: Force = False,
+    **options: Any,
 ) -> None:
     """Give sites their own thresholds and drift references.
 
-    DATA is their normal patches or slides. The bundle's other sites are kept.
+    DATA is their normal patches or slides, or routine slides with no diagnoses, among which it
+    finds the normal ones. The bundle's other sites are kept.
 
     \b
     Examples:
-      pcir calibrate model leiden-normals.csv --site leiden --out model
+      pcir calibrate model last-week/ --site leiden --out model
       pcir calibrate retrained all-sites.csv --out retrained
     """
     import pcir
 
-    calibrated = pcir.calibrate(
-        bundle,
-        data,
-        out,
-        site=site,
-        name=name,
-        max_patches=max_patches,
-        normal=normal,
-        model_mpp=model_mpp,
-        runtime=runtime,
-        layout=layout,
-        split=split,
-    )
-    echo(str(calibrated), err=True)
+    options.update(site=site, name=name, max_patches=max_patches, runtime=runtime, force=force)
+    echo(str(pcir.calibrate(bundle, data, out, **options)), err=True)

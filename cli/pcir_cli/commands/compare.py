@@ -1,12 +1,14 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
-from pcir_cli.arguments import AsJson, Data, FalseAlarmRate, Layout, Normal, Runtime, Site, Split
-from pcir_cli.commands.evaluate import ModelMpp, Report, echo_figures
+from pcir_cli.arguments import AsJson, Data, FalseAlarmRate, Force, Runtime, Site
+from pcir_cli.commands.evaluate import Report, echo_figures
+from pcir_cli.reading import reads_data
 
 
+@reads_data
 def compare(
     a: Annotated[Path, Argument(metavar="A", help="The bundle in service.")],
     b: Annotated[Path, Argument(metavar="B", help="The candidate bundle.")],
@@ -14,17 +16,15 @@ def compare(
     as_json: AsJson = False,
     report: Report = None,
     site: Site = None,
-    normal: Normal = None,
-    model_mpp: ModelMpp = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
-    layout: Layout = None,
-    split: Split = None,
+    force: Force = False,
+    **options: Any,
 ) -> None:
     """Compare two models on the same patches or slides.
 
-    By site, it gives the paired difference in AUROC, sensitivity at matched false-positive rates,
-    and how often the two disagree. --json lists those patches, and --report shows them.
+    By site, it gives the paired difference in AUROC of patches and of slides, sensitivity, and how
+    often the two disagree. --json lists those patches, and --report shows them.
 
     \b
     Example:
@@ -32,17 +32,5 @@ def compare(
     """
     import pcir
 
-    comparison = pcir.compare(
-        a,
-        b,
-        data,
-        report=report,
-        site=site,
-        normal=normal,
-        model_mpp=model_mpp,
-        false_alarm_rate=false_alarm_rate,
-        runtime=runtime,
-        layout=layout,
-        split=split,
-    )
-    echo_figures(comparison, as_json=as_json)
+    options.update(site=site, false_alarm_rate=false_alarm_rate, runtime=runtime, force=force)
+    echo_figures(pcir.compare(a, b, data, report=report, **options), as_json=as_json)

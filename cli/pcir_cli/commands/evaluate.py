@@ -1,48 +1,34 @@
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from pcir_cli.arguments import (
-    AsJson,
-    Bundle,
-    Data,
-    FalseAlarmRate,
-    Layout,
-    Normal,
-    Runtime,
-    Site,
-    Split,
-)
+from pcir_cli.arguments import AsJson, Bundle, Data, FalseAlarmRate, Force, Runtime, Site
+from pcir_cli.reading import reads_data
 from pcir_cli.tables import echo
 
 if TYPE_CHECKING:
     import pcir
 
-ModelMpp = Annotated[
-    float | None,
-    Option(metavar="MPP", help="For slides: µm per pixel of a model that does not record it."),
-]
 Report = Annotated[
     Path | None, Option(metavar="FILE.html", help="Also write a page with plots and patches.")
 ]
 
 
+@reads_data
 def evaluate(
     bundle: Bundle,
     data: Data,
     as_json: AsJson = False,
     report: Report = None,
     site: Site = None,
-    normal: Normal = None,
-    model_mpp: ModelMpp = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
-    layout: Layout = None,
-    split: Split = None,
+    force: Force = False,
+    **options: Any,
 ) -> None:
-    """Measure a model on labelled patches or slides.
+    """Measure a model on labelled patches or diagnosed slides.
 
     It reports by site, slide and patient, beside the best simple colour statistic.
 
@@ -52,19 +38,8 @@ def evaluate(
     """
     import pcir
 
-    evaluation = pcir.evaluate(
-        bundle,
-        data,
-        report=report,
-        site=site,
-        normal=normal,
-        model_mpp=model_mpp,
-        false_alarm_rate=false_alarm_rate,
-        runtime=runtime,
-        layout=layout,
-        split=split,
-    )
-    echo_figures(evaluation, as_json=as_json)
+    options.update(site=site, false_alarm_rate=false_alarm_rate, runtime=runtime, force=force)
+    echo_figures(pcir.evaluate(bundle, data, report=report, **options), as_json=as_json)
 
 
 def echo_figures(result: "pcir.Evaluation | pcir.Comparison", *, as_json: bool) -> None:

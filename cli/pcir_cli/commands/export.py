@@ -1,10 +1,10 @@
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pcir_cli.arguments import Bundle, Layout, Normal, OutBundle, Split
-from pcir_cli.commands.evaluate import ModelMpp
+from pcir_cli.arguments import Bundle, Force, OutBundle
+from pcir_cli.reading import reads_data
 from pcir_cli.tables import echo
 
 
@@ -15,6 +15,7 @@ class Target(StrEnum):
     TENSORRT = "tensorrt"
 
 
+@reads_data
 def export(
     bundle: Bundle,
     to: Annotated[
@@ -29,10 +30,8 @@ def export(
             help="Patches of each site, such as the training data. int8 needs them.",
         ),
     ] = None,
-    normal: Normal = None,
-    model_mpp: ModelMpp = None,
-    layout: Layout = None,
-    split: Split = None,
+    force: Force = False,
+    **options: Any,
 ) -> None:
     """Make a faster bundle, in INT8 or for TensorRT.
 
@@ -47,15 +46,11 @@ def export(
     if to is Target.TENSORRT:
         from pcir_training import export_tensorrt
 
-        export_tensorrt(
-            bundle, data, out, normal=normal, model_mpp=model_mpp, layout=layout, split=split
-        )
+        export_tensorrt(bundle, data, out, **{k: v for k, v in options.items() if v})
     elif data is None:
         raise pcir.InputError(
             "--to int8 needs --data DATA: normal patches, such as the training data."
         )
     else:
-        pcir.export(
-            bundle, data, out, normal=normal, model_mpp=model_mpp, layout=layout, split=split
-        )
+        pcir.export(bundle, data, out, force=force, **options)
     echo(f"Wrote {out}", err=True)

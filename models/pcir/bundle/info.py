@@ -20,7 +20,7 @@ class BundleInfo:
     Attributes:
         name, created: None in a bundle of format 1.
         model: The SHA-256 of the graph.
-        revision: A short hash of the graph, the calibration and the false-alarm rate.
+        revision: A short hash of the graph, the calibration and the false-positive rate.
         parent: The revision that this one was calibrated or exported from.
         card: The model card, in Markdown.
         details: What `pcir inspect --json` prints.

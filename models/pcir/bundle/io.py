@@ -27,6 +27,7 @@ from pcir.bundle.metadata import (
     revision_of,
 )
 from pcir.bundle.model_card import model_card
+from pcir.bundle.store import is_tag, locate
 from pcir.calibration.conformal import Calibration
 from pcir.display import number
 from pcir.errors import BundleError, InputError
@@ -63,7 +64,7 @@ class Bundle:
 
     @property
     def revision(self) -> str:
-        """A short hash of all that decides a verdict: graph, calibration and false-alarm rate."""
+        """A short hash of what decides a verdict: graph, calibration and false-positive rate."""
         return revision_of(self.metadata)
 
     def read(self, name: str) -> bytes:
@@ -106,10 +107,11 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
 
 def reopening(path: str | os.PathLike[str], read: Callable[[Bundle], T]) -> T:
     """Open a bundle and `read` what is needed of it, starting again if it is replaced meanwhile."""
+    folder = locate(path)
     for _ in range(_REOPENINGS):
         with suppress(BundleReplaced):
-            return read(_open(Path(path)))
-    return read(_open(Path(path)))
+            return read(_open(folder))
+    return read(_open(folder))
 
 
 def _open(folder: Path) -> Bundle:
@@ -127,6 +129,8 @@ def _open(folder: Path) -> Bundle:
 def check_destination(path: str | os.PathLike[str]) -> Path:
     """Refuse a place that cannot take a bundle, before any time is spent on making one."""
     folder = Path(os.path.realpath(path))
+    if is_tag(path) and ":" in os.fspath(path):
+        raise InputError(f"{path} is a tag. Write to a folder, and give that to `pcir store`.")
     if folder == Path.cwd() or os.path.ismount(folder):
         raise InputError(
             f"{path} is the working folder or a mount point, which a bundle cannot take the place "
@@ -187,7 +191,7 @@ def lost_sites(old: Bundle, sites: Iterable[str]) -> list[str]:
 def refuse_lost_sites(path: str | os.PathLike[str], sites: Iterable[str]) -> None:
     """Refuse to replace any bundle at `path` with one that is calibrated only for `sites`."""
     with suppress(BundleError):  # No bundle, or a damaged one, has nothing to lose.
-        if lost := lost_sites(open_bundle(path), sites):
+        if lost := lost_sites(open_bundle(Path(path).absolute()), sites):
             raise InputError(
                 f"{path} is calibrated for {', '.join(lost)}, and the bundle that would replace it "
                 "is not. Choose another --out, or add --force to lose that calibration."

@@ -123,7 +123,7 @@ class Metadata(_Frozen):
     @model_validator(mode="after")
     def _derive_patch_size(self) -> Self:
         """Recover it for format 1, where `mpp` is the patches' scale times their shrinking."""
-        if self.patch_size is None and self.mpp:
+        if self.format_version == 1 and self.patch_size is None and self.mpp:
             given = self.options.get("mpp")
             shrink = self.mpp / given if isinstance(given, int | float) and given > 0 else 1
             object.__setattr__(self, "patch_size", max(1, round(self.input_size * shrink)))
@@ -131,6 +131,6 @@ class Metadata(_Frozen):
 
 
 def revision_of(metadata: Metadata) -> str:
-    """Hash all that decides a verdict: the graph, the calibration and the false-alarm rate."""
+    """Hash all that decides a verdict: the graph, the calibration and the false-positive rate."""
     parts = f"{metadata.files[GRAPH]} {metadata.files[CALIBRATION]} {metadata.false_alarm_rate}"
     return hashlib.sha256(parts.encode()).hexdigest()[:12]

@@ -43,7 +43,7 @@ anomalous. Slides' ICC profiles are {icc}.
 
 ## Intended use
 
-- **Tissue:** {_cell(metadata.tissue or "not stated. Training takes it as --tissue.")}
+- **Tissue:** {_cell(metadata.tissue or "not stated. It is given with --tissue.")}
 - **Purpose:** {_cell(metadata.intended_use or _USE)}
 - **Limits:** This is research software, not a medical device. A patch or slide that is not \
 flagged has not been found normal. Scores of another organ, stain or scale mean nothing.

@@ -53,6 +53,8 @@ class Neighbours:
     """A bundle's kept patches, to be searched by embedding."""
 
     def __init__(self, bundle: Bundle) -> None:
+        if not bundle.metadata.has_embedding:
+            raise InputError(f"{bundle.path} has no embedding by which to find nearest normals.")
         if NEIGHBOURS not in bundle.metadata.files:
             raise InputError(
                 f"{bundle.path} keeps no training patches. Train it with --keep-patches N."

@@ -31,7 +31,7 @@ def scores_needed(false_alarm_rate: float) -> int:
     """Return the fewest scores whose smallest p-value, 1 / (n + 1), is within the rate."""
     if not 0 < false_alarm_rate < 1:
         raise InputError(
-            f"The false-alarm rate is {false_alarm_rate}. Use a value between 0 and 1."
+            f"The false-positive rate is {false_alarm_rate}. Use a value between 0 and 1."
         )
     return math.ceil(1 / false_alarm_rate - 1 - 1e-9)
 
@@ -150,13 +150,14 @@ class Calibration:
         needed = scores_needed(false_alarm_rate)
         if len(self.pooled.scores) < needed:
             raise InputError(
-                f"The model is calibrated on {len(self.pooled.scores)} patches, and a false-alarm "
-                f"rate of {false_alarm_rate:g} needs {needed}. Train on more, or use a higher rate."
+                f"The model is calibrated on {len(self.pooled.scores)} patches, and a "
+                f"false-positive rate of {false_alarm_rate:g} needs {needed}. Train on more, or "
+                "use a higher rate."
             )
         sites = {name: own for name, own in self.sites.items() if len(own.scores) >= needed}
         for name in sorted(self.sites.keys() - sites.keys()):
             log.warning(
-                "%s has %d calibration patches, and this false-alarm rate needs %d, so it is "
+                "%s has %d calibration patches, and this false-positive rate needs %d, so it is "
                 "treated as not calibrated.",
                 *(name, len(self.sites[name].scores), needed),
             )

@@ -29,21 +29,21 @@ def slide_score(
         positions: Each tile's column and row, as N×2. With None, no tile has a neighbour.
         calibration: Of the slide's site.
     """
-    deviates = normal_deviates(scores, calibration)
+    deviates = normal_deviates(scores, calibration.scores)
     if positions is None:
         return _log_mean_exp(_log_ratio(deviates, min(_SHIFTS.values())))
     return scan(deviates, np.asarray(positions))
 
 
-def normal_deviates(scores: ArrayLike, calibration: SiteCalibration) -> NDArray[np.float32]:
-    """Map scores quantile by quantile, so that those of normal patches are standard normal.
+def normal_deviates(scores: ArrayLike, normal: NDArray[np.floating]) -> NDArray[np.float32]:
+    """Map scores quantile by quantile, so that the `normal` ones are standard normal.
 
-    Few calibration scores lie in the tail, so there the map goes on as a straight line.
+    Few of those lie in the tail, so there the map goes on as a straight line.
     """
     levels = np.linspace(1 - _TAIL, _TAIL, 19)
-    quantiles = np.quantile(calibration.scores, levels)
+    quantiles = np.quantile(normal, levels)
     deviates = [NormalDist().inv_cdf(level) for level in levels]
-    slope = deviates[-1] / max(quantiles[-1] - np.median(calibration.scores), 1e-12)
+    slope = deviates[-1] / max(quantiles[-1] - np.median(normal), 1e-12)
     values = np.asarray(scores, np.float64)
     beyond = values - values.clip(quantiles[0], quantiles[-1])
     mapped = np.interp(values, quantiles, deviates) + slope * beyond

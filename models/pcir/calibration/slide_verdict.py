@@ -51,5 +51,5 @@ def too_few_slides(site: str, normal_slides: int, false_alarm_rate: float) -> st
     return (
         f"{site} has no verdict by slide: a false-positive rate of {100 * false_alarm_rate:g}% by "
         f"slide needs {needed} of its normal slides, and the model is calibrated on "
-        f"{normal_slides}. Run `pcir calibrate` on {needed} or more whole slides from there."
+        f"{normal_slides}. Run `pcir calibrate` on whole slides that are diagnosed as normal."
     )

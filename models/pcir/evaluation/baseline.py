@@ -15,7 +15,6 @@ from pcir.evaluation.metrics import (
     Values,
     auroc,
     auroc_interval,
-    resampling_units,
 )
 from pcir.imaging.colour import COLOUR_STATISTICS
 from pcir.sites.fit import MIN_ANOMALIES, Measurements
@@ -81,7 +80,10 @@ def check_against_baseline(
         remarks = _losses_by_site(both, labels)
         if not apart:
             remarks += " The anomalous ones are from slides that it learnt from, which flatters it."
-        units = resampling_units(both.slide_numbers())
+        slide = both.slide_numbers()
+        # A handful of slides would put even a perfect model's interval across chance.
+        alone = (slide < 0) | (len(np.unique(slide[slide >= 0])) < MIN_SLIDES)
+        units = np.where(alone, -1 - np.arange(len(both)), slide)
         return _check("patches", both.scores, both.colours, labels, units, remarks)
     normal, anomalous = normals.by_slide(), diagnosed.by_slide() if diagnosed else []
     if calibration and min(len(normal), len(anomalous)) >= MIN_SLIDES:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pcir.calibration.conformal import Calibration
 from pcir.calibration.slide_score import slide_score
-from pcir.evaluation.metrics import MIN_SLIDES, Interval, auroc, auroc_interval, specificity_at
+from pcir.calibration.slide_verdict import slide_verdict
+from pcir.evaluation import metrics
+from pcir.evaluation.metrics import Flags, Interval, Units, Values
 from pcir.evaluation.outcomes import Outcome, group_by
+from pcir.scorer import Scorer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +19,11 @@ class Case:
     """A slide, or a patient, whose `slide` is then None.
 
     Attributes:
-        label: The diagnosis, or else whether any labelled patch is anomalous.
-        score: The slide score of `pcir slide`. A patient has that of their highest slide.
+        label: The diagnosis. Without one it is anomalous if any patch is, and normal if all are.
+        score: The slide score of `pcir slide`, or None with no usable tissue. A patient has that of
+            their highest slide.
+        is_anomaly: The verdict of `pcir slide`. A patient is flagged if any slide is.
+        no_verdict: Why `is_anomaly` is None.
         patches, flagged: Its `ok` patches, and those of them that were flagged.
     """
 
@@ -26,14 +31,22 @@ class Case:
     patient: str | None
     slide: str | None
     label: bool | None
-    score: float
+    score: float | None
+    is_anomaly: bool | None
+    no_verdict: str | None
     patches: int
     flagged: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaseMetrics:
-    """How well labelled slides or patients are ranked. The interval needs 5 of each label."""
+    """A model's figures on labelled slides or patients. Each is None where they cannot give it.
+
+    Attributes:
+        sensitivity, specificity: Of the verdicts, if each case has one.
+        set_aside_at_95: The share of all these cases that lie under the highest threshold that
+            finds 95% of the anomalous ones.
+    """
 
     normal: int
     anomalous: int
@@ -41,13 +54,19 @@ class CaseMetrics:
     auroc_interval: Interval | None = None
     specificity_at_90: float | None = None
     specificity_at_95: float | None = None
+    set_aside_at_95: float | None = None
+    set_aside_at_95_interval: Interval | None = None
+    sensitivity: float | None
+    sensitivity_interval: Interval | None
+    specificity: float | None
+    specificity_interval: Interval | None
 
 
-def slide_cases(outcomes: Iterable[Outcome], calibration: Calibration) -> list[Case]:
-    """Score each slide that has an id and some tissue."""
-    tissue = (o for o in outcomes if o.row.slide and o.result.status == "ok")
-    slides = group_by(tissue, lambda row: (row.site, row.patient, row.slide))
-    return [_slide_case(own, calibration) for own in slides.values()]
+def slide_cases(outcomes: Iterable[Outcome], scorer: Scorer) -> list[Case]:
+    """Judge each slide that has an id and a patch that could be read."""
+    read = (o for o in outcomes if o.row.slide and o.result.status != "rejected")
+    slides = group_by(read, lambda row: (row.site, row.patient, row.slide))
+    return [_slide_case(own, scorer) for own in slides.values()]
 
 
 def patient_cases(slides: Iterable[Case]) -> list[Case]:
@@ -57,58 +76,87 @@ def patient_cases(slides: Iterable[Case]) -> list[Case]:
         if slide.patient:
             patients[slide.site, slide.patient].append(slide)
     return [
-        Case(
-            site=site,
-            patient=patient,
+        replace(
+            max(own, key=_rank),
             slide=None,
-            label=_any_anomalous(slide.label for slide in own),
-            score=max(slide.score for slide in own),
+            label=_any(slide.label for slide in own),
+            is_anomaly=_any(slide.is_anomaly for slide in own),
             patches=sum(slide.patches for slide in own),
             flagged=sum(slide.flagged for slide in own),
         )
-        for (site, patient), own in patients.items()
+        for own in patients.values()
     ]
 
 
+def case_columns(cases: Sequence[Case]) -> tuple[Values, Flags, Units]:
+    """Return the scores, labels and resampling units of labelled cases."""
+    people = [f"{case.site}/{case.patient or case.slide}" for case in cases]
+    scores, labels = np.array(list(map(_rank, cases))), np.array([c.label for c in cases], bool)
+    return scores, labels, np.unique(people, return_inverse=True)[1]
+
+
 def case_metrics(cases: Iterable[Case]) -> CaseMetrics | None:
-    """Measure the ranking of the labelled cases, if there are any."""
-    known = [case for case in cases if case.label is not None]
-    if not known:
+    """Measure the labelled cases, if there are any. One with no usable tissue is not flagged."""
+    if not (known := [case for case in cases if case.label is not None]):
         return None
-    scores, labels = np.array([c.score for c in known]), np.array([c.label for c in known])
-    normal, anomalous = int((~labels).sum()), int(labels.sum())
-    if not (normal and anomalous):
-        return CaseMetrics(normal=normal, anomalous=anomalous)
-    people = [f"{case.site}/{case.patient or case.slide}" for case in known]
-    units = np.unique(people, return_inverse=True)[1]
-    is_enough = min(normal, anomalous) >= MIN_SLIDES
-    return CaseMetrics(
-        normal=normal,
-        anomalous=anomalous,
-        auroc=auroc(scores, labels),
-        auroc_interval=auroc_interval(scores, labels, units) if is_enough else None,
-        specificity_at_90=specificity_at(scores, labels, 0.90),
-        specificity_at_95=specificity_at(scores, labels, 0.95),
+    scores, labels, units = case_columns(known)
+    judged = all(case.is_anomaly is not None for case in known)
+    right = np.array([case.is_anomaly == case.label for case in known])
+    found, passed = (metrics.rate(right, own & judged, units, scores) for own in (labels, ~labels))
+    counted = CaseMetrics(
+        normal=int((~labels).sum()),
+        anomalous=int(labels.sum()),
+        sensitivity=found[0],
+        sensitivity_interval=found[1],
+        specificity=passed[0],
+        specificity_interval=passed[1],
+    )
+    if not (counted.normal and counted.anomalous):
+        return counted
+    set_aside, interval = metrics.set_aside_at(scores, labels, 0.95)
+    return replace(
+        counted,
+        auroc=metrics.auroc(scores, labels),
+        auroc_interval=metrics.auroc_interval(scores, labels, units),
+        specificity_at_90=metrics.specificity_at(scores, labels, 0.90),
+        specificity_at_95=metrics.specificity_at(scores, labels, 0.95),
+        set_aside_at_95=set_aside,
+        set_aside_at_95_interval=interval,
     )
 
 
-def _slide_case(outcomes: Sequence[Outcome], calibration: Calibration) -> Case:
-    first = outcomes[0].row
-    scores = np.array([outcome.result.score for outcome in outcomes], np.float32)
-    positions = [outcome.row.position for outcome in outcomes]
-    from_patches = _any_anomalous(outcome.row.label for outcome in outcomes)
+def verdict_notes(cases: Iterable[Case]) -> list[str]:
+    """Say once why each of the labelled cases that has no verdict has none."""
+    return sorted({case.no_verdict for case in cases if case.no_verdict and case.label is not None})
+
+
+def _slide_case(outcomes: Sequence[Outcome], scorer: Scorer) -> Case:
+    first, calibration = outcomes[0].row, scorer.bundle.calibration
+    on_grid = [outcome for outcome in outcomes if outcome.row.position]
+    tissue = [outcome for outcome in on_grid or outcomes if outcome.result.status == "ok"]
+    scores = np.array([outcome.result.score for outcome in tissue], np.float32)
+    positions = np.array([outcome.row.position for outcome in tissue]) if on_grid else None
+    score = slide_score(scores, positions, calibration.of(first.site)) if tissue else -np.inf
+    verdict = slide_verdict(score, calibration, first.site, scorer.false_alarm_rate)
+    diagnoses = [o.row.slide_label for o in outcomes if o.row.slide_label is not None]
     return Case(
         site=first.site,
         patient=first.patient,
         slide=first.slide,
-        label=from_patches if first.slide_label is None else first.slide_label,
-        score=slide_score(
-            scores, None if None in positions else np.array(positions), calibration.of(first.site)
-        ),
-        patches=len(outcomes),
-        flagged=sum(bool(outcome.result.is_anomaly) for outcome in outcomes),
+        label=_any(diagnoses or (outcome.row.label for outcome in outcomes)),
+        score=score if tissue else None,
+        is_anomaly=verdict.is_anomaly if on_grid else None,
+        no_verdict=verdict.message if on_grid else "Slides given as patches have no verdict.",
+        patches=len(tissue),
+        flagged=sum(bool(outcome.result.is_anomaly) for outcome in tissue),
     )
 
 
-def _any_anomalous(labels: Iterable[bool | None]) -> bool | None:
-    return max((label for label in labels if label is not None), default=None)
+def _rank(case: Case) -> float:
+    return -np.inf if case.score is None else case.score
+
+
+def _any(flags: Iterable[bool | None]) -> bool | None:
+    """Return True if any flag is, False if all are, and otherwise None for unknown."""
+    found = set(flags)
+    return True if True in found else None if None in found else False

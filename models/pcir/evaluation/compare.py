@@ -9,8 +9,9 @@ from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict
+from pcir.evaluation.cases import case_columns, slide_cases, verdict_notes
 from pcir.evaluation.evaluate import ALL_SITES
-from pcir.evaluation.metrics import Interval, auroc_difference_interval, sensitivity_at
+from pcir.evaluation.metrics import Interval, auroc, auroc_difference_interval, sensitivity_at
 from pcir.evaluation.outcomes import (
     Outcome,
     by_site,
@@ -20,8 +21,9 @@ from pcir.evaluation.outcomes import (
     resampling_units,
     score_rows,
     scores_and_labels,
+    without_biased_labels,
 )
-from pcir.evaluation.site_metrics import Metrics, narrow_intervals, patch_metrics
+from pcir.evaluation.site_metrics import Metrics, label_notes, measure_outcomes, narrow_intervals
 from pcir.progress import track
 from pcir.scorer import Scorer
 
@@ -29,19 +31,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MATCHED_RATES = (0.01, 0.05, 0.10)
 
 
 @dataclass(frozen=True)
 class ComparedModel:
-    """Which model A or B is, and by site how many of the compared patches set its threshold."""
+    """Which model A or B is, and what a reader must know of it on these rows."""
 
     name: str
     model: str
     revision: str
     false_alarm_rate: float
     calibrated_on: dict[str, int]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class PairedMetrics:
 
     Attributes:
         auroc_difference: B's AUROC minus A's. Its 95% interval resamples `a.interval_basis`.
+        slide_auroc_difference: The same by slide.
         only_a, only_b: Patches that this model flags and the other does not.
     """
 
@@ -67,9 +71,19 @@ class PairedMetrics:
     only_b: int
     auroc_difference: float | None = None
     auroc_difference_interval: Interval | None = None
+    slide_auroc_difference: float | None = None
+    slide_auroc_difference_interval: Interval | None = None
     matched_sensitivity: list[MatchedSensitivity] = field(default_factory=list)
     a: Metrics
     b: Metrics
+
+    def intervals(self) -> dict[str, Interval]:
+        """Return the interval of B's AUROC minus A's, for patches and for slides."""
+        each = {
+            "patches": self.auroc_difference_interval,
+            "slides": self.slide_auroc_difference_interval,
+        }
+        return {unit: interval for unit, interval in each.items() if interval}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,19 +145,21 @@ class Comparison(Tabular):
         if ranked := [(site, own) for site, own in named if own.auroc_difference is not None]:
             tables["AUROC"] = _auroc_table(ranked)
             tables["Sensitivity at matched false-positive rates, A → B"] = _matched_table(ranked)
+        if any(own.slide_auroc_difference is not None for _, own in named):
+            tables["By slide, A → B"] = _slide_table(named)
         return tables | {"At each model's own threshold, A → B": _flagged_table(named)}
 
     def verdicts(self) -> list[str]:
         """Say for each site whether the interval tells the two models apart."""
         return [
-            f"{site}: {_verdict(*own.auroc_difference_interval)}."
+            f"{site}: {_verdict(unit, *interval)}."
             for site, own in self.sites.items()
-            if own.auroc_difference_interval
+            for unit, interval in own.intervals().items()
         ]
 
     def caveats(self) -> list[str]:
         """Say what a switch would lose, and what makes the figures less than they seem."""
-        notes = []
+        notes = label_notes(self.overall.b) + self.a.notes + self.b.notes
         if lost := [
             s for s, own in self.sites.items() if own.a.calibrated and not own.b.calibrated
         ]:
@@ -154,15 +170,7 @@ class Comparison(Tabular):
                 notes.append(
                     f"{site}: B {baseline_verdict(b.auroc, b.baseline_auroc, b.baseline)}."
                 )
-        for letter, metrics in (("A", self.overall.a), ("B", self.overall.b)):
-            if metrics.fitted:
-                notes.append(
-                    f"{metrics.fitted:,} of these patches are {letter}'s training data, which "
-                    "flatters it."
-                )
-        notes += calibration_notes(self.a.calibrated_on, "A's")
-        notes += calibration_notes(self.b.calibrated_on, "B's")
-        if self.overall.auroc_difference is None:
+        if not self.overall.intervals():
             notes.append("Without both normal and anomalous labels, only verdicts are compared.")
         notes += narrow_intervals({site: own.a for site, own in self.sites.items()})
         if self.left_out:
@@ -174,7 +182,7 @@ class Comparison(Tabular):
         return self.verdicts() + self.caveats()
 
 
-def compare_rows(a: Scorer, b: Scorer, rows: Sequence[Row]) -> Comparison:
+def compare_rows(a: Scorer, b: Scorer, rows: Sequence[Row], *, force: bool = False) -> Comparison:
     """Score rows with both models, and compare them on those that both could score."""
     pairs = zip(
         score_rows(a, track(rows, "Scoring with A")),
@@ -184,17 +192,18 @@ def compare_rows(a: Scorer, b: Scorer, rows: Sequence[Row]) -> Comparison:
     scored = [pair for pair in pairs if all(o.result.score is not None for o in pair)]
     if not scored:
         raise InputError(f"None of DATA's {len(rows):,} rows can be scored by both models.")
-    of_a, of_b = zip(*scored, strict=True)
+    both = [list(own) for own in zip(*scored, strict=True)]
+    of_a, of_b = both if force else without_biased_labels(*both)
     sites_of_b = by_site(of_b)
     return Comparison(
-        a=_identify(a, of_a),
-        b=_identify(b, of_b),
-        sites={site: _paired(own, sites_of_b[site]) for site, own in by_site(of_a).items()},
-        overall=_paired(of_a, of_b),
+        a=_identify("A", a, of_a),
+        b=_identify("B", b, of_b),
+        sites={site: _paired(a, own, b, sites_of_b[site]) for site, own in by_site(of_a).items()},
+        overall=_paired(a, of_a, b, of_b),
         left_out=len(rows) - len(scored),
         disagreements=[
             _disagreement(*pair)
-            for pair in scored
+            for pair in zip(of_a, of_b, strict=True)
             if pair[0].result.is_anomaly != pair[1].result.is_anomaly
         ],
         outcomes=(of_a, of_b),
@@ -207,28 +216,49 @@ def flagged_only_by(one: Sequence[Outcome], other: Sequence[Outcome]) -> list[Ou
     return [own for own, theirs in pairs if own.result.is_anomaly and not theirs.result.is_anomaly]
 
 
-def _identify(scorer: Scorer, outcomes: Sequence[Outcome]) -> ComparedModel:
-    bundle = scorer.bundle
-    name = bundle.metadata.name or bundle.path.resolve().name
+def _identify(letter: str, scorer: Scorer, outcomes: Sequence[Outcome]) -> ComparedModel:
+    bundle, rate = scorer.bundle, scorer.false_alarm_rate
     overlap = calibrated_on(outcomes, bundle.calibration)
-    return ComparedModel(name, bundle.model, bundle.revision, scorer.false_alarm_rate, overlap)
+    notes = calibration_notes(overlap, f"{letter}'s")
+    notes += [f"{letter}: {note}" for note in verdict_notes(slide_cases(outcomes, scorer))]
+    if fitted := sum(outcome.fitted for outcome in labelled(outcomes)):
+        notes.append(
+            f"{fitted:,} of these patches are {letter}'s training data, which flatters it."
+        )
+    if bundle.metadata.check.at_chance:
+        notes.append(
+            f"{letter} is no better than chance by its check, and scores only with --force."
+        )
+    name = bundle.metadata.name or bundle.path.resolve().name
+    return ComparedModel(name, bundle.model, bundle.revision, rate, overlap, notes)
 
 
-def _paired(a: Sequence[Outcome], b: Sequence[Outcome]) -> PairedMetrics:
+def _paired(
+    first: Scorer, a: Sequence[Outcome], second: Scorer, b: Sequence[Outcome]
+) -> PairedMetrics:
+    slides = slide_cases(a, first), slide_cases(b, second)
     paired = PairedMetrics(
         patches=len(a),
         only_a=len(flagged_only_by(a, b)),
         only_b=len(flagged_only_by(b, a)),
-        a=patch_metrics(a),
-        b=patch_metrics(b),
+        a=measure_outcomes(a, slides[0]),
+        b=measure_outcomes(b, slides[1]),
     )
-    if paired.a.auroc is None or paired.b.auroc is None:
+    if paired.a.slides and paired.a.slides.auroc is not None:
+        known = ([slide for slide in own if slide.label is not None] for own in slides)
+        (of_a, labels, units), (of_b, _, _) = map(case_columns, known)
+        paired = replace(
+            paired,
+            slide_auroc_difference=auroc(of_b, labels) - auroc(of_a, labels),
+            slide_auroc_difference_interval=auroc_difference_interval(of_a, of_b, labels, units),
+        )
+    if paired.a.auroc is None:
         return paired
     (of_a, labels), (of_b, _) = scores_and_labels(labelled(a)), scores_and_labels(labelled(b))
     units, _ = resampling_units(labelled(a))
     return replace(
         paired,
-        auroc_difference=paired.b.auroc - paired.a.auroc,
+        auroc_difference=auroc(of_b, labels) - auroc(of_a, labels),
         auroc_difference_interval=auroc_difference_interval(of_a, of_b, labels, units),
         matched_sensitivity=[
             MatchedSensitivity(rate, *(sensitivity_at(s, labels, rate) for s in (of_a, of_b)))
@@ -249,14 +279,32 @@ def _disagreement(a: Outcome, b: Outcome) -> Disagreement:
     )
 
 
-def _verdict(low: float, high: float) -> str:
+def _verdict(unit: str, low: float, high: float) -> str:
     if low > 0:
-        return "B ranks patches better than A"
-    return "B ranks patches WORSE than A" if high < 0 else "neither ranks patches clearly better"
+        return f"B ranks {unit} better than A"
+    return f"B ranks {unit} WORSE than A" if high < 0 else f"neither ranks {unit} clearly better"
 
 
-def _change(a: float | None, b: float | None) -> str:
-    return "–" if a is None and b is None else f"{number(a, '.1%')} → {number(b, '.1%')}"
+def _change(a: float | None, b: float | None, form: str = ".1%") -> str:
+    return "–" if a is None and b is None else f"{number(a, form)} → {number(b, form)}"
+
+
+def _slide_table(named: Sequence[tuple[str, PairedMetrics]]) -> TextTable:
+    header = ["Site", "Normal", "Anomalous", "AUROC", "B − A", "Sensitivity", "Specificity"]
+    return [[*header, "Set aside at 95% sens."]] + [
+        [
+            site,
+            f"{a.normal:,}",
+            f"{a.anomalous:,}",
+            _change(a.auroc, b.auroc, ".3f"),
+            number(own.slide_auroc_difference, "+.3f", own.slide_auroc_difference_interval),
+            _change(a.sensitivity, b.sensitivity),
+            _change(a.specificity, b.specificity),
+            _change(a.set_aside_at_95, b.set_aside_at_95),
+        ]
+        for site, own in named
+        if (a := own.a.slides) and (b := own.b.slides)
+    ]
 
 
 def _auroc_table(named: Sequence[tuple[str, PairedMetrics]]) -> TextTable:

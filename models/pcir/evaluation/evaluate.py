@@ -8,16 +8,16 @@ from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict
-from pcir.evaluation.cases import Case, CaseMetrics, case_metrics, patient_cases, slide_cases
-from pcir.evaluation.outcomes import Outcome, by_site, calibrated_on, calibration_notes
-from pcir.evaluation.site_metrics import Metrics, narrow_intervals, patch_metrics
+from pcir.evaluation.cases import Case, CaseMetrics, patient_cases, slide_cases, verdict_notes
+from pcir.evaluation.outcomes import Outcome, by_site, calibrated_on, calibration_notes, labelled
+from pcir.evaluation.site_metrics import Metrics, label_notes, measure_outcomes, narrow_intervals
 from pcir.scorer import Scorer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ALL_SITES = "all sites"
 
 
@@ -76,10 +76,15 @@ class Evaluation(Tabular):
             "Ranking of patches": _ranking_table(named),
             f"Flagged patches, with {promised} of normal ones promised": _flagged_table(named),
         }
-        if self.overall.slides and self.overall.slides.auroc is not None:
-            tables["Ranking of slides"] = _case_table([(s, m.slides) for s, m in named])
-        if self.overall.patients and self.overall.patients.auroc is not None:
-            tables["Ranking of patients"] = _case_table([(s, m.patients) for s, m in named])
+        for unit in ("slides", "patients"):
+            cases = [(site, getattr(own, unit)) for site, own in named if getattr(own, unit)]
+            if any(own.auroc is not None for _, own in cases):
+                tables[f"Ranking of {unit}"] = _case_table(cases)
+            if judged := [
+                c for c in cases if c[1].sensitivity_interval or c[1].specificity_interval
+            ]:
+                title = f"Flagged {unit}, with {promised} of normal slides promised"
+                tables[title] = _verdict_table(judged)
         return tables
 
     def verdicts(self) -> list[str]:
@@ -88,26 +93,31 @@ class Evaluation(Tabular):
             f"{site}: the model {baseline_verdict(own.auroc, own.baseline_auroc, own.baseline)}."
             for site, own in self.sites.items()
             if own.auroc is not None and own.baseline_auroc is not None and own.baseline
-        ] + [
-            f"{site}: it flags {self.sites[site].false_alarm_rate:.1%} of normal patches, clearly "
-            f"more than the {self.promised_false_alarm_rate:.1%} promised."
-            for site in self.broken_promises()
-        ]
+        ] + self.broken_promises()
 
     def broken_promises(self) -> list[str]:
-        """Return the sites whose whole interval of false positives is above the promised rate."""
-        intervals = {
-            site: own.false_alarm_rate_interval or (0, 1) for site, own in self.sites.items()
-        }
-        return [s for s, (low, _) in intervals.items() if low > self.promised_false_alarm_rate]
+        """Name each false-positive rate whose whole interval is above the promised one."""
+        promised, broken = self.promised_false_alarm_rate, []
+        for site, own in self.sites.items():
+            rates = {
+                "patches": (own.false_alarm_rate, (own.false_alarm_rate_interval or (0, 1))[0])
+            }
+            if (slides := own.slides) and slides.specificity_interval:
+                rates["slides"] = 1 - (slides.specificity or 0), 1 - slides.specificity_interval[1]
+            broken += [
+                f"{site}: it flags {rate:.1%} of normal {unit}, clearly more than the "
+                f"{promised:.1%} promised."
+                for unit, (rate, at_least) in rates.items()
+                if at_least > promised
+            ]
+        return broken
 
     def caveats(self) -> list[str]:
         """Say what makes the figures less than they seem, and what was left out of them."""
-        overall, notes = self.overall, []
-        if overall.fitted:
+        overall, notes = self.overall, label_notes(self.overall)
+        if fitted := sum(outcome.fitted for outcome in labelled(self.outcomes)):
             notes.append(
-                f"{overall.fitted:,} of these patches are training data, which flatters the "
-                "model. Evaluate on other slides."
+                f"{fitted:,} of these patches are training data, which flatters the model."
             )
         elif self.may_be_fitted:
             notes.append(
@@ -120,7 +130,7 @@ class Evaluation(Tabular):
             for site, own in self.sites.items()
             if not own.calibrated
         ]
-        notes += narrow_intervals(self.sites)
+        notes += verdict_notes(self.slides) + narrow_intervals(self.sites)
         counts = {
             "Rows left out as unreadable": overall.rejected,
             "Rows with no label, which count only for their slide": overall.unlabelled,
@@ -140,13 +150,8 @@ def summarise(
 ) -> Evaluation:
     """Measure what `score_rows` gave."""
     bundle, sites = scorer.bundle, by_site(outcomes)
-    slides = slide_cases(outcomes, bundle.calibration)
-
-    def measure(own: Sequence[Outcome], cases: list[Case]) -> Metrics:
-        patients = case_metrics(patient_cases(cases))
-        return replace(patch_metrics(own), slides=case_metrics(cases), patients=patients)
-
-    overall = measure(outcomes, slides)
+    slides = slide_cases(outcomes, scorer)
+    overall = measure_outcomes(outcomes, slides)
     if not (overall.normal or overall.anomalous or overall.slides):
         raise InputError(
             f"DATA has no readable, labelled patch ({overall.unlabelled} have no label and "
@@ -159,7 +164,9 @@ def summarise(
         revision=bundle.revision,
         promised_false_alarm_rate=scorer.false_alarm_rate,
         sites={
-            site: measure(own, [s for s in slides if s.site == site]) if len(sites) > 1 else overall
+            site: measure_outcomes(own, [s for s in slides if s.site == site])
+            if len(sites) > 1
+            else overall
             for site, own in sites.items()
         },
         overall=overall,
@@ -201,8 +208,25 @@ def _ranking_table(named: Sequence[tuple[str, Metrics]]) -> TextTable:
     ]
 
 
-def _case_table(named: Sequence[tuple[str, CaseMetrics | None]]) -> TextTable:
-    return [_RANKING] + [_ranking_cells(site, own) for site, own in named if own]
+def _case_table(named: Sequence[tuple[str, CaseMetrics]]) -> TextTable:
+    return [[*_RANKING, "Set aside at 95% sens."]] + [
+        [
+            *_ranking_cells(site, own),
+            number(own.set_aside_at_95, ".0%", own.set_aside_at_95_interval),
+        ]
+        for site, own in named
+    ]
+
+
+def _verdict_table(named: Sequence[tuple[str, CaseMetrics]]) -> TextTable:
+    return [["Site", "Sensitivity", "Specificity"]] + [
+        [
+            site,
+            number(own.sensitivity, ".1%", own.sensitivity_interval),
+            number(own.specificity, ".1%", own.specificity_interval),
+        ]
+        for site, own in named
+    ]
 
 
 def _flagged_table(named: Sequence[tuple[str, Metrics]]) -> TextTable:

@@ -56,12 +56,6 @@ def auroc_difference_interval(a: Values, b: Values, labels: Flags, units: Units)
     return difference - math.hypot(b_down, a_up), difference + math.hypot(b_up, a_down)
 
 
-def resampling_units(slides: NDArray[np.integer]) -> Units:
-    """Make units of patches' slide numbers. A patch with -1 stands alone, as all do among few."""
-    alone = slides < 0 if len(np.unique(slides[slides >= 0])) >= MIN_SLIDES else True
-    return np.where(alone, -1 - np.arange(len(slides)), slides)
-
-
 def units_of_rarer(labels: Flags, units: Units) -> int:
     """Count the units that hold each of the labels given, and return the smaller count."""
     return min((len(np.unique(units[labels == label])) for label in np.unique(labels)), default=0)
@@ -109,13 +103,27 @@ def set_aside_at(scores: Values, labels: Flags, sensitivity: float) -> tuple[flo
     return float(np.mean(scores < anomalous[missed])), (low, high)
 
 
-def rate_interval(flags: Flags, units: Units | None = None) -> Interval:
+def rate(
+    flags: Flags, among: Flags, units: Units, scores: Values
+) -> tuple[float, Interval] | tuple[None, None]:
+    """Return the share of true `flags` among some patches or slides, and its interval."""
+    if not among.any():
+        return None, None
+    grouped = units[among] if len(np.unique(units[among])) < among.sum() else None
+    return float(flags[among].mean()), rate_interval(flags[among], grouped, scores[among])
+
+
+def rate_interval(
+    flags: Flags, units: Units | None = None, scores: Values | None = None
+) -> Interval:
     """Return a 95% interval of the share of true `flags`.
 
-    It is Wilson's interval, widened to the bootstrap's over any `units`. The bootstrap alone would
-    claim certainty when no flag, or every flag, is set.
+    It is Wilson's interval, widened to the bootstrap's over any `units`. Where no flag is set,
+    or every flag, only the `scores` behind them can show how much alike a unit's patches are.
     """
-    count, share, z = len(flags), float(flags.mean()), Z_95
+    count, share, z = float(len(flags)), float(flags.mean()), Z_95
+    if share in (0, 1) and units is not None and scores is not None:
+        count = _effective_size(scores, units)
     centre = (count * share + z**2 / 2) / (count + z**2)
     half = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
     low, high = max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
 from pcir.data import TRAIN, Row
-from pcir.evaluation.metrics import MIN_SLIDES, Flags, Units, Values
+from pcir.errors import InputError
+from pcir.evaluation.metrics import Flags, Units, Values
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import Patch
-from pcir.results import Result
+from pcir.results import Result, Status
 from pcir.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Outcome:
         fitted: Whether the model was fitted on this patch. For a bundle that does not record its
             patches, whether the row is in the training split.
         repeated: Whether an earlier row had the same pixels.
+        withheld: Why its label and diagnosis were taken out of `row`.
     """
 
     row: Row
@@ -40,23 +42,54 @@ class Outcome:
     colours: NDArray[np.float32] | None = None
     fitted: bool = False
     repeated: bool = False
+    withheld: str | None = None
 
 
 def score_rows(scorer: Scorer, rows: Iterable[Row]) -> list[Outcome]:
     """Score rows in order. One that cannot be read is reported, and kept as `rejected`."""
     outcomes, fitted, seen = [], scorer.bundle.fitted_hashes(), set()
-    for prepared, scored in scorer.stream(rows):
-        row, patch, result = prepared.row, prepared.patch, scored.result
+    for (row, patch, _), (result, _) in scorer.stream(rows):
         if result.status == "rejected" or not isinstance(patch, Patch):
             log.warning("Skipped %s: %s", row.path, result.message)
             outcomes.append(Outcome(row, result))
             continue
+        if row.unscored:  # `pcir slide` would never have flagged it.
+            status: Status = "background" if row.unscored == "background" else "artefact"
+            result = replace(result, status=status, is_anomaly=False, message=row.unscored)
         digest = pixel_hash(patch.pixels)
         was_fitted = row.split == TRAIN if fitted is None else digest in fitted
         repeated = result.status == "ok" and digest in seen
         outcomes.append(Outcome(row, result, colour_statistics(patch.pixels), was_fitted, repeated))
         seen.add(digest)
     return outcomes
+
+
+def without_biased_labels(*models: Sequence[Outcome]) -> list[list[Outcome]]:
+    """Withhold the labels that would bias a figure, alike from each model's outcomes of some rows.
+
+    Those are the labels chosen by score, and those of any slide that a model was fitted on.
+    """
+
+    def slide_of(row: Row) -> Hashable:
+        return (row.site, row.patient, row.slide) if row.slide else id(row)
+
+    fitted = {slide_of(outcome.row) for own in models for outcome in own if outcome.fitted}
+
+    def judged(outcome: Outcome) -> Outcome:
+        row = outcome.row
+        if row.is_unknown or not (row.is_selected or slide_of(row) in fitted):
+            return outcome
+        reason = "chosen by score" if row.is_selected else "training data, or from its slides"
+        return replace(outcome, row=replace(row, label=None, slide_label=None), withheld=reason)
+
+    kept = [list(map(judged, own)) for own in models]
+    reasons = {outcome.withheld for outcome in kept[0] if outcome.withheld}
+    if reasons and all(outcome.row.is_unknown for outcome in kept[0]):
+        raise InputError(
+            f"Every labelled row of DATA is {' or '.join(sorted(reasons))}, which would bias each "
+            "figure. Use a random sample of other slides, or add --force."
+        )
+    return kept
 
 
 def calibrated_on(outcomes: Iterable[Outcome], calibration: Calibration) -> dict[str, int]:
@@ -106,19 +139,22 @@ def labelled(outcomes: Iterable[Outcome]) -> list[Outcome]:
 
 
 def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Values, Flags]:
-    """Return the columns of `labelled` outcomes that metrics take."""
-    scores = np.array([outcome.result.score for outcome in outcomes], float)
-    return scores, np.array([outcome.row.label for outcome in outcomes], bool)
+    """Return the columns of `labelled` outcomes that metrics take.
+
+    An anomalous patch that is not `ok` is missed at every threshold, so it ranks last.
+    """
+    scores = [
+        -np.inf if o.row.label and o.result.status != "ok" else o.result.score for o in outcomes
+    ]
+    return np.array(scores, float), np.array([outcome.row.label for outcome in outcomes], bool)
 
 
 def resampling_units(outcomes: Sequence[Outcome]) -> tuple[Units, Basis]:
-    """Number each outcome's patient or slide, or the patch itself if it has none or they are few.
+    """Number each outcome's patient or slide, or the patch itself if it has none.
 
     The basis is "patches" if any patch stands alone.
     """
     groups = [(o.row.site, o.row.group) if o.row.group else None for o in outcomes]
     numbers = {group: number for number, group in enumerate(sorted(set(filter(None, groups))))}
-    if len(numbers) < MIN_SLIDES:
-        return np.arange(len(outcomes)), "patches"
     units = [numbers[g] if g else len(numbers) + index for index, g in enumerate(groups)]
     return np.array(units), "slides" if all(groups) else "patches"

@@ -89,7 +89,8 @@ def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
 def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> str:
     """Render a comparison, with the patches on which each model is surest against the other."""
     of_a, of_b = comparison.outcomes
-    intervals = [own.auroc_difference_interval or (0, 0) for own in comparison.sites.values()]
+    each = ([*own.intervals().values()] or [(0, 0)] for own in comparison.sites.values())
+    intervals = [interval for own in each for interval in own]
     of_sites = {site: own.b for site, own in comparison.sites.items()}
     is_doubtful = comparison.overall.b.fitted or narrow_intervals(of_sites)
     return _render(
@@ -153,7 +154,7 @@ def _embeddings(scorer: Scorer, outcomes: Sequence[Outcome]) -> "Figure | None":
         for label in (False, True)
         for row in balanced_order(o.row for o in outcomes if o.row.label is label)[:EMBEDDED]
     ]
-    if len(rows) < 10:
+    if len(rows) < 10 or not scorer.bundle.metadata.has_embedding:
         return None
     # Read as rows, since a bare image would lose what DATA says of its scale and shape.
     patches = (scorer.prepare(row).patch for row in rows)

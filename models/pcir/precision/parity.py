@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 NORMALS_A_SITE = 500
 ANOMALIES = 400
-MIN_PATCHES = 19  # As many as the default false-alarm rate needs.
+MIN_PATCHES = 19  # As many as the default false-positive rate needs.
 
 
 class ParityError(PcirError):
@@ -65,7 +65,6 @@ class Paired:
 
 def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
     """Sample readable tissue over slides: normals of each of the bundle's sites, and anomalies."""
-    log.info("%s", data.description)
     rows, model = balanced_order(data), bundle.metadata
     check_scale(rows, model.input_size, model.mpp)
 
@@ -75,7 +74,8 @@ def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
         return [replace(row, any_shape=True) for row, _ in islice(tissue, count)]
 
     known = {*bundle.calibration.sites, *bundle.calibration.training}
-    normals = (row for row in rows if not row.label)
+    # Without labels, any tissue shows what an export changes.
+    normals = [row for row in rows if row.label is False] or [r for r in rows if not r.label]
     sites = grouped(normals, lambda row: row.site in known and row.site)  # Other sites are as one.
     chosen = [row for site in sites for row in first(NORMALS_A_SITE, site)]
     if len(chosen) < MIN_PATCHES:

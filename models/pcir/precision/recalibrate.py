@@ -20,7 +20,7 @@ MIN_HIGH_SCORES = 10
 
 
 def refit(calibration: Calibration, paired: Paired) -> Calibration:
-    """Move the calibration. A site with too few patches in `paired` must be calibrated again."""
+    """Move the calibration. A site with too few patches in `paired` moves as all of them do."""
     normals = paired[~paired.anomalous]
     trained_on = normals[np.isin(normals.before.sites, list(calibration.training))]
     pool = trained_on if _covers(trained_on, calibration.pooled) else normals
@@ -32,8 +32,9 @@ def refit(calibration: Calibration, paired: Paired) -> Calibration:
         )
     own = {
         site: patches
-        for site, known in calibration.sites.items()
         if _covers(patches := normals[normals.before.sites == site], known)
+        else normals
+        for site, known in calibration.sites.items()
     }
     anomalies = calibration.anomalies
     if paired.anomalous.sum() >= MIN_ANOMALIES:  # Otherwise both kinds are taken to move alike.
@@ -50,7 +51,7 @@ def refit(calibration: Calibration, paired: Paired) -> Calibration:
             for site, reference in calibration.training.items()
         },
         sites={site: _moved_site(calibration.sites[site], calibration, own[site]) for site in own},
-    )
+    ).with_cautious_pool()
 
 
 def carry_over(scores: Floats, before: Floats, after: Floats) -> NDArray[np.float32]:

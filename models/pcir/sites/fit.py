@@ -27,6 +27,10 @@ MIN_SITE_PATCHES = 100  # Fewer give quantiles too noisy to raise the pooled thr
 MIN_ANOMALIES = 10  # Fewer say too little about what anomalies are like.
 
 
+class CannotCalibrate(InputError):
+    """There is too little tissue that is known to be normal."""
+
+
 @dataclass(frozen=True)
 class Measurements:
     """A column for each thing known of some tissue patches.
@@ -103,7 +107,7 @@ def measure(
         scores, embeddings, _ = runtime.run(pixels)
         if not np.isfinite(scores).all():
             raise PcirError(f"The model gave a score that is not finite near {kept[0].path}.")
-        sites, slides = [row.site for row in kept], [_slide_of(row) for row in kept]
+        sites, slides = [row.site for row in kept], [slide_of(row) for row in kept]
         digests = [hashlib.sha256(patch).hexdigest()[:16] for patch in pixels]
         of_pixels = (
             stain_and_focus(pixels),
@@ -156,13 +160,13 @@ def with_site(calibration: Calibration, site: str, normals: Measurements) -> Cal
     return replace(calibration, sites=sites).with_cautious_pool()
 
 
-def require_patches(found: int, false_alarm_rate: float, source: str) -> None:
+def require_patches(found: int, false_alarm_rate: float, source: str, advice: str = "") -> None:
     """Refuse to calibrate on too few patches for the rate."""
     if found < (needed := scores_needed(false_alarm_rate)):
-        raise InputError(
-            f"{source} leaves {found} normal tissue patches for calibration, and a false-alarm "
+        raise CannotCalibrate(
+            f"{source} leaves {found} normal tissue patches for calibration, and a false-positive "
             f"rate of {false_alarm_rate:g} needs at least {needed}. Add patches, or train with a "
-            "higher --false-alarm-rate."
+            f"higher --false-alarm-rate.{advice}"
         )
 
 
@@ -170,12 +174,17 @@ def warn_of_thin_calibration(site: str, calibration: SiteCalibration) -> None:
     """Warn if a site's threshold rests on few slides, or on patches whose slides are unknown."""
     if 0 < calibration.slide_count < FEW_SLIDES:
         log.warning(
-            "%s: the threshold rests on only %d slide%s. On others, the false-alarm rate may be "
-            "far from the promised one.",
+            "%s: the threshold rests on only %d slide%s. On others, the false-positive rate may "
+            "be far from the promised one.",
             *(site, calibration.slide_count, "s" * (calibration.slide_count > 1)),
         )
     if calibration.slide_count and (unnamed := int((calibration.slides < 0).sum())):
         log.warning("%s: %d calibration patches have no slide id.", site, unnamed)
+
+
+def slide_of(row: Row) -> str:
+    """Name a row's slide within its site. Laboratories call a slide A1 in every patient."""
+    return f"{row.patient or ''}\n{row.slide}" if row.slide else ""
 
 
 def _tissue_after_glass(
@@ -192,11 +201,6 @@ def _tissue_after_glass(
         else:
             yield row, patch, glass
             glass = 0
-
-
-def _slide_of(row: Row) -> str:
-    """Laboratories call a slide A1 in every patient, so the patient is part of its name."""
-    return f"{row.patient or ''}\n{row.slide}" if row.slide else ""
 
 
 def _drift_features(fourier: FourierFeatures, patches: Measurements) -> Floats:

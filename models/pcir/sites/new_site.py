@@ -1,24 +1,20 @@
 """Adding sites to a bundle. The graph is not touched, so only the revision changes."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
-from pcir.data import DEFAULT_SITE, Data, Dataset, Row, balanced_order, grouped, site_name, tables
-from pcir.data.columns import header_score, heading_key
+from pcir.calibration.slide_verdict import too_few_slides
+from pcir.data import DEFAULT_SITE, Dataset, Row, grouped, site_name
 from pcir.display import Tabular, TextTable, data_frame
 from pcir.errors import InputError
-from pcir.imaging.patches import Patch
-from pcir.imaging.tissue import is_background
-from pcir.progress import progress_bar
 from pcir.scorer import Scorer
-from pcir.sites.fit import measure, require_patches, warn_of_thin_calibration, with_site
+from pcir.sites.fit import CannotCalibrate, require_patches, warn_of_thin_calibration, with_site
+from pcir.sites.normals import Normals
+from pcir.slides import whole_slide_scores
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -34,7 +30,9 @@ class SiteThreshold:
         patches, slides: The distinct normal patches that it rests on, and their slides, if known.
         flagged_before: The share of those patches above the previous threshold.
         resized: Those of them that had another size than the model's input.
-        left_out: Normal rows that were read and not used, by reason.
+        left_out: Rows that were not used, by reason. Anomalous ones are not counted.
+        whole_slides: The slides diagnosed as normal, on which verdicts by slide rest.
+        set_aside: If its slides had no diagnoses, those that may hold tumour. Otherwise None.
     """
 
     patches: int
@@ -44,6 +42,8 @@ class SiteThreshold:
     flagged_before: float
     resized: int
     left_out: dict[str, int]
+    whole_slides: int
+    set_aside: list[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,14 +80,16 @@ class CalibratedBundle(Tabular):
         return {"": rows}
 
     def notes(self) -> list[str]:
-        """Return what was resized or left out, and the new revision."""
+        """Return what was resized, left out or set aside, and the new revision."""
         notes = []
         for site, own in self.sites.items():
             if own.left_out:
                 notes.append(f"{site}: {_reasons(own.left_out)}")
             if own.resized:
                 notes.append(f"{site}: {own.resized:,} resized to the model's input.")
-        notes += [f"{site} was NOT calibrated. {why}" for site, why in self.failed.items()]
+            if own.set_aside is not None:
+                names = ", ".join(own.set_aside) or "none"
+                notes.append(f"{site}: undiagnosed slides set aside as possible tumour: {names}.")
         return [*notes, f"Wrote {self.path}: revision {self.revision}, from {self.parent}."]
 
 
@@ -118,118 +120,60 @@ def select_sites(dataset: Dataset, site: str | None) -> Dataset:
     return dataset.at(site)
 
 
-def warn_of_selected_rows(data: Data, dataset: Dataset) -> None:
-    """Warn if DATA is a manifest from `/v1/feedback` with normal patches that reviewers chose."""
-    manifests = (file for file in dataset.files if file.suffix.casefold() in (".csv", ".xlsx"))
-    saved = [tables.open_table(manifest, header_score) for manifest in manifests]
-    for table in [tables.frame_table(data)] if isinstance(data, tables.DataFrame) else saved:
-        headings = [heading_key(heading) for heading in table.header]
-        if not {"path", "sampling"} <= set(headings):
-            continue
-        path, sampling = headings.index("path"), headings.index("sampling")
-        records = (cells for _, cells in table.records([path, sampling]))
-        selected = {
-            cells[path]
-            for cells in records
-            if len(cells) > max(path, sampling) and cells[sampling] == "selected"
-        }
-        if count := sum(row.path in selected and not row.label for row in dataset):
-            log.warning(
-                '%d normal rows have the sampling "selected". Reviewers see mostly flagged '
-                "patches, so these set the threshold too high, and anomalies will be missed. "
-                'Calibrate on the "random" rows alone.',
-                count,
-            )
-
-
 def calibrate_sites(
-    scorer: Scorer, dataset: Dataset, max_patches: int
+    scorer: Scorer, dataset: Dataset, max_patches: int, *, force: bool = False
 ) -> tuple[Calibration, dict[str, SiteThreshold], dict[str, str]]:
     """Calibrate each of the dataset's sites that has enough normal patches, and at least one.
 
     Returns:
         The scorer's calibration with those sites, their figures, and why any other site failed.
     """
-    calibration, rate = scorer.bundle.calibration, scorer.false_alarm_rate
     done, failed = {}, {}
     for rows in sorted(grouped(dataset, lambda row: row.site), key=lambda rows: rows[0].site):
-        site = rows[0].site
-        sample = _Sample(scorer, max_patches)
-        chosen = sample.take(_normal_rows(scorer, rows))
-        normals = measure(scorer.runtime, chosen, scorer.runtime.side)
         try:
-            require_patches(len(normals), rate, f"The data of {site}")
-        except InputError as error:
-            failed[site] = (
-                f"{error} It {_reasons(sample.left_out)}" if sample.left_out else str(error)
-            )
-            continue
-        previous = calibration.of(site).threshold(rate)
-        calibration = with_site(calibration, site, normals)
-        warn_of_thin_calibration(site, calibration.of(site))
-        done[site] = SiteThreshold(
-            patches=len(normals),
-            slides=calibration.of(site).slide_count,
-            threshold=calibration.of(site).threshold(rate),
-            previous_threshold=previous,
-            flagged_before=float((normals.scores > previous).mean()),
-            resized=sample.resized,
-            left_out=dict(sample.left_out),
-        )
+            scorer, done[rows[0].site] = _calibrate_site(scorer, rows, max_patches, force)
+        except CannotCalibrate as error:
+            failed[rows[0].site] = str(error)
     if not done:
         raise InputError("\n".join(failed.values()))
-    if failed:
-        log.warning("Left as they were, with too few normal patches: %s.", ", ".join(failed))
-    return calibration, done, failed
+    for site, why in failed.items():
+        log.warning("%s was NOT calibrated. %s", site, why)
+    return scorer.bundle.calibration, done, failed
 
 
-def _normal_rows(scorer: Scorer, rows: Sequence[Row]) -> list[Row]:
-    site, normal = rows[0].site, [row for row in rows if not row.label]
-    log.info(
-        "%s: %d normal rows (%d of them unlabelled); %d anomalous rows are left out.",
-        *(site, len(normal), sum(row.label is None for row in rows), len(rows) - len(normal)),
+def _calibrate_site(
+    scorer: Scorer, rows: list[Row], max_patches: int, force: bool
+) -> tuple[Scorer, SiteThreshold]:
+    site, rate, before = rows[0].site, scorer.false_alarm_rate, scorer.bundle.calibration
+    chosen = Normals(scorer, rows, force=force)
+    normals = chosen.measure(max_patches)
+    left_out = f" It {_reasons(chosen.left_out)}" if chosen.left_out else ""
+    if "chosen by score" in chosen.left_out:
+        left_out += " Label a random sample, or add --force to use labels that were chosen."
+    require_patches(len(normals), rate, f"The data of {site}", left_out)
+    calibration = with_site(before, site, normals)
+    scorer = Scorer(replace(scorer.bundle, calibration=calibration), scorer.runtime)
+    # Slides that screening kept were chosen by their scores, so they cannot promise a rate.
+    diagnosed = [row for row in chosen.rows if row.slide_label is False]
+    calibration = calibration.with_slide_scores(whole_slide_scores(scorer, diagnosed))
+    own, previous = calibration.of(site), before.of(site).threshold(rate)
+    warn_of_thin_calibration(site, own)
+    wants_verdicts = any(row.is_tile for row in rows) or len(before.of(site).slide_scores)
+    if wants_verdicts and (message := too_few_slides(site, len(own.slide_scores), rate)):
+        log.warning("%s", message)
+    return Scorer(replace(scorer.bundle, calibration=calibration), scorer.runtime), SiteThreshold(
+        patches=len(normals),
+        slides=own.slide_count,
+        threshold=own.threshold(rate),
+        previous_threshold=previous,
+        flagged_before=float((normals.scores > previous).mean()),
+        resized=chosen.resized,
+        left_out=dict(chosen.left_out),
+        whole_slides=len(own.slide_scores),
+        set_aside=chosen.set_aside,
     )
-    if site in scorer.bundle.metadata.data.sites:
-        log.warning(
-            "%s is a training site. Slides that the model was fitted on score too low: use others.",
-            site,
-        )
-    return balanced_order(normal)
 
 
-class _Sample:
-    """Draws a site's patches, leaving out those that were fitted on or are repeats."""
-
-    def __init__(self, scorer: Scorer, size: int) -> None:
-        self._scorer, self._size = scorer, size
-        self.left_out: Counter[str] = Counter()
-        self.resized = 0
-
-    def take(self, rows: Sequence[Row]) -> Iterator[Row]:
-        """Yield decoded rows until there is enough tissue. Bare glass goes along, for drift."""
-        fitted, seen = self._scorer.bundle.fitted_hashes() or frozenset(), set[bytes]()
-        with progress_bar("Calibrating") as progress:
-            for row in takewhile(lambda _: len(seen) < self._size, rows):
-                patch = self._scorer.prepare(row).patch
-                if not isinstance(patch, Patch):
-                    log.warning("Skipped %s: %s", row.path, patch)
-                    self.left_out["unreadable"] += 1
-                    continue
-                decoded = replace(row, image=patch.pixels, mpp=None)
-                if is_background(patch.pixels):
-                    self.left_out["background"] += 1
-                    yield decoded
-                elif (digest := pixel_hash(patch.pixels)) in fitted:
-                    self.left_out["fitted in training"] += 1
-                elif digest in seen:
-                    self.left_out["repeats"] += 1
-                else:
-                    seen.add(digest)
-                    self.resized += patch.resized
-                    progress(len(seen), min(self._size, len(rows)))
-                    yield decoded
-
-
-def _reasons(left_out: dict[str, int]) -> str:
+def _reasons(left_out: Mapping[str, int]) -> str:
     counts = ", ".join(f"{reason} ({count:,})" for reason, count in left_out.items())
     return f"left out {counts}."

@@ -10,7 +10,7 @@ import pcir
 from pcir.bundle import FITTED, open_bundle, write_bundle
 from pcir.bundle.fingerprints import hash_rows
 from pcir.data import open_data
-from tests.toy import SIDE
+from tests.toy import SIDE, write_toy_bundle
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def test_one_call_calibrates_every_site_and_names_those_it_cannot(model, normals
     before = pcir.inspect(model)
     done = pcir.calibrate(model, sites, tmp_path / "out")
     assert done.to_pandas().patches.to_dict() == {"x": 40, "y": 40}
-    assert "few was NOT calibrated" in str(done)
-    assert "too few normal patches: few." in caplog.text
+    assert list(done.failed) == ["few"]
+    assert "few was NOT calibrated. The data of few leaves 5 normal" in caplog.text
     after = pcir.inspect(done)
     assert set(after.to_pandas().index) == {"synthetic-a", "synthetic-b", "x", "y"}
     assert (after.name, after.model, after.parent) == (before.name, before.model, before.revision)
@@ -55,12 +55,14 @@ def test_repeats_count_once_under_any_name(model, normals, tmp_path):
     assert pcir.calibrate(model, mixed, model, site="x", max_patches=25).sites["x"].patches == 25
 
 
-def test_patches_that_the_model_was_fitted_on_are_left_out(model, normals):
+def test_slides_that_the_model_was_fitted_on_are_left_out(model, normals):
     bundle = open_bundle(model)
     contents = bundle.contents() | {FITTED: hash_rows(open_data(normals[:60]), SIDE)}
     write_bundle(model, bundle.metadata, bundle.calibration, contents)
     site = pcir.calibrate(model, normals, model, site="x").sites["x"]
-    assert (site.patches, site.left_out) == (30, {"fitted in training": 60})
+    assert (site.patches, sum(site.left_out.values())) == (26, 64)  # With all of the eighth slide.
+    loose = pcir.calibrate(model, normals[["path"]], model, site="x").sites["x"]
+    assert (loose.patches, loose.left_out) == (30, {"fitted in training": 60})
 
 
 def test_calibrations_at_once_keep_every_site(model, normals, tmp_path):
@@ -82,20 +84,45 @@ def test_a_bundle_with_other_sites_is_not_replaced(model, toy_bundle, normals):
     with pytest.raises(pcir.InputError, match=r"is calibrated for leiden, and.*--force"):
         pcir.calibrate(toy_bundle, normals, model, site="delft")
     assert pcir.inspect(model).revision == revision
+    pcir.calibrate(toy_bundle, normals, model, site="delft", force=True)
+    assert "leiden" not in pcir.inspect(model).details["sites"]
 
 
-@pytest.mark.parametrize("saved", [False, True])
-def test_normal_rows_that_reviewers_selected_get_a_warning(model, normals, tmp_path, caplog, saved):
-    def warnings(site):
-        data = normals[:60].assign(
-            site=["x"] * 30 + ["y"] * 30,
-            label=[1] * 3 + [0] * 57,
-            sampling=["selected"] * 10 + ["random"] * 50,
-        )
-        data.to_csv(manifest := tmp_path / "reviewed.csv", index=False)
-        caplog.clear()
-        pcir.calibrate(model, manifest if saved else data, model, site=site)
-        return caplog.text
+def test_only_labels_that_were_drawn_at_random_set_a_threshold(model, normals):
+    data = normals.assign(
+        label=[0] * 70 + [None] * 20, sampling=["selected"] * 30 + ["random"] * 60
+    )
+    site = pcir.calibrate(model, data, model, site="x").sites["x"]
+    assert (site.patches, site.left_out) == (40, {"chosen by score": 30, "unlabelled": 20})
+    with pytest.raises(pcir.InputError, match=r"chosen by score \(30\).*--force"):
+        pcir.calibrate(model, data[:30], model, site="x")
+    assert pcir.calibrate(model, data[:30], model, site="x", force=True).sites["x"].patches == 30
 
-    assert '7 normal rows have the sampling "selected"' in warnings("x")
-    assert "selected" not in warnings("y")
+
+def test_a_column_that_could_be_the_label_must_be_declared(model, normals):
+    data = normals.assign(has_mets=[1] * 30 + [0] * 60)
+    with pytest.raises(pcir.InputError, match=r"has_mets.*--columns.*--all-normal"):
+        pcir.calibrate(model, data, model, site="x")
+    done = pcir.calibrate(model, data, model, site="x", columns="label=has_mets")
+    assert done.sites["x"].patches == 60
+
+
+def test_the_models_scale_is_recorded_and_not_changed_by_mistake(
+    synthetic_manifest, normals, tmp_path
+):
+    model = write_toy_bundle(tmp_path / "model", synthetic_manifest, mpp=None)
+    pcir.calibrate(model, normals, model, site="x", model_mpp=0.5)
+    assert pcir.inspect(model).details["mpp"] == 0.5
+    with pytest.raises(pcir.InputError, match=r"records 0\.5 µm.*--force"):
+        pcir.calibrate(model, normals, model, site="y", model_mpp=2)
+
+
+def test_an_unknown_site_is_as_cautious_as_each_training_site_at_every_rate(
+    model, synthetic_manifest
+):
+    highest = pd.DataFrame({"path": [r.image for r in open_data(synthetic_manifest) if r.label]})
+    pcir.calibrate(model, highest[:25], model, site="synthetic-a")
+    calibration = open_bundle(model).calibration
+    for rate in (0.04, 0.05, 0.1, 0.33):
+        own = max(site.threshold(rate) for site in calibration.sites.values())
+        assert calibration.of("elsewhere").threshold(rate) >= own

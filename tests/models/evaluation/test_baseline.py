@@ -49,9 +49,24 @@ def test_trainings_check_names_a_site_where_the_model_loses(scorer, synthetic_ma
         for label in (False, True)
     )
     scores = np.where(anomalies.sites == "synthetic-b", -1, 1).astype(np.float32)
-    check = check_against_baseline(
-        normals, replace(anomalies, scores=scores), used_anomalies=False, apart=True
-    )
+    check = check_against_baseline(normals, replace(anomalies, scores=scores), apart=True)
     assert check.baseline in check.message
     assert "At synthetic-b it loses, with 0.00 against" in check.message
     assert "At synthetic-a" not in check.message
+    assert check.at_chance
+
+
+def test_with_diagnoses_alone_the_check_ranks_slides(scorer, synthetic_manifest):
+    rows = list(open_data(synthetic_manifest))[: 9 * 16]
+    normals = measure(scorer.runtime, [row for row in rows[:72] if not row.label], SIDE)
+    diagnosed = measure(scorer.runtime, rows[72:], SIDE)
+    diagnosed.scores[::3] += 10
+
+    def check(tiles):
+        calibration = scorer.bundle.calibration
+        return check_against_baseline(normals, normals[:0], tiles, calibration, apart=True)
+
+    found = check(diagnosed)
+    assert (found.unit, found.auroc, found.at_chance) == ("slides", 1, False)
+    assert found.auroc_interval[0] < 0.8
+    assert check(diagnosed[: 9 * 4]).verdict == "unchecked"

@@ -55,7 +55,7 @@ def test_unlabelled_data_shows_a_lost_calibration(scorer, frame, tmp_path):
 def test_the_command_prints_json(toy_bundle, labelled):
     found = json.loads(commands.pcir("compare", toy_bundle, toy_bundle, labelled, "--json").stdout)
     assert found["sites"]["synthetic-c"]["auroc_difference_interval"] == [0, 0]
-    assert (found["format_version"], found["disagreements"]) == (1, [])
+    assert (found["format_version"], found["disagreements"]) == (2, [])
 
 
 def test_one_row_without_an_id_leaves_the_other_slides_whole(scorer, frame):

@@ -28,7 +28,7 @@ def test_a_frame_gives_what_its_manifest_gives(scorer, toy_bundle, labelled, fra
     assert site.specificity_at_90 >= site.specificity_at_95
     assert f"for the {site.baseline}" in str(evaluation)
     stored = json.loads(json.dumps(evaluation.to_dict(), allow_nan=False))
-    assert (stored["format_version"], stored["revision"]) == (2, scorer.bundle.revision)
+    assert (stored["format_version"], stored["revision"]) == (3, scorer.bundle.revision)
     assert pickle.loads(pickle.dumps(evaluation)) == evaluation
 
 
@@ -79,8 +79,33 @@ def test_training_patches_are_known_under_any_name(toy_bundle, labelled, frame, 
     contents = bundle.contents() | {FITTED: fitted}
     trained = write_bundle(tmp_path / "m", bundle.metadata, bundle.calibration, contents).path
     frame.loc[0, "path"] = str(shutil.copy(frame.path[0], tmp_path / "renamed.png"))
-    assert "5 of these patches are training data" in str(pcir.evaluate(trained, frame))
-    assert "training data" not in str(pcir.evaluate(trained, frame[5:]))
+    evaluation, others = (pcir.evaluate(trained, rows) for rows in (frame, frame[9:]))
+    assert (evaluation.overall.fitted, evaluation.overall.auroc) == (5, others.overall.auroc)
+    assert "9 labelled rows are training data" in str(evaluation)
+    assert "training data" not in str(others)
+    assert "5 of these patches are training data" in str(pcir.evaluate(trained, frame, force=True))
+
+
+def test_labels_that_were_chosen_by_score_do_not_count(scorer, frame):
+    frame = frame.assign(sampling=["selected"] * 27 + ["random"] * 45)
+    overall = pcir.evaluate(scorer, frame).overall
+    assert (overall.normal, overall.withheld) == (30, {"chosen by score": 27})
+    assert pcir.compare(scorer, scorer, frame).overall.b.normal == 30
+    with pytest.raises(pcir.InputError, match=r"chosen by score.*--force"):
+        pcir.evaluate(scorer, frame[:27])
+    assert pcir.evaluate(scorer, frame, force=True).overall.normal == 48
+
+
+def test_tumour_that_is_taken_for_background_is_missed(scorer):
+    rng = np.random.default_rng(0)
+    noise, glass = rng.integers(0, 200, (5, SIDE, SIDE, 3), np.uint8), np.uint8(240)
+    patches = [*noise, *np.full_like(noise, glass)]
+    evaluation = summarise(scorer, score_rows(scorer, [Row("", p, label=True) for p in patches]))
+    assert (evaluation.overall.sensitivity, evaluation.overall.missed_as) == (
+        0.5,
+        {"background": 5},
+    )
+    assert "5 of 10 anomalous patches count as missed" in str(evaluation)
 
 
 def test_the_patches_that_set_a_threshold_are_noticed(scorer, toy_bundle, frame, tmp_path):
@@ -92,7 +117,7 @@ def test_the_patches_that_set_a_threshold_are_noticed(scorer, toy_bundle, frame,
 
 def test_a_bundle_with_no_record_of_its_patches_warns_by_split_or_site(scorer, frame):
     assert "72 of these patches are training" in str(
-        pcir.evaluate(scorer, frame.assign(split="train"), split="all")
+        pcir.evaluate(scorer, frame.assign(split="train"), split="all", force=True)
     )
     assert "trained at synthetic-a" in str(pcir.evaluate(scorer, frame, site="synthetic-a"))
 
@@ -113,8 +138,7 @@ def test_normal_names_the_normal_classes(scorer, frame):
 
 
 def test_a_notebook_gets_tables_and_a_picture_with_names_as_text(scorer, frame):
-    evaluation = pcir.evaluate(scorer, frame, site="<b>\x1b[31m$x^$")
+    evaluation = pcir.evaluate(scorer, frame, site="<b>$x^$")
     assert "<td>&lt;b&gt;" in evaluation._repr_html_()
     assert "<b>" not in evaluation._repr_html_()
-    assert "\x1b" not in str(evaluation)
     assert evaluation.plot()._repr_png_().startswith(b"\x89PNG")

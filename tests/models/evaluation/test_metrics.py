@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.stats import binomtest, ttest_1samp
+from scipy.stats import binomtest, norm, ttest_1samp
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from pcir.evaluation.metrics import (
@@ -10,6 +10,7 @@ from pcir.evaluation.metrics import (
     average_precision,
     rate_interval,
     sensitivity_at,
+    set_aside_at,
     specificity_at,
 )
 
@@ -81,3 +82,34 @@ def test_an_interval_on_five_slides_is_about_as_wide_as_students():
     shares = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
     students = ttest_1samp(shares, 0).confidence_interval()
     assert np.ptp(rate_interval(within < 100 * shares[slides], slides)) > 0.8 * np.ptp(students)
+
+
+@pytest.mark.parametrize(("patches", "likeness"), [(1, 0), (30, 0.4)])
+def test_the_interval_of_an_auroc_holds_the_truth_on_six_slides_a_label(patches, likeness):
+    rng, held = np.random.default_rng(0), []
+    slides = np.repeat(np.arange(12), patches)
+    for _ in range(200):
+        own, shared = rng.normal(size=len(slides)), rng.normal(size=12)[slides]
+        scores = own * (1 - likeness) ** 0.5 + shared * likeness**0.5 + 2 * (slides >= 6)
+        low, high = auroc_interval(scores, slides >= 6, slides)
+        held.append(low <= norm.cdf(2 / 2**0.5) <= high)
+    assert np.mean(held) >= 0.92
+
+
+def test_a_few_slides_without_a_mistake_give_no_certainty():
+    slides = np.repeat(np.arange(6), 50)
+    scores, labels = slides + np.random.default_rng(0).random(300), slides >= 3
+    assert auroc_interval(scores, labels, slides)[0] < 0.7
+    assert rate_interval(np.ones(300, bool), slides, scores)[0] < 0.7
+    low, high = auroc_difference_interval(scores, scores.round(1), labels, slides)
+    assert low < -0.2 < 0.2 < high
+
+
+def test_few_anomalous_slides_cannot_promise_that_any_may_be_set_aside():
+    rng = np.random.default_rng(0)
+    labels = np.arange(4000) % 2 == 0
+    scores = rng.normal(size=4000) + 3 * labels
+    share, (low, high) = set_aside_at(scores, labels, 0.95)
+    assert np.mean(scores[labels] >= np.sort(scores)[round(share * 4000)]) == pytest.approx(0.95)
+    assert low < (norm.cdf(3 + norm.ppf(0.05)) + 0.05) / 2 < high < low + 0.08
+    assert set_aside_at(scores[:40], labels[:40], 0.95)[1][0] == 0

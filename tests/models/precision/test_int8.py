@@ -13,7 +13,7 @@ from pcir.bundle import CARD, GRAPH, open_bundle
 from pcir.data import Dataset, open_data
 from pcir.precision import quantize as quantising
 from pcir.precision.int8 import export_int8
-from pcir.precision.parity import Paired
+from pcir.precision.parity import Paired, run_both
 from pcir.precision.recalibrate import carry_over, refit
 from pcir.runtimes.onnx import CpuRuntime
 from pcir.sites.fit import measure
@@ -114,12 +114,26 @@ def test_the_same_input_gives_the_same_model(bundle, quantised, rows, tmp_path):
     assert export_int8(bundle, dataset(rows), tmp_path / "again").model == quantised.model
 
 
-def test_a_site_that_data_lacks_loses_its_calibration(bundle, rows, tmp_path, caplog):
+def test_a_site_that_data_lacks_keeps_its_calibration(bundle, rows, tmp_path):
     own = [row for row in rows if row.site == "synthetic-a"]
     written = export_int8(bundle, dataset(own), tmp_path / "one")
-    assert list(written.calibration.sites) == ["synthetic-a"]
-    assert "synthetic-b needs calibrating again" in caplog.text
-    assert f"pcir calibrate {written.path} DATA --site synthetic-b" in caplog.text
+    images = [row.image for row in rows if row.site == "synthetic-b" and not row.label]
+    results = pcir.load(written.path).score(images, "synthetic-b")
+    assert results[0].calibrated
+    assert 7 <= sum(result.is_anomaly for result in results) <= 11  # Of 192.
+
+
+def test_a_loss_of_auroc_is_refused(bundle, rows, tmp_path, monkeypatch):
+    def blunter(*arguments):
+        paired = run_both(*arguments)
+        paired.after.scores[np.flatnonzero(paired.anomalous)[:2]] = np.median(paired.after.scores)
+        return paired
+
+    monkeypatch.setattr("pcir.precision.int8.run_both", blunter)
+    with pytest.raises(pcir.PcirError, match=r"AUROC.*Nothing was written.*--force"):
+        export_int8(bundle, dataset(rows), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert export_int8(bundle, dataset(rows), tmp_path / "out", force=True).path.exists()
 
 
 def test_fitted_patches_do_not_pull_the_threshold_down():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,8 @@ def test_patches_from_the_bank_are_not_ranked(bundle, rows):
 
 def test_glass_and_unreadable_files_are_left_out(bundle, rows, caplog):
     others = [Row("broken", b"junk"), Row("glass", np.full((SIDE, SIDE, 3), 245, np.uint8))]
-    drawn = draw_tissue(Dataset("Test rows", lambda: iter(rows + others)), bundle)
+    drawn = draw_tissue(
+        Dataset("Test rows", lambda: (replace(r, label=None) for r in rows + others)), bundle
+    )
     assert {row.path for row in drawn} == {row.path for row in rows}
     assert "Skipped broken" in caplog.text
