@@ -1,9 +1,9 @@
 """The worklist: a row for each slide, the most suspicious first."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -153,12 +153,18 @@ def read_worklist(out: Path) -> list[WorklistEntry]:
 def write_worklist(out: Path, run: Worklist, revision: str) -> list[WorklistEntry]:
     """Write and return a row for each slide that has results in `out`, and each that failed."""
     with writer_lock(out / TABLE):
-        scored = {entry.folder: entry for entry in scored_slides(out)}
+        earlier, scored = read_worklist(out), {entry.folder: entry for entry in scored_slides(out)}
         # Two files of one name and the same contents share a folder, and each has its row.
-        ours = [entry for entry in run.entries if entry.folder in scored]
-        others = scored.keys() - {entry.folder for entry in ours}
-        entries = [*ours, *(scored[folder] for folder in others)]
-        entries = ranked([*entries, *_failures(out, run.entries, entries)], revision)
+        entries = [entry for entry in run.entries if entry.folder in scored]
+        paths = {entry.folder: entry.path for entry in earlier}  # Summaries of format 2 lack them.
+        for folder in scored.keys() - {entry.folder for entry in entries}:
+            entries.append(replace(scored[folder], path=paths.get(folder, scored[folder].path)))
+        # A failure has no folder. It is listed until its file is scored, tried again or gone.
+        tried, done = {e.file for e in run.entries}, {(e.file, e.modified_ns) for e in entries}
+        earlier = [e for e in earlier if e.file not in tried and os.path.lexists(e.file)]
+        failed = [entry for entry in [*run.entries, *earlier] if entry.quality == "failed"]
+        entries += [entry for entry in failed if (entry.file, entry.modified_ns) not in done]
+        entries = ranked(entries, revision)
         drift = read_record(out / RECORD, FORMAT_VERSION).get("drift", {})
         record = {
             "format_version": FORMAT_VERSION,
@@ -168,13 +174,3 @@ def write_worklist(out: Path, run: Worklist, revision: str) -> list[WorklistEntr
         columns = [each.name for each in fields(WorklistEntry)]
         write_table(out / TABLE, columns, (list(vars(e).values()) for e in entries), record)
     return entries
-
-
-def _failures(
-    out: Path, run: Sequence[WorklistEntry], scored: Sequence[WorklistEntry]
-) -> list[WorklistEntry]:
-    """A failure has no folder. It is listed until its file is scored, tried again or gone."""
-    tried, done = {e.file for e in run}, {(e.file, e.modified_ns) for e in scored}
-    earlier = [e for e in read_worklist(out) if e.file not in tried and os.path.lexists(e.file)]
-    failed = [entry for entry in [*run, *earlier] if entry.quality == "failed"]
-    return [entry for entry in failed if (entry.file, entry.modified_ns) not in done]
