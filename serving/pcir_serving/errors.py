@@ -6,133 +6,105 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, ClassVar, Self
 
-from fastapi import Response
-
-from pcir_serving.schemas import InferenceError, ProblemDetails
+from fastapi.responses import JSONResponse, Response
+from pydantic import BaseModel, Field
 
 MEDIA_TYPE = "application/problem+json"
+
+
+class ProblemDetails(BaseModel):
+    """An error, after RFC 9457."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str = Field(description="The kind of error, for programs. More may be added.")
+    detail: str = Field(description="What was found and what to do, for people.")
 
 
 class Problem(Exception):
     """A refusal whose message is for the caller. The docstrings go into the OpenAPI schema."""
 
     status: ClassVar[int]
+    v2_status: ClassVar[int]  # In the Open Inference Protocol, all bad input is a 400.
     code: ClassVar[str]
     headers: Mapping[str, str] = {}
 
-    @classmethod
-    def v2_status(cls) -> int:
-        """Give the status in the Open Inference Protocol, where all bad input is a 400."""
-        return 400 if cls.status == 422 else cls.status
+    def __init_subclass__(cls, status: int, code: str) -> None:
+        cls.status, cls.code = status, code
+        cls.v2_status = 400 if status == 422 else status
 
     def response(self, as_v2: bool = False) -> Response:
         """Word the refusal as a problem, or as the Open Inference Protocol's error."""
         if as_v2:
-            error = InferenceError(error=str(self)).model_dump_json()
-            return Response(error, self.v2_status(), self.headers, "application/json")
+            return JSONResponse({"error": str(self)}, self.v2_status, self.headers)
         title = HTTPStatus(self.status).phrase
         body = ProblemDetails(title=title, status=self.status, code=self.code, detail=str(self))
         return Response(body.model_dump_json(), self.status, self.headers, MEDIA_TYPE)
 
 
-class MalformedBody(Problem):
+class MalformedBody(Problem, status=400, code="malformed_body"):
     """The body is empty, broken off, or not the form, JSON or array that it claims to be."""
 
-    status, code = 400, "malformed_body"
 
-
-class Unauthorized(Problem):
+class Unauthorized(Problem, status=401, code="unauthorized"):
     """The API key is missing or unknown."""
 
-    status, code = 401, "unauthorized"
     headers = {"WWW-Authenticate": "Bearer"}
 
 
-class Forbidden(Problem):
+class Forbidden(Problem, status=403, code="forbidden"):
     """The key's role or a setting forbids this, or a keyless server has a foreign caller."""
 
-    status, code = 403, "forbidden"
 
-
-class NotFound(Problem):
+class NotFound(Problem, status=404, code="not_found"):
     """There is no such route, site, job, slide, shadow or earlier revision."""
 
-    status, code = 404, "not_found"
 
-
-class MethodNotAllowed(Problem):
+class MethodNotAllowed(Problem, status=405, code="method_not_allowed"):
     """The route does not take this method."""
 
-    status, code = 405, "method_not_allowed"
 
-    def __init__(self, allowed: str) -> None:
-        super().__init__(f"Use {allowed} here.")
-        self.headers = {"Allow": allowed}
-
-
-class SlowUpload(Problem):
+class SlowUpload(Problem, status=408, code="slow_upload"):
     """The body did not arrive in time."""
 
-    status, code = 408, "slow_upload"
     headers = {"Connection": "close"}
 
 
-class Conflict(Problem):
+class Conflict(Problem, status=409, code="conflict"):
     """This cannot be done yet: the job is not done, or another reload is under way."""
 
-    status, code = 409, "conflict"
 
-
-class CalibrationLost(Problem):
+class CalibrationLost(Problem, status=409, code="calibration_lost"):
     """The new bundle lacks a served site's calibration. `force=true` goes on."""
 
-    status, code = 409, "calibration_lost"
 
-    @classmethod
-    def of(cls, sites: list[str]) -> Self:
-        """Name the sites, and what follows for them."""
-        return cls(
-            f"It is not calibrated for {', '.join(map(repr, sites))}, as the model before it is, "
-            "so the false-positive rate is not assured there. `pcir calibrate` adds a site."
-        )
-
-
-class NoBetterThanChance(Problem):
+class NoBetterThanChance(Problem, status=409, code="no_better_than_chance"):
     """The new bundle's check found it no better than chance. `force=true` goes on."""
 
-    status, code = 409, "no_better_than_chance"
 
-
-class TooManyBytes(Problem):
+class TooManyBytes(Problem, status=413, code="too_many_bytes"):
     """The body is over the limit."""
 
-    status, code = 413, "too_many_bytes"
     headers = {"Connection": "close"}  # The rest would otherwise be read, only to be dropped.
 
 
-class TooManyPatches(Problem):
+class TooManyPatches(Problem, status=413, code="too_many_patches"):
     """The request holds too many patches."""
 
-    status, code = 413, "too_many_patches"
 
-
-class TooManyPixels(Problem):
+class TooManyPixels(Problem, status=413, code="too_many_pixels"):
     """A patch, or all of them together, has too many pixels."""
 
-    status, code = 413, "too_many_pixels"
 
-
-class UnsupportedEncoding(Problem):
+class UnsupportedEncoding(Problem, status=415, code="unsupported_encoding"):
     """The body is compressed, but not with gzip or deflate."""
 
-    status, code = 415, "unsupported_encoding"
     headers = {"Accept-Encoding": "gzip, deflate"}
 
 
-class InvalidParameter(Problem):
+class InvalidParameter(Problem, status=422, code="invalid_parameter"):
     """A query parameter or a field is unknown, or has a value that cannot be used."""
-
-    status, code = 422, "invalid_parameter"
 
     @classmethod
     def of(cls, fault: Mapping[str, Any]) -> Self:
@@ -146,68 +118,48 @@ class InvalidParameter(Problem):
         return cls(f'"{place}" is refused: {cause.removesuffix(".")}.')
 
 
-class UnreadableImage(Problem):
+class UnreadableImage(Problem, status=422, code="unreadable_image"):
     """A raw body is not an image or array that can be scored."""
 
-    status, code = 422, "unreadable_image"
 
-
-class BadBundle(Problem):
+class BadBundle(Problem, status=422, code="bad_bundle"):
     """The new bundle cannot be loaded. The old one goes on serving."""
 
-    status, code = 422, "bad_bundle"
 
-
-class TooManyJobs(Problem):
+class TooManyJobs(Problem, status=429, code="too_many_jobs"):
     """The queue of jobs is full."""
 
-    status, code = 429, "too_many_jobs"
     headers = {"Retry-After": "30"}
 
 
-class Overloaded(Problem):
+class Overloaded(Problem, status=429, code="overloaded"):
     """The queue is full. Nothing was scored: send the request again after `Retry-After` seconds."""
 
-    status, code = 429, "overloaded"
     headers = {"Retry-After": "1"}
 
 
-class InternalError(Problem):
+class InternalError(Problem, status=500, code="internal_error"):
     """A fault in the server, which its log explains."""
 
-    status, code = 500, "internal_error"
 
-    @classmethod
-    def logged(cls) -> Self:
-        """Word a fault whose traceback is in the log."""
-        return cls("The server failed. Its log says why, under this answer's X-Request-ID.")
-
-
-class StateUnavailable(Problem):
+class StateUnavailable(Problem, status=503, code="state_unavailable"):
     """The state store cannot be reached. Scoring goes on."""
 
-    status, code = 503, "state_unavailable"
     headers = {"Retry-After": "5"}
 
 
-class NoRoom(Problem):
+class NoRoom(Problem, status=507, code="no_room"):
     """The server's disk is full, or cannot be written to. Scoring goes on."""
-
-    status, code = 507, "no_room"
 
 
 def documented(*problems: type[Problem], as_v2: bool = False) -> dict[int | str, dict[str, Any]]:
     """Give the OpenAPI `responses` of a route that may raise these."""
-    media_type, model = (
-        ("application/json", InferenceError) if as_v2 else (MEDIA_TYPE, ProblemDetails)
-    )
-    content = {media_type: {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}
-    causes: dict[int, list[str]] = {}
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}
+    if as_v2:
+        content = {"application/json": {"schema": {"type": "object"}}}
+    responses: dict[int | str, dict[str, Any]] = {}
     for problem in problems:
-        status = problem.v2_status() if as_v2 else problem.status
-        code = "" if as_v2 else f"`{problem.code}`: "
-        causes.setdefault(status, []).append(f"{code}{problem.__doc__}")
-    return {
-        status: {"description": "\n\n".join(lines), "content": content}
-        for status, lines in causes.items()
-    }
+        status = problem.v2_status if as_v2 else problem.status
+        response = responses.setdefault(str(status), {"description": "", "content": content})
+        response["description"] += f"`{problem.code}`: {problem.__doc__}\n\n"
+    return responses

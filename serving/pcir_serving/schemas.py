@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from pcir.data import site_name
 from pcir.drift.report import DriftReport
@@ -23,11 +23,8 @@ JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 BINARY = {"type": "string", "format": "binary"}
 
 
-class ScoreQuery(BaseModel):
-    """What a caller says about a request's patches, and asks for."""
-
-    # A misspelt `site` would otherwise be scored, without a word, against the wrong calibration.
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class ScoreQuery(BaseModel, extra="forbid", frozen=True):
+    """What a caller says and asks for. A misspelt `site` is refused, and not passed over."""
 
     site: SiteName = Field(default="", description="The hospital or scanner; `default` if empty.")
     slide: SlideName = Field(default="", description="The slide that the patches were cut from.")
@@ -36,10 +33,8 @@ class ScoreQuery(BaseModel):
     monitor: bool = Field(default=True, description="False keeps trial patches out of drift.")
 
 
-class EncodedImages(BaseModel):
+class EncodedImages(BaseModel, extra="forbid"):
     """Patches as JSON. The site and the slide go in the query string."""
-
-    model_config = ConfigDict(extra="forbid")
 
     images: list[str] = Field(min_length=1, description="Image files in base64, or data URLs.")
 
@@ -64,19 +59,3 @@ class ScoreAnswer(ModelIdentity):
 
     results: list[Result] = Field(description="One for each patch, in the order sent.")
     drift: DriftReport
-
-
-class InferenceError(BaseModel):
-    """An error in the Open Inference Protocol."""
-
-    error: str
-
-
-class ProblemDetails(BaseModel):
-    """An error, after RFC 9457."""
-
-    type: str = "about:blank"
-    title: str
-    status: int
-    code: str = Field(description="The kind of error, for programs. More may be added.")
-    detail: str = Field(description="What was found and what to do, for people.")

@@ -16,8 +16,7 @@ from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
 from pcir.errors import PcirError
-from pcir_serving.folders import METRICS_VARIABLE, new_folders
-from pcir_serving.monitoring import metric_files
+from pcir_serving import scratch
 from pcir_serving.monitoring.logs import log_to_stderr
 from pcir_serving.settings import MIB, Settings
 
@@ -39,11 +38,13 @@ def serve(settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Tidily, until uvicorn takes over.
     address = preflight.free_address(settings)
     settings = preflight.check(settings)
-    with new_folders() as folders:
-        os.environ.update(_MALLOC | os.environ | settings.environment() | folders.environment())
+    os.environ.pop(scratch.VARIABLE, None)
+    with scratch.scratch_folder(settings) as folder:
+        os.environ.update(_MALLOC | os.environ | settings.environment())
+        os.environ[scratch.VARIABLE] = str(folder)
         home = Path(os.environ.get("BENTOML_HOME", "~/bentoml")).expanduser()
         if not (home.exists() or os.access(home.parent, os.W_OK)):  # BentoML insists on making it.
-            os.environ["BENTOML_HOME"] = str(folders.control / "bentoml")
+            os.environ["BENTOML_HOME"] = str(folder / "bentoml")
         host = f"[{address}]" if ":" in address else address
         logger.info(
             "Starting on http%s://%s:%d.", "s" * bool(settings.tls_cert), host, settings.port
@@ -54,7 +55,7 @@ def serve(settings: Settings) -> None:
 class _WorkerConfig(uvicorn.Config):
     def load(self) -> None:
         """Reserve room for a worker's metrics, and then import the app."""
-        metric_files.reserve(Path(os.environ[METRICS_VARIABLE]))
+        scratch.reserve_metrics(Path(os.environ[scratch.VARIABLE]))
         super().load()
 
 

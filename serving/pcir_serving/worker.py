@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from starlette.requests import HTTPConnection
 
 from pcir_serving.access import Access, Caller
-from pcir_serving.folders import worker_folders
 from pcir_serving.inference.admission import Capacity
 from pcir_serving.inference.models import Deployments, load_scorer, title
 from pcir_serving.inference.reload import Reloader
@@ -18,6 +17,7 @@ from pcir_serving.inference.shadow import Shadow
 from pcir_serving.jobs.queue import JobQueue
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.audit import AuditLog
+from pcir_serving.scratch import scratch_folder
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store, with_own_state
 
@@ -48,7 +48,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
     audit = AuditLog(settings.audit_log)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(settings.state, has_keys=bool(access.keys))))
-        reloader = Reloader(settings, stack.enter_context(worker_folders()), store)
+        reloader = Reloader(settings, stack.enter_context(scratch_folder(settings)), store)
         deployments, shadow = reloader.deployments, None
         stack.push_async_callback(deployments.close)
         if copy := reloader.in_service.shadow:

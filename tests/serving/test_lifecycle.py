@@ -16,7 +16,7 @@ import pytest
 
 from pcir import InputError, PcirError
 from pcir_serving import preflight
-from pcir_serving.folders import new_folders
+from pcir_serving.scratch import VARIABLE, scratch_folder
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import FILE
 from tests.serving.calls import (
@@ -112,17 +112,16 @@ def test_sigterm_answers_what_it_accepted_and_drift_survives(toy_bundle, normals
         server.process.kill()
         eventually(lambda: not is_listening(client))
 
-    left = [Path(environment[name]) for name in ("PROMETHEUS_MULTIPROC_DIR", "PCIR_BUNDLE_COPIES")]
-    with new_folders() as first, new_folders():  # As the next two starts do.
-        assert not any(map(Path.exists, left))
-        assert all(map(Path.exists, first))
+    with scratch_folder(Settings()) as first, scratch_folder(Settings()):  # As two starts do.
+        assert not Path(environment[VARIABLE]).exists()
+        assert first.exists()
 
 
 def test_a_start_leaves_a_users_folder_of_a_like_name_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (state := tmp_path / "pcir-server-state").mkdir()
-    with new_folders() as folders:
-        assert folders.copies.parent == tmp_path
+    with scratch_folder(Settings(state="postgresql://127.0.0.1/pcir")) as folder:
+        assert folder.parent == tmp_path
     assert list(tmp_path.iterdir()) == [state]
 
 

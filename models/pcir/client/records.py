@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pcir.batch.tables import read_table
@@ -19,33 +20,11 @@ T = TypeVar("T")
 _field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """A job, as it was when the server answered.
-
-    Attributes:
-        state: `queued`, `running`, `done`, `failed` or `cancelled`.
-        kind: `patches` or `slides`, which `done` and `total` count. None until the data is read.
-        description, skipped: How the data was read, and the files passed over, by reason.
-        summary: Counts and drift by site, once it is done.
-        message: Why it failed.
-    """
+class Job(SimpleNamespace):
+    """A job as it was when the server answered, with the fields of `GET /v1/jobs/ID`."""
 
     id: str
     state: str
-    model: str
-    revision: str | None = None
-    name: str | None = None
-    kind: str | None = None
-    created: str
-    ended: str | None = None
-    pixels_kept_until: str | None = None
-    done: int
-    total: int | None
-    description: str | None = None
-    skipped: dict[str, int] = field(default_factory=dict)
-    summary: dict[str, Any] | None
-    message: str | None
 
 
 @dataclass(frozen=True)

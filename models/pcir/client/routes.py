@@ -15,8 +15,7 @@ from pcir.bundle.neighbours import Neighbour
 from pcir.client.connection import Connection, ServerError
 from pcir.client.records import Job, TableFile, from_json
 from pcir.client.scoring import ServedResults, encoded, score_rows
-from pcir.data import rows_of, site_name
-from pcir.data.open import Images, OneOrEach
+from pcir.data import Images, OneOrEach, rows_of, site_name
 from pcir.drift.report import DriftReport, SlideReport
 from pcir.errors import InputError, PcirError
 from pcir.imaging.decode import ImageSource
@@ -26,8 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+StrPath = str | os.PathLike[str]
 Json = dict[str, Any]
-Sampling = Literal["selected", "random"]
 
 _LABEL_FIELDS = ("path", "label", "is_anomaly", "site", "slide", "patient", "revision", "sampling")
 
@@ -52,7 +51,7 @@ class Client:
         url: str = "http://127.0.0.1:3000",
         *,
         api_key: str | None = None,
-        ca_file: str | os.PathLike[str] | None = None,
+        ca_file: StrPath | None = None,
         chunk_size: int = 64,
         retries: int = 30,
         timeout: float = 120,
@@ -148,48 +147,31 @@ class Client:
     # Jobs
 
     def submit_job(
-        self,
-        upload: str | os.PathLike[str] | None = None,
-        *,
-        path: str | os.PathLike[str] | None = None,
-        site: str | None = None,
-        layout: str | None = None,
-        kind: Literal["auto", "patches", "slides"] | None = None,
-        slide_mpp: float | None = None,
-        model_mpp: float | None = None,
+        self, upload: StrPath | None = None, *, path: StrPath | None = None, **options: Any
     ) -> Job:
-        """Queue a job.
+        """Queue an archive or a slide to `upload`, or a `path` under one of the server's job roots.
 
-        Args:
-            upload: An archive or one slide on this machine, which is streamed to the server.
-            path: Instead of `upload`, data under one of the server's job roots.
-            site: The site of every patch, whatever the data says.
-            layout: What a folder's levels are.
-            kind: Whether the data is patches or slides. By default the server tells from the data.
-            slide_mpp: µm per pixel of slides that do not record it.
-            model_mpp: µm per pixel of a model that does not record it.
+        `options` are those of `POST /v1/jobs`, such as `site`, `layout` and `slide_mpp`.
         """
-        query = {"site": site, "layout": layout, "kind": kind}
-        scales = {"slide_mpp": slide_mpp, "model_mpp": model_mpp}
         if upload is not None and path is None:
             if not (file := Path(upload)).is_file():
                 raise InputError(f"{file} is not a file. Upload an archive or a slide.")
-            query["name"] = file.name
+            options.setdefault("name", file.name)
             body: Json = {"content": _Upload(file)}
             body["headers"] = {"Content-Length": str(file.stat().st_size)}
         elif path is not None and upload is None:
             body = {"json": {"path": os.fspath(path)}}
         else:
             raise InputError("Give a file to upload, or a path on the server, but not both.")
-        return from_json(Job, self._server.call("POST", "v1/jobs", query | scales, **body))
+        return Job(**self._server.call("POST", "v1/jobs", options, **body))
 
     def jobs(self) -> list[Job]:
         """Return every job that is kept, newest first."""
-        return [from_json(Job, job) for job in self._server.call("GET", "v1/jobs")["jobs"]]
+        return [Job(**job) for job in self._server.call("GET", "v1/jobs")["jobs"]]
 
     def job(self, job: Job | str) -> Job:
         """Return a job as it is now."""
-        return from_json(Job, self._server.call("GET", _job_path(job)))
+        return Job(**self._server.call("GET", _job_path(job)))
 
     def wait_for_job(self, job: Job | str, *, timeout: float | None = None) -> Job:
         """Return a job once it is done. Raise if it fails, is cancelled or outlasts `timeout`."""
@@ -204,7 +186,7 @@ class Client:
 
     def cancel_job(self, job: Job | str, *, purge: bool = False) -> Job:
         """Cancel a job that has not ended. `purge` also deletes any job's record and results."""
-        return from_json(Job, self._server.call("DELETE", _job_path(job), {"purge": purge}))
+        return Job(**self._server.call("DELETE", _job_path(job), {"purge": purge}))
 
     def job_results(self, job: Job | str, format: Literal["csv", "parquet"] = "csv") -> TableFile:
         """Download a finished job's table: a row for each patch, or the worklist of its slides."""
@@ -231,25 +213,42 @@ class Client:
         query = {"x": x, "y": y, "width": width, "height": height, "size": size}
         return self._server.send("GET", f"{_job_path(job)}/slides/{index:d}/region", query).content
 
-    # Feedback
+    # The worklist and feedback
+
+    def worklist(self, **filters: Any) -> Iterator[Json]:
+        """Yield the server's slides with their reviews, most suspicious first, page by page.
+
+        `filters` are those of `GET /v1/worklist`, such as `site`, `state` and `since`.
+        """
+        while True:
+            page = self._server.call("GET", "v1/worklist", filters)
+            yield from page["slides"]
+            if not page["next"]:
+                return
+            filters["after"] = page["next"]
+
+    def review(self, id: str, diagnosis: str | None, note: str = "") -> Json:
+        """Record a row as "normal", "anomalous" or "undetermined". None withdraws its review."""
+        path = f"v1/worklist/{quote(id, safe='')}/review"
+        if diagnosis is None:
+            return self._server.call("DELETE", path)
+        return self._server.call("POST", path, json={"diagnosis": diagnosis, "note": note})
+
+    def draw_slides(self, size: int, **filters: Any) -> list[str]:
+        """Draw rows of the worklist at random, whose reviews can then set thresholds."""
+        return list(self._server.call("POST", "v1/worklist/draw", {"size": size, **filters})["ids"])
 
     def send_feedback(
         self,
         labels: "Iterable[Mapping[str, Any]] | DataFrame",
         *,
         revision: str | None = None,
-        sampling: Sampling | None = None,
+        sampling: Literal["selected", "random"] | None = None,
     ) -> Json:
-        """Store reviewers' labels, all or none, and return how many were `received` and `replaced`.
+        """Store patches' labels, all or none, with the fields of `POST /v1/feedback`.
 
-        Args:
-            labels: Each has `path`, `label` and `is_anomaly`, the verdict that it was given. It may
-                have `site`, `slide`, `patient`, `revision` and `sampling`. Of a DataFrame, such as
-                a job's table with a `label` column added, other columns and rows with no label are
-                left out.
-            revision: For labels that name none, the revision that gave their verdicts, such as a
-                `Job`'s. The default is the one being served, which is wrong after a reload.
-            sampling: For labels that name none. The default is "selected".
+        Of a DataFrame, such as a job's table with a `label` column added, other columns and rows
+        with no label are left out. `revision` and `sampling` are for labels that name none.
         """
         if hasattr(labels, "convert_dtypes"):
             # A column of whole numbers with a gap in it is float, and slide 31 would be "31.0".
@@ -259,20 +258,20 @@ class Client:
         body = {"labels": [{**shared, **label} for label in labels]}
         return self._server.call("POST", "v1/feedback", json=body)
 
-    def feedback(self, site: str | None = None, *, revision: str | None = None) -> list[Json]:
-        """Return the false-positive rate and sensitivity measured from the labels, by site."""
-        query = {"site": site, "revision": revision}
-        return list(self._server.call("GET", "v1/feedback", query)["sites"])
+    def withdraw_label(self, id: str) -> None:
+        """Withdraw a label, by one of the `ids` that `send_feedback` returned."""
+        self._server.send("DELETE", f"v1/feedback/{quote(id, safe='')}")
 
-    def feedback_manifest(
-        self,
-        site: str | None = None,
-        *,
-        revision: str | None = None,
-        sampling: Sampling | None = None,
-    ) -> TableFile:
-        """Download the labels as a manifest for `pcir train` and `pcir calibrate`."""
-        query = {"site": site, "revision": revision, "sampling": sampling, "format": "csv"}
+    def feedback(self, site: str | None = None, **filters: Any) -> list[Json]:
+        """Return the false-positive rate and sensitivity measured from patches' labels, by site."""
+        return list(self._server.call("GET", "v1/feedback", {"site": site, **filters})["sites"])
+
+    def feedback_manifest(self, site: str | None = None, **filters: Any) -> TableFile:
+        """Download the reviews and labels, as a manifest that `train` and `calibrate` read.
+
+        `filters` are `revision`, `sampling`, `since` and `until`.
+        """
+        query = {"site": site, "format": "csv", **filters}
         return TableFile(self._server.send("GET", "v1/feedback", query).content, "csv")
 
     # The server

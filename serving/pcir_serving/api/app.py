@@ -25,7 +25,6 @@ from pcir_serving.api import (
 )
 from pcir_serving.api.uploads import BODY_MODELS
 from pcir_serving.monitoring import metrics
-from pcir_serving.schemas import InferenceError, ProblemDetails
 
 _KEYED = (scoring, model, drift, feedback, jobs, preview, routes, open_inference)
 _PUBLIC = [*open_inference.probes.routes, *docs.router.routes, *console.router.routes]
@@ -42,57 +41,50 @@ class Route(NamedTuple):
     pattern: re.Pattern[str]
 
 
-def _declared(route: APIRoute) -> list[Route]:
+def _declared(route: APIRoute) -> Route:
+    [method], route.operation_id = route.methods, route.name
     roles: Any = () if route in _PUBLIC else getattr(route.endpoint, "roles", ("admin",))
-    summary = route.description.partition("\n")[0]
-    return [Route(m, route.path_format, roles, summary, route.path_regex) for m in route.methods]
+    description = route.description.partition("\n")[0]
+    return Route(method, route.path_format, roles, description, route.path_regex)
 
 
-ROUTES = [
-    *(each for route in _OURS if isinstance(route, APIRoute) for each in _declared(route)),
-    *(Route(*route, re.compile(rf"{re.escape(route[1])}\Z")) for route in bento.ROUTES),
-]
+ROUTES = [_declared(route) for route in _OURS if isinstance(route, APIRoute)]
+ROUTES += [Route(*route, re.compile(rf"{re.escape(route[1])}\Z")) for route in bento.ROUTES]
 
 
-def refusal(request: Request, problem: errors.Problem) -> Response:
-    """Count a refusal, and word it in the protocol that the request used."""
+def refusal(request: Request, error: Exception) -> Response:
+    """Count an error, and word it in the protocol that the request used."""
+    problem: errors.Problem = errors.InternalError("The server failed. Its log says why.")
+    if isinstance(error, errors.Problem):
+        problem = error
+    elif isinstance(error, RequestValidationError):
+        fault = error.errors()[0]
+        problem = errors.InvalidParameter.of(fault | {"loc": fault["loc"][-1:]})
     metrics.REJECTIONS.labels(problem.code).inc()
-    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-    return problem.response(as_v2=f"{path}/".startswith("/v2/"))
+    return problem.response(as_v2=f"{request.scope['pcir.path']}/".startswith("/v2/"))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        fault = error.errors()[0]
-        error = errors.InvalidParameter.of(fault | {"loc": fault["loc"][-1:]})
-    is_refusal = isinstance(error, errors.Problem)
-    return refusal(request, error if is_refusal else errors.InternalError.logged())  # type: ignore[arg-type]
+    return refusal(request, error)
 
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Add what FastAPI cannot see: the guard's refusals, and the bodies that routes read."""
-        schema = super().openapi()
-        models = [ProblemDetails, InferenceError, feedback.Feedback, *BODY_MODELS]
+        schema, models = super().openapi(), [errors.ProblemDetails, feedback.Feedback, *BODY_MODELS]
         _, extra = models_json_schema(
             [(each, "validation") for each in models], ref_template="#/components/schemas/{model}"
         )
         schema["components"]["schemas"].update(extra["$defs"])
         schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        for route in ROUTES:
-            if route.roles and (
-                found := schema["paths"].get(route.path, {}).get(route.method.lower())
-            ):
-                is_v2 = route.path.startswith("/v2")
-                refusals = errors.documented(errors.Unauthorized, errors.Forbidden, as_v2=is_v2)
-                found["responses"] |= {str(status): text for status, text in refusals.items()}
-                found["security"] = [{"key": list(route.roles)}]
+        for method, path, roles, *_ in ROUTES:
+            if roles and (operation := schema["paths"].get(path, {}).get(method.lower())):
+                operation["security"] = [{"key": list(roles)}]
+                operation["responses"] |= errors.documented(
+                    errors.Unauthorized, errors.Forbidden, as_v2=path.startswith("/v2")
+                )
         return schema
 
-
-for _route in _OURS:
-    if isinstance(_route, APIRoute):
-        _route.operation_id = _route.name
 
 app = _Application(
     title="pcir",

@@ -8,7 +8,7 @@ from fastapi import Request
 from starlette.types import ASGIApp, Message, Send
 
 from pcir_serving.access import Role
-from pcir_serving.api.bodies import Upload, base64_items, check_json_images, parse_json
+from pcir_serving.api.bodies import Upload, base64_items, parse_images
 from pcir_serving.api.scoring import json_response, score_upload
 from pcir_serving.api.uploads import read_body, run_parser
 from pcir_serving.errors import Problem
@@ -31,8 +31,7 @@ async def forward(request: Request, bento_app: ASGIApp, send: Send) -> None:
     worker = worker_of(request)
 
     def checked() -> bytes:
-        check_json_images(body, worker.settings)
-        return parse_json(body, BentoScoreRequest).model_dump_json().encode()
+        return parse_images(body, BentoScoreRequest, worker.settings).model_dump_json().encode()
 
     async def replay() -> Message:
         return pending.pop() if pending else await request.receive()
@@ -51,7 +50,7 @@ async def score(context: bentoml.Context, images: Sequence[str], query: ScoreQue
     try:
         with worker.capacity.claim() as claim:
             size = sum(map(len, images))
-            items = await run_parser(size, lambda: base64_items(images, worker.settings))
+            items = await run_parser(size, base64_items, images, worker.settings)
             return json_response(await score_upload(request, claim, Upload(items), query))
     except Problem as problem:
         metrics.REJECTIONS.labels(problem.code).inc()

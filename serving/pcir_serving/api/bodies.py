@@ -20,19 +20,14 @@ from pydantic_core import from_json
 from pcir.errors import ImageError
 from pcir.imaging.decode import image_size
 from pcir.imaging.formats import USE_SLIDE_SCORING, ImageTooLarge
-from pcir_serving.errors import (
-    InvalidParameter,
-    MalformedBody,
-    TooManyPatches,
-    TooManyPixels,
-    UnreadableImage,
-)
+from pcir_serving import errors
 from pcir_serving.schemas import EncodedImages
 from pcir_serving.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
 
 FIELD = "images"
+_FORM_HINT = f'Put each patch in a field named "{FIELD}", and all else in the query string.'
 
 
 class SentPatch(NamedTuple):
@@ -51,100 +46,30 @@ class Upload(NamedTuple):
     all_or_nothing: bool = False
 
 
-class RawBody:
-    """One encoded image, a `.npy` array or JSON, told apart by their first bytes."""
-
-    def __init__(self, settings: Settings, *, says_json: bool) -> None:
-        self._settings = settings
-        self._says_json = says_json
-        self._buffer = io.BytesIO()
-
-    def feed(self, chunk: bytes) -> None:
-        """Take the next piece of the body."""
-        self._buffer.write(chunk)
-
-    def finish(self) -> Upload:
-        """Give the patches, once the body is whole."""
-        data, settings = self._buffer.getvalue(), self._settings
-        self._buffer.close()
-        if not data:
-            raise MalformedBody(
-                f"The body is empty. Send an image, a .npy array, or a form or JSON with {FIELD}."
-            )
-        if data.startswith(b"--"):
-            raise MalformedBody(
-                "The body looks like a form, but Content-Type is not multipart/form-data with "
-                "a boundary. Let your HTTP client set that header."
-            )
-        if data.startswith(npy.MAGIC_PREFIX):
-            return Upload(array_items(_read_npy(data), settings))
-        is_json = data[:256].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
-        if is_json and (self._says_json or b'"images"' in data):
-            check_json_images(data, settings)
-            return Upload(base64_items(parse_json(data, EncodedImages).images, settings))
-        try:
-            size = image_size(data)
-        except ImageTooLarge as error:
-            raise TooManyPixels(f"The body cannot be scored: {error}.") from None
-        except ImageError as error:
-            raise UnreadableImage(f"The body cannot be scored: {error}.") from None
-        _check_side(size, settings)
-        return Upload(_within_limit([SentPatch("0", data, math.prod(size))], settings), True)
-
-
-class FormBody:
-    """A multipart form.
-
-    Starlette's parser would lose input: it drops a cut-off last part without a word, and decodes
-    a part that has no file name as text. `multipart` does neither, and is the faster.
-    """
-
-    def __init__(self, settings: Settings, boundary: str) -> None:
-        self._settings = settings
-        self._files: list[tuple[str, io.BytesIO]] = []
-        try:  # Latin-1 takes any bytes, so that a file's name cannot fail the form.
-            self._parser = PushMultipartParser(boundary, header_charset="latin-1")
-        except MultipartError as error:
-            raise MalformedBody(f"The form's boundary cannot be used: {error}.") from None
-
-    def feed(self, chunk: bytes) -> None:
-        """Take the next piece of the body."""
-        try:
-            for event in self._parser.parse(chunk):
-                if isinstance(event, MultipartSegment):
-                    self._begin_file(event.name or "", event.filename or "")
-                elif event:
-                    self._files[-1][1].write(event)
-        except MultipartError as error:
-            if "Missing Content-Disposition" in str(error):
-                raise _wrong_field("") from None
-            raise MalformedBody(f"The body is not a valid multipart form: {error}.") from None
-
-    def finish(self) -> Upload:
-        """Give the patches, once the body is whole."""
-        try:
-            self._parser.close()
-        except MultipartError:
-            raise MalformedBody("The multipart form ends before its closing boundary.") from None
-        if not self._files:
-            raise MalformedBody(f'The form is empty. Put each patch in a field named "{FIELD}".')
-        items = [_file_item(name, file.getvalue(), self._settings) for name, file in self._files]
-        return Upload(_within_limit(items, self._settings))
-
-    def _begin_file(self, field: str, file_name: str) -> None:
-        if field != FIELD:
-            raise _wrong_field(field)
-        _check_count(len(self._files) + 1, self._settings)
-        name = file_name.encode("latin-1").decode(errors="replace")
-        self._files.append((name or str(len(self._files)), io.BytesIO()))
-
-
-def body_for(content_type: str, settings: Settings) -> RawBody | FormBody:
-    """Choose the parser. Only a form needs its Content-Type, which callers often get wrong."""
+def patches_in(body: bytes, content_type: str, settings: Settings) -> Upload:
+    """Parse a body. Only a form needs its Content-Type, which callers often get wrong."""
     kind, options = parse_options_header(content_type)
     if kind == "multipart/form-data" and options.get("boundary"):
-        return FormBody(settings, options["boundary"])
-    return RawBody(settings, says_json=kind == "application/json")
+        return Upload(_form_items(body, options["boundary"], settings))
+    if not body or body.startswith(b"--"):
+        raise errors.MalformedBody(
+            "The body is empty, or a form whose Content-Type is not multipart/form-data with a "
+            f"boundary. Send an image, a .npy array, or a form or JSON with {FIELD}."
+        )
+    if body.startswith(npy.MAGIC_PREFIX):
+        return Upload(array_items(_read_npy(body), settings))
+    is_json = body[:256].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
+    if is_json and (kind == "application/json" or b'"images"' in body):
+        return Upload(base64_items(parse_images(body, EncodedImages, settings).images, settings))
+    try:
+        size = image_size(body)
+    except ImageError as error:
+        problem = (
+            errors.TooManyPixels if isinstance(error, ImageTooLarge) else errors.UnreadableImage
+        )
+        raise problem(f"The body cannot be scored: {error}.") from None
+    _check_side(size, settings)
+    return Upload(_within_limit([SentPatch("0", body, math.prod(size))], settings), True)
 
 
 def parse_json(data: bytes, model: type[M]) -> M:
@@ -152,13 +77,15 @@ def parse_json(data: bytes, model: type[M]) -> M:
     try:
         parsed = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        raise MalformedBody(f"The body is not valid JSON: {error}.") from None
+        raise errors.MalformedBody(f"The body is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
-        raise MalformedBody(f"The body must be a JSON object with {', '.join(model.model_fields)}.")
+        raise errors.MalformedBody(
+            f"The body must be a JSON object with {', '.join(model.model_fields)}."
+        )
     try:
         return model.model_validate(parsed)
     except ValidationError as error:
-        raise InvalidParameter.of(error.errors(include_input=False)[0]) from None
+        raise errors.InvalidParameter.of(error.errors(include_input=False)[0]) from None
 
 
 def json_values(data: bytes) -> int:
@@ -166,9 +93,10 @@ def json_values(data: bytes) -> int:
     return sum(map(data.count, (b",", b"[", b"{")))
 
 
-def check_json_images(data: bytes, settings: Settings) -> None:
-    """Refuse JSON that lists far too many images, before parsing takes the memory for them."""
+def parse_images(data: bytes, model: type[M], settings: Settings) -> M:
+    """Do `parse_json`, unless it lists so many images that parsing would take much memory."""
     _check_count((json_values(data) - 1024) // 2, settings)  # A data URL and a name have commas.
+    return parse_json(data, model)
 
 
 def base64_items(images: Sequence[str], settings: Settings) -> Sequence[SentPatch]:
@@ -196,6 +124,32 @@ def array_items(stack: NDArray[np.uint8], settings: Settings) -> Sequence[SentPa
     return _within_limit(items, settings)
 
 
+def _form_items(body: bytes, boundary: str, settings: Settings) -> Sequence[SentPatch]:
+    """Starlette's parser would drop a cut-off last part, and decode a nameless one as text."""
+    files: list[tuple[str, list[bytes]]] = []
+    try:  # Latin-1 takes any bytes, so that a file's name cannot fail the form.
+        with PushMultipartParser(boundary, header_charset="latin-1") as parser:
+            for event in parser.parse(body):
+                if isinstance(event, MultipartSegment):
+                    if event.name != FIELD:
+                        raise errors.InvalidParameter(
+                            f'The form has "{event.name[:50]}". {_FORM_HINT}'
+                        )
+                    _check_count(len(files) + 1, settings)
+                    name = (event.filename or "").encode("latin-1").decode(errors="replace")
+                    files.append((name or str(len(files)), []))
+                elif event:
+                    files[-1][1].append(event)
+    except MultipartError as error:
+        raise errors.MalformedBody(
+            f"The multipart form is damaged: {error}. {_FORM_HINT}"
+        ) from None
+    if not files:
+        raise errors.MalformedBody(f"The form is empty. {_FORM_HINT}")
+    items = [_file_item(name, b"".join(pieces), settings) for name, pieces in files]
+    return _within_limit(items, settings)
+
+
 def _file_item(name: str, data: bytes, settings: Settings) -> SentPatch:
     """A file that the scorer will reject from its header costs no pixels."""
     try:
@@ -213,37 +167,34 @@ def _read_npy(data: bytes) -> NDArray[np.uint8]:
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
         shape, is_fortran, dtype = read_header(file)
     except Exception:  # noqa: BLE001 - The header is a Python literal, with many ways to be wrong.
-        raise MalformedBody("The .npy header is damaged. Write it with numpy.save.") from None
+        raise errors.MalformedBody(
+            "The .npy header is damaged. Write it with numpy.save."
+        ) from None
     if dtype != np.uint8:
-        raise UnreadableImage(
+        raise errors.UnreadableImage(
             f"The array is {dtype.name}, whose scale would be a guess. Send uint8, from 0 to 255."
         )
     if len(shape) not in (3, 4) or shape[-1] != 3 or min(shape) < 1:
-        raise UnreadableImage(f"The array has shape {shape}. Send patches × height × width × 3.")
+        raise errors.UnreadableImage(
+            f"The array has shape {shape}. Send patches × height × width × 3."
+        )
     flat = np.frombuffer(data, np.uint8, offset=file.tell())
     if flat.size != math.prod(shape):
-        raise MalformedBody(f"The array has shape {shape}, but {flat.size} bytes of pixels.")
+        raise errors.MalformedBody(f"The array has shape {shape}, but {flat.size} bytes of pixels.")
     array = flat.reshape(tuple(map(int, shape)), order="F" if is_fortran else "C")
     return array if array.ndim == 4 else array[None]
 
 
-def _wrong_field(field: str) -> InvalidParameter:
-    return InvalidParameter(
-        f'The form has a field "{field[:50]}". Put each patch in a field named "{FIELD}", and '
-        "site, slide and heatmap in the query string."
-    )
-
-
 def _check_count(count: int, settings: Settings) -> None:
     if count > settings.max_request_patches:
-        raise TooManyPatches(
+        raise errors.TooManyPatches(
             f"The request has over {settings.max_request_patches} patches. Send fewer at a time."
         )
 
 
 def _check_side(size: tuple[int, int], settings: Settings) -> None:
     if max(size) > settings.max_side:
-        raise TooManyPixels(
+        raise errors.TooManyPixels(
             f"The image is {size[0]}×{size[1]} pixels, over the limit of {settings.max_side} "
             f"a side. {USE_SLIDE_SCORING}."
         )
@@ -252,7 +203,7 @@ def _check_side(size: tuple[int, int], settings: Settings) -> None:
 def _within_limit(items: Sequence[SentPatch], settings: Settings) -> Sequence[SentPatch]:
     megapixels = sum(item.pixels for item in items) / 1e6
     if megapixels > settings.max_request_megapixels:
-        raise TooManyPixels(
+        raise errors.TooManyPixels(
             f"The request has {megapixels:g} megapixels, over the limit of "
             f"{settings.max_request_megapixels:g}. Send fewer patches at a time."
         )

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pcir_serving.api import bento
 from pcir_serving.api.app import ROUTES, Route, refusal
-from pcir_serving.errors import InternalError, MethodNotAllowed, NotFound, Problem
+from pcir_serving.errors import MethodNotAllowed, NotFound, Problem
 from pcir_serving.monitoring import logs, metrics
 from pcir_serving.worker import Worker
 
@@ -47,7 +47,7 @@ class Guard:
         # uvicorn still sees its own scope, and so leaves out the body of an answer to HEAD.
         scope = {**scope, "method": "GET" if method == "HEAD" else method}
         scope["pcir.worker"], request = self._worker, Request(scope, receive)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = scope["pcir.path"] = scope["path"].removeprefix(scope.get("root_path", ""))
         route = _find(scope["method"], path)
         given = request.headers.get("x-request-id", "")
         request_id = given if _FIT_FOR_LOGS.fullmatch(given) else os.urandom(8).hex()
@@ -68,10 +68,10 @@ class Guard:
                 await self._app(scope, receive, send_with_id)
         except Problem as problem:
             await refusal(request, problem)(scope, receive, send_with_id)
-        except Exception:
+        except Exception as error:
             logger.exception("A request failed.")
             if not status:
-                await refusal(request, InternalError.logged())(scope, receive, send_with_id)
+                await refusal(request, error)(scope, receive, send_with_id)
         finally:
             _record(route, method, status or 500, time.perf_counter() - started)
             logs.REQUEST_ID.reset(token)
@@ -83,7 +83,10 @@ class Guard:
             access.check_source(request.headers, "localhost" if port is None else address)
         if route is None:
             if methods := sorted(method for method in _METHODS if _find(method, path)):
-                raise MethodNotAllowed(", ".join(methods).replace("GET", "GET, HEAD"))
+                allowed = ", ".join(methods).replace("GET", "GET, HEAD")
+                problem = MethodNotAllowed(f"Use {allowed} here.")
+                problem.headers = {"Allow": allowed}
+                raise problem
             raise NotFound("No such route. See /docs.")
         if route.roles:
             request.scope["pcir.caller"] = access.authorise(request.headers, route.roles)
@@ -95,7 +98,8 @@ def _find(method: str, path: str) -> Route | None:
 
 def _record(route: Route | None, method: str, status: int, seconds: float) -> None:
     path, method = route.path if route else "other", method if method in _METHODS else "other"
-    metrics.count_request(path, method, status, seconds)
+    metrics.series(metrics.REQUESTS, path, method, status).inc()
+    metrics.series(metrics.REQUEST_SECONDS, path).observe(seconds)
     if status != 200 or path not in _POLLED:
         facts = {"method": method, "route": path, "status": status, "seconds": round(seconds, 4)}
         logger.info("%s %s %d", method, path, status, extra={"facts": facts})

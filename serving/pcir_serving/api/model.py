@@ -5,7 +5,7 @@ import logging
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from pcir.bundle.metadata import Metadata
 from pcir.bundle.store import is_tag
@@ -13,6 +13,7 @@ from pcir.imaging.heatmaps import HeatScale
 from pcir_serving import errors
 from pcir_serving.access import needs
 from pcir_serving.errors import documented
+from pcir_serving.inference.reload import loss_of
 from pcir_serving.inference.shadow import Shadow, ShadowReport
 from pcir_serving.worker import caller_of, worker_of
 
@@ -21,10 +22,8 @@ logger = logging.getLogger(__name__)
 router = APIRouter()
 
 
-class ModelDescription(Metadata):
+class ModelDescription(Metadata, extra="allow"):
     """What `pcir inspect --json` prints, with a `heat_scale` for each site and for the others."""
-
-    model_config = ConfigDict(extra="allow")
 
     model: str
     revision: str
@@ -32,10 +31,8 @@ class ModelDescription(Metadata):
     lost_sites: list[str] = Field(default=[], description="Uncalibrated by a forced change.")
 
 
-class ChangeQuery(BaseModel):
+class ChangeQuery(BaseModel, extra="forbid"):
     """How to change the model."""
-
-    model_config = ConfigDict(extra="forbid")
 
     force: bool = Field(default=False, description="Go on past a refusal with the status 409.")
     keep_sites: bool = Field(default=False, description="Lose no calibration, even with `force`.")
@@ -117,6 +114,6 @@ async def _change(request: Request, event: str, bundle: str, query: ChangeQuery)
         if (new := worker.deployments.current) is not old:
             facts = {"revision": new.revision, "previous": old.revision, "force": query.force}
             await worker.audit.log(event, caller_of(request).name, **facts)
-    if warning := str(errors.CalibrationLost.of(lost)) if lost else None:
+    if warning := loss_of(lost) if lost else None:
         logger.warning("Revision %s was forced. %s", new.revision, warning)
     return {**await model(request), "lost_sites": lost, "warning": warning}

@@ -171,7 +171,7 @@ async def infer(request: Request) -> Response:
     with worker.capacity.claim() as claim:
         body = await read_body(request, claim)
         length = _json_length(request.headers.get(_JSON_LENGTH), len(body))
-        asked, pixels = await run_parser(length, lambda: _parse(body, length))
+        asked, pixels = await run_parser(length, _parse, body, length)
         given = (asked.parameters or {}).items()
         options = {name: str(value) for name, value in given if name not in _CLIENT_PARAMETERS}
         query = parse_query({**request.query_params, **options})

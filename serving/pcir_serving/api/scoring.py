@@ -13,8 +13,8 @@ from starlette.datastructures import QueryParams
 from pcir.data import Row, site_name
 from pcir_serving import errors
 from pcir_serving.access import needs
-from pcir_serving.api.bodies import FIELD, Upload, body_for
-from pcir_serving.api.uploads import feed_body, run_parser
+from pcir_serving.api.bodies import FIELD, Upload, patches_in
+from pcir_serving.api.uploads import read_body, run_parser
 from pcir_serving.inference.admission import Claim
 from pcir_serving.inference.batcher import Task
 from pcir_serving.monitoring import audit, metrics
@@ -137,8 +137,8 @@ async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Resp
     """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result."""
     worker = worker_of(request)
     with worker.capacity.claim() as claim:
-        body = body_for(request.headers.get("content-type", ""), worker.settings)
-        await feed_body(request, claim, body.feed)
-        upload = await run_parser(claim.size, body.finish)
+        body, kind = await read_body(request, claim), request.headers.get("content-type", "")
+        upload = await run_parser(len(body), patches_in, body, kind, worker.settings)
+        del body  # A form's patches are copies, and the claim covers only one of the two.
         answer = await score_upload(request, claim, upload, query)
     return json_response(answer)

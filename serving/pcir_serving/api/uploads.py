@@ -2,10 +2,12 @@
 
 import asyncio
 import io
+import time
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, TypeVarTuple
 
 from pydantic import BaseModel
 from starlette.requests import Request
@@ -19,6 +21,7 @@ from pcir_serving.settings import MIB, Settings
 from pcir_serving.worker import worker_of
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 M = TypeVar("M", bound=BaseModel)
 
 # FastAPI lists a model in the schema only if it reads the body itself, so the app adds these.
@@ -28,18 +31,40 @@ BODY_MODELS: list[type[BaseModel]] = []
 _INLINE_BYTES = 128 * 1024
 _MIN_BYTES_A_SECOND = 8 * 1024
 _UNPACKED_PIECE_BYTES = 256 * 1024
-_MAX_GZIP_MEMBERS = 4096
 _MAX_JSON_VALUES = 2**18  # Each one that is invalid takes about a kilobyte to report.
 # Not asyncio's shared threads, which may all be waiting for a state store that has hung.
 _PARSERS = ThreadPoolExecutor(4, thread_name_prefix="parser")
 
 
-async def arriving(request: Request, max_bytes: int, settings: Settings) -> AsyncIterator[bytes]:
+def arriving(request: Request, max_bytes: int, settings: Settings) -> AsyncIterator[bytes]:
     """Yield the body, unpacked, in pieces that are not empty, while it keeps within the limits."""
     _declared_size(request, max_bytes)
-    inflater = _inflater(request.headers.get("content-encoding", ""))
+    chunks = _received(request, max_bytes, settings)
+    encoding = request.headers.get("content-encoding", "").strip().lower().removeprefix("x-")
+    if encoding in ("br", "zstd", "compress") or "," in encoding:
+        raise UnsupportedEncoding(f"The body is in {encoding[:50]}. Use gzip, deflate or none.")
+    # Callers also put "identity", "binary" or "utf-8" there.
+    return _unpacked(chunks, max_bytes) if encoding in ("gzip", "deflate") else chunks
+
+
+async def _unpacked(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[bytes]:
+    stream, size = zlib.decompressobj(zlib.MAX_WBITS | 32), 0  # It takes a gzip or a zlib header.
+    with suppress(zlib.error):
+        async for chunk in chunks:
+            while piece := stream.decompress(chunk, _UNPACKED_PIECE_BYTES):
+                chunk, size = stream.unconsumed_tail, size + len(piece)
+                _check_size(size, max_bytes)
+                yield piece
+                await asyncio.sleep(0)  # One chunk may unpack to the whole limit.
+            if stream.unused_data:
+                break
+    if stream.unused_data or not stream.eof:
+        raise MalformedBody("The body is not the one whole stream that its Content-Encoding says.")
+
+
+async def _received(request: Request, max_bytes: int, settings: Settings) -> AsyncIterator[bytes]:
     clock = asyncio.get_running_loop().time
-    size, unpacked, has_more = 0, 0, True
+    size, has_more = 0, True
     waited = 0.0  # Only time spent waiting is the sender's.
     while has_more:
         # An archive may be many requests' worth, and gets the time for each that it has sent.
@@ -60,34 +85,19 @@ async def arriving(request: Request, max_bytes: int, settings: Settings) -> Asyn
         chunk, has_more = message.get("body", b""), message.get("more_body", False)
         size, waited = size + len(chunk), waited + clock() - asked_at
         _check_size(size, max_bytes)
-        if inflater is None:
-            if chunk:
-                yield chunk
-            continue
-        for piece in inflater.feed(chunk):
-            unpacked += len(piece)
-            _check_size(unpacked, max_bytes)
-            yield piece
-            await asyncio.sleep(0)  # One chunk may unpack to the whole limit.
-    if inflater and size:
-        inflater.finish()
-
-
-async def feed_body(request: Request, claim: Claim, write: Callable[[bytes], object]) -> None:
-    """Pass a scoring request's body to `write`, taking room in the queue as it arrives."""
-    settings = worker_of(request).settings
-    claim.capacity.check(size=_declared_size(request, settings.max_request_bytes), patches=1)
-    with metrics.READ_SECONDS.time():
-        async for chunk in arriving(request, settings.max_request_bytes, settings):
-            claim.grow(size=len(chunk))
-            write(chunk)
+        if chunk:
+            yield chunk
 
 
 async def read_body(request: Request, claim: Claim) -> bytes:
-    """Give a scoring request's whole body."""
-    buffer = io.BytesIO()
-    await feed_body(request, claim, buffer.write)
-    return buffer.getvalue()
+    """Give a scoring request's body, taking room in the queue as it arrives."""
+    settings, body, started = worker_of(request).settings, io.BytesIO(), time.perf_counter()
+    claim.capacity.check(size=_declared_size(request, settings.max_request_bytes), patches=1)
+    async for chunk in arriving(request, settings.max_request_bytes, settings):
+        claim.grow(size=len(chunk))
+        body.write(chunk)
+    metrics.READ_SECONDS.observe(time.perf_counter() - started)
+    return body.getvalue()
 
 
 def json_body(model: type[BaseModel], *, or_binary: bool = False) -> dict[str, Any]:
@@ -105,59 +115,14 @@ async def read_json(request: Request, model: type[M], max_bytes: int) -> M:
     body = b"".join([chunk async for chunk in arriving(request, max_bytes, settings)])
     if json_values(body) > _MAX_JSON_VALUES:
         raise TooManyBytes(f"The JSON has over {_MAX_JSON_VALUES:,} values. Send less at a time.")
-    return await run_parser(len(body), lambda: parse_json(body, model))
+    return await run_parser(len(body), parse_json, body, model)
 
 
-async def run_parser(size: int, parse: Callable[[], T]) -> T:
+async def run_parser(size: int, parse: Callable[[*Args], T], *args: *Args) -> T:
     """Run what parses a body of this size: on a thread, if it would hold up the event loop."""
-    return parse() if size <= _INLINE_BYTES else await asyncio.wrap_future(_PARSERS.submit(parse))
-
-
-class _Inflater:
-    """Unpacks gzip or deflate in bounded pieces. Clients send deflate with or without a header."""
-
-    def __init__(self, encoding: str) -> None:
-        self._encoding = encoding
-        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Takes a gzip or a zlib header.
-        self._members = 0
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        if data and not self._members:
-            self._members = 1
-            if self._encoding == "deflate" and data[0] != 0x1F and data[0] & 0x8F != 0x08:
-                self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
-        piece = b""
-        while data or (len(piece) == _UNPACKED_PIECE_BYTES and not self._stream.eof):
-            if self._stream.eof:
-                self._next_member()
-            try:
-                piece = self._stream.decompress(data, _UNPACKED_PIECE_BYTES)
-            except zlib.error:
-                raise MalformedBody(
-                    f"Content-Encoding says {self._encoding}, but the body is not, or is damaged."
-                ) from None
-            data = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
-            if piece:
-                yield piece
-
-    def finish(self) -> None:
-        if not self._stream.eof:
-            raise MalformedBody(f"The body's {self._encoding} stream is cut off.")
-
-    def _next_member(self) -> None:
-        self._members += 1
-        if self._members > _MAX_GZIP_MEMBERS:
-            raise MalformedBody(f"The body is over {_MAX_GZIP_MEMBERS} gzip files. Send one.")
-        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 16)
-
-
-def _inflater(header: str) -> _Inflater | None:
-    encoding = header.strip().lower().removeprefix("x-")
-    if encoding in ("gzip", "deflate"):
-        return _Inflater(encoding)
-    if encoding in ("br", "zstd", "compress") or "," in encoding:
-        raise UnsupportedEncoding(f"The body is in {encoding[:50]}. Use gzip, deflate or none.")
-    return None  # Callers also put "identity", "binary" or "utf-8" here.
+    if size <= _INLINE_BYTES:
+        return parse(*args)
+    return await asyncio.wrap_future(_PARSERS.submit(parse, *args))
 
 
 def _declared_size(request: Request, max_bytes: int) -> int:

@@ -1,7 +1,6 @@
 """Bounds the work that a worker holds, so that overload is a quick 429 and not a long wait."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from pcir_serving.errors import Overloaded
 from pcir_serving.monitoring import metrics
@@ -45,23 +44,21 @@ class Capacity:
         if patches:
             metrics.QUEUE_PATCHES.set(self._patches)
 
-    @contextmanager
-    def claim(self) -> Iterator["Claim"]:
-        """Open an empty claim, whose room is given back when the block ends."""
-        claim = Claim(self)
-        try:
-            yield claim
-        finally:
-            self.queued.discard(claim)
-            self.adjust(-claim.size, -claim.patches)
+    def claim(self) -> "Claim":
+        """Open an empty claim, whose room is given back when its `with` block ends."""
+        return Claim(self)
 
 
-class Claim:
+class Claim(AbstractContextManager["Claim"]):
     """One request's share. It grows as bytes arrive, so a slow sender holds only what it sent."""
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.size = self.patches = 0
+
+    def __exit__(self, *_: object) -> None:
+        self.capacity.queued.discard(self)
+        self.capacity.adjust(-self.size, -self.patches)
 
     def grow(self, *, size: int = 0, patches: int = 0) -> None:
         """Take more room, or raise `Overloaded`."""

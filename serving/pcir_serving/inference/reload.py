@@ -8,22 +8,15 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import pcir
 from pcir.bundle import Bundle, lost_sites, open_bundle
 from pcir.storage import Busy, write_file, writer_lock
-from pcir_serving.errors import (
-    BadBundle,
-    CalibrationLost,
-    Conflict,
-    NoBetterThanChance,
-    NoRoom,
-    Problem,
-)
-from pcir_serving.folders import Folders
+from pcir_serving import errors
 from pcir_serving.inference.models import Deployments, load_scorer
 from pcir_serving.inference.revisions import Copy, InService, Revisions
-from pcir_serving.monitoring.metric_files import is_running
+from pcir_serving.scratch import is_running
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store
 
@@ -32,13 +25,21 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS, _RETRY_SECONDS, _PATIENCE_SECONDS = 0.2, 5, 600
 
 
+def loss_of(sites: list[str]) -> str:
+    """Say what follows for the sites whose calibration a bundle lacks."""
+    return (
+        f"It lacks the calibration of {', '.join(map(repr, sites))}, so the false-positive rate is "
+        "not assured there. `pcir calibrate` adds a site."
+    )
+
+
 class Reloader:
     """One worker's model in service, and its part in changing that. For the event loop only."""
 
-    def __init__(self, settings: Settings, folders: Folders, store: Store) -> None:
+    def __init__(self, settings: Settings, scratch: Path, store: Store) -> None:
         self._settings = settings
-        self._control = folders.control
-        self._revisions = Revisions(settings, folders)
+        self._scratch = scratch
+        self._revisions = Revisions(settings, scratch)
         self._changing = asyncio.Lock()
         self._report("")  # From here on, a change waits for this worker.
         self.in_service = self._revisions.start()
@@ -65,7 +66,7 @@ class Reloader:
             if self._changing.locked():
                 raise Busy
             async with self._changing:
-                with writer_lock(self._control / "reload", wait=False):
+                with writer_lock(self._scratch / "reload", wait=False):
                     bundle = await asyncio.to_thread(open_bundle, name)
                     if refusal := self.refusal(bundle, force=force, keep_sites=keep_sites):
                         raise refusal
@@ -73,13 +74,15 @@ class Reloader:
                     await self._change_to(bundle, is_source=name == self._settings.bundle)
                     return lost
         except pcir.BundleError as error:
-            raise BadBundle(f"{error} The old model goes on serving.") from None
+            raise errors.BadBundle(f"{error} The old model goes on serving.") from None
         except Busy:
-            raise Conflict("Another change of model is under way. Wait for it.") from None
+            raise errors.Conflict("Another change of model is under way. Wait for it.") from None
         except TimeoutError:
-            raise Conflict("A worker has not taken the new model yet. See the log.") from None
+            raise errors.Conflict(
+                "A worker has not taken the new model yet. See the log."
+            ) from None
         except OSError as error:
-            raise NoRoom(
+            raise errors.NoRoom(
                 f"The server cannot keep a copy of the bundle: {error.strerror}."
             ) from None
 
@@ -89,19 +92,15 @@ class Reloader:
 
     def refusal(
         self, bundle: Bundle, *, force: bool = False, keep_sites: bool = False
-    ) -> Problem | None:
+    ) -> errors.Problem | None:
         """Say all that speaks against putting a bundle in service, if anything does."""
-        problems: list[Problem] = []
-        if (lost := self.lost_sites(bundle)) and (keep_sites or not force):
-            problems.append(CalibrationLost.of(lost))
+        lost = self.lost_sites(bundle) if keep_sites or not force else []
+        reasons = [loss_of(lost)] if lost else []
         if (check := bundle.metadata.check).at_chance and not force:
-            fault = (
-                f"Its check, with an AUROC of {check.auroc:.2f}, found it no better than chance."
-            )
-            problems.append(NoBetterThanChance(fault))
-        reasons = " ".join(map(str, problems))
-        text = f"Revision {bundle.revision} is refused unless forced. {reasons}"
-        return type(problems[0])(text) if problems else None
+            reasons.append(f"It is no better than chance, with an AUROC of {check.auroc:.2f}.")
+        text = " ".join([f"Revision {bundle.revision} is refused unless forced.", *reasons])
+        kind = errors.CalibrationLost if lost else errors.NoBetterThanChance
+        return kind(text) if reasons else None
 
     async def _change_to(self, bundle: Bundle, *, is_source: bool) -> None:
         old = self._revisions.read() or self.in_service
@@ -118,7 +117,7 @@ class Reloader:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             while any(
                 is_running(int(file.stem)) and file.read_text() != copy.folder.name
-                for file in self._control.glob("*.serving")
+                for file in self._scratch.glob("*.serving")
             ):
                 await asyncio.sleep(_POLL_SECONDS / 4)
 
@@ -132,4 +131,4 @@ class Reloader:
 
     def _report(self, copy: str) -> None:
         with suppress(OSError):  # A full disk must not stop a worker.
-            write_file(self._control / f"{os.getpid()}.serving", copy.encode(), durable=False)
+            write_file(self._scratch / f"{os.getpid()}.serving", copy.encode(), durable=False)

@@ -6,14 +6,12 @@ served path by then. The copies are in the state folder, so a rollback outlasts 
 
 import logging
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from pcir.bundle import INDEX, Bundle, open_bundle, refuse_chance
 from pcir.storage import atomic_folder, inputs_key, read_record, write_record, writer_lock
-from pcir_serving.folders import Folders
 from pcir_serving.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -61,18 +59,18 @@ def first_bundle(settings: Settings) -> tuple[Bundle, str]:
 class Revisions:
     """Keeps the copies, and the record that all of one server's workers follow. It blocks."""
 
-    def __init__(self, settings: Settings, folders: Folders) -> None:
+    def __init__(self, settings: Settings, scratch: Path) -> None:
         self._settings = settings
-        self._control = folders.control
-        self._copies = _lasting_folder(settings) or folders.copies
+        self._scratch = scratch
+        self._copies = _lasting_folder(settings) or scratch / "bundles"
 
     def read(self) -> InService | None:
         """Give what the server is to serve now."""
-        return _read(self._control)
+        return _read(self._scratch)
 
     def start(self) -> InService:
         """Give the same, and decide it if this is the server's first worker."""
-        with writer_lock(self._control / _RECORD):
+        with writer_lock(self._scratch / _RECORD):
             if found := self.read():
                 return found
             live, source = first_bundle(self._settings)
@@ -105,7 +103,7 @@ class Revisions:
         """Put a copy in service, and keep the revision that it replaces for a rollback."""
         previous = old and (old.previous if old.live.revision == live.revision else old.live)
         new = InService(live=live, source=source, previous=previous, shadow=shadow)
-        for folder in (self._copies, self._control):
+        for folder in (self._copies, self._scratch):
             write_record(folder / _RECORD, new.model_dump(mode="json"))
         self.discard(old.folders() if old else set())
         return new
@@ -114,8 +112,7 @@ class Revisions:
         """Delete those of these copies that are no longer in use."""
         for folder in folders - (record.folders() if (record := self.read()) else set()):
             if folder.parent == self._copies:
-                with suppress(OSError):
-                    shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def copy_files(bundle: Bundle, folder: Path) -> None:

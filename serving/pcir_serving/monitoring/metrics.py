@@ -10,23 +10,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from prometheus_client import (
-    REGISTRY,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    Metric,
-    generate_latest,
-)
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 import pcir
-from pcir_serving.folders import METRICS_VARIABLE
-from pcir_serving.monitoring import metric_files
+from pcir_serving import scratch
+
+M = TypeVar("M", Counter, Histogram)
 
 # Site names are case-folded, so no real site has this one.
 OTHER_SITES = "OTHER"
@@ -89,10 +82,10 @@ UNUSABLE_SLIDES = _counter(
 )
 FAILED_JOBS = _counter("pcir_failed_jobs_total", "Jobs that ended as failed.")
 
-_REQUESTS = _counter(
+REQUESTS = _counter(
     "pcir_requests_total", "Requests answered, by route pattern.", "route", "method", "code"
 )
-_REQUEST_SECONDS = _histogram("pcir_request_seconds", "Time to answer.", "route")
+REQUEST_SECONDS = _histogram("pcir_request_seconds", "Time to answer.", "route")
 REJECTIONS = _counter(
     "pcir_rejections_total", "Refusals, by error code, slow_headers or large_headers.", "reason"
 )
@@ -137,23 +130,20 @@ class SiteLabels:
         return site if is_calibrated or site in self._labelled else OTHER_SITES
 
 
-def count_request(route: str, method: str, status: int, seconds: float) -> None:
-    """Count an answered request."""
-    count, duration = _request_series(route, method, status)
-    count.inc()
-    duration.observe(seconds)
+@cache
+def series(metric: M, *labels: object) -> M:
+    """Do `metric.labels`, which is too slow to repeat for each request."""
+    return metric.labels(*labels)
 
 
 def count_results(site_label: str, results: Sequence[pcir.Result]) -> None:
     """Count a request's patches, flags and p-values."""
     for status, count in collections.Counter(result.status for result in results).items():
-        _patch_series(site_label, status).inc(count)
-    anomalies, p_values = _site_series(site_label)
-    if flagged := sum(bool(result.is_anomaly) for result in results):
-        anomalies.inc(flagged)
+        series(_PATCHES, site_label, status).inc(count)
+    series(_ANOMALIES, site_label).inc(sum(bool(result.is_anomaly) for result in results))
     for result in results:
         if result.status == "ok" and result.p_value is not None:
-            p_values.observe(result.p_value)
+            series(_P_VALUES, site_label).observe(result.p_value)
 
 
 def totals(name: str, **labels: str) -> Iterator[tuple[dict[str, str], int]]:
@@ -170,25 +160,10 @@ def exposition(scraped: Iterable[Metric]) -> bytes:
     return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
-@cache
-def _request_series(route: str, method: str, status: int) -> tuple[Counter, Histogram]:
-    return _REQUESTS.labels(route, method, status), _REQUEST_SECONDS.labels(route)
-
-
-@cache
-def _patch_series(site_label: str, status: str) -> Counter:
-    return _PATCHES.labels(site_label, status)
-
-
-@cache
-def _site_series(site_label: str) -> tuple[Counter, Histogram]:
-    return _ANOMALIES.labels(site_label), _P_VALUES.labels(site_label)
-
-
 def _recorded() -> Iterable[Metric]:
     """Collect from all workers' files or, in a lone process with none, from memory."""
-    if not (folder := os.environ.get(METRICS_VARIABLE)):
+    if not (folder := os.environ.get(scratch.VARIABLE)):
         return REGISTRY.collect()
-    metric_files.forget_dead_gauges(Path(folder))
-    families: Iterable[Metric] = MultiProcessCollector(CollectorRegistry(), folder).collect()
+    scratch.forget_dead_gauges(Path(folder))
+    families: Iterable[Metric] = MultiProcessCollector(None, folder).collect()
     return families

@@ -65,7 +65,7 @@ def server(toy_bundle, folder):
         "--max-queue-mib=1",
     ]
     with running_server(toy_bundle, *options, env={"PCIR_API_KEYS": f"{KEY}, other"}) as server:
-        yield server
+        yield server._replace(url=server.url.replace("http", "https"))
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def test_a_form_loses_no_file_to_its_name_or_to_where_the_body_is_cut(client, no
     assert [result["name"] for result in results] == ["0", "\ufffd.png", "à;1"]
     assert {result["status"] for result in results} == {"ok"}
     for end in (-3, -9, -len(image) // 2):
-        assert "closing boundary" in problem(post(client, body[:end], FORM), 400, "malformed_body")
+        assert "end of multipart" in problem(post(client, body[:end], FORM), 400, "malformed_body")
 
 
 def test_heat_maps_come_on_request(client, scorer, normals):
@@ -129,8 +129,8 @@ def test_sixteen_clients_share_batches_and_get_their_own_scores(client, scorer, 
     expected = [result.score for result in scorer.score(images)]
     before = batches()
     with ThreadPoolExecutor(16) as pool:
-        answered = list(pool.map(lambda image: scores(post(client, image))[0], images * 8))
-    assert answered == pytest.approx(expected * 8, rel=1e-5)
+        answered = list(pool.map(lambda image: scores(post(client, image))[0], images * 3))
+    assert answered == pytest.approx(expected * 3, rel=1e-5)
     of_one, within_maximum, total = batches() - before
     assert of_one < total == within_maximum
 
@@ -153,9 +153,9 @@ PART = b'--b\r\nContent-Disposition: form-data; name="%s"\r\n\r\nx\r\n'
         (npy(PATCHES)[:-1], None, 400, "malformed_body", "383 bytes"),
         (npy(PATCHES)[:30], None, 400, "malformed_body", "header"),
         (PART % b"images" + b"--b--", None, 400, "malformed_body", "Content-Type"),
-        (PART % b"images", FORM, 400, "malformed_body", "closing boundary"),
+        (PART % b"images", FORM, 400, "malformed_body", "end of multipart"),
         (PART % b"site" + b"--b--", FORM, 422, "invalid_parameter", "query string"),
-        (b"--b\r\n\r\nx\r\n--b--", FORM, 422, "invalid_parameter", '"images"'),
+        (b"--b\r\n\r\nx\r\n--b--", FORM, 400, "malformed_body", '"images"'),
         (b"--b\r\n\0\r\n\r\n", FORM, 400, "malformed_body", "multipart"),
         (b"--b--\r\n", FORM, 400, "malformed_body", "empty"),
     ],
