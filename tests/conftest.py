@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,12 @@ def synthetic_manifest(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy_bundle(tmp_path_factory, synthetic_manifest):
     return write_toy_bundle(tmp_path_factory.mktemp("toy") / "bundle", synthetic_manifest)
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """The distribution, built through its source archive."""
+    folder = tmp_path_factory.mktemp("wheel")
+    root = Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-m", "uv", "build", "-q", "-o", folder, root], check=True)
+    return next(folder.glob("*.whl"))

@@ -5,7 +5,7 @@ import errno
 import gc
 import logging
 import sys
-from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -17,9 +17,11 @@ from pcir_cli.commands.doctor import doctor
 from pcir_cli.commands.evaluate import evaluate
 from pcir_cli.commands.experiment import experiment
 from pcir_cli.commands.export import export
+from pcir_cli.commands.import_model import import_model
 from pcir_cli.commands.inspect import inspect
+from pcir_cli.commands.rollback import rollback
 from pcir_cli.commands.score import score
-from pcir_cli.commands.serve import serve
+from pcir_cli.commands.serve import ServeCommand, serve
 from pcir_cli.commands.slide import slide
 from pcir_cli.commands.store import store
 from pcir_cli.commands.tile import tile
@@ -33,15 +35,26 @@ app = typer.Typer(
     rich_markup_mode="rich",
 )
 
-_TOPICS: dict[str, list[Callable[..., None]]] = {
-    "Make a model": [train, evaluate, calibrate, compare, export],
-    "Use it": [slide, score, tile, inspect],
-    "Serve it": [serve, store],
-    "Try and check": [demo, doctor, experiment],
-}
-for topic, commands in _TOPICS.items():
-    for command in commands:
-        app.command(rich_help_panel=topic)(command)
+_making, _using, _serving, _checking = (
+    partial(app.command, rich_help_panel=topic)
+    for topic in ("Make a model", "Use it", "Serve it", "Try and check")
+)
+_making()(train)
+_making("import")(import_model)
+_making()(evaluate)
+_making()(calibrate)
+_making()(compare)
+_making()(export)
+_using()(slide)
+_using()(score)
+_using()(tile)
+_using()(inspect)
+_serving(cls=ServeCommand)(serve)
+_serving()(store)
+_serving()(rollback)
+_checking()(demo)
+_checking()(doctor)
+_checking()(experiment)
 
 
 def _print_version(asked: bool) -> None:

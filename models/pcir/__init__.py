@@ -14,6 +14,7 @@ from pcir.errors import BundleError, InputError, PcirError
 from pcir.evaluation.compare import Comparison
 from pcir.evaluation.evaluate import Evaluation
 from pcir.evaluation.explain import Explanation
+from pcir.importing import import_model
 from pcir.results import Result, Results
 from pcir.scorer import Scorer
 from pcir.sites.new_site import CalibratedBundle
@@ -44,6 +45,7 @@ __all__ = [
     "evaluate",
     "explain",
     "export",
+    "import_model",
     "inspect",
     "load",
     "score",
