@@ -64,7 +64,11 @@ nav:
   - Reference:
       - reference/python.md
       - reference/cli.md
+      - reference/routes.md
+      - reference/errors.md
+      - reference/settings.md
+      - reference/metrics.md
       - glossary.md
       - architecture.md
-      - upgrading.md
+      - changelog.md
       - contributing.md

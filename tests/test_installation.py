@@ -14,6 +14,7 @@ from tests.toy import SIDE
 pytestmark = pytest.mark.system
 
 ROOT = Path(__file__).parents[1]
+UV = [sys.executable, "-m", "uv"]
 SERVE_ONE = """
 import sys, httpx
 from pcir_cli.local_server import running_server
@@ -30,14 +31,14 @@ def run(*command, cwd, status=0):
 
 
 def install(folder, *requirement):
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    run(*UV, "venv", "--python", sys.executable, "venv", cwd=folder)
     pins = ROOT / "constraints.txt"
-    run("venv/bin/pip", "install", "--no-compile", "-c", pins, *requirement, cwd=folder)
+    run(*UV, "pip", "install", "--python", "venv", "-c", pins, *requirement, cwd=folder)
 
 
 def test_a_git_url_with_only_cpu_scores_and_serves(toy_bundle, synthetic_manifest, tmp_path):
     install(tmp_path, f"pcir[cpu] @ git+file://localhost{ROOT}")
-    assert "torch" not in run("venv/bin/pip", "list", cwd=tmp_path).stdout
+    assert "torch" not in run(*UV, "pip", "list", "--python", "venv", cwd=tmp_path).stdout
 
     for command in (["score", "--out", "s.parquet"], ["evaluate"]):
         done = run("venv/bin/pcir", *command, toy_bundle, synthetic_manifest, cwd=tmp_path)
@@ -53,9 +54,8 @@ def test_a_git_url_with_only_cpu_scores_and_serves(toy_bundle, synthetic_manifes
     assert len(refusal.splitlines()) == 1
 
 
-def test_a_wheel_trains(synthetic_manifest, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-    install(tmp_path, "--no-deps", next(tmp_path.glob("*.whl")))
+def test_a_wheel_trains(wheel, synthetic_manifest, tmp_path):
+    install(tmp_path, "--no-deps", wheel)
     # Gigabytes of dependencies are lent. Their folder's own .pth, to the checkout, is not read.
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
     (packages / "lent.pth").write_text(site.getsitepackages()[0])
