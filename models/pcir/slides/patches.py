@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -134,9 +134,9 @@ def open_patches(
     return data.Dataset("; ".join([title, *notes]), rows.__iter__, +skipped, files=(*listed.files,))
 
 
-def whole_slide_scores(scorer: Scorer, *given: Any, **_: Any) -> dict[str, NDArray[np.float32]]:
+def whole_slide_scores(scorer: Scorer, rows: Iterable[Row]) -> dict[str, NDArray[np.float32]]:
     """Score in full, as `pcir slide` does, each slide that gave some rows and is not anomalous."""
-    found, rows, calibration = defaultdict(list), given[-1], scorer.bundle.calibration
+    found, calibration = defaultdict(list), scorer.bundle.calibration
     of_grids = (row for row in rows if row.position and not row.slide_label)
     tiles = {r.image.source: (r, r.image) for r in of_grids if isinstance(r.image, SlideTile)}
     for source, (row, tile) in tiles.items():

@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 from pcir.batch.engine import Cancelled
 from pcir.batch.output import check_folder
 from pcir.batch.provenance import recipe
-from pcir.bundle import open_bundle, refuse_chance
 from pcir.data import Declared, describe_skipped
 from pcir.drift import BatchDrift, DriftReport, RunningSum
 from pcir.errors import InputError, PcirError
-from pcir.runtimes import open_runtime
-from pcir.scorer import Assess, Scorer
+from pcir.scorer import Assess, Scorer, as_scorer
 from pcir.slides import resolution
 from pcir.slides.readers import Slide
 from pcir.slides.results import folder as results
@@ -89,7 +87,7 @@ def score_slides(
         on_slide: Called as each slide ends, with what it adds to drift, or None if it failed.
     """
     resolution.check_mpp(slide_mpp, "--slide-mpp")
-    scorer = _load(bundle, "cpu" if ray else runtime, false_alarm_rate, force=force)
+    scorer = as_scorer(bundle, "cpu" if ray else runtime, false_alarm_rate, force=force)
     mpp, out = resolution.model_mpp(scorer.bundle, model_mpp), Path(out).absolute()
     if not isinstance(slides, SlideList):
         declared, sites = Declared(**reading), scorer.bundle.calibration.sites
@@ -128,18 +126,6 @@ def score_slides(
     if any(row.revision != revision for row in worklist.write_worklist(out, run, revision)):
         run.remarks.append(f"{worklist.TABLE} ranks the slides of other revisions apart, below.")
     return run
-
-
-def _load(
-    bundle: str | os.PathLike[str] | Scorer, runtime: str, rate: float | None, *, force: bool
-) -> Scorer:
-    if isinstance(bundle, Scorer):
-        is_same = rate in (None, bundle.false_alarm_rate)
-        return bundle if is_same else Scorer(bundle.bundle, bundle.runtime, rate)
-    opened = open_bundle(bundle)
-    if not force:
-        refuse_chance(opened)
-    return Scorer(opened, open_runtime(opened, runtime), rate)
 
 
 def _sort_out(

@@ -28,7 +28,8 @@ def read_outlines(file: IO[bytes]) -> list[Outline]:
             outlines.append(_outline(found["geometry"], properties))
         return _READ
 
-    contents = rapidjson.load(codecs.getreader("utf-8-sig")(file), object_hook=take)
+    text: Any = codecs.getreader("utf-8-sig")(file)
+    contents = rapidjson.load(text, object_hook=take)
     features = contents.get("features") if isinstance(contents, dict) else contents
     if any(one is not _READ for one in (features if isinstance(features, list) else [features])):
         raise ValueError("it holds something other than features")
