@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 from PIL import Image
 
+import pcir
 from pcir import InputError
 from pcir.data import Declared, Labels, select_for_fitting
 from pcir.slides import is_slides, open_patches, score_slides, sources
@@ -162,3 +163,19 @@ def test_a_manifest_may_mix_slides_tiles_and_patches(make_slide, tmp_path):
         ("B", False, None, True, 1): 1,
     }
     assert (rows[-1].image.read() == tissue(4, 6, seed=1)[48:96, 48:96]).all()
+
+
+def test_the_commands_take_a_mixed_manifest_as_it_is(toy_bundle, make_slide, tmp_path):
+    lines = ["path,site,slide,label,slide_label,mpp,sampling"]
+    for seed in range(3):
+        make_slide(f"{seed}.tiff", seed=seed)
+        lines.append(f"{seed}.tiff,new,S{seed},{seed // 2},{seed // 2},1,complete")
+        Image.fromarray(tissue(1, 1, anomalous=((0, 0),), seed=seed)).save(tmp_path / f"{seed}.png")
+        lines.append(f"{seed}.png,new,,1,,1,random")
+    mixed, model = table(tmp_path, "\n".join(lines)), tmp_path / "model"
+    calibrated = pcir.calibrate(toy_bundle, mixed, model, model_mpp=1)
+    assert calibrated.sites["new"].whole_slides == 2
+    evaluation = pcir.evaluate(toy_bundle, mixed, model_mpp=1)
+    comparison = pcir.compare(toy_bundle, model, mixed, model_mpp=1)
+    assert (len(evaluation.slides), len(evaluation.outcomes)) == (3, 3 * 24 + 3)
+    assert (len(comparison.outcomes[0]), comparison.left_out) == (3 * 24 + 3, 0)

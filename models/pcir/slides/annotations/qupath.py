@@ -41,7 +41,7 @@ def _outline(geometry: dict[str, Any] | None, properties: dict[str, Any]) -> Out
 
     name = properties.get("classification") or ""
     if isinstance(name, dict):
-        name = name.get("name") or ": ".join(name["names"])
+        name = name.get("name") or ": ".join(name.get("names", []))
     # An object's own name is free text, and is its class only if it can be nothing else.
     if not name and len(own := properties.get("name") or "") > 2 and meaning(own) is not None:
         name = own

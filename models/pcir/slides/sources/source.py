@@ -70,8 +70,7 @@ class SlideSource:
     def stamp(self) -> tuple[int, int] | None:
         """Return the file's size and its time in ns, or None if it is not there."""
         with suppress(OSError):
-            status = self.file.stat()
-            return status.st_size, status.st_mtime_ns
+            return (status := self.file.stat()).st_size, status.st_mtime_ns
         return None
 
     def is_being_written(self, minutes: float) -> bool:
