@@ -202,6 +202,11 @@ def evaluate(
     outcomes = score_rows(scorer, track(list(dataset), "Scoring"))
     outcomes = outcomes if force else without_biased_labels(outcomes)[0]
     evaluation = summarise(scorer, outcomes, dataset.skipped)
+    if not ((total := evaluation.overall).normal or total.anomalous or total.slides):
+        raise InputError(
+            f"DATA has no readable, labelled patch ({total.unlabelled} have no label and "
+            f"{total.rejected} cannot be read). {dataset.doubt or 'Add a `label` column.'}"
+        )
     if report is not None:
         write_report(Path(report), evaluation_page(evaluation, scorer, _name_of(data)))
     return evaluation

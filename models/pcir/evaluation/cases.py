@@ -8,9 +8,8 @@ import numpy as np
 
 from pcir.calibration.slide_score import slide_score
 from pcir.calibration.slide_verdict import slide_verdict
-from pcir.evaluation import metrics
-from pcir.evaluation.metrics import Flags, Interval, Units, Values
-from pcir.evaluation.outcomes import Outcome, group_by
+from pcir.evaluation.figures import Item
+from pcir.evaluation.outcomes import Outcome
 from pcir.scorer import Scorer
 
 
@@ -38,34 +37,12 @@ class Case:
     flagged: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class CaseMetrics:
-    """A model's figures on labelled slides or patients. Each is None where they cannot give it.
-
-    Attributes:
-        sensitivity, specificity: Of the verdicts, if each case has one.
-        set_aside_at_95: The share of all these cases that lie under the highest threshold that
-            finds 95% of the anomalous ones.
-    """
-
-    normal: int
-    anomalous: int
-    auroc: float | None = None
-    auroc_interval: Interval | None = None
-    specificity_at_90: float | None = None
-    specificity_at_95: float | None = None
-    set_aside_at_95: float | None = None
-    set_aside_at_95_interval: Interval | None = None
-    sensitivity: float | None
-    sensitivity_interval: Interval | None
-    specificity: float | None
-    specificity_interval: Interval | None
-
-
 def slide_cases(outcomes: Iterable[Outcome], scorer: Scorer) -> list[Case]:
     """Judge each slide that has an id and a patch that could be read."""
-    read = (o for o in outcomes if o.row.slide and o.result.status != "rejected")
-    slides = group_by(read, lambda row: (row.site, row.patient, row.slide))
+    slides = defaultdict(list)
+    for outcome in outcomes:
+        if (row := outcome.row).slide and outcome.result.status != "rejected":
+            slides[row.site, row.patient, row.slide].append(outcome)
     return [_slide_case(own, scorer) for own in slides.values()]
 
 
@@ -88,46 +65,18 @@ def patient_cases(slides: Iterable[Case]) -> list[Case]:
     ]
 
 
-def case_columns(cases: Sequence[Case]) -> tuple[Values, Flags, Units]:
-    """Return the scores, labels and resampling units of labelled cases."""
-    people = [f"{case.site}/{case.patient or case.slide}" for case in cases]
-    scores, labels = np.array(list(map(_rank, cases))), np.array([c.label for c in cases], bool)
-    return scores, labels, np.unique(people, return_inverse=True)[1]
-
-
-def case_metrics(cases: Iterable[Case]) -> CaseMetrics | None:
-    """Measure the labelled cases, if there are any. One with no usable tissue is not flagged."""
-    if not (known := [case for case in cases if case.label is not None]):
-        return None
-    scores, labels, units = case_columns(known)
-    judged = all(case.is_anomaly is not None for case in known)
-    right = np.array([case.is_anomaly == case.label for case in known])
-    found, passed = (metrics.rate(right, own & judged, units, scores) for own in (labels, ~labels))
-    counted = CaseMetrics(
-        normal=int((~labels).sum()),
-        anomalous=int(labels.sum()),
-        sensitivity=found[0],
-        sensitivity_interval=found[1],
-        specificity=passed[0],
-        specificity_interval=passed[1],
-    )
-    if not (counted.normal and counted.anomalous):
-        return counted
-    set_aside, interval = metrics.set_aside_at(scores, labels, 0.95)
-    return replace(
-        counted,
-        auroc=metrics.auroc(scores, labels),
-        auroc_interval=metrics.auroc_interval(scores, labels, units),
-        specificity_at_90=metrics.specificity_at(scores, labels, 0.90),
-        specificity_at_95=metrics.specificity_at(scores, labels, 0.95),
-        set_aside_at_95=set_aside,
-        set_aside_at_95_interval=interval,
-    )
-
-
-def verdict_notes(cases: Iterable[Case]) -> list[str]:
-    """Say once why each of the labelled cases that has no verdict has none."""
-    return sorted({case.no_verdict for case in cases if case.no_verdict and case.label is not None})
+def case_items(cases: Iterable[Case]) -> list[Item]:
+    """Return the labelled cases. With no usable tissue, an anomalous one counts as missed."""
+    return [
+        Item(
+            case.label,
+            _rank(case),
+            case.is_anomaly if case.label or case.score is not None else None,
+            f"{case.site}/{case.patient or case.slide}",
+        )
+        for case in cases
+        if case.label is not None
+    ]
 
 
 def _slide_case(outcomes: Sequence[Outcome], scorer: Scorer) -> Case:

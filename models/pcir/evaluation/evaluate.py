@@ -1,16 +1,20 @@
 """How well a bundle does on labelled data, measured through the scorer that is served."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from pcir.display import Tabular, TextTable, data_frame, number
+import numpy as np
+
+from pcir.display import Tabular, TextTable, data_frame
 from pcir.errors import InputError
 from pcir.evaluation import plots
-from pcir.evaluation.baseline import baseline_verdict
-from pcir.evaluation.cases import Case, CaseMetrics, patient_cases, slide_cases, verdict_notes
-from pcir.evaluation.outcomes import Outcome, by_site, calibrated_on, calibration_notes, labelled
-from pcir.evaluation.site_metrics import Metrics, label_notes, measure_outcomes, narrow_intervals
+from pcir.evaluation.baseline import baseline_verdict, beats_baseline, best_baseline
+from pcir.evaluation.cases import Case, case_items, patient_cases, slide_cases
+from pcir.evaluation.figures import Figures, columns, figure_table, figures_of
+from pcir.evaluation.metrics import MIN_SLIDES, units_of_rarer
+from pcir.evaluation.outcomes import Outcome, by_site, calibrated_on, labelled, patch_items
 from pcir.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -19,6 +23,39 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 3
 ALL_SITES = "all sites"
+_RANKING = ("auroc", "specificity_at_90", "specificity_at_95")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics(Figures):
+    """The figures of a site's patches, or of all sites'.
+
+    Attributes:
+        fitted, repeated: Patches that the model was fitted on, and repeats of an earlier one.
+        withheld: Rows whose labels would bias the figures, and so do not count, by reason.
+        missed_as: Anomalous patches that could never be flagged, by cause, such as `background`.
+        interval_basis: What the intervals resample. On patches they are too narrow.
+        interval_slides: On slides, how many patients or slides hold the rarer label.
+        baseline: The colour statistic with the highest AUROC on these patches.
+        slides, patients: The figures of whole slides and patients, where DATA names them.
+    """
+
+    unlabelled: int
+    background: int
+    rejected: int
+    resized: int
+    fitted: int
+    repeated: int
+    withheld: dict[str, int]
+    missed_as: dict[str, int]
+    calibrated: bool
+    interval_basis: Literal["slides", "patches"] | None
+    interval_slides: int | None
+    baseline: str | None = None
+    baseline_auroc: float | None = None
+    beats_baseline: bool | None = None
+    slides: Figures | None
+    patients: Figures | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +63,7 @@ class Evaluation(Tabular):
     """A model's figures on labelled data.
 
     Attributes:
+        at_chance: Whether the model's own check found it no better than chance.
         sites, overall: The figures of each site, and of all together.
         thresholds: The score above which each site's patches are flagged.
         skipped: Files in DATA that were not taken as patches, by reason.
@@ -33,9 +71,10 @@ class Evaluation(Tabular):
         calibrated_on: For a site whose threshold these very patches set, about how many did.
     """
 
-    name: str | None
+    name: str
     model: str
     revision: str
+    at_chance: bool
     promised_false_alarm_rate: float
     sites: dict[str, Metrics]
     overall: Metrics
@@ -70,22 +109,22 @@ class Evaluation(Tabular):
 
     def tables(self) -> dict[str, TextTable]:
         """Return the figures of patches, slides and patients, with 95% intervals in brackets."""
-        named = [*self.sites.items(), *[(ALL_SITES, self.overall)] * (len(self.sites) > 1)]
-        promised = f"{self.promised_false_alarm_rate:.1%}"
+        sites = self.sites | ({ALL_SITES: self.overall} if len(self.sites) > 1 else {})
+        promised, own = f"{self.promised_false_alarm_rate:.1%}", {s: [m] for s, m in sites.items()}
         tables = {
-            "Ranking of patches": _ranking_table(named),
-            f"Flagged patches, with {promised} of normal ones promised": _flagged_table(named),
+            "Ranking of patches": figure_table(
+                own, [*_RANKING, "average_precision", "baseline_auroc"]
+            ),
+            f"Flagged patches, with {promised} of normal ones promised": figure_table(
+                own, ["false_alarm_rate", "sensitivity"]
+            ),
         }
         for unit in ("slides", "patients"):
-            cases = [(site, getattr(own, unit)) for site, own in named if getattr(own, unit)]
-            if any(own.auroc is not None for _, own in cases):
-                tables[f"Ranking of {unit}"] = _case_table(cases)
-            if judged := [
-                c for c in cases if c[1].sensitivity_interval or c[1].specificity_interval
-            ]:
-                title = f"Flagged {unit}, with {promised} of normal slides promised"
-                tables[title] = _verdict_table(judged)
-        return tables
+            own = {site: [getattr(each, unit)] for site, each in sites.items()}
+            tables[f"Ranking of {unit}"] = figure_table(own, [*_RANKING, "set_aside_at_95"])
+            title = f"Flagged {unit}, with {promised} of normal slides promised"
+            tables[title] = figure_table(own, ["sensitivity", "specificity"])
+        return {title: table for title, table in tables.items() if len(table) > 1}
 
     def verdicts(self) -> list[str]:
         """Say for each site how the model stands to the baseline, and to the promised rate."""
@@ -97,48 +136,49 @@ class Evaluation(Tabular):
 
     def broken_promises(self) -> list[str]:
         """Name each false-positive rate whose whole interval is above the promised one."""
-        promised, broken = self.promised_false_alarm_rate, []
-        for site, own in self.sites.items():
-            rates = {
-                "patches": (own.false_alarm_rate, (own.false_alarm_rate_interval or (0, 1))[0])
-            }
-            if (slides := own.slides) and slides.specificity_interval:
-                rates["slides"] = 1 - (slides.specificity or 0), 1 - slides.specificity_interval[1]
-            broken += [
-                f"{site}: it flags {rate:.1%} of normal {unit}, clearly more than the "
-                f"{promised:.1%} promised."
-                for unit, (rate, at_least) in rates.items()
-                if at_least > promised
-            ]
-        return broken
+        promised = self.promised_false_alarm_rate
+        return [
+            f"{site}: it flags {own.false_alarm_rate:.1%} of normal {unit}, clearly more than the "
+            f"{promised:.1%} promised."
+            for site, patches in self.sites.items()
+            for unit, own in (("patches", patches), ("slides", patches.slides))
+            if own and (own.false_alarm_rate_interval or (0, 1))[0] > promised
+        ]
 
     def caveats(self) -> list[str]:
         """Say what makes the figures less than they seem, and what was left out of them."""
-        overall, notes = self.overall, label_notes(self.overall)
-        if fitted := sum(outcome.fitted for outcome in labelled(self.outcomes)):
-            notes.append(
-                f"{fitted:,} of these patches are training data, which flatters the model."
-            )
-        elif self.may_be_fitted:
-            notes.append(
-                f"The model was trained at {', '.join(self.may_be_fitted)}, and does not record "
-                "on which patches. Any training data among these flatters it."
-            )
-        notes += calibration_notes(self.calibrated_on, "the")
-        notes += [
-            f"{site} is not calibrated, so its false-positive rate may be far from the promised."
-            for site, own in self.sites.items()
-            if not own.calibrated
-        ]
-        notes += verdict_notes(self.slides) + narrow_intervals(self.sites)
-        counts = {
-            "Rows left out as unreadable": overall.rejected,
-            "Rows with no label, which count only for their slide": overall.unlabelled,
-            "Rows that repeat another's pixels": overall.repeated,
-            "Patches resized to the model's input": overall.resized,
-            **{f"Passed over, as {reason}": count for reason, count in self.skipped.items()},
+        sites, total = self.sites.items(), self.overall
+        of_sites = {
+            "Not calibrated, so the false-positive rate may be far from the promised": [
+                site for site, own in sites if not own.calibrated
+            ],
+            "The model does not record its patches, and was trained at": self.may_be_fitted,
+            "These patches set the threshold, and so meet its rate": self.calibrated_on,
+            "Intervals are too narrow, since they need a slide's id on every row": [
+                site for site, own in sites if own.interval_basis == "patches"
+            ],
+            f"Intervals may be too narrow, with a label on fewer than {MIN_SLIDES} slides": [
+                site for site, own in sites if 0 < (own.interval_slides or 0) < MIN_SLIDES
+            ],
         }
-        return notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+        counts = {
+            "Patches that are training data, which flatters the model": sum(
+                o.fitted for o in labelled(self.outcomes)
+            ),
+            **{f"Labels ignored without --force, as {why}": n for why, n in total.withheld.items()},
+            **{f"Anomalous patches missed, as {why}": n for why, n in total.missed_as.items()},
+            "Rows left out as unreadable": total.rejected,
+            "Rows with no label, which count only for their slide": total.unlabelled,
+            "Rows that repeat another's pixels": total.repeated,
+            "Patches resized to the model's input": total.resized,
+            **{f"Passed over, as {why}": count for why, count in self.skipped.items()},
+        }
+        return [
+            *["By its own check it is no better than chance, and needs --force."] * self.at_chance,
+            *sorted({s.no_verdict for s in self.slides if s.no_verdict and s.label is not None}),
+            *(f"{what}: {', '.join(where)}." for what, where in of_sites.items() if where),
+            *(f"{what}: {count:,}." for what, count in counts.items() if count),
+        ]
 
     def notes(self) -> list[str]:
         """Return the verdicts and the caveats."""
@@ -149,27 +189,17 @@ def summarise(
     scorer: Scorer, outcomes: Sequence[Outcome], skipped: Mapping[str, int] | None = None
 ) -> Evaluation:
     """Measure what `score_rows` gave."""
-    bundle, sites = scorer.bundle, by_site(outcomes)
-    slides = slide_cases(outcomes, scorer)
-    overall = measure_outcomes(outcomes, slides)
-    if not (overall.normal or overall.anomalous or overall.slides):
-        raise InputError(
-            f"DATA has no readable, labelled patch ({overall.unlabelled} have no label and "
-            f"{overall.rejected} cannot be read). Add a `label` column, or use `pcir score`."
-        )
+    bundle, sites, slides = scorer.bundle, by_site(outcomes), slide_cases(outcomes, scorer)
+    measured = {s: _measure(own, [c for c in slides if c.site == s]) for s, own in sites.items()}
     trained_at = bundle.metadata.data.sites if bundle.fitted_hashes() is None else {}
     return Evaluation(
-        name=bundle.metadata.name,
+        name=bundle.metadata.name or bundle.path.resolve().name,
         model=bundle.model,
         revision=bundle.revision,
+        at_chance=bundle.metadata.check.at_chance,
         promised_false_alarm_rate=scorer.false_alarm_rate,
-        sites={
-            site: measure_outcomes(own, [s for s in slides if s.site == site])
-            if len(sites) > 1
-            else overall
-            for site, own in sites.items()
-        },
-        overall=overall,
+        sites=measured,
+        overall=measured[min(sites)] if len(sites) == 1 else _measure(outcomes, slides),
         thresholds={s: bundle.calibration.of(s).threshold(scorer.false_alarm_rate) for s in sites},
         skipped=dict(skipped or {}),
         may_be_fitted=[site for site in sites if site in trained_at],
@@ -180,62 +210,39 @@ def summarise(
     )
 
 
+def _measure(outcomes: Sequence[Outcome], slides: Sequence[Case]) -> Metrics:
+    known, items = labelled(outcomes), patch_items(outcomes)
+    figures, (_, labels, units) = figures_of(items), columns(items)
+    statuses = Counter(outcome.result.status for outcome in outcomes)
+    withheld = Counter(outcome.withheld for outcome in outcomes if outcome.withheld)
+    missed = (o for o in known if o.row.label and o.result.status != "ok")
+    has_ids = all(item.unit for item in items)
+    of_slides, of_patients = case_items(slides), case_items(patient_cases(slides))
+    measured = Metrics(
+        **vars(figures),
+        unlabelled=len(outcomes) - len(known) - statuses["rejected"] - withheld.total(),
+        background=statuses["background"],
+        rejected=statuses["rejected"],
+        resized=sum((o.result.message or "").startswith("resized from") for o in outcomes),
+        fitted=sum(outcome.fitted for outcome in outcomes),
+        repeated=sum(outcome.repeated for outcome in outcomes),
+        withheld=dict(withheld),
+        missed_as=dict(Counter(o.row.unscored or o.result.status for o in missed)),
+        calibrated=all(outcome.result.calibrated for outcome in outcomes),
+        interval_basis=None if not items else "slides" if has_ids else "patches",
+        interval_slides=units_of_rarer(labels, units) if items and has_ids else None,
+        slides=figures_of(of_slides) if of_slides else None,
+        patients=figures_of(of_patients) if of_patients else None,
+    )
+    if figures.auroc is None:
+        return measured
+    name, auroc, _ = best_baseline(np.array([outcome.colours for outcome in known]), labels)
+    beats = beats_baseline(figures.auroc, auroc)
+    return replace(measured, baseline=name, baseline_auroc=auroc, beats_baseline=beats)
+
+
 def _patch_record(outcome: Outcome) -> dict[str, Any]:
     row, result = outcome.row, outcome.result
     given = {name: getattr(row, name) for name in ("path", "site", "patient", "slide", "label")}
     found = ("status", "score", "p_value", "is_anomaly", "calibrated", "message")
     return given | {name: getattr(result, name) for name in found} | {"fitted": outcome.fitted}
-
-
-_RANKING = ["Site", "Normal", "Anomalous", "AUROC", "Spec. at 90% sens.", "at 95%"]
-
-
-def _ranking_cells(site: str, own: Metrics | CaseMetrics) -> list[str]:
-    return [
-        site,
-        f"{own.normal:,}",
-        f"{own.anomalous:,}",
-        number(own.auroc, ".3f", own.auroc_interval),
-        number(own.specificity_at_90, ".1%"),
-        number(own.specificity_at_95, ".1%"),
-    ]
-
-
-def _ranking_table(named: Sequence[tuple[str, Metrics]]) -> TextTable:
-    return [[*_RANKING, "AP", "Baseline"]] + [
-        [*_ranking_cells(site, own), number(own.average_precision), number(own.baseline_auroc)]
-        for site, own in named
-    ]
-
-
-def _case_table(named: Sequence[tuple[str, CaseMetrics]]) -> TextTable:
-    return [[*_RANKING, "Set aside at 95% sens."]] + [
-        [
-            *_ranking_cells(site, own),
-            number(own.set_aside_at_95, ".0%", own.set_aside_at_95_interval),
-        ]
-        for site, own in named
-    ]
-
-
-def _verdict_table(named: Sequence[tuple[str, CaseMetrics]]) -> TextTable:
-    return [["Site", "Sensitivity", "Specificity"]] + [
-        [
-            site,
-            number(own.sensitivity, ".1%", own.sensitivity_interval),
-            number(own.specificity, ".1%", own.specificity_interval),
-        ]
-        for site, own in named
-    ]
-
-
-def _flagged_table(named: Sequence[tuple[str, Metrics]]) -> TextTable:
-    return [["Site", "False-positive rate", "Sensitivity", "Calibrated"]] + [
-        [
-            site,
-            number(own.false_alarm_rate, ".1%", own.false_alarm_rate_interval),
-            number(own.sensitivity, ".1%", own.sensitivity_interval),
-            "yes" if own.calibrated else "no",
-        ]
-        for site, own in named
-    ]

@@ -103,16 +103,6 @@ def set_aside_at(scores: Values, labels: Flags, sensitivity: float) -> tuple[flo
     return float(np.mean(scores < anomalous[missed])), (low, high)
 
 
-def rate(
-    flags: Flags, among: Flags, units: Units, scores: Values
-) -> tuple[float, Interval] | tuple[None, None]:
-    """Return the share of true `flags` among some patches or slides, and its interval."""
-    if not among.any():
-        return None, None
-    grouped = units[among] if len(np.unique(units[among])) < among.sum() else None
-    return float(flags[among].mean()), rate_interval(flags[among], grouped, scores[among])
-
-
 def rate_interval(
     flags: Flags, units: Units | None = None, scores: Values | None = None
 ) -> Interval:
@@ -127,7 +117,7 @@ def rate_interval(
     centre = (count * share + z**2 / 2) / (count + z**2)
     half = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
     low, high = max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
-    if units is None:
+    if units is None or len(np.unique(units)) == len(units):
         return low, high
     shares = np.array([weights @ flags / weights.sum() for weights in _resamples(units)])
     resampled = _central(shares, len(np.unique(units)))

@@ -1,10 +1,10 @@
 """Labelled rows beside what the served scorer says of them."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,13 @@ from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
 from pcir.data import TRAIN, Row
 from pcir.errors import InputError
-from pcir.evaluation.metrics import Flags, Units, Values
+from pcir.evaluation.figures import Item
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import Patch
 from pcir.results import Result, Status
 from pcir.scorer import Scorer
 
 log = logging.getLogger(__name__)
-
-Key = TypeVar("Key", bound=Hashable)
-Basis = Literal["slides", "patches"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +74,10 @@ def without_biased_labels(*models: Sequence[Outcome]) -> list[list[Outcome]]:
 
     def judged(outcome: Outcome) -> Outcome:
         row = outcome.row
-        if row.is_unknown or not (row.is_selected or slide_of(row) in fitted):
+        is_biased = row.is_selected or slide_of(row) in fitted
+        if row.is_unknown or outcome.result.score is None or not is_biased:
             return outcome
-        reason = "chosen by score" if row.is_selected else "training data, or from its slides"
+        reason = "chosen by score" if row.is_selected else "from slides of the training data"
         return replace(outcome, row=replace(row, label=None, slide_label=None), withheld=reason)
 
     kept = [list(map(judged, own)) for own in models]
@@ -111,26 +109,10 @@ def calibrated_on(outcomes: Iterable[Outcome], calibration: Calibration) -> dict
     return found
 
 
-def calibration_notes(counts: Mapping[str, int], whose: str) -> list[str]:
-    """Say what `calibrated_on` found."""
-    return [
-        f"{site}: about {count:,} of these patches set {whose} threshold, so they meet the "
-        "promised false-positive rate by construction. Measure it on other slides."
-        for site, count in counts.items()
-    ]
-
-
-def group_by(outcomes: Iterable[Outcome], key: Callable[[Row], Key]) -> dict[Key, list[Outcome]]:
-    """Gather outcomes by a key of their rows, in order of first appearance."""
-    groups = defaultdict(list)
-    for outcome in outcomes:
-        groups[key(outcome.row)].append(outcome)
-    return dict(groups)
-
-
 def by_site(outcomes: Iterable[Outcome]) -> dict[str, list[Outcome]]:
     """Gather outcomes by site, in alphabetical order."""
-    return dict(sorted(group_by(outcomes, lambda row: row.site).items()))
+    site = attrgetter("row.site")
+    return {name: list(own) for name, own in groupby(sorted(outcomes, key=site), site)}
 
 
 def labelled(outcomes: Iterable[Outcome]) -> list[Outcome]:
@@ -138,23 +120,13 @@ def labelled(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [o for o in outcomes if o.row.label is not None and o.result.score is not None]
 
 
-def scores_and_labels(outcomes: Sequence[Outcome]) -> tuple[Values, Flags]:
-    """Return the columns of `labelled` outcomes that metrics take.
-
-    An anomalous patch that is not `ok` is missed at every threshold, so it ranks last.
-    """
-    scores = [
-        -np.inf if o.row.label and o.result.status != "ok" else o.result.score for o in outcomes
-    ]
-    return np.array(scores, float), np.array([outcome.row.label for outcome in outcomes], bool)
-
-
-def resampling_units(outcomes: Sequence[Outcome]) -> tuple[Units, Basis]:
-    """Number each outcome's patient or slide, or the patch itself if it has none.
-
-    The basis is "patches" if any patch stands alone.
-    """
-    groups = [(o.row.site, o.row.group) if o.row.group else None for o in outcomes]
-    numbers = {group: number for number, group in enumerate(sorted(set(filter(None, groups))))}
-    units = [numbers[g] if g else len(numbers) + index for index, g in enumerate(groups)]
-    return np.array(units), "slides" if all(groups) else "patches"
+def patch_items(outcomes: Iterable[Outcome]) -> list[Item]:
+    """Return the `labelled` outcomes. One that is not `ok` is a miss, and never a true negative."""
+    items = []
+    for row, result in ((outcome.row, outcome.result) for outcome in outcomes):
+        if row.label is not None and result.score is not None:
+            is_ok = result.status == "ok"
+            score = -np.inf if row.label and not is_ok else result.score
+            verdict = result.is_anomaly if is_ok or row.label else None
+            items.append(Item(row.label, score, verdict, row.group and f"{row.site}/{row.group}"))
+    return items

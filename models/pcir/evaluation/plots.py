@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from pcir.display import printable
 from pcir.errors import require
 from pcir.evaluation.baseline import best_baseline
+from pcir.evaluation.figures import columns
 from pcir.evaluation.metrics import auroc, roc_curve
-from pcir.evaluation.outcomes import Outcome, by_site, labelled, scores_and_labels
+from pcir.evaluation.outcomes import Outcome, by_site, labelled, patch_items
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -132,14 +133,13 @@ def _draw_roc(axes: "Axes", site: str, models: Mapping[str, Sequence[Outcome]]) 
     axes.plot([0, 1], [0, 1], ":", color=_GUIDE)
     axes.set(title=_plain(site), xlabel="false-positive rate", ylabel="sensitivity")
     for (name, outcomes), colour in zip(models.items(), ("black", "#e07b00"), strict=False):
-        known = labelled(outcomes)
-        scores, labels = scores_and_labels(known)
+        scores, labels, _ = columns(patch_items(outcomes))
         if labels.all() or not labels.any():
             axes.text(0.5, 0.7, "needs both labels", ha="center", color=_GUIDE)
             return
         label = f"{name}, {auroc(scores, labels):.2f}"
         axes.plot(*roc_curve(scores, labels), color=colour, label=label)
-    baseline = best_baseline(np.array([outcome.colours for outcome in known]), labels)
+    baseline = best_baseline(np.array([outcome.colours for outcome in labelled(outcomes)]), labels)
     label = f"{baseline.name}, {baseline.auroc:.2f}"
     axes.plot(*roc_curve(baseline.scores, labels), "--", color=_GUIDE, label=label)
     axes.legend(loc="lower right", fontsize="small")

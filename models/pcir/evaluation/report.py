@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from pcir.bundle import NEIGHBOURS
 from pcir.bundle.neighbours import Neighbours
-from pcir.data import Dataset, Row, balanced_order
+from pcir.data import Dataset, Row, balanced_order, grouped
 from pcir.errors import InputError, PcirError, require
 from pcir.evaluation import plots
 from pcir.evaluation.compare import Comparison, flagged_only_by
 from pcir.evaluation.evaluate import Evaluation
 from pcir.evaluation.explain import data_url, explain_rows
+from pcir.evaluation.metrics import MIN_SLIDES
 from pcir.evaluation.outcomes import Outcome, labelled
-from pcir.evaluation.site_metrics import narrow_intervals
 from pcir.imaging.heatmaps import RAMP
 from pcir.imaging.patches import Patch
 from pcir.scorer import Scorer
@@ -66,13 +66,10 @@ def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
     beaten = {own.beats_baseline for own in evaluation.sites.values()}
     return _render(
         evaluation,
-        title=f"Evaluation of {evaluation.name or scorer.bundle.metadata.detector}",
+        title=f"Evaluation of {evaluation.name}",
         subtitle=f"Model {evaluation.model[:12]}, revision {evaluation.revision}, on {data}.",
-        tone=_tone(
-            is_bad=False in beaten or bool(evaluation.broken_promises()),
-            is_good=beaten == {True}
-            and not (evaluation.overall.fitted or evaluation.calibrated_on),
-        ),
+        is_bad=False in beaten or bool(evaluation.broken_promises()),
+        is_good=beaten == {True} and not (evaluation.overall.fitted or evaluation.calibrated_on),
         at_training=scorer.bundle.metadata.check.message,
         figures={
             "ROC and scores, by site": evaluation.plot(),
@@ -88,19 +85,20 @@ def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
 
 def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> str:
     """Render a comparison, with the patches on which each model is surest against the other."""
-    of_a, of_b = comparison.outcomes
-    each = ([*own.intervals().values()] or [(0, 0)] for own in comparison.sites.values())
-    intervals = [interval for own in each for interval in own]
-    of_sites = {site: own.b for site, own in comparison.sites.items()}
-    is_doubtful = comparison.overall.b.fitted or narrow_intervals(of_sites)
+    of_a, of_b = (evaluation.outcomes for evaluation in comparison.evaluations)
+    sites = comparison.sites.values()
+    intervals = [interval for own in sites for _, interval in own.differences().values()]
+    is_sound = all(
+        own.differences() and (own.b.interval_slides or 0) >= MIN_SLIDES for own in sites
+    )
     return _render(
         comparison,
         title=f"{comparison.a.name} (A) and {comparison.b.name} (B)",
         subtitle=f"Compared on {data}.",
-        tone=_tone(
-            is_bad=any(high < 0 for _, high in intervals),
-            is_good=all(low > 0 for low, _ in intervals) and not is_doubtful,
-        ),
+        is_bad=any(high < 0 for _, high in intervals),
+        is_good=all(low > 0 for low, _ in intervals)
+        and is_sound
+        and not comparison.overall.b.fitted,
         figures={"ROC and p-values, by site": comparison.plot()},
         galleries={
             "Flagged by A only": _most_anomalous_first(flagged_only_by(of_a, of_b)),
@@ -110,16 +108,14 @@ def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> 
     )
 
 
-def _tone(*, is_bad: bool, is_good: bool) -> str:
-    return "bad" if is_bad else "good" if is_good else "unclear"
-
-
 def _render(
     result: Evaluation | Comparison,
     *,
     figures: Mapping[str, "Figure | None"],
     galleries: Mapping[str, Sequence[Outcome]],
     scorers: Mapping[str, Scorer],
+    is_bad: bool,
+    is_good: bool,
     **text: str,
 ) -> str:
     import jinja2
@@ -134,6 +130,7 @@ def _render(
         .from_string(source)
         .render(
             result=result,
+            tone="bad" if is_bad else "good" if is_good else "unclear",
             figures={title: data_url(plots.as_png(f)) for title, f in figures.items() if f},
             galleries=cards,
             ramp=RAMP if any(s.bundle.metadata.has_heatmap for s in scorers.values()) else None,
@@ -149,11 +146,8 @@ def _most_anomalous_first(outcomes: Iterable[Outcome]) -> list[Outcome]:
 
 def _embeddings(scorer: Scorer, outcomes: Sequence[Outcome]) -> "Figure | None":
     outcome_of = {id(outcome.row): outcome for outcome in outcomes}
-    rows = [
-        row
-        for label in (False, True)
-        for row in balanced_order(o.row for o in outcomes if o.row.label is label)[:EMBEDDED]
-    ]
+    kinds = grouped((outcome.row for outcome in outcomes), lambda row: row.label)
+    rows = [row for kind in kinds for row in balanced_order(kind)[:EMBEDDED]]
     if len(rows) < 10 or not scorer.bundle.metadata.has_embedding:
         return None
     # Read as rows, since a bare image would lose what DATA says of its scale and shape.

@@ -1,6 +1,5 @@
 """Runs rows through a graph, and makes a calibration of what comes out."""
 
-import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
@@ -9,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration, SiteCalibration, scores_needed
 from pcir.data import Row, read_row
 from pcir.drift.features import Floats, FourierFeatures
@@ -67,10 +67,7 @@ class Measurements:
 
     def distinct(self) -> Self:
         """Count each patch once, since a repeat would pass for more evidence than there is."""
-        firsts = np.unique(self.digests, return_index=True)[1]
-        if repeats := len(self) - len(firsts):
-            log.warning("%d patches repeat others pixel for pixel, and count once.", repeats)
-        return self[np.sort(firsts)]
+        return self[np.sort(np.unique(self.digests, return_index=True)[1])]
 
     def by_slide(self) -> list[Self]:
         """Split the patches whose slide is known."""
@@ -108,7 +105,7 @@ def measure(
         if not np.isfinite(scores).all():
             raise PcirError(f"The model gave a score that is not finite near {kept[0].path}.")
         sites, slides = [row.site for row in kept], [slide_of(row) for row in kept]
-        digests = [hashlib.sha256(patch).hexdigest()[:16] for patch in pixels]
+        digests = [pixel_hash(patch).hex() for patch in pixels]
         of_pixels = (
             stain_and_focus(pixels),
             stain_and_focus(pixels, FINE_GRID),
@@ -171,15 +168,13 @@ def require_patches(found: int, false_alarm_rate: float, source: str, advice: st
 
 
 def warn_of_thin_calibration(site: str, calibration: SiteCalibration) -> None:
-    """Warn if a site's threshold rests on few slides, or on patches whose slides are unknown."""
+    """Warn if a site's threshold rests on few slides."""
     if 0 < calibration.slide_count < FEW_SLIDES:
         log.warning(
             "%s: the threshold rests on only %d slide%s. On others, the false-positive rate may "
             "be far from the promised one.",
             *(site, calibration.slide_count, "s" * (calibration.slide_count > 1)),
         )
-    if calibration.slide_count and (unnamed := int((calibration.slides < 0).sum())):
-        log.warning("%s: %d calibration patches have no slide id.", site, unnamed)
 
 
 def slide_of(row: Row) -> str:

@@ -29,7 +29,6 @@ class SiteThreshold:
     Attributes:
         patches, slides: The distinct normal patches that it rests on, and their slides, if known.
         flagged_before: The share of those patches above the previous threshold.
-        resized: Those of them that had another size than the model's input.
         left_out: Rows that were not used, by reason. Anomalous ones are not counted.
         whole_slides: The slides diagnosed as normal, on which verdicts by slide rest.
         set_aside: If its slides had no diagnoses, those that may hold tumour. Otherwise None.
@@ -40,7 +39,6 @@ class SiteThreshold:
     threshold: float
     previous_threshold: float
     flagged_before: float
-    resized: int
     left_out: dict[str, int]
     whole_slides: int
     set_aside: list[str] | None
@@ -80,13 +78,11 @@ class CalibratedBundle(Tabular):
         return {"": rows}
 
     def notes(self) -> list[str]:
-        """Return what was resized, left out or set aside, and the new revision."""
+        """Return what was left out or set aside, and the new revision."""
         notes = []
         for site, own in self.sites.items():
             if own.left_out:
                 notes.append(f"{site}: {_reasons(own.left_out)}")
-            if own.resized:
-                notes.append(f"{site}: {own.resized:,} resized to the model's input.")
             if own.set_aside is not None:
                 names = ", ".join(own.set_aside) or "none"
                 notes.append(f"{site}: undiagnosed slides set aside as possible tumour: {names}.")
@@ -167,7 +163,6 @@ def _calibrate_site(
         threshold=own.threshold(rate),
         previous_threshold=previous,
         flagged_before=float((normals.scores > previous).mean()),
-        resized=chosen.resized,
         left_out=dict(chosen.left_out),
         whole_slides=len(own.slide_scores),
         set_aside=chosen.set_aside,

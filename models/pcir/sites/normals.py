@@ -1,24 +1,18 @@
 """Which of a site's patches may set its threshold."""
 
-import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 
 import numpy as np
 
 from pcir.bundle import refuse_chance
-from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.screening import MIN_TILES, screen_slides
 from pcir.data import Row, balanced_order, grouped
-from pcir.imaging.patches import Patch
-from pcir.imaging.tissue import is_background
 from pcir.progress import track
 from pcir.scorer import Scorer
 from pcir.sites.fit import CannotCalibrate, Measurements, measure, slide_of
-
-log = logging.getLogger(__name__)
 
 SCREENED_TILES = 200  # Of each slide. A lesion that they miss is too small to move a threshold.
 
@@ -33,10 +27,8 @@ class Normals:
 
     def __init__(self, scorer: Scorer, rows: Sequence[Row], *, force: bool) -> None:
         self._scorer, self._force = scorer, force
-        self._fitted_slides: set[str] = set()
         self.left_out: Counter[str] = Counter()
         self.set_aside: list[str] | None = None
-        self.resized = 0
         random = [row for row in rows if force or not row.is_selected]
         unknown = [row for row in random if row.is_unknown]
         self.rows = [row for row in random if row.label is False]
@@ -51,36 +43,33 @@ class Normals:
 
     def measure(self, size: int) -> Measurements:
         """Score up to `size` distinct patches, from no slide that the model was fitted on."""
-        found = measure(self._scorer.runtime, self._draw(size), self._scorer.runtime.side)
-        seen = np.isin(found.slides, list(self._fitted_slides))
-        self.left_out += {"on slides fitted in training": int(seen.sum())}
-        self.rows = [row for row in self.rows if slide_of(row) not in self._fitted_slides]
-        return found[~seen]
-
-    def _draw(self, size: int) -> Iterator[Row]:
-        """Yield decoded rows until there is enough tissue. Bare glass goes along, for drift."""
-        fitted, seen = self._scorer.bundle.fitted_hashes() or frozenset(), set[bytes]()
-        for row in track(balanced_order(self.rows), "Calibrating"):
-            if len(seen) == size:
-                return
-            if slide_of(row) in self._fitted_slides:
-                self.left_out["on slides fitted in training"] += 1
-            elif not isinstance(patch := self._scorer.prepare(row).patch, Patch):
-                log.warning("Skipped %s: %s", row.path, patch)
-                self.left_out["unreadable"] += 1
-            elif is_background(patch.pixels):
-                self.left_out["background"] += 1
-                yield replace(row, image=patch.pixels, mpp=None)
-            elif (digest := pixel_hash(patch.pixels)) in fitted:
-                self.left_out["fitted in training"] += 1
-                if row.slide and not self._force:  # Its other patches score too low as well.
-                    self._fitted_slides.add(slide_of(row))
-            elif digest in seen:
-                self.left_out["repeats"] += 1
-            else:
-                seen.add(digest)
-                self.resized += patch.resized
-                yield replace(row, image=patch.pixels, mpp=None)
+        bundle, runtime = self._scorer.bundle, self._scorer.runtime
+        hashes = [digest.hex() for digest in bundle.fitted_hashes() or ()]
+        read = partial(
+            measure,
+            runtime,
+            side=runtime.side,
+            mpp=bundle.metadata.mpp,
+            patch_size=bundle.metadata.patch_size,
+        )
+        found, taken, order = read([]), 0, balanced_order(self.rows)
+        while True:
+            is_fitted = np.isin(found.digests, hashes)
+            # The other patches of such a slide score too low as well.
+            slides = set() if self._force else set(found.slides[is_fitted].tolist()) - {""}
+            unseen = found[~(is_fitted | np.isin(found.slides, list(slides)))]
+            kept = unseen.distinct()
+            if len(kept) >= size or taken == len(order):
+                break
+            more = order[taken : taken + max(size - len(kept), size // 4)]
+            found, taken = found + read(track(more, "Calibrating")), taken + len(more)
+        self.rows = [row for row in self.rows if slide_of(row) not in slides]
+        self.left_out += {
+            "background or unreadable": taken - len(found),
+            "fitted in training": len(found) - len(unseen),
+            "repeats": len(unseen) - len(kept),
+        }
+        return kept[:size]
 
     def _screen(self, site: str, rows: Sequence[Row]) -> list[Row]:
         bundle, slides, scores = self._scorer.bundle, [], []

@@ -60,7 +60,10 @@ def test_slides_that_the_model_was_fitted_on_are_left_out(model, normals):
     contents = bundle.contents() | {FITTED: hash_rows(open_data(normals[:60]), SIDE)}
     write_bundle(model, bundle.metadata, bundle.calibration, contents)
     site = pcir.calibrate(model, normals, model, site="x").sites["x"]
-    assert (site.patches, sum(site.left_out.values())) == (26, 64)  # With all of the eighth slide.
+    assert (site.patches, site.left_out) == (
+        26,
+        {"fitted in training": 64},
+    )  # With all of the eighth slide.
     loose = pcir.calibrate(model, normals[["path"]], model, site="x").sites["x"]
     assert (loose.patches, loose.left_out) == (30, {"fitted in training": 60})
 

@@ -7,7 +7,8 @@ import pytest
 import pcir
 from pcir.bundle import write_bundle
 from pcir.data import open_data
-from pcir.evaluation.outcomes import resampling_units, score_rows
+from pcir.evaluation.figures import columns
+from pcir.evaluation.outcomes import patch_items, score_rows
 from tests import commands
 
 
@@ -60,13 +61,13 @@ def test_the_command_prints_json(toy_bundle, labelled):
 
 def test_one_row_without_an_id_leaves_the_other_slides_whole(scorer, frame):
     frame.loc[0, "slide"] = None
-    units, basis = resampling_units(score_rows(scorer, open_data(frame)))
-    assert (len(set(units)), basis) == (8 + 1, "patches")
+    assert len(set(columns(patch_items(score_rows(scorer, open_data(frame))))[2])) == 8 + 1
+    assert pcir.evaluate(scorer, frame).overall.interval_basis == "patches"
 
 
 def test_anomalies_from_one_slide_are_said_to_show_little(scorer, frame):
     one = frame[(frame.label == 0) | (frame.slide == frame.slide[0])]
-    assert "fewer than 5 patients or slides" in str(pcir.compare(scorer, scorer, one))
+    assert "fewer than 5 slides" in str(pcir.compare(scorer, scorer, one))
     assert "too narrow" not in str(pcir.compare(scorer, scorer, frame))
 
 

@@ -81,9 +81,11 @@ def test_training_patches_are_known_under_any_name(toy_bundle, labelled, frame, 
     frame.loc[0, "path"] = str(shutil.copy(frame.path[0], tmp_path / "renamed.png"))
     evaluation, others = (pcir.evaluate(trained, rows) for rows in (frame, frame[9:]))
     assert (evaluation.overall.fitted, evaluation.overall.auroc) == (5, others.overall.auroc)
-    assert "9 labelled rows are training data" in str(evaluation)
+    assert "as from slides of the training data: 9." in str(evaluation)
     assert "training data" not in str(others)
-    assert "5 of these patches are training data" in str(pcir.evaluate(trained, frame, force=True))
+    assert "training data, which flatters the model: 5." in str(
+        pcir.evaluate(trained, frame, force=True)
+    )
 
 
 def test_labels_that_were_chosen_by_score_do_not_count(scorer, frame):
@@ -105,21 +107,21 @@ def test_tumour_that_is_taken_for_background_is_missed(scorer):
         0.5,
         {"background": 5},
     )
-    assert "5 of 10 anomalous patches count as missed" in str(evaluation)
+    assert "Anomalous patches missed, as background: 5." in str(evaluation)
 
 
 def test_the_patches_that_set_a_threshold_are_noticed(scorer, toy_bundle, frame, tmp_path):
     calibrated = pcir.calibrate(toy_bundle, frame[:36], tmp_path / "m")
     assert pcir.evaluate(calibrated, frame).calibrated_on == {"synthetic-c": 24}
-    assert "about 24 of these patches set B's" in str(pcir.compare(scorer, calibrated, frame))
+    assert "B: These patches set the threshold" in str(pcir.compare(scorer, calibrated, frame))
     assert not pcir.evaluate(calibrated, frame[36:]).calibrated_on
 
 
 def test_a_bundle_with_no_record_of_its_patches_warns_by_split_or_site(scorer, frame):
-    assert "72 of these patches are training" in str(
+    assert "flatters the model: 72." in str(
         pcir.evaluate(scorer, frame.assign(split="train"), split="all", force=True)
     )
-    assert "trained at synthetic-a" in str(pcir.evaluate(scorer, frame, site="synthetic-a"))
+    assert "trained at: synthetic-a" in str(pcir.evaluate(scorer, frame, site="synthetic-a"))
 
 
 def test_resized_repeated_and_unreadable_rows_are_counted(scorer, frame, tmp_path):
