@@ -16,10 +16,9 @@ def tile(
     out: Annotated[Path, Option(metavar="FOLDER", help="For the tiles and their manifest.")],
     mpp: Annotated[float, Option(metavar="X", help="µm per pixel of the tiles.")],
     site: arguments.Site = None,
-    tile_size: Annotated[int, Option(metavar="PX", min=16, max=4096, help="A tile's side.")] = 96,
+    tile_size: Annotated[int, Option(metavar="PX", help="A tile's side.")] = 96,
     max_tiles: Annotated[
-        int | None,
-        Option(metavar="N", min=1, help="At most this many a slide and label, spread evenly."),
+        int | None, Option(metavar="N", help="At most this many a slide and label, spread evenly.")
     ] = None,
     slide_mpp: SlideMpp = None,
     normal: arguments.Normal = None,

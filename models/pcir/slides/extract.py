@@ -139,7 +139,7 @@ def _write_tiles(folder: Path, selection: TileSelection, record: Record) -> None
             # It is lossless, so that a model trains on the very pixels that it will be shown.
             Image.fromarray(tile.pixels).save(new / f"{x}_{y}.png", compress_level=1)
         write_record(new / LABELS, labels)
-        found = {"slide_label": selection.is_anomalous, "skipped": +selection.skipped}
+        found = {"slide_label": selection.diagnosis, "skipped": +selection.skipped}
         write_record(new / TILES_RECORD, record | found | {"versions": library_versions()})
 
 

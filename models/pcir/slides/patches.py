@@ -184,7 +184,7 @@ def _slide_rows(
     found |= dict.fromkeys(missed, True)
     if whole and not found:
         found, missed = {0: None}, {0: "background"}
-    like = replace(_row(source, folder_name(slide), grid.mpp), slide_label=selection.is_anomalous)
+    like = replace(_row(source, folder_name(slide), grid.mpp), slide_label=selection.diagnosis)
     for number, label in found.items():
         box, (row, column) = grid.box(number), divmod(number, grid.shape[1])
         yield replace(

@@ -20,7 +20,7 @@ class TileSelection:
     """Reads a slide's tiles of tissue, without artefacts and within its annotations.
 
     Attributes:
-        is_anomalous: The slide's diagnosis, which an anomalous annotation implies.
+        diagnosis: The slide's. An anomalous outline implies one, if none was given.
         skipped: How many tiles were passed over, by reason. It is complete once they are read.
         missed: After a whole pass, why each anomalous tile that was not given was not.
     """
@@ -34,7 +34,7 @@ class TileSelection:
 
     def __post_init__(self) -> None:
         self._allowed = self.annotations.allowed_tiles(self.grid)
-        self._labels, self.is_anomalous = self.annotations.label_tiles(
+        self._labels, self.diagnosis = self.annotations.label_tiles(
             self.grid, self.diagnosis, self.labels, self.skipped
         )
 

@@ -16,8 +16,6 @@ from pcir.slides.annotations.outlines import Outline
 from pcir.slides.readers import Slide
 from pcir.storage import file_digest
 
-__all__ = ["Annotations"]
-
 MAX_BYTES = 2**31  # Once unpacked.
 _FORMATS = (".geojson", ".json", ".xml")
 SUFFIXES = (*(form + packing for packing in (".gz", ".zip", "") for form in _FORMATS), ".zip")

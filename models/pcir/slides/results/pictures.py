@@ -33,11 +33,9 @@ def draw_heatmap(
     """Draw the thumbnail under the tiles' colours, with the legend in a strip below it."""
     grid, thumbnail = mask.grid, mask.thumbnail
     # The highest where tiles share a pixel, so that one flagged tile stays visible.
-    scores, artefacts = flagged_scores, is_artefact
-    repeats = []
-    for axis, (tile, pixels) in enumerate(
-        [(grid.height, thumbnail.height), (grid.width, thumbnail.width)]
-    ):
+    scores, artefacts, repeats = flagged_scores, is_artefact, []
+    for axis, tile in enumerate([grid.height, grid.width]):
+        pixels = thumbnail.size[1 - axis]
         starts = (np.arange(grid.shape[axis]) * tile / mask.thumbnail_scale).astype(int)
         starts, firsts = np.unique(starts.clip(max=pixels - 1), return_index=True)
         scores = np.fmax.reduceat(scores, firsts, axis)

@@ -1,6 +1,7 @@
 """SLIDES, whatever its form, as a list of slides: from files, folders or a slide manifest."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -8,14 +9,15 @@ from pathlib import Path
 
 from pcir import data
 from pcir.errors import InputError
-from pcir.slides.readers import require_readers
+from pcir.slides.readers import Box, require_readers
 from pcir.slides.sources.detection import Slides, is_slides, limits_of, manifest_at
 from pcir.slides.sources.files import SLIDE_SUFFIXES, Finder
-from pcir.slides.sources.source import CheckPath, SlideSource, split_tile_path
+from pcir.slides.sources.source import CheckPath, SlideSource
 
 __all__ = ["SLIDE_SUFFIXES", "SlideSource", "Slides", "is_slides"]
 
 MAX_SLIDES = 250_000
+_TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
 _SAID_BY_A_ROW = {one.name for one in fields(SlideSource)}.intersection(data.Entry._fields)
 
 
@@ -115,7 +117,8 @@ class _Lister:
         beside, slide_folder = Path(str(manifest.folder)), self.declared.slide_folder
         folder = Path(slide_folder or beside).absolute()
         for entry in manifest:
-            name, box = split_tile_path(path := entry.path or entry.slide or "")
+            tile = _TILE.fullmatch(path := entry.path or entry.slide or "")
+            name, box = (tile[1], Box(*map(int, tile.groups()[1:]))) if tile else (path, None)
             said = {key: getattr(entry, key) for key in _SAID_BY_A_ROW}
             said |= {"path": path, "box": box, "place": (place := manifest.place(entry.number))}
             outlines = "" if str(entry.annotations).casefold() == "none" else entry.annotations

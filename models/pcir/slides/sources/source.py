@@ -1,6 +1,5 @@
 """One slide, and what SLIDES says of it."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,12 +8,11 @@ from pathlib import Path
 
 from pcir.data import DEFAULT_SITE
 from pcir.errors import InputError
-from pcir.slides.annotations import Annotations, read_annotations
+from pcir.slides.annotations import read_annotations
+from pcir.slides.annotations.cover import Annotations
 from pcir.slides.readers import Box, IccPolicy, Slide, dicom, open_slide
 
 CheckPath = Callable[[Path], None]
-
-_TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
 
 
 @dataclass(frozen=True)
@@ -83,9 +81,3 @@ class SlideSource:
         with suppress(FileNotFoundError):  # A part that is being copied may be renamed.
             return max(part.stat().st_mtime for part in parts) > time.time() - 60 * minutes
         return True
-
-
-def split_tile_path(path: str) -> tuple[str, Box | None]:
-    """Return the file that a path names, and the tile of it if there is one."""
-    tile = _TILE.fullmatch(path)
-    return (tile[1], Box(*map(int, tile.groups()[1:]))) if tile else (path, None)
