@@ -112,8 +112,11 @@ class Settings(BaseSettings):
     keep_pixels_hours: Duration = _flag(
         0, "Hours to keep an ended job's uploaded slides, for the console to show.", _JOBS
     )
+    keep_reviewed_days: Amount | None = _flag(
+        None, "Days to keep a slide in the worklist once it is reviewed. Default: for good.", _JOBS
+    )
     max_jobs: Count = _flag(16, "Jobs queued or running.", _JOBS)
-    max_ended_jobs: Count = _flag(100, "Jobs kept after they end.", _JOBS)
+    max_ended_jobs: Count = _flag(100, "Ended jobs kept. Slides outlive their jobs.", _JOBS)
     max_job_mib: Amount = _flag(4096, "The size of an archive, packed or unpacked.", _JOBS)
     max_job_files: Count = _flag(100_000, "Files in an archive.", _JOBS)
 

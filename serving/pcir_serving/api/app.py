@@ -22,11 +22,12 @@ from pcir_serving.api import (
     preview,
     routes,
     scoring,
+    worklist,
 )
 from pcir_serving.api.uploads import BODY_MODELS
 from pcir_serving.monitoring import metrics
 
-_KEYED = (scoring, model, drift, feedback, jobs, preview, routes, open_inference)
+_KEYED = (scoring, model, drift, worklist, feedback, jobs, preview, routes, open_inference)
 _PUBLIC = [*open_inference.probes.routes, *docs.router.routes, *console.router.routes]
 _OURS = [*(route for module in _KEYED for route in module.router.routes), *_PUBLIC]
 
@@ -71,7 +72,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Add what FastAPI cannot see: the guard's refusals, and the bodies that routes read."""
-        schema, models = super().openapi(), [errors.ProblemDetails, feedback.Feedback, *BODY_MODELS]
+        schema, models = super().openapi(), [errors.ProblemDetails, *BODY_MODELS]
         _, extra = models_json_schema(
             [(each, "validation") for each in models], ref_template="#/components/schemas/{model}"
         )

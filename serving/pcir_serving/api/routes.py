@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
@@ -11,11 +10,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 import pcir
 from pcir_serving import errors
 from pcir_serving.access import needs
+from pcir_serving.api.lab_metrics import lab_metrics
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.drift_metrics import drift_metrics
-from pcir_serving.monitoring.feedback import feedback_metrics, summarise
-from pcir_serving.schemas import JobState
-from pcir_serving.state.feedback import ReviewFilter, count_reviews
 from pcir_serving.worker import caller_of, worker_of
 
 router = APIRouter()
@@ -26,7 +23,6 @@ _MODEL = metrics.scraped(
     *("model", "revision", "detector", "precision", "runtime", "version"),
 )
 _RATE = metrics.scraped("pcir_false_alarm_rate", "The false-positive rate that is promised.")
-_JOBS = metrics.scraped("pcir_jobs", "Jobs that are kept.", "state")
 _STATE_UP = metrics.scraped("pcir_state_up", "0 while the state is down, and its gauges absent.")
 
 
@@ -58,11 +54,7 @@ async def prometheus_metrics(request: Request) -> Response:
         ]
         with suppress(errors.StateUnavailable):
             families += drift_metrics(await deployment.drift.reports())
-            states = [job.state for job in await worker.store.ask(worker.jobs.table.in_brief)]
-            families.append(_JOBS.family((s, states.count(s)) for s in get_args(JobState)))
-            served = ReviewFilter(revision=deployment.revision)
-            counts = await worker.store.ask(count_reviews, worker.store, served)
-            families += feedback_metrics(await asyncio.to_thread(summarise, counts))
+            families += await lab_metrics(worker, deployment.revision)
             is_up = True
     text = await asyncio.to_thread(metrics.exposition, [*families, _STATE_UP.family([(is_up,)])])
     return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
+from pcir.errors import PcirError
 from pcir_serving.errors import Forbidden, StateUnavailable
 from pcir_serving.inference.models import Deployment, Deployments
 from pcir_serving.jobs.files import JobFiles, sweep
@@ -16,9 +17,11 @@ from pcir_serving.jobs.run import Attempt
 from pcir_serving.jobs.schemas import Job, JobRequest
 from pcir_serving.jobs.slides import SlideViewer
 from pcir_serving.jobs.table import JobTable, Lease, Outcome, Progress
+from pcir_serving.jobs.worklist import list_missing, remove_slides
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import StateStoreError, Store
+from pcir_serving.state.worklist import WorklistTable
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ class JobQueue:
         self, store: Store, deployments: Deployments, settings: Settings, audit: AuditLog
     ) -> None:
         self.table = JobTable(store, settings)
+        self.worklist = WorklistTable(store)
         self.uploads = 0
         self.viewer = SlideViewer()
         self.viewer_threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
@@ -127,7 +131,7 @@ class JobQueue:
     async def _run(self, lease: Lease, deployment: Deployment) -> tuple[Progress, Outcome]:
         """Run a job until it ends, or is cancelled, or the server stops or reloads."""
         files = self.files(lease.job.id)
-        attempt = Attempt(lease, files, deployment, self._settings, self._audit)
+        attempt = Attempt(lease, files, deployment, self._settings, self._audit, self.worklist)
         running = asyncio.wrap_future(self._job_thread.submit(attempt.run))
         while True:
             await asyncio.wait([running], timeout=_RENEW_SECONDS)
@@ -154,8 +158,21 @@ class JobQueue:
         await asyncio.to_thread(self.files(lease.job.id).tidy, job)
         self._wake_cleaner.set()
 
+    def _keep_worklist(self) -> None:
+        for job in self.table.unlisted():
+            try:
+                list_missing(self.worklist, job, self.files(job.id))
+                self.table.mark_listed(job.id)
+            except (OSError, PcirError) as error:  # The job is kept, and is tried again.
+                logger.warning("Job %s is not in the worklist: %s.", job.id, type(error).__name__)
+        days = self._settings.keep_reviewed_days
+        while days and (expired := self.worklist.expired(days)):
+            remove_slides(self.worklist, self.folder(), expired)
+            self._audit.append("expire", None, rows=expired)
+
     async def _clean(self) -> None:
         await asyncio.to_thread(self.viewer.close_if_idle)
+        await asyncio.to_thread(self._keep_worklist)
         for job in await self._store.ask(self.table.prune):
             await asyncio.to_thread(self.files(job).discard)
         jobs = {job.id: job for job in await self._store.ask(self.table.in_brief)}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
-from pcir.batch import BatchSummary, Cancelled, score_dataset
+from pcir.batch import AllRejected, BatchSummary, Cancelled, score_dataset
 from pcir.batch.tables import write_csv
 from pcir.data import Row, check_scale
 from pcir.drift import RunningSum
@@ -20,6 +20,7 @@ from pcir.imaging.decode import MAX_SIDE
 from pcir.scorer import Prepared, Scored, Scorer
 from pcir.slides import WorklistEntry, is_slides, score_slides
 from pcir.slides.sources import list_slides
+from pcir.slides.sources.source import SlideSource
 from pcir.storage import Busy, atomic_file
 from pcir_serving.inference.batcher import Batcher
 from pcir_serving.inference.models import Deployment
@@ -36,9 +37,12 @@ from pcir_serving.jobs.schemas import (
 from pcir_serving.jobs.slides import job_rows
 from pcir_serving.jobs.sources import data_in, open_confined
 from pcir_serving.jobs.table import Lease, Outcome, Progress
+from pcir_serving.jobs.worklist import list_slide
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.audit import AuditLog, Lines, verdict
 from pcir_serving.settings import Settings
+from pcir_serving.state.store import StateStoreError
+from pcir_serving.state.worklist import WorklistTable, digest
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +60,7 @@ class Attempt:
         deployment: Deployment,
         settings: Settings,
         audit: AuditLog,
+        worklist: WorklistTable,
     ) -> None:
         self._job, self._request = lease.job, lease.request
         self._files = files
@@ -63,6 +68,7 @@ class Attempt:
         self._scorer = _YieldingScorer(deployment.scorer, deployment.batcher, settings.max_side)
         self._settings = settings
         self._audit = audit
+        self._worklist = worklist
         self._loop = asyncio.get_running_loop()
         self.progress = Progress()
         self.stop = _YieldingEvent(deployment.batcher)
@@ -76,6 +82,8 @@ class Attempt:
                 with suppress(Busy), self._files.lock():
                     return self._score()
                 self.stop.wait(0.5)
+        except AllRejected as error:  # Its table says why, patch by patch.
+            return error.summary
         except Cancelled:
             pass
         except PcirError as error:
@@ -110,10 +118,14 @@ class Attempt:
 
         if path.is_file():
             check_path(path)  # Or a slide whose companions lead outside would pass for patches.
+        side, declared = bundle.metadata.input_size, request.declared()
         if (
             request.kind == "slides"
             or request.only_new
-            or (request.kind == "auto" and is_slides(path, bundle.metadata.input_size, check_path))
+            or (
+                request.kind == "auto"
+                and is_slides(path, side, check_path, declared=declared, mostly=True)
+            )
         ):
             return self._score_slides(path, check_path)
         return self._score_patches(path, roots)
@@ -150,15 +162,19 @@ class Attempt:
         request = self._request
         listed = list_slides(
             path,
-            layout=request.layout or None,
+            request.declared(),
             site=request.site or None,
             mpp=request.slide_mpp,
+            sites=self._scorer.bundle.calibration.sites,
             check_path=check_path,
         )
         if len(sites := sorted({slide.site for slide in listed.slides})) > self._settings.max_sites:
             raise InputError(f"The data names over {self._settings.max_sites} sites.")
-        stamps = new = listed.slides
-        skipped = Counter(listed.skipped)
+        # Taken before any is read, so that a file which changes meanwhile is new next time.
+        stamps = {slide: _stamp(slide) for slide in listed.slides}
+        known = self._worklist.known_files(stamps.values()) if request.only_new else set()
+        new = [slide for slide, stamp in stamps.items() if stamp not in known]
+        skipped = Counter(listed.skipped, **{"slides scored before": len(stamps) - len(new)})
         count = f"{len(stamps):,} slide{'s' * (len(stamps) != 1)} from {', '.join(sites)}"
         description = self._files.as_uploaded(f"{next(iter(listed.manifests), path)}: {count}")
         self._note_data("slides", description, +skipped)
@@ -182,6 +198,10 @@ class Attempt:
         with atomic_file(self._files.results("csv")) as table:
             rows = (list(row.values()) for row in job_rows(self._files))
             write_csv(table, [field.name for field in fields(WorklistEntry)], rows)
+        left = {*worklist.waiting, *(e.path for e in worklist.entries if e.quality == "failed")}
+        if not self._job.is_upload:
+            with suppress(StateStoreError):  # They are then scored once more, into the same rows.
+                self._worklist.known_files((stamps[s] for s in new if s.path not in left), add=True)
         quality = Counter[str](entry.quality for entry in worklist.entries)
         return SlidesSummary(
             slides=quality.total(), resumed=worklist.resumed, quality=quality, drift=worklist.drift
@@ -194,6 +214,9 @@ class Attempt:
 
     def _on_slide(self, entry: WorklistEntry, sums: RunningSum | None) -> None:
         self._record("slide_verdict", [{name: getattr(entry, name) for name in _AUDITED}])
+        with suppress(StateStoreError):  # The slide is then listed once the job is done.
+            if not list_slide(self._worklist, self._job, self._files, entry):
+                return
         if entry.slide_score is None:
             metrics.UNUSABLE_SLIDES.labels(entry.site).inc()
         if sums is not None:
@@ -243,6 +266,10 @@ class _YieldingScorer(Scorer):
         with self._decoding:
             self._batcher.give_way()
             return super().prepare(row, heatmap=heatmap, max_side=self._max_side)
+
+
+def _stamp(slide: SlideSource) -> str:
+    return digest(str(slide.file), slide.slide, slide.patient, slide.stamp())
 
 
 def _verdict(item: Prepared, scored: Scored) -> dict[str, object]:

@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 from pcir import load
 from pcir.data import open_data
 from tests.commands import pcir
-from tests.serving.calls import answer, metric, problem, serving
+from tests.serving.calls import answer, in_thread, metric, problem
 
 
 def labels(site, *, normal=(0, 0), anomalous=(0, 0), **fields):
@@ -76,13 +76,76 @@ def test_patches_without_a_slide_stand_alone_beside_those_with_one(client):
     assert found["promise_broken"]
 
 
-def test_a_corrected_label_replaces_the_first_and_stays_in_its_sample(client):
-    [label] = labels("corrected", normal=(1, 0), sampling="random")
+def exported(client, **query):
+    text = client.get("/v1/feedback", params={"format": "csv", **query}).text
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_a_correction_leaves_the_random_sample_and_a_confirmation_does_not(client):
+    first, second = labels("corrected", normal=(2, 0), sampling="random")
+    answer(send(client, [first, second]))
+    again = [label | {"sampling": "selected"} for label in (first | {"label": "Tumour"}, second)]
+    assert answer(send(client, again))["replaced"] == 2
+    rows = exported(client, site="corrected")
+    assert [(row["label"], row["sampling"]) for row in rows] == [("1", "selected"), ("0", "random")]
+    assert exported(client, site="corrected", sampling="random") == rows[1:]
+
+
+def test_a_correction_under_a_later_revision_leaves_it_too(client):
+    [label] = labels("later", normal=(1, 0), sampling="random", revision="a" * 12)
     answer(send(client, [label]))
-    corrected = label | {"label": "Tumour", "sampling": "selected"}
-    assert answer(send(client, [corrected])) == {"received": 1, "replaced": 1}
-    [found] = measured(client, "corrected")
-    assert (found["sampling"], found["labels"], found["sensitivity"]["value"]) == ("random", 1, 1)
+    answer(send(client, [label | {"label": True, "sampling": "selected", "revision": "b" * 12}]))
+    assert exported(client, site="later", sampling="random") == []
+
+
+def test_a_label_is_withdrawn_by_its_id(client):
+    first, second = answer(send(client, labels("withdrawn", normal=(1, 1))))["ids"]
+    assert client.delete(f"/v1/feedback/{first}").status_code == 204
+    problem(client.delete(f"/v1/feedback/{first}"), 404, "not_found")
+    left = answer(client.get("/v1/feedback/labels", params={"site": "withdrawn"}))
+    assert [label["id"] for label in left] == [second]
+
+
+def test_files_of_one_name_stay_apart_and_have_the_models_scale(client):
+    [label] = labels("namesakes", normal=(1, 0))
+    answer(send(client, [label | {"image_id": "x"}, label | {"image_id": "y", "mpp": 0.5}]))
+    assert [(row["path"], row["mpp"]) for row in exported(client, site="namesakes")] == [
+        ("namesakes/x/0.png", "1.0"),
+        ("namesakes/y/0.png", "0.5"),
+    ]
+
+
+def test_a_label_needs_its_revision_once_a_second_has_been_served(toy_bundle, tmp_path):
+    with in_thread(toy_bundle, state=str(tmp_path)) as (_, client):
+        first = answer(client.get("/v1/model"))["revision"]
+    with in_thread(toy_bundle, state=str(tmp_path), false_alarm_rate=0.2) as (_, client):
+        refused = send(client, labels("a", normal=(1, 0)))
+        assert "`revision`" in problem(refused, 422, "invalid_parameter")
+        answer(send(client, labels("a", normal=(1, 0), revision=first)))
+        [found] = measured(client, "a")
+    assert (found["revision"], found["promised_rate"]) == (first, 0.05)
+
+
+def test_sites_beyond_the_bundles_are_limited(toy_bundle):
+    with in_thread(toy_bundle, max_sites=1) as (_, client):
+        for site in ("one", "synthetic-a", "one"):
+            answer(send(client, labels(site, normal=(1, 0))))
+        problem(send(client, labels("two", normal=(1, 0))), 422, "invalid_parameter")
+
+
+def test_a_keyless_server_cannot_reach_a_keyed_servers_state(toy_bundle, tmp_path):
+    [label], state = labels("a", normal=(1, 0), patient="Jane Roe"), str(tmp_path)
+    with (
+        in_thread(toy_bundle, state=state) as (_, earlier),
+        in_thread(toy_bundle, state=state, api_keys="k") as (_, keyed),
+    ):
+        keyed.headers["Authorization"] = "Bearer k"
+        answer(send(keyed, [label]))
+        assert "keyed" in problem(earlier.get("/v1/feedback?format=csv"), 503, "state_unavailable")
+        with in_thread(toy_bundle, state=state) as (_, later):
+            assert exported(later) == []
+            answer(send(later, [label | {"label": True}]))
+        assert [row["label"] for row in exported(keyed)] == ["0"]
 
 
 @pytest.mark.parametrize("bad", [{"label": "maybe"}, {"label": ""}, {"path": ""}, {"labl": 1}])
@@ -101,7 +164,6 @@ def test_a_spreadsheet_would_run_no_name(client, tmp_path):
     assert [row.slide for row in open_data(tmp_path / "reviewed.csv")] == ["=1+1"]
 
 
-@pytest.mark.system
 def test_labels_outlive_the_server_and_calibrate_as_exported(
     toy_bundle, synthetic_manifest, tmp_path
 ):
@@ -111,10 +173,10 @@ def test_labels_outlive_the_server_and_calibrate_as_exported(
         | {"is_anomaly": False, "sampling": "random"}
         for row in rows
     ]
-    state = {"PCIR_STATE": str(tmp_path / "state")}
-    with serving(toy_bundle, env=state) as (_, client):
+    state = str(tmp_path / "state")
+    with in_thread(toy_bundle, state=state) as (_, client):
         answer(send(client, reviewed))
-    with serving(toy_bundle, env=state) as (_, client):
+    with in_thread(toy_bundle, state=state) as (_, client):
         manifest = tmp_path / "reviewed.csv"
         manifest.write_bytes(client.get("/v1/feedback", params={"format": "csv"}).content)
 

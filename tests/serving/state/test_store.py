@@ -1,35 +1,17 @@
 """The state store and its migrations, on real SQLite and PostgreSQL databases."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 import sqlalchemy as sa
 
 import pcir
 from pcir_serving.state import migrations, schema
+from pcir_serving.state.revisions import promised_rates
 from pcir_serving.state.schema import WINDOWS
 from pcir_serving.state.store import StateStoreError, Store
-from tests.serving.postgres import running_postgres
 
 SITES = ["leiden", "tromsø", "łódź", "東京", "a\\u0142", "\x01leiden", "nul\x00"]
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    with running_postgres() as postgres:
-        yield postgres
-
-
-@pytest.fixture(
-    params=[
-        "sqlite",
-        *(pytest.param(kind, marks=pytest.mark.system) for kind in ("UTF8", "LATIN1", "SQL_ASCII")),
-    ]
-)
-def state(request, tmp_path):
-    if request.param == "sqlite":
-        return str(tmp_path)
-    return request.getfixturevalue("postgres").create_database("state", request.param)
 
 
 def add_sites(store, sites):
@@ -60,6 +42,24 @@ def test_an_earlier_schema_is_migrated_with_its_rows(state, version, monkeypatch
             connection.execute(sa.table(WINDOWS.name, *map(sa.column, row)).insert().values(row))
     with closing(Store(state)) as store:
         assert find(store, "tromsø") == ["tromsø"]
+
+
+@pytest.mark.parametrize("owner", ["keyless", "0123456789abcdef"])
+def test_schema_3s_jobs_tell_its_revisions_and_whether_it_had_keys(state, owner, monkeypatch):
+    with monkeypatch.context() as older, closing(Store(state)) as store:
+        older.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:3])
+        with store.transaction(write=True) as connection:
+            for number, revision in enumerate("bab"):
+                connection.exec_driver_sql(
+                    "INSERT INTO pcir_jobs (id, state, model, request, created, done, lapses, "
+                    f"revision, owner) VALUES ('{number}', 'done', '', '', {number}, 0, 0, "
+                    f"'{revision}', '{owner}')"
+                )
+    refusal = nullcontext() if owner == "keyless" else pytest.raises(StateStoreError, match="keyed")
+    with closing(Store(state)) as store, refusal:
+        find(store, "a")
+    with closing(Store(state, has_keys=True)) as store, store.transaction() as connection:
+        assert promised_rates(connection) == {"a": None, "b": None}
 
 
 def test_the_migrations_lead_to_the_schema(tmp_path):
