@@ -5,12 +5,13 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from pcir.bundle import NEIGHBOURS, open_bundle, write_bundle
-from pcir.bundle.metadata import Check
+from pcir.bundle.check import Check
 from pcir.bundle.neighbours import pack_neighbours
 from pcir.data import open_data
-from tests.serving.calls import PATIENCE, serving
+from tests.serving.calls import PATIENCE, in_thread
 from tests.serving.console.steps import HOSTILE, KEY, enter_key
-from tests.toy import SIDE
+from tests.serving.lab import with_verdicts
+from tests.toy import AT_CHANCE, SIDE, write_toy_bundle
 
 OFFLINE = [
     "--disable-gpu",
@@ -21,16 +22,16 @@ OFFLINE = [
 ]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def root(tmp_path_factory):
     (root := tmp_path_factory.mktemp("console") / "root").mkdir()
     return root
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def client(toy_bundle, scorer, synthetic_manifest, root):
-    """Of two workers with a key, whose model failed its check and knows a hostile site name."""
-    toy = open_bundle(toy_bundle)
+    """Of a server with keys, whose model failed its check and knows a hostile site name."""
+    toy = open_bundle(with_verdicts(toy_bundle, root.parent / "verdicts"))
     check = Check(verdict="fails_baseline", message=HOSTILE)
     metadata = toy.metadata.model_copy(update={"check": check, "options": {HOSTILE: HOSTILE}})
     sites = {**toy.calibration.sites, HOSTILE: toy.calibration.sites["synthetic-a"]}
@@ -38,8 +39,10 @@ def client(toy_bundle, scorer, synthetic_manifest, root):
     packed = pack_neighbours(kept, SIDE, lambda pixels: scorer.runtime.run(pixels).embedding)
     contents, folder = toy.contents() | {NEIGHBOURS: packed}, root.parent / "bundle"
     write_bundle(folder, metadata, replace(toy.calibration, sites=sites), contents)
-    options = ["--workers=2", "--job-roots", root, "--shadow", toy_bundle, "--shadow-share=1"]
-    with serving(folder, *options, env={"PCIR_API_KEYS": KEY}) as (_, client):
+    shadow = write_toy_bundle(root.parent / "shadow", synthetic_manifest, check=AT_CHANCE)
+    keys = f"{KEY} name=root,r role=review name=ann,m role=monitor"
+    settings = {"job_roots": (root,), "shadow": str(shadow), "shadow_share": 1, "max_jobs": 3}
+    with in_thread(folder, api_keys=keys, **settings) as (_, client):
         client.headers["Authorization"] = f"Bearer {KEY}"
         yield client
 
@@ -57,7 +60,7 @@ def browser():
 def locked(browser, client):
     """A new tab. No test may cause a script error, a breach of the policy or an outside request."""
     home, asked, faults = str(client.base_url.join("/")), [], []
-    with browser.new_context() as context:
+    with browser.new_context(viewport={"width": 1366, "height": 700}) as context:
         context.set_default_timeout(1000 * PATIENCE)
         context.on("request", lambda request: asked.append(request.url))
         page = context.new_page()

@@ -7,7 +7,7 @@ import io
 import numpy as np
 from PIL import Image
 
-KEY = "a key"
+KEY = "the-admins-key"
 HOSTILE = "\"'><img src=x onerror=alert(1)><b id=injected>&amp;?#%"
 
 
@@ -19,6 +19,14 @@ def enter_key(page, key):
 def visit(page, view):
     page.get_by_role("link", name=view, exact=True).click()
     return page.locator(f"#{view.lower()}-view")
+
+
+def drop(page, *paths):
+    """Drags files and folders from the desktop on to the page."""
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 300, "data": data})
 
 
 def upload(name, content):

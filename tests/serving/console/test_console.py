@@ -10,8 +10,17 @@ from pcir.imaging.heatmaps import HeatScale, draw_heat
 from pcir.imaging.stain import restain
 from pcir.imaging.synthetic import synthetic_patch
 from tests.serving.calls import answer, drift, encode, eventually, npy, post, zipped
-from tests.serving.console.steps import HOSTILE, KEY, enter_key, pixels_of, saved, upload, visit
-from tests.toy import SIDE
+from tests.serving.console.steps import (
+    HOSTILE,
+    KEY,
+    drop,
+    enter_key,
+    pixels_of,
+    saved,
+    upload,
+    visit,
+)
+from tests.toy import AT_CHANCE, SIDE
 
 pytestmark = pytest.mark.system
 
@@ -66,12 +75,12 @@ def test_patches_show_their_verdicts_on_the_fixed_heat_scale(page, client, score
         ]
     )
     expect(page.get_by_role("status")).to_contain_text(
-        f"1 of 2 tissue patches flagged at {HOSTILE}"
+        f"1 of 2 tissue patches flagged at {HOSTILE}. 2 files rejected."
     )
     cards = page.locator("#results li")
     expect(cards.locator("bdi")).to_have_text([HOSTILE, "=calm.tif", "broken.png", "region.png"])
     expect(cards.locator(".badge")).to_have_text(["flagged", "not flagged", "rejected", "rejected"])
-    expect(cards.nth(3)).to_contain_text("pcir slide")
+    expect(cards.nth(3)).to_contain_text("under Jobs")
     assert "normal" not in page.locator("#score-view").inner_text()
     tiff = pixels_of(cards.nth(1).get_by_label("The patch"))
     assert tiff.mean(axis=(0, 1)) == pytest.approx(calm.mean(axis=(0, 1)), abs=2)
@@ -88,8 +97,7 @@ def test_patches_show_their_verdicts_on_the_fixed_heat_scale(page, client, score
     assert HOSTILE not in [report["site"] for report in answer(client.get("/v1/drift"))["sites"]]
     page.get_by_role("button", name="Compare with training patches").click()
     expect(page.locator("#nearest figure")).to_have_count(4)
-    page.reload()
-    expect(page.get_by_label("Site", exact=True)).to_have_value(HOSTILE)
+    expect(page.get_by_label("Site", exact=True)).to_have_value("")
 
 
 def test_a_dropped_folder_is_scored_and_labelled_by_its_own_paths(page, client, tmp_path):
@@ -100,17 +108,31 @@ def test_a_dropped_folder_is_scored_and_labelled_by_its_own_paths(page, client, 
     visit(page, "Score")
     page.get_by_label("Site", exact=True).fill("constructor")  # Which every object seems to have.
     page.get_by_label("Where the files are kept").fill("/archive")
-    box, session = page.locator("#drop").bounding_box(), page.context.new_cdp_session(page)
-    data = {"items": [], "files": [str(tmp_path / "case")], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        event = {"type": kind, "x": box["x"] + 20, "y": box["y"] + 20, "data": data}
-        session.send("Input.dispatchDragEvent", event)
+    drop(page, tmp_path / "case")
     expect(page.get_by_role("status")).to_contain_text("1 other file passed over")
     expect(page.locator("#score-warnings")).to_contain_text("This site is not calibrated")
     page.get_by_role("button", name="No lesion").click()
     expect(page.get_by_role("button", name="No lesion", pressed=True)).to_be_visible()
     manifest = client.get("/v1/feedback?site=constructor&format=csv").text
-    assert manifest.splitlines()[1] == "/archive/case/left/a.png,constructor,,,0,selected"
+    assert manifest.splitlines()[1] == "/archive/case/left/a.png,constructor,,,0,selected,,0.5"
+    page.get_by_role("button", name="Remove").click()
+    expect(page.get_by_role("button", name="No lesion", pressed=False)).to_be_visible()
+    assert answer(client.get("/v1/feedback/labels?site=constructor")) == []
+
+
+def test_a_sample_of_patches_survives_a_reload_in_its_tab_only(page, normals):
+    visit(page, "Score")
+    files = [upload(f"{n}.png", encode(normals[n])) for n in range(3)]
+    page.get_by_label("Drop patches").set_input_files(files)
+    expect(page.locator("#results li")).to_have_count(3)
+    view = visit(page, "Review")
+    view.get_by_label("Draw from").select_option(label="The patches under Score")
+    view.get_by_role("button", name="Draw 24 tiles").click()
+    view.get_by_role("button", name="No lesion").first.click()
+    expect(view).to_contain_text("1 of 3 labelled")
+    page.reload()
+    expect(view.get_by_role("button", name="No lesion", pressed=True)).to_have_count(1)
+    assert page.context.storage_state()["origins"] == []
 
 
 def test_a_request_can_be_cancelled(page, normals):
@@ -186,11 +208,13 @@ def test_errors_say_why_in_view_and_then_go(page):
     _, card = start_job(page, {"../<b id=injected>.png": b""})
     expect(card).to_contain_text("<b id=injected>.png' leads out of the archive")
     page.get_by_label("zip or tar").set_input_files([upload(f"{n}.dcm", b"") for n in range(2)])
-    page.get_by_role("button", name="Start job").click()
     expect(page.get_by_role("alert")).to_contain_text("0.dcm is part of a slide")
     page.get_by_label("zip or tar").set_input_files(upload("notes.txt", b"no archive"))
     page.get_by_role("button", name="Start job").click()
-    expect(page.get_by_role("alert")).to_contain_text("notes.txt: The body is not an archive")
+    expect(page.locator("#upload-faults")).to_contain_text("notes.txt: It is no slide or archive")
+    page.get_by_label("a path on the server").fill("/")
+    page.get_by_role("button", name="Start job").click()
+    expect(page.get_by_role("alert")).to_contain_text("outside the folders that this server may")
     page.set_viewport_size({"width": 400, "height": 300})
     page.locator("footer").scroll_into_view_if_needed()
     expect(page.get_by_role("alert")).to_be_in_viewport()
@@ -212,6 +236,29 @@ def test_the_card_names_the_model_its_check_and_its_shadow(page, client, scorer,
     expect(view.get_by_label("Shadow").get_by_role("row", name="synthetic-b")).to_contain_text(
         "100%"
     )
+
+
+def test_a_key_sees_only_what_its_role_allows(locked):
+    enter_key(locked, "m")
+    expect(locked.get_by_role("navigation").get_by_role("link")).to_have_text(["Drift", "Model"])
+    expect(locked.locator("#drift-view")).to_be_visible()
+    expect(visit(locked, "Model")).to_contain_text("Shadow: revision")
+    expect(locked.get_by_role("button", name="Switch to it")).to_have_count(0)
+    expect(locked.locator("#outage")).to_be_hidden()
+
+
+def test_a_switch_shows_the_candidates_check_and_is_rolled_back(page, client):
+    first, dialog = answer(client.get("/v1/model"))["revision"], page.get_by_role("dialog")
+    expect(visit(page, "Model").locator("#shadow")).to_contain_text(AT_CHANCE.message)
+    page.get_by_role("button", name="Switch to it").click()
+    expect(dialog).to_contain_text(AT_CHANCE.message)
+    dialog.get_by_role("button", name="Switch", exact=True).click()
+    dialog.get_by_role("button", name="Switch anyway").click()
+    expect(page.locator("#serving")).not_to_contain_text(first)
+    expect(visit(page, "Drift")).to_contain_text("The model has been changed.")
+    visit(page, "Model").get_by_role("button", name="Roll back").click()
+    dialog.get_by_role("button", name="Roll back").click()
+    expect(page.locator("#serving")).to_contain_text(first)
 
 
 def test_an_outage_is_said_and_recovered_from(page):

@@ -6,28 +6,30 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from pcir.data import UNDECLARED
 from pcir.slides import open_patches
 from tests.models.slides.pyramids import tissue, write_pyramid
-from tests.serving.calls import answer, ended, submit
-from tests.serving.console.steps import HOSTILE, pixels_of, saved, upload, visit
+from tests.serving.calls import answer, drift, ended, submit
+from tests.serving.console.steps import HOSTILE, drop, enter_key, pixels_of, saved, upload, visit
+from tests.serving.lab import SITE, scan, worklist
 from tests.toy import SIDE
 
 pytestmark = pytest.mark.system
 
-SITE = "synthetic-b"
 SIZE = (2400, 1200)
 LESION = tissue(6, 8, anomalous=((1, 1), (1, 2), (2, 1), (2, 2)))
 
 
 @pytest.fixture(scope="module")
-def job(client, root):
+def rows(client, root):
     write_pyramid(root / "lesion.tiff", SIZE, {(1440, 480): LESION})
     write_pyramid(root / "plain.tiff", (400, 300), {(96, 48): tissue(4, 6, seed=1)})
     (root / "torn.svs").write_bytes(b"II*\0")
     quoted = HOSTILE.replace('"', '""')
     rows = f'plain.tiff,A-1\nlesion.tiff,"{quoted}"\ntorn.svs,B-1\n'
     (root / "slides.csv").write_text(f"path,slide\n{rows}")
-    return ended(client, submit(client, path="slides.csv", site=SITE))["id"]
+    ended(client, submit(client, path="slides.csv", site=SITE))
+    return worklist(client)
 
 
 def go(page, address):
@@ -52,41 +54,85 @@ def heat_in(pixels):
     return pixels[..., 0] - pixels[..., 2] > 90
 
 
-def test_the_worklist_sorts_filters_and_opens_slides(page, job):
-    go(page, f"worklist/{job}")
+def test_the_console_opens_on_the_worklist_which_is_filtered_and_stepped_through(page, rows):
     names = page.get_by_label("Slides", exact=True).get_by_role("link")
     expect(names).to_have_text([HOSTILE, "A-1", "B-1"])
-    expect(page.get_by_role("row", name="torn.svs").locator(".badge")).to_have_text("failed")
-    page.get_by_role("button", name="Slide score").click()
-    expect(names).to_have_text(["A-1", HOSTILE, "B-1"])
-    page.get_by_label("Find").fill("lesion.t")
+    expect(page.locator("#worklist .badge:not(.warn)")).to_have_text(
+        ["flagged", "not flagged", "failed"]
+    )
+    expect(page.locator("#backlog")).to_contain_text("3 slides to review1 flagged · 1 that the")
+    page.keyboard.press("/")
+    page.keyboard.type("lesion.t")
     expect(names).to_have_text([HOSTILE])
     page.get_by_label("Find").fill("")
-    names.first.click()
-    page.get_by_role("link", name="Next").click()
-    expect(page.locator("#slide-title")).to_contain_text(HOSTILE)
-    page.get_by_role("link", name="Next").click()
-    expect(page.locator("#slide-warnings")).to_contain_text("Quality: failed")
+    expect(names).to_have_count(3)
+    page.get_by_label("Find").blur()
+    for key in ("j", "j", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#slide-title")).to_contain_text("A-1")
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator("#slide-warnings")).to_contain_text("Scan: failed")
+    expect(page.get_by_role("button", name="Can't tell")).to_be_visible()
 
 
-def test_an_unusable_slide_is_not_ranked_by_its_flags(page, client, root, job):
+def test_a_reviewer_works_down_by_keyboard_and_carries_on_next_day(locked, client, root, rows):
+    for number in range(4):
+        scan(root / f"day/S{number}/HE.tif", 10 + number)
+    ended(client, submit(client, path="day", site="day", layout="_"))
+    order = [row["path"].split("/")[-2] for row in worklist(client, site="day")]
+    page, title = locked, locked.locator("#slide-title")
+
+    def press(key, then):
+        page.keyboard.press(key)
+        expect(title).to_have_text(f"{order[then]} · HE.tif")
+
+    enter_key(page, "r")
+    page.get_by_label("From site").select_option("day")
+    page.get_by_role("button", name="Continue reviewing").focus()
+    expect(page.locator("#backlog")).to_contain_text("4 slides")
+    press("Enter", 0)
+    press("a", 1)
+    press("z", 0)
+    page.keyboard.press("c")
+    page.keyboard.type("an unusual node")  # None of these letters is a shortcut here.
+    page.keyboard.press("Enter")
+    press("n", 1)
+    page.reload()
+    expect(title).to_contain_text(order[1])
+    expect(page.locator("#slide-remaining")).to_have_text("3 left to review")
+    press("j", 2)
+
+    page = page.context.new_page()
+    page.goto(str(client.base_url))
+    enter_key(page, "r")
+    title = page.locator("#slide-title")
+    expect(page.get_by_role("button", name="Continue reviewing")).to_be_visible()
+    press("Enter", 2)
+    press("u", 3)
+    press("a", 1)  # The one that was passed over.
+    page.keyboard.press("n")
+    expect(page.locator("#backlog")).to_contain_text("0 slides to review")
+    page.get_by_role("link", name="Reviewed").click()
+    diagnoses = page.locator("#worklist .diagnosis")
+    expect(diagnoses).to_have_text(["Normal", "Normal", "Can't tell", "Anomalous"])
+    expect(page.get_by_role("row", name=order[0])).to_contain_text(re.compile("ann, .*an unusual"))
+    assert "HE.tif" not in str(page.context.storage_state())
+
+
+def test_an_unusable_slide_casts_no_doubt_on_its_neighbours(page, client, root):
     noisy = np.random.default_rng(0).normal(LESION, 25).clip(0, 255).astype(np.uint8)
     write_pyramid(root / "mixed/a.tiff", (400, 400), {(0, 0): noisy})
-    write_pyramid(root / "mixed/b.tiff", (400, 400), {(0, 0): LESION})
-    mixed = ended(client, submit(client, path="mixed", site="synthetic-a"))["id"]
-    sound, spoilt = answer(client.get(f"/v1/jobs/{mixed}/slides"))["slides"]
-    assert spoilt["quality"] == "unusable"
-    assert spoilt["flagged_share"] > sound["flagged_share"]
-    go(page, f"worklist/{mixed}")
-    names = page.get_by_label("Slides", exact=True).get_by_role("link")
-    expect(names).to_have_count(2)
-    page.get_by_role("button", name="Flagged").click()
-    expect(names).to_have_text(["b.tiff", "a.tiff"])
-    answer(client.delete(f"/v1/jobs/{mixed}?purge=true"))
-    client.delete("/v1/drift/synthetic-a").raise_for_status()
+    for number in range(2):
+        scan(root / f"mixed/b{number}.tiff", 20 + number)
+    job = ended(client, submit(client, path="mixed", site="synthetic-b"))["id"]
+    assert drift(client, "synthetic-b")["bad_slides"]
+    go(page, f"worklist?job={job}")
+    last = page.get_by_label("Slides", exact=True).get_by_role("row").nth(3)
+    expect(last).to_contain_text(re.compile("a.tiff.*unusable–––"))
+    expect(page.locator("#worklist-warnings")).to_be_empty()
 
 
-def test_a_jobs_slide_is_found_in_drift_by_its_id(page, job):
+def test_a_jobs_slide_is_found_in_drift_by_its_id(page, rows):
     go(page, f"drift/{SITE}")
     expect(page.get_by_role("heading", name=f"{SITE} over time")).to_be_visible()
     page.get_by_label("Slide id").fill("A-1")
@@ -94,8 +140,8 @@ def test_a_jobs_slide_is_found_in_drift_by_its_id(page, job):
     expect(page.get_by_label("Found").get_by_role("row", name="A-1")).to_contain_text("24")
 
 
-def test_a_slide_is_panned_and_zoomed_with_its_heat_in_place(page, job):
-    go(page, f"slide/{job}/0")
+def test_a_slide_is_panned_and_zoomed_with_its_heat_in_place(page, rows):
+    go(page, f"slide/{rows[0]['id']}")
     expect(page.locator("#slide-legend")).to_contain_text("cut-off")
     whole, scale = settled(page), microns_a_pixel(page)
     height, width, _ = whole.shape
@@ -104,7 +150,7 @@ def test_a_slide_is_panned_and_zoomed_with_its_heat_in_place(page, job):
     assert heat_in(whole)[round(y), round(x)]
     expect(page.locator("#slide-legend")).to_be_in_viewport()
     expect(page.get_by_role("button", name="Region 1,")).to_be_in_viewport()
-    expect(page.locator("#slide-title")).to_have_text(HOSTILE)
+    expect(page.locator("#slide-title")).to_contain_text(HOSTILE)
     page.keyboard.press("h")
     assert not heat_in(settled(page)).any()
     page.keyboard.press("h")
@@ -127,52 +173,82 @@ def test_a_slide_is_panned_and_zoomed_with_its_heat_in_place(page, job):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_a_top_tile_is_a_click_away_and_its_label_names_it(page, client, job, tmp_path):
-    top = answer(client.get(f"/v1/jobs/{job}/slides/0"))["top_tiles"][0]
+def test_a_top_tile_is_a_key_away_and_its_label_names_it(page, client, rows, tmp_path):
+    top = answer(client.get(f"/v1/worklist/{rows[0]['id']}"))["top_tiles"][0]
     x, y = top["x"] - 1440, top["y"] - 480
     tile = LESION[y : y + SIDE, x : x + SIDE]
-    go(page, f"slide/{job}/0")
-    page.get_by_role("button", name="Tile 1, flagged").click()
+    go(page, f"slide/{rows[0]['id']}")
+    expect(page.locator("#top-tiles")).to_be_visible()
+    page.keyboard.press("t")
     view, half = settled(page), round(20 / microns_a_pixel(page))
     row, column = view.shape[0] // 2, view.shape[1] // 2
     shown = view[row - half : row + half, column - half : column + half]
     assert shown.mean(axis=(0, 1)) == pytest.approx(tile[4:-4, 4:-4].mean(axis=(0, 1)), abs=4)
 
-    page.get_by_role("button", name="Lesion", exact=True).click()
+    page.locator("#slide-findings").evaluate("element => element.scrollTop = 1e6")
+    expect(page.get_by_role("button", name="Lesion", exact=True)).to_be_in_viewport()
+    page.keyboard.press("l")
     expect(page.locator("#top-tiles .labelled")).to_have_count(1)
     page.reload()
     expect(page.locator("#top-tiles .labelled")).to_have_count(1)
     manifest = client.get(f"/v1/feedback?site={SITE}&sampling=selected&format=csv").content
     (tmp_path / "labels.csv").write_bytes(manifest)
-    [labelled] = open_patches(tmp_path / "labels.csv", mpp=1.0, tile_size=SIDE)
+    [labelled] = open_patches(tmp_path / "labels.csv", UNDECLARED, mpp=1.0, tile_size=SIDE)
     assert labelled.label
     assert np.array_equal(labelled.image.read(), tile)
     expect(visit(page, "Review")).to_contain_text("* Biased.")
 
 
-def test_a_random_sample_is_labelled_blind_and_measures_the_rate(page, job):
+def test_a_random_sample_stays_blind_and_is_kept_until_it_is_finished(page, rows):
     view = visit(page, "Review")
     view.get_by_label("Draw from").select_option(SITE)
-    view.get_by_role("button", name="Draw a sample").click()
-    cards = view.locator("#sample li")
-    expect(cards).to_have_count(24)
-    expect(cards.locator(".badge")).to_have_count(0)
-    for number in range(3):
-        cards.nth(number).get_by_role("button", name="No lesion").click()
-    expect(cards.locator(".badge")).to_have_count(3)
-    expect(view.get_by_role("row", name="at random")).to_contain_text(re.compile(r"5%.* of 3"))
-    rows = saved(page, view.get_by_role("button", name="Save labels"))
-    assert [row["label"] for row in rows if row["sampling"] == "random"] == ["0"] * 3
+    view.get_by_role("button", name="Draw 24 tiles").click()
+    buttons, verdicts = view.get_by_role("button", name="No lesion"), view.locator(".badge:visible")
+    for number in range(24):
+        if number == 3:
+            page.reload()
+            expect(view).to_contain_text("3 of 24 labelled")
+            expect(verdicts).to_have_count(0)
+        buttons.nth(number).click()
+        expect(view).to_contain_text(f"{number + 1} of 24 labelled")
+    expect(verdicts).to_have_count(24)
+    expect(view.get_by_role("row", name="at random")).to_contain_text(re.compile(r"5%.* of 24"))
+    view.get_by_role("button", name="Lesion", exact=True).first.click()  # Having seen the verdict.
+    expect(view.get_by_role("row", name="at random")).to_contain_text("23 patches")
+    fair = saved(page, view.get_by_role("button", name="Save only the unbiased"))
+    assert [row["label"] for row in fair if "#xywh" in row["path"]] == ["0"] * 23
+
+    view.get_by_role("button", name="Draw 20 slides").click()
+    expect(page.get_by_label("Slides", exact=True).get_by_role("link")).to_have_count(2)
 
 
-def test_an_uploaded_slide_is_shown_without_its_deleted_pixels(page, root, job):
+def test_more_slides_than_the_queue_holds_all_arrive_once(page, client, tmp_path):
+    for number in range(8):
+        scan(tmp_path / f"drop/{number}/HE.tif", 30 + number)
+    (tmp_path / "drop/0/notes.txt").touch()
     visit(page, "Jobs")
-    scan = upload("Case 7.tiff", (root / "lesion.tiff").read_bytes())
-    page.get_by_label("zip or tar").set_input_files(scan)
+    for _ in range(2):
+        drop(page, tmp_path / "drop")
+        expect(page.locator("#upload-status")).to_have_text(
+            "8 files chosen. 1 other file passed over."
+        )
+        page.get_by_label("Site for the job").fill("dropped")
+        page.get_by_role("button", name="Start job").click()
+        expect(page.locator("#upload-status")).to_have_text("8 of 8 files sent.")
+        expect(page.get_by_label("Site for the job")).to_have_value("")
+    ended(client, answer(client.get("/v1/jobs"))["jobs"][0]["id"])
+    paths = sorted(row["path"] for row in worklist(client, site="dropped"))
+    assert paths == [f"drop/{number}/HE.tif" for number in range(8)]
+
+
+def test_an_uploaded_slide_is_shown_without_its_deleted_pixels(page, root):
+    visit(page, "Jobs")
+    file = upload("Case 7.tiff", (root / "lesion.tiff").read_bytes())
+    page.get_by_label("zip or tar").set_input_files(file)
     page.get_by_label("Site for the job").fill(SITE)
     page.get_by_role("button", name="Start job").click()
     card = page.get_by_role("listitem").filter(has_text="Case 7.tiff")
-    card.get_by_role("link", name="Open its worklist").click()
+    card.get_by_role("link", name="Show its slides").click()
     page.get_by_role("link", name="Case 7.tiff").click()
     expect(page.locator("#slide-warnings")).to_contain_text("The uploaded slide has been deleted")
     assert heat_in(settled(page)).any()

@@ -1,5 +1,7 @@
 // Calls to the server. Paths are relative, so that the console also works under a proxy's prefix.
 
+import { plain } from "./messages.js";
+
 const KEY = "pcir-api-key";
 const TIMEOUT_MS = 30_000;
 
@@ -10,9 +12,9 @@ export const key = {
 };
 
 export class Refusal extends Error {
-  constructor(status, detail) {
-    super(detail ?? `The server answered with status ${status}.`);
-    this.status = status;
+  constructor(status, { code, detail }) {
+    super(plain(detail) ?? `The server answered with status ${status}.`);
+    Object.assign(this, { status, code });
   }
 }
 
@@ -42,11 +44,11 @@ export async function call(method, path, { body, signal, onProgress, timeout = 0
   if (!request.status) throw new Error("The server did not answer, or broke the connection off.");
   if (request.status < 300) return request.response;
   const problem = await json(request.response).catch(() => ({})); // A proxy's errors are not JSON.
-  throw new Refusal(request.status, problem.detail);
+  throw new Refusal(request.status, problem);
 }
 
 /** Makes a query string, without the parameters that are blank. */
 export const query = (parameters) =>
-  new URLSearchParams(Object.entries(parameters).filter(([, value]) => `${value}`.trim()));
+  new URLSearchParams(Object.entries(parameters).filter(([, value]) => `${value ?? ""}`.trim()));
 
 const json = async (blob) => JSON.parse(await blob.text());

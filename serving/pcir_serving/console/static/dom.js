@@ -29,7 +29,15 @@ export const words = (code) => code.replaceAll("_", " ");
 
 const TONES = {
   good: ["stable", "done", "beats_baseline"],
-  warn: ["elevated", "unavailable", "rejected", "unchecked", "warning", "artefact"],
+  warn: [
+    "elevated",
+    "unavailable",
+    "rejected",
+    "unchecked",
+    "warning",
+    "artefact",
+    "site_in_drift",
+  ],
   bad: ["drift", "failed", "flagged", "fails_baseline", "unusable"],
   busy: ["running"],
 };

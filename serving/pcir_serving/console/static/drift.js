@@ -4,6 +4,8 @@ import { call, get, query } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, button, byId, confirmed, count, figure, given, html, moment } from "./dom.js";
 import { fill, notice, percent, quiet, redraw, reporting, table, tone } from "./dom.js";
+import { served } from "./model.js";
+import { may } from "./session.js";
 import { inWords } from "./verdicts.js";
 
 const SIGNALS = {
@@ -32,7 +34,7 @@ export async function refreshDrift(linked) {
     reports[0];
   if (chosen !== report?.site) fill(byId("lookup"));
   chosen = report?.site;
-  redraw(byId("drift-sites"), { reports, chosen }, overview);
+  redraw(byId("drift-sites"), { reports, chosen, previous: served.previous }, overview);
   if (!report) return redraw(byId("drift-history"), null, () => null);
   const { points, failure } = await get(`${siteUrl(chosen)}/history`).catch((error) => ({
     points: [],
@@ -41,8 +43,17 @@ export async function refreshDrift(linked) {
   if (report.site === chosen) redraw(byId("drift-history"), { report, points, failure }, details);
 }
 
-function overview({ reports, chosen }) {
-  if (!reports.length) return html("p", { class: "empty" }, "No site has sent anything yet.");
+function overview({ reports, chosen, previous }) {
+  const afresh =
+    previous &&
+    notice(
+      "",
+      "The model has been changed. Drift is judged afresh for each model, so a site shows here " +
+        "once it has sent something to this one. A rollback brings the earlier figures back.",
+    );
+  if (!reports.length) {
+    return afresh ?? html("p", { class: "empty" }, "No site has sent anything to this model yet.");
+  }
   const rows = reports.map(({ site, ...report }) => [
     button(given(site), () => (location.hash = `drift/${encodeURIComponent(site)}`), {
       id: `site-${encodeURIComponent(site)}`,
@@ -62,6 +73,7 @@ function overview({ reports, chosen }) {
       rows,
     ),
     quiet("Each signal is its value / its alarm level, over the site's last slides."),
+    afresh,
   ];
 }
 
@@ -91,18 +103,21 @@ function details({ report, points, failure }) {
       "div",
       { class: "spread" },
       html("h3", {}, given(site), " over time"),
-      button("Reset its window", () => reset(site), { id: "reset-drift" }),
+      may() && button("Reset its window", () => reset(site), { id: "reset-drift" }),
     ),
     message &&
       notice(
         tone(state),
         message.replace(ISO_TIME, (time) => moment(time)),
       ),
+    report.resembles &&
+      quiet("This traffic looks most like that of ", given(report.resembles), "."),
     report.bad_slides.length > 0 && slideTable("Slides behind the alarm", report.bad_slides),
     charts.length
       ? html("div", { class: "charts" }, charts)
       : html("p", { class: "empty" }, failure ?? "No history yet."),
-    report.basis === "patches" && quiet("Not judged by slide, so no false-alarm rate is promised."),
+    report.basis === "patches" &&
+      quiet("Not judged by slide, so no rate of false alarms is promised."),
   ];
 }
 
@@ -110,16 +125,16 @@ function slideTable(label, slides) {
   const rows = slides.map((slide) => [
     [
       given(slide.slide ?? (slide.hash ? `#${slide.hash}` : "Patches without an id")),
-      quiet(inWords(slide.changes)),
+      quiet(slide.message ?? inWords(slide.changes)),
     ],
-    badge(slide.quality),
+    badge(slide.quality === "ok" && slide.site_in_drift ? "site_in_drift" : slide.quality),
     moment(slide.first_seen),
     count(slide.patches + slide.background),
   ]);
   return [
     table(label, ["Slide, and what moved", "Quality", "Arrived", "Patches"], rows),
     slides.some((slide) => slide.hash && !slide.slide) &&
-      quiet("Ids are hashed unless the server has --keep-slide-ids. Look up an id below."),
+      quiet("This server does not keep these slides' ids. If you know one, look it up below."),
   ];
 }
 

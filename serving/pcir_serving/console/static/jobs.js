@@ -1,17 +1,20 @@
-// Starts, follows, cancels, downloads and deletes batch jobs.
+// Follows, cancels, downloads and deletes jobs.
 
-import { call, get, jsonBody, post, query } from "./api.js";
+import { call, get } from "./api.js";
 import { badge, button, byId, confirmed, count, counted, fill, given, html } from "./dom.js";
-import { moment, notice, quiet, redraw, reporting, save, table, tone } from "./dom.js";
-
-const PART_OF_A_SLIDE = /\.(dcm|mrxs|vms|vmu)$/i;
+import { moment, notice, quiet, redraw, save, table, tone } from "./dom.js";
+import { plain } from "./messages.js";
+import { caller, may } from "./session.js";
+import { isActive } from "./upload.js";
+import { worklistLink } from "./worklist.js";
 
 const cards = new Map();
 
-let upload = new AbortController();
-
 export async function refreshJobs() {
-  const { jobs } = await get("v1/jobs");
+  const { jobs, keep_pixels_hours: hours } = await get("v1/jobs");
+  byId("pixels-kept").textContent = hours
+    ? `This server keeps an uploaded slide for ${counted(hours, "hour")}, for review.`
+    : "This server deletes an uploaded slide once it is scored, so only its heat map can be seen.";
   byId("no-jobs").hidden = jobs.length > 0;
   redraw(
     byId("job-list"),
@@ -30,10 +33,8 @@ export async function refreshJobs() {
   }
 }
 
-export const saveResults = async (id) =>
+const saveResults = async (id) =>
   save(await call("GET", `v1/jobs/${id}/results`), `pcir-${id}.csv`);
-
-const isActive = (job) => job.state === "queued" || job.state === "running";
 
 function progress(job, done, total) {
   if (!total) return null;
@@ -49,20 +50,22 @@ function describe(job) {
     button(name, () => act(job).then(refreshJobs), { id: `${name}-${job.id}` });
   const skipped = Object.entries(job.skipped).map(([why, number]) => `${why} (${count(number)})`);
   const hasSlides = job.state === "done" && job.kind === "slides";
+  const slides = worklistLink({ state: "all", job: job.id });
+  const mayCancel = may() || job.owner === caller.name;
   return [
     html(
       "div",
       { class: "spread" },
       html("span", {}, badge(job.state), " ", html("strong", {}, given(job.name ?? "Upload"))),
       html("span", { class: "progress" }),
-      hasSlides && html("a", { class: "button", href: `#worklist/${job.id}` }, "Open its worklist"),
+      hasSlides && html("a", { class: "button", href: slides }, "Show its slides"),
       job.state === "done" && action("Download", ({ id }) => saveResults(id)),
-      isActive(job) ? action("Cancel", cancel) : action("Delete", purge),
+      isActive(job) ? mayCancel && action("Cancel", cancel) : may() && action("Delete", purge),
     ),
     quiet(`${moment(job.created)} · revision ${job.revision ?? "unknown"} · job ${job.id}`),
     job.description && quiet(given(job.description), "."),
     skipped.length > 0 && notice("warn", `Passed over: ${skipped.join("; ")}.`),
-    job.message && notice(tone(job.state), job.message),
+    job.message && notice(tone(job.state), plain(job.message)),
     job.summary && (hasSlides ? slidesSummary(job) : patchesSummary(job.summary)),
   ];
 }
@@ -108,51 +111,10 @@ const driftCauses = (reports) =>
 const cancel = (job) => call("DELETE", `v1/jobs/${job.id}`);
 
 async function purge(job) {
-  const question = ["Delete ", given(job.name ?? "this job"), " and its results, for everyone?"];
+  const question = [
+    "Delete ",
+    given(job.name ?? "this job"),
+    " and its upload, for everyone? Its slides stay in the worklist.",
+  ];
   if (await confirmed(question, "Delete")) await call("DELETE", `v1/jobs/${job.id}?purge=true`);
 }
-
-/** Starts a job for the path, or one for each file. */
-async function start() {
-  const [files, path] = [[...byId("archive").files], byId("job-path").value.trim()];
-  if (!files.length === !path) throw new Error("Choose files, or else give a path on the server.");
-  const part = files.length > 1 && files.find(({ name }) => PART_OF_A_SLIDE.test(name));
-  if (part) throw new Error(`${part.name} is part of a slide. Send the slide's files as one zip.`);
-  const options = {
-    site: byId("job-site").value,
-    kind: byId("job-kind").value,
-    layout: byId("job-layout").value,
-    slide_mpp: byId("job-slide-mpp").value,
-    model_mpp: byId("job-model-mpp").value,
-  };
-  const { signal } = (upload = new AbortController());
-  showUploading(true);
-  try {
-    if (path) await post(`v1/jobs?${query(options)}`, jsonBody({ path }), { signal });
-    for (const [index, file] of files.entries()) {
-      const onProgress = (share) => (byId("upload").value = (index + (share || 0)) / files.length);
-      const parameters = query({ ...options, name: file.name.replace(/\p{Cc}/gu, "").slice(-256) });
-      await post(`v1/jobs?${parameters}`, file.slice(), { signal, onProgress }).catch((error) => {
-        if (signal.aborted) throw error;
-        const unsent = index + 1 < files.length ? " The files after it were not sent." : "";
-        throw new Error(`${file.name}: ${error.message}${unsent}`);
-      });
-    }
-    byId("archive").value = byId("job-path").value = "";
-  } finally {
-    showUploading(false);
-  }
-  await refreshJobs();
-}
-
-function showUploading(isUploading) {
-  byId("upload").value = 0;
-  byId("upload").hidden = byId("cancel-upload").hidden = !isUploading;
-  byId("start-job").disabled = isUploading;
-}
-
-byId("cancel-upload").addEventListener("click", () => upload.abort());
-byId("job-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  reporting(start);
-});

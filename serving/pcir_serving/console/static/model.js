@@ -1,14 +1,16 @@
-// The model card, the shadow's agreement with it, and what every view says of the model.
+// The model card, the shadow beside it, changing between them, and what every view says of it.
 
-import { get } from "./api.js";
-import { byId, count, counted, facts, figure, given, html, moment, percent } from "./dom.js";
-import { quiet, redraw, table, tone, words } from "./dom.js";
+import { get, post } from "./api.js";
+import { button, byId, confirmed, count, counted, facts, figure, given, html } from "./dom.js";
+import { moment, notice, percent, quiet, redraw, table, tone, words } from "./dom.js";
+import { may } from "./session.js";
 
 const VERDICTS = {
   beats_baseline: "Passed its check.",
   fails_baseline: "Failed its check.",
   unchecked: "Not checked.",
 };
+const FORCEABLE = ["calibration_lost", "no_better_than_chance"];
 
 /** The latest answer of /v1/model. */
 export let served = null;
@@ -18,6 +20,7 @@ let shadowless = null; // A server gains no shadow while it runs, so one 404 is 
 export function showModel(model) {
   served = model;
   redraw(byId("model-card"), model, card);
+  redraw(byId("rollback"), model.previous, rollback);
   redraw(byId("model-options"), model, options);
   redraw(byId("serving"), [model.name ?? model.detector, model.revision], ([name, revision]) => [
     given(name),
@@ -26,18 +29,45 @@ export function showModel(model) {
   redraw(byId("sites"), Object.keys(model.sites), (sites) =>
     sites.map((value) => html("option", { value })),
   );
-  byId("job-model-mpp").placeholder = model.mpp ?? "needed for slides";
+  byId("job-model_mpp").placeholder = model.mpp ?? "needed for slides";
   byId("model-warning").hidden = model.check.verdict !== "fails_baseline";
 }
 
 export async function refreshShadow() {
-  if (shadowless === served.revision) return;
+  if (shadowless === served.revision || !may("review", "monitor")) return;
   const report = await get("v1/shadow").catch((error) => {
     if (error.status !== 404) throw error;
     shadowless = served.revision;
     return null;
   });
   redraw(byId("shadow"), report, () => report && comparison(report));
+}
+
+const checkOf = (check, attributes) =>
+  html(
+    "span",
+    { class: `notice ${tone(check.verdict)}`, ...attributes },
+    html("strong", {}, VERDICTS[check.verdict] ?? words(check.verdict)),
+    ` ${check.message}`,
+  );
+
+/** Changes the model once the user has agreed, and asks again before going past a refusal. */
+async function change(route, question, verb) {
+  if (!(await confirmed(question, verb))) return;
+  const model = await post(route).catch(async (error) => {
+    if (!FORCEABLE.includes(error.code)) throw error;
+    return (await confirmed(error.message, `${verb} anyway`)) && post(`${route}?force=true`);
+  });
+  if (model) showModel(model);
+  await refreshShadow();
+}
+
+function rollback(previous) {
+  if (!previous) return null;
+  const name = [given(previous.name ?? "The model"), ` (${previous.revision})`];
+  const act = () =>
+    change("v1/model/rollback", ["Return to ", name, ", for everyone?"], "Roll back");
+  return [quiet("Before this: ", name), may() && button("Roll back", act, { id: "roll-back" })];
 }
 
 function card(model) {
@@ -56,14 +86,12 @@ function card(model) {
     site.slides || "unknown",
   ]);
   return [
-    html(
-      "p",
-      { id: "verdict", class: `notice ${tone(check.verdict)}` },
-      html("strong", {}, VERDICTS[check.verdict] ?? words(check.verdict)),
-      ` ${check.message}`,
-    ),
+    checkOf(check, { id: "verdict" }),
     facts({
       Name: model.name && given(model.name),
+      Tissue: model.tissue && given(model.tissue),
+      "Intended use": model.intended_use && given(model.intended_use),
+      "Learnt from": model.learnt_from,
       Created: model.created ? moment(model.created) : "not recorded",
       Revision: model.revision,
       Parent: model.parent,
@@ -100,7 +128,10 @@ function options({ seed, options, versions }) {
   );
 }
 
-function comparison({ shadow, share, shed, failed, sites }) {
+function comparison({ shadow, share, shed, failed, sites, check, refusal, is_live: isLive }) {
+  if (isLive) return notice("", "The shadow has been put in service.");
+  const question = [`Put revision ${shadow.revision} in service, for everyone?`, checkOf(check)];
+  const act = () => change("v1/shadow/switch", question, "Switch");
   const rows = sites.map((site) => [
     [
       given(site.site),
@@ -120,14 +151,21 @@ function comparison({ shadow, share, shed, failed, sites }) {
     "Shadow only",
   ];
   return [
-    html("h3", {}, `Shadow: revision ${shadow.revision}`),
+    html(
+      "div",
+      { class: "spread" },
+      html("h3", {}, `Shadow: revision ${shadow.revision}`),
+      may() && button("Switch to it", act, { id: "switch" }),
+    ),
+    checkOf(check),
+    refusal && notice("warn", refusal),
     sites.length
       ? table("Shadow", headings, rows)
       : html("p", { class: "empty" }, "It has scored nothing yet."),
     quiet(
       `It scores ${percent(share)} of live patches, and changes no answer. ${count(shed)} were shed ` +
         `under load, and ${count(failed)} failed. Agreement does not say which model is right: ` +
-        "pcir compare does, on labelled data.",
+        "only a comparison on reviewed slides does.",
     ),
   ];
 }

@@ -2,11 +2,15 @@
 
 import { call, get, post, query } from "./api.js";
 import { writeCsv } from "./csv.js";
-import { byId, counted, fill, given, html, notice, quiet, reporting, save } from "./dom.js";
+import { byId, counted, fill, given, html, notice, quiet, save } from "./dom.js";
+import { onFiles } from "./drops.js";
 import { legend, overlay, picture } from "./heat.js";
+import { labelButtons, labelOf, setLabel } from "./labels.js";
+import { plain } from "./messages.js";
+import { served } from "./model.js";
 import { nearestButton } from "./nearest.js";
-import { driftAlarms, explainP, inDrift, inWords, labelButtons, numbers } from "./verdicts.js";
-import { uncalibrated, verdict } from "./verdicts.js";
+import { driftAlarms, explainP, inDrift, inWords, numbers, uncalibrated } from "./verdicts.js";
+import { verdict } from "./verdicts.js";
 
 const MAX_PATCHES = 256; // Each takes two canvases.
 const IMAGE = /\.(png|jpe?g|tiff?|webp|bmp|jp2)$/i;
@@ -18,16 +22,18 @@ let request = new AbortController();
 export let scored = [];
 
 /** Gives what /v1/feedback needs to know of a patch. */
-export const forFeedback = ({ path, site, slide, revision, is_anomaly }) => ({
+export const forFeedback = ({ path, site, slide, revision, is_anomaly, file, mpp }) => ({
   path: path.replace(/\p{Cc}/gu, "�"),
   site,
   slide,
   revision,
   is_anomaly,
+  mpp,
+  image_id: `${file.size}-${file.lastModified}`, // Two drops may each have an a.png.
 });
 
 /** `files` are [relative path, File]. */
-async function score(files, skipped = 0) {
+async function score(files, skipped) {
   if (!files.length) throw new Error("That folder holds no PNG, JPEG, TIFF, WebP or BMP files.");
   if (files.length > MAX_PATCHES) {
     throw new Error(`That is over ${MAX_PATCHES} files. Put them in a zip, and start a job.`);
@@ -49,18 +55,22 @@ async function score(files, skipped = 0) {
     for (const [index, result] of answer.results.entries()) {
       const [name, file] = files[index];
       const image = result.status === "rejected" ? null : await thumbnail(file, signal);
+      const side = image && (await sideOf(file));
       patches.push({
         ...result,
         name,
         path: folder + name,
         file,
         image,
+        mpp: side && served.mpp ? (served.mpp * served.input_size) / side : null,
         revision: answer.revision,
       });
     }
     const [model, alarms] = await Promise.all([get("v1/model"), driftAlarms().catch(() => [])]);
     signal.throwIfAborted();
     show(patches, skipped, model);
+    // The next drop may be from elsewhere, and must not be taken for this site's without a word.
+    for (const id of ["site", "slide", "folder"]) byId(id).value = "";
     warn(patches[0], alarms, monitor ? null : answer.drift, model);
   } catch (error) {
     if (!signal.aborted) clear();
@@ -81,15 +91,25 @@ const thumbnail = (file, signal) =>
     .catch(() => call("POST", "v1/preview", { body: file, signal }).then(createImageBitmap))
     .catch(() => null);
 
+/** The model's scale holds once a patch is resized to its input, so the file's follows from this. */
+async function sideOf(file) {
+  const image = await createImageBitmap(file).catch(() => null);
+  return image && Math.max(image.width, image.height);
+}
+
 function show(patches, skipped, model) {
   const { site } = patches[0];
   const { heat_scale: scale } = Object.hasOwn(model.sites, site) ? model.sites[site] : model;
   const tissue = patches.filter((patch) => patch.status === "ok");
   const others = patches.filter((patch) => patch.status !== "ok");
   const flagged = tissue.filter((patch) => patch.is_anomaly).length;
+  const rejected = others.filter((patch) => patch.status === "rejected").length;
+  const bare = others.length - rejected;
   clear([
     html("strong", {}, `${flagged} of ${tissue.length} tissue patches flagged`),
     [" at ", given(site), "."],
+    rejected > 0 && html("strong", { class: "error" }, ` ${counted(rejected, "file")} rejected.`),
+    bare > 0 && ` ${counted(bare, "patch", "patches")} without tissue.`,
     skipped > 0 && ` ${counted(skipped, "other file")} passed over.`,
   ]);
   scored = [...tissue.toSorted((a, b) => b.score - a.score), ...others];
@@ -111,6 +131,7 @@ function warn({ site, calibrated }, alarms, trial, model) {
       notice(
         "bad",
         `These patches are unlike the calibration (${inWords(trial.changes)}). `,
+        trial.resembles && ["They look like those of ", given(trial.resembles), ". "],
         "Their verdicts may not be trustworthy.",
       ),
     quiet(explainP(model.false_alarm_rate)),
@@ -119,6 +140,8 @@ function warn({ site, calibrated }, alarms, trial, model) {
 
 function card(patch, scale) {
   const { status, image, heatmap } = patch;
+  const subject = forFeedback(patch);
+  const choose = (label) => setLabel(subject, label);
   const heat =
     heatmap &&
     patch.is_anomaly &&
@@ -129,40 +152,13 @@ function card(patch, scale) {
     image && html("div", { class: "pictures" }, picture(image, "The patch"), heat),
     html("div", { class: "spread" }, html("span", {}, given(patch.name)), verdict(patch)),
     status !== "rejected" && quiet(numbers(patch)),
-    patch.message && quiet(patch.message),
-    status === "ok" && labelButtons(forFeedback(patch)),
+    patch.message && quiet(plain(patch.message)),
+    status === "ok" && labelButtons(() => labelOf(subject), choose),
     patch.is_anomaly && nearestButton(async () => [patch.file, image]),
   );
 }
 
-/** Takes every dropped file, and the images in dropped folders. */
-async function scoreDropped(items) {
-  const files = [];
-  let skipped = 0;
-  async function walk(folder) {
-    const reader = folder.createReader();
-    const next = () => new Promise((resolve, reject) => reader.readEntries(resolve, reject));
-    for (let entries = await next(); entries.length; entries = await next()) {
-      for (const entry of entries.filter(({ name }) => !name.startsWith("."))) {
-        if (files.length > MAX_PATCHES) return;
-        if (entry.isDirectory) await walk(entry);
-        else if (!IMAGE.test(entry.name)) skipped += 1;
-        else files.push([entry.fullPath.slice(1), await new Promise(entry.file.bind(entry))]);
-      }
-    }
-  }
-  for (const [entry, file] of items) {
-    if (entry?.isDirectory) await walk(entry);
-    else if (file) files.push([file.name, file]);
-  }
-  await score(files, skipped);
-}
-
-byId("patches").addEventListener("change", ({ target }) => {
-  const files = [...target.files].map((file) => [file.name, file]);
-  target.value = ""; // Or choosing the same files for another site would do nothing.
-  if (files.length) reporting(() => score(files));
-});
+onFiles("score", byId("patches"), { pattern: IMAGE, limit: MAX_PATCHES }, score);
 byId("cancel-score").addEventListener("click", () => {
   request.abort();
   clear("Cancelled.");
@@ -170,16 +166,3 @@ byId("cancel-score").addEventListener("click", () => {
 byId("save-results").addEventListener("click", () =>
   save(writeCsv(COLUMNS.split(" "), scored), "pcir-scores.csv"),
 );
-
-// The whole page takes the drop: on a near miss, the browser would leave it to open the file.
-for (const type of ["dragover", "dragleave", "drop"]) {
-  addEventListener(type, (event) => {
-    if (byId("score-view").hidden || !event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    byId("drop").classList.toggle("over", type === "dragover");
-    if (type !== "drop") return;
-    // The items are gone once this handler has returned.
-    const items = [...event.dataTransfer.items].map((i) => [i.webkitGetAsEntry(), i.getAsFile()]);
-    reporting(() => scoreDropped(items));
-  });
-}

@@ -1,53 +1,60 @@
-// What the server has of scored slides. An entry is a row of a worklist, with its `job`.
+// What the server has of scored slides. A slide is a row of the worklist.
 
 import { call, get, query } from "./api.js";
 import { readCsv } from "./csv.js";
+import { badge, given, html, moment } from "./dom.js";
 
-const worklists = new Map(); // By job. A finished job never changes.
+export const DIAGNOSES = { normal: "Normal", anomalous: "Anomalous", undetermined: "Can't tell" };
 
-export async function slideJobs() {
-  const { jobs } = await get("v1/jobs");
-  return jobs.filter((job) => job.state === "done" && job.kind === "slides");
+/** Gives a page of the worklist. `filters` are those of an address, where `all` is a state too. */
+export const page = ({ state = "unreviewed", ...filters }) =>
+  get(`v1/worklist?${query({ ...filters, state: state === "all" ? "" : state })}`);
+
+export const slideUrl = ({ id }) => `v1/worklist/${encodeURIComponent(id)}`;
+
+/** The filters travel with the address, so that Next means the same after a reload. */
+export const slideLink = ({ id }, filters = {}) => `#slide/${id}?${query(filters)}`;
+
+export const slideFile = (slide, name) => call("GET", `${slideUrl(slide)}/files/${name}`);
+
+/**
+ * Names a slide by its case and its own id. Without those, its folder and its file stand in, and
+ * a part of the hash of its contents tells apart files that have nothing else.
+ */
+export function namesOf({ patient, slide, folder, path }) {
+  const parts = path.split(/[/\\]/).filter(Boolean);
+  const [file, parent] = [parts.at(-1), parts.at(-2)];
+  const isNamedByFile = slide === folder || file?.replace(/\.[^.]*$/, "") === slide;
+  const place = patient ?? parent;
+  return {
+    case: place ?? (folder ? `#${folder.slice(-6)}` : "–"),
+    slide: isNamedByFile ? file : slide,
+  };
 }
 
-/** Gives the entries of these jobs. */
-export async function entriesOf(jobs) {
-  for (const job of jobs.filter(({ id }) => !worklists.has(id))) {
-    const { slides } = await get(`v1/jobs/${job.id}/slides`).catch((error) => {
-      if (error.status === 404) return { slides: [] }; // Its files are gone, and others' are not.
-      throw error;
-    });
-    worklists.set(
-      job.id,
-      slides.map((entry) => ({ ...entry, job: job.id, scored: job.ended })),
-    );
-  }
-  return jobs.flatMap(({ id }) => worklists.get(id));
+export function title(slide) {
+  const names = namesOf(slide);
+  return [given(names.case), " · ", given(names.slide)];
 }
 
-export const slideUrl = ({ job, index }) => `v1/jobs/${job}/slides/${index}`;
+export function slideVerdict({ slide_score: score, is_anomaly: isFlagged, quality }) {
+  if (score === null) return badge(quality);
+  return badge(isFlagged === null ? "no_verdict" : isFlagged ? "flagged" : "not_flagged");
+}
 
-export const slideLink = ({ job, index }) => `#slide/${job}/${index}`;
+export const diagnosis = ({ diagnosis }) =>
+  html("strong", { class: `diagnosis ${diagnosis}` }, DIAGNOSES[diagnosis]);
 
-export const slideFile = (entry, name) => call("GET", `${slideUrl(entry)}/files/${name}`);
-
-/** Gives the user's own id of a slide, or else its file's name. */
-export const slideName = ({ slide, folder, path }) =>
-  slide === folder
-    ? path
-        .split(/[/\\]/)
-        .slice(path.endsWith(".dcm") ? -2 : -1)
-        .join("/")
-    : slide;
+export const signature = ({ by, time }) => [given(by), `, ${moment(time)}`];
 
 /** Gives a box of a slide as a JPEG whose longer side is `size`. */
-export const regionFile = (entry, { x, y, width, height }, size, signal) =>
-  call("GET", `${slideUrl(entry)}/region?${query({ x, y, width, height, size })}`, { signal });
+export const regionFile = (slide, { x, y, width, height }, size, signal) =>
+  call("GET", `${slideUrl(slide)}/region?${query({ x, y, width, height, size })}`, { signal });
 
 export const readRegion = (...asked) => regionFile(...asked).then(createImageBitmap);
 
-export async function readTiles(entry) {
-  const text = await (await slideFile(entry, "tiles.csv")).text();
+export async function readTiles(slide) {
+  const text = await (await slideFile(slide, "tiles.csv")).text();
   return Array.from(readCsv(text), (row) => ({
     x: +row.x,
     y: +row.y,
@@ -62,11 +69,13 @@ export async function readTiles(entry) {
 }
 
 /** Gives what /v1/feedback needs to know of a tile. A slide manifest reads this path back. */
-export const tileForFeedback = ({ file, site, slide, patient, revision }, tile) => ({
+export const tileForFeedback = ({ id, file, site, slide, patient, revision, slide_mpp }, tile) => ({
   path: `${file}#xywh=${tile.x},${tile.y},${tile.width},${tile.height}`,
   site,
   slide,
   patient,
   revision,
   is_anomaly: tile.is_anomaly,
+  mpp: slide_mpp[0],
+  image_id: id,
 });

@@ -1,10 +1,8 @@
-// A patch's verdict in words, the warnings that qualify it, and a reviewer's own label for it.
+// A patch's verdict in words, and the warnings that qualify it.
 
-import { call, get, jsonBody, post, query } from "./api.js";
-import { readCsv } from "./csv.js";
-import { badge, button, figure, given, html, notice, percent } from "./dom.js";
-
-const labels = new Map(); // Those that the server has, by `identity`.
+import { get } from "./api.js";
+import { badge, figure, given, html, notice, percent } from "./dom.js";
+import { may } from "./session.js";
 
 export const verdict = ({ status, is_anomaly }) =>
   badge(status !== "ok" ? status : is_anomaly ? "flagged" : "not_flagged");
@@ -19,16 +17,17 @@ export const uncalibrated = (site) =>
   notice(
     "warn",
     html("strong", {}, "This site is not calibrated: ", given(site), ". "),
-    "False positives may be far more frequent than promised. Add it with pcir calibrate.",
+    "False positives may be far more frequent than promised, until the model is calibrated for it.",
   );
 
 export const inWords = (changes) => changes.map((change) => change.text).join(", ");
 
-/** Gives the sites whose live traffic is in drift, each with what moved. */
+/** Gives the sites in drift, each with what moved. A few bad slides cast no doubt on the others. */
 export async function driftAlarms() {
-  const { sites } = await get("v1/drift");
+  const { sites } = may("review") ? await get("v1/drift") : { sites: [] };
+  const isGeneral = ({ bad_slides: bad, slides }) => !bad.length || 2 * bad.length > slides;
   return sites
-    .filter(({ state }) => state === "drift")
+    .filter((report) => report.state === "drift" && isGeneral(report))
     .map(({ site, changes }) => ({ site, moved: inWords(changes) }));
 }
 
@@ -43,34 +42,3 @@ export function inDrift(site, alarms) {
     html("a", { href: `#drift/${encodeURIComponent(site)}` }, "See what moved"),
   );
 }
-
-/** Fetches the labels that a site's patches have been given under a revision. */
-export async function loadLabels(site, revision) {
-  const table = await call("GET", `v1/feedback?${query({ site, revision, format: "csv" })}`);
-  for (const row of readCsv(await table.text())) {
-    labels.set(identity({ ...row, revision }), row.label === "1");
-  }
-}
-
-export const labelOf = (patch) => labels.get(identity(patch));
-
-/** Makes the buttons that send a label. `patch` has the other fields of /v1/feedback. */
-export function labelButtons(patch, onLabel) {
-  const buttons = [true, false].map((label) =>
-    button(label ? "Lesion" : "No lesion", async () => {
-      await post("v1/feedback", jsonBody({ labels: [{ ...patch, label }] }));
-      labels.set(identity(patch), label);
-      mark();
-      onLabel?.();
-    }),
-  );
-  function mark() {
-    buttons[0].ariaPressed = labelOf(patch) === true;
-    buttons[1].ariaPressed = labelOf(patch) === false;
-  }
-  mark();
-  return html("div", { class: "labels", role: "group", "aria-label": "Your label" }, buttons);
-}
-
-const identity = ({ revision, site, slide, path }) =>
-  JSON.stringify([revision, site, slide || "", path]);

@@ -3,6 +3,7 @@
 // It is our own since the page's policy forbids markup from strings, and each block needs the key.
 
 import { byId, figure } from "./dom.js";
+import { onKeys } from "./keys.js";
 
 const MAX_ZOOM = 4; // Screen pixels for one of the slide's.
 const CLICK_PIXELS = 4; // A press that moves further is a drag.
@@ -135,22 +136,16 @@ canvas.addEventListener(
   "wheel",
   (event) => {
     event.preventDefault();
-    const pixels = event.deltaY * (event.deltaMode ? 33 : event.ctrlKey ? 5 : 1); // Or a pinch.
+    const pixels = event.deltaY * (event.deltaMode ? 33 : event.ctrlKey ? 5 : 1); // A pinch sets ctrlKey.
     zoomBy(2 ** (-clamp(pixels, -300, 300) / 240), onSlide(event));
   },
   { passive: false },
 );
-canvas.addEventListener("keydown", (event) => {
-  const { key } = event;
-  if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (Object.hasOwn(PANS, key)) panBy(...PANS[key].map((way) => (way * canvas.clientHeight) / 5));
-  else if (key === "+" || key === "=") zoomBy(2);
-  else if (key === "-") zoomBy(1 / 2);
-  else if (key === "0") fit();
-  else if (key === "Enter") scene?.pick(centre);
-  else return;
-  event.preventDefault();
-});
+const KEYS = { "+": () => zoomBy(2), "=": () => zoomBy(2), "-": () => zoomBy(1 / 2), 0: fit };
+for (const [key, ways] of Object.entries(PANS)) {
+  KEYS[key] = () => panBy(...ways.map((way) => (way * canvas.clientHeight) / 5));
+}
+onKeys("slide", { ...KEYS, Enter: () => scene?.pick(centre) }, Object.keys(KEYS));
 minimap.addEventListener("click", ({ offsetX, offsetY }) =>
   move({
     x: (offsetX / minimap.width) * scene.width,

@@ -1,136 +1,205 @@
-// The slides of finished jobs in one table, the most suspicious first until it is sorted otherwise.
+// The lab's worklist: what remains to be reviewed, and a page of slides, the most suspicious first.
 
-import { badge, button, byId, count, counted, figure, given, html, moment } from "./dom.js";
-import { notice, offer, percent, quiet, redraw, reporting, table } from "./dom.js";
-import { saveResults } from "./jobs.js";
+import { get, query } from "./api.js";
+import { byId, count, counted, figure, given, html, moment, notice, offer } from "./dom.js";
+import { percent, quiet, redraw, reporting } from "./dom.js";
+import { onKeys } from "./keys.js";
+import { plain } from "./messages.js";
 import { served } from "./model.js";
-import { entriesOf, slideJobs, slideLink, slideName } from "./slides.js";
+import { address, remembered } from "./session.js";
+import { diagnosis, namesOf, page, signature, slideLink, slideUrl } from "./slides.js";
+import { slideVerdict } from "./slides.js";
 import { driftAlarms, inDrift, uncalibrated } from "./verdicts.js";
 
-const MAX_ROWS = 500;
-const QUALITIES = ["ok", "warning", "unusable", "failed"];
-// For each heading, what it sorts by and whether it starts with the highest.
-const COLUMNS = {
-  Slide: [slideName, false],
-  Patient: [(entry) => entry.patient, false],
-  Site: [(entry) => entry.site, false],
-  Quality: [(entry) => QUALITIES.indexOf(entry.quality), true],
-  "Slide score": [(entry) => entry.slide_score, true],
-  p: [(entry) => entry.p_value, false],
-  Flagged: [(entry) => entry.flagged_share, true],
-  Regions: [(entry) => entry.regions, true],
-  "Largest region": [(entry) => entry.largest_region_mm, true],
-  Scored: [(entry) => entry.scored, true],
+const STATES = { unreviewed: "To review", drawn: "Random draw", reviewed: "Reviewed", all: "All" };
+const FIELDS = ["site", "since", "until", "find"];
+const HEADINGS = "Slide,Case,Site,Verdict,Score,Tiles flagged,Largest region,Scored,Review";
+const NOTHING = {
+  unreviewed: "Nothing is waiting for review.",
+  drawn: "No drawn slide is waiting.",
+  reviewed: "Nothing has been reviewed.",
+  all: "No slides.",
 };
-const collator = new Intl.Collator(undefined, { numeric: true });
 
-let entries = [];
-let order = { column: "Slide score", descending: true };
+/** The slide that was last open, with the filters that led to it. */
+export const place = remembered("place");
 
-/** The entries in the order shown, which the slide view steps through. */
-export let listed = [];
+let waiting = [];
 
-export async function refreshWorklist(job = "") {
-  const [jobs, alarms] = await Promise.all([slideJobs(), driftAlarms()]);
-  const chosen = jobs.filter(({ id }) => id === job);
-  const names = jobs.map(({ id, name, created }) => [
-    id,
-    `${name ?? "Upload"}, ${moment(created)}`,
-  ]);
-  offer(byId("worklist-job"), [["", "All jobs"], ...names]);
-  byId("worklist-job").value = chosen.length ? job : "";
-  byId("save-worklist").hidden = !chosen.length;
-  entries = (await entriesOf(chosen.length ? chosen : jobs)).map(trusted);
+export const worklistLink = (filters) => `#worklist?${query(filters)}`;
 
-  const sites = [...new Set(entries.map((entry) => entry.site))];
-  const revisions = new Set(entries.map((entry) => entry.revision)).size;
-  redraw(byId("worklist-warnings"), [sites, revisions, alarms, served.revision], () => [
+/** Counts the unreviewed slides that `matches`, or only their `drawn` ones. */
+export const remaining = (matches = () => true, field = "slides") =>
+  waiting.filter(matches).reduce((sum, group) => sum + group[field], 0);
+
+export async function refreshBacklog() {
+  ({ waiting } = await get("v1/worklist/backlog"));
+  byId("waiting-count").textContent = remaining() ? count(remaining()) : "";
+}
+
+export async function refreshWorklist() {
+  const asked = location.hash;
+  const { after, ...filters } = address().options;
+  const [found, alarms] = await Promise.all([page({ ...filters, after }), driftAlarms()]);
+  if (location.hash !== asked) return;
+  const sites = [...new Set(found.slides.map(({ site }) => site))];
+  showFilters(filters, [...sites, ...waiting.map(({ site }) => site)]);
+  redraw(byId("backlog"), [waiting, filters.site], () => backlog(filters.site));
+  byId("continue").hidden = !remaining();
+
+  const current = found.slides.filter(({ revision }) => revision === served.revision);
+  const reasons = [...new Set(current.map((slide) => slide.verdict_message).filter(Boolean))];
+  const unknown = sites.filter((site) => !Object.hasOwn(served.sites, site));
+  redraw(byId("worklist-warnings"), [sites, unknown, alarms], () => [
     sites.map((site) => inDrift(site, alarms)),
-    sites.filter((site) => !Object.hasOwn(served.sites, site)).map(uncalibrated),
-    revisions > 1 &&
-      notice("warn", `${revisions} revisions of the model scored these, so compare within a job.`),
+    unknown.map(uncalibrated),
   ]);
-  draw();
+  redraw(byId("worklist"), [found, filters, after, served.revision], () =>
+    found.slides.length
+      ? [slides(found.slides, filters), paging(found, filters, after), legend(reasons)]
+      : empty(filters),
+  );
 }
 
-/** An unusable slide may be flagged all over, and must not rise to the top by any finding. */
-const trusted = (entry) =>
-  entry.slide_score === null
-    ? { ...entry, flagged_share: null, regions: null, largest_region_mm: null }
-    : entry;
-
-function draw() {
-  const wanted = byId("worklist-filter").value.trim().toLowerCase();
-  const matches = ({ slide, path, patient, site }) =>
-    [slide, path, patient, site].some((text) => text?.toLowerCase().includes(wanted));
-  listed = entries.filter(matches).toSorted(compare);
-  const signature = [order, entries.length, listed.map(slideLink)];
-  redraw(byId("worklist"), signature, () => {
-    if (!entries.length) {
-      const link = html("a", { href: "#jobs" }, "Start a job");
-      return html("p", { class: "empty" }, "No slides yet. ", link, " with a slide or a folder.");
-    }
-    const unscored = listed.filter((entry) => entry.slide_score === null).length;
-    const headings = Object.keys(COLUMNS).map(heading);
-    return [
-      html(
-        "p",
-        {},
-        html("strong", {}, `${counted(listed.length, "slide")}. `),
-        unscored > 0 &&
-          `${count(unscored)} could not be judged, and must be looked at or scanned again. `,
-        listed.length > MAX_ROWS && `The first ${MAX_ROWS} are shown.`,
-      ),
-      table("Slides", headings, listed.slice(0, MAX_ROWS).map(row)),
-      quiet(
-        "Quality is that of the scan, and says nothing of disease. The slide score is higher for " +
-          "a cluster of odd tiles than for scattered ones. p is its rank among the lesion-free " +
-          "calibration slides, so with few of those it cannot be small. Some tiles are flagged " +
-          "on every slide.",
-      ),
-    ];
-  });
-}
-
-/** Blank values come last, in either direction. */
-function compare(one, other) {
-  const [a, b] = [one, other].map(COLUMNS[order.column][0]);
-  if (a === null || b === null) return (a === null) - (b === null);
-  const rising = typeof a === "string" ? collator.compare(a, b) : a - b;
-  return order.descending ? -rising : rising;
-}
-
-function heading(column, index) {
-  const isSorted = column === order.column;
-  const direction = order.descending ? "descending" : "ascending";
-  function sort() {
-    order = { column, descending: isSorted ? !order.descending : COLUMNS[column][1] };
-    draw();
+function showFilters(filters, sites) {
+  const state = filters.state ?? "unreviewed";
+  const hasDraw = state === "drawn" || remaining(undefined, "drawn") > 0;
+  redraw(byId("worklist-states"), [filters, hasDraw], () =>
+    Object.entries(STATES)
+      .filter(([name]) => name !== "drawn" || hasDraw)
+      .map(([name, text]) => {
+        const href = worklistLink({ ...filters, state: name });
+        return html("a", { id: `state-${name}`, href, "aria-current": name === state }, text);
+      }),
+  );
+  const names = new Set([...sites, ...Object.keys(served.sites), filters.site].filter(Boolean));
+  offer(byId("worklist-site"), [["", "All sites"], ...[...names].sort().map((s) => [s, s])]);
+  for (const name of FIELDS) {
+    const field = byId(`worklist-${name}`);
+    if (field !== document.activeElement) field.value = filters[name] ?? "";
   }
-  const sorter = button(column, sort, { id: `sort-${index}`, class: "link" });
-  return html("th", { scope: "col", "aria-sort": isSorted ? direction : null }, sorter);
+  byId("worklist-job").hidden = !filters.job;
+  byId("worklist-job").href = worklistLink({ ...filters, job: "" });
 }
 
-const row = (entry) => [
-  [
-    html("a", { href: slideLink(entry), title: entry.path }, given(slideName(entry))),
-    entry.message && quiet(entry.message),
-  ],
-  given(entry.patient ?? "–"),
-  given(entry.site),
-  badge(entry.quality),
-  html("strong", {}, figure(entry.slide_score)),
-  figure(entry.p_value),
-  percent(entry.flagged_share),
-  count(entry.regions),
-  entry.regions ? `${figure(entry.largest_region_mm)} mm` : "–",
-  moment(entry.scored),
+function backlog(site) {
+  const here = (group) => !site || group.site === site;
+  const withVerdict = (verdict) => remaining((group) => here(group) && group.verdict === verdict);
+  const [flagged, unusable] = ["flagged", "unusable"].map(withVerdict);
+  const oldest = Math.min(...waiting.filter(here).map((group) => Date.parse(group.oldest)));
+  const parts = [
+    flagged && `${count(flagged)} flagged`,
+    unusable && `${count(unusable)} that the model could not judge`,
+    remaining(here) && `the oldest from ${moment(oldest)}`,
+  ];
+  return [
+    html("h2", { id: "worklist-title" }, `${counted(remaining(here), "slide")} to review`),
+    quiet(parts.filter(Boolean).join(" · ")),
+  ];
+}
+
+/** Scores of two revisions do not compare, so each has its own part of the table. */
+function slides(rows, filters) {
+  const headings = HEADINGS.split(",").map((text) => html("th", { scope: "col" }, text));
+  const groups = [...Map.groupBy(rows, (slide) => slide.revision)];
+  const bodies = groups.map(([revision, group]) => {
+    const which = revision === served.revision ? "the model in service" : "another model";
+    const text = `Scored by ${which} (${revision}), and ranked only among themselves`;
+    const isPlain = groups.length === 1 && revision === served.revision;
+    const caption = html("th", { scope: "rowgroup", colspan: headings.length }, text);
+    const lines = group.map((slide) => line(slide, filters));
+    return html("tbody", {}, !isPlain && html("tr", { class: "group" }, caption), lines);
+  });
+  const table = html("table", {}, html("thead", {}, html("tr", {}, headings)), bodies);
+  return html("div", { class: "scroll", role: "group", "aria-label": "Slides" }, table);
+}
+
+function line(slide, filters) {
+  const { review, quality } = slide;
+  const names = namesOf(slide);
+  const isJudged = slide.slide_score !== null; // An unusable slide may be flagged all over.
+  const link = { id: `row-${slide.id}`, href: slideLink(slide, filters), title: slide.path };
+  const cells = [
+    given(names.case),
+    given(slide.site),
+    [slideVerdict(slide), quality === "warning" && html("span", { class: "badge warn" }, "scan")],
+    html("strong", {}, figure(slide.slide_score)),
+    isJudged ? percent(slide.flagged_share) : "–",
+    isJudged && slide.regions ? `${figure(slide.largest_region_mm)} mm` : "–",
+    moment(slide.scored_at),
+    review ? [diagnosis(review), quiet(signature(review)), quiet(given(review.note))] : "–",
+  ];
+  const name = html("a", link, given(names.slide));
+  return html(
+    "tr",
+    { click: (event) => event.target.closest("a") || !getSelection().isCollapsed || name.click() },
+    html("th", { scope: "row" }, name, slide.message && quiet(plain(slide.message))),
+    cells.map((cell) => html("td", {}, cell)),
+  );
+}
+
+function paging({ next }, filters, after) {
+  const to = (text, after) =>
+    html("a", { class: "button", href: worklistLink({ ...filters, after }) }, text);
+  return html(
+    "p",
+    { class: "actions" },
+    after && to("First page", ""),
+    next && to("Next page", next),
+  );
+}
+
+const legend = (reasons) => [
+  quiet(
+    `A slide is flagged if its score is one that ${percent(served.false_alarm_rate)} of its ` +
+      "site's normal slides reach. The score is higher for a cluster of odd tiles than for " +
+      "scattered ones, and some tiles are flagged on every slide.",
+  ),
+  reasons.map((reason) => notice("", plain(reason))),
 ];
 
-byId("worklist-filter").addEventListener("input", draw);
-byId("worklist-job").addEventListener("change", ({ target }) => {
-  location.hash = `worklist/${target.value}`;
-});
-byId("save-worklist").addEventListener("click", () =>
-  reporting(() => saveResults(byId("worklist-job").value)),
+function empty({ state = "unreviewed", ...others }) {
+  const isFiltered = Object.values(others).some(Boolean);
+  const link = html("a", { href: "#jobs" }, "Add slides");
+  return html(
+    "p",
+    { class: "empty" },
+    isFiltered ? "No slide matches." : [NOTHING[state], " ", link],
+  );
+}
+
+/** Opens the slide that was left unreviewed, or else the most suspicious that waits. */
+async function carryOn() {
+  const { after, state, ...shown } = address().options;
+  const filters = state === "drawn" ? { ...shown, state } : shown;
+  const last = Object.values(filters).some(Boolean) ? null : place.get();
+  const slide = last && (await get(slideUrl(last)).catch(() => null));
+  if (slide && !slide.review) return (location.hash = slideLink(slide, last.filters));
+  const [first] = (await page({ ...filters, limit: 1 })).slides;
+  if (!first) throw new Error("No slide that matches is waiting for review.");
+  location.hash = slideLink(first, filters);
+}
+
+function moveFocus(step) {
+  const links = [...document.querySelectorAll("#worklist tbody a")];
+  links[Math.max(0, links.indexOf(document.activeElement) + step)]?.focus();
+}
+
+for (const name of FIELDS) {
+  byId(`worklist-${name}`).addEventListener("input", ({ target }) => {
+    location.replace(worklistLink({ ...address().options, after: "", [name]: target.value }));
+  });
+}
+byId("worklist-find").addEventListener("keydown", ({ key }) => key === "Enter" && moveFocus(1));
+byId("continue").addEventListener("click", () => reporting(carryOn));
+
+const MOVES = { j: 1, ArrowDown: 1, k: -1, ArrowUp: -1 };
+onKeys(
+  "worklist",
+  {
+    ...Object.fromEntries(Object.entries(MOVES).map(([key, step]) => [key, () => moveFocus(step)])),
+    Enter: carryOn,
+    "/": () => byId("worklist-find").focus(),
+  },
+  Object.keys(MOVES),
 );
