@@ -3,8 +3,10 @@ from typing import Annotated
 
 from typer import Option
 
-from pcir_cli.arguments import Bundle, Data, FalseAlarmRate, Layout, Runtime, Site, Split
+from pcir_cli.arguments import Bundle, Columns, Data, Encoding, FalseAlarmRate, Force, Layout, Runtime, Site, Split
 from pcir_cli.tables import echo
+
+_PANEL = "Large runs"
 
 
 def score(
@@ -17,15 +19,18 @@ def score(
     ] = None,
     false_alarm_rate: FalseAlarmRate = None,
     runtime: Runtime = "auto",
+    force: Force = False,
     layout: Layout = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
     split: Split = None,
     work: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Where unfinished work is kept. Default: beside --out."),
+        Option(metavar="FOLDER", help="Where unfinished work is kept. Default: beside --out.", rich_help_panel=_PANEL),
     ] = None,
     ray: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help="Score on a Ray cluster: HOST:PORT, auto or local."),
+        Option(metavar="ADDRESS", help="Score on a Ray cluster: HOST:PORT, auto or local.", rich_help_panel=_PANEL),
     ] = None,
 ) -> None:
     """Score every patch of DATA into a table.

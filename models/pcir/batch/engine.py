@@ -54,16 +54,14 @@ def score_dataset(
 ) -> BatchSummary:
     """Write one row of results for each of the dataset's, resuming any interrupted run.
 
+    The dataset is gone through twice: to score it, and to see that it stayed the same.
+
     Args:
-        scorer: The model.
-        dataset: Gone through twice: to score it, and to see that it stayed the same.
         out: A .csv or .parquet file, by path or URL. Its provenance record goes beside it.
         work: A local folder for finished shards, emptied at the end. By default beside `out`.
-        heatmaps: A folder that gets a PNG for each scored patch.
         progress: Called on this thread with the rows that are saved, and the total.
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
         assess: Takes the place of `scorer.assess`. Called for one batch at a time.
-        cluster: Scores in place of this process.
     """
     target = locate(out)
     pictures = None if heatmaps is None else locate(heatmaps)

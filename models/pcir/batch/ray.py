@@ -1,4 +1,4 @@
-"""Scoring on Ray Data actors. Ray places the work, and tries again when a worker dies."""
+"""Scoring on Ray Data actors. Ray places the work, which is tried again if a worker dies."""
 
 import logging
 import os
@@ -27,46 +27,37 @@ Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 _CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
-_ATTEMPTS = 5  # Ray's default has no limit, and a chunk that kills its worker would never end.
-
-
-@dataclass(frozen=True)
-class _Model:
-    """The bundle travels to the workers, which then need no copy and cannot have a stale one."""
-
-    files: Mapping[str, bytes]
-    runtime: str
-    pcir_version: str
+_RETRIES = 3  # Ray's default has no limit, and an item that kills its worker would never end.
 
 
 class _Worker:
+    """The bundle travels to the workers, which then need no copy and cannot have a stale one."""
+
     def __init__(self, model: Any, function: Callable[[Scorer, Any], Any]) -> None:
-        self._model = model
-        self._function = function
+        self._model, self._function = model, function
         self._folder = tempfile.TemporaryDirectory(prefix="pcir-bundle-")
 
     @cached_property
     def _scorer(self) -> Scorer:
         import ray
 
-        model: _Model = ray.get(self._model)
-        if model.pcir_version != version("pcir"):
+        files, runtime, wanted = ray.get(self._model)
+        if wanted != version("pcir"):
             raise PcirError(
-                f"It has pcir {version('pcir')}, and this command is {model.pcir_version}. "
+                f"It has pcir {version('pcir')}, and this command is {wanted}. "
                 "Install the same version on every node."
             )
-        folder = Path(self._folder.name)
-        for name, data in model.files.items():
-            (folder / name).write_bytes(data)
-        bundle = open_bundle(folder)
-        return Scorer(bundle, open_runtime(bundle, model.runtime, threads=1))
+        for name, data in files.items():
+            Path(self._folder.name, name).write_bytes(data)
+        bundle = open_bundle(self._folder.name)
+        return Scorer(bundle, open_runtime(bundle, runtime, threads=1))
 
-    def __call__(self, row: Mapping[str, bytes]) -> dict[str, str | bytes]:
+    def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:
         try:
             answer = self._function(self._scorer, pickle.loads(zlib.decompress(row["item"])))
         except PcirError as error:  # Raised, its message would be buried in Ray's tracebacks.
-            return {"answer": b"", "error": str(error)}
-        return {"answer": pickle.dumps(answer), "error": ""}
+            answer = PcirError(f"A Ray worker failed. {error}")
+        return {"number": row["number"], "answer": pickle.dumps(answer)}
 
 
 @dataclass(frozen=True)
@@ -81,31 +72,38 @@ class RayCluster:
         """Yield `function(a worker's copy of scorer, item)` for each item, in any order."""
         import ray
 
-        rows = [{"item": zlib.compress(pickle.dumps(item), 1)} for item in items]
-        if not rows:
-            return
-        bundle = scorer.bundle  # Its index has the false-alarm rate in force.
+        waiting = {n: zlib.compress(pickle.dumps(item), 1) for n, item in enumerate(items)}
+        bundle = scorer.bundle  # Its index has the false-positive rate in force.
         files = {name: bundle.read(name) for name in bundle.metadata.files}
         files[INDEX] = bundle.metadata.model_dump_json().encode()
+        model, failures = ray.put((files, self.runtime, version("pcir"))), 0
         # `max_task_retries` is such an argument, and has no named parameter yet.
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
-        answers = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
-            _Worker,
-            fn_constructor_args=(ray.put(_Model(files, self.runtime, version("pcir"))), function),
-            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(rows)),
-            num_cpus=1,
-            num_gpus=0 if self.runtime == "cpu" else 1,
-            max_task_retries=_ATTEMPTS - 1,
-        )
-        try:
-            for row in answers.iter_rows():
-                if row["error"]:
-                    raise PcirError(f"A Ray worker failed. {row['error']}")
-                yield pickle.loads(row["answer"])
-        except ray.exceptions.RayError as error:
-            raise PcirError(
-                f"Ray gave up: {error}\nWhat is scored so far is kept. The same command resumes."
-            ) from error
+        while waiting:
+            rows = [{"number": number, "item": item} for number, item in waiting.items()]
+            answers = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+                _Worker,
+                fn_constructor_args=(model, function),
+                compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(rows)),
+                num_cpus=1,
+                num_gpus=0 if self.runtime == "cpu" else 1,
+                max_task_retries=_RETRIES,
+            )
+            try:
+                for row in answers.iter_rows():
+                    if isinstance(answer := pickle.loads(row["answer"]), PcirError):
+                        raise answer
+                    del waiting[row["number"]]
+                    failures = 0
+                    yield answer
+            except ray.exceptions.RayError as error:
+                # Ray spends its retries in seconds, long before it notices that a whole node is
+                # gone. So what is left is submitted again, to new actors.
+                if (failures := failures + 1) > _RETRIES:
+                    raise PcirError(
+                        f"Ray gave up: {error}\nWhat is scored is kept. The same command resumes."
+                    ) from error
+                log.warning("A Ray worker was lost. Its work is given to the others.")
 
 
 @contextmanager

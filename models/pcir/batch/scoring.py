@@ -40,9 +40,7 @@ def score_chunks(
         return
     _keep_freed_memory()
     size = scorer.runtime.max_batch
-    if (
-        assess is None
-    ):  # A stand-in shares the runtime with others, and takes one batch of its size.
+    if assess is None:  # A stand-in shares the runtime, and takes a batch of that size.
         size *= max(1, _PIXELS_AT_ONCE // (size * scorer.runtime.side**2))
     begun: deque[Chunk] = deque()
     decoding, inference = Lock(), Semaphore(threads)

@@ -1,7 +1,7 @@
 """What the levels of a tree of folders mean: site, label, slide, patient or split."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,12 +71,8 @@ def read_layout(
 ) -> Layout:
     """Read the names of a tree's folders, by `layout` or else by the conventions.
 
-    Args:
-        root: The top of the tree.
-        folders: Those that hold files, each as the names that lead to it from `root`.
-        layout: The role of each level, such as "site/slide/label".
-        labels: Reads the names at the label's level. None leaves them unread.
-        sites: A bundle's sites. A folder that bears one of these names is that site.
+    Each of `folders` holds files, and is given as the names that lead to it from `root`. A folder
+    that is named as one of `sites`, which are a bundle's, is that site.
     """
     names = {parts: [as_utf8(name) for name in parts] for parts in folders}
     top = as_utf8(root.resolve().name)
@@ -85,13 +81,20 @@ def read_layout(
         found, labels = _by_convention(root, list(names.values()), labels, sites)
     else:
         found = Layout(_declared_levels(root, folders, layout))
+        below = {name for parts in names.values() for name in parts[len(found.levels) :]}
+        if below := {name for name in below if not _CONTAINER.fullmatch(name)}:
+            found.doubt = f"--layout does not reach the folders {quoted(sorted(below), 6)}. {_SAY}"
     usual = {"site": top} if top.casefold() in sites else {}
     named = {parts: usual | dict(zip(found.levels, names[parts], strict=False)) for parts in names}
     for parts, roles in named.items():
         try:
-            found.facts[parts] = _facts(roles, labels)
+            label = labels.parse(roles.get("label", "")) if labels else None
+            site, split = site_name(roles.get("site")), split_name(roles.get("split"))
         except InputError as error:
             raise InputError(f"{root.joinpath(*parts)}: {error}") from None
+        found.facts[parts] = FolderFacts(
+            site, label, roles.get("slide"), roles.get("patient"), split
+        )
     if "label" in found.levels:
         found.classes = sorted({roles["label"] for roles in named.values() if "label" in roles})
         found.doubt = f"The folders {quoted(found.classes)} in {root} give no label."
@@ -103,12 +106,6 @@ def read_layout(
     if len(all_sites := sorted({facts.site for facts in found.facts.values()})) > 1:
         found.notes.append(f"{len(all_sites):,} sites: {quoted(all_sites, 5)}")
     return found
-
-
-def _facts(roles: Mapping[str, str], labels: Labels | None) -> FolderFacts:
-    label = labels.parse(roles.get("label", "")) if labels else None
-    site, split = site_name(roles.get("site")), split_name(roles.get("split"))
-    return FolderFacts(site, label, roles.get("slide"), roles.get("patient"), split)
 
 
 def _declared_levels(root: object, folders: Sequence[Parts], layout: str) -> list[str]:
@@ -160,9 +157,7 @@ def _by_convention(
 
 def _role(names: Sequence[str], labels: Labels | None, sites: Collection[str]) -> str | None:
     is_label_level = all(map(is_label, names)) or (labels and any(map(labels.is_named, names)))
-    if labels and is_label_level:
-        return "label"
-    if any(name.casefold() in sites for name in names):
+    if any(name.casefold() in sites for name in names) and not (labels and is_label_level):
         return "site"
     if is_label_level:
         return "label"

@@ -7,13 +7,11 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from PIL.Image import Image
-
 from pcir.data.conventions import parse_name, site_name
 from pcir.data.dataset import Dataset, Row
 from pcir.data.declared import UNDECLARED, Declared
 from pcir.data.files import DEFAULT_LIMITS, Limits
-from pcir.data.labels import Labels, Normal
+from pcir.data.labels import Labels
 from pcir.data.listing import ARRAY_SUFFIXES
 from pcir.data.manifest import MANIFEST
 from pcir.data.scale import TileRecords
@@ -37,35 +35,18 @@ def open_data(
     labels: bool = True,
     sites: Collection[str] = (),
     limits: Limits = DEFAULT_LIMITS,
-    layout: str | None = None,
-    normal: Normal = None,
 ) -> Dataset:
     """Open a manifest, a data frame, a folder, an image, an array file or a published data set.
 
     Everything but the images is checked here. A row whose image is missing is still a row.
-
-    Args:
-        data: A path, an fsspec URL as text, or a data frame with a manifest's columns.
-        declared: How to read it. Its `split` and `all_normal` are left to those who select rows.
-        labels: False leaves labels unread, so that none is refused.
-        sites: A bundle's sites. A folder that bears one of these names is that site.
-        limits: How much may be read, and where.
-
-    Raises:
-        InputError: With the file, the line, the value and what to do.
+    `labels=False` leaves labels unread, so that none is refused. A folder that is named as one of
+    `sites`, which are a bundle's, is that site.
     """
-    if layout is not None or normal is not None:
-        declared = Declared(layout=layout, normal=normal)
     reader = Labels(declared.normal) if labels else None
-    if not isinstance(data, str | os.PathLike):
-        if not isinstance(data, DataFrame) or declared.layout is not None:
-            raise InputError(
-                f"DATA is a {type(data).__name__}. Give a path or a URL, or a DataFrame with a "
-                'column "path" and no layout.'
-            )
+    if isinstance(data, DataFrame) and declared.layout is None:
         return open_patch_table(data, declared, reader, limits)
-    if not os.fspath(data):
-        raise InputError("DATA is empty. Give a manifest, a folder or an image.")
+    if not (isinstance(data, str | os.PathLike) and os.fspath(data)):
+        raise InputError("DATA must be a path or a URL, or else a DataFrame with no layout.")
     path = locate(data if isinstance(data, str) else Path(data))
     try:
         return _open(path, declared, reader, sites, limits)
@@ -101,9 +82,7 @@ def _open(
     if path.is_dir():
         return open_folder(path, None, labels, sites, limits)
     if not path.is_file():
-        raise InputError(
-            f"{path} is a pipe or a device, and DATA is read twice. Save it to a file."
-        )
+        raise InputError(f"{path} is a pipe or a device, and DATA is read twice. Save it first.")
     if suffix in SLIDE_SUFFIXES:
         raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
     if suffix in ARRAY_SUFFIXES:
@@ -136,10 +115,8 @@ def _image_rows(images: Iterable[ImageSource]) -> Iterator[Row]:
     # One image would otherwise be scored row by row, or channel by channel.
     shape = tuple(getattr(images, "shape", ()))
     is_one = len(shape) == 2 or (len(shape) == 3 and (shape[2] <= 4 or shape[0] in (3, 4)))
-    if is_one or isinstance(images, str | bytes | os.PathLike | Image):
+    if is_one or isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise InputError("score() takes a sequence of images. For one, use score([image]).")
-    if not isinstance(images, Iterable):
-        raise InputError(f"score() takes a sequence of images, not a {type(images).__name__}.")
     tiles = TileRecords()
     return (
         Row(Path(image).name, image, mpp=tiles.mpp_of(os.fspath(image)))

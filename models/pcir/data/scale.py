@@ -53,12 +53,8 @@ def read_row(
 ) -> Patch | ImageError:
     """Read a row's image for a model, or return the reason why the model cannot judge it.
 
-    Args:
-        row: The patch.
-        side: The model's input size in pixels.
-        mpp: The µm per pixel of the model's input, where known.
-        patch_size: The side of the model's training patches before resizing, where known.
-        max_side: The longest side that is decoded.
+    The model's input is `side` pixels at `mpp`, and its training patches had `patch_size` pixels
+    before they were resized. Either of those two may be unknown.
     """
 
     def check(width: int, height: int) -> None:

@@ -22,14 +22,9 @@ def select_for_fitting(
 
     Afterwards a row is normal only if its label is False. One whose label is None is unknown.
 
-    Args:
-        dataset: All of DATA. If any split has a label, a row with none is unknown. Otherwise
-            patches are normal, unless something unread could be their label. Tiles never are.
-        declared: With the splits to take, by default the training split, and `all_normal`.
-        can_screen: The caller can find the normal slides among undiagnosed ones by itself.
-
-    Raises:
-        InputError: If nothing is known of any row that is taken, or `all_normal` is contradicted.
+    If any split has a label, a row with none is unknown. Otherwise patches are normal, unless
+    something unread could be their label. Tiles never are. DATA of which nothing is then known is
+    refused, unless it has slides and the caller `can_screen` them for the normal ones.
     """
     taken = select_split(dataset, declared.split, default="train")
     if declared.all_normal:
@@ -70,13 +65,7 @@ def _all_normal(dataset: Dataset) -> Dataset:
 def select_split(
     dataset: Dataset, split: str | None, *, default: Literal["train", "rest"]
 ) -> Dataset:
-    """Keep the rows of the chosen splits.
-
-    Args:
-        dataset: DATA, opened.
-        split: One name, several with commas between, or "all".
-        default: What to take when `split` is None. DATA that has no splits is then taken whole.
-    """
+    """Keep the rows of the splits that `split` names, or else of `default`, if DATA has splits."""
     if split_name(split) == "all":
         return dataset
     counts = Counter(row.split for row in dataset)

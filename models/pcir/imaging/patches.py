@@ -33,11 +33,7 @@ def read_patch(
 ) -> Patch | ImageError:
     """Read a patch, or return the reason why there is none, so that its neighbours go on.
 
-    Args:
-        image: Its source.
-        side: The model's input size in pixels.
-        max_side: The longest side that is decoded.
-        check: Refuses a width and height before decoding. By default, any shape is taken.
+    `check` refuses a width and height before decoding. By default, any shape is taken.
     """
     try:
         pixels, (width, height) = read_resized(image, side, max_side=max_side, check=check)
@@ -55,11 +51,7 @@ def is_region(width: int, height: int, side: int, patch_size: int | None = None)
 def check_shape(width: int, height: int, *, side: int, patch_size: int | None = None) -> None:
     """Raise an `ImageError` for a large region, or a strip or corner from a slide's edge.
 
-    Args:
-        width: The image's, in pixels.
-        height: The same.
-        side: The model's input size.
-        patch_size: The side of its training patches before resizing, where known.
+    `side` is the model's input size, and `patch_size` that of its training patches, where known.
     """
     if width == height == side:
         return

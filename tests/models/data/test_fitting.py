@@ -63,6 +63,12 @@ def test_what_could_be_tumour_is_normal_only_if_declared(tmp_path, files, messag
     assert {row.label for row in fitted(tmp_path, files, all_normal=True)} == {False}
 
 
+def test_a_level_below_the_layout_could_be_the_label(tmp_path):
+    with pytest.raises(InputError, match='--layout does not reach the folders "mets"'):
+        fitted(tmp_path, {"leeds/mets/a.png": ""}, layout="site")
+    assert [row.label for row in fitted(tmp_path, {}, layout="site/_")] == [False]
+
+
 def test_a_folder_named_tumour_is_not_normal(tmp_path):
     with pytest.raises(InputError, match='named "tumour"'):
         fitted(tmp_path / "tumour", {"a.png": ""})
