@@ -3,7 +3,18 @@ from typing import Annotated
 
 from typer import Option
 
-from pcir_cli.arguments import Bundle, Columns, Data, Encoding, FalseAlarmRate, Force, Layout, Runtime, Site, Split
+from pcir_cli.arguments import (
+    Bundle,
+    Columns,
+    Data,
+    Encoding,
+    FalseAlarmRate,
+    Force,
+    Layout,
+    Runtime,
+    Site,
+    Split,
+)
 from pcir_cli.tables import echo
 
 _PANEL = "Large runs"
@@ -26,11 +37,19 @@ def score(
     split: Split = None,
     work: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Where unfinished work is kept. Default: beside --out.", rich_help_panel=_PANEL),
+        Option(
+            metavar="FOLDER",
+            help="Where unfinished work is kept. Default: beside --out.",
+            rich_help_panel=_PANEL,
+        ),
     ] = None,
     ray: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help="Score on a Ray cluster: HOST:PORT, auto or local.", rich_help_panel=_PANEL),
+        Option(
+            metavar="ADDRESS",
+            help="Score on a Ray cluster: HOST:PORT, auto or local.",
+            rich_help_panel=_PANEL,
+        ),
     ] = None,
 ) -> None:
     """Score every patch of DATA into a table.
@@ -51,7 +70,10 @@ def score(
         heatmaps=heatmaps,
         false_alarm_rate=false_alarm_rate,
         runtime=runtime,
+        force=force,
         layout=layout,
+        columns=columns,
+        encoding=encoding,
         split=split,
         work=work,
         ray=ray,

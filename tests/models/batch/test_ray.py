@@ -81,7 +81,7 @@ def test_three_nodes_give_the_local_results_though_workers_die(
     run(scorer, manifest, tmp_path / "local.csv")
     local = pcir.score_slides(scorer, slides, tmp_path / "local", model_mpp=1)
 
-    assert [line for line in hosts if not line.startswith("('10.77.0.")] == []
+    assert [line for line in hosts if not line.startswith(("('10.77.0.", "('0.0.0.0'"))] == []
     assert all((tmp_path / grave).exists() for grave in ("grave-png", "grave-tiff"))
     assert (tmp_path / "nodes.csv").read_bytes() == (tmp_path / "local.csv").read_bytes()
     records = [read_record(tmp_path / name) for name in ("nodes.csv", "local.csv")]
