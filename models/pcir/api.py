@@ -274,9 +274,9 @@ def calibrate(
     with writer_lock(check_destination(out)):
         loaded = load(bundle, runtime=runtime, force=True)
         source, contents = _at_mpp(loaded.bundle, model_mpp, force), loaded.bundle.contents()
-        dataset = select_sites(open_for_model(source, data, Declared(**reading)), site)
+        rows = select_sites(open_for_model(source, data, Declared(**reading)), site)
         scorer = Scorer(source, loaded.runtime)
-        calibration, sites, failed = calibrate_sites(scorer, dataset, max_patches, force=force)
+        calibration, sites, failed = calibrate_sites(scorer, rows, max_patches, force=force)
         metadata = source.metadata.model_copy(update={"name": name or source.metadata.name})
         written = write_bundle(out, metadata, calibration, contents, force=force)
     return CalibratedBundle(

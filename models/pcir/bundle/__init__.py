@@ -2,7 +2,6 @@
 
 from pcir.bundle.io import (
     Bundle,
-    BundleReplaced,
     NoBetterThanChance,
     check_destination,
     lost_sites,
@@ -23,7 +22,6 @@ __all__ = [
     "NEIGHBOURS",
     "WEIGHTS",
     "Bundle",
-    "BundleReplaced",
     "NoBetterThanChance",
     "check_destination",
     "lost_sites",

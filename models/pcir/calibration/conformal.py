@@ -103,6 +103,10 @@ class Calibration:
         """Return the site's own calibration, or else the pooled one."""
         return self.sites.get(site, self.pooled)
 
+    def trained_at(self) -> list[SiteCalibration]:
+        """Return the training sites' calibrations or, if none has its own, the pooled one."""
+        return [self.sites[site] for site in self.training if site in self.sites] or [self.pooled]
+
     def with_cautious_pool(self) -> Self:
         """Raise the pooled threshold, at every rate, to that of each training site.
 
@@ -110,8 +114,7 @@ class Calibration:
         """
         scores = self.pooled.scores
         above = np.arange(len(scores), 0, -1)  # The count from the top, which sets a rate.
-        for site in self.training.keys() & self.sites.keys():
-            own = self.sites[site].scores
+        for own in (site.scores for site in self.trained_at()):
             same_rate = above * (len(own) + 1) // (len(scores) + 1)
             scores = np.maximum(scores, own[-same_rate.clip(min=1)])
         return replace(self, pooled=replace(self.pooled, scores=scores))

@@ -15,14 +15,12 @@ class SlideVerdict:
         p_value: The split conformal p-value. None if the site has no normal slide.
         is_anomaly: Whether the p-value is at most the rate. None if the normal slides are too few
             for any p-value to be that low.
-        false_alarm_rate: The share of normal slides that are flagged, on average.
         normal_slides: How many the slide was ranked among.
         message: Why there is no verdict, and how to get one. It is the same for all of a site.
     """
 
     p_value: float | None
     is_anomaly: bool | None
-    false_alarm_rate: float
     normal_slides: int
     message: str | None
 
@@ -38,7 +36,6 @@ def slide_verdict(
     return SlideVerdict(
         p_value=p_value,
         is_anomaly=None if message or p_value is None else p_value <= false_alarm_rate,
-        false_alarm_rate=false_alarm_rate,
         normal_slides=len(normal),
         message=message,
     )

@@ -1,7 +1,7 @@
 """Adding sites to a bundle. The graph is not touched, so only the revision changes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -89,43 +89,36 @@ class CalibratedBundle(Tabular):
         return [*notes, f"Wrote {self.path}: revision {self.revision}, from {self.parent}."]
 
 
-def select_sites(dataset: Dataset, site: str | None) -> Dataset:
-    """Keep the rows that calibrate `site`, under that name, or else all the rows that name one."""
-    found = sorted({row.site for row in dataset})
-    if site is None:
-        if found == [DEFAULT_SITE]:
-            raise InputError("DATA names no site. Give --site NAME, or add a `site` column.")
-        if DEFAULT_SITE in found:
+def select_sites(dataset: Dataset, site: str | None) -> list[list[Row]]:
+    """Return the rows that calibrate `site`, under that name, or else those of each named site."""
+    found = {rows[0].site: rows for rows in grouped(dataset, lambda row: row.site)}
+    if site is None or not site.strip():
+        if site is not None or found.keys() == {DEFAULT_SITE}:
+            raise InputError("No site is named. Give --site NAME, or add a `site` column.")
+        if found.pop(DEFAULT_SITE, None):
             log.warning("The rows that name no site are left out.")
-        return replace(
-            dataset, rows=lambda: (r for r in dataset if r.site != DEFAULT_SITE), size=None
-        )
-    if not site.strip():
-        raise InputError("--site is empty. Name the hospital or scanner that DATA is from.")
-    wanted = next((name for name in (site_name(site), DEFAULT_SITE) if name in found), None)
-    if wanted:
-        return replace(
-            dataset, rows=lambda: (r for r in dataset if r.site == wanted), size=None
-        ).at(site)
-    if len(found) > 1:
-        raise InputError(
-            f'DATA has no rows of site "{site_name(site)}". Its sites are: {", ".join(found)}. '
-            "Name one of them, or, if those are slide folders, add --layout slide."
-        )
-    log.warning('DATA calls its site "%s". It is calibrated as "%s".', *found, site_name(site))
-    return dataset.at(site)
+        return [found[name] for name in sorted(found)]
+    name = site_name(site)
+    if not (rows := found.get(name) or found.get(DEFAULT_SITE)):
+        if len(found) > 1:
+            raise InputError(
+                f'DATA has no rows of site "{name}". Its sites are: {", ".join(sorted(found))}. '
+                "Name one of them, or, if those are slide folders, add --layout slide."
+            )
+        log.warning('DATA calls its site "%s". It is calibrated as "%s".', *found, name)
+    return [[replace(row, site=name) for row in rows or dataset]]
 
 
 def calibrate_sites(
-    scorer: Scorer, dataset: Dataset, max_patches: int, *, force: bool = False
+    scorer: Scorer, sites: Iterable[list[Row]], max_patches: int, *, force: bool = False
 ) -> tuple[Calibration, dict[str, SiteThreshold], dict[str, str]]:
-    """Calibrate each of the dataset's sites that has enough normal patches, and at least one.
+    """Calibrate each site that has enough normal patches, and at least one.
 
     Returns:
         The scorer's calibration with those sites, their figures, and why any other site failed.
     """
     done, failed = {}, {}
-    for rows in sorted(grouped(dataset, lambda row: row.site), key=lambda rows: rows[0].site):
+    for rows in sites:
         try:
             scorer, done[rows[0].site] = _calibrate_site(scorer, rows, max_patches, force)
         except CannotCalibrate as error:

@@ -82,9 +82,7 @@ class Normals:
                 continue
             slides.append(own)
             scores.append(np.array(tissue))
-        sites = bundle.calibration.sites
-        known = [sites[name] for name in bundle.calibration.training if name in sites]
-        is_normal, doubt = screen_slides(scores, known or [bundle.calibration.pooled])
+        is_normal, doubt = screen_slides(scores, bundle.calibration.trained_at())
         if doubt and not self._force:
             raise CannotCalibrate(
                 f"The normal slides of {site} cannot be told from the others: {doubt}. "
