@@ -81,8 +81,10 @@ def import_model(
     require("onnx", extra="int8", purpose="Importing a graph")
     from pcir.importing.graph import UserGraph
 
-    if not 0 < false_alarm_rate < 1 or max_patches < 1:
-        raise InputError("Give a --false-alarm-rate between 0 and 1, and --max-patches from 1 up.")
+    if not 0 < false_alarm_rate < 1:
+        raise InputError(f"--false-alarm-rate is {false_alarm_rate}. Use one between 0 and 1.")
+    if not all(size > 0 for size in (mpp, tile_size, max_patches) if size is not None):
+        raise InputError("--mpp, --tile-size and --max-patches must be above 0.")
     if keep_patches and not embedding:
         raise InputError("Nearest normal patches are found by an embedding. Add --embedding.")
     check_destination(out)
@@ -102,15 +104,14 @@ def import_model(
 
     patch_size, mpp = _usual_side(normals), recorded_mpp(dataset, mpp)
     side = own.side or patch_size
-    sample = [patch.pixels for _, patch in islice(read_tissue(normals, side), 8)]
-    if not sample:
+    sample = [patch.pixels for _, patch in islice(read_tissue(anomalies[:8] + normals, side), 24)]
+    if not (sample and normals):
         raise InputError("DATA has no normal patches of tissue, which the threshold needs.")
     runtime = CpuRuntime(wrapped := own.wrap(np.stack(sample)))
     held_out, unusual, by_slide = (
         measure(runtime, track(chosen, "Calibrating"), side, patch_size=patch_size)
         for chosen in (normals, anomalies, diagnosed)
     )
-    own.refuse_clamped((held_out + unusual).scores)
     calibration = fit_calibration(held_out, held_out[:0], unusual, false_alarm_rate)
     for site, each in calibration.sites.items():
         warn_of_thin_calibration(site, each)

@@ -83,7 +83,7 @@ class UserGraph:
         shapes = self._output_shapes(side)
         singly = self._build(side, shapes, scan=True)
         scores = CpuRuntime(singly).run(probes).score
-        self.refuse_clamped(scores)
+        self._refuse_ties(scores)
         # A graph that was traced on one image may fail on several, or mix them.
         with suppress(Exception):
             if self.batch is None:
@@ -114,9 +114,8 @@ class UserGraph:
         def node(kind: str, source: str, *constants: Any, to_name: str = "", **more: Any) -> str:
             name = to_name or f"pcir/{len(graph.node)}"
             names = [f"{name}/{number}" for number in range(len(constants))]
-            graph.initializer.extend(
-                map(numpy_helper.from_array, map(np.asarray, constants), names)
-            )
+            arrays = map(np.asarray, constants)
+            graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
             graph.node.append(helper.make_node(kind, [source, *names], [name], **more))
             return name
 
@@ -132,9 +131,8 @@ class UserGraph:
         if self.embedding:
             found["embedding"] = read(self.embedding, math.prod(shapes[self.embedding]))
         else:
-            found["embedding"] = node(
-                "Mul", node("Reshape", found["score"], [-1, 1]), np.float32(0)
-            )
+            column = node("Reshape", found["score"], [-1, 1])
+            found["embedding"] = node("Mul", column, np.float32(0))
         if len(grid := shapes.get("anomaly_map", ())[-2:]) == 2:
             cell = [math.ceil(size / MAX_MAP_SIDE) for size in grid]
             coarse = node("MaxPool", read("anomaly_map", 1, *grid), kernel_shape=cell, strides=cell)
@@ -143,9 +141,8 @@ class UserGraph:
         describe = helper.make_tensor_value_info
         if scan:
             graph.input.append(describe("patch", _UINT8, [side, side, 3]))
-            graph.output.extend(
-                [describe(node("Gather", x, 0), _FLOAT, None) for x in found.values()]
-            )
+            firsts = [node("Gather", name, 0) for name in found.values()]
+            graph.output.extend(describe(name, _FLOAT, None) for name in firsts)
             loop = helper.make_node("Scan", ["pixels"], list(found), body=graph, num_scan_inputs=1)
             graph = helper.make_graph([loop], "imported", [], [])
         else:
@@ -156,19 +153,16 @@ class UserGraph:
         model = helper.make_model(graph, ir_version=max(self.model.ir_version, 4), **kept)
         return bytes(model.SerializeToString())
 
-    def refuse_clamped(self, scores: NDArray[np.float32]) -> None:
-        """Refuse scores that stop at 0 or 1, unless they are probabilities that round to those."""
-        clamps, kinds = ("Clip", "Min", "Max"), [node.op_type for node in self.model.graph.node]
-        last = next((kind for kind in kinds[::-1] if kind in (*clamps, "Softmax", "Sigmoid")), None)
-        if (
-            last in clamps
-            and 0 <= scores.min() <= scores.max() <= 1
-            and np.isin(scores, (0, 1)).any()
-        ):
+    def _refuse_ties(self, scores: NDArray[np.float32]) -> None:
+        """Refuse verdicts and clamped scores. A probability that rounds to 0 or 1 is neither."""
+        bounding = ("Clip", "Min", "Max", "Softmax", "Sigmoid")
+        kinds = [node.op_type for node in self.model.graph.node if node.op_type in bounding]
+        is_bounded = 0 <= scores.min() <= scores.max() <= 1 and np.isin(scores, (0, 1)).any()
+        if (is_bounded and kinds and kinds[-1] in bounding[:3]) or len(set(scores)) <= 2:
             raise InputError(
-                f"{self.path} clamps its scores to 0–1, so unlike patches tie and no threshold can "
-                "part them. Export the raw score. In anomalib, make the model with "
-                "post_processor=False, or set model.post_processor = None before exporting."
+                f"{self.path} clamps its scores to 0–1, or gives only a verdict, so unlike patches "
+                "tie. Export the raw score. In anomalib, make the model with post_processor=False, "
+                "or set model.post_processor = None before exporting."
             )
 
 

@@ -150,6 +150,7 @@ def test_scores_are_the_graphs_own(
     assert scores(out, pixels) == pytest.approx(expected.tolist(), rel=1e-6, abs=1e-5)
 
 
+VERDICT = f"{CLASSIFIER.replace('score', 'raw')}\n score = Sign(raw)"
 CLAMPED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Clip(raw, zero, one)"
 
 
@@ -165,6 +166,8 @@ CLAMPED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Clip(raw, zero, one)"
         ({"given": "float[N, 3, 32, 64]"}, {}, "square RGB images"),
         ({"nodes": CLAMPED}, {"class_index": 0}, "clamps its scores.*post_processor=False"),
         ({"nodes": "score = lab.Magic(image)"}, {}, "no custom operators"),
+        ({"nodes": VERDICT}, {}, "gives only a verdict"),
+        ({}, {"mpp": -1}, "must be above 0"),
         ({}, {"false_alarm_rate": 2}, "between 0 and 1"),
     ],
 )

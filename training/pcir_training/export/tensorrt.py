@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from pcir.bundle import GRAPH, Bundle, check_destination, write_bundle
+from pcir.bundle import GRAPH, Bundle, check_destination, refuse_lost_sites, write_bundle
 from pcir.bundle.metadata import Engine, Parity
 from pcir.data import Dataset, Row
 from pcir.errors import InputError, PcirError, require
@@ -41,12 +41,16 @@ SYNTHETIC_PATCHES = 300
 _BUILDER_LOG = "torch_tensorrt [TensorRT Conversion Context]"
 
 
-def export_tensorrt(bundle: Bundle, data: Dataset | None, out: Path) -> Bundle:
+def export_tensorrt(
+    bundle: Bundle, data: Dataset | None, out: Path, *, force: bool = False
+) -> Bundle:
     """Write the bundle with an engine for this GPU, if the engine passes the parity gate."""
     metadata, side = bundle.metadata, bundle.metadata.input_size
     if metadata.precision != "fp32":
         raise InputError(f"{bundle.path} is quantised for the CPU. Export from the FP32 bundle.")
     check_destination(out)
+    if not force:
+        refuse_lost_sites(out, bundle.calibration.sites)
     import_onnxruntime()  # For the comparison, which comes only after minutes of building.
     require("torch_tensorrt", extra="tensorrt", purpose="Building an engine")
     gpu, tensorrt = find_target()
@@ -60,7 +64,8 @@ def export_tensorrt(bundle: Bundle, data: Dataset | None, out: Path) -> Bundle:
 
     record = Engine(gpu=gpu, tensorrt=tensorrt, max_batch=max_batch, parity=parity)
     metadata = metadata.model_copy(update={"engine": record})
-    return write_bundle(out, metadata, bundle.calibration, bundle.contents() | {ENGINE: engine})
+    contents = bundle.contents() | {ENGINE: engine}
+    return write_bundle(out, metadata, bundle.calibration, contents, force=force)
 
 
 def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgram:
