@@ -12,7 +12,7 @@ import pcir_serving
 _METAVARS = {"bool": None, "Path": "PATH", "int": "INTEGER", "float": "NUMBER", "": "TEXT"}
 
 
-def serve(**options: Any) -> None:
+def serve() -> None:
     """Score patches and slides over HTTP, and watch each site for drift.
 
     \b
@@ -20,7 +20,6 @@ def serve(**options: Any) -> None:
       pcir serve model
       curl --data-binary @patch.png "127.0.0.1:3000/v1/score?site=utrecht"
     """
-    pcir_serving.serve(**options)
 
 
 class ServeCommand(TyperCommand):
@@ -64,14 +63,3 @@ def _parameter(name: str) -> Parameter:
         default=field.default if isinstance(field.default, str | int | float) else None,
         annotation=Annotated[str | None if metavar else bool, option],
     )
-
-
-def _signature() -> Signature:
-    from pcir_serving.settings import Settings
-
-    return Signature(
-        [_parameter(n) for n, f in Settings.model_fields.items() if f.json_schema_extra]
-    )
-
-
-vars(serve)["__signature__"] = _signature()

@@ -10,7 +10,7 @@ import bentoml
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pcir_serving.api import bento
+from pcir_serving.api import bento, scoring
 from pcir_serving.api.app import ROUTES, Route, refusal
 from pcir_serving.errors import MethodNotAllowed, NotFound, Problem
 from pcir_serving.monitoring import logs, metrics
@@ -62,14 +62,16 @@ class Guard:
         token = logs.REQUEST_ID.set(request_id)
         try:
             self._admit(request, path, route)
-            if path == bento.SCORE:
+            if path == scoring.PATH:  # Two frameworks' routing would add 30% to one patch's cost.
+                answer = await scoring.score(request, scoring.query_of(scope["query_string"]))
+                await answer(scope, receive, send_with_id)
+            elif path == bento.SCORE:
                 await bento.forward(request, self._app, send_with_id)
             else:
                 await self._app(scope, receive, send_with_id)
-        except Problem as problem:
-            await refusal(request, problem)(scope, receive, send_with_id)
         except Exception as error:
-            logger.exception("A request failed.")
+            if not isinstance(error, Problem):
+                logger.exception("A request failed.")
             if not status:
                 await refusal(request, error)(scope, receive, send_with_id)
         finally:

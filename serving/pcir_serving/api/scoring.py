@@ -1,12 +1,12 @@
 """`POST /v1/score`, and the one road from patches to an answer that every protocol takes."""
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.datastructures import QueryParams
 
@@ -22,6 +22,7 @@ from pcir_serving.schemas import BINARY, EncodedImages, ScoreAnswer, ScoreQuery
 from pcir_serving.state.windows import SITE_LIMIT
 from pcir_serving.worker import caller_of, worker_of
 
+PATH = "/v1/score"
 SCORING_ERRORS = (
     errors.MalformedBody,
     errors.SlowUpload,
@@ -73,7 +74,7 @@ async def score_upload(
             for result in results:
                 if result.status == "rejected":
                     raise errors.UnreadableImage(f"The body cannot be scored: {result.message}.")
-        if await request.is_disconnected():  # Its caller will send it again, or never meant to.
+        if _is_cancelled(request):  # Its caller will send it again, or never meant to.
             raise errors.MalformedBody("The request was cancelled, and counts for nothing.")
         drift = await deployment.drift.observe(
             site, slide, scored, patient=patient, monitor=query.monitor
@@ -95,6 +96,16 @@ async def score_upload(
     return ScoreAnswer(model=model, revision=revision, results=results, drift=drift)
 
 
+def _is_cancelled(request: Request) -> bool:
+    """Look for a disconnect without waiting. Starlette's way costs a tenth of a whole request."""
+    with closing(request.receive().__await__()) as receiving:
+        try:
+            next(receiving)
+        except StopIteration as received:
+            return bool(received.value["type"] == "http.disconnect")
+    return False
+
+
 def json_response(answer: ScoreAnswer) -> Response:
     """Encode an answer, without FastAPI's second validation of it."""
     return Response(answer.model_dump_json(), media_type="application/json")
@@ -108,26 +119,17 @@ def parse_query(parameters: Mapping[str, Any]) -> ScoreQuery:
         raise errors.InvalidParameter.of(error.errors()[0]) from None
 
 
-class _ScoreRoute(APIRoute):
-    """Calls `score` without FastAPI's dependency injection, which is as slow as a small model."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        async def handle(request: Request) -> Response:
-            return await score(request, _query_of(request.scope["query_string"]))
-
-        return handle
-
-
 @lru_cache(maxsize=64)  # A slide's requests repeat it.
-def _query_of(query_string: bytes) -> ScoreQuery:
+def query_of(query_string: bytes) -> ScoreQuery:
+    """Do the same for a query string."""
     return parse_query(dict(QueryParams(query_string)))
 
 
-router = APIRouter(route_class=_ScoreRoute)
+router = APIRouter()
 
 
 @router.post(
-    "/v1/score",
+    PATH,
     response_model=ScoreAnswer,
     openapi_extra={"requestBody": _BODY},
     responses=errors.documented(*SCORING_ERRORS),
