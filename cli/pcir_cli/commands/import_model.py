@@ -40,6 +40,8 @@ def import_model(
     normal: shared.Normal = None,
     all_normal: shared.AllNormal = False,
     split: shared.Split = None,
+    slide_folder: shared.SlideFolder = None,
+    annotations: shared.Annotations = None,
 ) -> None:
     """Make a bundle of your own ONNX model, from DATA that it was not trained on.
 

@@ -1,15 +1,16 @@
 """Makes a bundle of an ONNX graph that pcir did not train. It needs no torch."""
 
 import logging
-import os
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
+from pcir.api import Reading, StrPath
 from pcir.bundle import (
     GRAPH,
     NEIGHBOURS,
@@ -22,9 +23,7 @@ from pcir.bundle.info import BundleInfo
 from pcir.bundle.metadata import FORMAT_VERSION, DataCounts, Metadata, SiteCounts
 from pcir.bundle.neighbours import pack_neighbours
 from pcir.data import (
-    Columns,
     Declared,
-    Normal,
     Row,
     balanced_order,
     grouped,
@@ -45,8 +44,6 @@ from pcir.slides.sources import Slides
 
 log = logging.getLogger(__name__)
 
-StrPath = str | os.PathLike[str]
-
 
 def import_model(
     graph: StrPath,
@@ -65,13 +62,8 @@ def import_model(
     tile_size: int | None = None,
     false_alarm_rate: float = 0.05,
     max_patches: int = 2000,
-    layout: str | None = None,
-    columns: Columns = None,
-    encoding: str | None = None,
-    normal: Normal = None,
-    all_normal: bool = False,
-    split: str | None = None,
     force: bool = False,
+    **reading: Unpack[Reading],
 ) -> BundleInfo:
     """Calibrate and check an ONNX graph on `data`, and write its bundle, as `pcir import` does.
 
@@ -89,10 +81,11 @@ def import_model(
         raise InputError("Nearest normal patches are found by an embedding. Add --embedding.")
     check_destination(out)
     own = UserGraph(Path(graph), scaling, output, class_index, embedding)
-    read: dict[str, Any] = {"layout": layout, "columns": columns, "encoding": encoding}
-    declared = Declared(**read, normal=normal, all_normal=all_normal, split="all")
+    declared = replace(Declared(**reading), split="all")  # Labels in any split count.
     dataset = open_patches(data, declared, mpp=mpp, tile_size=tile_size or own.side or 96)
-    dataset = select_split(select_for_fitting(dataset, declared), split, default="rest")
+    dataset = select_split(
+        select_for_fitting(dataset, declared), reading.get("split"), default="rest"
+    )
     log.info("%s", dataset.description)
     # Rows that were chosen by their score would bias both the threshold and the check.
     rows = [row for row in dataset if not row.is_selected]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pcir.data import Columns, Declared, Normal
+from pcir.data import Declared
 from pcir.errors import require
 from pcir_training.experiments.results import RunResult
 
@@ -23,17 +23,13 @@ def experiment(
     seeds: Sequence[int] = (0, 1, 2),
     control: bool = False,
     retry_failed: bool = False,
-    layout: str | None = None,
-    columns: Columns = None,
-    encoding: str | None = None,
-    normal: Normal = None,
     force: bool = False,
     **options: Any,
 ) -> list[RunResult]:
     """Compare detectors with and without PCIR, write a table and plots to `out`, and list the runs.
 
-    The arguments are those of `pcir experiment`. `options` override the budget: `max_tested`,
-    `pretraining_steps`, and any of `train`'s. A run that diverges has a `failure`.
+    The arguments are those of `pcir experiment`. `options` are `max_tested`, `pretraining_steps`
+    and those of `train`, for every run. A run that diverges has a `failure`.
     """
     for module in ("torch", "lightning", "matplotlib"):
         require(module, extra="train", purpose="An experiment")
@@ -41,7 +37,8 @@ def experiment(
     from pcir_training.experiments.folds import Source
     from pcir_training.experiments.trials import Request, plan_trials
 
-    declared = Declared(layout=layout, columns=columns, encoding=encoding, normal=normal)
+    reading = ("layout", "columns", "encoding", "normal")
+    declared = Declared(**{option: options.pop(option, None) for option in reading})
     tested = os.fspath(validation) if validation else None
     request = Request(
         name=name,
