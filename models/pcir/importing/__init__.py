@@ -155,7 +155,7 @@ def _draw(rows: list[Row], limit: int) -> list[Row]:
 
 
 def _usual_side(rows: list[Row]) -> int:
-    sides = []
+    sides: list[int] = []
     for row in balanced_order(rows)[:32]:
         with suppress(ImageError):
             sides.append(min(read_image(row.image).shape[:2]))

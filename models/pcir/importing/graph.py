@@ -78,7 +78,7 @@ class UserGraph:
     def wrap(self, tissue: NDArray[np.uint8]) -> bytes:
         """Return pcir's graph for patches of the size of `tissue`, which it is tried on."""
         side = tissue.shape[1]
-        noise = np.random.default_rng(0).choice(np.uint8([0, 255]), (1, side, side, 3))
+        noise = np.random.default_rng(0).choice(np.array([0, 255], np.uint8), (1, side, side, 3))
         probes = np.concatenate([tissue, noise, np.zeros_like(noise), np.full_like(noise, 255)])
         shapes = self._output_shapes(side)
         singly = self._build(side, shapes, scan=True)

@@ -229,7 +229,7 @@ def test_arms_have_the_same_rows_and_options_but_for_the_weight(glyphs):
     baseline, pcir, control = trials = plan_trials(request)
     assert [t.arm for t in trials] == [Arm(), Arm(weight=1), Arm(weight=1, shuffled=True)]
     assert pcir.options == control.options == baseline.options.model_copy(update={"pcir_weight": 1})
-    assert baseline.training_rows() == pcir.training_rows() == control.training_rows()
+    assert baseline.fold is pcir.fold is control.fold
 
 
 def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):

@@ -73,7 +73,7 @@ def test_every_experiment_has_runs_with_both_labels_to_test(name, tmp_path, synt
     data = next((w(tmp_path) for kind, w in WRITERS.items() if kind in name), synthetic_manifest)
     trials = plan_trials(Request(name=name, source=Source(str(data)), seeds=[0]))
     assert {trial.options.detector for trial in trials} == DETECTORS.keys()
-    assert {row.label for row in trials[0].training_rows()} >= {False}
+    assert {row.label for row in trials[0].fold.train} >= {False}
     assert all({row.label for row in test.rows} == {False, True} for test in trials[0].fold.tests)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcir.data import grouped
 from pcir.evaluation.plots import tsne
 from pcir_training.experiments.results import BASELINE
 from pcir_training.experiments.series import Series, Values
@@ -19,7 +18,7 @@ COLUMNS = 4
 def write_plots(fold: list[Series], folder: Path) -> None:
     """Write each kind of plot, with a panel for each detector, or in t-SNE for each series."""
     folder.mkdir(parents=True, exist_ok=True)
-    detectors = {own[0].detector: own for own in grouped(fold, lambda series: series.detector)}
+    detectors = {one.detector: [s for s in fold if s.detector == one.detector] for one in fold}
     each = {f"{series.detector}, {series.arm.name}": [series] for series in fold}
     for name, draw, panels in (
         ("shifts", _by_shifts, detectors),

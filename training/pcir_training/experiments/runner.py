@@ -88,7 +88,7 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
     started, cpu_started = time.monotonic(), time.process_time()
     tests, sample, steps, failure = {}, [], None, None
     try:
-        options, rows = trial.options, trial.training_rows()
+        options, rows = trial.options, trial.fold.train
         if trial.arm.encoder:
             options = options.model_copy(update={"weights": _encoder(trial, out)})
         data = Dataset(f"{len(rows):,} training rows", lambda: iter(rows))

@@ -6,7 +6,6 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.data import grouped
 from pcir_training.experiments.results import Arm, RunResult
 
 Values = NDArray[np.float64]
@@ -46,8 +45,10 @@ class Series:
 def by_fold(runs: list[RunResult]) -> dict[str, list[Series]]:
     """Group the finished runs by fold, and then by detector and arm."""
     folds: dict[str, list[Series]] = {}
-    finished = (run for run in runs if not run.failure)
-    for own in grouped(finished, lambda run: (run.fold, run.detector, run.arm)):
-        series = Series(own[0].detector, own[0].arm, {run.seed: run for run in own})
-        folds.setdefault(own[0].fold, []).append(series)
+    series: dict[tuple[str, str, Arm], Series] = {}
+    for run in (run for run in runs if not run.failure):
+        if (key := (run.fold, run.detector, run.arm)) not in series:
+            series[key] = Series(run.detector, run.arm, {})
+            folds.setdefault(run.fold, []).append(series[key])
+        series[key].runs[run.seed] = run
     return folds

@@ -48,13 +48,6 @@ class Trial:
         name = f"{self.options.detector} {self.arm.name} seed {self.options.seed}"
         return Path("runs", slug(self.fold.name), slug(name))
 
-    def training_rows(self) -> list[Row]:
-        """Draw the rows to train on, within the budget."""
-        seed, limit = self.options.seed, self.options.max_patches
-        normal = balanced_order((row for row in self.fold.train if not row.label), seed)[:limit]
-        anomalous = balanced_order((row for row in self.fold.train if row.label), seed)
-        return normal + anomalous[: limit and limit // 4]
-
 
 def slug(name: str) -> str:
     """Make a file name. Two sites that differ only in punctuation still get two."""
