@@ -22,4 +22,4 @@ class Runtime(Protocol):
     side: int  # Of the patches that the graph takes.
 
     def run(self, pixels: NDArray[np.uint8]) -> Outputs:
-        """Score N×H×W×3 patches of the model's size, N at most `max_batch`."""
+        """Score N×H×W×3 patches of the model's size, N at most `max_batch` on TensorRT."""

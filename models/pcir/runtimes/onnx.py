@@ -39,8 +39,12 @@ class CpuRuntime:
         self.side: int = self._session.get_inputs()[0].shape[1]
 
     def run(self, pixels: NDArray[np.uint8]) -> Outputs:
-        """Score N×H×W×3 patches."""
-        return Outputs(*self._session.run(None, {"pixels": pixels}))
+        """Score N×H×W×3 patches, `max_batch` at a time, as more would not fit the CPU's cache."""
+        starts = range(0, max(1, len(pixels)), self.max_batch)
+        parts = [
+            self._session.run(None, {"pixels": pixels[at:][: self.max_batch]}) for at in starts
+        ]
+        return Outputs(*(map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]))
 
 
 class CudaRuntime:

@@ -1,12 +1,11 @@
 """The µm per pixel of slides and models. A wrong value spoils every score, so none is guessed."""
 
-import logging
 import math
 
 from pcir.bundle import Bundle
 from pcir.errors import InputError
 
-log = logging.getLogger(__name__)
+Mpp = tuple[float, float]  # Across and down. Zero where a file records none.
 
 FINEST = 0.05
 COARSEST = 50
@@ -23,42 +22,43 @@ def check_mpp(mpp: float | None, option: str) -> None:
         )
 
 
-def model_mpp(bundle: Bundle, given: float | None) -> float:
+def is_credible(mpp: Mpp) -> bool:
+    """Tell whether a file's resolution could be a scanner's."""
+    return all(FINEST <= along <= COARSEST_SCAN for along in mpp)
+
+
+def model_mpp(bundle: Bundle, given: float | None, *, force: bool = False) -> float:
     """Return the µm per pixel of the model's input: `given`, or else the bundle's."""
     check_mpp(given, "--model-mpp")
     recorded = bundle.metadata.mpp
-    if given is not None:
-        _warn_if_overruled(str(bundle.path), recorded, given, "--model-mpp")
-        return given
     if recorded is not None and FINEST <= recorded <= COARSEST:
+        if given and not force and not math.isclose(recorded, given, rel_tol=0.1):
+            raise InputError(
+                f"{bundle.path} was trained at {recorded:g} µm per pixel, and its scores would be "
+                f"wrong at --model-mpp {given:g}. Leave that out, or give --force."
+            )
+        return given or recorded
+    if given is None:
+        raise InputError(
+            f"{bundle.path} {_fault(recorded)}. Give --model-mpp: the width of a training patch "
+            f"in µm, divided by the model's {bundle.metadata.input_size} pixels."
+        )
+    return given
+
+
+def slide_mpp(path: str, recorded: Mpp, default: float | None) -> Mpp:
+    """Return the µm per pixel that a file records, or else `default`."""
+    if is_credible(recorded):
         return recorded
-    raise InputError(
-        f"{bundle.path} {_fault(recorded)}. Give --model-mpp: the width of a training patch in "
-        f"µm, divided by the model's {bundle.metadata.input_size} pixels."
-    )
-
-
-def slide_mpp(
-    path: str, recorded: tuple[float | None, float | None], default: float | None
-) -> tuple[float, float]:
-    """Return the µm per pixel that a file records, across and down, or else `default`."""
-    across, down = recorded
-    if across and down and min(across, down) >= FINEST and max(across, down) <= COARSEST_SCAN:
-        return across, down
     if default is None:
         raise InputError(
-            f"{path} {_fault(across)}. Give its µm per pixel with --slide-mpp, or in a slide "
+            f"{path} {_fault(recorded[0])}. Give its µm per pixel with --slide-mpp, or in a slide "
             'manifest\'s column "mpp".'
         )
     return default, default
 
 
 def _fault(mpp: float | None) -> str:
-    if mpp is None:
+    if not mpp:
         return "does not record its resolution"
     return f"records {mpp:g} µm per pixel, which is not credible"
-
-
-def _warn_if_overruled(item: str, recorded: float | None, given: float, option: str) -> None:
-    if recorded is not None and not math.isclose(recorded, given, rel_tol=0.02):
-        log.warning("%s records %g µm per pixel. Using %s %g.", item, recorded, option, given)

@@ -27,6 +27,7 @@ from pcir.slides.sources import SlideList, Slides, list_slides
 from pcir.slides.sources.source import CheckPath, SlideSource
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
+from pcir.slides.workers import map_slides
 from pcir.storage import changed_inputs, recover_folder, refuse_overwrite, write_record, writer_lock
 
 
@@ -87,8 +88,8 @@ def score_slides(
         on_slide: Called as each slide ends, with what it adds to drift, or None if it failed.
     """
     resolution.check_mpp(slide_mpp, "--slide-mpp")
-    scorer = as_scorer(bundle, "cpu" if ray else runtime, false_alarm_rate, force=force)
-    mpp, out = resolution.model_mpp(scorer.bundle, model_mpp), Path(out).absolute()
+    scorer = as_scorer(bundle, "cpu" if ray else runtime, false_alarm_rate, threads=1, force=force)
+    mpp, out = resolution.model_mpp(scorer.bundle, model_mpp, force=force), Path(out).absolute()
     if not isinstance(slides, SlideList):
         declared, sites = Declared(**reading), scorer.bundle.calibration.sites
         slides = list_slides(
@@ -101,8 +102,9 @@ def score_slides(
     sources, archived, waiting = _sort_out([*slides.slides, *slides.unlisted], out, min_age)
 
     settings = _Settings(out, mpp, assess, cancel, check_path)
-    if ray is None:
-        outcomes = (_score_or_fail(settings, scorer, source) for source in sources)
+    if ray is None:  # A caller's hooks cannot go to other processes.
+        processes = 1 if assess or cancel or check_path else None
+        outcomes = map_slides(scorer, partial(_score_or_fail, settings), sources, processes)
     else:
         outcomes = _on_ray(ray, runtime, _Settings(out, mpp), scorer, sources)
     done: list[_Outcome] = []
@@ -245,6 +247,7 @@ def _score(
                 mask,
                 allowed,
                 source.site,
+                slide=inputs["slide"],
                 assess=settings.assess,
                 check_cancelled=settings.check_cancelled,
             )

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from pcir.data import Row
 from pcir.drift import RunningSum, SlideCheck
+from pcir.errors import InputError
 from pcir.imaging.patches import Patch
-from pcir.parallel import INFERENCE_THREADS, batched, map_ahead
+from pcir.parallel import INFERENCE_THREADS, available_cores, batched, map_ahead
 from pcir.progress import track
 from pcir.scorer import Assess, Prepared, Scored, Scorer
 from pcir.slides.tiling.grid import Grid, Numbers
@@ -31,6 +32,7 @@ class TileState(IntEnum):
     INK = 3
     BLUR = 4
     REJECTED = 5
+    MISSING = 6  # Only counted: the tile itself is rejected, with that as its cause.
 
 
 # The shares of a slide's tiles from which it gets a warning, and is unusable. A pen ring on the
@@ -39,7 +41,10 @@ _LIMITS = {
     TileState.INK: ("ink", "inked", 0.05, 0.9),
     TileState.BLUR: ("blur", "out of focus", 0.1, 0.5),
     TileState.REJECTED: ("rejected", "rejected", 0.01, 0.5),
+    TileState.MISSING: ("missing", "missing or zeroed in the file", 1e-9, 0.1),
 }
+_CPU_BATCH = 64  # The graph takes them in slices, and the statistics are cheaper for so many.
+_MISSING = "its pixels are missing or zeroed in the file"
 
 
 class Verdict(NamedTuple):
@@ -76,7 +81,10 @@ class TileScores:
 
     def counts(self) -> Counter[TileState]:
         """Count the tiles of tissue in each state."""
-        return Counter({state: int((self.states == state).sum()) for state in TileState if state})
+        counts = Counter({state: int((self.states == state).sum()) for state in TileState if state})
+        counts[TileState.MISSING] = list(self.messages.values()).count(_MISSING)
+        counts[TileState.REJECTED] -= counts[TileState.MISSING]
+        return counts
 
 
 def score_tiles(
@@ -85,29 +93,44 @@ def score_tiles(
     allowed: NDArray[np.bool_],
     site: str,
     *,
+    slide: str | None = None,
     assess: Assess | None = None,
     check_cancelled: Callable[[], None] = lambda: None,
 ) -> TileScores:
-    """Score the allowed tiles of tissue, reading ahead of the model."""
+    """Score the allowed tiles of tissue, reading ahead of the model. `slide` is their id."""
     grid = mask.grid
     name = grid.slide.path.name
+    if mask.stained.any() and not allowed.any():
+        raise InputError(
+            f"{grid.slide.path}'s annotations leave no tile to score. A region must cover half of "
+            f"a tile, which is {grid.side * grid.mpp:.0f} µm a side."
+        )
     found = TileScores(
         grid,
         np.zeros(grid.shape, np.uint8),
         np.zeros(grid.shape, np.float32),
         np.zeros(grid.shape, np.float64),
     )
+    found.states[missing := mask.missing & allowed] = TileState.REJECTED
+    found.messages = dict.fromkeys(np.flatnonzero(missing).tolist(), _MISSING)
 
     def predict(batch: list[Tile]) -> list[tuple[Tile, Scored]]:
         check_cancelled()
-        prepared = [Prepared(Row(name, tile.pixels, site), Patch(tile.pixels)) for tile in batch]
+        prepared = [
+            Prepared(Row(name, tile.pixels, site, slide=slide), Patch(tile.pixels))
+            for tile in batch
+        ]
         return list(zip(batch, (assess or scorer.assess)(prepared), strict=True))
 
     numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed))
-    threads = 1 if assess else INFERENCE_THREADS
+    # On the CPU, a batch on each core takes a fifth less time than all cores on each batch.
+    threads = available_cores() if scorer.runtime.name == "cpu" else INFERENCE_THREADS
+    threads, size = 1 if assess else threads, scorer.runtime.max_batch
+    if scorer.runtime.name == "cpu" and not assess:
+        size = _CPU_BATCH
     with (
         closing(mask.tiles(track(numbers, name, len(numbers)), check_cancelled)) as tiles,
-        closing(map_ahead(predict, batched(tiles, scorer.runtime.max_batch), threads)) as batches,
+        closing(map_ahead(predict, batched(tiles, size), threads)) as batches,
     ):
         for batch in batches:
             for tile, scored in batch:
@@ -125,7 +148,8 @@ def quality_verdict(counts: Counter[TileState], check: SlideCheck) -> Verdict:
         if (share := counts[state] / total) >= warning:
             qualities.append("unusable" if share >= unusable else "warning")
             causes.append(cause)
-            sentences.append(f"{share:.0%} of the tiles are {words}, and cannot be flagged.")
+            amount = f"{share:.0%}" if share >= 0.01 else f"{counts[state]:,}"
+            sentences.append(f"{amount} of the tiles are {words}, and cannot be flagged.")
     if not counts[TileState.FLAGGED] + counts[TileState.NOT_FLAGGED]:
         qualities.append("unusable")
     if counts[TileState.INK] < total:

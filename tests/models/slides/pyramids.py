@@ -56,41 +56,63 @@ def write_aperio(path, size, pieces, *, mpp=1.0, downsamples=(1, 4), **options):
     return path
 
 
+def write_scan(path, picture, picture_mpp, mpp):
+    """A picture as an Aperio scanner would store it at `mpp`: JPEG, with levels of 1, 4 and 16."""
+    size = [round(side * picture_mpp / mpp) for side in picture.shape[1::-1]]
+    scan = np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.LANCZOS))
+    return write_aperio(path, size, {(0, 0): scan}, mpp=mpp, downsamples=(1, 4, 16), stored=256)
+
+
+def careful_tile(slide, box, side):
+    """A tile from an `OpenSlide`'s full resolution, with no short cut."""
+    region = slide.read_region(box[:2], 0, box[2:]).convert("RGB")
+    return np.asarray(region.resize((side, side), Image.Resampling.HAMMING))
+
+
 def write_dicom(
     folder, size, pieces, *, mpp=1.0, downsamples=(1, 2, 4), padded=False, series=1, suffix=".dcm"
 ):
     """A series with a file for each level, the largest named last."""
     folder.mkdir(parents=True, exist_ok=True)
     for scale in downsamples:
-        (width, height), frames = _stored_tiles(size, pieces, scale, padded=padded, jpeg=True)
-        frames = list(frames)
-        spacing, groups, path = Dataset(), Dataset(), Dataset()
-        spacing.PixelSpacing = [f"{mpp * scale / 1000:.8f}"] * 2
-        groups.PixelMeasuresSequence = [spacing]
-        path.OpticalPathIdentifier = "1"
-        level = Dataset()
-        level.update(
-            {
-                "ImageType": ["DERIVED", "PRIMARY", "VOLUME", "RESAMPLED"],
-                "SOPClassUID": VLWholeSlideMicroscopyImageStorage,
-                "SOPInstanceUID": f"2.25.{series}.{scale}",
-                "SeriesInstanceUID": f"2.25.{series}",
-                "DimensionOrganizationType": "TILED_FULL",
-                "PhotometricInterpretation": "YBR_FULL_422",
-                **{"SamplesPerPixel": 3, "PlanarConfiguration": 0, "PixelRepresentation": 0},
-                **{"BitsAllocated": 8, "BitsStored": 8, "HighBit": 7},
-                **{"NumberOfFrames": len(frames), "Rows": STORED, "Columns": STORED},
-                **{"TotalPixelMatrixColumns": width, "TotalPixelMatrixRows": height},
-                "TotalPixelMatrixFocalPlanes": 1,
-                "OpticalPathSequence": [path],
-                "SharedFunctionalGroupsSequence": [groups],
-            }
-        )
-        level.add_new("PixelData", "OB", encapsulate(frames))
-        level.file_meta = FileMetaDataset()
-        level.file_meta.TransferSyntaxUID = JPEGBaseline8Bit
-        level.save_as(folder / f"{series}-{100 - scale}{suffix}", enforce_file_format=True)
+        own_size, frames = _stored_tiles(size, pieces, scale, padded=padded, jpeg=True)
+        path = folder / f"{series}-{100 - scale}{suffix}"
+        write_instance(path, own_size, list(frames), mpp=mpp * scale, series=series)
     return folder
+
+
+def write_instance(
+    path, size, frames, *, mpp=1.0, series=1, syntax=JPEGBaseline8Bit, has_bot=True, **tags
+):
+    """One DICOM file of encoded frames. `tags` replace the usual ones."""
+    spacing = dataset(PixelSpacing=[f"{mpp / 1000:.8f}"] * 2)
+    level = dataset(
+        ImageType=["DERIVED", "PRIMARY", "VOLUME", "RESAMPLED"],
+        SOPClassUID=VLWholeSlideMicroscopyImageStorage,
+        SOPInstanceUID=f"2.25.{zlib.crc32(path.name.encode())}",
+        SeriesInstanceUID=f"2.25.{series}",
+        DimensionOrganizationType="TILED_FULL",
+        PhotometricInterpretation="YBR_FULL_422",
+        **{"SamplesPerPixel": 3, "PlanarConfiguration": 0, "PixelRepresentation": 0},
+        **{"BitsAllocated": 8, "BitsStored": 8, "HighBit": 7},
+        **{"NumberOfFrames": len(frames), "Rows": STORED, "Columns": STORED},
+        **{"TotalPixelMatrixColumns": size[0], "TotalPixelMatrixRows": size[1]},
+        TotalPixelMatrixFocalPlanes=1,
+        OpticalPathSequence=[dataset(OpticalPathIdentifier="1")],
+        SharedFunctionalGroupsSequence=[dataset(PixelMeasuresSequence=[spacing])],
+    )
+    level.update(tags)
+    data = encapsulate(frames, has_bot=has_bot) if syntax.is_encapsulated else b"".join(frames)
+    level.add_new("PixelData", "OB", data)
+    level.file_meta = FileMetaDataset()
+    level.file_meta.TransferSyntaxUID = syntax
+    level.save_as(path, enforce_file_format=True)
+    return path
+
+
+def dataset(**tags):
+    (made := Dataset()).update(tags)
+    return made
 
 
 def write_leica(path, size, corner, pixels):
@@ -127,37 +149,38 @@ def damage(path):
 def _write_level(
     tiff, size, pieces, scale, *, padded=False, jpeg=False, sparse=False, glass=GLASS, **tags
 ):
+    side = tags.pop("stored", STORED)
     (width, height), tiles = _stored_tiles(
-        size, pieces, scale, padded=padded, jpeg=jpeg, sparse=sparse, glass=glass
+        size, pieces, scale, padded=padded, jpeg=jpeg, sparse=sparse, glass=glass, side=side
     )
     coding = {"compression": "jpeg", "subsampling": (2, 1)} if jpeg else {"compression": "zlib"}
     tiff.write(
         tiles,
         shape=(height, width, 3),
         dtype=np.uint8,
-        tile=(STORED, STORED),
+        tile=(side, side),
         photometric="rgb",
         **{"metadata": None, **coding, **tags},
     )
 
 
-def _stored_tiles(size, pieces, scale, *, padded, jpeg, sparse=False, glass=GLASS):
+def _stored_tiles(size, pieces, scale, *, padded, jpeg, sparse=False, glass=GLASS, side=STORED):
     """A level's size, and its encoded tiles. If `sparse`, those with no tissue are left out."""
     distinct = {id(pixels): pixels for pixels in pieces.values()}
     reduced = {key: Image.fromarray(pixels).reduce(scale) for key, pixels in distinct.items()}
     contents = defaultdict(tuple)
     for (x, y), pixels in pieces.items():
         x, y, piece = x // scale, y // scale, reduced[id(pixels)]
-        rows = range(y // STORED, -(-(y + piece.height) // STORED))
-        columns = range(x // STORED, -(-(x + piece.width) // STORED))
+        rows = range(y // side, -(-(y + piece.height) // side))
+        columns = range(x // side, -(-(x + piece.width) // side))
         for row, column in product(rows, columns):
-            contents[row, column] += ((id(pixels), x - column * STORED, y - row * STORED),)
+            contents[row, column] += ((id(pixels), x - column * side, y - row * side),)
 
     @cache
     def encoded(placed):
         if sparse and not placed:
             return b""
-        tile = Image.new("RGB", (STORED, STORED), tuple(np.broadcast_to(glass, 3).tolist()))
+        tile = Image.new("RGB", (side, side), tuple(np.broadcast_to(glass, 3).tolist()))
         for key, x, y in placed:
             tile.paste(reduced[key], (x, y))
         if not jpeg:
@@ -166,6 +189,6 @@ def _stored_tiles(size, pieces, scale, *, padded, jpeg, sparse=False, glass=GLAS
         return file.getvalue()
 
     width, height = size[0] // scale, size[1] // scale
-    across, down = -(-width // STORED), -(-height // STORED)
+    across, down = -(-width // side), -(-height // side)
     tiles = (encoded(contents.get(place, ())) for place in product(range(down), range(across)))
-    return ((across * STORED, down * STORED) if padded else (width, height)), tiles
+    return ((across * side, down * side) if padded else (width, height)), tiles

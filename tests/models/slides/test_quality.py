@@ -1,14 +1,16 @@
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageFilter
 
+from pcir import InputError
 from pcir.data import open_data
 from pcir.imaging.decode import read_image
 from pcir.imaging.tissue import is_background
 from pcir.slides import open_patches
 from pcir.slides.tiling.quality import find_artefacts
 from tests.models.slides.outputs import read_json, table
-from tests.models.slides.pyramids import tissue, write_pyramid
+from tests.models.slides.pyramids import tissue, write_aperio, write_pyramid
 
 GLASS_LEVEL = np.full(3, 210, np.uint8)
 INKS = {
@@ -50,6 +52,65 @@ def test_a_slide_out_of_focus_is_unusable_and_has_no_score(score, tmp_path):
     assert (summary["quality"], summary["slide_score"], summary["flagged"]) == ("unusable", None, 0)
     assert "out of focus" in summary["message"]
     assert summary["drift_sums"]["count"] == 24
+
+
+def lose_tiles(path, level, numbers, *, zeroed=False):
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        page = tiff.pages[level]
+        lengths = list(page.databytecounts)
+        for number in numbers:
+            tiff.filehandle.seek(page.dataoffsets[number])
+            tiff.filehandle.write(bytes(lengths[number]))
+            lengths[number] *= zeroed
+        page.tags["TileByteCounts"].overwrite(lengths)
+    return path
+
+
+def large_scan(write, path, **options):
+    """8×12 tiles of tissue, in 6×9 stored tiles."""
+    return write(path, (1152, 768), {(0, 0): tissue(8, 12, zoom=2)}, mpp=0.5, stored=128, **options)
+
+
+@pytest.mark.parametrize(
+    ("write", "downsamples", "zeroed"),
+    [
+        (write_aperio, (1, 2), False),
+        (write_aperio, (1, 2), True),  # In a level that is not read.
+        (write_aperio, (1,), False),
+        (write_pyramid, (1, 2), False),
+        (write_pyramid, (1,), False),  # A TIFF may leave out glass, but not amid the tissue.
+    ],
+)
+def test_a_slide_with_lost_tiles_is_not_ok(write, downsamples, zeroed, score, tmp_path):
+    path = large_scan(write, tmp_path / "a.svs", downsamples=downsamples)
+    folder = score(lose_tiles(path, 0, [21], zeroed=zeroed))
+    summary = read_json(folder / "summary.json")
+    assert summary["quality"] != "ok"
+    assert "missing" in summary["causes"]
+    assert "missing or zeroed" in table(folder)[384, 288]["message"]
+
+
+def test_a_small_level_that_lacks_tiles_is_not_used(score, tmp_path):
+    path = lose_tiles(large_scan(write_aperio, tmp_path / "a.svs", downsamples=(1, 2)), 1, [6])
+    assert len(table(score(path))) == 96
+
+
+@pytest.mark.parametrize("layout", [{}, {"tile": (64, 64)}, {"rowsperstrip": 1}])
+@pytest.mark.parametrize("compression", [None, "zlib", "jpeg"])
+def test_a_file_whose_second_half_is_zeros_has_no_score(layout, compression, score, tmp_path):
+    layout = (
+        {"rowsperstrip": 16} if compression == "jpeg" and layout.get("rowsperstrip") else layout
+    )
+    tifffile.imwrite(path := tmp_path / "a.tif", tissue(8, 12), compression=compression, **layout)
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    if compression:
+        with pytest.raises(InputError, match=r"is damaged \(a tile's bytes are zeros"):
+            score(path, slide_mpp=1)
+    else:
+        summary = read_json(score(path, slide_mpp=1) / "summary.json")
+        assert (summary["quality"], summary["slide_score"]) == ("unusable", None)
+        assert "missing or zeroed" in summary["message"]
 
 
 def test_real_ink_is_caught(real_data):

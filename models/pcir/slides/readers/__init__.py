@@ -5,7 +5,7 @@ import io
 import logging
 import math
 import os
-import re
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -19,18 +19,34 @@ from pcir.errors import InputError, require
 from pcir.provenance import library_versions
 from pcir.slides.readers import dicom
 from pcir.slides.readers.plain import PlainImage
-from pcir.slides.readers.pyramid import Box, Pyramid, Size
+from pcir.slides.readers.pyramid import (
+    BAND,
+    LEVEL_TOLERANCE,
+    Box,
+    Pixels,
+    Pyramid,
+    Size,
+    Unsupported,
+)
+from pcir.slides.readers.regions import Regions
 from pcir.slides.readers.suffixes import UNREAD_FORMATS
-from pcir.slides.resolution import slide_mpp
+from pcir.slides.resolution import Mpp, slide_mpp
 
-__all__ = ["BLOCK_SIDE", "Box", "IccPolicy", "Slide", "open_slide", "require_readers"]
+__all__ = [
+    "BAND",
+    "BLOCK_SIDE",
+    "RESAMPLING",
+    "Box",
+    "IccPolicy",
+    "Slide",
+    "open_slide",
+    "require_readers",
+]
 
 IccPolicy = Literal["ignore", "srgb"]
 BLOCK_SIDE = 1024  # Of one read, which bounds memory even where a slide has no small level.
 RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
 
-# Levels are rarely exact: one that is 4.002 times smaller must serve where 4 is wanted.
-_LEVEL_TOLERANCE = 1.02
 _READERS = ("openslide-bin", "openslide-python", "tifffile", "imagecodecs")
 
 
@@ -39,30 +55,31 @@ class Slide:
 
     Attributes:
         path: Its file. For a DICOM series, that of the largest level.
+        stem: Its name: the file's, or for a DICOM series the folder's.
         bounds: The scanned part. Every other box is in full-resolution pixels from its corner,
             as in QuPath.
-        downsamples: How many times smaller each level is.
+        regions: Where each scanned region lies. Most files have one.
+        downsamples: How many times smaller each level is. Beside those that are stored, JPEG
+            tiles give levels by being decoded at a half, a quarter or an eighth of their size.
     """
 
     def __init__(
         self,
-        path: Path,
-        pyramid: Pyramid,
+        files: Sequence[Path],
         stem: str,
         mpp: float | None,
         default_mpp: float | None,
         icc: IccPolicy,
     ) -> None:
-        self.path = path
-        self.bounds = pyramid.bounds
-        self.downsamples = pyramid.downsamples
-        self.icc = icc
-        self._pyramid = pyramid
+        self.path, self.stem, self.icc = files[0], stem, icc
+        self._stamps = {file: _stamp(file) for file in files}
         self._given_mpp, self._default_mpp = mpp, default_mpp
-        self.stem = stem
-        self.regions = [Box(0, 0, *pyramid.bounds[2:])]
-        self._stamp = _stamp(path)
-        self._to_srgb = _to_srgb(path, pyramid.icc_profile) if icc == "srgb" else None
+        scans = _open_scans(files)
+        self._pyramid = pyramid = Regions(scans) if len(scans) > 1 else scans[0]
+        self.bounds, self.downsamples = pyramid.bounds, pyramid.downsamples
+        self.regions = pyramid.regions
+        self.level_for = pyramid.level_for
+        self._to_srgb = _to_srgb(self.path, pyramid.icc_profile) if icc == "srgb" else None
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +92,7 @@ class Slide:
         self._pyramid.close()
 
     @cached_property
-    def mpp(self) -> tuple[float, float]:
+    def mpp(self) -> Mpp:
         """µm per pixel, across and down. An `InputError` if that is not known."""
         if self._given_mpp:
             return self._given_mpp, self._given_mpp
@@ -83,7 +100,7 @@ class Slide:
 
     def check_unchanged(self) -> None:
         """Raise an `InputError` if the file has been written to since it was opened."""
-        if _stamp(self.path) != self._stamp:
+        if any(_stamp(file) != stamp for file, stamp in self._stamps.items()):
             raise InputError(f"{self.path} changed while it was read. Run again once it is whole.")
 
     @cached_property
@@ -100,34 +117,39 @@ class Slide:
                 digest.update(file.read(16384))
         return digest.hexdigest()[:12]
 
-    def folder_name(self, slide_id: str | None = None) -> str:
-        """Return the id or the file's name, made unique and safe for a folder and a spreadsheet."""
-        stem = re.sub(r"[^\w.-]+", "_", slide_id or self.stem).lstrip(".-")[:56]
-        return f"{stem or 'slide'}-{self.fingerprint}"
+    def gaps(self, edges: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Say which boxes have lost pixels, and which lie wholly where nothing was stored."""
+        return self._pyramid.gaps(edges + np.array(self.bounds[:2] * 2)[:, None])
 
-    def level_for(self, downsample: float) -> int:
-        """Return the smallest level that still has the detail."""
-        finer = sum(scale <= downsample * _LEVEL_TOLERANCE for scale in self.downsamples)
-        return max(0, finer - 1)
-
-    def read(self, box: Box, level: int) -> NDArray[np.uint8]:
+    def read(self, box: Box, level: int) -> Pixels:
         """Return a box at the level's own scale, as RGB over white."""
         scale = self.downsamples[level]
         x, y = round((self.bounds.x + box.x) / scale), round((self.bounds.y + box.y) / scale)
         size = max(1, round(box.width / scale)), max(1, round(box.height / scale))
-        pixels = self._pyramid.read(Box(x, y, *size), level)
-        if self._to_srgb is None:
-            return pixels
-        return np.asarray(self._to_srgb.apply(Image.fromarray(pixels)))
+        return self._read(Box(x, y, *size), level)
 
-    def read_tile(self, box: Box, side: int) -> NDArray[np.uint8]:
+    def read_tile(self, box: Box, side: int) -> Pixels:
         """Return a box as a model sees it, `side` pixels a side."""
-        pixels = self.read(box, self.level_for(min(box.width, box.height) / side))
-        if pixels.shape[:2] == (side, side):
-            return pixels
-        # About as sharp as a pyramid's own levels. Bilinear is softer, so scores would depend on
-        # which levels a slide happens to have.
-        return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.HAMMING))
+        [tile] = self.read_tiles(np.array([box[:2]]), (box.width, box.height), side)
+        return np.asarray(tile)
+
+    def read_tiles(self, corners: NDArray[np.intp], size: Size, side: int) -> Pixels:
+        """Return boxes of one size as a model sees them, N×side×side×3. `corners` is N×2.
+
+        Boxes that follow one another down a column are read as one. A tile has the same pixels
+        whichever others are read with it.
+        """
+        level = self.level_for(min(size) / side)
+        extent = np.divide(size, self.downsamples[level])
+        starts = (corners + self.bounds[:2]) / self.downsamples[level]
+        across, down = np.diff(starts, axis=0).T
+        ends = np.flatnonzero((across != 0) | (down <= 0) | (down > extent[1] + 1)) + 1
+        tiles = [np.empty((0, side, side, 3), np.uint8)]
+        for column in filter(len, np.split(starts, ends)):
+            first, last = np.floor(column[0]).astype(int), np.ceil(column[-1] + extent).astype(int)
+            pixels = self._read(Box(*first.tolist(), *(last - first).tolist()), level)
+            tiles.append(_resample(pixels, column - first, extent, side))
+        return np.concatenate(tiles)
 
     def read_scaled(self, box: Box, size: Size) -> Image.Image:
         """Return a box of any extent as a picture of `size`, reading it in bounded blocks."""
@@ -150,12 +172,19 @@ class Slide:
             "path": str(self.path.absolute()),
             "slide_mpp": list(self.mpp),
             "bounds": self.bounds._asdict(),
+            "scanned_regions": [box._asdict() for box in self.regions],
             "icc": self.icc,
             "resampling": RESAMPLING,
             "has_icc_profile": self._pyramid.icc_profile is not None,
             "openslide": openslide.__library_version__,
             "readers": library_versions(_READERS),
         }
+
+    def _read(self, box: Box, level: int) -> Pixels:
+        pixels = self._pyramid.read(box, level)
+        if self._to_srgb is None:
+            return pixels
+        return np.asarray(self._to_srgb.apply(Image.fromarray(pixels)))
 
 
 def require_readers() -> None:
@@ -183,10 +212,6 @@ def open_slide(
         InputError: Naming the slide and the cause. So do its methods.
     """
     require_readers()
-    from pcir.slides.readers import tiff, vendors
-
-    # What it logs of a damaged file is raised here in plain words, and may name a patient.
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     path = Path(path)
     if unread := UNREAD_FORMATS.get(path.suffix.casefold()):
         raise InputError(
@@ -194,22 +219,35 @@ def open_slide(
             f"Convert it to OME-TIFF with {unread[1]}."
         )
     _check_readable(path)
-    vendor = vendors.detect_vendor(path)
-    stem = path.stem
-    pyramid: Pyramid
-    if (series := dicom.series_of(path)) and series[0].is_level:
-        # A series' files have names such as "1.dcm", and its folder has the slide's.
-        path, stem = series[0].path, path.absolute().parent.name
-        pyramid = vendors.VendorPyramid(path, series)
-    elif (vendor in (None, "generic-tiff") and tiff.holds_colour(path)) or (
-        vendor == "aperio" and tiff.is_plain_aperio(path)
-    ):
-        pyramid = tiff.TiffPyramid(path)
-    elif vendor:
-        pyramid = vendors.VendorPyramid(path, [])
-    else:
-        pyramid = PlainImage(path)
-    return Slide(path, pyramid, stem, mpp, default_mpp, icc)
+    if not (series := dicom.series_of(path)):
+        return Slide([path], path.stem, mpp, default_mpp, icc)
+    if not (levels := [instance.path for instance in series if instance.is_level]):
+        raise InputError(f"{path} is a label or an overview, and its scan is not in its folder.")
+    # A series' files have names such as "1.dcm", and its folder has the slide's.
+    return Slide(levels, path.absolute().parent.name, mpp, default_mpp, icc)
+
+
+def _open_scans(files: Sequence[Path]) -> Sequence[Pyramid]:
+    """Each scanned region, by the reader that suits the file."""
+    from pcir.slides.readers import tiff, vendors
+
+    # What it logs of a damaged file is raised here in plain words, and may name a patient.
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    vendor = vendors.detect_vendor(path := files[0])
+    try:
+        if dicom.read_instance(path):
+            from pcir.slides.readers import dicom_frames
+
+            return dicom_frames.open_scans(files)
+        if tiff.is_ours(path, vendor):
+            return tiff.open_scans(path)
+    except Unsupported as error:
+        raise InputError(f"{path} is unsupported: {error}.") from None
+    except InputError:
+        raise
+    except Exception as error:  # tifffile and pydicom meet damage with many types of error.
+        raise InputError(f"{path} is damaged ({error}). Copy or scan it again.") from error
+    return [vendors.VendorPyramid(path) if vendor else PlainImage(path)]
 
 
 def _check_readable(path: Path) -> None:
@@ -220,6 +258,30 @@ def _check_readable(path: Path) -> None:
         path.open("rb").close()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _resample(
+    pixels: Pixels, corners: NDArray[np.float64], extent: NDArray[np.float64], side: int
+) -> Pixels:
+    """Cut a column of tiles, of `extent` pixels each, and bring them to `side` pixels."""
+    if extent.max() > LEVEL_TOLERANCE * side:
+        # About as sharp as a pyramid's own levels. Bilinear is softer, so scores would depend on
+        # which levels a slide happens to have.
+        firsts, lasts = np.floor(corners).astype(int), np.ceil(corners + extent).astype(int)
+        return np.stack(
+            [
+                Image.fromarray(pixels[first[1] : last[1]]).resize(
+                    (side, side), Image.Resampling.HAMMING, (*corner, *(corner + extent))
+                )
+                for first, last, corner in zip(firsts, lasts, corners - firsts, strict=True)
+            ]
+        )
+    # This near to the model's scale, interpolating softens every pixel and moves the scores more
+    # than repeating or dropping a few lines does. Taking the nearest is far quicker, too.
+    centres = (corners[..., None] + np.outer(extent, np.arange(side) + 0.5) / side).astype(int)
+    columns, rows = centres[0, 0], centres[:, 1]
+    runs = np.split(columns, np.flatnonzero(np.diff(columns) != 1) + 1)
+    return np.hstack([pixels[:, run[0] : run[-1] + 1] for run in runs]).take(rows, axis=0)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

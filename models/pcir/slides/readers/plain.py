@@ -1,26 +1,24 @@
 """A region exported as an ordinary image, such as a PNG or a JPEG. It is decoded whole."""
 
 import warnings
-from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
-from pcir.slides.readers.pyramid import WHITE, Box, paste
+from pcir.slides.readers.pyramid import WHITE, Box, Pixels, Pyramid, paste
 
 MAX_PIXELS = 13_000**2  # Just under Pillow's own limit.
 _MICRONS_AN_INCH = 25_400
 
 
-class PlainImage:
+class PlainImage(Pyramid):
     """A `Pyramid` of one level."""
 
-    downsamples: Sequence[float] = (1,)
+    downsamples = (1,)
 
     def __init__(self, path: Path) -> None:
         too_large = InputError(
@@ -43,11 +41,11 @@ class PlainImage:
         self._key = path, path.stat().st_mtime_ns, max(size)
         height, width, _ = _decoded(*self._key).shape  # Upright, which may swap the two.
         self.bounds = Box(0, 0, width, height)
-        across, down = (_MICRONS_AN_INCH / dpi if dpi else None for dpi in info.get("dpi", (0, 0)))
-        self.mpp: tuple[float | None, float | None] = across, down
-        self.icc_profile: bytes | None = info.get("icc_profile")
+        across, down = (_MICRONS_AN_INCH / dpi if dpi else 0 for dpi in info.get("dpi", (0, 0)))
+        self.mpp = across, down
+        self.icc_profile = info.get("icc_profile")
 
-    def read(self, box: Box, level: int) -> NDArray[np.uint8]:
+    def read(self, box: Box, level: int) -> Pixels:
         """Return a box of pixels as RGB, white beyond the image."""
         region = np.full((box.height, box.width, 3), WHITE, np.uint8)
         paste(region, box, _decoded(*self._key), 0, 0)
@@ -59,7 +57,7 @@ class PlainImage:
 
 
 @lru_cache(maxsize=2)  # Shared, so that memory is bounded however many images are open.
-def _decoded(path: Path, _modified: int, side: int) -> NDArray[np.uint8]:
+def _decoded(path: Path, _modified: int, side: int) -> Pixels:
     try:
         return read_image(path, max_side=side)
     except ImageError as error:

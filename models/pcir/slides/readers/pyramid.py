@@ -1,14 +1,27 @@
 """What every reader gives: the levels of an image pyramid, and their true scales."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pcir.slides.resolution import Mpp
+
 Size = tuple[int, int]  # Width and height.
+Pixels = NDArray[np.uint8]
 WHITE = 255
+BAND = 2048  # Rows of a level that are read together, from left to right.
+
+# A 40× scan's second level is a few percent coarser than a model at 1 µm, and has a sixteenth of
+# the first one's pixels. benchmarks/slide_fidelity.py shows that it finds the same.
+LEVEL_TOLERANCE = 1.1
+
+
+class Unsupported(Exception):
+    """A sound file that holds no brightfield scan that can be read. The message says why."""
 
 
 class Box(NamedTuple):
@@ -20,7 +33,7 @@ class Box(NamedTuple):
     height: int
 
 
-class Pyramid(Protocol):
+class Pyramid(ABC):
     """An open file, safe to read from several threads.
 
     Attributes:
@@ -30,19 +43,38 @@ class Pyramid(Protocol):
     """
 
     bounds: Box
-    mpp: tuple[float | None, float | None]
+    mpp: Mpp
     downsamples: Sequence[float]
     icc_profile: bytes | None
 
-    def read(self, box: Box, level: int) -> NDArray[np.uint8]:
+    @property
+    def regions(self) -> list[Box]:
+        """Where each scanned region lies, from the corner of `bounds`."""
+        return [Box(0, 0, self.bounds.width, self.bounds.height)]
+
+    @abstractmethod
+    def read(self, box: Box, level: int) -> Pixels:
         """Return a box of a level's own pixels as RGB, white where nothing was scanned."""
 
+    @abstractmethod
     def close(self) -> None:
         """Release the file."""
 
+    def gaps(self, edges: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Say which boxes have lost pixels, and which lie wholly where nothing was stored.
 
-def infer_downsample(base: Size, level: Size, stored_tile: Size) -> float | None:
-    """Tell a level's scale from its size, or return None if the size leaves it in doubt.
+        `edges` is 4×N: left, top, right and bottom at full resolution. The answer is 2×N.
+        """
+        return np.zeros((2, edges.shape[1]), bool)
+
+    def level_for(self, downsample: float) -> int:
+        """Return the smallest level that still has the detail."""
+        finer = sum(scale <= downsample * LEVEL_TOLERANCE for scale in self.downsamples)
+        return max(0, finer - 1)
+
+
+def possible_downsamples(base: Size, level: Size, stored_tile: Size) -> set[float]:
+    """Return the scales at which an image of this size could be a level of `base`.
 
     Some scanners pad each level to whole tiles, so the ratio of the sizes can be far from true.
     """
@@ -55,17 +87,20 @@ def infer_downsample(base: Size, level: Size, stored_tile: Size) -> float | None
     def is_padded(scale: int) -> bool:
         return all(math.ceil(full / scale / tile) * tile == small for full, small, tile in axes)
 
-    fitting = set(filter(is_padded, (2**power for power in range(1, 16))))
-    if ratio >= 1 and is_exact(round(ratio)):
+    fitting: set[float] = set(filter(is_padded, (2**power for power in range(1, 16))))
+    if ratio > 1 and is_exact(round(ratio)):
         fitting.add(round(ratio))
-    if fitting:
-        return fitting.pop() if len(fitting) == 1 else None
-    return ratio if is_exact(ratio) else None
+    return fitting or ({ratio} if ratio > 1 and is_exact(ratio) else set())
 
 
-def paste(region: NDArray[np.uint8], box: Box, piece: NDArray[np.uint8], x: int, y: int) -> None:
+def infer_downsample(base: Size, level: Size, stored_tile: Size) -> float | None:
+    """Tell a level's scale from its size, or return None if the size leaves it in doubt."""
+    scales = possible_downsamples(base, level, stored_tile)
+    return scales.pop() if len(scales) == 1 else None
+
+
+def paste(region: Pixels, box: Box, piece: Pixels, x: int, y: int) -> None:
     """Copy into `region`, which shows `box`, its part of a piece whose corner is at (x, y)."""
-    inside = piece[max(0, box.y - y) : box.y + box.height - y]
-    inside = inside[:, max(0, box.x - x) : box.x + box.width - x]
     top, left = max(0, y - box.y), max(0, x - box.x)
+    inside = piece[max(0, box.y - y) :, max(0, box.x - x) :][: box.height - top, : box.width - left]
     region[top : top + inside.shape[0], left : left + inside.shape[1]] = inside

@@ -1,16 +1,13 @@
 """OME-TIFF, Aperio's JPEG slides, and TIFF of no vendor in tiles or strips, through tifffile.
 
 OpenSlide sees neither the levels, the colour planes nor the resolution of an OME-TIFF, and takes
-over twice as long for the same JPEG pixels.
+several times as long for the same JPEG pixels.
 """
 
 import math
-import os
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
-from itertools import product
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,201 +16,169 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from pcir.errors import InputError
-from pcir.imaging.decode import read_image
 from pcir.slides.readers import tiff_metadata
-from pcir.slides.readers.pyramid import WHITE, Box, infer_downsample, paste
-from pcir.slides.readers.tiff_metadata import Unsupported
+from pcir.slides.readers.codecs import Jpeg, decode_jpeg2000
+from pcir.slides.readers.pyramid import Box, Size, Unsupported, infer_downsample
+from pcir.slides.readers.stored import Decode, Level, StoredPyramid, sharpest
+from pcir.slides.readers.tiff_metadata import Scan
 
-MAX_SEGMENT_PIXELS = 2**28  # A strip or a tile is decoded whole.
-_CACHED_PIXELS = 2**22  # Of tiles: a few blocks of `Slide`'s.
-_CACHED_ROWS = 1536  # Of strips: more than one block's height.
+_JPEG2000 = {COMPRESSION.JPEG2000, COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB}
+_RAW_ROWS = 32  # An image without compression is read in strips of this height.
 
 
-def holds_colour(path: Path) -> bool:
-    """Tell whether this is a TIFF for `TiffPyramid`, and not palette, CMYK or plain grey."""
+def is_ours(path: Path, vendor: str | None) -> bool:
+    """Tell whether `open_scans` reads this file better than OpenSlide or Pillow would."""
+    if vendor not in (None, "generic-tiff", "aperio"):
+        return False
     with suppress(Exception), tifffile.TiffFile(path) as tiff:
         if tiff.is_ome:
             return True
-        series = _largest_series(tiff)
-        is_grey = series.keyframe.photometric == PHOTOMETRIC.MINISBLACK
-        return _is_rgb(series.keyframe) or (is_grey and len(series.shape) > 2)
-    return False
-
-
-def is_plain_aperio(path: Path) -> bool:
-    """Tell whether an Aperio slide is JPEG with no tile missing, as `TiffPyramid` needs."""
-    with suppress(Exception), tifffile.TiffFile(path) as tiff:
-        pages = [level.keyframe for level in _largest_series(tiff).levels]
-        return all(p.compression == COMPRESSION.JPEG and all(p.databytecounts) for p in pages)
-    return False
-
-
-class TiffPyramid:
-    """A `Pyramid` that tifffile reads, a stored tile or strip at a time."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            with tifffile.TiffFile(path) as tiff:
-                self._describe(tiff)
-        except Unsupported as error:
-            raise InputError(f"{path} is unsupported: {error}.") from None
-        except InputError:
-            raise
-        except Exception as error:  # tifffile meets damage with many types of error.
-            raise InputError(f"{path} has TIFF tags that cannot be read ({error}).") from error
-        self._file = path.open("rb", buffering=0)
-        self._close_file = weakref.finalize(self, self._file.close)
-        base = self._levels[0]
-        width, height = base.segment_size
-        cached = _CACHED_PIXELS / width / height if base.is_tiled else _CACHED_ROWS / height
-        self.cached_segments: int = len(base.planes) * math.ceil(cached + 1)
-
-    def _describe(self, tiff: tifffile.TiffFile) -> None:
-        tiff_metadata.check_single_file(tiff)
-        main = _largest_series(tiff)
-        number = tiff.series.index(main)
-        colours = tiff_metadata.colour_order(tiff, number)
-        base = _Level(main, colours)
-        self.bounds = Box(0, 0, *base.size)
-        self.mpp = tiff_metadata.recorded_mpp(tiff, number)
-        self.icc_profile: bytes | None = main.keyframe.iccprofile
-
-        # A plain TIFF does not say which pages are levels, so their sizes have to.
-        others = [] if tiff.is_ome else [one for one in tiff.series if one.keyframe.is_tiled]
-        levels = {1.0: base}
-        for series in (level for one in [main, *others] for level in one.levels):
-            with suppress(Unsupported):
-                level = _Level(series, colours)
-                padding = level.segment_size if level.is_tiled else (1, 1)
-                scale = infer_downsample(base.size, level.size, padding)
-                if scale and scale > 1:
-                    levels.setdefault(scale, level)
-        self.downsamples: Sequence[float] = sorted(levels)
-        self._levels = [levels[scale] for scale in self.downsamples]
-        if max(level.end for level in self._levels) > tiff.filehandle.size:
-            raise InputError(f"{self._path} is cut short. Copy it again.")
-
-    def read(self, box: Box, level: int) -> NDArray[np.uint8]:
-        """Return a box of a level's own pixels as RGB, white where nothing was scanned."""
-        stored, segment = self._levels[level], _cached_decoder(self)
-        (width, height), (across, down) = stored.segment_size, stored.segments
-        rows = range(box.y // height, min(down, math.ceil((box.y + box.height) / height)))
-        columns = range(box.x // width, min(across, math.ceil((box.x + box.width) / width)))
-        region = np.full((box.height, box.width, stored.samples), WHITE, np.uint8)
-        planes = np.split(region, len(stored.planes), axis=2) if stored.planes[1:] else [region]
-        for (plane, target), row, column in product(enumerate(planes), rows, columns):
-            if (piece := segment(level, plane, row * across + column)) is not None:
-                x, y = column * width, row * height
-                paste(target, box, piece[: stored.size[1] - y, : stored.size[0] - x], x, y)
-        if stored.has_alpha:
-            return read_image(region[..., :4], max_side=max(region.shape))
-        return region[..., :3]
-
-    def close(self) -> None:
-        """Release the file."""
-        _cached_decoder.cache_clear()
-        self._close_file()
-
-    def decode(self, level: int, plane: int, number: int) -> NDArray[np.uint8] | None:
-        """Return one stored tile or strip, or None if the file leaves it out."""
-        stored = self._levels[level]
-        offsets, lengths, tables, first = stored.planes[plane]
-        index = first + number
-        try:
-            if not offsets[index] or not lengths[index]:
-                return None
-            data = os.pread(self._file.fileno(), int(lengths[index]), int(offsets[index]))
-            pixels = stored.decode(data, index, jpegtables=tables)[0][0]
-        except OSError as error:
-            raise InputError(f"{self._path} cannot be read: {error.strerror}.") from error
-        except NotImplementedError as error:
-            raise InputError(f"{self._path} is unsupported: {error}.") from error
-        except Exception as error:  # Each codec has its own type of error.
-            raise InputError(
-                f"{self._path} is damaged ({error}). Copy or scan it again."
-            ) from error
-        return np.asarray(pixels >> stored.extra_bits if stored.extra_bits else pixels, np.uint8)
-
-
-@lru_cache(maxsize=4)  # Training keeps many slides open, and only the last few keep their pixels.
-def _cached_decoder(pyramid: TiffPyramid) -> Callable[[int, int, int], NDArray[np.uint8] | None]:
-    return lru_cache(pyramid.cached_segments)(pyramid.decode)
-
-
-class _Level:
-    """Where one level's pixels are. `planes` has one entry, or one for each colour."""
-
-    def __init__(self, series: Any, colours: Sequence[int]) -> None:
+        series = max(tiff.series, key=lambda one: math.prod(tiff_metadata.size(one)))
         page = series.keyframe
-        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            name = getattr(page.compression, "name", page.compression)
-            raise Unsupported(f"there is no decoder for its compression, {name}")
-        if page.dtype not in (np.uint8, np.uint16) or page.bitspersample < 8:
-            raise Unsupported(f"its samples are {page.dtype}, not 8 or 16 bits without sign")
-        self.decode = page.decode
-        self.is_tiled = page.is_tiled
-        self.extra_bits = page.bitspersample - 8
-        self.size = width, height = page.imagewidth, page.imagelength
-        self.segment_size = (
-            (page.tilewidth, page.tilelength)
-            if page.is_tiled
-            else (width, min(page.rowsperstrip, height))
-        )
-        band = 0 if page.is_tiled else width * min(height, _CACHED_ROWS)
-        if max(band, math.prod(self.segment_size)) > MAX_SEGMENT_PIXELS:
-            raise Unsupported(
-                f"it needs over {MAX_SEGMENT_PIXELS:,} pixels decoded at once. Save it in tiles"
+        if vendor == "aperio":  # OpenSlide would fill in missing tiles without a word.
+            return page.compression == COMPRESSION.JPEG or not all(page.databytecounts)
+        is_grey = page.photometric == PHOTOMETRIC.MINISBLACK
+        return _is_rgb(page) or (is_grey and len(series.shape) > 2)
+    return False
+
+
+def open_scans(path: Path) -> list[StoredPyramid]:
+    """Return each scanned region of a TIFF."""
+    with tifffile.TiffFile(path) as tiff:
+        scans = tiff_metadata.scans(tiff)
+        # A plain TIFF does not say which pages are levels, so their sizes have to.
+        taken = [scan.series for scan in scans]
+        others = [one for one in tiff.series if one.keyframe.is_tiled and one not in taken]
+        pyramids = [_pyramid(path, tiff, scan, [] if tiff.is_ome else others) for scan in scans]
+        if len(scans) == 1 and not (tiff.is_ome or tiff.is_svs):
+            pyramids[0].bounds = _stored_part(scans[0].series.keyframe)
+    return pyramids
+
+
+def _pyramid(path: Path, tiff: tifffile.TiffFile, scan: Scan, others: list[Any]) -> StoredPyramid:
+    levels = {1.0: _level(path, scan.series, scan)}
+    for series in (level for one in [scan.series, *others] for level in one.levels):
+        size, padding = tiff_metadata.size(series), tiff_metadata.padding(series)
+        if (scale := infer_downsample(levels[1].size, size, padding)) and scale not in levels:
+            with suppress(Unsupported):
+                levels[scale] = _level(path, series, scan)
+    return StoredPyramid(
+        levels, scan.mpp, scan.series.keyframe.iccprofile, is_sparse=not tiff.is_svs
+    )
+
+
+def _stored_part(page: Any) -> Box:
+    """The box around a sparse TIFF's tiles. Its corner is the origin in OpenSlide and QuPath."""
+    whole = page.imagewidth, page.imagelength
+    stored = np.flatnonzero(page.databytecounts)
+    if not page.is_tiled or page.planarconfig != 1 or not len(stored):
+        return Box(0, 0, *whole)
+    tile = np.array([page.tilewidth, page.tilelength])
+    corners = np.stack(np.divmod(stored, -(-whole[0] // tile[0]))[::-1], axis=1) * tile
+    first, last = corners.min(axis=0), np.minimum(corners.max(axis=0) + tile, whole)
+    return Box(*first.tolist(), *(last - first).tolist())
+
+
+def _level(path: Path, series: Any, scan: Scan) -> Level:
+    page = series.keyframe
+    if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        name = getattr(page.compression, "name", page.compression)
+        raise Unsupported(f"there is no decoder for its compression, {name}")
+    if page.dtype not in (np.uint8, np.uint16) or page.bitspersample < 8:
+        raise Unsupported(f"its samples are {page.dtype}, not 8 or 16 bits without sign")
+    planes = []
+    for pages in _focal_planes(series, scan.colours):
+        tile, index = _index(pages)
+        samples = len(pages) * page.samplesperpixel
+        is_jpeg = page.compression == COMPRESSION.JPEG and page.bitspersample == 8
+        is_quick = is_jpeg and len(index) == 1 and samples == 3 and _is_rgb(page)
+        shrunk = partial(_jpeg, pages[0]) if is_quick else None
+        planes.append(
+            Level(
+                [path],
+                tiff_metadata.size(series),
+                tile,
+                index,
+                shrunk(1) if shrunk else _decoder(pages),
+                shrunk,
+                is_raw=page.compression == COMPRESSION.NONE,
+                bits=min(page.bitspersample, scan.bits or 16) if page.bitspersample > 8 else None,
+                samples=samples,
+                has_alpha=samples == 4 and any(page.extrasamples),
             )
-        self.segments = -(-width // self.segment_size[0]), -(-height // self.segment_size[1])
-
-        pages = _colour_pages(series, colours)
-        self.samples = len(pages) * page.samplesperpixel
-        self.has_alpha = self.samples == 4 and any(page.extrasamples)
-        separate = (
-            page.samplesperpixel if page.planarconfig == tifffile.PLANARCONFIG.SEPARATE else 1
         )
-        self.planes = [
-            (
-                np.array(one.dataoffsets, np.int64),
-                np.array(one.databytecounts, np.int64),
-                one.jpegtables,
-                sample * math.prod(self.segments),
-            )
-            for one in pages
-            for sample in range(separate)
-        ]
-        self.end = max(int((offsets + lengths).max()) for offsets, lengths, *_ in self.planes)
+    return sharpest(planes)
 
 
-def _largest_series(tiff: tifffile.TiffFile) -> Any:
-    return max(tiff.series, key=lambda one: one.keyframe.imagewidth * one.keyframe.imagelength)
+def _index(pages: Sequence[Any]) -> tuple[Size, NDArray[np.int64]]:
+    """The size of the stored tiles or strips, and where each is: see `Level`."""
+    page = pages[0].keyframe
+    width, height = page.imagewidth, page.imagelength
+    entries = np.hstack(
+        [np.array([one.dataoffsets, one.databytecounts], np.int64) for one in pages]
+    )
+    if _is_one_block(pages):  # Often a single strip, which would have to be read whole.
+        row = page.nbytes // height
+        tops = np.arange(0, height, _RAW_ROWS)
+        entries = np.array([entries[0, 0] + tops * row, np.diff(tops, append=height) * row])
+        tile = width, _RAW_ROWS
+    elif page.is_tiled:
+        tile = page.tilewidth, page.tilelength
+    else:
+        tile = width, min(page.rowsperstrip, height)
+    offsets, lengths = entries
+    index = np.stack([0 * offsets, offsets, lengths * (offsets > 0)], axis=1)
+    return tile, index.reshape(-1, -(-height // tile[1]), -(-width // tile[0]), 3)
+
+
+def _is_one_block(pages: Sequence[Any]) -> bool:
+    page = pages[0].keyframe
+    return len(pages) == 1 and page.is_final and page.planarconfig == 1 and not page.is_tiled
+
+
+def _jpeg(page: Any, shrink: int) -> Decode:
+    jpeg = Jpeg(page.jpegtables, page.keyframe.photometric == PHOTOMETRIC.RGB, shrink)
+    return lambda data, _: jpeg(data)
+
+
+def _decoder(pages: Sequence[Any]) -> Decode:
+    page = pages[0].keyframe
+    if _is_one_block(pages):
+        dtype, row = page.dtype.newbyteorder(page.parent.byteorder), page.shaped[-2:]
+        return lambda data, _: np.frombuffer(data, dtype).reshape(-1, *row)
+    if page.compression in _JPEG2000 and page.shaped[-1] == 3:
+        is_aperio_ycbcr = page.compression == COMPRESSION.APERIO_JP2000_YCBC
+        is_ycbcr = is_aperio_ycbcr or page.photometric == PHOTOMETRIC.YCBCR
+        return lambda data, _: decode_jpeg2000(data, is_ycbcr=is_ycbcr)
+    # tifffile reads the file to make its decoder, so that cannot wait for the first tile.
+    decode, count, tables = page.decode, len(page.dataoffsets), [one.jpegtables for one in pages]
+    return lambda data, n: decode(data, n % count, jpegtables=tables[n // count])[0][0]
 
 
 def _is_rgb(page: Any) -> bool:
-    is_jpeg = page.compression in (COMPRESSION.JPEG, COMPRESSION.JPEG2000)  # They decode to RGB.
+    is_jpeg = page.compression in (COMPRESSION.JPEG, *_JPEG2000)  # They decode to RGB.
     return page.photometric in (PHOTOMETRIC.RGB, *([PHOTOMETRIC.YCBCR] if is_jpeg else []))
 
 
-def _colour_pages(series: Any, colours: Sequence[int]) -> list[Any]:
-    """The one RGB page or the three colour planes, from the middle of any focus stack."""
+def _focal_planes(series: Any, colours: Sequence[int] | None) -> list[list[Any]]:
+    """For each focal plane, its one RGB page, or its pages of red, green and blue."""
     page = series.keyframe
     stacked = len(series.shape) - len(page.shape)
-    numbers = np.arange(math.prod(series.shape[:stacked])).reshape(series.shape[:stacked])
+    numbers = np.arange(math.prod(series.shape[:stacked])).reshape(1, *series.shape[:stacked])
     if "Z" in series.axes[:stacked]:
-        axis = series.axes.index("Z")
-        numbers = numbers.take(numbers.shape[axis] // 2, axis)
-    pages = [series.pages[int(number)] for number in numbers.flat]
-    if any(one is None for one in pages):
+        numbers = numbers.swapaxes(0, 1 + series.axes.index("Z"))
+    planes = [[series.pages[int(number)] for number in plane.flat] for plane in numbers]
+    if any(one is None for pages in planes for one in pages):
         raise Unsupported("some of its planes are missing, as when a file is cut short")
-    if len(pages) == 1 and (_is_rgb(page) or page.samplesperpixel == 3):
+    count = len(planes[0])
+    if count == 1 and (_is_rgb(page) or page.samplesperpixel == 3):
         if not _is_rgb(page) and page.photometric != PHOTOMETRIC.MINISBLACK:
             raise Unsupported(f"its colours are {PHOTOMETRIC(page.photometric).name}, not RGB")
-        return pages
-    if len(pages) == 3 and page.samplesperpixel == 1 and page.dtype == np.uint8:
-        return [pages[colour] for colour in colours]
+        return planes
+    # Three deep planes without names are more likely fluorescence.
+    if count == 3 and page.samplesperpixel == 1 and (colours or page.dtype == np.uint8):
+        return [[pages[colour] for colour in colours or range(3)] for pages in planes]
     raise Unsupported(
-        f"it has {len(pages) * page.samplesperpixel} planes of {page.dtype}, and a brightfield "
-        "scan is one RGB image or three 8-bit planes"
+        f"it has {count * page.samplesperpixel} planes of {page.dtype}, and a brightfield scan is "
+        "one RGB image, or three planes that have 8 bits or the names of their colours"
     )

@@ -1,19 +1,17 @@
-"""Scanner vendors' formats and DICOM, through OpenSlide."""
+"""Scanner vendors' formats, through OpenSlide."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import openslide
-from numpy.typing import NDArray
 
 from pcir.errors import InputError
 from pcir.imaging.decode import read_image
-from pcir.slides.readers import dicom
-from pcir.slides.readers.pyramid import Box
+from pcir.slides.readers.pyramid import Box, Pixels, Pyramid
 
 _CACHE_BYTES = 64 * 2**20
 _MAX_ALIGNMENT = 32  # Pixels that a read may start early.
@@ -33,10 +31,10 @@ def quickhash(path: Path) -> str:
     return ""
 
 
-class VendorPyramid:
-    """A `Pyramid` that OpenSlide reads. `series` has the files of a DICOM slide."""
+class VendorPyramid(Pyramid):
+    """A `Pyramid` that OpenSlide reads."""
 
-    def __init__(self, path: Path, series: list[dicom.Instance]) -> None:
+    def __init__(self, path: Path) -> None:
         self._path = path
         try:
             self._handle = handle = openslide.OpenSlide(path)
@@ -48,19 +46,11 @@ class VendorPyramid:
         self.bounds = Box(*(int(properties.get(f"openslide.bounds-{k}", whole[k])) for k in whole))
         self.mpp = _mpp(properties, "x"), _mpp(properties, "y")
         self.icc_profile = profile.tobytes() if (profile := handle.color_profile) else None
+        self.downsamples = handle.level_downsamples
 
-        self._assumed = handle.level_downsamples
-        scales: Sequence[float | None] = self._assumed
-        if series:  # OpenSlide takes a DICOM level's scale from its size, padding and all.
-            scales = list(map(dicom.downsamples(series).get, handle.level_dimensions))
-        usable = {scale: level for level, scale in enumerate(scales) if scale}
-        self.downsamples: Sequence[float] = sorted(usable)
-        self._levels = [usable[scale] for scale in self.downsamples]
-
-    def read(self, box: Box, level: int) -> NDArray[np.uint8]:
+    def read(self, box: Box, level: int) -> Pixels:
         """Return a box of a level's own pixels as RGB, white where nothing was scanned."""
-        level = self._levels[level]
-        (x, left), (y, top) = (_aligned(start, self._assumed[level]) for start in box[:2])
+        (x, left), (y, top) = (_aligned(start, self.downsamples[level]) for start in box[:2])
         try:
             region = self._handle.read_region((x, y), level, (left + box.width, top + box.height))
         except openslide.OpenSlideError as error:
@@ -106,8 +96,8 @@ def _aligned(start: int, downsample: float) -> tuple[int, int]:
     return round(corners[early]), early
 
 
-def _mpp(properties: Mapping[str, str], axis: str) -> float | None:
+def _mpp(properties: Mapping[str, str], axis: str) -> float:
     try:
         return float(properties[f"openslide.mpp-{axis}"])
     except (KeyError, ValueError):
-        return None
+        return 0

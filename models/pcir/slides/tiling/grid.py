@@ -1,6 +1,5 @@
 """The grid of tiles over a slide at a model's resolution."""
 
-import logging
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,13 +10,11 @@ from numpy.typing import NDArray
 
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
-from pcir.slides.readers import BLOCK_SIDE, Box, Slide
-
-log = logging.getLogger(__name__)
+from pcir.slides.readers import BAND, Box, Slide
 
 Numbers = NDArray[np.intp]
 
-_MAX_ENLARGEMENT = 2.1
+_MAX_ENLARGEMENT = 1.25  # Beyond this, tiles are so blurred that their scores are wrong.
 MAX_TILES = 2**24  # A 75×50 mm slide has 6.5 million tiles of 96 pixels at 0.25 µm.
 
 
@@ -25,7 +22,8 @@ MAX_TILES = 2**24  # A 75×50 mm slide has 6.5 million tiles of 96 pixels at 0.2
 class Grid:
     """Whole tiles, edge to edge, numbered row by row.
 
-    The last row and column move back to fit the slide, since padding would look like an anomaly.
+    Each scanned region begins a row. Its last row and column move back to fit it, since padding
+    would look like an anomaly.
 
     Attributes:
         side: Of a tile as it is read, in pixels.
@@ -42,13 +40,18 @@ class Grid:
     @classmethod
     def over(cls, slide: Slide, side: int, mpp: float) -> Self:
         """Lay tiles of `side` pixels at `mpp` over a slide, or say why that cannot be done."""
-        _check_detail(slide, mpp)
+        if max(slide.mpp) > _MAX_ENLARGEMENT * mpp:
+            raise InputError(
+                f"{slide.path} has {max(slide.mpp):g} µm per pixel, and {mpp:g} is wanted. "
+                "Enlarging cannot supply the detail: use a finer scan or a coarser model. If the "
+                "file's resolution is wrong, correct it in a slide manifest's column \"mpp\"."
+            )
         grid = cls(slide, side, mpp, *(max(1, round(side * mpp / own)) for own in slide.mpp))
         size = f"{slide.path} is {slide.bounds.width}×{slide.bounds.height} pixels"
         if grid.width > slide.bounds.width or grid.height > slide.bounds.height:
             raise InputError(
-                f"{size}, and one tile needs {grid.width}×{grid.height}. "
-                "Is it a thumbnail, or its resolution wrong?"
+                f"{size}, and one tile needs {grid.width}×{grid.height} "
+                f"({side * mpp:.0f} µm). Give a larger region, or check its resolution."
             )
         if math.prod(grid.shape) > MAX_TILES:
             raise InputError(f"{size}, which is over {MAX_TILES:,} tiles. Check its resolution.")
@@ -60,10 +63,28 @@ class Grid:
         return grid
 
     @cached_property
+    def first_rows(self) -> list[int]:
+        """The row at which each of the slide's regions begins, and then the number of rows."""
+        firsts, end = [], 0
+        for region in self.slide.regions:
+            firsts.append(max(end, round(region.y / self.height)))
+            end = firsts[-1] + math.ceil(region.height / self.height)
+        return [*firsts, end]
+
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """Rows and columns."""
-        bounds = self.slide.bounds
-        return math.ceil(bounds.height / self.height), math.ceil(bounds.width / self.width)
+        return self.first_rows[-1], math.ceil(self.slide.bounds.width / self.width)
+
+    @cached_property
+    def _rows(self) -> NDArray[np.intp]:
+        """For each row, the left edge of its last tile, and its top edge."""
+        rows = np.empty((self.shape[0], 2), np.intp)
+        for first, region in zip(self.first_rows, self.slide.regions, strict=False):
+            down = np.arange(len(rows) - first) * self.height
+            rows[first:, 0] = max(0, region.width - self.width)
+            rows[first:, 1] = region.y + down.clip(max=max(0, region.height - self.height))
+        return rows
 
     @cached_property
     def level(self) -> int:
@@ -73,9 +94,8 @@ class Grid:
     def box(self, number: int) -> Box:
         """Return where a tile lies on the slide."""
         row, column = divmod(int(number), self.shape[1])
-        x = min(column * self.width, self.slide.bounds.width - self.width)
-        y = min(row * self.height, self.slide.bounds.height - self.height)
-        return Box(x, y, self.width, self.height)
+        last, y = self._rows[row].tolist()
+        return Box(min(column * self.width, last), y, self.width, self.height)
 
     def positions(self, numbers: Numbers) -> NDArray[np.intp]:
         """Return each tile's column and row, as N×2."""
@@ -83,19 +103,21 @@ class Grid:
 
     def edges(self, numbers: Numbers) -> NDArray[np.intp]:
         """Return the tiles' left, top, right and bottom on the slide, as 4×N."""
-        size = np.array([self.width, self.height])
-        corners = np.minimum(self.positions(numbers) * size, self.slide.bounds[2:] - size)
-        return np.hstack([corners, corners + size]).T
+        rows, columns = np.divmod(numbers, self.shape[1])
+        left, top = np.minimum(columns * self.width, self._rows[rows, 0]), self._rows[rows, 1]
+        return np.stack([left, top, left + self.width, top + self.height])
 
     def reading_order(self, numbers: Numbers) -> Numbers:
         """Sort tiles down each band of rows and then across, so a stored tile is decoded once."""
-        band = max(1, int(BLOCK_SIDE * self.slide.downsamples[self.level] / self.height))
+        band = max(1, int(BAND * self.slide.downsamples[self.level] / self.height))
         columns, rows = self.positions(numbers).T
         return numbers[np.lexsort((rows, columns, rows // band))]
 
-    def read(self, number: int) -> NDArray[np.uint8]:
-        """Return a tile's pixels."""
-        return self.slide.read_tile(self.box(number), self.side)
+    def read(self, numbers: Numbers) -> NDArray[np.uint8]:
+        """Return the tiles' pixels, as N×side×side×3."""
+        return self.slide.read_tiles(
+            self.edges(numbers)[:2].T, (self.width, self.height), self.side
+        )
 
 
 def spread_order(mask: NDArray[np.bool_]) -> Numbers:
@@ -107,15 +129,3 @@ def spread_order(mask: NDArray[np.bool_]) -> Numbers:
     along = np.flatnonzero(mask)[curve.argsort()]
     # The multiples of the golden ratio whose fractions are under any limit are evenly spaced.
     return along[(np.arange(1, len(along) + 1) * (1 + 5**0.5) / 2 % 1).argsort()]
-
-
-def _check_detail(slide: Slide, mpp: float) -> None:
-    found = f"{slide.path} has {max(slide.mpp):g} µm per pixel, and {mpp:g} is wanted"
-    enlargement = max(slide.mpp) / mpp
-    if enlargement > _MAX_ENLARGEMENT:
-        raise InputError(
-            f"{found}. Enlarging cannot supply the detail: use a finer scan, or correct the "
-            "resolution with --slide-mpp."
-        )
-    if enlargement > 1.1:
-        log.warning("%s. Its tiles are enlarged, and so blurred.", found)

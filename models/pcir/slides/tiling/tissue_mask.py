@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +27,11 @@ _SAMPLES = 8  # Along a tile's side.
 _MIN_CHROMA = 8  # Stain has colour, which glass, shadow and unscanned black lack.
 _CLEAR_GLASS = 243  # The glass for which `GLASS_LEVEL` was set.
 _UNSCANNED = 254
+_MAX_TISSUE_LEVEL = 180  # Of green. The colour that JPEG smears around tissue is lighter.
 _MAX_GLASS_CHROMA, _MIN_GLASS_LEVEL, _MAX_GLASS_NOISE = 50, 140, 3.5
 _GLASS_PROBES = 15
-_READ_BATCH = 32
+_READ_BATCH = 64
+_READERS = 8  # More threads would only wait for Python's lock.
 
 
 class Tile(NamedTuple):
@@ -45,12 +48,14 @@ class TissueMask:
 
     Attributes:
         stained: For each tile of the grid, whether it may hold tissue.
+        missing: Whether the file has lost some of its pixels. Such a tile is not `stained`.
         glass: The RGB of the slide's glass, or white if none was found.
         thumbnail_scale: Full-resolution pixels to one of the thumbnail's.
     """
 
     grid: Grid
     stained: NDArray[np.bool_]
+    missing: NDArray[np.bool_]
     glass: NDArray[np.uint8]
     thumbnail: Image.Image
     thumbnail_scale: float
@@ -59,7 +64,7 @@ class TissueMask:
         self, numbers: Iterable[int], check_cancelled: Callable[[], None] = lambda: None
     ) -> Generator[Tile]:
         """Read these tiles in order, leaving out bare glass. Close it before the slide."""
-        threads = min(4, max(1, available_cores() // 2))
+        threads = min(_READERS, available_cores())
         with closing(map_ahead(self._read, batched(numbers, _READ_BATCH), threads)) as batches:
             for batch in batches:
                 check_cancelled()
@@ -68,7 +73,7 @@ class TissueMask:
     def _read(self, numbers: list[int]) -> list[Tile]:
         grid = self.grid
         level = np.minimum(self.glass * (GLASS_LEVEL / _CLEAR_GLASS), GLASS_LEVEL).astype(np.uint8)
-        pixels = np.stack([grid.read(number) for number in numbers])
+        pixels = grid.read(np.array(numbers))
         step = max(1, round(grid.side / 48))
         red, green, blue = (pixels[:, ::step, ::step, c] < level[c] for c in range(3))
         kept = np.flatnonzero((red | green | blue).mean(axis=(1, 2)) >= MIN_TISSUE_SHARE)
@@ -90,13 +95,12 @@ def find_tissue(grid: Grid, check_cancelled: Callable[[], None] = lambda: None) 
     thumbnail = Image.new("RGB", _scaled(slide.bounds._replace(x=0, y=0), scale)[2:], "white")
     # For each tile, the range of green, of red less green and of blue less green.
     lowest, highest = (np.zeros((3, *grid.shape), np.int16) for _ in range(2))
-    for block in _blocks(grid, slide.downsamples[level]):
+    for block, row, column in _blocks(grid, slide.downsamples[level]):
         check_cancelled()
         picture = Image.fromarray(slide.read(block, level))
         x, y, width, height = _scaled(block, scale)
         thumbnail.paste(picture.resize((width, height), Image.Resampling.BOX), (x, y))
         low, high = _colour_ranges(picture, block.height / grid.height, block.width / grid.width)
-        row, column = block.y // grid.height, block.x // grid.width
         place = np.s_[:, row : row + low.shape[1], column : column + low.shape[2]]
         lowest[place], highest[place] = low, high
 
@@ -104,7 +108,20 @@ def find_tissue(grid: Grid, check_cancelled: Callable[[], None] = lambda: None) 
     # Shadows and unscanned areas lie between grey and the glass's tint. Stain lies beyond.
     tint = (glass[[0, 2]].astype(np.int16) - glass[1])[:, None, None]
     beyond = np.maximum(highest[1:] - tint.clip(min=0), tint.clip(max=0) - lowest[1:])
-    return TissueMask(grid, beyond.max(axis=0) >= _MIN_CHROMA, glass, thumbnail, scale)
+    stained = beyond.max(axis=0) >= _MIN_CHROMA
+    missing = _find_missing(grid, stained & (lowest[0] < _MAX_TISSUE_LEVEL))
+    return TissueMask(grid, stained & ~missing, missing, glass, thumbnail, scale)
+
+
+def _find_missing(grid: Grid, is_tissue: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """A format may leave out what was not scanned, but that is never in or amid the tissue."""
+    edges = grid.edges(np.arange(is_tissue.size))
+    lost, absent = grid.slide.gaps(edges).reshape(2, *grid.shape)
+    if absent.any():
+        from scipy.ndimage import binary_fill_holes
+
+        lost |= absent & binary_fill_holes(is_tissue)
+    return np.asarray(lost)
 
 
 def _scaled(box: Box, scale: float) -> Box:
@@ -114,13 +131,14 @@ def _scaled(box: Box, scale: float) -> Box:
     return Box(x, y, max(1, right - x), max(1, bottom - y))
 
 
-def _blocks(grid: Grid, downsample: float) -> Iterator[Box]:
-    bounds = grid.slide.bounds
+def _blocks(grid: Grid, downsample: float) -> Iterator[tuple[Box, int, int]]:
+    """Boxes of whole tiles that cover the scanned regions, each with its first row and column."""
     tiles = max(1, int(BLOCK_SIDE * downsample / max(grid.width, grid.height)))
     width, height = tiles * grid.width, tiles * grid.height
-    for y in range(0, bounds.height, height):
-        for x in range(0, bounds.width, width):
-            yield Box(x, y, min(width, bounds.width - x), min(height, bounds.height - y))
+    for first, region in zip(grid.first_rows, grid.slide.regions, strict=False):
+        for y, x in product(range(0, region.height, height), range(0, region.width, width)):
+            box = Box(x, region.y + y, min(width, region.width - x), min(height, region.height - y))
+            yield box, first + y // grid.height, x // grid.width
 
 
 def _colour_ranges(
@@ -151,8 +169,8 @@ def _measure_glass(
     if (around := candidates & np.asarray(grown, bool)).any():
         candidates = around
     colours = []
-    for number in spread_order(candidates)[:_GLASS_PROBES]:
-        pixels = grid.read(number)[::2, ::2].reshape(-1, 3)
+    for tile in grid.read(spread_order(candidates)[:_GLASS_PROBES]):
+        pixels = tile[::2, ::2].reshape(-1, 3)
         if pixels[:, 1].std() <= _MAX_GLASS_NOISE:  # Pale tissue looks even only from afar.
             colours.append(pixels.mean(axis=0))
     return np.median(colours or [(255, 255, 255)], axis=0).round().astype(np.uint8)
