@@ -1,5 +1,6 @@
 """Extracting slides' tiles into a folder of patches to train on."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -21,13 +22,15 @@ from pcir.display import data_frame
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.provenance import library_versions
-from pcir.slides.readers import IccPolicy
+from pcir.slides.readers import RESAMPLING, IccPolicy
 from pcir.slides.resolution import check_mpp
 from pcir.slides.results.records import ANY_SLIDE, Record, folder_name, write_table
 from pcir.slides.selection import TileSelection
 from pcir.slides.sources import Slides, SlideSource, list_slides
 from pcir.slides.tiling.grid import Grid
 from pcir.storage import atomic_folder, changed_inputs, read_record, write_record, writer_lock
+
+log = logging.getLogger(__name__)
 
 MIN_TILE_SIZE = 16
 FORMAT_VERSION = 3
@@ -146,7 +149,10 @@ def _write_tiles(folder: Path, selection: TileSelection, record: Record) -> None
 def _check_fit(out: Path, scale: Record, sites: set[str]) -> None:
     """A model is trained at one scale and under one ICC policy, so a folder holds one."""
     spellings: dict[str, str] = {}
-    for record in _slide_records(out).values():
+    records = _slide_records(out).values()
+    if sites and any(record.get("resampling") != RESAMPLING for record in records):
+        log.warning("%s has tiles that an earlier release resampled a little differently.", out)
+    for record in records:
         if changed_inputs(record := {"icc": "ignore"} | record, scale):
             raise InputError(
                 f"{out} holds tiles cut with --mpp {record['mpp']} --tile-size "

@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from pcir.data import Labels
+from pcir.errors import InputError
 from pcir.progress import track
 from pcir.slides.annotations.cover import ANOMALOUS, NORMAL, UNKNOWN, Annotations
 from pcir.slides.tiling.grid import Grid, spread_order
@@ -47,6 +48,8 @@ class TileSelection:
         the diagnosis in training. It is given only with `whole`.
         """
         mask = find_tissue(self.grid)
+        if (mask.missing & self._allowed).any():
+            raise InputError(f"{self.grid.slide.path} has missing tiles. Copy or scan it again.")
         lesions = np.flatnonzero(self._allowed & (self._labels == ANOMALOUS))
         self.missed = dict.fromkeys(lesions.tolist(), "background")
         # The labels are sampled apart, so that a small lesion is not missed.

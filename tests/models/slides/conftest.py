@@ -27,7 +27,7 @@ def score(scorer, tmp_path):
     """Score one slide and return its folder, or raise what made it fail."""
 
     def run(path, slide_mpp=None, mpp=1.0):
-        options = {"site": SITE, "slide_mpp": slide_mpp, "model_mpp": mpp}
+        options = {"site": SITE, "slide_mpp": slide_mpp, "model_mpp": mpp, "force": True}
         [entry] = score_slides(scorer, path, tmp_path / "out", **options).entries
         if entry.quality == "failed":
             raise pcir.InputError(entry.message)

@@ -172,3 +172,10 @@ def test_tiles_are_unknown_until_their_slide_has_a_diagnosis(tile, make_slide, m
     (listing := slide.with_name("slides.csv")).write_text("path,label\nslide.tiff,tumor\n")
     with pytest.raises(InputError, match="both normal and anomalous, counting --all-normal"):
         tile(listing, all_normal=True)
+
+
+def test_a_slide_that_lacks_a_tile_amid_its_tissue_is_not_cut(tile, tmp_path):
+    block = np.tile(tissue(4, 4), (3, 3, 1))[:512, :512]
+    around = {(512 * x, 512 * y): block for x, y in np.ndindex(3, 3) if (x, y) != (1, 1)}
+    with pytest.raises(InputError, match="has missing tiles"):
+        tile(write_pyramid(tmp_path / "a.tiff", (1536, 1536), around, sparse=True))

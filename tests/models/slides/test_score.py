@@ -77,7 +77,7 @@ def test_transparent_areas_lie_over_white(tmp_path):
     path = write_pyramid(tmp_path / "a.tiff", (1536, 512), pieces, sparse=True)
     with open_slide(path) as slide:
         grid = Grid.over(slide, 48, 1.0)
-        straddling = grid.read(10)
+        [straddling] = grid.read(np.array([10]))
     assert (straddling[:, :32] == pieces[0, 0][:, 480:]).all()
     assert (straddling[:, 32:] == 255).all()
 
