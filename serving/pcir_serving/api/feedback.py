@@ -1,23 +1,21 @@
 """`/v1/feedback`: patches' labels in; measured error rates, or a manifest of all reviews, out."""
 
 import asyncio
-from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 
-from pcir.data import meaning, site_name
+from pcir.data import site_name
 from pcir_serving import errors
 from pcir_serving.access import needs
 from pcir_serving.api.uploads import json_body, read_json
-from pcir_serving.api.worklist import Revision, Selection
 from pcir_serving.errors import documented
 from pcir_serving.jobs.export import export
 from pcir_serving.monitoring.feedback import SiteFeedback, summarise
-from pcir_serving.schemas import SiteName, SlideName
+from pcir_serving.schemas import SlideName
 from pcir_serving.state import feedback as stored
-from pcir_serving.state.revisions import served_revisions
+from pcir_serving.state.worklist import Selection
 from pcir_serving.worker import caller_of, worker_of
 
 MAX_LABELS = 10_000
@@ -29,45 +27,10 @@ router = APIRouter(
 )
 
 
-class Label(BaseModel, extra="forbid", allow_inf_nan=False):
-    """A reviewer's label for a patch or a tile. It says nothing of the slide's diagnosis."""
-
-    path: str = Field(
-        pattern=r"^[^\x00-\x1f\x7f]{1,4096}$",
-        description="Your own path or URL for the patch, or SLIDE#xywh=X,Y,W,H for a tile.",
-    )
-    label: bool = Field(description="True for anomalous. A manifest's label words also work.")
-    is_anomaly: bool = Field(description="The verdict that the patch was given.")
-    site: SiteName = ""
-    slide: SlideName | None = None
-    patient: SlideName | None = None
-    revision: Revision | None = Field(
-        default=None, description="What gave the verdict. Needed once a second has been served."
-    )
-    sampling: Literal["selected", "random"] = Field(
-        default="selected", description="`random` if it was drawn without regard to its verdict."
-    )
-    mpp: float | None = Field(
-        default=None, gt=0, description="The file's µm per pixel. A patch's default is the model's."
-    )
-    image_id: SlideName | None = Field(
-        default=None, description="Tells apart files of one path. For a tile, its worklist row."
-    )
-
-    @field_validator("label", mode="before")
-    @classmethod
-    def _read_label_word(cls, label: Any) -> Any:
-        if not isinstance(label, str):
-            return label
-        if (is_anomalous := meaning(label)) is None:
-            raise ValueError("it is neither normal nor anomalous. Use true/false or normal/tumor")
-        return is_anomalous
-
-
 class Feedback(BaseModel, extra="forbid"):
     """The body of POST /v1/feedback."""
 
-    labels: list[Label] = Field(min_length=1, max_length=MAX_LABELS)
+    labels: list[stored.Label] = Field(min_length=1, max_length=MAX_LABELS)
 
 
 class FeedbackReceipt(BaseModel):
@@ -106,22 +69,22 @@ class FeedbackAnswer(BaseModel):
 @needs("review")
 async def add_feedback(request: Request) -> FeedbackReceipt:
     """Store patches' labels, all or none. A second label for a patch replaces the first."""
-    worker, given = worker_of(request), (await read_json(request, Feedback, _MAX_BYTES)).labels
+    worker, labels = worker_of(request), (await read_json(request, Feedback, _MAX_BYTES)).labels
     scorer, store = worker.deployments.current.scorer, worker.store
     bundle = scorer.bundle
-    served = await store.ask(served_revisions, store, bundle.revision, scorer.false_alarm_rate)
-    if len(served) > 1 and not all(label.revision for label in given):
+    served = await store.ask(
+        stored.served_revisions, store, bundle.revision, scorer.false_alarm_rate
+    )
+    if served > 1 and not all(label.revision for label in labels):
         raise errors.InvalidParameter(
-            f"{len(served)} revisions have been served, so each label needs the `revision` that "
+            f"{served} revisions have been served, so each label needs the `revision` that "
             "gave its verdict. It is in the answer that held the verdict."
         )
-    labels = []
-    for label in given:
-        is_patch = "#xywh=" not in label.path and label.revision in (None, bundle.revision)
-        defaults = {"revision": bundle.revision, "mpp": bundle.metadata.mpp if is_patch else None}
-        facts = {name: value or defaults.get(name) for name, value in label}
-        facts |= {"site": site_name(label.site), "label": label.label}
-        labels.append(stored.Label(**facts | {"is_anomaly": label.is_anomaly}))
+    for label in labels:
+        label.site, label.revision = site_name(label.site), label.revision or bundle.revision
+        label.slide, label.patient = label.slide or None, label.patient or None
+        if "#xywh=" not in label.path and label.revision == bundle.revision:
+            label.mpp = label.mpp or bundle.metadata.mpp
     limits = bundle.calibration.sites, worker.settings.max_sites
     replaced = await store.ask(stored.add_labels, store, labels, *limits)
     await worker.audit.log("label", caller_of(request).name, map(_audited, labels))
@@ -134,16 +97,17 @@ async def feedback(
     request: Request, query: Annotated[FeedbackQuery, Query()]
 ) -> FeedbackAnswer | Response:
     """Give measured error rates, or all diagnoses and labels as a manifest."""
-    worker, wanted = worker_of(request), query.wanted()
-    store, kinds = worker.store, stored.sampled_as(query.sampling)
+    worker, store = worker_of(request), worker_of(request).store
+    kinds = [query.sampling] if query.sampling else [*get_args(stored.Sampling)]
+    kinds += ["complete"] if "random" in kinds else []  # Neither was chosen by score.
     if query.format == "csv":
         folder = worker.settings.job_files
-        text = await store.ask(export, store, folder, wanted, kinds, seconds=_EXPORT_SECONDS)
+        text = await store.ask(export, store, folder, query, kinds, seconds=_EXPORT_SECONDS)
         await worker.audit.log("export", caller_of(request).name, **query.model_dump(mode="json"))
         return Response(text, media_type="text/csv")
     measured = []
     for count, unit in (stored.count_labels, "patches"), (stored.count_diagnoses, "slides"):
-        counts = [one for one in await store.ask(count, store, wanted) if one.sampling in kinds]
+        counts = [one for one in await store.ask(count, store, query) if one.sampling in kinds]
         measured.append(await asyncio.to_thread(summarise, counts, unit))
     return FeedbackAnswer(sites=measured[0], slides=measured[1])
 
@@ -153,8 +117,8 @@ async def feedback(
 async def labels(request: Request, query: Annotated[LabelsQuery, Query()]) -> list[dict[str, Any]]:
     """List patches' labels, oldest first, each with its `id`."""
     store = worker_of(request).store
-    found = await store.ask(stored.read_labels, store, query.wanted(), query.slide)
-    return [{"id": label.id, **asdict(label)} for label in found]
+    found = await store.ask(stored.read_labels, store, query, query.slide)
+    return [{"id": label.id, **dict(label)} for label in found]
 
 
 @router.delete("/{id}", status_code=204, responses=documented(errors.NotFound))

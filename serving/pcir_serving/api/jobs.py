@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import FileResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from pcir.errors import PcirError
 from pcir_serving import errors
 from pcir_serving.access import needs
 from pcir_serving.api.job_intake import JobPath, submit
@@ -40,12 +39,6 @@ class ResultsQuery(BaseModel, extra="forbid"):
     """The query for a job's table."""
 
     format: Literal["csv", "parquet"] = "csv"
-
-
-class JobSlides(BaseModel):
-    """A job's slides, the most suspicious first."""
-
-    slides: list[dict[str, Any]] = Field(description="The columns of worklist.csv, and `index`.")
 
 
 @router.post(
@@ -124,8 +117,8 @@ async def job_results(
             raise errors.InvalidParameter("A worklist comes as CSV, or as JSON from ../slides.")
         try:
             await asyncio.to_thread(parquet.ensure, files.results("csv"), table)
-        except PcirError as error:
-            raise errors.NoRoom(str(error)) from None
+        except OSError as error:
+            raise errors.NoRoom(f"No Parquet file can be written: {error.strerror}.") from None
     return FileResponse(
         table, media_type=_TABLE_TYPES[query.format], filename=f"{id}{table.suffix}"
     )
@@ -133,11 +126,11 @@ async def job_results(
 
 @router.get("/{id}/slides", responses=documented(*_DONE_JOB))
 @needs("score")
-async def job_worklist(request: Request, id: str) -> JobSlides:
-    """List a job's slides, the most suspicious first. A job of patches has none."""
+async def job_worklist(request: Request, id: str) -> dict[Literal["slides"], list[dict[str, Any]]]:
+    """List the rows of a job's worklist.csv, each with its `index`."""
     _, files = await _done(request, id)
     rows = await asyncio.to_thread(job_rows, files)
-    return JobSlides(slides=[{"index": at, **row} for at, row in enumerate(rows)])
+    return {"slides": [{"index": at, **row} for at, row in enumerate(rows)]}
 
 
 async def job_slide(request: Request, id: str, index: SlideIndex) -> ScoredSlide:

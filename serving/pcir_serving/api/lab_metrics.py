@@ -10,7 +10,7 @@ from pcir_serving.monitoring.feedback import summarise
 from pcir_serving.monitoring.metrics import scraped
 from pcir_serving.schemas import JobState
 from pcir_serving.state.feedback import count_labels
-from pcir_serving.state.worklist import WorklistFilter
+from pcir_serving.state.worklist import Selection
 from pcir_serving.worker import Worker
 
 _JOBS = scraped("pcir_jobs", "Jobs that are kept.", "state")
@@ -39,7 +39,7 @@ async def lab_metrics(worker: Worker, revision: str) -> list[Metric]:
     store, jobs = worker.store, worker.jobs
     states = Counter(job.state for job in await store.ask(jobs.table.in_brief))
     backlog = await store.ask(jobs.worklist.backlog)
-    counts = await store.ask(count_labels, store, WorklistFilter(revision=revision))
+    counts = await store.ask(count_labels, store, Selection(revision=revision))
     measured = await asyncio.to_thread(summarise, counts, "patches")
     fair = [each for each in measured if each.sampling == "random"]
     flagged = [each for each in backlog if each.verdict == "flagged"]

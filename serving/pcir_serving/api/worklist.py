@@ -1,13 +1,11 @@
 """`/v1/worklist`: every slide that the server has scored, and its review."""
 
 import asyncio
-from datetime import date
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Request
 from pydantic import BaseModel, Field
 
-from pcir.data import site_name
 from pcir_serving import errors
 from pcir_serving.access import needs
 from pcir_serving.api.slides import add_slide_routes, only_own
@@ -15,8 +13,15 @@ from pcir_serving.api.uploads import json_body, read_json
 from pcir_serving.errors import documented
 from pcir_serving.jobs.slides import ScoredSlide
 from pcir_serving.jobs.worklist import kept_results, remove_slides
-from pcir_serving.schemas import SiteName, SlideName
-from pcir_serving.state.worklist import Backlog, Diagnosis, ListedSlide, WorklistFilter
+from pcir_serving.state.worklist import (
+    ROW_ID,
+    Backlog,
+    Diagnosis,
+    ListedSlide,
+    Page,
+    PageQuery,
+    Selection,
+)
 from pcir_serving.worker import caller_of, worker_of
 
 router = APIRouter(
@@ -24,61 +29,13 @@ router = APIRouter(
     responses=documented(errors.NotFound, errors.InvalidParameter, errors.StateUnavailable),
 )
 
-_ID = r"^[0-9a-f]{32}$"
-RowId = Annotated[str, Path(pattern=_ID)]
-Revision = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
-
-
-class Selection(BaseModel, extra="forbid"):
-    """A part of the lab's traffic."""
-
-    site: SiteName | None = None
-    revision: Revision | None = None
-    since: date | None = Field(default=None, description="The first day, in UTC.")
-    until: date | None = Field(default=None, description="The last day.")
-
-    def wanted(self) -> WorklistFilter:
-        """Return the fields that filter rows."""
-        given = self.model_dump(include=set(WorklistFilter._fields))
-        return WorklistFilter(**given)._replace(site=self.site and site_name(self.site))
-
-
-class PageQuery(Selection):
-    """Which rows to list."""
-
-    state: Literal["unreviewed", "reviewed", "drawn"] | None = Field(
-        default=None, description="`drawn` gives the unreviewed slides of random draws."
-    )
-    job: SlideName | None = Field(default=None, description="The job that last scored them.")
-    find: SlideName | None = Field(default=None, description="Part of an id or of a path.")
-    order: Literal["rank", "reverse", "random"] = "rank"
-    after: str | None = Field(default=None, pattern=_ID, description="The row to go on from.")
-    limit: int = Field(default=100, ge=1, le=1000)
+RowId = Annotated[str, Path(pattern=ROW_ID)]
 
 
 class DrawQuery(Selection):
     """Where to draw from."""
 
     size: int = Field(default=20, ge=1, le=500)
-
-
-class Page(BaseModel):
-    """Each revision's slides together, the newest revision and the most suspicious slide first."""
-
-    slides: list[ListedSlide]
-    next: str | None = Field(description="Give it as `after` for the next page. Null on the last.")
-
-
-class BacklogAnswer(BaseModel):
-    """What remains to be reviewed."""
-
-    waiting: list[Backlog]
-
-
-class DrawAnswer(BaseModel):
-    """The rows that were drawn."""
-
-    ids: list[str]
 
 
 class NewReview(BaseModel, extra="forbid"):
@@ -92,30 +49,26 @@ class NewReview(BaseModel, extra="forbid"):
 @needs("score")
 async def worklist(request: Request, query: Annotated[PageQuery, Query()]) -> Page:
     """List the slides that have been scored, with their reviews. A `score` key sees its own."""
-    worker, wanted = worker_of(request), query.wanted()._replace(owner=only_own(request))
-    paging = query.limit + 1, query.order, query.after
-    rows = await worker.store.ask(worker.jobs.worklist.page, wanted, *paging)
-    has_more = len(rows) > query.limit and query.order != "random"
-    return Page(slides=rows[: query.limit], next=rows[-2].id if has_more else None)
+    worker = worker_of(request)
+    return await worker.store.ask(worker.jobs.worklist.page, query, only_own(request))
 
 
 @router.get("/backlog")
 @needs("score")
-async def backlog(request: Request) -> BacklogAnswer:
+async def backlog(request: Request) -> dict[Literal["waiting"], list[Backlog]]:
     """Count the unreviewed slides, by site and verdict."""
     worker = worker_of(request)
-    waiting = await worker.store.ask(worker.jobs.worklist.backlog, only_own(request))
-    return BacklogAnswer(waiting=waiting)
+    return {"waiting": await worker.store.ask(worker.jobs.worklist.backlog, only_own(request))}
 
 
 @router.post("/draw", responses=documented(errors.Conflict))
 @needs("review")
-async def draw(request: Request, query: Annotated[DrawQuery, Query()]) -> DrawAnswer:
-    """Draw slides at random. Once all are reviewed, they can set thresholds and measure rates."""
+async def draw(request: Request, query: Annotated[DrawQuery, Query()]) -> dict[str, list[str]]:
+    """Draw slides at random, and give their `ids`. Once all are reviewed, they are unbiased."""
     worker = worker_of(request)
-    ids = await worker.store.ask(worker.jobs.worklist.draw, query.wanted(), query.size)
+    ids = await worker.store.ask(worker.jobs.worklist.draw, query, query.size)
     await worker.audit.log("draw", caller_of(request).name, rows=ids)
-    return DrawAnswer(ids=ids)
+    return {"ids": ids}
 
 
 @router.post(

@@ -3,14 +3,14 @@
 Nothing served here is secret or varies, so `router` needs no API key.
 """
 
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
-from importlib.resources.abc import Traversable
 from pathlib import PurePath
 
 from fastapi import APIRouter, Response
 
-__all__ = ["router"]
+from pcir_serving.errors import NotFound
+
+router = APIRouter(include_in_schema=False)
 
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -35,27 +35,21 @@ _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",  # Or an upgrade would mix old scripts with new.
+    "Cache-Control": "no-cache",  # An upgrade would otherwise mix old scripts with new.
 }
+# Read once, so that no path from a request ever reaches the file system.
+_FILES = {file.name: file.read_bytes() for file in (files(__name__) / "static").iterdir()}
 
 
-def _endpoint(file: Traversable) -> Callable[[], Awaitable[Response]]:
-    content, media_type = file.read_bytes(), _MEDIA_TYPES[PurePath(file.name).suffix]
-
-    async def console() -> Response:
-        return Response(content, media_type=media_type, headers=_HEADERS)
-
-    return console
+@router.get("/")
+async def console() -> Response:
+    """Give the console."""
+    return await console_file("index.html")
 
 
-def _router() -> APIRouter:
-    """A route for each file, so that no path from a request ever reaches the file system."""
-    router = APIRouter(include_in_schema=False)
-    for file in (files(__name__) / "static").iterdir():
-        if PurePath(file.name).suffix in _MEDIA_TYPES:
-            path = "/" if file.name == "index.html" else f"/console/{file.name}"
-            router.add_api_route(path, _endpoint(file))
-    return router
-
-
-router = _router()
+@router.get("/console/{name}")
+async def console_file(name: str) -> Response:
+    """Give one of the console's scripts, styles or pictures."""
+    if name not in _FILES:
+        raise NotFound("The console has no such file.")
+    return Response(_FILES[name], media_type=_MEDIA_TYPES[PurePath(name).suffix], headers=_HEADERS)

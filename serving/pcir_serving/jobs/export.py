@@ -11,7 +11,7 @@ from pcir.batch.tables import csv_text
 from pcir_serving.jobs.files import JobFiles
 from pcir_serving.state.feedback import Label, Sampling, read_diagnoses, read_labels
 from pcir_serving.state.store import Store
-from pcir_serving.state.worklist import ListedSlide, WorklistFilter, WorklistTable
+from pcir_serving.state.worklist import ListedSlide, Selection, WorklistTable
 
 COLUMNS = "path", "site", "slide", "patient", "label", "sampling", "slide_label", "mpp"
 
@@ -19,7 +19,7 @@ Row = dict[str, Any]  # The columns, but for `path`, which is `file` and `tile` 
 
 
 def export(
-    store: Store, job_folder: Path | None, wanted: WorklistFilter, kinds: Collection[Sampling]
+    store: Store, job_folder: Path | None, wanted: Selection, kinds: Collection[Sampling]
 ) -> str:
     """Write the manifest, with each slide's and each patch's newest review under any revision."""
     rows: dict[object, Row] = {}

@@ -60,23 +60,21 @@ class JobFiles:
             self._discarded.touch()
         self._delete(self.folder)
 
-    def tidy(self, job: Job | None) -> bool:
-        """Delete what a job no longer needs. None is a job that the store does not have.
+    def tidy(self, job: Job | None) -> None:
+        """Delete what a job no longer needs.
 
-        The results of such a job are kept, as the store may have been lost. True says so.
+        None is a job that the state does not know. Its results stay, as the state may be lost.
         """
-        has_results = job.state == "done" if job else self.results("csv").exists()
         if job and job.needs_upload:
-            return False
+            return
+        has_results = job.state == "done" if job else self.results("csv").exists()
         if self._discarded.exists() or not has_results:
             self._delete(self.folder)
-            return False
-        if self.unpacked.exists():
+        elif self.unpacked.exists():
             for thumbnail in self.slides.rglob(HEATMAP):  # Also in a killed worker's leftovers.
                 with suppress(OSError):
                     thumbnail.unlink()
         self._delete(self.scratch)
-        return job is None
 
     def may_be_arriving(self) -> bool:
         """Tell whether this may be an upload, which has no record until it is whole."""
@@ -94,14 +92,10 @@ class JobFiles:
                     shutil.rmtree(folder)
 
 
-def sweep(root: Path, jobs: Mapping[str, Job]) -> list[Path]:
-    """Delete expired uploads and what dead workers left. Return the results of unknown jobs."""
-    unknown = []
-    with suppress(OSError), os.scandir(root) as entries:
-        for entry in entries:
-            job = entry.name.removeprefix(_PREFIX)
-            if entry.name.startswith(_PREFIX) and JOB_ID.fullmatch(job):
-                files = JobFiles(root, job)
-                if (job in jobs or not files.may_be_arriving()) and files.tidy(jobs.get(job)):
-                    unknown.append(files.folder)
-    return unknown
+def sweep(root: Path, jobs: Mapping[str, Job]) -> None:
+    """Delete expired uploads, and what dead workers left."""
+    for folder in root.glob(f"{_PREFIX}*"):
+        if JOB_ID.fullmatch(job := folder.name.removeprefix(_PREFIX)):
+            files = JobFiles(root, job)
+            if job in jobs or not files.may_be_arriving():
+                files.tidy(jobs.get(job))

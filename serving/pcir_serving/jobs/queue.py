@@ -53,15 +53,11 @@ class JobQueue:
         self._job_thread = ThreadPoolExecutor(1, thread_name_prefix="job")
         self._wake_worker, self._wake_cleaner = asyncio.Event(), asyncio.Event()
         self._closing = False
-        self._unknown_jobs: set[Path] = set()
-        self._tasks: list[asyncio.Task[None]] = []
-        if settings.job_files:
-            self._tasks = [
-                asyncio.create_task(
-                    self._repeat(self._run_queued, self._wake_worker, _POLL_SECONDS)
-                ),
-                asyncio.create_task(self._repeat(self._clean, self._wake_cleaner, _CLEAN_SECONDS)),
-            ]
+        loops = [
+            (self._run_queued, self._wake_worker, _POLL_SECONDS),
+            (self._clean, self._wake_cleaner, _CLEAN_SECONDS),
+        ]
+        self._tasks = [asyncio.create_task(self._repeat(*a)) for a in loops if settings.job_files]
 
     def folder(self) -> Path:
         """Return the folder of all jobs' files."""
@@ -176,13 +172,4 @@ class JobQueue:
         for job in await self._store.ask(self.table.prune):
             await asyncio.to_thread(self.files(job).discard)
         jobs = {job.id: job for job in await self._store.ask(self.table.in_brief)}
-        unknown = set(await asyncio.to_thread(sweep, self.folder(), jobs))
-        if unknown - self._unknown_jobs:
-            logger.warning(
-                "%s holds the results of %d jobs that the state store does not know, such as %s. "
-                "They are kept until you delete them.",
-                self.folder(),
-                len(unknown),
-                min(unknown).name,
-            )
-        self._unknown_jobs = unknown
+        await asyncio.to_thread(sweep, self.folder(), jobs)

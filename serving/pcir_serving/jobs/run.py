@@ -4,7 +4,6 @@ import asyncio
 import errno
 import logging
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -93,9 +92,8 @@ class Attempt:
             return self._for_the_caller(str(error))
         except OSError as error:
             return f"The job cannot go on: {error.strerror}."
-        except Exception as error:  # noqa: BLE001 - It is logged without its text, which may name a file.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("Job %s met a %s:\n%s", self._job.id, type(error).__name__, frames)
+        except Exception as error:
+            logger.exception("Job %s failed.", self._job.id)
             return f"The server failed on this job: {error!r}"
         return None
 
@@ -117,15 +115,11 @@ class Attempt:
             roots.check_slide(path)
 
         if path.is_file():
-            check_path(path)  # Or a slide whose companions lead outside would pass for patches.
+            check_path(path)  # A slide with companions outside must not pass for patches.
         side, declared = bundle.metadata.input_size, request.declared()
-        if (
-            request.kind == "slides"
-            or request.only_new
-            or (
-                request.kind == "auto"
-                and is_slides(path, side, check_path, declared=declared, mostly=True)
-            )
+        kind = "slides" if request.only_new else request.kind
+        if kind == "slides" or (
+            kind == "auto" and is_slides(path, side, check_path, declared=declared, mostly=True)
         ):
             return self._score_slides(path, check_path)
         return self._score_patches(path, roots)
@@ -178,9 +172,8 @@ class Attempt:
         count = f"{len(stamps):,} slide{'s' * (len(stamps) != 1)} from {', '.join(sites)}"
         description = self._files.as_uploaded(f"{next(iter(listed.manifests), path)}: {count}")
         self._note_data("slides", description, +skipped)
-        min_age = (
-            SETTLING_MINUTES * request.only_new if request.min_age is None else request.min_age
-        )
+        usual_age = SETTLING_MINUTES if request.only_new else 0
+        min_age = usual_age if request.min_age is None else request.min_age
         worklist = score_slides(
             self._scorer,
             replace(listed, slides=new),

@@ -1,6 +1,7 @@
 """Finds a job's data, and opens it as patches within the folders that the job may read."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,14 +29,9 @@ def data_in(unpacked: Path, request: JobRequest, known_sites: Collection[str]) -
         if manifest.stat().st_size > _MAX_MANIFEST_MIB * MIB:
             raise InputError(f"{manifest} is over {_MAX_MANIFEST_MIB} MiB. Split it up.")
         return manifest
-    return unpacked if _is_site(top.name, known_sites) else top
-
-
-def _is_site(name: str, known_sites: Collection[str]) -> bool:
-    try:
-        return site_name(name) in known_sites
-    except InputError:
-        return False
+    with suppress(InputError):  # The folder's name could be no site's.
+        return unpacked if site_name(top.name) in known_sites else top
+    return top
 
 
 def open_confined(

@@ -12,7 +12,7 @@ from typing import TypeVar, TypeVarTuple
 
 import scipy.special  # noqa: F401 - The first report would load it, within its time limit.
 
-from pcir.drift import DriftReport, RunningSum, SlideReport, Window
+from pcir.drift import DriftReport, RunningSum, Window
 from pcir.drift.features import Floats
 from pcir.drift.slide_check import MIN_PATCHES
 from pcir.drift.window import RUN_PATCHES, WINDOW_SLIDES, SlideId
@@ -20,7 +20,6 @@ from pcir.errors import PcirError
 from pcir.scorer import Scored
 from pcir_serving.errors import StateUnavailable
 from pcir_serving.monitoring import metrics
-from pcir_serving.state.history import DriftPoint
 from pcir_serving.state.windows import Arrival, Windows
 
 logger = logging.getLogger(__name__)
@@ -99,23 +98,25 @@ class DriftTracker:
             return _unavailable(site)
         return self._recent[site][1]
 
+    async def ask(self, work: Callable[[Windows, *Args], T], *args: *Args) -> T:
+        """Run a method of the windows, once all that this worker holds has been stored."""
+        if self._buffer:
+            await self._flush_now()
+        if not self._is_down:
+            try:
+                windows = self._windows
+                return await windows.store.ask(work, windows, *args, seconds=_PATIENCE_SECONDS)
+            except StateUnavailable as error:
+                self._mark_down(error)
+        raise StateUnavailable(_STORE_DOWN)
+
     async def reports(self, site: str | None = None) -> list[DriftReport]:
         """Read reports from the store, so that every worker gives the same answer."""
-        return await self._after_flush(self._windows.reports, site)
-
-    async def points(self, site: str) -> list[DriftPoint] | None:
-        """Return a site's history, or None if the site is unknown."""
-        return await self._after_flush(self._windows.points, site)
-
-    async def slides(
-        self, site: str, slide: str | None, patient: str | None, limit: int
-    ) -> list[SlideReport]:
-        """Return the checks of a site's slides, newest first."""
-        return await self._after_flush(self._windows.slides, site, slide, patient, limit)
+        return await self.ask(Windows.reports, site)
 
     async def empty(self, site: str) -> bool:
         """Empty a site's window, and say whether it had one."""
-        existed = await self._after_flush(self._windows.empty, site, time.time())
+        existed = await self.ask(Windows.empty, site, time.time())
         if site in self._recent:
             self._recent[site] = -math.inf, self._recent[site][1]  # No longer fresh.
         return existed
@@ -146,16 +147,6 @@ class DriftTracker:
             _, oldest = self._buffer.popleft()
             self._buffered -= _weight(oldest)
             metrics.DRIFT_DROPPED.inc(_patches(oldest))
-
-    async def _after_flush(self, work: Callable[[*Args], T], *args: *Args) -> T:
-        if self._buffer:
-            await self._flush_now()
-        if not self._is_down:
-            try:
-                return await self._windows.store.ask(work, *args, seconds=_PATIENCE_SECONDS)
-            except StateUnavailable as error:
-                self._mark_down(error)
-        raise StateUnavailable(_STORE_DOWN)
 
     async def _flush_now(self) -> None:
         if self._is_down:

@@ -3,43 +3,55 @@
 import hashlib
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, Self
 
 import sqlalchemy as sa
+from pydantic import BaseModel, Field, field_validator
 
+from pcir.data import meaning
 from pcir.parallel import batched
 from pcir_serving.errors import InvalidParameter
-from pcir_serving.state.revisions import promised_rates
-from pcir_serving.state.schema import FEEDBACK, WORKLIST
+from pcir_serving.schemas import SiteName, SlideName
+from pcir_serving.state import worklist
+from pcir_serving.state.history import note_revision
+from pcir_serving.state.schema import FEEDBACK, REVISIONS, WORKLIST
 from pcir_serving.state.store import Store
-from pcir_serving.state.worklist import (
-    DAY,
-    IS_JUDGED,
-    IS_WAITING,
-    ListedSlide,
-    WorklistFilter,
-    in_period,
-    listed,
-)
+from pcir_serving.state.worklist import DAY, IS_JUDGED, IS_WAITING, ListedSlide, Selection
 
 Sampling = Literal["selected", "random", "complete"]
 
 
-@dataclass(frozen=True, slots=True)
-class Label:
-    """A reviewer's label for one patch, beside the verdict that a revision gave it."""
+class Label(BaseModel, extra="forbid", allow_inf_nan=False):
+    """A reviewer's label for a patch or a tile. It says nothing of the slide's diagnosis."""
 
-    revision: str
-    site: str
-    path: str
-    slide: str | None
-    patient: str | None
-    label: bool
-    is_anomaly: bool
-    sampling: Sampling
-    mpp: float | None
-    image_id: str | None
+    path: str = Field(
+        pattern=r"^[^\x00-\x1f\x7f]{1,4096}$",
+        description="Your own path or URL for the patch, or SLIDE#xywh=X,Y,W,H for a tile.",
+    )
+    label: bool = Field(description="True for anomalous. A manifest's label words also work.")
+    is_anomaly: bool = Field(description="The verdict that the patch was given.")
+    site: SiteName = ""
+    slide: SlideName | None = None
+    patient: SlideName | None = None
+    revision: str | None = Field(
+        default=None, pattern=worklist.REVISION, description="Needed once two have been served."
+    )
+    sampling: Literal["selected", "random"] = Field(
+        default="selected", description="`random` if it was drawn without regard to its verdict."
+    )
+    mpp: float | None = Field(
+        default=None, gt=0, description="The file's µm per pixel. A patch's default is the model's."
+    )
+    image_id: SlideName | None = Field(
+        default=None, description="Tells apart files of one path. For a tile, its worklist row."
+    )
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _read_label_word(cls, label: Any) -> Any:
+        if isinstance(label, str) and (label := meaning(label)) is None:
+            raise ValueError("it is neither normal nor anomalous. Use true/false or normal/tumor")
+        return label
 
     @property
     def id(self) -> str:
@@ -48,10 +60,10 @@ class Label:
         parts += [self.image_id] if self.image_id else []
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    def after(self, earlier: "Label | None") -> "Label":
-        """Saying the same again leaves a patch in its sample. A correction was chosen, so no."""
+    def after(self, earlier: Self | None) -> Self:
+        """Saying the same again leaves a patch in its sample. A correction takes it out."""
         if earlier and earlier.label == self.label and self.sampling == "selected":
-            return replace(self, sampling=earlier.sampling)
+            return self.model_copy(update={"sampling": earlier.sampling})
         return self
 
 
@@ -72,11 +84,11 @@ class Count(NamedTuple):
     number: int
 
 
-def sampled_as(sampling: Sampling | None) -> Collection[Sampling]:
-    """Return what a filter takes. A period reviewed in full is as fair as a random draw."""
-    if sampling == "random":
-        return "random", "complete"
-    return [sampling] if sampling else get_args(Sampling)
+def served_revisions(store: Store, current: str, rate: float) -> int:
+    """Count the revisions that have been served, the current one included."""
+    with store.transaction(write=True) as connection:
+        note_revision(connection, current, rate)
+        return len(_promised_rates(connection))
 
 
 def add_labels(store: Store, labels: Sequence[Label], sites: Collection[str], limit: int) -> int:
@@ -91,12 +103,12 @@ def add_labels(store: Store, labels: Sequence[Label], sites: Collection[str], li
             len((known | new).difference(sites)) > limit
         ):
             raise InvalidParameter(f"That would make over {limit} sites with labels, the limit.")
-        now, rates = store.now(connection), promised_rates(connection)
+        now, rates = store.now(connection), _promised_rates(connection)
         for batch in batched({label.id: label for label in labels}.values(), 500):
             same = FEEDBACK.c.id.in_([label.id for label in batch])
             earlier = {label.id: label for label in _labels(connection, same)}
             rows = [
-                asdict(label.after(earlier.get(label.id)))
+                dict(label.after(earlier.get(label.id)))
                 | {"id": label.id, "time": now, "promised_rate": rates.get(label.revision)}
                 for label in batch
             ]
@@ -114,33 +126,35 @@ def withdraw_label(store: Store, id: str) -> Label | None:
     return next(iter(found), None)
 
 
-def read_labels(store: Store, wanted: WorklistFilter, slide: str | None = None) -> list[Label]:
+def read_labels(store: Store, wanted: Selection, slide: str | None = None) -> list[Label]:
     """Return the labels of a site, revision and period, or only a slide's, oldest first."""
     with store.transaction() as connection:
-        return _labels(connection, *_conditions(wanted), not slide or FEEDBACK.c.slide == slide)
+        return _labels(
+            connection, *wanted.where(FEEDBACK.c.time), not slide or FEEDBACK.c.slide == slide
+        )
 
 
-def count_labels(store: Store, wanted: WorklistFilter) -> list[Count]:
+def count_labels(store: Store, wanted: Selection) -> list[Count]:
     """Count the labels in the database, since every scrape of the metrics needs their rates."""
     column = FEEDBACK.c
     group = column.site, column.revision, column.sampling, column.promised_rate
     alike = *group, sa.func.coalesce(column.patient, column.slide), column.label, column.is_anomaly
-    query = sa.select(*alike, sa.func.count()).where(*_conditions(wanted))
+    query = sa.select(*alike, sa.func.count()).where(*wanted.where(FEEDBACK.c.time))
     with store.transaction() as connection:
         return [Count(*row) for row in connection.execute(query.group_by(*alike).order_by(*alike))]
 
 
-def read_diagnoses(store: Store, wanted: WorklistFilter) -> list[tuple[ListedSlide, Sampling]]:
+def read_diagnoses(store: Store, wanted: Selection) -> list[tuple[ListedSlide, Sampling]]:
     """Return the slides that have a score and a diagnosis, oldest first."""
     with store.transaction() as connection:
         rows = connection.execute(_diagnosed(connection, wanted).order_by(WORKLIST.c.scored_at))
-        return [(listed(row), row.sampling) for row in rows]
+        return [(worklist.listed(row), row.sampling) for row in rows]
 
 
-def count_diagnoses(store: Store, wanted: WorklistFilter) -> list[Count]:
+def count_diagnoses(store: Store, wanted: Selection) -> list[Count]:
     """Count the slides that have both a verdict and a diagnosis."""
     with store.transaction() as connection:
-        row, rates = _diagnosed(connection, wanted).subquery().c, promised_rates(connection)
+        row, rates = _diagnosed(connection, wanted).subquery().c, _promised_rates(connection)
         alike = row.site, row.revision, row.sampling, row.diagnosis, row.verdict
         query = sa.select(*alike, sa.func.count()).where(row.verdict != "none").group_by(*alike)
         rows = connection.execute(query.order_by(*alike)).all()
@@ -150,12 +164,12 @@ def count_diagnoses(store: Store, wanted: WorklistFilter) -> list[Count]:
     ]
 
 
-def _diagnosed(connection: sa.Connection, wanted: WorklistFilter) -> sa.Select[Any]:
+def _diagnosed(connection: sa.Connection, wanted: Selection) -> sa.Select[Any]:
     """Reviewers start with the highest scores, so an unfinished day or draw is no fair sample.
 
     Nor is a finished day after an unfinished one, which may be finished because all was flagged.
     """
-    row, chosen = WORKLIST.c, [*wanted.conditions(), IS_JUDGED]
+    row, chosen = WORKLIST.c, [*wanted.where(), IS_JUDGED]
     gaps = sa.select(row.site, sa.func.min(row.scored_at)).where(*chosen, IS_WAITING)
     unfinished = [
         (row.site == site) & (row.scored_at >= time - time % DAY)
@@ -172,14 +186,10 @@ def _diagnosed(connection: sa.Connection, wanted: WorklistFilter) -> sa.Select[A
 
 
 def _labels(connection: sa.Connection, *conditions: Any) -> list[Label]:
-    query = sa.select(*(FEEDBACK.c[field.name] for field in fields(Label))).where(*conditions)
+    query = sa.select(*(FEEDBACK.c[name] for name in Label.model_fields)).where(*conditions)
     rows = connection.execute(query.order_by(FEEDBACK.c.time, FEEDBACK.c.id))
-    return [Label(*row) for row in rows]
+    return [Label.model_construct(**row) for row in rows.mappings()]
 
 
-def _conditions(wanted: WorklistFilter) -> list[Any]:
-    return [
-        not wanted.site or FEEDBACK.c.site == wanted.site,
-        not wanted.revision or FEEDBACK.c.revision == wanted.revision,
-        *in_period(FEEDBACK.c.time, wanted.since, wanted.until),
-    ]
+def _promised_rates(connection: sa.Connection) -> dict[str | None, float | None]:
+    return {row.revision: row.promised_rate for row in connection.execute(sa.select(REVISIONS))}

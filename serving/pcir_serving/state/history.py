@@ -1,4 +1,4 @@
-"""Each site's past: its drift over time, and the slides that have left its window."""
+"""The past: the revisions served, each site's drift, and the slides that have left its window."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from pcir.drift.report import DriftReport, SlideReport, State
 from pcir.drift.window import SlideId
-from pcir_serving.state.schema import HISTORY, SLIDES
+from pcir_serving.state.schema import HISTORY, REVISIONS, SLIDES
 
 MAX_POINTS = 1440
 MAX_SLIDES = 10_000
@@ -21,21 +21,26 @@ _SLIDE_REPORT = TypeAdapter(SlideReport)
 Event = Literal["reset", "model_changed"]
 
 
-class Reading(BaseModel):
-    """A signal at one time."""
-
-    value: float
-    threshold: float
-
-
 class DriftPoint(BaseModel):
     """A site's drift at one time."""
 
     time: datetime
     state: State
-    signals: dict[str, Reading]
+    signals: dict[str, dict[Literal["value", "threshold"], float]]
     event: Event | None = Field(description="The window was emptied, or the revision changed.")
     revision: str | None = Field(description="What was served; null if an older pcir wrote this.")
+
+
+def note_revision(connection: sa.Connection, revision: str, rate: float | None = None) -> int:
+    """Record a revision and its promised rate, and return its rank. The caller may write."""
+    this = REVISIONS.c.revision == revision
+    rank: int | None = connection.scalar(sa.select(REVISIONS.c.rank).where(this))
+    if rank is None:
+        rank = (connection.scalar(sa.select(sa.func.min(REVISIONS.c.rank))) or 0) - 1
+        connection.execute(sa.insert(REVISIONS).values(revision=revision, rank=rank))
+    if rate is not None:
+        connection.execute(sa.update(REVISIONS).where(this).values(promised_rate=rate))
+    return rank
 
 
 def note(

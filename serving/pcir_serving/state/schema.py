@@ -1,4 +1,4 @@
-"""The state store's tables as they are now. A change here needs a step in `migrations`."""
+"""The state's tables. A new table, or a new column that may be null, needs a higher `VERSION`."""
 
 import sqlalchemy as sa
 
@@ -84,7 +84,7 @@ JOBS = sa.Table(
     sa.Column("held_until", sa.Double),
     # Leases that have expired since the last progress.
     sa.Column("lapses", sa.Integer, nullable=False, key="expiries"),
-    sa.Column("revision", PortableText),  # Null, like `owner`, in a job from before version 3.
+    sa.Column("revision", PortableText),  # Null in a job from before schema 3.
     sa.Column("owner", PortableText),  # The name of the key that submitted it.
     sa.Column("served_as", PortableText),  # Identifies the bundle path and rate that it served.
     sa.Column("reading", PortableText),  # How the job's data was read, as JSON.
@@ -121,16 +121,15 @@ WORKLIST = sa.Table(
     "pcir_worklist",
     _metadata,
     sa.Column("id", PortableText, primary_key=True),
-    sa.Column("slide_hash", PortableText, nullable=False),  # The same under every revision.
-    sa.Column("job", PortableText, nullable=False),
+    sa.Column("slide_hash", PortableText, nullable=False, index=True),  # Under any revision.
+    sa.Column("job", PortableText, nullable=False, index=True),
     sa.Column("owner", PortableText),
-    sa.Column("is_upload", sa.Boolean, nullable=False),
     sa.Column("site", PortableText, nullable=False),
     sa.Column("revision", PortableText, nullable=False),
     sa.Column("revision_rank", sa.Integer, nullable=False),
     sa.Column("rank", sa.Double, nullable=False),  # Lower for a more suspicious slide.
     sa.Column("verdict", PortableText, nullable=False),
-    sa.Column("scored_at", sa.Double, nullable=False),
+    sa.Column("scored_at", sa.Double, nullable=False, index=True),
     sa.Column("names", sa.Text, nullable=False),  # Its ids and path, for searching.
     sa.Column("entry", PortableText, nullable=False),  # A `ListedSlide`, as JSON.
     sa.Column("is_reviewed", sa.Boolean, nullable=False),
@@ -139,6 +138,9 @@ WORKLIST = sa.Table(
     sa.Column("reviewed_at", sa.Double),
     sa.Column("note", PortableText),
     sa.Column("draw", PortableText),  # The random draw that took it.
+    sa.Index("pcir_worklist_order", "revision_rank", "rank", "id"),
+    sa.Index("pcir_worklist_state", "is_reviewed", "revision_rank", "rank", "id"),
+    sa.Index("pcir_worklist_site", "site", "is_reviewed", "revision_rank", "rank", "id"),
 )
 
 # A hash of each file's path, size and time, which outlives its row: the file is never new again.

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from pcir.errors import InputError, PcirError, require
 from pcir_serving.errors import StateUnavailable
 from pcir_serving.settings import Settings
-from pcir_serving.state.migrations import migrate
+from pcir_serving.state.migrations import KEYED, migrate
 from pcir_serving.state.schema import SECRETS
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 FILE = "state.sqlite"
-_KEYED = "keyed"  # Among the secrets, once a server with API keys has opened the state.
-_IS_KEYED = sa.select(sa.exists().where(SECRETS.c.name == _KEYED))
+_IS_KEYED = sa.select(sa.exists().where(SECRETS.c.name == KEYED))
 
 # Writers read, add and write back, so they take turns. A replica that freezes or is cut off while
 # it is their turn loses it.
@@ -109,7 +108,7 @@ class Store:
             with self._begin(write=True) as connection:
                 migrate(connection)
                 if self._has_keys and not connection.scalar(_IS_KEYED):
-                    connection.execute(sa.insert(SECRETS).values(name=_KEYED, value=b""))
+                    connection.execute(sa.insert(SECRETS).values(name=KEYED, value=b""))
             self._migrated = True
         with self._begin(write=write) as connection:
             if not self._has_keys and connection.scalar(_IS_KEYED):

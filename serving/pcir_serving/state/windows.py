@@ -16,7 +16,6 @@ from pcir.drift.features import Floats
 from pcir.drift.window import ANONYMOUS, SlideId, WindowSlide
 from pcir.errors import PcirError
 from pcir_serving.state import history
-from pcir_serving.state.revisions import note_revision
 from pcir_serving.state.schema import SECRETS, WINDOWS
 from pcir_serving.state.store import Store
 
@@ -84,7 +83,7 @@ class Windows:
             now = self.store.now(connection)
             if now - self._expired_at > _HOUR:
                 self._expire(connection, now)
-                note_revision(connection, self._revision, self._promised_rate)
+                history.note_revision(connection, self._revision, self._promised_rate)
             return [self._add(connection, site, arrivals[site], key, now) for site in arrivals]
 
     def reports(self, site: str | None = None) -> list[DriftReport]:

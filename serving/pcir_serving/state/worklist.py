@@ -6,28 +6,33 @@ import uuid
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
+from pcir.data import site_name
 from pcir.parallel import batched
 from pcir.slides import WorklistEntry
 from pcir_serving.errors import Conflict, NotFound
-from pcir_serving.state.revisions import note_revision
+from pcir_serving.schemas import SiteName, SlideName
+from pcir_serving.state.history import note_revision
 from pcir_serving.state.schema import SCORED_FILES, WORKLIST
 from pcir_serving.state.store import Store
 
 Diagnosis = Literal["normal", "anomalous", "undetermined"]
 Verdict = Literal["flagged", "not_flagged", "none", "unusable"]
 
+REVISION, ROW_ID = r"^[0-9a-f]{12}$", r"^[0-9a-f]{32}$"
 DAY = 86_400
 _ROW = WORKLIST.c
 _ORDER = _ROW.revision_rank, _ROW.rank, _ROW.id
+_ORDERS: Any = {"rank": _ORDER, "reverse": [*map(sa.desc, _ORDER)], "random": [sa.func.random()]}
 _REVIEW = ("is_reviewed", "diagnosis", "reviewed_by", "reviewed_at", "note")
 _VERDICTS: dict[bool | None, Verdict] = {True: "flagged", False: "not_flagged", None: "none"}
 _UNSCORED_RANKS = {"unusable": 1e30, "failed": 2e30}
 IS_WAITING = _ROW.is_reviewed == sa.false()
+_IS_DRAWN = _ROW.draw.is_not(None)
 IS_JUDGED = _ROW.verdict != "unusable"
 
 
@@ -58,30 +63,43 @@ class ListedSlide(WorklistEntry):
     review: Review | None = None
 
 
-class WorklistFilter(NamedTuple):
-    """Which rows are wanted. A field that is None matches any."""
+class Selection(BaseModel, extra="forbid"):
+    """A part of the lab's traffic."""
 
-    site: str | None = None
-    revision: str | None = None
-    since: date | None = None
-    until: date | None = None
-    state: Literal["unreviewed", "reviewed", "drawn"] | None = None
-    job: str | None = None
-    find: str | None = None
-    owner: str | None = None
+    site: SiteName | None = None
+    revision: str | None = Field(default=None, pattern=REVISION)
+    since: date | None = Field(default=None, description="The first day, in UTC.")
+    until: date | None = Field(default=None, description="The last day.")
 
-    def conditions(self) -> list[sa.ColumnElement[bool]]:
-        """Return the filter as SQL."""
-        exact = {name: getattr(self, name) for name in ("site", "revision", "job", "owner")}
-        found = [_ROW[name] == value for name, value in exact.items() if value]
-        found += in_period(_ROW.scored_at, self.since, self.until)
-        if self.state:
-            found.append(_ROW.is_reviewed == (self.state == "reviewed"))
-        if self.state == "drawn":
-            found.append(_ROW.draw.is_not(None))
-        if self.find:
-            found.append(_ROW.names.contains(_searchable(self.find), autoescape=True))
-        return found
+    def where(self, time: sa.ColumnElement[float] = _ROW.scored_at) -> list[Any]:
+        """Return the conditions for the rows of the table that has the column `time`."""
+        column, epoch = time.table.c, date(1970, 1, 1)
+        return [
+            not self.site or column.site == site_name(self.site),
+            not self.revision or column.revision == self.revision,
+            not self.since or time >= (self.since - epoch).days * DAY,
+            not self.until or time < ((self.until - epoch).days + 1) * DAY,
+        ]
+
+
+class PageQuery(Selection):
+    """Which rows to list."""
+
+    state: Literal["unreviewed", "reviewed", "drawn"] | None = Field(
+        default=None, description="`drawn` gives the unreviewed slides of random draws."
+    )
+    job: SlideName | None = Field(default=None, description="The job that last scored them.")
+    find: SlideName | None = Field(default=None, description="Part of an id or of a path.")
+    order: Literal["rank", "reverse", "random"] = "rank"
+    after: str | None = Field(default=None, pattern=ROW_ID, description="The row to go on from.")
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class Page(BaseModel):
+    """Each revision's slides together, the newest revision and the most suspicious slide first."""
+
+    slides: list[ListedSlide]
+    next: str | None = Field(description="Give it as `after` for the next page. Null on the last.")
 
 
 class Backlog(BaseModel):
@@ -97,12 +115,6 @@ class Backlog(BaseModel):
 def digest(*parts: object) -> str:
     """Hash some names and numbers."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
-def in_period(time: sa.Column[float], since: date | None, until: date | None) -> list[Any]:
-    """Return the conditions for a Unix time to fall on one of these days, in UTC."""
-    start, end = ((day - date(1970, 1, 1)).days * DAY if day else None for day in (since, until))
-    return [start is None or time >= start, end is None or time < end + DAY]
 
 
 def listed(row: Any) -> ListedSlide:
@@ -125,7 +137,7 @@ class WorklistTable:
         """Add a row with any review that its slide has, or renew all but a row's review and age."""
         score = slide.slide_score
         values = {
-            **{name: getattr(slide, name) for name in ("job", "is_upload", "site", "revision")},
+            **{name: getattr(slide, name) for name in ("job", "site", "revision")},
             "rank": _UNSCORED_RANKS[slide.quality] if score is None else -score,
             "verdict": "unusable" if score is None else _VERDICTS[slide.is_anomaly],
             "names": _searchable(f"{slide.patient or ''} {slide.slide} {slide.path}"),
@@ -144,34 +156,39 @@ class WorklistTable:
 
     def find(self, id: str, owner: str | None = None) -> ListedSlide | None:
         """Return one row, if it is `owner`'s or that is None."""
-        query = sa.select(WORKLIST).where(_ROW.id == id, *WorklistFilter(owner=owner).conditions())
+        query = sa.select(WORKLIST).where(_ROW.id == id, _of(owner))
         with self._store.transaction() as connection:
             return next(map(listed, connection.execute(query).all()), None)
 
-    def page(
-        self, wanted: WorklistFilter, limit: int, order: str = "rank", after: str | None = None
-    ) -> list[ListedSlide]:
+    def page(self, asked: PageQuery, owner: str | None = None) -> Page:
         """Return rows in the order of an index, so that a page costs the same in any worklist."""
-        columns: Any = {"rank": _ORDER, "reverse": map(sa.desc, _ORDER)}.get(order)
-        query = sa.select(WORKLIST).where(*wanted.conditions())
+        wanted = [
+            *asked.where(),
+            _of(owner),
+            not asked.job or _ROW.job == asked.job,
+            not asked.state or _ROW.is_reviewed == (asked.state == "reviewed"),
+            asked.state != "drawn" or _IS_DRAWN,
+            not asked.find or _ROW.names.contains(_searchable(asked.find), autoescape=True),
+        ]
         with self._store.transaction() as connection:
-            if after:
-                last = connection.execute(sa.select(*_ORDER).where(_ROW.id == after)).first()
+            if asked.after:
+                last = connection.execute(sa.select(*_ORDER).where(_ROW.id == asked.after)).first()
                 if last is None:
                     raise NotFound("The slide to go on from is no longer in the worklist.")
                 place, mark = sa.tuple_(*_ORDER), sa.tuple_(*last)
-                query = query.where(place < mark if order == "reverse" else place > mark)
-            query = query.order_by(*(columns or [sa.func.random()])).limit(limit)
-            return list(map(listed, connection.execute(query)))
+                wanted.append(place < mark if asked.order == "reverse" else place > mark)
+            query = sa.select(WORKLIST).where(*wanted).order_by(*_ORDERS[asked.order])
+            rows = list(map(listed, connection.execute(query.limit(asked.limit + 1))))
+        has_more = len(rows) > asked.limit and asked.order != "random"
+        return Page(slides=rows[: asked.limit], next=rows[-2].id if has_more else None)
 
     def backlog(self, owner: str | None = None) -> list[Backlog]:
         """Count the slides that wait for review."""
         group = _ROW.site, _ROW.verdict
         query = sa.select(*group, sa.func.count(), sa.func.count(_ROW.draw))
         query = query.add_columns(sa.func.min(_ROW.scored_at)).group_by(*group).order_by(*group)
-        wanted = WorklistFilter(state="unreviewed", owner=owner)
         with self._store.transaction() as connection:
-            rows = connection.execute(query.where(*wanted.conditions()))
+            rows = connection.execute(query.where(IS_WAITING, _of(owner)))
             return [Backlog(**dict(zip(Backlog.model_fields, row, strict=True))) for row in rows]
 
     def review(self, id: str, diagnosis: Diagnosis | None, by: str, note: str = "") -> None:
@@ -182,10 +199,10 @@ class WorklistTable:
             values = dict(zip(_REVIEW, [bool(diagnosis), *given], strict=True))
             connection.execute(_update(_ROW.slide_hash == same).values(values))
 
-    def draw(self, wanted: WorklistFilter, size: int) -> list[str]:
+    def draw(self, wanted: Selection, size: int) -> list[str]:
         """Draw slides at random, reviewed or not: those still waiting are the less suspicious."""
-        unfinished = sa.exists().where(*WorklistFilter(wanted.site, state="drawn").conditions())
-        query = sa.select(_ROW.id).where(*wanted.conditions(), IS_JUDGED, _ROW.draw.is_(None))
+        unfinished = sa.exists().where(*Selection(site=wanted.site).where(), IS_WAITING, _IS_DRAWN)
+        query = sa.select(_ROW.id).where(*wanted.where(), IS_JUDGED, ~_IS_DRAWN)
         with self._store.transaction(write=True) as connection:
             if connection.scalar(sa.select(unfinished)):
                 raise Conflict("The last draw has slides left to review. Finish it first.")
@@ -215,6 +232,10 @@ class WorklistTable:
                 if add and (new := [{"stamp": stamp} for stamp in batch if stamp not in known]):
                     connection.execute(sa.insert(SCORED_FILES), new)
         return known
+
+
+def _of(owner: str | None) -> Any:
+    return owner is None or _ROW.owner == owner
 
 
 def _update(which: sa.ColumnElement[bool]) -> sa.Update:

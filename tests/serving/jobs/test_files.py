@@ -26,7 +26,7 @@ def test_a_sweep_deletes_what_dead_workers_left_and_nothing_else(tmp_path):
     (tmp_path / "job-offers").mkdir()
     os.utime(tmp_path / "job-offers", (0, 0))
     jobs = [record("running", needs_upload=True), record("done"), record("cancelled")]
-    assert sweep(tmp_path, {f"{number:032x}": job for number, job in enumerate(jobs)}) == []
+    sweep(tmp_path, {f"{number:032x}": job for number, job in enumerate(jobs)})
     assert [files.upload.exists() for files in (running, arriving, done)] == [True, True, False]
     assert [files.folder.exists() for files in (cancelled, abandoned)] == [False, False]
     assert done.results("csv").exists()
@@ -35,7 +35,7 @@ def test_a_sweep_deletes_what_dead_workers_left_and_nothing_else(tmp_path):
 
 def test_results_outlive_a_lost_store_and_their_pixels_do_not(tmp_path):
     files = make(tmp_path, 0, results=True, is_old=True)
-    assert sweep(tmp_path, {}) == [files.folder]
+    sweep(tmp_path, {})
     assert (files.results("csv").exists(), files.upload.exists()) == (True, False)
 
 
@@ -44,5 +44,5 @@ def test_a_job_that_is_purged_while_it_runs_goes_once_it_has_stopped(tmp_path):
     with files.lock(), ThreadPoolExecutor(1) as other:
         other.submit(files.discard).result()
         assert files.upload.exists()
-    assert sweep(tmp_path, {}) == []
+    sweep(tmp_path, {})
     assert not files.folder.exists()

@@ -55,7 +55,8 @@ def lab(server):
 
 
 def kept(place, id):
-    return sorted(file.name for file in (place / "state/jobs" / f"job-{id}").rglob("*"))
+    found = os.walk(place / "state/jobs" / f"job-{id}")  # It passes over what is being deleted.
+    return sorted(name for _, folders, files in found for name in folders + files)
 
 
 def test_a_path_gives_the_file_that_pcir_score_writes(lab, scorer, synthetic_manifest, tmp_path):
@@ -187,13 +188,15 @@ def test_a_job_belongs_to_its_keys_name_and_outlasts_the_key(toy_bundle, normals
         problem(lab.delete(f"/v1/jobs/{id}", **as_("d")), 403, "forbidden")
 
 
-def test_the_results_of_a_lost_store_are_kept_and_logged(server, place):
-    (folder := place / "state/jobs" / f"job-{0:032x}").mkdir(parents=True)
-    (folder / "results.csv").touch()
-    os.utime(folder, (0, 0))
-    ended(server[1], submit(server[1], path="patches"))  # The folder is cleaned after each job.
-    eventually(lambda: folder.name in server[0].log())
-    assert (folder / "results.csv").exists()
+def test_a_table_is_read_as_it_is_declared(lab, normals):
+    files = {
+        "a.png": encode(normals[0]),
+        "manifest.csv": "path,ward\na.png,Győr\n".encode("cp1250"),
+    }
+    assert "the option encoding" in ended(lab, submit(lab, zipped(files)), "failed")["message"]
+    [row] = rows_of(lab, submit(lab, zipped(files), encoding="cp1250", columns="site=ward"))
+    assert row["site"] == "győr"
+    problem(lab.post("/v1/jobs?encoding=rot13", content=zipped(files)), 422, "invalid_parameter")
 
 
 def test_a_misspelt_parameter_is_refused(lab):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 
 import numpy as np
 import psutil
@@ -49,8 +50,8 @@ def lab(toy_bundle, root):
 
 
 def pictures(state, id):
-    files = (state / "jobs" / f"job-{id}").rglob("*")
-    return sorted(file.name for file in files if file.suffix in (".png", ".tiff", ".dcm"))
+    names = (name for *_, files in os.walk(state / "jobs" / f"job-{id}") for name in files)
+    return sorted(name for name in names if name.endswith((".png", ".tiff", ".dcm")))
 
 
 def undated(rows):

@@ -7,11 +7,46 @@ import sqlalchemy as sa
 
 import pcir
 from pcir_serving.state import migrations, schema
-from pcir_serving.state.revisions import promised_rates
-from pcir_serving.state.schema import WINDOWS
-from pcir_serving.state.store import StateStoreError, Store
+from pcir_serving.state.schema import REVISIONS, WINDOWS
+from pcir_serving.state.store import FILE, StateStoreError, Store
 
 SITES = ["leiden", "tromsø", "łódź", "東京", "a\\u0142", "\x01leiden", "nul\x00"]
+
+# What each earlier schema added.
+EARLIER = [
+    """CREATE TABLE pcir_drift_windows (site TEXT NOT NULL, monitor_key TEXT NOT NULL, sums BYTEA,
+        emptied_at FLOAT NOT NULL, PRIMARY KEY (site, monitor_key))""",
+    """CREATE TABLE pcir_drift_history (site TEXT NOT NULL, number INTEGER NOT NULL,
+        time FLOAT NOT NULL, state TEXT NOT NULL, signals TEXT NOT NULL,
+        PRIMARY KEY (site, number));
+    CREATE TABLE pcir_jobs (id TEXT NOT NULL PRIMARY KEY, state TEXT NOT NULL, model TEXT NOT NULL,
+        request TEXT NOT NULL, created FLOAT NOT NULL, ended FLOAT, total BIGINT,
+        done BIGINT NOT NULL, summary TEXT, message TEXT, holder TEXT, held_until FLOAT,
+        lapses INTEGER NOT NULL)""",
+    """ALTER TABLE pcir_drift_windows ADD updated_at FLOAT;
+    ALTER TABLE pcir_drift_history ADD event TEXT; ALTER TABLE pcir_drift_history ADD revision TEXT;
+    ALTER TABLE pcir_jobs ADD revision TEXT; ALTER TABLE pcir_jobs ADD owner TEXT;
+    ALTER TABLE pcir_jobs ADD served_as TEXT; ALTER TABLE pcir_jobs ADD reading TEXT;
+    CREATE TABLE pcir_drift_slides (site TEXT NOT NULL, number BIGINT NOT NULL,
+        slide_hash TEXT NOT NULL, patient_hash TEXT NOT NULL, report TEXT NOT NULL,
+        PRIMARY KEY (site, number));
+    CREATE TABLE pcir_secrets (name TEXT NOT NULL PRIMARY KEY, value BYTEA NOT NULL);
+    CREATE TABLE pcir_feedback (id TEXT NOT NULL PRIMARY KEY, time FLOAT NOT NULL,
+        revision TEXT NOT NULL, site TEXT NOT NULL, path TEXT NOT NULL, slide TEXT, patient TEXT,
+        label BOOLEAN NOT NULL, is_anomaly BOOLEAN NOT NULL, sampling TEXT NOT NULL,
+        promised_rate FLOAT)""",
+]
+
+
+def write_earlier(state, version, *rows):
+    url = state.replace("://", "+psycopg://") + "?client_encoding=utf8"
+    engine = sa.create_engine(url if "://" in state else f"sqlite:///{state}/{FILE}")
+    versioned = "CREATE TABLE pcir_schema (version INTEGER NOT NULL);"
+    versioned += f"INSERT INTO pcir_schema VALUES ({version})"
+    with engine.begin() as connection:
+        for statement in ";".join([versioned, *EARLIER[:version], *rows]).split(";"):
+            connection.exec_driver_sql(statement)
+    engine.dispose()
 
 
 def add_sites(store, sites):
@@ -32,63 +67,43 @@ def test_any_text_is_stored_in_any_encoding(state):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
-def test_an_earlier_schema_is_migrated_with_its_rows(state, version, monkeypatch):
-    with monkeypatch.context() as older, closing(Store(state)) as store:
-        older.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:version])
-        older.setattr("pcir_serving.state.store._IS_KEYED", sa.select(sa.false()))
-        with store.transaction(write=True) as connection:
-            kind = sa.Text if version < 3 else schema.PortableText
-            row = {"site": sa.literal("tromsø", kind), "monitor_key": "key", "emptied_at": 0}
-            connection.execute(sa.table(WINDOWS.name, *map(sa.column, row)).insert().values(row))
-    with closing(Store(state)) as store:
-        assert find(store, "tromsø") == ["tromsø"]
-
-
-@pytest.mark.parametrize("owner", ["keyless", "0123456789abcdef"])
-def test_schema_3s_jobs_tell_its_revisions_and_whether_it_had_keys(state, owner, monkeypatch):
-    with monkeypatch.context() as older, closing(Store(state)) as store:
-        older.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:3])
-        with store.transaction(write=True) as connection:
-            for number, revision in enumerate("bab"):
-                connection.exec_driver_sql(
-                    "INSERT INTO pcir_jobs (id, state, model, request, created, done, lapses, "
-                    f"revision, owner) VALUES ('{number}', 'done', '', '', {number}, 0, 0, "
-                    f"'{revision}', '{owner}')"
-                )
-    refusal = nullcontext() if owner == "keyless" else pytest.raises(StateStoreError, match="keyed")
-    with closing(Store(state)) as store, refusal:
-        find(store, "a")
-    with closing(Store(state, has_keys=True)) as store, store.transaction() as connection:
-        assert promised_rates(connection) == {"a": None, "b": None}
-
-
-def test_the_migrations_lead_to_the_schema(tmp_path):
-    def kind(column):
-        return column.type.compile().replace("DOUBLE", "REAL")  # As SQLite reports it.
+def test_an_earlier_schema_is_migrated_with_its_rows(state, version):
+    site = "tromsø" if version < 3 else "\x01troms\\xf8"
+    row = f"INSERT INTO pcir_drift_windows (site, monitor_key, emptied_at) VALUES ('{site}', '', 0)"
+    write_earlier(state, version, row)
 
     def columns(metadata):
         return {
-            (table.name, column.name, kind(column), column.nullable, column.primary_key)
+            (table.name, column.name, column.nullable, column.primary_key)
             for table in metadata.tables.values()
             for column in table.columns
         }
 
-    found = sa.MetaData()
-    with closing(Store(str(tmp_path))) as store, store.transaction() as connection:
-        found.reflect(connection)
+    with closing(Store(state)) as store:
+        assert find(store, "tromsø") == ["tromsø"]
+        with store.transaction() as connection:
+            (found := sa.MetaData()).reflect(connection)
     assert columns(found) == columns(schema.SCHEMA.metadata)
 
 
-def test_only_later_migrations_run_and_an_older_pcir_refuses_the_result(tmp_path, monkeypatch):
-    with closing(Store(str(tmp_path))) as store:
-        add_sites(store, ["a"])
-    ran = []
-    with monkeypatch.context() as newer:
-        newer.setattr(migrations, "MIGRATIONS", (*migrations.MIGRATIONS, ran.append))
-        for _ in range(2):
-            with closing(Store(str(tmp_path))) as store:
-                assert find(store, "a") == ["a"]
-    assert len(ran) == 1
+@pytest.mark.parametrize("owner", ["keyless", "0123456789abcdef"])
+def test_schema_3s_jobs_tell_its_revisions_and_whether_it_had_keys(state, owner):
+    jobs = [
+        "INSERT INTO pcir_jobs (id, state, model, request, created, done, lapses, revision, owner) "
+        f"VALUES ('{number}', 'done', '', '', {number}, 0, 0, '{revision}', '{owner}')"
+        for number, revision in enumerate("bab")
+    ]
+    write_earlier(state, 3, *jobs)
+    refusal = nullcontext() if owner == "keyless" else pytest.raises(StateStoreError, match="keyed")
+    with closing(Store(state)) as store, refusal:
+        find(store, "a")
+    with closing(Store(state, has_keys=True)) as store, store.transaction() as connection:
+        newest_first = sa.select(REVISIONS.c.revision).order_by(REVISIONS.c.rank)
+        assert connection.scalars(newest_first).all() == ["a", "b"]
+
+
+def test_a_newer_schema_is_refused(tmp_path):
+    write_earlier(str(tmp_path), migrations.VERSION + 1)
     with closing(Store(str(tmp_path))) as store, pytest.raises(pcir.InputError, match="Upgrade"):
         find(store, "a")
 

@@ -8,14 +8,15 @@ import pytest
 from pcir_serving.errors import Conflict
 from pcir_serving.state.feedback import count_diagnoses, read_diagnoses
 from pcir_serving.state.store import Store
-from pcir_serving.state.worklist import ListedSlide, WorklistFilter, WorklistTable
+from pcir_serving.state.worklist import ListedSlide, PageQuery, Selection, WorklistTable
 
-ALL = WorklistFilter()
+ALL = Selection()
 
 
 def slide(id, score, *, day=1, revision="first", site="łódź", quality="ok"):
     return ListedSlide(
-        **dict.fromkeys(["id", "slide", "folder", "path", "file"], id),
+        **dict.fromkeys(["slide", "folder", "path", "file"], id),
+        id=id * 32,
         **{"site": site, "model": "", "revision": revision, "job": "job", "is_upload": False},
         **{"quality": quality, "slide_score": score, "is_anomaly": score and score > 5},
         patient=f"Żaneta 100%{id}",
@@ -39,31 +40,31 @@ def table(store):
         slide("c", 2.0, day=2, site="other"),
         slide("b", 2.0),
         slide("a", 9.0, day=3),
-        slide("n", -5.0, day=3, revision="second"),
+        slide("0", -5.0, day=3, revision="second"),
     ]:
         table.put(each, "scanner")
     return table
 
 
-def ids(table, wanted=ALL, limit=99, *paging):
-    return "".join(row.id for row in table.page(wanted, limit, *paging))
+def ids(table, owner=None, **query):
+    return "".join(row.slide for row in table.page(PageQuery(**query), owner).slides)
 
 
 def test_pages_follow_the_rank_whatever_is_reviewed_meanwhile(table):
-    waiting = WorklistFilter(state="unreviewed")
-    assert (ids(table), ids(table, waiting, 3)) == ("nabcdef", "nab")
-    table.review("b", "normal", "Żaneta", "żadnych zmian\0")
-    assert ids(table, waiting, 3, "rank", "b") == "cde"
-    assert ids(table, ALL, 2, "reverse", "c") == "ba"
-    assert sorted(ids(table, ALL, 99, "random")) == sorted("nabcdef")
-    assert table.find("b").review.note == "żadnych zmian\0"
+    assert (ids(table), ids(table, state="unreviewed", limit=3)) == ("0abcdef", "0ab")
+    assert [table.page(PageQuery(limit=limit)).next for limit in (3, 7)] == ["b" * 32, None]
+    table.review("b" * 32, "normal", "Żaneta", "żadnych zmian\0")
+    assert ids(table, state="unreviewed", limit=3, after="b" * 32) == "cde"
+    assert ids(table, order="reverse", limit=2, after="c" * 32) == "ba"
+    assert sorted(ids(table, order="random")) == sorted("0abcdef")
+    assert table.find("b" * 32).review.note == "żadnych zmian\0"
 
 
 def test_filters_and_the_backlog(table):
-    assert ids(table, WorklistFilter(site="other")) == "c"
-    assert ids(table, WorklistFilter(since=date(2026, 3, 2), until=date(2026, 3, 2))) == "cd"
-    assert ids(table, WorklistFilter(find="żANETA 100%A")) == "a"
-    assert ids(table, WorklistFilter(find="ż%")) == ids(table, WorklistFilter(owner="else")) == ""
+    assert ids(table, site="Other") == "c"
+    assert ids(table, since="2026-03-02", until="2026-03-02") == "cd"
+    assert ids(table, find="żANETA 100%A") == "a"
+    assert ids(table, find="ż%") == ids(table, "another key") == ""
     counts = {(each.site, each.verdict): each.slides for each in table.backlog()}
     assert counts == {
         ("łódź", "flagged"): 1,
@@ -75,25 +76,25 @@ def test_filters_and_the_backlog(table):
 
 def test_a_diagnosis_is_unbiased_in_a_finished_period_or_draw(store, table):
     def samplings(wanted=ALL):
-        return {row.id: how for row, how in read_diagnoses(store, wanted)}
+        return {row.slide: how for row, how in read_diagnoses(store, wanted)}
 
-    for id in "abcne":
-        table.review(id, "normal", "ann")
-    assert samplings() == {"b": "complete", "c": "complete", "a": "selected", "n": "selected"}
-    assert samplings(WorklistFilter(since=date(2026, 3, 3))) == dict.fromkeys("an", "complete")
-    drawn = WorklistFilter("łódź", "first", since=date(2026, 3, 2))
-    assert sorted(table.draw(drawn, 5)) == ["a", "d"]
+    for id in "abc0e":
+        table.review(id * 32, "normal", "ann")
+    assert samplings() == {"b": "complete", "c": "complete", "a": "selected", "0": "selected"}
+    assert samplings(Selection(since=date(2026, 3, 3))) == dict.fromkeys("a0", "complete")
+    drawn = Selection(site="łódź", since=date(2026, 3, 2))
+    assert sorted(table.draw(drawn, 5)) == ["0" * 32, "a" * 32, "d" * 32]
     with pytest.raises(Conflict):
         table.draw(drawn, 5)
     assert samplings()["a"] == "selected"
-    table.put(slide("late", 0.5, day=2), None)
-    table.review("d", "undetermined", "ann")
-    assert samplings() == {"b": "complete", "c": "complete", "a": "random", "n": "selected"}
+    table.put(slide("1", 0.5, day=2), None)
+    table.review("d" * 32, "undetermined", "ann")
+    assert samplings() == {"b": "complete", "c": "complete", "a": "random", "0": "random"}
     assert sum(count.number for count in count_diagnoses(store, ALL)) == 4
 
 
 def test_only_reviewed_rows_expire_and_their_files_stay_known(table):
-    table.review("a", "normal", "ann")
-    assert (table.expired(1), table.expired(-10_000)) == ([], ["a"])
+    table.review("a" * 32, "normal", "ann")
+    assert (table.expired(1), table.expired(-10_000)) == ([], ["a" * 32])
     assert table.known_files(["x"], add=True) == set()
     assert table.known_files(["x", "y"]) == {"x"}
