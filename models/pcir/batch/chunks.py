@@ -31,11 +31,6 @@ class Chunk:
     rows: Sequence[Row]
     fingerprints: Sequence[str]
 
-    @property
-    def is_remote(self) -> bool:
-        """Whether any of its images is behind a URL."""
-        return _is_remote(self.rows)
-
 
 def chunks(dataset: Dataset) -> Iterator[Chunk]:
     """Cut a dataset into chunks, whose names are the same while their rows and images are."""
@@ -43,7 +38,7 @@ def chunks(dataset: Dataset) -> Iterator[Chunk]:
         images = [row.image for row in rows]
         fingerprints = list(
             map_ahead(fingerprint, images, REMOTE_THREADS)
-            if _is_remote(rows)
+            if is_remote(rows)
             else map(fingerprint, images)
         )
         key = inputs_key({"rows": list(map(_FACTS, rows)), "images": fingerprints})
@@ -75,5 +70,6 @@ def fingerprint(image: ImageSource) -> str:
     return f"{pixels.shape} {hashlib.sha256(pixels.tobytes()).hexdigest()}"
 
 
-def _is_remote(rows: Sequence[Row]) -> bool:
+def is_remote(rows: Sequence[Row]) -> bool:
+    """Tell whether any of these rows' images is behind a URL."""
     return any(isinstance(row.image, Url) for row in rows)

@@ -131,7 +131,7 @@ def connect(address: str, runtime: str) -> Iterator[RayCluster]:
             raise PcirError(f"--ray {address}: {error}") from error
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # `map` reports its errors.
         has_gpu = "GPU" in ray.cluster_resources()
         yield RayCluster(choose_runtime(runtime, has_gpu=has_gpu, can_grow=not is_local))
 

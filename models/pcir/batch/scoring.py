@@ -11,7 +11,7 @@ from threading import Lock, Semaphore
 
 import numpy as np
 
-from pcir.batch.chunks import REMOTE_THREADS, Chunk, fingerprint
+from pcir.batch.chunks import REMOTE_THREADS, Chunk, fingerprint, is_remote
 from pcir.batch.work import COLUMNS, Entry, pack
 from pcir.data import Row
 from pcir.errors import ImageError, PcirError
@@ -39,9 +39,9 @@ def score_chunks(
     if (first := next(remaining, None)) is None:
         return
     _keep_freed_memory()
-    size = scorer.runtime.max_batch
-    if assess is None:  # A stand-in shares the runtime, and takes a batch of that size.
-        size *= max(1, _PIXELS_AT_ONCE // (size * scorer.runtime.side**2))
+    step = scorer.runtime.max_batch
+    # A stand-in for `assess` shares the runtime, and takes one of its batches at a time.
+    size = step * max(1, 0 if assess else _PIXELS_AT_ONCE // (step * scorer.runtime.side**2))
     begun: deque[Chunk] = deque()
     decoding, inference = Lock(), Semaphore(threads)
 
@@ -59,8 +59,11 @@ def score_chunks(
         check_cancelled()
         with _in_turn(decoding):
             prepared = [_checked(scorer.prepare(r, heatmap=heatmaps), seen) for r, seen in batch]
+        # A score's last digit depends on its neighbours, which a rejected patch must not shift.
+        is_whole = all(isinstance(item.patch, Patch) for item in prepared)
         with inference:
-            assessed = (assess or scorer.assess)(prepared)
+            parts = batched(prepared, size if is_whole else step)
+            assessed = [one for part in parts for one in (assess or scorer.assess)(part)]
         return [
             Entry._make(
                 (*_CELLS(one.result), item.row.patient, one.observation, _picture(item, one, scale))
@@ -68,7 +71,7 @@ def score_chunks(
             for item, one in zip(prepared, assessed, strict=True)
         ]
 
-    readers = max(threads, REMOTE_THREADS) if first.is_remote else threads
+    readers = max(threads, REMOTE_THREADS) if is_remote(first.rows) else threads
     with closing(map_ahead(score, batches(), readers)) as scored:
         entries: list[Entry] = []
         for batch in scored:

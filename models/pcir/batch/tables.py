@@ -36,7 +36,7 @@ def csv_text(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Iterator
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """Write `csv_text` to a file, in UTF-8."""
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.writelines(csv_text(columns, rows))
 
 

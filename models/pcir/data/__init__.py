@@ -4,6 +4,10 @@ A source (a table, a folder, an array file or a published set) gives rows by the
 what the user declared, and the rows make a `Dataset`.
 """
 
+# Everything that is imported here is for other packages.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from pcir.data.conventions import DEFAULT_SITE, TRAIN, quoted, site_name
 from pcir.data.dataset import Dataset, Row, describe_skipped
 from pcir.data.declared import UNDECLARED, Columns, Declared
@@ -17,45 +21,3 @@ from pcir.data.scale import TILES_RECORD, check_scale, read_row, recorded_mpp
 from pcir.data.selection import balanced_order, grouped, select_for_fitting, select_split
 from pcir.data.sources.arrays import ArrayImage
 from pcir.data.tables import DataFrame
-
-__all__ = [
-    "DEFAULT_SITE",
-    "MANIFEST",
-    "TILES_RECORD",
-    "TRAIN",
-    "UNDECLARED",
-    "ArrayImage",
-    "Columns",
-    "Data",
-    "DataFrame",
-    "Dataset",
-    "Declared",
-    "Entry",
-    "Images",
-    "Labels",
-    "Limits",
-    "Listing",
-    "Manifest",
-    "Normal",
-    "OneOrEach",
-    "Row",
-    "balanced_order",
-    "check_scale",
-    "check_spelling",
-    "describe_skipped",
-    "grouped",
-    "image_in",
-    "list_folder",
-    "meaning",
-    "open_data",
-    "open_zip",
-    "quoted",
-    "read_layout",
-    "read_row",
-    "recorded_mpp",
-    "rows_of",
-    "select_for_fitting",
-    "select_split",
-    "site_name",
-    "walk",
-]

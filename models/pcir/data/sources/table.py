@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -126,7 +126,7 @@ def _scored_folder(table: Location, manifest: Manifest, limits: Limits) -> Locat
     def has_patches(folder: Location) -> bool:
         return limits.is_allowed(folder) and any(is_file(image_in(folder, p)) for p in paths)
 
-    records = [here / f"{table.name}{PROVENANCE}"]
+    records: Sequence[Location] = [here / f"{table.name}{PROVENANCE}"]
     if not is_file(records[0]) and isinstance(here, Path):
         records = sorted(here.glob(f"*{PROVENANCE}"))
     roots = dict.fromkeys(str(read_json(record, limits).get("root") or here) for record in records)
