@@ -18,6 +18,10 @@ ROOT = Path(__file__).parents[1]
 
 PYTHON_REFERENCE = """# Python reference
 
+::: pcir.api
+    options:
+      members: false
+
 ::: pcir
 
 ::: pcir.client

@@ -33,7 +33,7 @@ class Tabular(ABC):
         return "\n\n".join([*tables, "\n".join(map(printable, self.notes()))]).rstrip()
 
     def _repr_html_(self) -> str:
-        tables = (_as_html(title, table) for title, table in self.tables().items())
+        tables = (as_html(title, table) for title, table in self.tables().items())
         return "\n".join([*tables, f"<ul>{_elements('li', self.notes())}</ul>"])
 
 
@@ -71,7 +71,8 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _as_html(title: str, table: TextTable) -> str:
+def as_html(title: str, table: TextTable) -> str:
+    """Lay out a header and its rows for a page, with every cell escaped."""
     header, *rows = table
     body = "".join(f"<tr>{_elements('td', row)}</tr>" for row in rows)
     return (

@@ -165,7 +165,17 @@ def test_tile(released, tmp_path):
 def test_slide(bundle, released, tmp_path):
     run(
         *("slide", bundle, *released.glob("slides/*.tiff"), "--out", "results", "--site", SITE),
-        *("--slide-mpp", 2, "--model-mpp", 2, "--false-alarm-rate", 0.2, "--runtime", "cpu"),
+        *(
+            "--slide-mpp",
+            2,
+            "--model-mpp",
+            2,
+            "--force",
+            "--false-alarm-rate",
+            0.2,
+            "--runtime",
+            "cpu",
+        ),
     )
     summaries = [json.loads(file.read_bytes()) for file in tmp_path.glob("results/*/summary.json")]
     assert [(s["tiles"], s["false_alarm_rate"]) for s in summaries] == [(2, 0.2)] * 2
