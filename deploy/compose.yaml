@@ -17,14 +17,14 @@ services:
     init: true
     read_only: true
     environment:
-      PCIR_API_KEY_FILE: /run/secrets/api_key
+      PCIR_API_KEY_FILE: /run/secrets/api_keys
       PCIR_WORKERS: "1"  # Each takes its own memory, so raise mem_limit with it.
-    secrets: [api_key]
+    secrets: [api_keys]
     volumes:
       # The bundle's parent, since a mount of the bundle itself would not see it replaced.
       - "${PCIR_MODELS:?set it to the folder that holds the bundle named current}:/models:ro"
       - pcir:/var/lib/pcir
-      - /tmp  # Holds two copies of the bundle in a reload. A tmpfs would count against mem_limit.
+      - /tmp  # A tmpfs would count against mem_limit.
     ports: ["127.0.0.1:3000:3000"]
     mem_limit: 2g
     stop_grace_period: 130s  # The server drains for up to 120 s.
@@ -36,7 +36,7 @@ services:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
       - --storage.tsdb.retention.time=90d
-    secrets: [api_key]
+    secrets: [monitor_key]
     volumes:
       - ./prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
@@ -65,8 +65,10 @@ services:
     ports: ["127.0.0.1:3001:3000"]
 
 secrets:
-  api_key:
-    file: ./secrets/api_key
+  api_keys:
+    file: ./secrets/api_keys
+  monitor_key:
+    file: ./secrets/monitor_key
   grafana_password:
     file: ./secrets/grafana_password
 

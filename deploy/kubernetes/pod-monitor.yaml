@@ -10,4 +10,4 @@ spec:
   podMetricsEndpoints:
     - port: http
       authorization:
-        credentials: {name: pcir, key: api-key}
+        credentials: {name: pcir, key: monitor-key}

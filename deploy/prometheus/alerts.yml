@@ -33,16 +33,6 @@ groups:
           summary: Slides from {{ $labels.site }} are mostly background, being blank or washed out.
           runbook_url: http://127.0.0.1:8000/monitoring.html#pcirbackgrounddrift
 
-      # At a busy site one bad slide leaves the window before the alerts above can fire.
-      - alert: PcirUnusableSlide
-        expr: max by (site) (pcir_drift_unusable_slides) > 0
-        for: 30s
-        keep_firing_for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: A slide from {{ $labels.site }} is grossly wrong, and its results cannot be used.
-          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunusableslide
-
       - alert: PcirFalsePositivesAbovePromise
         expr: max by (site) (pcir_feedback_promise_broken) == 1
         for: 10m
@@ -66,6 +56,38 @@ groups:
         annotations:
           summary: The state store does not answer, so no drift alert can fire.
           runbook_url: http://127.0.0.1:8000/monitoring.html#pcirstateunavailable
+
+  # A counter's first value is no increase, so each rule also looks for a counter that is new.
+  # They wait a minute, since a scrape that failed an hour ago makes a counter look new.
+  - name: pcir-lab
+    rules:
+      - alert: PcirUnusableSlide
+        expr: |
+          sum by (site) (increase(pcir_unusable_slides_total[1h]) > 0
+            or (pcir_unusable_slides_total unless pcir_unusable_slides_total offset 1h)) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A slide from {{ $labels.site }} is unreadable or grossly wrong, and has no usable result.
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunusableslide
+
+      - alert: PcirJobFailed
+        expr: |
+          sum(increase(pcir_failed_jobs_total[1h]) > 0
+            or (pcir_failed_jobs_total unless pcir_failed_jobs_total offset 1h)) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A job has failed, so its slides or patches have no results.
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirjobfailed
+
+      # Three days outlast a weekend.
+      - alert: PcirFlaggedSlideUnreviewed
+        expr: time() - min by (site) (pcir_worklist_flagged_since_seconds) > 3 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: A flagged slide from {{ $labels.site }} has waited over three days for review.
+          runbook_url: http://127.0.0.1:8000/monitoring.html#pcirflaggedslideunreviewed
 
   - name: pcir-service
     rules:

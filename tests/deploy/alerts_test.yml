@@ -43,12 +43,11 @@ tests:
               summary: new is not calibrated, and is unlike the training sites.
               runbook_url: http://127.0.0.1:8000/monitoring.html#pciracquisitiondrift
 
-  - name: blank slides, one bad slide that soon leaves the window, and a broken promise
+  - name: blank slides, and a broken promise
     interval: 1m
     input_series:
       - {series: 'pcir_drift_cause{site="a", signal="background"}', values: 1x30}
       - {series: 'pcir_drift_cause{site="b", signal="background"}', values: 0x30}
-      - {series: 'pcir_drift_unusable_slides{site="b"}', values: 0 1 1 1 0x26}
       - {series: 'pcir_feedback_promise_broken{site="a"}', values: 0x30}
       - {series: 'pcir_feedback_promise_broken{site="b"}', values: 1x30}
     alert_rule_test:
@@ -59,14 +58,6 @@ tests:
             exp_annotations:
               summary: Slides from a are mostly background, being blank or washed out.
               runbook_url: http://127.0.0.1:8000/monitoring.html#pcirbackgrounddrift
-      - alertname: PcirUnusableSlide
-        eval_time: 15m
-        exp_alerts:
-          - exp_labels: {site: b, severity: warning}
-            exp_annotations:
-              summary: A slide from b is grossly wrong, and its results cannot be used.
-              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunusableslide
-      - {alertname: PcirUnusableSlide, eval_time: 25m}
       - alertname: PcirFalsePositivesAbovePromise
         eval_time: 15m
         exp_alerts:
@@ -74,6 +65,32 @@ tests:
             exp_annotations:
               summary: Reviewers find more false positives at b than were promised.
               runbook_url: http://127.0.0.1:8000/monitoring.html#pcirfalsepositivesabovepromise
+
+  - name: a site's first bad slide and its next, and a failed job, each for an hour
+    interval: 1m
+    input_series:
+      - {series: 'pcir_unusable_slides_total{site="b"}', values: _x10 1x79 2x20}
+      - {series: pcir_failed_jobs_total, values: 0x19 1x90}
+    alert_rule_test:
+      - {alertname: PcirUnusableSlide, eval_time: 9m}
+      - alertname: PcirUnusableSlide
+        eval_time: 15m
+        exp_alerts: &unusable
+          - exp_labels: {site: b, severity: warning}
+            exp_annotations:
+              summary: A slide from b is unreadable or grossly wrong, and has no usable result.
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirunusableslide
+      - {alertname: PcirUnusableSlide, eval_time: 80m}
+      - {alertname: PcirUnusableSlide, eval_time: 95m, exp_alerts: *unusable}
+      - {alertname: PcirJobFailed, eval_time: 15m}
+      - alertname: PcirJobFailed
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A job has failed, so its slides or patches have no results.
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirjobfailed
+      - {alertname: PcirJobFailed, eval_time: 85m}
 
   - name: a high anomaly rate is only news
     interval: 1m

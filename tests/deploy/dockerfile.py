@@ -5,6 +5,8 @@ import re
 import shutil
 from string import Template
 
+from uv import find_uv_bin
+
 from tests.deploy.programs import ROOT, run
 
 
@@ -55,7 +57,11 @@ class Image:
             self.folder /= argument
             self.folder.mkdir(parents=True, exist_ok=True)
         elif keyword == "RUN" and not argument.startswith("useradd"):  # That would be this host's.
-            run("sh", "-c", argument, cwd=self.folder, env=self.environment)
+            # uv installs the same packages as pip does, in a tenth of the time.
+            command = argument.replace(
+                "pip install", f"{find_uv_bin()} pip install --python python"
+            )
+            run("sh", "-c", command, cwd=self.folder, env=self.environment)
         elif keyword == "COPY" and argument.startswith("--from="):
             stage, source, destination = argument.removeprefix("--from=").split()
             assert source == destination, "a virtual environment cannot be moved"

@@ -26,3 +26,17 @@ tests:
             exp_annotations:
               summary: restarted has sent nothing for three days.
               runbook_url: http://127.0.0.1:8000/monitoring.html#pcirsitesilent
+
+  - name: a flagged slide waits over a weekend, and then too long
+    interval: 1h
+    input_series:
+      - {series: 'pcir_worklist_flagged_since_seconds{site="a"}', values: 0x80}
+    alert_rule_test:
+      - {alertname: PcirFlaggedSlideUnreviewed, eval_time: 70h}
+      - alertname: PcirFlaggedSlideUnreviewed
+        eval_time: 74h
+        exp_alerts:
+          - exp_labels: {site: a, severity: warning}
+            exp_annotations:
+              summary: A flagged slide from a has waited over three days for review.
+              runbook_url: http://127.0.0.1:8000/monitoring.html#pcirflaggedslideunreviewed

@@ -22,7 +22,6 @@ def test_a_bento_is_built_from_the_model_store_and_keeps_to_its_model(
         "BENTOML_HOME": str(tmp_path / "home"),
         "BENTOML_DO_NOT_TRACK": "True",
         "PCIR_STATE": str(tmp_path / "state"),
-        "PCIR_WORKERS": "1",
     }
     options = {"cwd": tmp_path, "env": environment}
     shutil.copytree(toy_bundle, tmp_path / "my model")
@@ -41,7 +40,7 @@ def test_a_bento_is_built_from_the_model_store_and_keeps_to_its_model(
 
     port, patch = free_port(), next(synthetic_manifest.parent.rglob("*.png"))
     serve = ["bentoml", "serve", "pcir:one", "--host", "127.0.0.1", "--port", str(port)]
-    with listening(serve, port, "/readyz", tmp_path / "log", **options) as client:
+    with listening(serve, port, "/healthz", tmp_path / "log", **options) as client:
         scored = answer(post(client, patch.read_bytes()))
         images = [base64.b64encode(patch.read_bytes()).decode()]
         assert (

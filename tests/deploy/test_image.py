@@ -24,7 +24,8 @@ def test_the_cpu_targets_commands_install_and_serve(toy_bundle, synthetic_manife
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/python").symlink_to(Path(sys.executable).resolve())
     outside = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "PCIR_"))}
-    outside |= {"PATH": f"{tmp_path}/bin{os.pathsep}{os.defpath}", "PIP_COMPILE": "false"}
+    uv_cache = run(sys.executable, "-m", "uv", "cache", "dir").strip()
+    outside |= {"PATH": f"{tmp_path}/bin{os.pathsep}{os.defpath}", "UV_CACHE_DIR": uv_cache}
     image = Image("cpu", tmp_path / "root", outside)
 
     port = free_port()

@@ -25,7 +25,7 @@ def read(path):
 def test_compose_is_valid_and_its_parts_find_each_other(tmp_path):
     deploy = shutil.copytree(DEPLOY, tmp_path / "deploy", ignore=lambda *_: ["secrets", ".env"])
     (deploy / "secrets").mkdir()
-    for secret in ("api_key", "grafana_password"):
+    for secret in ("api_keys", "monitor_key", "grafana_password"):
         (deploy / "secrets" / secret).write_text("secret")
     compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
     environment = os.environ | {"PCIR_MODELS": str(tmp_path)}
@@ -39,11 +39,13 @@ def test_compose_is_valid_and_its_parts_find_each_other(tmp_path):
         assert all((deploy / source).is_dir() for source in sources if source.startswith("."))
     (scrape,) = read(deploy / "prometheus/prometheus.yml")["scrape_configs"]
     assert scrape["static_configs"] == [{"targets": [f"pcir:{last('cpu', 'EXPOSE')}"]}]
-    key_file = services["pcir"]["environment"]["PCIR_API_KEY_FILE"]
-    assert scrape["authorization"]["credentials_file"] == key_file
+    [key] = services["prometheus"]["secrets"]  # Its own, which can do nothing but monitor.
+    assert scrape["authorization"]["credentials_file"] == f"/run/secrets/{key}"
+    [keys] = services["pcir"]["secrets"]
+    assert services["pcir"]["environment"]["PCIR_API_KEY_FILE"] == f"/run/secrets/{keys}"
 
 
-def test_compose_keeps_the_servers_copies_of_the_bundle_out_of_its_memory():
+def test_compose_keeps_the_servers_temporary_files_out_of_its_memory():
     server = read(DEPLOY / "compose.yaml")["services"]["pcir"]
     assert "/tmp" in server["volumes"]
     assert "tmpfs" not in server

@@ -176,6 +176,7 @@ def begun_upload(client, start, length, site="default"):
     address = client.base_url.host, client.base_url.port
     with socket.create_connection(address, PATIENCE) as connection:
         head = f"POST /v1/score?site={site} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}"
+        head += f"\r\nAuthorization: {client.headers.get('Authorization')}"
         connection.sendall(head.encode() + b"\r\n\r\n" + start)
         yield connection
 

@@ -20,6 +20,7 @@ from pcir.drift import DriftReport
 from pcir.imaging.stain import restain
 from tests.models.slides.pyramids import tissue, write_pyramid
 from tests.serving.calls import encode, eventually, in_thread, zipped
+from tests.serving.lab import scan
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +133,22 @@ def test_a_slide_is_uploaded_and_its_results_are_fetched(client, tmp_path):
     assert client.job_slide_file(job, entry["index"], "tiles.csv").count(b"\n") == 21
     jpeg = client.job_slide_region(job, entry["index"], x=0, y=0, width=200, height=100, size=50)
     assert Image.open(io.BytesIO(jpeg)).size == (50, 25)
+
+
+def test_the_worklist_is_paged_reviewed_and_exported(client, tmp_path):
+    for seed in range(3):
+        client.wait_for_job(client.submit_job(scan(tmp_path / f"{seed}.tif", seed), site="ward"))
+    first, second, _ = rows = list(client.worklist(site="ward", limit=2))
+    assert set(client.draw_slides(3, site="ward")) == {row["id"] for row in rows}
+    assert client.review(first["id"], "anomalous", "A focus.")["review"]["note"] == "A focus."
+    client.review(second["id"], "normal")
+    client.review(second["id"], None)
+    assert len(list(client.worklist(site="ward", state="unreviewed"))) == 2
+
+    label = {"path": "a.png", "site": "ward", "label": False, "is_anomaly": True}
+    [id] = client.send_feedback([label], revision=first["revision"])["ids"]
+    client.withdraw_label(id)
+    assert client.feedback_manifest("ward").to_pandas().slide.tolist() == [first["slide"]]
 
 
 def test_a_job_that_fails_raises_its_cause(client, synthetic_manifest):

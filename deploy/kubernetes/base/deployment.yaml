@@ -12,7 +12,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: pcir}
     spec:
-      enableServiceLinks: false  # Or the Service would set PCIR_PORT to tcp://…
+      enableServiceLinks: false  # The Service would otherwise set PCIR_PORT to tcp://…
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 140  # The pause below, and the server's 120 s of draining.
       securityContext:
@@ -36,13 +36,13 @@ spec:
           env:
             - name: PCIR_API_KEYS
               valueFrom:
-                secretKeyRef: {name: pcir, key: api-key}
+                secretKeyRef: {name: pcir, key: api-keys}
             - name: PCIR_STATE
               valueFrom:
                 secretKeyRef: {name: pcir, key: state-url}
             - {name: PCIR_JOB_FOLDER, value: /jobs}
           resources:
-            # The storage is for /tmp, which holds two copies of the bundle in a reload.
+            # The storage is for /tmp, which holds up to three bundles in a reload.
             requests: {cpu: "2", memory: 1Gi, ephemeral-storage: 2Gi}
             limits: {cpu: "2", memory: 2Gi}  # The server sizes its threads by the CPU limit.
           startupProbe:
