@@ -1,7 +1,7 @@
-"""What a server is measured against: a graph alone, and decoding alone, each on every core."""
+"""What a server is measured against: its graph alone, on every core."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -11,7 +11,6 @@ import numpy as np
 from load import now
 from numpy.typing import NDArray
 from peer.graph import Graph, planes_of
-from PIL import Image
 
 import pcir
 from pcir.parallel import available_cores
@@ -35,13 +34,6 @@ def graph_timers(
     return timers
 
 
-def decoding_rate(files: Sequence[Path], seconds: float) -> float:
-    """Time Pillow's reading of files into arrays, in a process on each core."""
-    cores = available_cores()
-    with ProcessPoolExecutor(cores) as pool:
-        return sum(pool.map(_rate, [_decode] * cores, [files] * cores, [seconds] * cores))
-
-
 def _graph_rate(
     run: Callable[..., Any], batches: Sequence[Any], callers: int, seconds: float
 ) -> float:
@@ -55,8 +47,3 @@ def _rate(work: Callable[..., Any], inputs: Sequence[Any], seconds: float) -> fl
         work(next(supply))
         done += 1
     return done / (now() - started)
-
-
-def _decode(file: Path) -> None:
-    with Image.open(file) as image:
-        np.asarray(image)

@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import os
 import random
 import shutil
 import subprocess
@@ -20,9 +19,8 @@ import pcir
 from pcir.bundle import GRAPH, write_bundle
 from pcir.data import Row, open_data
 
-# Speed does not depend on the weights, so the STFPMs are trained only as far as an export needs.
-PEER_PATCHES, STFPM_PATCHES = 8, 800
-MODELS = ("peer", "stfpm", "default", "int8", "fast", "fast-int8", "free")
+PEER_PATCHES = 8  # Speed does not depend on the weights, so it is trained only enough to export.
+MODELS = ("peer", "default", "fast", "fast-int8", "free")
 
 
 @dataclass(frozen=True)
@@ -48,26 +46,14 @@ class Contenders:
         match name:
             case "peer":
                 self._train_peer(out)
-            case "stfpm":
-                short = ["--max-patches", STFPM_PATCHES, "--epochs", 1]
-                run_pcir("train", train, "--out", out, "--detector", "stfpm", *short)
             case "default":
                 run_pcir("train", train, "--out", out, "--max-patches", 2000)
             case "fast":
-                run_pcir("train", train, "--out", out, "--preset", "fast")
-            case "int8" | "fast-int8":
-                fp32 = self.model("default" if name == "int8" else "fast")
-                run_pcir("export", fp32, "--to", "int8", "--data", train, "--out", out)
+                run_pcir("train", train, "--out", out, "--max-patches", 2000, "--preset", "fast")
+            case "fast-int8":
+                run_pcir("export", self.model("fast"), "--to=int8", "--data", train, "--out", out)
             case "free":
                 write_free_model(self.model("default"), out)
-        return out
-
-    def model_of(self, checkout: Path) -> Path:
-        """Give another checkout's default model, which both its server and ours can load."""
-        out = self.ready.get("checkout", self.work / "checkout").absolute()
-        if not out.exists():
-            train = ["train", self.data / "train.csv", "--out", out, "--max-patches", 2000]
-            run_pcir(*train, env=environment_of(checkout))
         return out
 
     def valid(self) -> list[Row]:
@@ -89,7 +75,7 @@ def parser_for(description: str) -> argparse.ArgumentParser:
 
     def ready(argument: str) -> tuple[str, Path]:
         name, _, folder = argument.partition("=")
-        if name not in (*MODELS, "checkout") or not (folder and Path(folder).is_dir()):
+        if name not in MODELS or not (folder and Path(folder).is_dir()):
             raise argparse.ArgumentTypeError(f"write NAME=FOLDER, with a name from {MODELS}")
         return name, Path(folder)
 
@@ -121,20 +107,8 @@ def write_free_model(source: Path, out: Path) -> None:
     write_bundle(out, bundle.metadata, bundle.calibration, {GRAPH: model.SerializeToString()})
 
 
-def environment_of(checkout: Path) -> dict[str, str]:
-    """Give the variables under which Python imports pcir from another checkout."""
-    roots = (str(checkout.absolute() / root) for root in ("models", "training", "serving", "cli"))
-    return {"PYTHONPATH": os.pathsep.join(roots)}
-
-
-def run_pcir(*arguments: object, env: Mapping[str, str] | None = None) -> None:
-    """Run a command, and stop with its message if it fails."""
-    command = [sys.executable, "-m", "pcir_cli", *map(str, arguments)]
-    finished = subprocess.run(
-        command, capture_output=True, text=True, env={**os.environ, **(env or {})}
-    )
-    if finished.returncode:
-        sys.exit(f"pcir {arguments[0]} failed:\n{finished.stderr}")
+def run_pcir(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", "pcir_cli", *map(str, arguments)], check=True)
 
 
 def write_manifest(rows: Sequence[Row], count: int, path: Path) -> Path:

@@ -1,6 +1,6 @@
-"""What a server does under overload, kills, bad uploads, a long run and a running job.
+"""What a server does under overload, in a long run, and beside a job or a shadow.
 
-    python benchmarks/faults.py DATA WORK [--parts overload kill shadow ...]
+    python benchmarks/faults.py DATA WORK [--parts overload endurance job shadow]
 
 DATA, WORK and --bundle are as for speed.py. Each part starts its own server, with the defaults.
 Give it an idle machine. Linux only.
@@ -22,7 +22,6 @@ import load
 import uvloop
 from contenders import Contenders, parser_for, write_manifest
 from load import at_rate, in_turn, latency_ms, now, per_second, statuses, worker_mb
-from prometheus_client.parser import text_string_to_metric_families
 
 from pcir.data import Row
 from pcir.imaging.decode import read_image
@@ -53,17 +52,8 @@ class Bench:
 
 
 def call(server: Server, path: str, method: str = "GET", **body: Any) -> httpx.Response:
-    answer = httpx.request(method, server.url + path, trust_env=False, verify=False, **body)
+    answer = httpx.request(method, server.url + path, trust_env=False, **body)
     return answer.raise_for_status()
-
-
-def metric(server: Server, name: str) -> float:
-    families = text_string_to_metric_families(call(server, "/metrics").text)
-    return sum(each.value for family in families for each in family.samples if each.name == name)
-
-
-def stored(server: Server) -> int:
-    return call(server, "/v1/drift/radboud").json()["patches"]
 
 
 def scored(replies: Sequence[load.Reply]) -> int:
@@ -106,101 +96,10 @@ def _normal_at(replies: Sequence[load.Reply], idle: Sequence[load.Reply]) -> flo
     return next(starts, float("inf"))
 
 
-async def kill(bench: Bench) -> None:
-    """SIGKILL to a worker, under 16 clients."""
-    with bench.serving() as server:
-        loading = asyncio.create_task(in_turn(server, bench.requests(1), 16, bench.seconds))
-        await asyncio.sleep(bench.seconds / 3)
-        workers = server.workers()
-        workers[0].kill()
-        killed = now()
-        while server.log().count(" is ready") <= len(workers) and now() < killed + 60:
-            await asyncio.sleep(0.05)
-        back, replies = now() - killed, await loading
-        await asyncio.sleep(1)
-        rate = per_second([reply for reply in replies if reply.answered < killed]) / len(workers)
-        lost = scored(replies) - stored(server)
-        print(
-            f"1 of {len(workers)} killed, back in {back:.1f} s: {statuses(replies)}\n"
-            f"  pcir_patches_total {metric(server, 'pcir_patches_total'):,.0f}, "
-            f"pcir_workers {metric(server, 'pcir_workers'):.0f}\n"
-            f"  drift lost {lost} patches, {lost / rate:.2f} s of that worker's traffic"
-        )
-
-
-async def stop(bench: Bench) -> None:
-    """SIGTERM with 12 requests of 64 patches in flight."""
-    single, large = bench.requests(1)[0].replace(b"radboud", b"utrecht", 1), bench.requests(64)[0]
-    with tempfile.TemporaryDirectory() as state:
-        with bench.serving("--state", state) as server:
-            clients = [load.Client(server) for _ in range(12)]
-            for client in clients:
-                await client.send(single)  # An answer proves that the connection was accepted.
-            loading = asyncio.gather(*(client.send(large) for client in clients))
-            await asyncio.sleep(0.1)
-            server.process.terminate()
-            asked = now()
-            status = await asyncio.to_thread(server.process.wait, 150)
-            took, replies = now() - asked, await loading
-            for client in clients:
-                client.close()
-        with bench.serving("--state", state) as server:
-            print(
-                f"{statuses(replies)}, {sum(reply.answered > asked for reply in replies)} of them "
-                f"after the signal; exit status {status} in {took:.1f} s\n"
-                f"  after a restart, drift holds {stored(server)} of {64 * scored(replies)} patches"
-            )
-
-
-async def _misbehave(server: Server, kind: str) -> tuple[int, float]:
-    """The status that ends one bad upload, and the seconds until then."""
-    reader, writer = await load.connect(server)
-    first, drip = {
-        "stalled headers": (load.head(10**6)[:40], b""),
-        "stalled body": (load.head(10**6) + bytes(1000), b""),
-        "trickled body": (load.head(10**6), b"x"),
-        "broken-off body": (load.head(10**6) + bytes(500_000), b""),
-        "oversized body": (load.head(2**30), bytes(65_536)),
-    }[kind]
-    started, answer = now(), asyncio.create_task(load.read_answer(reader))
-    writer.write(first)
-    if kind == "broken-off body":
-        writer.write_eof()
-    while not (await asyncio.wait([answer], timeout=0.5))[0]:
-        writer.write(drip)
-    writer.close()
-    return answer.result(), now() - started
-
-
-async def uploads(bench: Bench) -> None:
-    """20 bad uploads of each kind at once, beside 4 ordinary callers."""
-    kinds = [
-        "stalled headers",
-        "stalled body",
-        "trickled body",
-        "broken-off body",
-        "oversized body",
-    ]
-    with bench.serving() as server:
-        singles, ends = bench.requests(1), defaultdict(list)
-        alone = await in_turn(server, singles, 4, bench.seconds / 2, pause=PAUSE)
-        ordinary = asyncio.create_task(in_turn(server, singles, 4, 12, pause=PAUSE))
-        outcomes = await asyncio.gather(*(_misbehave(server, kind) for kind in kinds * 20))
-        beside = await ordinary
-        for kind, (status, seconds) in zip(kinds * 20, outcomes, strict=True):
-            ends[kind, status].append(seconds)
-        for (kind, status), times in ends.items():
-            print(f"{kind}: {len(times)} × {status or 'closed'} within {max(times):.2f} s")
-        print(
-            f"  others alone: {waits(alone)}; beside them: {waits(beside)}, {statuses(beside)}\n"
-            f"  bytes still queued: {metric(server, 'pcir_queue_bytes'):.0f}"
-        )
-
-
 async def endurance(bench: Bench) -> None:
     """INT8, 64 patches a request, with a new slide in each."""
     requests, tenth = bench.requests(64), -(-bench.patches // 640)
-    with bench.serving(model="int8") as server:
+    with bench.serving(model="fast-int8") as server:
         replies, memory = [], []
         for step in range(10):
             renamed = [
@@ -264,18 +163,16 @@ async def shadow(bench: Bench) -> None:
             print(
                 f"share {share}: {waits(turns[share])}, {statuses(turns[share])}\n"
                 f"  p99 is {latency_ms(turns[share], 99) / latency_ms(turns[0], 99):.2f}× that "
-                f"with no shadow (must: 1.5); {sum(s['patches'] for s in report['sites']):,} "
+                f"with no shadow; {sum(s['patches'] for s in report['sites']):,} "
                 f"compared, {report['shed']:,} shed"
             )
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part for part in (overload, kill, stop, uploads, endurance, job, shadow)
-    }
+    parts = {part.__name__: part for part in (overload, endurance, job, shadow)}
     parser = parser_for(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--seconds", type=float, default=8, help="Of each load.")
+    parser.add_argument("--seconds", type=float, default=5, help="Of each load.")
     parser.add_argument("--patches", type=int, default=100_000, help="For endurance.")
     options = parser.parse_args()
     bench = Bench(
