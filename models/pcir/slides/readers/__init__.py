@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,34 +19,17 @@ from pcir.errors import InputError, require
 from pcir.provenance import library_versions
 from pcir.slides.readers import dicom
 from pcir.slides.readers.plain import PlainImage
-from pcir.slides.readers.pyramid import (
-    BAND,
-    LEVEL_TOLERANCE,
-    Box,
-    Pixels,
-    Pyramid,
-    Size,
-    Unsupported,
-)
+from pcir.slides.readers.pyramid import BAND, Box, Pixels, Pyramid, Size, Unsupported, resample
 from pcir.slides.readers.regions import Regions
 from pcir.slides.readers.suffixes import UNREAD_FORMATS
 from pcir.slides.resolution import Mpp, slide_mpp
 
-__all__ = [
-    "BAND",
-    "BLOCK_SIDE",
-    "RESAMPLING",
-    "Box",
-    "IccPolicy",
-    "Slide",
-    "open_slide",
-    "require_readers",
-]
+__all__ = ["BLOCK_SIDE", "Box", "IccPolicy", "Slide", "open_slide", "require_readers"]
 
 IccPolicy = Literal["ignore", "srgb"]
 BLOCK_SIDE = 1024  # Of one read, which bounds memory even where a slide has no small level.
-RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
 
+_RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
 _READERS = ("openslide-bin", "openslide-python", "tifffile", "imagecodecs")
 
 
@@ -77,8 +60,7 @@ class Slide:
         scans = _open_scans(files)
         self._pyramid = pyramid = Regions(scans) if len(scans) > 1 else scans[0]
         self.bounds, self.downsamples = pyramid.bounds, pyramid.downsamples
-        self.regions = pyramid.regions
-        self.level_for = pyramid.level_for
+        self.regions, self.level_for = pyramid.regions, pyramid.level_for
         self._to_srgb = _to_srgb(self.path, pyramid.icc_profile) if icc == "srgb" else None
 
     def __enter__(self) -> Self:
@@ -130,26 +112,28 @@ class Slide:
 
     def read_tile(self, box: Box, side: int) -> Pixels:
         """Return a box as a model sees it, `side` pixels a side."""
-        [tile] = self.read_tiles(np.array([box[:2]]), (box.width, box.height), side)
-        return np.asarray(tile)
+        return np.asarray(self.read_tiles(np.array([box[:2]]), (box.width, box.height), side)[0])
 
     def read_tiles(self, corners: NDArray[np.intp], size: Size, side: int) -> Pixels:
         """Return boxes of one size as a model sees them, N×side×side×3. `corners` is N×2.
 
-        Boxes that follow one another down a column are read as one. A tile has the same pixels
-        whichever others are read with it.
+        Small boxes that follow one another down a column are read as one. A tile has the same
+        pixels whichever others are read with it.
         """
-        level = self.level_for(min(size) / side)
-        extent = np.divide(size, self.downsamples[level])
-        starts = (corners + self.bounds[:2]) / self.downsamples[level]
-        across, down = np.diff(starts, axis=0).T
-        ends = np.flatnonzero((across != 0) | (down <= 0) | (down > extent[1] + 1)) + 1
-        tiles = [np.empty((0, side, side, 3), np.uint8)]
-        for column in filter(len, np.split(starts, ends)):
-            first, last = np.floor(column[0]).astype(int), np.ceil(column[-1] + extent).astype(int)
-            pixels = self._read(Box(*first.tolist(), *(last - first).tolist()), level)
-            tiles.append(_resample(pixels, column - first, extent, side))
-        return np.concatenate(tiles)
+        scale = self.downsamples[level := self.level_for(min(size) / side)]
+        extent = np.divide(size, scale)
+        # A level may end a fraction of a pixel short of the slide, where it would be white.
+        last = np.add(self.bounds[:2], self.bounds[2:]) // scale - extent
+        starts = np.minimum((corners + self.bounds[:2]) / scale, last).clip(min=0)
+        across, down = np.diff(starts, axis=0, prepend=-1).T
+        begins = (across != 0) | (down <= 0) | (down > extent[1] + 1) | (extent[1] > BAND / 8)
+        tiles = np.empty((len(corners), side, side, 3), np.uint8)
+        for first, end in pairwise([*np.flatnonzero(begins), len(tiles)]):
+            corner = starts[first].astype(int)
+            reach = np.ceil(starts[end - 1] + extent).astype(int) - corner
+            pixels = self._read(Box(*corner.tolist(), *reach.tolist()), level)
+            resample(pixels, starts[first:end] - corner, extent, tiles[first:end])
+        return tiles
 
     def read_scaled(self, box: Box, size: Size) -> Image.Image:
         """Return a box of any extent as a picture of `size`, reading it in bounded blocks."""
@@ -174,7 +158,7 @@ class Slide:
             "bounds": self.bounds._asdict(),
             "scanned_regions": [box._asdict() for box in self.regions],
             "icc": self.icc,
-            "resampling": RESAMPLING,
+            "resampling": _RESAMPLING,
             "has_icc_profile": self._pyramid.icc_profile is not None,
             "openslide": openslide.__library_version__,
             "readers": library_versions(_READERS),
@@ -258,30 +242,6 @@ def _check_readable(path: Path) -> None:
         path.open("rb").close()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-
-
-def _resample(
-    pixels: Pixels, corners: NDArray[np.float64], extent: NDArray[np.float64], side: int
-) -> Pixels:
-    """Cut a column of tiles, of `extent` pixels each, and bring them to `side` pixels."""
-    if extent.max() > LEVEL_TOLERANCE * side:
-        # About as sharp as a pyramid's own levels. Bilinear is softer, so scores would depend on
-        # which levels a slide happens to have.
-        firsts, lasts = np.floor(corners).astype(int), np.ceil(corners + extent).astype(int)
-        return np.stack(
-            [
-                Image.fromarray(pixels[first[1] : last[1]]).resize(
-                    (side, side), Image.Resampling.HAMMING, (*corner, *(corner + extent))
-                )
-                for first, last, corner in zip(firsts, lasts, corners - firsts, strict=True)
-            ]
-        )
-    # This near to the model's scale, interpolating softens every pixel and moves the scores more
-    # than repeating or dropping a few lines does. Taking the nearest is far quicker, too.
-    centres = (corners[..., None] + np.outer(extent, np.arange(side) + 0.5) / side).astype(int)
-    columns, rows = centres[0, 0], centres[:, 1]
-    runs = np.split(columns, np.flatnonzero(np.diff(columns) != 1) + 1)
-    return np.hstack([pixels[:, run[0] : run[-1] + 1] for run in runs]).take(rows, axis=0)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -3,10 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from pcir.slides.resolution import Mpp
 
@@ -17,7 +19,7 @@ BAND = 2048  # Rows of a level that are read together, from left to right.
 
 # A 40× scan's second level is a few percent coarser than a model at 1 µm, and has a sixteenth of
 # the first one's pixels. benchmarks/slide_fidelity.py shows that it finds the same.
-LEVEL_TOLERANCE = 1.1
+_LEVEL_TOLERANCE = 1.1
 
 
 class Unsupported(Exception):
@@ -69,7 +71,7 @@ class Pyramid(ABC):
 
     def level_for(self, downsample: float) -> int:
         """Return the smallest level that still has the detail."""
-        finer = sum(scale <= downsample * LEVEL_TOLERANCE for scale in self.downsamples)
+        finer = sum(scale <= downsample * _LEVEL_TOLERANCE for scale in self.downsamples)
         return max(0, finer - 1)
 
 
@@ -104,3 +106,25 @@ def paste(region: Pixels, box: Box, piece: Pixels, x: int, y: int) -> None:
     top, left = max(0, y - box.y), max(0, x - box.x)
     inside = piece[max(0, box.y - y) :, max(0, box.x - x) :][: box.height - top, : box.width - left]
     region[top : top + inside.shape[0], left : left + inside.shape[1]] = inside
+
+
+def resample(
+    pixels: Pixels, corners: NDArray[np.float64], extent: NDArray[np.float64], tiles: Pixels
+) -> None:
+    """Fill `tiles` from boxes of one `extent`, which lie one below the other in `pixels`."""
+    side = tiles.shape[1]
+    if extent.max() > _LEVEL_TOLERANCE * side:
+        # Hamming's filter is about as sharp as a pyramid's own levels. Bilinear is softer, so
+        # scores would depend on which levels a slide happens to have.
+        for tile, (x, y) in zip(tiles, corners, strict=True):
+            own = Image.fromarray(pixels[int(y) : math.ceil(y + extent[1])])
+            box = x, y % 1, x + extent[0], y % 1 + extent[1]
+            tile[:] = own.resize((side, side), Image.Resampling.HAMMING, box)
+        return
+    # This near to the model's scale, interpolating softens every pixel and moves the scores more
+    # than repeating or dropping a few lines does. Taking the nearest is far quicker, too.
+    centres = (corners[..., None] + np.outer(extent, np.arange(side) + 0.5) / side).astype(int)
+    columns, rows = centres[0, 0].tolist(), centres[:, 1]
+    breaks = np.flatnonzero(np.diff(centres[0, 0]) != 1) + 1
+    runs = [pixels[:, columns[a] : columns[b - 1] + 1] for a, b in pairwise([0, *breaks, side])]
+    np.hstack(runs).take(rows, axis=0, out=tiles, mode="clip")

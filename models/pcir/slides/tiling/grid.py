@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
-from pcir.slides.readers import BAND, Box, Slide
+from pcir.slides.readers import Box, Slide
+from pcir.slides.readers.pyramid import BAND
 
 Numbers = NDArray[np.intp]
 

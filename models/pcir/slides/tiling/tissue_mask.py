@@ -31,7 +31,6 @@ _MAX_TISSUE_LEVEL = 180  # Of green. The colour that JPEG smears around tissue i
 _MAX_GLASS_CHROMA, _MIN_GLASS_LEVEL, _MAX_GLASS_NOISE = 50, 140, 3.5
 _GLASS_PROBES = 15
 _READ_BATCH = 64
-_READERS = 8  # More threads would only wait for Python's lock.
 
 
 class Tile(NamedTuple):
@@ -64,8 +63,7 @@ class TissueMask:
         self, numbers: Iterable[int], check_cancelled: Callable[[], None] = lambda: None
     ) -> Generator[Tile]:
         """Read these tiles in order, leaving out bare glass. Close it before the slide."""
-        threads = min(_READERS, available_cores())
-        with closing(map_ahead(self._read, batched(numbers, _READ_BATCH), threads)) as batches:
+        with closing(map_ahead(self._read, batched(numbers, _READ_BATCH), _readers())) as batches:
             for batch in batches:
                 check_cancelled()
                 yield from batch
@@ -79,7 +77,7 @@ class TissueMask:
         kept = np.flatnonzero((red | green | blue).mean(axis=(1, 2)) >= MIN_TISSUE_SHARE)
         if not len(kept):
             return []
-        pixels = pixels[kept]
+        pixels = pixels if len(kept) == len(pixels) else pixels[kept]
         artefacts = find_artefacts(pixels, level, max(FOCUS_MPP, *grid.slide.mpp) / grid.mpp)
         return list(map(Tile, (int(numbers[index]) for index in kept), pixels, artefacts))
 
@@ -95,14 +93,20 @@ def find_tissue(grid: Grid, check_cancelled: Callable[[], None] = lambda: None) 
     thumbnail = Image.new("RGB", _scaled(slide.bounds._replace(x=0, y=0), scale)[2:], "white")
     # For each tile, the range of green, of red less green and of blue less green.
     lowest, highest = (np.zeros((3, *grid.shape), np.int16) for _ in range(2))
-    for block, row, column in _blocks(grid, slide.downsamples[level]):
-        check_cancelled()
-        picture = Image.fromarray(slide.read(block, level))
-        x, y, width, height = _scaled(block, scale)
+
+    def survey(block: tuple[Box, int, int]) -> None:
+        box, row, column = block
+        picture = Image.fromarray(slide.read(box, level))
+        x, y, width, height = _scaled(box, scale)
         thumbnail.paste(picture.resize((width, height), Image.Resampling.BOX), (x, y))
-        low, high = _colour_ranges(picture, block.height / grid.height, block.width / grid.width)
+        low, high = _colour_ranges(picture, box.height / grid.height, box.width / grid.width)
         place = np.s_[:, row : row + low.shape[1], column : column + low.shape[2]]
         lowest[place], highest[place] = low, high
+
+    blocks = _blocks(grid, slide.downsamples[level])
+    with closing(map_ahead(survey, blocks, _readers())) as surveyed:
+        for _ in surveyed:
+            check_cancelled()
 
     glass = _measure_glass(grid, lowest, highest)
     # Shadows and unscanned areas lie between grey and the glass's tint. Stain lies beyond.
@@ -122,6 +126,10 @@ def _find_missing(grid: Grid, is_tissue: NDArray[np.bool_]) -> NDArray[np.bool_]
 
         lost |= absent & binary_fill_holes(is_tissue)
     return np.asarray(lost)
+
+
+def _readers() -> int:
+    return min(8, available_cores())  # More threads would only wait for Python's lock.
 
 
 def _scaled(box: Box, scale: float) -> Box:
