@@ -24,12 +24,12 @@ from pcir.slides.readers.regions import Regions
 from pcir.slides.readers.suffixes import UNREAD_FORMATS
 from pcir.slides.resolution import Mpp, slide_mpp
 
-__all__ = ["BLOCK_SIDE", "Box", "IccPolicy", "Slide", "open_slide", "require_readers"]
+__all__ = ["BLOCK_SIDE", "RESAMPLING", "Box", "IccPolicy", "Slide", "open_slide", "require_readers"]
 
 IccPolicy = Literal["ignore", "srgb"]
 BLOCK_SIDE = 1024  # Of one read, which bounds memory even where a slide has no small level.
 
-_RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
+RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
 _READERS = ("openslide-bin", "openslide-python", "tifffile", "imagecodecs")
 
 
@@ -158,7 +158,7 @@ class Slide:
             "bounds": self.bounds._asdict(),
             "scanned_regions": [box._asdict() for box in self.regions],
             "icc": self.icc,
-            "resampling": _RESAMPLING,
+            "resampling": RESAMPLING,
             "has_icc_profile": self._pyramid.icc_profile is not None,
             "openslide": openslide.__library_version__,
             "readers": library_versions(_READERS),
