@@ -23,21 +23,20 @@ class ProblemDetails(BaseModel):
 
 
 class Problem(Exception):
-    """A refusal whose message is for the caller. The docstrings go into the OpenAPI schema."""
+    """A refusal whose message is for the caller. The docstrings go into the reference."""
 
     status: ClassVar[int]
-    v2_status: ClassVar[int]  # In the Open Inference Protocol, all bad input is a 400.
     code: ClassVar[str]
     headers: Mapping[str, str] = {}
 
     def __init_subclass__(cls, status: int, code: str) -> None:
         cls.status, cls.code = status, code
-        cls.v2_status = 400 if status == 422 else status
 
     def response(self, as_v2: bool = False) -> Response:
         """Word the refusal as a problem, or as the Open Inference Protocol's error."""
         if as_v2:
-            return JSONResponse({"error": str(self)}, self.v2_status, self.headers)
+            status = 400 if self.status == 422 else self.status
+            return JSONResponse({"error": str(self)}, status, self.headers)
         title = HTTPStatus(self.status).phrase
         body = ProblemDetails(title=title, status=self.status, code=self.code, detail=str(self))
         return Response(body.model_dump_json(), self.status, self.headers, MEDIA_TYPE)
@@ -152,14 +151,6 @@ class NoRoom(Problem, status=507, code="no_room"):
     """The server's disk is full, or cannot be written to. Scoring goes on."""
 
 
-def documented(*problems: type[Problem], as_v2: bool = False) -> dict[int | str, dict[str, Any]]:
-    """Give the OpenAPI `responses` of a route that may raise these."""
-    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}
-    if as_v2:
-        content = {"application/json": {"schema": {"type": "object"}}}
-    responses: dict[int | str, dict[str, Any]] = {}
-    for problem in problems:
-        status = problem.v2_status if as_v2 else problem.status
-        response = responses.setdefault(str(status), {"description": "", "content": content})
-        response["description"] += f"`{problem.code}`: {problem.__doc__}\n\n"
-    return responses
+def documented(*_: type[Problem]) -> dict[int | str, dict[str, Any]]:
+    """Give nothing, since the app gives every route one error response."""
+    return {}

@@ -47,15 +47,10 @@ class BentoScoreRequest(EncodedImages):
     patient: SlideName | None = ""
 
 
-class ModelIdentity(BaseModel):
-    """Which model answered."""
+class ScoreAnswer(BaseModel):
+    """The patches' results, and their site's drift."""
 
     model: str = Field(description="The SHA-256 of the graph.")
     revision: str = Field(description="A hash of the graph, calibration and false-alarm rate.")
-
-
-class ScoreAnswer(ModelIdentity):
-    """The patches' results, and their site's drift."""
-
     results: list[Result] = Field(description="One for each patch, in the order sent.")
     drift: DriftReport

@@ -46,9 +46,8 @@ def serve(settings: Settings) -> None:
         if not (home.exists() or os.access(home.parent, os.W_OK)):  # BentoML insists on making it.
             os.environ["BENTOML_HOME"] = str(folder / "bentoml")
         host = f"[{address}]" if ":" in address else address
-        logger.info(
-            "Starting on http%s://%s:%d.", "s" * bool(settings.tls_cert), host, settings.port
-        )
+        scheme = "https" if settings.tls_cert else "http"
+        logger.info("Starting on %s://%s:%d.", scheme, host, settings.port)
         _run_workers(settings, address)
 
 
@@ -68,7 +67,7 @@ def _application() -> Starlette:
     from pcir_serving.api.guard import Guard
     from pcir_serving.service import Pcir
 
-    app: Starlette = Pcir.to_asgi()
+    app: Starlette = Pcir.to_asgi()  # type: ignore[attr-defined]
     layers: list[object] = [layer.cls for layer in app.user_middleware]
     del app.user_middleware[: layers.index(Guard)]
     return app

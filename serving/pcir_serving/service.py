@@ -1,5 +1,8 @@
 """The BentoML service, which `pcir serve` runs. Its settings are the PCIR_* variables."""
 
+# BentoML exports its decorators lazily, with no types.
+# mypy: disable-error-code="untyped-decorator, attr-defined, no-any-return"
+
 from contextlib import AsyncExitStack
 from typing import Any
 

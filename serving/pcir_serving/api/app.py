@@ -43,7 +43,7 @@ class Route(NamedTuple):
 
 
 def _declared(route: APIRoute) -> Route:
-    [method], route.operation_id = route.methods, route.name
+    [method], route.operation_id = route.methods or (), route.name
     roles: Any = () if route in _PUBLIC else getattr(route.endpoint, "roles", ("admin",))
     description = route.description.partition("\n")[0]
     return Route(method, route.path_format, roles, description, route.path_regex)
@@ -71,19 +71,22 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Add what FastAPI cannot see: the guard's refusals, and the bodies that routes read."""
-        schema, models = super().openapi(), [errors.ProblemDetails, *BODY_MODELS]
-        _, extra = models_json_schema(
-            [(each, "validation") for each in models], ref_template="#/components/schemas/{model}"
-        )
+        """Add what FastAPI cannot see: roles, errors, and the bodies that routes read."""
+        schema, reference = super().openapi(), "#/components/schemas/{model}"
+        models = [(each, "validation") for each in [errors.ProblemDetails, *BODY_MODELS]]
+        _, extra = models_json_schema(models, ref_template=reference)  # type: ignore[arg-type]
         schema["components"]["schemas"].update(extra["$defs"])
         schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        problem = {
+            errors.MEDIA_TYPE: {"schema": {"$ref": reference.format(model="ProblemDetails")}}
+        }
         for method, path, roles, *_ in ROUTES:
-            if roles and (operation := schema["paths"].get(path, {}).get(method.lower())):
-                operation["security"] = [{"key": list(roles)}]
-                operation["responses"] |= errors.documented(
-                    errors.Unauthorized, errors.Forbidden, as_v2=path.startswith("/v2")
-                )
+            if operation := schema["paths"].get(path, {}).get(method.lower()):
+                content = {"application/json": {}} if path.startswith("/v2") else problem
+                answers = {code: it for code, it in operation["responses"].items() if code < "4"}
+                error = {"description": "An error, whose text says why.", "content": content}
+                operation["responses"] = answers | {"default": error}
+                operation["security"] = [{"key": list(roles)}] if roles else []
         return schema
 
 

@@ -12,9 +12,8 @@ from pcir.bundle.store import is_tag
 from pcir.imaging.heatmaps import HeatScale
 from pcir_serving import errors
 from pcir_serving.access import needs
-from pcir_serving.errors import documented
 from pcir_serving.inference.reload import loss_of
-from pcir_serving.inference.shadow import Shadow, ShadowReport
+from pcir_serving.inference.shadow import Shadow
 from pcir_serving.worker import caller_of, worker_of
 
 logger = logging.getLogger(__name__)
@@ -44,14 +43,13 @@ class ReloadQuery(ChangeQuery):
     to: str | None = Field(default=None, description="A tag or a revision in the model store.")
 
 
-_DESCRIBED: dict[int | str, Any] = {200: {"model": ModelDescription}}
-_CHANGED = _DESCRIBED | documented(
-    *(errors.Conflict, errors.CalibrationLost, errors.NoBetterThanChance, errors.NotFound),
-    *(errors.BadBundle, errors.InvalidParameter, errors.NoRoom),
-)
+_DESCRIBED: dict[str, Any] = {
+    "responses": {200: {"model": ModelDescription}},
+    "response_model": None,
+}
 
 
-@router.get("/v1/model", responses=_DESCRIBED, response_model=None)
+@router.get("/v1/model", **_DESCRIBED)
 @needs("score", "monitor")
 async def model(request: Request) -> dict[str, Any]:
     """Describe the bundle in service, and name the revision before it."""
@@ -65,7 +63,7 @@ async def model(request: Request) -> dict[str, Any]:
     return described | {"previous": previous and previous.model_dump(exclude={"folder"})}
 
 
-@router.post("/v1/model/reload", responses=_CHANGED, response_model=None)
+@router.post("/v1/model/reload", **_DESCRIBED)
 async def reload_model(request: Request, query: Annotated[ReloadQuery, Query()]) -> dict[str, Any]:
     """Serve the bundle that is now at the served path, or with `to` one from the model store."""
     if query.to is not None and not is_tag(query.to):
@@ -73,7 +71,7 @@ async def reload_model(request: Request, query: Annotated[ReloadQuery, Query()])
     return await _change(request, "reload", query.to or worker_of(request).settings.bundle, query)
 
 
-@router.post("/v1/model/rollback", responses=_CHANGED, response_model=None)
+@router.post("/v1/model/rollback", **_DESCRIBED)
 async def rollback(request: Request, query: Annotated[ChangeQuery, Query()]) -> dict[str, Any]:
     """Return to the previous revision, with its sites' calibration."""
     if (previous := worker_of(request).reloader.in_service.previous) is None:
@@ -81,19 +79,29 @@ async def rollback(request: Request, query: Annotated[ChangeQuery, Query()]) -> 
     return await _change(request, "rollback", str(previous.folder), query)
 
 
-@router.get("/v1/shadow", responses=documented(errors.NotFound))
+@router.get("/v1/shadow")
 @needs("review", "monitor")
-async def shadow(request: Request) -> ShadowReport:
-    """Give the shadow's check, and compare its verdicts with the live model's, by site."""
+async def shadow(request: Request) -> dict[str, Any]:
+    """Give the shadow's check, and compare its verdicts with the live model's, by site.
+
+    `refusal` says why a switch would need `force`. `live_only` and `shadow_only` count patches that
+    only one model flagged. `shed` counts samples that were dropped, since live work came first.
+    """
     worker, candidate = worker_of(request), _shadow(request)
     bundle, live = candidate.scorer.bundle, worker.deployments.current.scorer.bundle
-    report = await asyncio.to_thread(candidate.report, live)
-    report.lost_sites = worker.reloader.lost_sites(bundle)
-    report.refusal = str(worker.reloader.refusal(bundle) or "") or None
-    return report
+    return {
+        "model": live.model,
+        "revision": live.revision,
+        "shadow": {"model": bundle.model, "revision": bundle.revision},
+        "check": bundle.metadata.check,
+        "is_live": live.revision == bundle.revision,
+        "lost_sites": worker.reloader.lost_sites(bundle),
+        "refusal": str(worker.reloader.refusal(bundle) or "") or None,
+        **await asyncio.to_thread(candidate.report, live),
+    }
 
 
-@router.post("/v1/shadow/switch", responses=_CHANGED, response_model=None)
+@router.post("/v1/shadow/switch", **_DESCRIBED)
 async def switch(request: Request, query: Annotated[ChangeQuery, Query()]) -> dict[str, Any]:
     """Put the shadow in service."""
     return await _change(request, "switch", str(_shadow(request).scorer.bundle.path), query)

@@ -16,7 +16,7 @@ import pcir
 from pcir_serving import errors
 from pcir_serving.access import F, needs
 from pcir_serving.api.bodies import Upload, array_items, json_values, parse_json
-from pcir_serving.api.scoring import SCORING_ERRORS, parse_query, score_upload
+from pcir_serving.api.scoring import parse_query, score_upload
 from pcir_serving.api.uploads import json_body, read_body, run_parser
 from pcir_serving.schemas import ScoreAnswer
 from pcir_serving.worker import worker_of
@@ -86,7 +86,7 @@ class InferenceRequest(_Part):
 
 
 probes = APIRouter(tags=["Open Inference Protocol"])
-router = APIRouter(tags=probes.tags, responses=errors.documented(errors.NotFound, as_v2=True))
+router = APIRouter(tags=probes.tags)
 
 
 def _of_model(method: str, path: str, **schema: Any) -> Callable[[F], F]:
@@ -157,12 +157,7 @@ async def model_ready(request: Request) -> dict[str, str | bool]:
     return {"name": MODEL, "ready": True}
 
 
-@_of_model(
-    "POST",
-    "/infer",
-    openapi_extra=json_body(InferenceRequest, or_binary=True),
-    responses=errors.documented(*SCORING_ERRORS, as_v2=True),
-)
+@_of_model("POST", "/infer", openapi_extra=json_body(InferenceRequest, or_binary=True))
 @needs("score")
 async def infer(request: Request) -> Response:
     """Score a tensor of patches."""

@@ -23,18 +23,6 @@ from pcir_serving.state.windows import SITE_LIMIT
 from pcir_serving.worker import caller_of, worker_of
 
 PATH = "/v1/score"
-SCORING_ERRORS = (
-    errors.MalformedBody,
-    errors.SlowUpload,
-    errors.TooManyBytes,
-    errors.TooManyPatches,
-    errors.TooManyPixels,
-    errors.UnsupportedEncoding,
-    errors.InvalidParameter,
-    errors.UnreadableImage,
-    errors.Overloaded,
-)
-
 _FORM = {
     "type": "object",
     "properties": {FIELD: {"type": "array", "items": BINARY, "minItems": 1}},
@@ -70,10 +58,8 @@ async def score_upload(
             replace(each.result, message=item.fault) if item.fault else each.result
             for item, each in zip(upload.items, scored, strict=True)
         ]
-        if upload.all_or_nothing:
-            for result in results:
-                if result.status == "rejected":
-                    raise errors.UnreadableImage(f"The body cannot be scored: {result.message}.")
+        if upload.all_or_nothing and (faults := [r for r in results if r.status == "rejected"]):
+            raise errors.UnreadableImage(f"The body cannot be scored: {faults[0].message}.")
         if _is_cancelled(request):  # Its caller will send it again, or never meant to.
             raise errors.MalformedBody("The request was cancelled, and counts for nothing.")
         drift = await deployment.drift.observe(
@@ -128,12 +114,7 @@ def query_of(query_string: bytes) -> ScoreQuery:
 router = APIRouter()
 
 
-@router.post(
-    PATH,
-    response_model=ScoreAnswer,
-    openapi_extra={"requestBody": _BODY},
-    responses=errors.documented(*SCORING_ERRORS),
-)
+@router.post(PATH, response_model=ScoreAnswer, openapi_extra={"requestBody": _BODY})
 @needs("score")
 async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Response:
     """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result."""

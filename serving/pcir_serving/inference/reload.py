@@ -78,13 +78,9 @@ class Reloader:
         except Busy:
             raise errors.Conflict("Another change of model is under way. Wait for it.") from None
         except TimeoutError:
-            raise errors.Conflict(
-                "A worker has not taken the new model yet. See the log."
-            ) from None
+            raise errors.Conflict("A worker still has the old model. See the log.") from None
         except OSError as error:
-            raise errors.NoRoom(
-                f"The server cannot keep a copy of the bundle: {error.strerror}."
-            ) from None
+            raise errors.NoRoom(f"No copy of the bundle can be kept: {error.strerror}.") from None
 
     def lost_sites(self, bundle: Bundle) -> list[str]:
         """Name the sites that are calibrated now, and would not be under this bundle."""

@@ -81,19 +81,18 @@ class Revisions:
                     *(live.revision, self._settings.bundle),
                 )
             try:
-                copies = self.copy(live), shadow and self.copy(shadow)
-                return self.publish(_read(self._copies), copies[0], source, copies[1])
+                last, kept = _read(self._copies), self.copy(shadow) if shadow else None
+                return self.publish(last, self.copy(live), source, kept)
             except OSError as error:
                 logger.warning("No copy of the bundle can be kept: %s.", error.strerror)
-                shadow_itself = shadow and _copy_of(shadow, shadow.path)
-                return InService(
-                    live=_copy_of(live, live.path), source=source, shadow=shadow_itself
-                )
+                kept = _copy_of(shadow, shadow.path) if shadow else None
+                return InService(live=_copy_of(live, live.path), source=source, shadow=kept)
 
     def copy(self, bundle: Bundle) -> Copy:
         """Keep a copy of a bundle."""
         self._copies.mkdir(mode=0o700, exist_ok=True)
-        with atomic_folder(folder := self._copies / inputs_key(bundle.metadata.files)) as temporary:
+        folder = self._copies / inputs_key(bundle.metadata.model_dump(mode="json"))
+        with atomic_folder(folder) as temporary:
             copy_files(bundle, temporary)
         return _copy_of(bundle, folder)
 
@@ -101,7 +100,9 @@ class Revisions:
         self, old: InService | None, live: Copy, source: str, shadow: Copy | None
     ) -> InService:
         """Put a copy in service, and keep the revision that it replaces for a rollback."""
-        previous = old and (old.previous if old.live.revision == live.revision else old.live)
+        previous = old and old.previous
+        if old and old.live.revision != live.revision and old.live.folder.parent == self._copies:
+            previous = old.live
         new = InService(live=live, source=source, previous=previous, shadow=shadow)
         for folder in (self._copies, self._scratch):
             write_record(folder / _RECORD, new.model_dump(mode="json"))
@@ -129,6 +130,9 @@ def _lasting_folder(settings: Settings) -> Path | None:
 
 def _read(folder: Path) -> InService | None:
     record = read_record(folder / _RECORD, FORMAT_VERSION)
+    for copy in record.values():  # The state folder may have been moved, or restored elsewhere.
+        if isinstance(copy, dict) and (beside := folder / Path(copy["folder"]).name).exists():
+            copy["folder"] = beside
     return InService.model_validate(record) if record else None
 
 

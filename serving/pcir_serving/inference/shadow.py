@@ -11,18 +11,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field
 
 import pcir
 from pcir.bundle import Bundle
-from pcir.bundle.check import Check
 from pcir.data import Row
 from pcir_serving.inference.batcher import Task
 from pcir_serving.inference.models import Deployments
 from pcir_serving.monitoring import metrics
-from pcir_serving.schemas import ModelIdentity
 from pcir_serving.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -30,34 +28,6 @@ logger = logging.getLogger(__name__)
 _MAX_PATCHES, _MAX_BYTES = 256, 16 * 2**20
 _MAX_PIXELS = 1024 * 1024  # Decoding a larger image would hold up the next live request.
 _FLAGGED_BY = {(1, 1): "both", (1, 0): "live", (0, 1): "shadow", (0, 0): "neither"}
-
-
-class ShadowSite(BaseModel):
-    """How the two models' verdicts compare on one site's sampled tissue patches."""
-
-    site: str
-    patches: int
-    agreement: float = Field(description="The share with the same verdict from both.")
-    flag_rate: float = Field(description="The share that the live model flagged.")
-    shadow_flag_rate: float
-    live_only: int = Field(description="Patches that only the live model flagged.")
-    shadow_only: int
-    calibrated: bool
-    shadow_calibrated: bool
-
-
-class ShadowReport(ModelIdentity):
-    """The live model beside its shadow."""
-
-    shadow: ModelIdentity
-    check: Check = Field(description="The shadow's own validation.")
-    is_live: bool = Field(description="Whether the shadow has been put in service.")
-    lost_sites: list[str] = Field(default=[], description="Sites that a switch would uncalibrate.")
-    refusal: str | None = Field(default=None, description="Why a switch needs `force`.")
-    share: float = Field(description="The share of tissue patches that is sampled.")
-    shed: int = Field(description="Sampled patches that were dropped, since live work came first.")
-    failed: int = Field(description="Sampled patches that the shadow could not score.")
-    sites: list[ShadowSite]
 
 
 class Shadow:
@@ -97,40 +67,31 @@ class Shadow:
             self._bytes += size
             queued.add_done_callback(self._release)
 
-    def report(self, live: Bundle) -> ShadowReport:
+    def report(self, live: Bundle) -> dict[str, Any]:
         """Sum all workers' comparisons with this live revision. Reads files, so it blocks."""
         pair = {"revision": live.revision, "shadow_revision": self._revision}
         verdicts: dict[str, Counter[str]] = defaultdict(Counter)
         for labels, count in metrics.totals("pcir_shadow_patches_total", **pair):
             verdicts[labels["site"]][labels["flagged_by"]] += count
-        skipped = Counter[str]()
+        skipped = {"shed": 0, "failed": 0}
         for labels, count in metrics.totals("pcir_shadow_skipped_total", **pair):
             skipped[labels["reason"]] += count
-        return ShadowReport(
-            model=live.model,
-            revision=live.revision,
-            shadow=ModelIdentity(model=self.scorer.bundle.model, revision=self._revision),
-            check=self.scorer.bundle.metadata.check,
-            is_live=live.revision == self._revision,
-            share=self._settings.shadow_share,
-            shed=skipped["shed"],
-            failed=skipped["failed"],
-            sites=[
-                ShadowSite(
-                    site=site,
-                    patches=flagged.total(),
-                    agreement=(flagged["both"] + flagged["neither"]) / flagged.total(),
-                    flag_rate=(flagged["both"] + flagged["live"]) / flagged.total(),
-                    shadow_flag_rate=(flagged["both"] + flagged["shadow"]) / flagged.total(),
-                    live_only=flagged["live"],
-                    shadow_only=flagged["shadow"],
-                    calibrated=site in live.calibration.sites,
-                    shadow_calibrated=site in self.scorer.bundle.calibration.sites,
-                )
-                for site, flagged in sorted(verdicts.items())
-                if flagged.total()
-            ],
-        )
+        sites = [
+            {
+                "site": site,
+                "patches": flagged.total(),
+                "agreement": (flagged["both"] + flagged["neither"]) / flagged.total(),
+                "flag_rate": (flagged["both"] + flagged["live"]) / flagged.total(),
+                "shadow_flag_rate": (flagged["both"] + flagged["shadow"]) / flagged.total(),
+                "live_only": flagged["live"],
+                "shadow_only": flagged["shadow"],
+                "calibrated": site in live.calibration.sites,
+                "shadow_calibrated": site in self.scorer.bundle.calibration.sites,
+            }
+            for site, flagged in sorted(verdicts.items())
+            if flagged.total()
+        ]
+        return {"share": self._settings.shadow_share, **skipped, "sites": sites}
 
     async def close(self) -> None:
         """Stop, dropping what is queued."""

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ class AuditLog:
     def _write(self, text: str) -> None:
         if self._path:
             # Opened each time, so that it can be rotated. One append keeps workers' lines apart.
-            with open(self._path, "ab", opener=lambda *given: os.open(*given, 0o600)) as file:
+            with open(self._path, "ab", opener=partial(os.open, mode=0o600)) as file:
                 file.write(text.encode())
 
 

@@ -34,7 +34,11 @@ class _Formatter(logging.Formatter):
         if not self._as_json:
             words = [time, record.levelname, message, request_id and f"[{request_id}]", trace]
             return " ".join(filter(None, words))
-        line = {"time": time, "level": record.levelname.lower(), "message": message}
+        line: dict[str, object] = {
+            "time": time,
+            "level": record.levelname.lower(),
+            "message": message,
+        }
         more = {"pid": record.process, "request_id": request_id, "traceback": trace}
         line |= getattr(record, "facts", {}) | {name: more[name] for name in more if more[name]}
         return json.dumps(line)

@@ -130,6 +130,14 @@ class SiteLabels:
         return site if is_calibrated or site in self._labelled else OTHER_SITES
 
 
+_UNUSABLE_LABELS = SiteLabels(256)
+
+
+def count_unusable_slide(site: str) -> None:
+    """Count a slide that could not be read, or is grossly wrong."""
+    UNUSABLE_SLIDES.labels(_UNUSABLE_LABELS.label(site, False, True)).inc()
+
+
 @cache
 def series(metric: M, *labels: object) -> M:
     """Do `metric.labels`, which is too slow to repeat for each request."""

@@ -59,7 +59,7 @@ def test_the_schema_is_ours_and_whole(client):
         if not path.startswith("/v2")
         for operation in methods.values()
         for status, described in operation["responses"].items()
-        if int(status) >= 400
+        if status >= "4"
         for media_type in described["content"]
     }
     assert error_types == {"application/problem+json"}

@@ -161,6 +161,11 @@ def test_a_rollback_outlasts_a_restart_until_the_path_has_another_bundle(old, ne
         assert answer(client.get("/v1/model"))["previous"]["revision"] == old.revision
         answer(client.post("/v1/model/reload"))  # The same revision again replaces no earlier one.
         assert answer(client.post("/v1/model/rollback"))["revision"] == old.revision
+    moved = shutil.copytree(tmp_path / "state", tmp_path / "moved")
+    (tmp_path / "state").rename(tmp_path / "aside")
+    with in_thread(old.path, state=moved) as (_, client):
+        assert revision(client) == old.revision
+    (tmp_path / "aside").rename(tmp_path / "state")
     with restarted() as (server, client):
         assert revision(client) == old.revision
         assert "stays until a reload" in server.log()

@@ -81,15 +81,15 @@ def test_while_live_work_is_in_flight_the_shadow_scores_nothing_and_sheds(
         await asyncio.sleep(0.1)
         busy = shadow.report(scorer.bundle)
         live.current.batcher.idle.set()
-        await asyncio.to_thread(eventually, lambda: shadow.report(scorer.bundle).sites)
+        await asyncio.to_thread(eventually, lambda: shadow.report(scorer.bundle)["sites"])
         await shadow.close()
         await live.close()
         return busy
 
     with closing(Store(str(tmp_path))) as store:
         busy = asyncio.run(scenario(store))
-    assert not busy.sites
-    assert busy.shed == pytest.approx(1000 - 256, abs=150)  # Over six standard deviations.
+    assert not busy["sites"]
+    assert busy["shed"] == pytest.approx(1000 - 256, abs=150)  # Over six standard deviations.
 
 
 def test_without_a_shadow_the_route_says_how_to_get_one(client):
