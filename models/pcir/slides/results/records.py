@@ -34,7 +34,7 @@ def write_table(
     beside = table.with_suffix(".json")
     earlier = read_record(beside, record["format_version"]).get("table_sha256", [])
     with atomic_file(table) as new:
-        write_csv(new, columns, (list(map(_as_utf8, row)) for row in rows))
+        write_csv(new, columns, rows)
         # The earlier digests stay, since a kill may leave an earlier table beside this record.
         digests = [file_digest(new), *earlier[:3]]
         keep_if_edited(table, digests, table.parent)
@@ -48,8 +48,3 @@ def keep_if_edited(path: Path, written: Sequence[str | None], folder: Path) -> N
         with atomic_file(folder / kept) as temporary:
             shutil.copyfile(path, temporary)
         log.warning("%s is written afresh. It may have been edited, and is kept as %s.", path, kept)
-
-
-def _as_utf8(cell: Cell) -> Cell:
-    """A file's name may not be valid UTF-8."""
-    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
