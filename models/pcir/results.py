@@ -1,8 +1,9 @@
 """What scoring says about patches, with the same names in Python, JSON and tables."""
 
 from dataclasses import dataclass, fields
-from html import escape
 from typing import TYPE_CHECKING, Literal
+
+from pcir.display import as_html
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,17 +60,15 @@ class Results(list[Result]):
         return frame.astype({"score": float, "p_value": float, "is_anomaly": "boolean"})
 
     def _repr_html_(self) -> str:
-        head = "".join(f"<th>{name}</th>" for name in _COLUMNS)
-        rows = "".join(
-            f"<tr>{''.join(_cell(getattr(result, name)) for name in _COLUMNS)}</tr>"
-            for result in self[:_SHOWN_ROWS]
-        )
+        rows = [
+            [_cell(getattr(result, name)) for name in _COLUMNS] for result in self[:_SHOWN_ROWS]
+        ]
         flagged = sum(bool(result.is_anomaly) for result in self)
         shown = f"; the first {_SHOWN_ROWS} are shown" if len(self) > _SHOWN_ROWS else ""
-        note = f"<p>{flagged:,} of {len(self):,} patches are flagged{shown}.</p>"
-        return f"<table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>{note}"
+        return as_html(
+            f"{flagged:,} of {len(self):,} patches are flagged{shown}.", [_COLUMNS, *rows]
+        )
 
 
 def _cell(value: object) -> str:
-    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-    return f"<td>{escape(text)}</td>"
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -28,8 +28,9 @@ def calibrate(
 ) -> None:
     """Give sites their own thresholds and drift references.
 
-    DATA is their normal patches or slides, or routine slides with no diagnoses, among which it
-    finds the normal ones. The bundle's other sites are kept.
+    DATA is their normal patches or slides, or routine slides with no diagnoses.
+
+    Among those it finds the normal ones. The bundle's other sites are kept.
 
     \b
     Examples:

@@ -36,10 +36,7 @@ class Normals:
         if self.rows or not unknown or not all(row.is_tile and row.slide for row in unknown):
             self.left_out += {"unlabelled": len(unknown)}
         else:
-            anomalous = {slide_of(row) for row in rows if row.label}
-            self.rows = self._screen(
-                rows[0].site, [r for r in unknown if slide_of(r) not in anomalous]
-            )
+            self.rows = self._screen(unknown)
 
     def measure(self, size: int) -> Measurements:
         """Score up to `size` distinct patches, from no slide that the model was fitted on."""
@@ -71,7 +68,7 @@ class Normals:
         }
         return kept[:size]
 
-    def _screen(self, site: str, rows: Sequence[Row]) -> list[Row]:
+    def _screen(self, rows: Sequence[Row]) -> list[Row]:
         bundle, slides, scores = self._scorer.bundle, [], []
         if not self._force:
             refuse_chance(bundle)
@@ -85,7 +82,7 @@ class Normals:
         is_normal, doubt = screen_slides(scores, bundle.calibration.trained_at())
         if doubt and not self._force:
             raise CannotCalibrate(
-                f"The normal slides of {site} cannot be told from the others: {doubt}. "
+                f"The normal slides of {rows[0].site} cannot be told from the others: {doubt}. "
                 "Give more slides, or their diagnoses in a manifest's column `label`. If none "
                 "holds tumour, say so with --all-normal."
             )
