@@ -2,106 +2,125 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pcir.api import open_for
 from pcir.bundle import check_destination, open_bundle
-from pcir.data import select_split
+from pcir.data import select_for_fitting
 from pcir.errors import require
 from pcir.slides import open_patches
 from pcir.slides.sources import Slides
 from pcir.storage import writer_lock
+from pcir_training.result import TrainedBundle
 
 if TYPE_CHECKING:
-    from pcir_training.experiments.results import RunResult
+    from pcir_training.detectors.base import Backbone, Detector, Scores, Step
+    from pcir_training.experiments import experiment
 
-__all__ = ["experiment", "export_tensorrt", "train"]
+__all__ = [
+    "Backbone",
+    "Detector",
+    "Scores",
+    "Step",
+    "TrainedBundle",
+    "experiment",
+    "export_tensorrt",
+    "train",
+]
+
+StrPath = str | os.PathLike[str]
 
 
-def train(data: Slides, out: str | os.PathLike[str], **options: Any) -> Path:
-    """Train a detector on DATA's normal patches, write its bundle to `out`, and return that path.
+def __getattr__(name: str) -> Any:
+    """Import what needs torch only when it is asked for."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = ".experiments" if name == "experiment" else ".detectors.base"
+    return getattr(import_module(module, __name__), name)
 
-    DATA is patches, as a table, a folder or a DataFrame, or else whole-slide images.
-    `options` are those of `pcir train`, with underscores: `max_patches=2000`.
+
+def train(
+    data: Slides,
+    out: StrPath,
+    *,
+    name: str | None = None,
+    tissue: str | None = None,
+    intended_use: str | None = None,
+    preset: str | None = None,
+    known_anomalies: int | None = None,
+    max_patches: int | None = None,
+    keep_patches: int | None = None,
+    false_alarm_rate: float | None = None,
+    seed: int | None = None,
+    config: StrPath | None = None,
+    force: bool = False,
+    layout: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    normal: str | list[str] | None = None,
+    all_normal: bool = False,
+    split: str | None = None,
+    slide_folder: StrPath | None = None,
+    annotations: StrPath | None = None,
+    mpp: float | None = None,
+    tile_size: int | None = None,
+    icc: Literal["ignore", "srgb"] | None = None,
+    detector: str | None = None,
+    backbone: StrPath | None = None,
+    weights: StrPath | None = None,
+    input_size: int | None = None,
+    pcir_weight: float | Literal["auto"] | None = None,
+    epochs: int | None = None,
+    min_steps: int | None = None,
+    batch_size: int | None = None,
+    optimizer: Literal["sgd", "adam", "adamw"] | None = None,
+    learning_rate: float | None = None,
+    norm_rate_factor: float | None = None,
+    schedule: Literal["constant", "cosine"] | None = None,
+    auroc_checks: int | None = None,
+    device: str | None = None,
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = None,
+    processes: int | None = None,
+    workers: int | None = None,
+    checkpoint_minutes: float | None = None,
+) -> TrainedBundle:
+    """Train a detector on DATA's normal tissue, labels and diagnoses, and write its bundle.
+
+    DATA is whole-slide images or patches, as a table, a folder or a DataFrame. The options are
+    those of `pcir train`, and None leaves one to the config file, the preset or the detector. Each
+    stage shows a progress bar.
+
+    Returns:
+        The path `out`, which also has the run's figures.
     """
-    _require_training()
+    given = {option: value for option, value in locals().items() if option not in ("data", "out")}
+    for module in ("torch", "lightning"):
+        require(module, extra="train", purpose="Training")
+    require("onnxruntime", extra="cpu", purpose="Checking the exported model")
 
     from pcir_training.options import resolve_options
 
     # Mistakes are reported before torch spends seconds on loading.
-    resolved = resolve_options(options)
+    options = resolve_options(given)
     check_destination(out)
-    patches = open_patches(
-        data,
-        mpp=resolved.mpp,
-        tile_size=resolved.tile_size,
-        icc=resolved.icc,
-        layout=resolved.layout,
-        normal=resolved.normal,
+    declared = options.declared()
+    rows = open_patches(
+        data, declared, mpp=options.mpp, tile_size=options.tile_size, icc=options.icc
     )
-    dataset = select_split(patches, resolved.split, default="train")
+    dataset = select_for_fitting(rows, declared)
 
     from pcir_training.pipeline import train_as_worker, train_bundle
-    from pcir_training.trainer.distributed import launched_world
+    from pcir_training.trainer.distributed import is_rank_zero
 
-    if launched_world().is_rank_zero:
-        train_bundle(dataset, Path(out), resolved)
+    if is_rank_zero():
+        train_bundle(dataset, Path(out), options)
         logging.getLogger(__name__).info("Wrote %s", out)
     else:
-        train_as_worker(dataset, Path(out), resolved)
-    return Path(out)
-
-
-def experiment(
-    name: str,
-    data: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    *,
-    validation: str | os.PathLike[str] | None = None,
-    layout: str | None = None,
-    budget: str = "small",
-    detectors: Sequence[str] | None = None,
-    pcir_weights: Sequence[float] | None = None,
-    seeds: Sequence[int] = (0, 1, 2),
-    control: bool = False,
-    retry_failed: bool = False,
-    max_tested: int | None = None,
-    pretraining_steps: int | None = None,
-    **options: Any,
-) -> "list[RunResult]":
-    """Compare detectors with and without PCIR, write a table and plots to `out`, and list the runs.
-
-    The arguments are those of `pcir experiment`. `options` are those of `train`, for every run.
-    A run that diverges has a `failure`, and the others go on.
-    """
-    _require_training()
-    require("matplotlib", extra="train", purpose="Plotting an experiment")
-
-    from pcir_training.experiments.folds import Source
-    from pcir_training.experiments.trials import Request, plan_trials
-
-    request = Request(
-        name=name,
-        source=Source(os.fspath(data), os.fspath(validation) if validation else None, layout),
-        budget=budget,
-        detectors=detectors,
-        pcir_weights=pcir_weights,
-        seeds=seeds,
-        control=control,
-        max_tested=max_tested,
-        pretraining_steps=pretraining_steps,
-        training={option: value for option, value in options.items() if value is not None},
-    )
-    trials = plan_trials(request)  # Mistakes are reported before torch spends seconds on loading.
-
-    from pcir_training.experiments.report import write_report
-    from pcir_training.experiments.runner import run_trials
-
-    runs = run_trials(trials, Path(out), retry_failed=retry_failed)
-    write_report(request, runs, Path(out))
-    return runs
+        train_as_worker(dataset, Path(out), options)
+    return TrainedBundle(out)
 
 
 def export_tensorrt(
@@ -129,9 +148,3 @@ def export_tensorrt(
         from pcir_training.export import tensorrt
 
         return tensorrt.export_tensorrt(opened, dataset, Path(out)).path
-
-
-def _require_training() -> None:
-    for module in ("torch", "lightning"):
-        require(module, extra="train", purpose="Training")
-    require("onnxruntime", extra="cpu", purpose="Checking the exported model")

@@ -1,16 +1,17 @@
 """The options of a training run, its presets, and the reading of a config file."""
 
-import hashlib
-import json
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from pcir.data import Declared
 from pcir.errors import InputError
+from pcir.storage import file_digest
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
 
 MAX_CONFIG_BYTES = 64 * 1024
@@ -26,6 +27,8 @@ class Options(BaseModel):
     detector: str
     preset: str | None = None
     name: str | None = Field(default=None, min_length=1, max_length=100)
+    tissue: str | None = Field(default=None, min_length=1, max_length=200)
+    intended_use: str | None = Field(default=None, min_length=1, max_length=2000)
     pcir_weight: Annotated[float, Field(ge=0)] | Literal["auto"]
     epochs: int = Field(ge=1)
     min_steps: int = Field(default=0, ge=0)
@@ -38,7 +41,7 @@ class Options(BaseModel):
     backbone: str = "resnet18"
     weights: Path | None = None
     input_size: int | None = Field(default=None, ge=32, le=1024)
-    known_anomalies: int = Field(default=0, ge=0)
+    known_anomalies: int | None = Field(default=None, ge=0)  # None is all of them.
     max_patches: int | None = Field(default=None, ge=1)
     keep_patches: int = Field(default=0, ge=0)
     mpp: float | None = Field(default=None, ge=0.05, le=50)
@@ -54,6 +57,13 @@ class Options(BaseModel):
     layout: str | None = None
     split: str | None = None
     normal: str | list[str] | None = None
+    columns: str | dict[str, str] | None = None
+    encoding: str | None = None
+    all_normal: bool = False
+    # These belong to one run on one machine, so no bundle or checkpoint records them.
+    slide_folder: Path | None = Field(default=None, exclude=True)
+    annotations: Path | None = Field(default=None, exclude=True)
+    force: bool = Field(default=False, exclude=True)
 
     @field_validator("backbone", mode="before")
     @classmethod
@@ -62,6 +72,10 @@ class Options(BaseModel):
         is_text = isinstance(backbone, str | Path)
         return str(backbone).removeprefix("local-dir:") if is_text else backbone
 
+    def declared(self) -> Declared:
+        """Return the options that say how to read DATA."""
+        return Declared(**{field.name: getattr(self, field.name) for field in fields(Declared)})
+
     def weights_digest(self) -> str | None:
         """Hash the weights that are given as a file or a folder. A download has no digest."""
         path = self.weights or Path(self.backbone).expanduser()
@@ -69,11 +83,7 @@ class Options(BaseModel):
             files = [path]
         else:
             files = sorted(f for f in path.glob("*") if f.suffix in (".safetensors", ".bin"))
-        digests = []
-        for file in files:
-            with file.open("rb") as stream:
-                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-        return "".join(digests) or None
+        return "".join(map(file_digest, files)) or None
 
 
 # Table 7 of the paper (Carvalho et al., NeurIPS 2023). It has no values for CFA on the two
@@ -122,6 +132,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "precision": "fp32",
             **dict(zip(_COLUMNS, row, strict=True)),
             **_BY_DATA_SET[data_set],
+            "backbone": f"{row[3]}.tv_in1k",  # The authors use torchvision's weights.
         }
         for data_set, rows in _TABLE_7.items()
         for detector, row in rows.items()
@@ -136,7 +147,8 @@ _HINTS = {
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
     """Lay the caller's options over the `config` file's, the preset's and the detector's."""
-    chosen = {name: value for name, value in given.items() if value is not None}
+    # A flag that was left out arrives as None, or as False if it is a switch.
+    chosen = {name: v for name, v in given.items() if v is not None and v is not False}
     if config := chosen.pop("config", None):
         chosen = _read_config(Path(config)) | chosen
     if "preset" in chosen:
@@ -163,52 +175,42 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     return options.model_copy(update={"batch_size": share * processes})
 
 
-class _FlatLoader(yaml.BaseLoader):
-    """Keeps values as text, as flags are, so that 010 is not 8 and `on` is not true."""
-
-    def construct_scalar(self, node: Any) -> str:
-        # JSON escapes an emoji as two surrogates, which YAML leaves apart.
-        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        options: dict[str, Any] = {}
-        for key, value in node.value:
-            name, line = str(key.value).replace("-", "_"), key.start_mark.line + 1
-            if name in options:  # PyYAML would keep the last without a word.
-                raise InputError(f"line {line}: {key.value} is given twice. Keep one.")
-            if name != "normal" and not isinstance(value, yaml.ScalarNode):
-                raise InputError(f"line {line}: {key.value} takes one value, not several.")
-            options[name] = self.construct_object(value, deep=True)
-        return options
-
-
 def _read_config(path: Path) -> dict[str, Any]:
+    """Read options from YAML or JSON. Values stay text, as flags are, so that 010 is not 8."""
+    options: dict[str, Any] = {}
+    for key, node in _parse_config(path).value:
+        name, place = str(key.value).replace("-", "_"), f"{path} line {key.start_mark.line + 1}"
+        is_list = name == "normal" and isinstance(node, yaml.SequenceNode)
+        if not all(isinstance(n, yaml.ScalarNode) for n in (node.value if is_list else [node])):
+            raise InputError(f"{place}: {name} takes one value, not several.")
+        if name in options:
+            raise InputError(f"{place}: {name} is given twice. Keep one.")
+        options[name] = [item.value for item in node.value] if is_list else node.value
+    nulls = ("", "~", "null", "Null", "NULL")
+    options = {name: value for name, value in options.items() if value not in nulls}
+    for name in options.keys() & {"weights", "slide_folder", "annotations"}:
+        options[name] = path.parent / Path(options[name]).expanduser()
+    if options.get("backbone", "").startswith(("./", "../")):
+        options["backbone"] = path.absolute().parent / options["backbone"]
+    return options
+
+
+def _parse_config(path: Path) -> yaml.MappingNode:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over {MAX_CONFIG_BYTES // 1024} KiB, so it is no config.")
+        # JSON may be indented with tabs, which YAML forbids.
+        root = yaml.compose(text.replace("\t", " "), yaml.BaseLoader)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    if len(data) > MAX_CONFIG_BYTES:
-        raise InputError(f"{path} is over {MAX_CONFIG_BYTES // 1024} KiB, so it is no config file.")
-    try:
-        # charset_normalizer has too little to go on in a few lines, and takes UTF-8 for UTF-16.
-        text = data.decode(json.detect_encoding(data))
-        # JSON may be indented with tabs, which YAML forbids.
-        stored = yaml.load(text.replace("\t", " "), _FlatLoader) or {}
     except UnicodeError:
-        raise InputError(f"{path} is not Unicode text. Save it as UTF-8.") from None
-    except InputError as error:
-        raise InputError(f"{path} {error}") from None
+        raise InputError(f"{path} is in another encoding. Save it as UTF-8.") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Write one option a line.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML or JSON: {error}") from error
-    if not isinstance(stored, dict):
+    if not isinstance(root, yaml.MappingNode | None):
         raise InputError(f'{path} does not hold options. Write one a line, such as "epochs: 5".')
-    nulls = ("", "~", "null", "Null", "NULL")
-    options = {name: value for name, value in stored.items() if value not in nulls}
-    if "weights" in options:
-        options["weights"] = path.parent / Path(options["weights"]).expanduser()
-    if options.get("backbone", "").startswith(("./", "../")):
-        options["backbone"] = path.absolute().parent / options["backbone"]
-    return options
+    return root or yaml.MappingNode("", [])

@@ -8,21 +8,32 @@ from typing import Any
 
 import torch
 
-from pcir.bundle import FITTED, GRAPH, NEIGHBOURS, WEIGHTS, Bundle, write_bundle
+from pcir.bundle import FITTED, GRAPH, NEIGHBOURS, WEIGHTS, Bundle, refuse_lost_sites, write_bundle
+from pcir.bundle.check import Check
 from pcir.bundle.fingerprints import hash_rows
-from pcir.bundle.metadata import FORMAT_VERSION, Check, Metadata
+from pcir.bundle.metadata import FORMAT_VERSION, Metadata
 from pcir.bundle.neighbours import pack_neighbours
-from pcir.calibration.conformal import Calibration
-from pcir.data import Dataset, balanced_order, recorded_mpp
+from pcir.calibration.conformal import Calibration, scores_needed
+from pcir.data import Dataset, balanced_order, grouped, recorded_mpp
 from pcir.errors import InputError
 from pcir.evaluation.baseline import check_against_baseline
 from pcir.imaging.decode import COLOUR_POLICY
 from pcir.progress import track
 from pcir.provenance import SCORING, library_versions
 from pcir.runtimes import Runtime
+from pcir.scorer import Scorer
 from pcir.sites.fit import fit_calibration, measure, warn_of_thin_calibration
+from pcir.slides import whole_slide_scores
 from pcir_training.data.loaders import read_pixels
-from pcir_training.data.splits import Plan, groups, make_plan, with_shuffled_sites
+from pcir_training.data.splits import (
+    MAX_CHECKED,
+    Plan,
+    first_slides,
+    groups,
+    make_plan,
+    slide_of,
+    with_shuffled_sites,
+)
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
 from pcir_training.detectors.base import Detector
 from pcir_training.export.onnx import export_onnx, export_weights
@@ -32,7 +43,13 @@ from pcir_training.options import Options
 from pcir_training.selection import WeightChoice, select_weight
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device, choose_precision
-from pcir_training.trainer.distributed import World, count_processes, run_distributed, silence
+from pcir_training.trainer.distributed import (
+    broadcast,
+    count_processes,
+    rank_and_size,
+    run_in_processes,
+    silence,
+)
 from pcir_training.trainer.fit import check_buildable, fit_detector, input_side
 
 log = logging.getLogger(__name__)
@@ -44,13 +61,15 @@ _LIBRARIES = (*SCORING, "torch", "lightning", "timm", "anomalib", "kornia", "onn
 def train_bundle(
     data: Dataset, out: Path, options: Options, *, shuffle_sites: bool = False
 ) -> Bundle:
-    """Train on `data` and write the bundle.
+    """Train on `data`, which has been through `select_for_fitting`, and write the bundle.
 
     `shuffle_sites` hides the sites from training, as a control. Calibration has the true ones.
     """
     options, encoder = _check_options(options)
     mpp = recorded_mpp(data, options.mpp)
     plan, options = _make_plan(data, options)
+    if not options.force:
+        refuse_lost_sites(out, plan.counts.sites)
     taught = with_shuffled_sites(plan, options.seed) if shuffle_sites else plan
     run = RunFolder.beside(out, options, taught.digest)
     run.warn_of_other_runs()
@@ -68,6 +87,9 @@ def train_bundle(
         format_version=FORMAT_VERSION,
         detector=options.detector,
         name=options.name,
+        tissue=options.tissue,
+        intended_use=options.intended_use,
+        learnt_from=_learnt_from(plan),
         input_size=side,
         patch_size=plan.native_side,
         icc=options.icc,
@@ -88,7 +110,8 @@ def train_bundle(
     }
     if kept := balanced_order(plan.fitted)[: options.keep_patches]:
         contents[NEIGHBOURS] = pack_neighbours(kept, side, lambda x: runtime.run(x).embedding)
-    bundle = write_bundle(out, metadata, calibration, contents)
+    calibration = _with_slide_scores(Scorer(Bundle(out, metadata, calibration), runtime), plan)
+    bundle = write_bundle(out, metadata, calibration, contents, force=options.force)
     run.remove_checkpoints()
     return bundle
 
@@ -111,12 +134,17 @@ def _check_options(options: Options) -> tuple[Options, Encoder]:
     if options.precision == "auto" and device.type == "cpu" and kind.has_closed_form:
         precision = "fp32"  # Its loop is short, so the same model on every CPU is worth more.
     resolved = {"precision": precision, "processes": count_processes(options, device)}
+    if not kind.uses_known_anomalies:
+        resolved["known_anomalies"] = 0
     return options.model_copy(update=resolved), check_buildable(options)
 
 
 def _make_plan(data: Dataset, options: Options) -> tuple[Plan, Options]:
     log.info("%s", data.description)
     plan = make_plan(data, options)
+    log.info("%s", _learnt_from(plan))
+    for site, own in plan.counts.sites.items():
+        log.info("%s: %d normal patches to fit, %d held out.", site, own.fitted, own.held_out)
     if len(plan.sites) == 1 and options.pcir_weight:
         simulates_sites = registered(options.detector).load().simulates_sites
         log.warning(
@@ -132,45 +160,65 @@ def _make_plan(data: Dataset, options: Options) -> tuple[Plan, Options]:
     return plan, options
 
 
+def _learnt_from(plan: Plan) -> str:
+    parts = [f"{len(plan.fitted):,} normal patches"]
+    if plan.known:
+        parts.append(f"{len(plan.known):,} labelled anomalies")
+    if slides := len(set(map(slide_of, plan.diagnosed))):
+        parts.append(f"{len(plan.diagnosed):,} tiles of {slides:,} slides diagnosed as anomalous")
+    return f"It learns from {' and '.join(parts)}{' alone' * (len(parts) == 1)}."
+
+
 def _fit(plan: Plan, options: Options, run: RunFolder) -> tuple[Detector, WeightChoice | None]:
     work = partial(_select_and_fit, plan, run)
-    return run_distributed(work, options, choose_device(options.device))
+    return run_in_processes(work, options, choose_device(options.device))
 
 
 def _select_and_fit(
-    plan: Plan, run: RunFolder, options: Options, world: World
+    plan: Plan, run: RunFolder, options: Options
 ) -> tuple[Detector, WeightChoice | None]:
-    if world.broadcast(lambda: run.key) != run.key:
+    if broadcast(lambda: run.key) != run.key:
         raise InputError(
-            f"Process {world.rank} has other options, data or weights than the first. Give every "
-            "machine the same command and the same files."
+            f"Process {rank_and_size()[0]} has other options, data or weights than the first. "
+            "Give every machine the same command and the same files."
         )
-    selection = select_weight(plan, options, run, world) if options.pcir_weight == "auto" else None
+    selection = select_weight(plan, options, run) if options.pcir_weight == "auto" else None
     if selection:
         options = options.model_copy(update={"pcir_weight": selection.weight})
-    return fit_detector(plan, options, run, world).cpu(), selection
+    return fit_detector(plan, options, run).cpu(), selection
 
 
 def _calibrate_and_check(runtime: Runtime, plan: Plan, rate: float) -> tuple[Calibration, Check]:
     # The rows whose AUROC was watched during training stay out of the AUROC that is reported.
     watched = set(map(id, plan.validation))
-    checked, validation, fitted, known, unseen = (
+    checked, validation, fitted, known, unseen, diagnosed = (
         measure(runtime, track(rows, "Calibrating"), runtime.side, patch_size=plan.native_side)
         for rows in (
             [row for row in plan.held_out if id(row) not in watched],
             [row for row in plan.held_out if id(row) in watched],
             plan.fitted[:MAX_REFERENCE],
-            plan.known,
+            plan.known[:MAX_CHECKED],
             [row for row in plan.unseen if id(row) not in watched],
+            plan.unseen_diagnosed,
         )
     )
     calibration = fit_calibration(checked + validation, fitted, known, rate)
     for site, own in calibration.sites.items():
         warn_of_thin_calibration(site, own)
-    apart = groups(plan.unseen).isdisjoint(groups(plan.fitted + plan.known))
-    check = check_against_baseline(checked, unseen, used_anomalies=bool(known), apart=apart)
+    apart = groups(plan.unseen).isdisjoint(groups(plan.fitted + plan.known + plan.diagnosed))
+    check = check_against_baseline(checked, unseen, diagnosed, calibration, apart=apart)
     log.log(logging.INFO if check.verdict == "beats_baseline" else logging.WARNING, check.message)
     return calibration, check
+
+
+def _with_slide_scores(scorer: Scorer, plan: Plan) -> Calibration:
+    """Score held-out normal WSIs in full, so that later slides get a verdict by slide."""
+    most = 2 * scores_needed(scorer.false_alarm_rate) + 1  # Each takes as long as a new slide.
+    tiles = (row for row in plan.held_out if row.position and row.slide_label is False)
+    rows = [row for own in grouped(tiles, lambda row: row.site) for row in first_slides(own, most)]
+    if rows:
+        log.info("Scoring %d held-out normal slides in full.", len(set(map(slide_of, rows))))
+    return scorer.bundle.calibration.with_slide_scores(whole_slide_scores(scorer, rows))
 
 
 def _recorded(

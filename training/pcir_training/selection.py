@@ -12,7 +12,7 @@ from pcir_training.data.splits import Plan
 from pcir_training.options import WEIGHT_GRID, Options
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device
-from pcir_training.trainer.distributed import SINGLE_PROCESS, World
+from pcir_training.trainer.distributed import broadcast, is_rank_zero
 from pcir_training.trainer.fit import fit_detector, input_side, measure_auroc
 from pcir_training.trainer.guards import TrainingFailed
 
@@ -66,28 +66,21 @@ def best_weight(trials: list[WeightTrial]) -> float:
     return min(ranked)[1]
 
 
-def select_weight(
-    plan: Plan, options: Options, run: RunFolder, world: World = SINGLE_PROCESS
-) -> WeightChoice:
+def select_weight(plan: Plan, options: Options, run: RunFolder) -> WeightChoice:
     """Fit each weight of the grid with each site left out, and choose the best."""
     folds = make_folds(plan, options.seed)
     rule = choose_rule(folds)
     log.info(
         "Choosing the PCIR weight by %s, in %d fits.", rule.name, len(WEIGHT_GRID) * len(folds)
     )
-    trials = [_try(weight, folds, rule, options, run, world) for weight in WEIGHT_GRID]
+    trials = [_try(weight, folds, rule, options, run) for weight in WEIGHT_GRID]
     selection = WeightChoice(rule.name, best_weight(trials), trials)
     log.info("%s", _table(selection, [fold.site for fold in folds]))
     return selection
 
 
 def _try(
-    weight: float,
-    folds: list[HeldOutSite],
-    rule: Rule,
-    options: Options,
-    run: RunFolder,
-    world: World,
+    weight: float, folds: list[HeldOutSite], rule: Rule, options: Options, run: RunFolder
 ) -> WeightTrial:
     options = options.model_copy(update={"pcir_weight": weight})
     found = {}
@@ -95,26 +88,24 @@ def _try(
         log.info("Weight %g, leaving out %s.", weight, fold.site)
         try:
             part = run.named(f"weight-{weight:g}-fold-{number}")
-            found[fold.site] = _remembered_auroc(fold, rule, options, part, world)
+            found[fold.site] = _remembered_auroc(fold, rule, options, part)
         except TrainingFailed as error:
             log.warning("%s", error)
             return WeightTrial(weight, found, failure=str(error))
     return WeightTrial(weight, found, fmean(found.values()))
 
 
-def _remembered_auroc(
-    fold: HeldOutSite, rule: Rule, options: Options, run: RunFolder, world: World
-) -> float:
+def _remembered_auroc(fold: HeldOutSite, rule: Rule, options: Options, run: RunFolder) -> float:
     """Fit and measure one fold. Its AUROC replaces its checkpoint, so a sweep resumes too."""
     record = run.named(f"{run.part}-result")
-    if result := world.broadcast(record.load):
+    if result := broadcast(record.load):
         return float(result["auroc"])
-    detector = fit_detector(fold.plan, options, run, world)
+    detector = fit_detector(fold.plan, options, run)
     side, device = input_side(fold.plan.native_side, options), choose_device(options.device)
-    area = world.broadcast(
+    area = broadcast(
         lambda: measure_auroc(detector, fold.normals, rule.positives(fold), side, device)
     )
-    if world.is_rank_zero:
+    if is_rank_zero():
         record.save({"auroc": area})
         run.checkpoint.unlink(missing_ok=True)
     return area

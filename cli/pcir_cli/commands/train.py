@@ -1,125 +1,139 @@
 """`pcir train`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from typer import Option
 
-from pcir_cli.arguments import Data, Layout, Normal, OutBundle, Split
+from pcir_cli import arguments as shared
 
-_DETECTORS = (
-    "dense-knn (the default), fast, region-knn, or the paper's stfpm, reverse-distillation, cfa, "
-    "mean-shift, csi and red-panda."
-)
+_SLIDES, _DETECTOR, _LOOP, _HARDWARE = "Tiling slides", "The detector", "Optimisation", "Hardware"
 _OWN = "Default: the detector's."
+
+
+def _option(metavar: str, text: str, panel: str | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
 
 
 def train(
     context: typer.Context,
-    data: Data,
-    out: OutBundle,
+    data: shared.Data,
+    out: shared.OutBundle,
     name: Annotated[
-        str | None, Option(help="What to call the model. Default: the name of its folder.")
+        str | None, _option("TEXT", "What to call the model. Default: the name of its folder.")
     ] = None,
-    detector: Annotated[str | None, Option(help=_DETECTORS)] = None,
+    tissue: Annotated[
+        str | None, _option("TEXT", "The tissue and stain that it is for, for the model card.")
+    ] = None,
+    intended_use: Annotated[
+        str | None, _option("TEXT", "What it is to be used for, for the model card.")
+    ] = None,
     preset: Annotated[
         str | None,
-        Option(
-            metavar="NAME",
-            help="fast for a small distilled model, or the paper's, such as camelyon17-stfpm.",
-        ),
-    ] = None,
-    pcir_weight: Annotated[
-        str | None,
-        Option(
-            metavar="W|auto",
-            help="The penalty's weight. 0 is the baseline; auto tries six and picks one.",
-        ),
+        _option("NAME", "fast for a small distilled model, or the paper's, as camelyon17-stfpm."),
     ] = None,
     known_anomalies: Annotated[
-        int | None, Option(metavar="N", help="Learn from up to N of DATA's anomalous rows.")
+        int | None,
+        _option("N", "Learn from up to N anomalous rows. Default: all. 0 fits on normals alone."),
     ] = None,
     max_patches: Annotated[
-        int | None, Option(metavar="N", help="Use at most N normal patches, calibration included.")
+        int | None,
+        _option("N", "Normal patches to use, calibration included, spread over sites and slides."),
     ] = None,
     keep_patches: Annotated[
-        int | None,
-        Option(metavar="N", help="Keep pictures of N normal patches, to show beside flagged ones."),
+        int | None, _option("N", "Keep pictures of N normal patches, to show beside flagged ones.")
     ] = None,
-    epochs: Annotated[int | None, Option(metavar="N", help=_OWN)] = None,
-    min_steps: Annotated[
-        int | None,
-        Option(metavar="N", help=f"Add epochs until there are N steps. {_OWN} 0 with --epochs."),
+    false_alarm_rate: Annotated[
+        float | None, _option("X", "The share of normal patches to flag. Default: 0.05.")
     ] = None,
-    batch_size: Annotated[
-        int | None, Option(metavar="N", help=f"Over all processes. {_OWN}")
+    seed: Annotated[int | None, _option("N", "On one CPU, a seed gives the same model.")] = None,
+    config: Annotated[
+        Path | None, _option("FILE", "Options as YAML or JSON. Flags override it.")
     ] = None,
-    optimizer: Annotated[str | None, Option(help="sgd, adam or adamw.")] = None,
-    learning_rate: Annotated[float | None, Option(help=_OWN)] = None,
-    norm_rate_factor: Annotated[
-        float | None, Option(help=f"Batch norms learn this many times as fast. {_OWN}")
+    force: shared.Force = False,
+    layout: shared.Layout = None,
+    columns: shared.Columns = None,
+    encoding: shared.Encoding = None,
+    normal: shared.Normal = None,
+    all_normal: shared.AllNormal = False,
+    split: shared.Split = None,
+    slide_folder: shared.SlideFolder = None,
+    annotations: shared.Annotations = None,
+    mpp: Annotated[
+        float | None,
+        _option("X", "µm per pixel. Default: as DATA records, and 1 for slides.", _SLIDES),
     ] = None,
-    schedule: Annotated[
-        str | None, Option(help=f"Of the learning rate: constant or cosine. {_OWN}")
+    tile_size: Annotated[int | None, _option("PX", "A tile's side. Default: 96.", _SLIDES)] = None,
+    icc: Annotated[
+        str | None,
+        _option("ignore|srgb", "srgb applies slides' colour profiles. Default: ignore.", _SLIDES),
     ] = None,
-    auroc_checks: Annotated[
-        int | None, Option(metavar="N", help=f"Log a validation AUROC N times. {_OWN}")
+    detector: Annotated[
+        str | None,
+        _option(
+            "NAME",
+            "dense-knn (the default), region-knn, the paper's stfpm, reverse-distillation, cfa, "
+            "mean-shift, csi or red-panda, or your own class as module:Class.",
+            _DETECTOR,
+        ),
     ] = None,
     backbone: Annotated[
         str | None,
-        Option(help="A timm model, a pathology encoder, or a folder with one. Default: resnet18."),
+        _option("NAME", f"A timm model, a pathology encoder or its folder. {_OWN}", _DETECTOR),
     ] = None,
     weights: Annotated[
-        Path | None,
-        Option(metavar="PATH", help="The backbone's file or folder, instead of a download."),
+        Path | None, _option("PATH", "The backbone's file, in place of a download.", _DETECTOR)
     ] = None,
     input_size: Annotated[
-        int | None, Option(metavar="PX", help="Default: the detector's, or the patches' up to 224.")
+        int | None, _option("PX", "Default: the detector's, or the patches' up to 224.", _DETECTOR)
     ] = None,
-    mpp: Annotated[
-        float | None,
-        Option(help="µm per pixel of the patches, or to tile slides at. Default: as DATA records."),
-    ] = None,
-    tile_size: Annotated[
-        int | None, Option(metavar="PX", help="Of the tiles taken from slides. Default: 96.")
-    ] = None,
-    icc: Annotated[
+    pcir_weight: Annotated[
         str | None,
-        Option(help="What to do with slides' colour profiles: ignore (default) or srgb."),
+        _option("W|auto", f"Of the penalty. 0 turns it off, and auto tries six. {_OWN}", _DETECTOR),
     ] = None,
-    false_alarm_rate: Annotated[
-        float | None, Option(help="The share of normal patches to flag. Default: 0.05.")
+    epochs: Annotated[int | None, _option("N", _OWN, _LOOP)] = None,
+    min_steps: Annotated[
+        int | None, _option("N", f"Add epochs up to N steps. {_OWN} 0 with --epochs.", _LOOP)
     ] = None,
-    seed: Annotated[int | None, Option(help="The same seed gives the same model.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    batch_size: Annotated[
+        int | None, _option("N", f"Over all processes, with 4 or more for each. {_OWN}", _LOOP)
+    ] = None,
+    optimizer: Annotated[str | None, _option("sgd|adam|adamw", _OWN, _LOOP)] = None,
+    learning_rate: Annotated[float | None, _option("X", _OWN, _LOOP)] = None,
+    norm_rate_factor: Annotated[
+        float | None, _option("X", f"Batch norms learn X times as fast. {_OWN}", _LOOP)
+    ] = None,
+    schedule: Annotated[
+        str | None, _option("constant|cosine", f"Of the learning rate. {_OWN}", _LOOP)
+    ] = None,
+    auroc_checks: Annotated[
+        int | None, _option("N", f"Log a validation AUROC N times. {_OWN}", _LOOP)
+    ] = None,
+    device: Annotated[
+        str | None, _option("auto|cpu|cuda[:N]", "auto takes a GPU if there is one.", _HARDWARE)
+    ] = None,
     precision: Annotated[
-        str | None, Option(help="fp32, bf16 or fp16. Default: mixed where the hardware has it.")
+        str | None,
+        _option("fp32|bf16|fp16", "Default: mixed where the hardware has it.", _HARDWARE),
     ] = None,
     processes: Annotated[
-        int | None, Option(metavar="N", help="Train in N processes, with a GPU each on CUDA.")
+        int | None, _option("N", "Train in N processes, with a GPU each on CUDA.", _HARDWARE)
     ] = None,
     workers: Annotated[
-        int | None, Option(metavar="N", help="Image readers. Default: up to 8 on CUDA, else 0.")
+        int | None, _option("N", "Image readers. Default: up to 8 on CUDA, else 0.", _HARDWARE)
     ] = None,
     checkpoint_minutes: Annotated[
-        float | None, Option(help="How often to save for resuming. Default: 2.")
+        float | None, _option("X", "How often to save for resuming. Default: 2.", _HARDWARE)
     ] = None,
-    config: Annotated[
-        Path | None, Option(metavar="FILE", help="Options as YAML or JSON; flags override it.")
-    ] = None,
-    normal: Normal = None,
-    layout: Layout = None,
-    split: Split = None,
 ) -> None:
-    """Train a detector on normal patches or slides.
+    """Train a detector on slides or patches, and on their diagnoses, outlines and labels.
 
     If a run is killed, the same command resumes it.
 
     \b
     Example:
-      pcir train patches.csv --out model --max-patches 2000
-      pcir train slides/ --out model --mpp 1 --preset fast
+      pcir train diagnoses.csv --slide-folder slides --out model
+      pcir train patches.csv --out model --max-patches 2000 --preset fast
     """
     import pcir_training
 

@@ -11,7 +11,7 @@ from pcir.data import Row
 from pcir.errors import InputError
 from pcir.imaging.decode import ImageSource, read_image, resize
 from pcir.imaging.stain import restain
-from pcir_training.data.splits import MIN_FITTED, Plan, groups, split_normals
+from pcir_training.data.splits import MIN_FITTED, Plan, groups, split_rows
 
 MIN_REAL_SITES = 3  # With fewer, leaving one out leaves the penalty no pair of sites.
 MIN_SCORED = 10
@@ -87,15 +87,16 @@ def _fold(plan: Plan, site: str | None, seed: int) -> HeldOutSite:
     if site is None:
         simulate = partial(restain, haematoxylin=1.4, eosin=0.7)
         own, anomalies = altered(familiar, simulate), altered(anomalies, simulate)
+    diagnosed = [row for row in plan.diagnosed if row.site != site and row.group not in scored]
     inner = replace(
-        plan, fitted=fitted, known=known, held_out=[], unseen=[], tuning=[], validation=[]
+        plan, fitted=fitted, known=known, diagnosed=diagnosed, held_out=[], unseen=[], validation=[]
     )
     return HeldOutSite(site or SIMULATED_SITE, inner, own, anomalies, familiar)
 
 
 def _set_aside(rows: list[Row], seed: int) -> tuple[list[Row], list[Row]]:
     for whole_slides in (True, False):
-        fitted, aside = split_normals(rows, MIN_SCORED, seed, whole_slides=whole_slides)
+        fitted, aside = split_rows(rows, MIN_SCORED, seed, whole_slides=whole_slides)
         if len(fitted) >= MIN_FITTED and len(aside) >= MIN_SCORED:
             return fitted, aside
     raise InputError(

@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 from pcir.bundle.metadata import DataCounts, SiteCounts
-from pcir.calibration.conformal import patches_needed
+from pcir.calibration.conformal import scores_needed
 from pcir.data import Row, balanced_order, grouped
 from pcir.errors import ImageError, InputError
+from pcir.evaluation.metrics import MIN_SLIDES
 from pcir.imaging.decode import read_image
 from pcir.imaging.patches import check_shape, is_region
 from pcir.imaging.tissue import is_background
@@ -24,10 +26,15 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.25
 MAX_HELD_OUT = 1000  # For each site.
+MAX_KNOWN = 2048  # Anomalous patches to learn from, unless --known-anomalies asks for more.
+MAX_DIAGNOSED = 4096  # Unlabelled tiles of anomalous slides to learn from.
+MAX_DIAGNOSED_SLIDES = 128  # That share them, so that each has enough tiles to show its lesion.
 MAX_CHECKED = 400
+MAX_CHECKED_TILES = 2048
 MAX_TUNING = 1000
 MAX_VALIDATION = 100  # Of each label.
 MIN_FITTED = 8
+MIN_FITTED_SLIDES = 10  # Of a site's normal slides, which come before its slide verdicts.
 MAX_NATIVE_SIDE = 224  # Larger patches are shrunk to this, unless --input-size says otherwise.
 
 
@@ -43,8 +50,8 @@ class SplitSettings(Protocol):
         """The most normal patches to take."""
 
     @property
-    def known_anomalies(self) -> int:
-        """How many anomalous patches training may use."""
+    def known_anomalies(self) -> int | None:
+        """How many anomalous patches training may use. None is all that the check can spare."""
 
     @property
     def false_alarm_rate(self) -> float:
@@ -67,6 +74,8 @@ class Plan:
         held_out: Normal rows for the threshold. They share no patient with `fitted` or `known`.
         known: Anomalous rows that the detector may learn from.
         unseen: Anomalous rows that the finished model is checked on.
+        diagnosed: Unlabelled tiles of anomalous slides, which the detector may learn from.
+        unseen_diagnosed: Those of other slides, for a check by slide if `unseen` are too few.
         native_side: The commonest size of patch.
         tuning: Anomalous rows for choosing the weight. They share no patient with `held_out` or
             `unseen`.
@@ -83,6 +92,8 @@ class Plan:
     tuning: list[Row] = field(default_factory=list)
     digest: str = ""
     validation: list[Row] = field(default_factory=list)
+    diagnosed: list[Row] = field(default_factory=list)
+    unseen_diagnosed: list[Row] = field(default_factory=list)
 
     @property
     def sites(self) -> list[str]:
@@ -90,57 +101,89 @@ class Plan:
         return sorted({row.site for row in self.fitted})
 
 
-def make_plan(data: Iterable[Row], options: SplitSettings) -> Plan:
-    """Read the rows that a run will use, and split them by patient."""
-    rows = with_patients(list(data))
-    normal_rows = [row for row in rows if not row.label]
-    anomalous_rows = balanced_order((row for row in rows if row.label), options.seed)
-    unlabelled = sum(row.label is None for row in rows)
-    reader = _Reader()
-    normals = reader.take(balanced_order(normal_rows, options.seed), options.max_patches)
-    fitted, held_out = _hold_out(normals, options, reader.is_tissue)
+def make_plan(data: Iterable[Row], options: SplitSettings, *, use_diagnoses: bool = False) -> Plan:
+    """Read the rows that a run will use, and split them by patient. Unknown rows are left out."""
+    rows, seed, reader = with_patients(list(data)), options.seed, _Reader()
+    normal = balanced_order((row for row in rows if row.label is False), seed)
+    anomalous = balanced_order((row for row in rows if row.label), seed)
+    # Where a slide has labelled anomalies, the rest of it may hold no tumour at all.
+    explained = set(map(slide_of, anomalous))
+    tiles = [row for row in rows if row.label is None and row.slide_label and row.slide]
+    tiles = balanced_order((row for row in tiles if slide_of(row) not in explained), seed)
+
+    fitted, held_out = _hold_out(reader.take(normal, options.max_patches), options, reader)
     if reader.repeats:
         log.warning("%d normal rows repeat another's pixels, and are left out.", reader.repeats)
+    taught, reserved = groups(fitted), groups(held_out)
+    known, unseen, tuning = _split_anomalies(anomalous, taught, reserved, options, reader)
+    taught, reserved = taught | groups(known), reserved | (groups(unseen) - taught)
+    learns, checks = use_diagnoses and options.known_anomalies != 0, len(unseen) < MIN_ANOMALIES
+    if learns and checks and len(set(map(slide_of, held_out))) >= MIN_SLIDES:
+        slides = [own[0] for own in grouped(tiles, slide_of)]
+        reserved |= groups(_hold_back(slides, MIN_SLIDES, taught, reserved, seed))
+    free = [row for row in tiles if learns and row.group not in reserved]
+    diagnosed = reader.take(first_slides(free, MAX_DIAGNOSED_SLIDES), MAX_DIAGNOSED)
+    taught |= groups(diagnosed)
+    apart = [row for row in tiles if checks and row.group not in taught and not row.is_selected]
+    unseen_diagnosed = reader.take(first_slides(apart, MAX_CHECKED_TILES // 32), MAX_CHECKED_TILES)
 
-    reserved = groups(held_out)
-    known = reader.take(
-        [row for row in anomalous_rows if row.group not in reserved], options.known_anomalies
+    counts = DataCounts(
+        normal=len(normal),
+        unlabelled=0,
+        anomalous=len(anomalous),
+        unknown=len(rows) - len(normal) - len(anomalous) - len(tiles),
+        known_anomalies=len(known),
+        normal_slides=len({slide_of(row) for row in rows if row.slide_label is False}),
+        anomalous_slides=len({slide_of(row) for row in rows if row.slide_label}),
+        diagnosed_tiles=len(diagnosed),
+        unreadable=len(reader.skipped),
+        sites=_site_counts(fitted, held_out),
     )
-    if len(known) < options.known_anomalies:
+    return Plan(
+        *(fitted, held_out, known, unseen, reader.sides.most_common(1)[0][0], counts, tuning),
+        digest=reader.digest.hexdigest(),
+        validation=_validation_rows(held_out, unseen) if options.auroc_checks else [],
+        diagnosed=diagnosed,
+        unseen_diagnosed=unseen_diagnosed,
+    )
+
+
+def _split_anomalies(
+    rows: list[Row], taught: set[str], reserved: set[str], options: SplitSettings, reader: "_Reader"
+) -> tuple[list[Row], list[Row], list[Row]]:
+    """Divide anomalous rows into those to learn from, to check on, and to choose the weight by."""
+    asked = options.known_anomalies
+    held = _hold_back(rows, MIN_ANOMALIES, taught, reserved, options.seed) if asked is None else []
+    known = reader.take(_apart(rows, held, reserved), MAX_KNOWN if asked is None else asked)
+    if asked and len(known) < asked:
         log.warning(
             "--known-anomalies is %d, but only %d anomalous rows are readable and outside the "
             "slides held out for calibration.",
-            *(options.known_anomalies, len(known)),
+            *(asked, len(known)),
         )
-    seen, used = groups(fitted + known), set(map(id, known))
-    unused = [row for row in anomalous_rows if id(row) not in used]
-    apart = [row for row in unused if row.group not in seen]
+    used = set(map(id, known))
+    unused = [row for row in rows if id(row) not in used and not row.is_selected]
+    apart = _apart(unused, known, taught)
     unseen = reader.take(apart if len(apart) >= MIN_ANOMALIES else unused, MAX_CHECKED)
-    closed, checked = reserved | groups(unseen), set(map(id, unseen))
-    tuning = reader.take(
-        [row for row in unused if row.group not in closed and id(row) not in checked],
-        MAX_TUNING if options.pcir_weight == "auto" else 0,
-    )
-    counts = DataCounts(
-        normal=len(normal_rows),
-        unlabelled=unlabelled,
-        anomalous=len(anomalous_rows),
-        known_anomalies=len(known),
-        unreadable=len(reader.skipped),
-        sites={
-            site: SiteCounts(
-                fitted=sum(row.site == site for row in fitted),
-                held_out=sum(row.site == site for row in held_out),
-                slides=len({row.slide for row in normals if row.site == site and row.slide}),
-            )
-            for site in sorted({row.site for row in normals})
-        },
-    )
-    _log_split(counts)
-    side = reader.sides.most_common(1)[0][0]
-    validation = _validation_rows(held_out, unseen) if options.auroc_checks else []
-    digest = reader.digest.hexdigest()
-    return Plan(fitted, held_out, known, unseen, side, counts, tuning, digest, validation)
+    wanted = MAX_TUNING if options.pcir_weight == "auto" else 0
+    return known, unseen, reader.take(_apart(unused, unseen, reserved), wanted)
+
+
+def _hold_back(
+    rows: list[Row], needed: int, taught: set[str], reserved: set[str], seed: int
+) -> list[Row]:
+    """Choose a quarter of the rows for the check, unless it would need over half of them."""
+    free = [row for row in _apart(rows, [], taught | reserved) if not row.is_selected]
+    if len(rows) < 2 * needed or not free:
+        return []
+    lacking = max(needed - sum(row.group in reserved for row in rows), 0)
+    return split_rows(free, lacking, seed, whole_slides=True)[1]
+
+
+def _apart(rows: list[Row], others: list[Row], closed: set[str]) -> list[Row]:
+    """Keep the rows that are not among `others`, nor of their patients or the `closed` ones."""
+    closed, taken = closed | groups(others), set(map(id, others))
+    return [row for row in rows if row.group not in closed and id(row) not in taken]
 
 
 def _validation_rows(held_out: list[Row], unseen: list[Row]) -> list[Row]:
@@ -148,17 +191,13 @@ def _validation_rows(held_out: list[Row], unseen: list[Row]) -> list[Row]:
     return held_out[:count] + unseen[:count] if count >= MIN_ANOMALIES else []
 
 
-def _log_split(counts: DataCounts) -> None:
-    known, others = counts.known_anomalies, counts.anomalous - counts.known_anomalies
-    log.info(
-        "%d normal rows (%d of them unlabelled); %s are left out of the fit.",
-        *(counts.normal, counts.unlabelled),
-        f"{known} anomalous rows are learnt from, and {others}"
-        if known
-        else f"{others} anomalous rows",
-    )
-    for site, own in counts.sites.items():
-        log.info("%s: %d patches to fit, %d held out.", site, own.fitted, own.held_out)
+def _site_counts(fitted: list[Row], held_out: list[Row]) -> dict[str, SiteCounts]:
+    fits, holds = (Counter(row.site for row in rows) for rows in (fitted, held_out))
+    slides = Counter(site for site, _, slide in set(map(slide_of, fitted + held_out)) if slide)
+    return {
+        site: SiteCounts(fitted=fits[site], held_out=holds[site], slides=slides[site])
+        for site in sorted(fits | holds)
+    }
 
 
 def with_shuffled_sites(plan: Plan, seed: int) -> Plan:
@@ -206,7 +245,7 @@ class _Reader:
                 continue
             if is_background(pixels):
                 self._glass.add(id(row))
-            elif not row.label:
+            elif row.label is False:
                 # A copy in the bank would give its twin in the calibration a score of zero.
                 if (content := hashlib.sha256(pixels.tobytes()).digest()) in self._seen:
                     self.repeats += 1
@@ -230,46 +269,45 @@ def _check_shape(row: Row, width: int, height: int) -> None:
 
 
 def _hold_out(
-    normals: list[Row], options: SplitSettings, is_tissue: Callable[[Row], bool]
+    normals: list[Row], options: SplitSettings, reader: _Reader
 ) -> tuple[list[Row], list[Row]]:
-    needed = patches_needed(options.false_alarm_rate)
-    if (tissue := sum(map(is_tissue, normals))) < needed + MIN_FITTED:
-        glass = f", apart from {len(normals) - tissue} of bare glass" * (tissue < len(normals))
+    def calibrates(row: Row) -> bool:
+        return reader.is_tissue(row) and not row.is_selected
+
+    needed, usable = scores_needed(options.false_alarm_rate), sum(map(calibrates, normals))
+    if usable < needed or sum(map(reader.is_tissue, normals)) < needed + MIN_FITTED:
+        others = f", apart from {len(normals) - usable} of bare glass or chosen by their score"
         raise InputError(
-            f"There are {tissue} readable normal patches to train on{glass}. "
-            f"A false-alarm rate of {options.false_alarm_rate:g} needs {needed} for calibration "
-            f"and {MIN_FITTED} more to fit, and a useful model some hundreds."
+            f"There are {usable} readable normal patches{others * (usable < len(normals))}. "
+            f"A false-positive rate of {options.false_alarm_rate:g} needs {needed} for calibration "
+            f"and {MIN_FITTED} more to fit, and a useful model some hundreds. Label more as normal."
         )
-    split = partial(split_normals, normals, needed, options.seed, counts=is_tissue)
-    fitted, held_out = split(whole_slides=True)
-    if sum(map(is_tissue, held_out)) < needed or len(fitted) < MIN_FITTED:
+    split = partial(split_rows, normals, needed, options.seed, counts=calibrates)
+    fitted, held_out = split(whole_slides=True, slides_needed=needed)
+    if sum(map(calibrates, held_out)) < needed or len(fitted) < MIN_FITTED:
         log.warning(
             "There are too few slides to hold whole ones out, so the threshold comes from patches "
-            "of the fitted slides. Expect more false alarms than promised on new slides."
+            "of the fitted slides. Expect more false positives than promised on new slides."
         )
         fitted, held_out = split(whole_slides=False)
-    elif (share := len(held_out) / len(normals)) > 0.4 and groups(held_out):
-        log.warning(
-            "%.0f%% of the normal patches are held out, not a quarter, since the threshold needs "
-            "%d or more from whole slides. That leaves %d of %d slides to fit on: add slides.",
-            *(100 * share, needed, len(groups(fitted)), len(groups(normals))),
-        )
-    by_site = grouped(filter(is_tissue, held_out), lambda row: row.site)
+    by_site = grouped(filter(calibrates, held_out), lambda row: row.site)
     held_out = [row for site in by_site for row in site[: max(MAX_HELD_OUT, needed)]]
     return fitted, balanced_order(held_out, options.seed)
 
 
-def split_normals(
+def split_rows(
     normals: list[Row],
     needed: int,
     seed: int,
     *,
     whole_slides: bool,
+    slides_needed: int = 0,
     counts: Callable[[Row], bool] = lambda row: True,
 ) -> tuple[list[Row], list[Row]]:
     """Split into rows to fit and a quarter of each site to hold out, or more to reach `needed`.
 
-    Only the rows that `counts` accepts go towards that number.
+    Only the rows that `counts` accepts go towards that number. A site that can spare them also
+    has `slides_needed` of its normal WSIs held out.
     """
 
     def unit(row: Row) -> str | int:
@@ -277,6 +315,10 @@ def split_normals(
 
     def size(*units: list[Row]) -> int:
         return sum(counts(row) for rows in units for row in rows)
+
+    def normal_slides(units: list[list[Row]]) -> int:
+        tiles = (row for rows in units for row in rows if row.position and counts(row))
+        return len({slide_of(row) for row in tiles if row.slide_label is False})
 
     sites = [grouped(site, unit) for site in grouped(normals, lambda row: row.site)]
     # A patient or slide may occur at two sites, and neither may lose its last one to the other.
@@ -292,7 +334,11 @@ def split_normals(
         taken = [rows for rows in units if unit(rows[0]) in held]
         patches = size(*taken)
         free = [rows for rows in units if (u := unit(rows[0])) not in held and u not in kept]
-        while free and (len(taken) < unit_quota or patches < patch_quota):
+        free = [rows for rows in free if not all(row.is_selected for row in rows)]
+        slide_quota = slides_needed * (normal_slides(units) >= slides_needed + MIN_FITTED_SLIDES)
+        while free and (
+            len(taken) < unit_quota or patches < patch_quota or normal_slides(taken) < slide_quota
+        ):
             taken.append(free.pop())
             patches += size(taken[-1])
         held.update(unit(rows[0]) for rows in taken)
@@ -300,6 +346,17 @@ def split_normals(
         [row for row in normals if unit(row) not in held],
         [row for row in normals if unit(row) in held],
     )
+
+
+def slide_of(row: Row) -> tuple[str, str | None, str | None]:
+    """Return what tells a row's slide from all others."""
+    return row.site, row.patient, row.slide
+
+
+def first_slides(rows: list[Row], count: int) -> list[Row]:
+    """Keep the rows of the first `count` slides that occur."""
+    kept = set(islice(dict.fromkeys(map(slide_of, rows)), count))
+    return [row for row in rows if slide_of(row) in kept]
 
 
 def groups(rows: list[Row]) -> set[str]:
