@@ -1,170 +1,170 @@
-"""AUROC and false-positive rates at labs that were left out of training.
+"""AUROC by organ of the default detector, beside PatchCore, a linear probe and the colour baseline.
 
-    python benchmarks/detection.py DATA WORK [--models ...] [--labs ...] [--known ...] [--seeds ...]
+    python benchmarks/detection.py DATA WORK [--rows ...] [--labs ...] [--seeds ...]
 
-DATA holds pcam/, colon/ and idc/, each with train.csv and valid.csv. Every figure goes through the
-product: train, evaluate on the exported graph, calibrate, and evaluate again. Finished runs are
-kept in WORK, so the command resumes, and the tables show all that WORK holds.
+DATA holds pcam/, colon/, ebhi/, idc/, prostate/ and oral/, each with train.csv and valid.csv. A
+lab is left out of training where its organ has several. Each run's figures are written to WORK as
+it ends, so the command resumes. The tables show all that WORK holds, and an empty --rows runs none.
 """
 
 import argparse
 import json
-import tempfile
 import time
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+from peer import detectors as peers
+from sklearn.metrics import roc_auc_score
 
 import pcir
 import pcir_training
-from pcir.data import open_data
-from pcir.sites.fit import measure, with_site
 from pcir.storage import write_file
 
-# idc records no lab, so it is tested on other patients.
-LABS = {
-    "radboud": "pcam",
-    "utrecht": "pcam",
-    "torino": "colon",
-    "tampa": "colon",
-    "warwick": "colon",
-    "idc": "idc",
+ORGANS = {
+    "Lymph node": ("radboud", "utrecht"),
+    "Colon": ("torino", "tampa", "warwick", "shenyang"),
+    "Breast": ("idc",),
+    "Prostate": ("karolinska",),
+    "Oral": ("guwahati",),
 }
+LABS = {lab: organ for organ, labs in ORGANS.items() for lab in labs}
+FOLDERS = ("pcam", "colon", "ebhi", "idc", "prostate", "oral")
+NORMALS, TILES = 2000, 36
+
+# The options of `pcir train`, and how many of a diagnosed slide's tiles are tumour.
 MODELS = {
-    "dense-knn": {},
-    "region-knn": {"detector": "region-knn"},
-    "fast": {"preset": "fast"},
-    "dinov2-small": {"backbone": "facebook/dinov2-small"},
+    "labels": ({}, None),
+    "fast": ({"preset": "fast"}, None),
+    "diagnoses-6": ({}, 6),
+    "diagnoses-2": ({}, 2),
+    "normals": ({"known_anomalies": 0}, None),
 }
-CALIBRATION_PATCHES = 400
+PEERS = {"probe": peers.linear_probe, "patchcore": peers.patchcore, "colour": peers.colour}
+KINDS = ("adenocarcinoma", "high_grade_neoplasia", "low_grade_neoplasia")
 
 
 def read_manifest(file):
     """Return a manifest's rows, with paths that hold in any folder."""
     rows = pd.read_csv(file, dtype={"slide": str}).rename(columns={"environment": "site"})
-    return rows.assign(path=f"{file.parent.resolve()}/" + rows.path)
+    rows = rows.assign(path=f"{file.parent.resolve()}/" + rows.path)
+    return rows if "site" in rows else rows.assign(site=file.parent.name)
 
 
 def split_rows(data, lab):
-    """Return the rows to train on, the lab's rows to calibrate on, and its rows to test on."""
-    train, valid = (read_manifest(data / LABS[lab] / f"{n}.csv") for n in ("train", "valid"))
-    if lab == "idc":
-        return train, None, valid
-    others, own, tested = (
-        train[train.site != lab],
-        train[train.site == lab],
-        valid[valid.site == lab],
+    """Return the rows to train on, the lab's own rows of train.csv, and its rows to test on."""
+    train, valid = (
+        pd.concat([read_manifest(data / folder / name) for folder in FOLDERS], ignore_index=True)
+        for name in ("train.csv", "valid.csv")
     )
-    # Warwick has only 152 rows in valid.csv.
-    return (others, None, pd.concat([own, tested])) if lab == "warwick" else (others, own, tested)
+    others = [other for other in ORGANS[LABS[lab]] if other != lab] or [lab]
+    return train[train.site.isin(others)], train[train.site == lab], valid[valid.site == lab]
 
 
-def calibrated_rate(bundle, lab, spare, tested, seed):
-    """Return the share of the tested normal patches that are flagged after `pcir calibrate`."""
-    normals = tested[tested.label == 0]
-    if spare is None:
-        return rate_over_patient_splits(pcir.load(bundle), lab, normals)
-    rng = np.random.default_rng(seed)
-    drawn = spare[spare.label == 0].sample(CALIBRATION_PATCHES, random_state=rng)
-    with tempfile.TemporaryDirectory() as folder:
-        calibrated = pcir.calibrate(bundle, drawn, Path(folder, "bundle"), site=lab)
-        results = pcir.load(calibrated).score(normals, site=lab)
-    return np.mean([result.is_anomaly for result in results if result.status == "ok"])
+def as_diagnosed_slides(rows, tumour_tiles, seed):
+    """Deal each site's patches into normal and tumour slides, and keep only their diagnoses."""
+    slides, pair = [], 2 * TILES - tumour_tiles
+    for _, own in rows.sample(frac=1, random_state=seed).groupby("site"):
+        normal, tumour = own[own.label == 0], own[own.label == 1]
+        count = min(len(normal) // pair, len(tumour) // tumour_tiles, 28 // rows.site.nunique())
+        for n in range(count):
+            plain = normal[n * pair : (n + 1) * pair]
+            lesion = tumour[n * tumour_tiles : (n + 1) * tumour_tiles]
+            slides.append(plain[:TILES].assign(slide_label=0))
+            slides.append(pd.concat([plain[TILES:], lesion]).assign(slide_label=1))
+    dealt = pd.concat(slide.assign(slide=f"slide-{n}") for n, slide in enumerate(slides))
+    return dealt[["path", "site", "slide", "slide_label"]]
 
 
-def rate_over_patient_splits(scorer, lab, normals):
-    """Calibrate on each possible half of the patients, and count on the other half.
-
-    A few random splits of eight patients are too noisy. The patches are scored once, and each
-    split makes the calls that `pcir calibrate` makes.
-    """
-    calibration = scorer.bundle.calibration
-    patches = measure(scorer.runtime, open_data(normals), scorer.runtime.side).distinct()
-    patients, flags = np.unique(patches.slides), []
-    for half in combinations(patients, len(patients) // 2):
-        chosen = np.isin(patches.slides, half)
-        own = with_site(calibration, lab, patches[chosen]).of(lab)
-        flags.extend(patches.scores[~chosen] > own.threshold(scorer.false_alarm_rate))
-    return np.mean(flags)
+def train_model(rows, bundle, seed, **options):
+    rows = rows.drop(columns="kind", errors="ignore")
+    return pcir_training.train(rows, bundle, max_patches=NORMALS, seed=seed, force=True, **options)
 
 
-def run(data, bundle, model, lab, known, seed):
-    """Train one model without the lab, and return its figures there."""
-    train, spare, tested = split_rows(data, lab)
-    options = {"max_patches": 2000, "known_anomalies": known, "seed": seed, **MODELS[model]}
+def run(data, bundle, row, lab, seed):
+    """Train one model without the lab's test rows, and return its figures on them."""
+    train, _, tested = split_rows(data, lab)
+    if row in PEERS:
+        drawn = train.sample(frac=1, random_state=seed).groupby("label").head(NORMALS)
+        return {"auroc": roc_auc_score(tested.label, PEERS[row](drawn, tested))}
+    options, tumour_tiles = MODELS[row]
+    if tumour_tiles:
+        train = as_diagnosed_slides(train, tumour_tiles, seed)
     start = time.process_time()
-    pcir_training.train(train, bundle, **options)
+    trained = train_model(train, bundle, seed, **options)
     seconds = time.process_time() - start
-    scorer = pcir.load(bundle)
-    found = pcir.evaluate(scorer, tested).overall
-    figures = {
+    found = pcir.evaluate(trained, tested[["path", "site", "label"]]).overall
+    return {
         "auroc": found.auroc,
-        "baseline": found.baseline,
-        "baseline_auroc": found.baseline_auroc,
         "false_positive_rate": found.false_alarm_rate,
         "sensitivity": found.sensitivity,
-        "passed_check": scorer.bundle.metadata.check.verdict == "beats_baseline",
+        "terms": trained.metadata.terms,
         "training_cpu_seconds": seconds,
     }
-    if lab != "idc":
-        figures["calibrated_rate"] = calibrated_rate(bundle, lab, spare, tested, seed)
-    return figures
 
 
-def print_table(title, table):
-    print(f"\n{title}\n\n| | " + " | ".join(table.columns) + " |")
-    print("|---" * (len(table.columns) + 1) + "|")
+def run_kinds(data, bundle, row, lab, seed):
+    """Return the AUROC on each kind of ebhi's lesions, with that kind left out of the labels."""
+    _, own, tested = split_rows(data, lab)
+    figures = {"without labels": {}, "with the other kinds' labels": {}}
+    plain = train_model(own, bundle.with_suffix(".normals"), seed, known_anomalies=0)
+    for kind in KINDS:
+        cases = tested[(tested.label == 0) | (tested.kind == kind)][["path", "label"]]
+        taught = train_model(own[own.kind != kind], bundle, seed)
+        for found, model in zip(figures.values(), (plain, taught), strict=True):
+            found[kind] = pcir.evaluate(model, cases).overall.auroc
+    return {"kinds": figures}
+
+
+def print_table(title, table, form):
+    print(f"\n{title}\n\n| | {' | '.join(table.columns)} |\n" + "|---" * table.shape[1] + "|---|")
     for name, cells in table.iterrows():
-        print(f"| {name} | " + " | ".join(cells) + " |")
+        print(f"| {name} |", " | ".join("–" if pd.isna(c) else format(c, form) for c in cells), "|")
 
 
 def print_tables(work):
-    """Print the means over seeds of every run in `work`."""
+    """Print the means over seeds of every run in `work`. An organ needs all its labs."""
     runs = pd.DataFrame(json.loads(file.read_text()) for file in sorted(work.glob("*.json")))
-    runs = runs.sort_values(["known", "model"])
-    runs["name"] = runs.model + runs.known.map(lambda n: f", {n} known anomalies" if n else "")
 
-    def table(figure, form, statistic="mean"):
-        means = runs.pivot_table(figure, "name", "lab", statistic, sort=False)
-        means = means.reindex(columns=list(LABS))
-        if figure == "auroc" and statistic == "mean":
-            means["Five labs"] = means.drop(columns="idc").mean(axis=1, skipna=False)
-        return means.map(lambda value: "–" if pd.isna(value) else format(value, form))
+    def by_lab(figure, statistic="mean"):
+        table = runs.pivot_table(figure, "row", "lab", statistic).reindex(columns=list(LABS))
+        return table.reindex([row for row in MODELS | PEERS if row in table.index])
 
-    aurocs = table("auroc", ".3f")
-    baselines = runs.groupby("lab").first()
-    aurocs.loc["Best colour statistic"] = baselines.baseline_auroc.map("{:.3f}".format)
-    print_table("AUROC", aurocs.fillna("–"))
-    print("\nBaselines:", "; ".join(f"{lab}, {name}" for lab, name in baselines.baseline.items()))
-    print_table("Its standard deviation over seeds", table("auroc", ".3f", "std"))
-    print_table("Normal patches flagged, for a promised 5%", table("false_positive_rate", ".1%"))
-    if "calibrated_rate" in runs:
-        print_table("The same after pcir calibrate", table("calibrated_rate", ".1%"))
-    print_table("Anomalous patches flagged, before calibration", table("sensitivity", ".0%"))
-    print_table("Models that passed their own check", table("passed_check", ".0%"))
-    print_table("CPU seconds of training", table("training_cpu_seconds", ".0f"))
-    print_table("Seeds", table("seed", ".0f", "count"))
+    aurocs = by_lab("auroc")
+    organs = {o: aurocs[list(labs)].mean(axis=1, skipna=False) for o, labs in ORGANS.items()}
+    organs["Mean"] = pd.DataFrame(organs).mean(axis=1, skipna=False)
+    print_table("AUROC by organ", pd.DataFrame(organs), ".3f")
+    print_table("AUROC by lab", aurocs, ".3f")
+    print_table("Seeds", by_lab("auroc", "count"), ".0f")
+    if "sensitivity" in runs:
+        print_table("Normal patches flagged, for 5%", by_lab("false_positive_rate"), ".1%")
+        print_table("Anomalous patches flagged", by_lab("sensitivity"), ".0%")
+        print_table("CPU seconds of training", by_lab("training_cpu_seconds"), ".0f")
+    if "kinds" in runs:
+        seeds = [pd.DataFrame(figures).T for figures in runs.kinds.dropna()]
+        print_table(f"AUROC on a left-out kind, {len(seeds)} seeds", sum(seeds) / len(seeds), ".3f")
 
 
 def main():
+    rows = [*MODELS, *PEERS, "kinds"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rows", nargs="*", choices=rows, default=rows)
     parser.add_argument("--labs", nargs="+", choices=LABS, default=list(LABS))
-    parser.add_argument("--known", nargs="+", type=int, default=[0, 32])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)
-    for model, seed, known, lab in product(given.models, given.seeds, given.known, given.labs):
-        name = f"{model}-{lab}-{known}-{seed}"
-        if not (file := given.work / f"{name}.json").exists():
-            case = {"model": model, "lab": lab, "known": known, "seed": seed}
-            figures = run(given.data, given.work / name, **case)
+    for seed, row, lab in product(given.seeds, given.rows, given.labs):
+        file = given.work / f"{row}-{lab}-{seed}.json"
+        if not file.exists() and (row != "kinds" or lab == "shenyang"):
+            case, measure = (
+                {"row": row, "lab": lab, "seed": seed},
+                run_kinds if row == "kinds" else run,
+            )
+            figures = measure(given.data, file.with_suffix(""), **case)
             write_file(file, json.dumps(case | figures).encode())
-            print(f"{name}: AUROC {figures['auroc']:.3f}", flush=True)
+            print(file.stem, figures, flush=True)
     print_tables(given.work)
 
 

@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from pcir.api import open_for
+from pcir.api import Reading, open_for_model
 from pcir.bundle import check_destination, open_bundle
-from pcir.data import select_for_fitting
+from pcir.data import Declared, select_for_fitting
 from pcir.errors import require
 from pcir.slides import open_patches
 from pcir.slides.sources import Slides
@@ -124,14 +124,12 @@ def train(
 
 
 def export_tensorrt(
-    bundle: str | os.PathLike[str],
+    bundle: StrPath,
     data: Slides | None,
-    out: str | os.PathLike[str],
+    out: StrPath,
     *,
-    layout: str | None = None,
-    split: str | None = None,
-    normal: str | list[str] | None = None,
     model_mpp: float | None = None,
+    **reading: Unpack[Reading],
 ) -> Path:
     """Write `bundle` to `out` with a TensorRT engine for this machine's GPU, and return that path.
 
@@ -141,7 +139,7 @@ def export_tensorrt(
     with writer_lock(check_destination(out)):
         opened, dataset = open_bundle(bundle), None
         if data is not None:
-            dataset = open_for(opened, data, layout, normal, split, "train", model_mpp)
+            dataset = open_for_model(opened, data, Declared(**reading), model_mpp)
         for module in ("torch_tensorrt", "timm"):
             require(module, extra="tensorrt", purpose="Building a TensorRT engine")
 

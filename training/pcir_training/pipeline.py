@@ -1,11 +1,12 @@
 """A training run from end to end: split, fit, export, calibrate, check and write."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from pcir.bundle import FITTED, GRAPH, NEIGHBOURS, WEIGHTS, Bundle, refuse_lost_sites, write_bundle
@@ -22,7 +23,7 @@ from pcir.progress import track
 from pcir.provenance import SCORING, library_versions
 from pcir.runtimes import Runtime
 from pcir.scorer import Scorer
-from pcir.sites.fit import fit_calibration, measure, warn_of_thin_calibration
+from pcir.sites.fit import MIN_SITE_PATCHES, fit_calibration, measure, warn_of_thin_calibration
 from pcir.slides import whole_slide_scores
 from pcir_training.data.loaders import read_pixels
 from pcir_training.data.splits import (
@@ -36,6 +37,7 @@ from pcir_training.data.splits import (
 )
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
 from pcir_training.detectors.base import Detector
+from pcir_training.detectors.dense import DenseDetector
 from pcir_training.export.onnx import export_onnx, export_weights
 from pcir_training.export.torch_runtime import runtime_on
 from pcir_training.nn.encoders import Encoder
@@ -81,6 +83,10 @@ def train_bundle(
     graph = export_onnx(detector, tissue)
     runtime = runtime_on(choose_device(options.device), detector, graph, tissue)
     calibration, check = _calibrate_and_check(runtime, plan, options.false_alarm_rate)
+    terms = detector.named_weights() if isinstance(detector, DenseDetector) else {}
+    if isinstance(detector, DenseDetector) and detector.unseen_scores:
+        log.info("Cross-validation weighs %s.", ", ".join(f"{t} {w}" for t, w in terms.items()))
+        calibration = _cautious(calibration, detector.unseen_scores)
 
     recorded = _recorded(options, side, encoder, selection)
     metadata = Metadata(
@@ -89,6 +95,7 @@ def train_bundle(
         name=options.name,
         tissue=options.tissue,
         intended_use=options.intended_use,
+        terms=terms,
         learnt_from=_learnt_from(plan),
         input_size=side,
         patch_size=plan.native_side,
@@ -141,19 +148,19 @@ def _check_options(options: Options) -> tuple[Options, Encoder]:
 
 def _make_plan(data: Dataset, options: Options) -> tuple[Plan, Options]:
     log.info("%s", data.description)
-    plan = make_plan(data, options)
+    kind = registered(options.detector).load()
+    plan = make_plan(data, options, use_diagnoses=issubclass(kind, DenseDetector))
     log.info("%s", _learnt_from(plan))
     for site, own in plan.counts.sites.items():
         log.info("%s: %d normal patches to fit, %d held out.", site, own.fitted, own.held_out)
     if len(plan.sites) == 1 and options.pcir_weight:
-        simulates_sites = registered(options.detector).load().simulates_sites
         log.warning(
             "The data has one site, so %s. Add a `site` column if it has more.",
             "PCIR acts only between it and stain-simulated copies of it"
-            if simulates_sites
+            if kind.simulates_sites
             else "the PCIR penalty is zero and this is the unregularised baseline",
         )
-        if options.pcir_weight == "auto" and not simulates_sites:
+        if options.pcir_weight == "auto" and not kind.simulates_sites:
             options = options.model_copy(update={"pcir_weight": 0.0})
     side = input_side(plan.native_side, options)
     log.info("Training %s at %d px, PCIR weight %s.", options.detector, side, options.pcir_weight)
@@ -209,6 +216,19 @@ def _calibrate_and_check(runtime: Runtime, plan: Plan, rate: float) -> tuple[Cal
     check = check_against_baseline(checked, unseen, diagnosed, calibration, apart=apart)
     log.log(logging.INFO if check.verdict == "beats_baseline" else logging.WARNING, check.message)
     return calibration, check
+
+
+def _cautious(calibration: Calibration, unseen_scores: list[torch.Tensor]) -> Calibration:
+    """Raise an unknown site's quantiles to those of each training site when it was left out.
+
+    A head has learnt its own sites' normal tissue, so their scores say too little of a new site's.
+    """
+    scores = calibration.pooled.scores
+    levels = np.arange(1, len(scores) + 1) / (len(scores) + 1)
+    for own in unseen_scores:
+        if len(own) >= MIN_SITE_PATCHES:
+            scores = np.maximum(scores, np.quantile(own.numpy(), levels).astype(scores.dtype))
+    return replace(calibration, pooled=replace(calibration.pooled, scores=scores))
 
 
 def _with_slide_scores(scorer: Scorer, plan: Plan) -> Calibration:

@@ -1,23 +1,40 @@
 """Dense-kNN, the default detector: how far each spot of a patch is from the nearest normal one.
 
-docs/detectors.md explains each step, and docs/results.md shows what each is worth.
+Labels and diagnoses add a linear head, which also sees colour. docs/training.md explains each step.
 """
 
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from itertools import islice
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, max_pool2d
+from torch.nn.functional import avg_pool2d, interpolate, max_pool2d
 
+from pcir.imaging.colour import COLOUR_STATISTICS
+from pcir_training.data.loaders import ImageBatches
 from pcir_training.data.stain import random_view, simulate_site
 from pcir_training.detectors.base import Step
-from pcir_training.detectors.dense import SUMMARISED_BATCHES, DenseDetector, morphology
+from pcir_training.detectors.dense import (
+    SUMMARISED_BATCHES,
+    DenseDetector,
+    colour_statistic,
+    morphology,
+)
+from pcir_training.detectors.dense_terms import (
+    NORMAL,
+    Examples,
+    choose_weights,
+    describe_rows,
+    fit_head,
+)
 from pcir_training.nn.backbones import Backbone
-from pcir_training.nn.features import similarity_distortion, unit_length
+from pcir_training.nn.features import similarity_distortion, sum_stages, unit_length
 from pcir_training.nn.memory_bank import Bank, sample_rows
 
 CONTRAST = 0.75  # Of the grey input, in the standard deviations that the trunk was pretrained on.
+SIDE = 96  # Smaller patches are enlarged towards this, or their nuclei are too small for the trunk.
+KEPT_WINDOWS = 128  # Of each view in `learn`, so that memory does not grow with the input size.
 REGULARISED_WINDOWS = 12  # Of each patch in a step, since the penalty's cost is quadratic.
 
 
@@ -27,22 +44,25 @@ class DenseKnn(DenseDetector):
     has_closed_form = True
     simulates_sites = True
 
-    grey = True
     stages = (1, 2)
     descriptor_size = 48
     bank_size = 1024
 
     centre: Tensor
     initial_projection: Tensor
+    direction: Tensor  # The head's weights.
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         trunk = backbone.trunk(self.stages).eval()
         channels = sum(trunk.channels)
         super().__init__(backbone, site_count, channels)
-        self.grey = self.grey and not backbone.wants_colour
-        if self.grey:
+        self.side = max(backbone.side, min(2 * backbone.side, SIDE))
+        # Novelty and drift need a trunk that is blind to stain, and the head gains from colour.
+        self.colour_trunk = None if backbone.wants_colour else deepcopy(trunk).requires_grad_(False)
+        if self.colour_trunk:
             trunk.take_grey()
         self.trunk = trunk.requires_grad_(False)
+        self.register_buffer("direction", torch.zeros(channels * (2 if self.colour_trunk else 1)))
         self.register_buffer("centre", torch.zeros(channels))
         self.register_buffer("initial_projection", torch.zeros(4 * channels, self.descriptor_size))
         self.projection = nn.Parameter(self.initial_projection.clone())
@@ -50,7 +70,8 @@ class DenseKnn(DenseDetector):
 
     def features(self, images: Tensor) -> Tensor:
         """Join the two stages on the coarser one's grid, less the mean normal feature."""
-        fine, coarse = self.trunk(CONTRAST * morphology(images) if self.grey else images)
+        images = images if self.head else self._enlarged(images)
+        fine, coarse = self.trunk(CONTRAST * morphology(images) if self.colour_trunk else images)
         side = coarse.shape[-1]
         fine = max_pool2d(fine, round(fine.shape[-1] / side), ceil_mode=True)[..., :side, :side]
         stages = [unit_length(stage.permute(0, 2, 3, 1)) for stage in (fine, coarse)]
@@ -66,6 +87,24 @@ class DenseKnn(DenseDetector):
         distances = self.normals.nearest_unit(unit_length(self.windows(features) @ self.projection))
         return interpolate(distances[:, None], features.shape[1:3], mode="bilinear")[:, 0]
 
+    def head_inputs(self, images: Tensor, features: Tensor) -> list[Tensor]:
+        """Add the colour trunk's maps. It sees half the resolution, for a quarter of the work."""
+        if not self.colour_trunk:
+            return [features]
+        side = self.side // 4 * 4  # The INT8 export folds the stem, which needs an even side.
+        stages = self.colour_trunk(avg_pool2d(self._enlarged(images)[..., :side, :side], 2))
+        return [features, *(unit_length(stage.permute(0, 2, 3, 1)) for stage in stages)]
+
+    def evidence(self, images: Tensor, features: Tensor) -> Tensor:
+        """Apply the linear head at each position of each map, and add up on the features' grid."""
+        maps = self.head_inputs(images, features)
+        logits, start = [], 0
+        for stage in maps:
+            end = start + stage.shape[-1]
+            logits.append((stage @ self.direction[start:end, None])[..., 0])
+            start = end
+        return sum_stages(logits)
+
     def embed(self, features: Tensor) -> Tensor:
         """Pool the features as the trunk gave them, so that a typical patch is not near zero."""
         return super().embed(features.mean(dim=(1, 2), keepdim=True) + self.centre)
@@ -78,6 +117,23 @@ class DenseKnn(DenseDetector):
         components = torch.pca_lowrank(windows, rank, niter=4)[2][:, : self.descriptor_size]
         self.initial_projection[:, : components.shape[1]] = components
         self.projection.copy_(self.initial_projection)
+
+    def learn(self, examples: ImageBatches) -> None:
+        """Fit the head, and weigh the terms by cross-validation."""
+        batches = ([self._measure(x), self._measure(random_view(x, 0.7))] for x in examples)
+        columns = ([torch.stack(v, dim=1).cpu() for v in zip(*b, strict=True)] for b in batches)
+        pooled, colours, descriptors = map(torch.cat, zip(*columns, strict=True))
+        kinds, sites, slides, folds = describe_rows(examples.rows)
+        novelty = torch.zeros(len(kinds), 2)
+        for fold in folds.unique():
+            bank = Bank(self.bank_size)
+            bank.fill([descriptors[(folds != fold) & (kinds == NORMAL), 1].flatten(0, 1).float()])
+            for some in (folds == fold).nonzero()[:, 0].split(32):
+                novelty[some] = bank.nearest_unit(descriptors[some].float()).mean(dim=-1)
+        measured = Examples(pooled, novelty, colours, kinds, sites, slides, folds)
+        self.direction.copy_(fit_head(measured))
+        weights, self.unseen_scores = choose_weights(measured)
+        self.weigh(weights)
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
         """Keep the similarities within each site, since PCIR alone is minimised by collapse."""
@@ -95,6 +151,20 @@ class DenseKnn(DenseDetector):
         """Fill the bank with the trained projection's descriptors, and then fit the score."""
         self.normals.fill(unit_length(w @ self.projection) for w in self._normal_windows(normals))
         super().finish(normals, anomalies)
+
+    def _measure(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give each patch's mean input of the head, its colour statistics and its descriptors."""
+        features = self.features(images)
+        pooled = [stage.mean(dim=(1, 2)) for stage in self.head_inputs(images, features)]
+        colours = [colour_statistic(images, n) for n in range(len(COLOUR_STATISTICS))]
+        windows = self.windows(features).flatten(1, 2)
+        windows = windows[:, torch.randperm(windows.shape[1])[:KEPT_WINDOWS]]
+        descriptors = unit_length(windows @ self.projection).half()
+        return torch.cat(pooled, dim=1), torch.stack(colours, dim=1), descriptors
+
+    def _enlarged(self, images: Tensor) -> Tensor:
+        is_small = images.shape[-1] < self.side
+        return interpolate(images, self.side, mode="bilinear") if is_small else images
 
     def _normal_windows(self, normals: Iterable[Tensor]) -> Iterator[Tensor]:
         for images in islice(normals, SUMMARISED_BATCHES):

@@ -1,14 +1,16 @@
-"""The fast detector: a small network that learns dense-kNN's features and its novelty map.
+"""The fast detector: a small network that learns dense-kNN's features, novelty and head.
 
 It searches no bank, so that nearly all its arithmetic is in convolutions, which INT8 speeds up.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, mse_loss
 
+from pcir_training.data.loaders import ImageBatches, as_images, read_pixels
 from pcir_training.data.stain import random_view
 from pcir_training.detectors.base import Step
 from pcir_training.detectors.dense import DenseDetector, morphology
@@ -16,6 +18,7 @@ from pcir_training.detectors.dense_knn import DenseKnn
 from pcir_training.nn.backbones import Backbone
 
 CHANNELS = 48
+LESSON_PIXELS = 4096 * 96**2  # Of the anomalous and diagnosed patches that are kept in memory.
 FEATURE_SCALE = 0.12  # Gives the student's vectors about the length of the teacher's.
 
 
@@ -26,7 +29,7 @@ class Teacher(DenseKnn):
 
 
 class Fast(DenseDetector):
-    """A student of five convolutions, distilled from dense-kNN on the user's normal patches."""
+    """A student of five convolutions, distilled from dense-kNN on the user's own patches."""
 
     side_multiple = 2
 
@@ -47,6 +50,11 @@ class Fast(DenseDetector):
         )
         self.decoder = nn.Linear(CHANNELS, len(self.teacher.centre))  # For training only.
         self.regressor = nn.Sequential(nn.Linear(CHANNELS, 64), nn.ReLU(), nn.Linear(64, 1))
+        # The head trains only if the teacher has one. It also sees colour, coarsely.
+        self.tint = nn.Sequential(_block(4, 16), _block(16, 32, stride=2)).requires_grad_(False)
+        self.classifier = nn.Sequential(nn.Linear(CHANNELS + 32, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.classifier.requires_grad_(False)
+        self.lessons: Tensor | None = None
 
     def features(self, images: Tensor) -> Tensor:
         """Run the student on the grey patch."""
@@ -61,33 +69,58 @@ class Fast(DenseDetector):
         predicted: Tensor = self.regressor(self.less_own_mean(features) / FEATURE_SCALE)
         return predicted[..., 0]
 
+    def evidence(self, images: Tensor, features: Tensor) -> Tensor:
+        """Predict the teacher's standardised head."""
+        coarse = avg_pool2d(images, 4, ceil_mode=True) - 0.7
+        colours = self.tint(torch.cat([coarse, coarse[:, 2:] - coarse[:, :1]], dim=1))
+        inputs = torch.cat([features / FEATURE_SCALE, colours.permute(0, 2, 3, 1)], dim=-1)
+        predicted: Tensor = self.classifier(inputs)
+        return predicted[..., 0]
+
     def begin(self, normals: Iterable[Tensor]) -> None:
         """Fit the teacher, which needs no gradient steps."""
         self.teacher.begin(normals)
         self.teacher.finish(normals, [])
 
+    def learn(self, examples: ImageBatches) -> None:
+        """Teach the teacher, and keep the patches that are not normal to show beside the others."""
+        self.teacher.learn(examples)
+        self.teacher.finish(
+            replace(examples, rows=[r for r in examples.rows if r.label is False]), []
+        )
+        self.weigh(self.teacher.weights)
+        self.unseen_scores = self.teacher.unseen_scores
+        for part in (self.tint, self.classifier):
+            part.requires_grad_(self.weights.head > 0)
+        others = [row for row in examples.rows if row.label is not False]
+        kept = others[: LESSON_PIXELS // examples.side**2]
+        self.lessons = torch.stack([read_pixels(row, examples.side) for row in kept])
+
     def step(self, images: Tensor, sites: Tensor) -> Step:
-        """Match the teacher's features, its novelty map and, above all, that map's mean."""
-        images = random_view(_distort(images))
+        """Match the teacher's features, its maps and, above all, those maps' means."""
+        images = _distort(images)
+        if self.lessons is not None:
+            drawn = self.lessons[torch.randint(len(self.lessons), (len(images) // 2,))]
+            images = torch.cat([images, as_images(drawn.to(images.device))])
+        images = random_view(images, restained_share=0.7)
         features = self.features(images)
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             taught = self.teacher.features(images)
-            novelty = self.teacher.novelty(taught) - self.teacher.term_means[0]
-            targets = torch.cat(
-                [
-                    taught / taught.square().mean().sqrt(),
-                    novelty[..., None] * self.teacher.term_scales[0],
-                ],
-                dim=-1,
-            )
-            targets = interpolate(targets.movedim(3, 1), features.shape[1:3]).movedim(1, 3)
-        error = self.novelty(features) - targets[..., -1]
-        loss = (
-            mse_loss(self.decoder(features / FEATURE_SCALE), targets[..., :-1])
-            + 0.08 * error.square().mean()
-            + 0.5 * error.mean(dim=(1, 2)).square().mean()
+            targets = self.teacher.standard_terms(images, taught)
+            taught = taught.movedim(3, 1) / taught.square().mean().sqrt()
+        grid = features.shape[1:3]
+        loss = mse_loss(
+            self.decoder(features / FEATURE_SCALE), interpolate(taught, grid).movedim(1, 3)
         )
-        return Step(loss, [features.mean(dim=(1, 2))], sites)
+        for n, term in self.terms(images, features).items():
+            if n != 1:  # The colour statistic is computed, not learnt.
+                error = term - interpolate(targets[n][:, None], grid, mode="bilinear")[:, 0]
+                loss = (
+                    loss
+                    + 0.08 * error.square().mean()
+                    + 0.5 * error.mean(dim=(1, 2)).square().mean()
+                )
+        return Step(loss, [features[: len(sites)].mean(dim=(1, 2))], sites)
 
 
 def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:

@@ -14,6 +14,7 @@ from pcir_training.data.loaders import ImageBatches
 from pcir_training.data.splits import MAX_NATIVE_SIDE, Plan
 from pcir_training.detectors import registered
 from pcir_training.detectors.base import Detector
+from pcir_training.detectors.dense import DenseDetector
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
@@ -23,6 +24,7 @@ from pcir_training.trainer.guards import TrainingFailed
 from pcir_training.trainer.loop import run_loop
 
 MAX_SUMMARISED = 4096  # Patches that closed forms and banks are drawn from.
+MAX_COMPARED = 1536  # Normal patches that labelled and diagnosed ones are told from.
 MAX_VALIDATION_BANK = 256  # The same, for the AUROC that is logged during training.
 
 
@@ -37,6 +39,9 @@ def fit_detector(
     normals = ImageBatches(plan.fitted[:MAX_SUMMARISED], side, device, "Summarising normal patches")
     with torch.no_grad():
         detector.to(device).eval().begin(normals)
+        if isinstance(detector, DenseDetector) and (others := plan.known + plan.diagnosed):
+            rows = plan.fitted[:MAX_COMPARED] + others
+            detector.learn(ImageBatches(rows, side, device, "Learning from labels and diagnoses"))
     if options.pcir_weight or not kind.has_closed_form:
         validate = partial(_validate, detector, plan, side, device) if plan.validation else None
         run_loop(detector, plan.fitted, side, options, device, run, validate)
