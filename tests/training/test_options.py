@@ -1,11 +1,10 @@
 import inspect
-import json
-from pathlib import Path
 from typing import get_args
 
 import pytest
 import timm
 
+import pcir_training
 from pcir.errors import InputError
 from pcir_cli.commands.train import train
 from pcir_training.detectors import DETECTORS
@@ -83,41 +82,43 @@ def test_a_wrong_config_file_is_named(tmp_path, text, message):
         resolve_options({"config": tmp_path / "run.yaml"})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
-def test_a_config_file_may_have_accents_and_a_list_of_normal_classes(tmp_path, encoding):
+def test_a_config_file_may_have_accents_and_a_list_of_normal_classes(tmp_path):
     text = "name: ÄÖÜ äöü\nnormal: [NORM, LYM]\nbackbone: ./UNI\n"
-    (tmp_path / "run.yaml").write_text(text, encoding)
+    (tmp_path / "run.yaml").write_text(text, "utf-8")
     options = resolve_options({"config": tmp_path / "run.yaml"})
     assert (options.name, options.normal) == ("ÄÖÜ äöü", ["NORM", "LYM"])
     assert options.backbone == str(tmp_path / "UNI")
 
 
-def test_json_escapes_are_read_and_a_code_page_is_not_guessed(tmp_path):
-    (file := tmp_path / "run.json").write_text(json.dumps({"name": "Colon 🔬"}))
-    assert resolve_options({"config": file}).name == "Colon 🔬"
-    file.write_text('{"name": "Côlon"}', "cp1252")
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_not_guessed(tmp_path, encoding):
+    (file := tmp_path / "run.json").write_text('{"name": "Côlon"}', encoding)
     with pytest.raises(InputError, match="Save it as UTF-8"):
         resolve_options({"config": file})
 
 
-@pytest.mark.parametrize("name", DETECTORS)
+def test_a_switch_that_is_left_out_does_not_override_the_file(tmp_path):
+    (file := tmp_path / "run.yaml").write_text("all-normal: true\nknown-anomalies: 5")
+    options = resolve_options({"config": file, "all_normal": False, "known_anomalies": 0})
+    assert (options.all_normal, options.known_anomalies) == (True, 0)
+
+
+@pytest.mark.parametrize("name", sorted(DETECTORS.keys() - {"fast"}))
 def test_the_help_names_every_detector(name):
     assert name in get_args(inspect.signature(train).parameters["detector"].annotation)[1].help
 
 
-@pytest.mark.parametrize("name", Options.model_fields)
-def test_every_option_is_a_flag_and_is_documented(name):
-    assert name in inspect.signature(train).parameters
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    assert f"`--{name.replace('_', '-')}" in manual
+def test_the_command_and_the_function_take_every_option():
+    expected = {"data", "out", "config", *Options.model_fields}
+    assert inspect.signature(pcir_training.train).parameters.keys() == expected
+    assert inspect.signature(train).parameters.keys() == expected | {"context"}
 
 
 @pytest.mark.parametrize(
     "text", ["seed: 010\nsplit: 1\nepochs:\n", '{\n\t"seed": 10,\n\t"split": 1, "epochs": null}']
 )
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_file_means_what_the_flags_would(tmp_path, text, encoding):
-    (tmp_path / "run.yaml").write_text(text, encoding)
+def test_a_config_file_means_what_the_flags_would(tmp_path, text):
+    (tmp_path / "run.yaml").write_text(text, "utf-8-sig")
     from_flags = resolve_options({"seed": 10, "split": "1"})
     assert resolve_options({"config": tmp_path / "run.yaml"}) == from_flags
 

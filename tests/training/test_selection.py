@@ -19,7 +19,7 @@ ROWS = tiny.rows("abc", slides=12, normal=4, anomalous=4)
 
 def plan_of(sites, labelled=True, **given):
     rows = [row for row in ROWS if row.site in sites and (labelled or not row.label)]
-    return make_plan(rows, tiny.options(pcir_weight="auto", **given))
+    return make_plan(rows, tiny.options(pcir_weight="auto", **{"known_anomalies": 0} | given))
 
 
 def paths(rows):

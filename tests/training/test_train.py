@@ -283,12 +283,59 @@ def test_slides_are_tiled_at_the_scale_that_the_bundle_records(monkeypatch, tmp_
         pieces = {(96, 48): pyramids.tissue(4, 6, seed=seed)}
         pyramids.write_pyramid(tmp_path / "slides" / f"{seed}.tiff", (400, 300), pieces)
     given = {"detector": "tiny", "input_size": 32, "tile_size": 48, "workers": workers}
+    with pytest.raises(InputError, match="never assumed to be normal.*--all-normal"):
+        train(tmp_path / "slides", tmp_path / "out", **given)
     metadata = open_bundle(
-        train(tmp_path / "slides", tmp_path / "out", icc="srgb", **given)
+        train(tmp_path / "slides", tmp_path / "out", icc="srgb", all_normal=True, **given)
     ).metadata
     assert (metadata.mpp, metadata.patch_size, metadata.icc) == (1.5, 48, "srgb")
     (counts,) = metadata.data.sites.values()
     assert (counts.slides, counts.fitted, counts.held_out) == (4, 72, 24)
+
+
+@pytest.mark.system
+def test_a_folder_of_slides_and_their_diagnoses_give_a_verdict_by_slide(tmp_path):
+    def write(folder, name, seed, tumour):
+        lesion = ((1, 1), (1, 2), (2, 1), (2, 2)) if tumour else ()
+        pieces = {(48, 48): pyramids.tissue(4, 4, anomalous=lesion, seed=seed)}
+        pyramids.write_pyramid(tmp_path / folder / f"{name}.tiff", (300, 300), pieces)
+        return {"slide_id": name, "label": "tumour" if tumour else "normal"}
+
+    table = pandas.DataFrame(write("archive", f"s{n}", n, n >= 29) for n in range(41))
+    given = {"slide_folder": tmp_path / "archive", "tile_size": 48, "pcir_weight": 0}
+    model = train(table, tmp_path / "model", tissue="Synthetic tissue", **given)
+    assert (model.check.unit, model.check.at_chance) == ("slides", False)
+    assert "tiles of 7 slides diagnosed as anomalous" in model.metadata.learnt_from
+    assert model.metadata.terms["head"] > 0
+    assert "Synthetic tissue" in (model / "MODEL_CARD.md").read_text()
+
+    for name, tumour in (("clear", False), ("lesion", True)):
+        write("today", name, 100, tumour)
+    pcir.score_slides(model, tmp_path / "today", tmp_path / "results")
+    worklist = pandas.read_csv(tmp_path / "results" / "worklist.csv")
+    assert worklist.is_anomaly.tolist() == [True, False]
+    assert "lesion" in worklist.path[0]
+
+
+def test_the_result_is_the_path_and_has_the_figures_and_added_sites_are_kept(
+    synthetic_manifest, monkeypatch, tmp_path
+):
+    tiny.register(monkeypatch)
+    out, given = tmp_path / "out", {"detector": "tiny", "input_size": 32, "epochs": 1}
+    result = train(synthetic_manifest, out, **given)
+    assert result == out
+    assert (result / "bundle.json").is_file()
+    assert (result.auroc, result.counts.anomalous) == (open_bundle(out).metadata.check.auroc, 48)
+
+    normals = [str(row.image) for row in open_data(synthetic_manifest) if not row.label]
+    pcir.calibrate(result, pandas.DataFrame({"path": normals[:40]}), out, site="new", force=True)
+    with pytest.raises(InputError, match=r"calibrated for new.*--force"):
+        train(synthetic_manifest, out, **given)
+    assert "new" in open_bundle(out).calibration.sites
+    assert (
+        "new"
+        not in open_bundle(train(synthetic_manifest, out, force=True, **given)).calibration.sites
+    )
 
 
 class FailingStore:

@@ -1,4 +1,3 @@
-import logging
 from collections import Counter
 from dataclasses import replace
 
@@ -8,7 +7,6 @@ import pytest
 from pcir.data import Row
 from pcir.errors import InputError
 from pcir_training.data.splits import groups, make_plan
-from tests.training import tiny
 from tests.training.tiny import options
 
 RNG = np.random.default_rng(0)
@@ -70,7 +68,7 @@ def test_max_patches_is_spread_over_sites_and_slides_and_includes_calibration():
 
 
 def test_unreadable_images_are_named_skipped_and_replaced(caplog, tmp_path):
-    bad = [Row("gone.png", tmp_path / "gone.png", "a"), Row("junk.png", b"junk", "a")]
+    bad = [Row("gone.png", tmp_path / "gone.png", "a", False), Row("junk.png", b"junk", "a", False)]
     plan = make_plan(bad + hospital("a"), options(max_patches=90))
     assert plan.counts.unreadable == 2
     assert len(plan.fitted + plan.held_out) == 90
@@ -109,8 +107,8 @@ def test_the_digest_follows_the_data(change):
 
 
 def test_glass_does_not_count_towards_the_calibration():
-    tissue = [Row(str(n), pixels()) for n in range(50)]
-    glass = [Row("glass", np.full((8, 8, 3), 255, np.uint8)) for _ in range(50)]
+    tissue = [Row(str(n), pixels(), label=False) for n in range(50)]
+    glass = [Row("glass", np.full((8, 8, 3), 255, np.uint8), label=False) for _ in range(50)]
     plan = make_plan(tissue + glass, options())
     assert sum(row.path != "glass" for row in plan.held_out) == len(plan.held_out) >= 19
     with pytest.raises(InputError, match="apart from 50 of bare glass"):
@@ -118,7 +116,7 @@ def test_glass_does_not_count_towards_the_calibration():
 
 
 def test_a_patch_listed_twice_is_not_both_fitted_and_held_out():
-    rows = [Row(str(n), pixels()) for n in range(60)]
+    rows = [Row(str(n), pixels(), label=False) for n in range(60)]
     plan = make_plan(rows + [replace(row) for row in rows], options())
     assert Counter(row.path for row in plan.fitted + plan.held_out).most_common(1)[0][1] == 1
 
@@ -131,11 +129,67 @@ def test_a_patient_written_on_one_row_holds_for_the_whole_slide():
     assert {row.slide for row in plan.fitted}.isdisjoint(row.slide for row in plan.held_out)
 
 
-def test_the_log_says_what_two_slides_and_known_anomalies_do_to_the_split(caplog):
-    caplog.set_level(logging.INFO, "pcir_training")
-    rows = tiny.rows("a", slides=2, normal=30, anomalous=6)
-    plan = make_plan(rows, tiny.options(known_anomalies=4))
-    assert (len(plan.fitted), len(plan.held_out), len(plan.known)) == (30, 30, 4)
-    assert "50% of the normal patches are held out, not a quarter" in caplog.text
-    assert "That leaves 1 of 2 slides to fit on" in caplog.text
-    assert "4 anomalous rows are learnt from, and 8 are left out of the fit" in caplog.text
+def diagnosed(count, tumour, tiles=6):
+    """WSIs that have nothing but a diagnosis."""
+    known = {"label": None if tumour else False, "slide_label": tumour, "is_tile": True}
+    return [
+        Row("tile", pixels(), slide=f"{tumour}{n}", position=(x, 0), **known)
+        for n in range(count)
+        for x in range(tiles)
+    ]
+
+
+@pytest.mark.parametrize("slides", [True, False])
+def test_all_anomalies_are_learnt_from_but_a_quarter_that_the_check_needs(slides):
+    rows = hospital("a") + [row for n in range(12) for row in slide("a", f"t{n}", 0, 5)]
+    plan = make_plan(rows if slides else [replace(row, slide=None) for row in rows], options())
+    assert (len(plan.known), len(plan.unseen)) == (45, 15)
+    assert groups(plan.known).isdisjoint(groups(plan.unseen))
+    assert not {row.path for row in plan.known} & {row.path for row in plan.unseen}
+
+
+def test_anomalies_too_few_for_a_check_are_all_learnt_from():
+    plan = make_plan(hospital("a") + slide("a", None, 0, 12), options())
+    assert (len(plan.known), len(plan.unseen)) == (12, 0)
+
+
+def test_diagnosed_slides_are_learnt_from_and_checked_on_but_never_taken_as_normal():
+    rows = diagnosed(20, False) + diagnosed(12, True)
+    plan = make_plan(rows, options(), use_diagnoses=True)
+    assert not any(row.slide_label for row in plan.fitted + plan.held_out)
+    assert (len(groups(plan.diagnosed)), len(groups(plan.unseen_diagnosed))) == (7, 5)
+    assert groups(plan.diagnosed).isdisjoint(groups(plan.unseen_diagnosed))
+    alone = make_plan(rows, options(known_anomalies=0), use_diagnoses=True)
+    assert (alone.diagnosed, len(groups(alone.unseen_diagnosed))) == ([], 12)
+
+
+def test_a_patients_tumour_slide_goes_with_their_normal_one():
+    rows = [
+        replace(row, patient=row.slide[-1]) for row in diagnosed(10, False) + diagnosed(10, True)
+    ]
+    plan = make_plan(rows, options(), use_diagnoses=True)
+    assert plan.diagnosed
+    assert groups(plan.diagnosed + plan.fitted).isdisjoint(groups(plan.held_out))
+
+
+def test_unknown_rows_and_the_rest_of_an_outlined_slide_are_left_out():
+    outlined = diagnosed(1, True)
+    outlined[0] = replace(outlined[0], label=True)
+    unknown = [Row("unknown", pixels()) for _ in range(7)]
+    plan = make_plan(hospital("a") + outlined + unknown, options(), use_diagnoses=True)
+    assert (len(plan.fitted + plan.held_out), len(plan.known), plan.diagnosed) == (96, 1, [])
+    assert plan.counts.unknown == 12
+
+
+@pytest.mark.parametrize(("slides", "held"), [(28, 7), (29, 19), (100, 25)])
+def test_enough_normal_slides_for_a_verdict_are_held_out_where_they_can_be_spared(slides, held):
+    assert len(groups(make_plan(diagnosed(slides, False), options()).held_out)) == held
+
+
+def test_labels_that_were_chosen_by_score_are_fitted_on_but_set_no_threshold_and_no_check():
+    chosen = [replace(row, is_selected=True) for row in slide("a", None, 40, 30)]
+    plan = make_plan(chosen + slide("a", None, 30), options())
+    assert not any(row.is_selected for row in plan.held_out + plan.unseen)
+    assert sum(row.is_selected for row in plan.fitted + plan.known) == 70
+    with pytest.raises(InputError, match="chosen by their score"):
+        make_plan(chosen, options())

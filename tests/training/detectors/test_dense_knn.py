@@ -1,16 +1,20 @@
 """What is particular to dense-kNN. The suite in test_detectors.py covers it too."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
+from pcir.data import Row
+from pcir.imaging.colour import colour_statistics
 from pcir.imaging.stain import restain
 from pcir.imaging.synthetic import synthetic_patch
-from pcir_training.data.loaders import as_images
-from pcir_training.detectors import dense
-from pcir_training.detectors.dense import morphology, solidity
+from pcir_training.data.loaders import ImageBatches, as_images
+from pcir_training.detectors.dense import colour_statistic, morphology
 from pcir_training.detectors.dense_knn import DenseKnn
+from pcir_training.detectors.dense_terms import NOVELTY_ALLOWANCE, Weights
 from pcir_training.nn.backbones import Backbone
 
 SIDE = 48
@@ -36,21 +40,31 @@ NORMAL, ANOMALOUS = patches(24, seed=0), patches(24, seed=1, anomalous=True)
 
 
 @torch.no_grad()
-def fitted(known, side=SIDE, count=96):
+def fitted(known, side=SIDE, count=64):
     torch.manual_seed(0)
-    detector = DenseKnn(Backbone("resnet18", side), 1).eval()
-    normals = images(patches(count, seed=2, side=side)).split(32)
-    detector.begin(normals)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dense, "HEAD_VIEWS", 96)
-        anomalies = [images(patches(known, seed=3, anomalous=True))] if known else []
-        detector.finish(normals, anomalies)
+    detector = DenseKnn(Backbone("resnet18.tv_in1k", side), 1).eval()
+    normals = patches(count, seed=2, side=side)
+    detector.begin(images(normals).split(32))
+    if known:
+        rows = [Row("", pixels, label=False) for pixels in normals]
+        rows += [Row("", pixels, label=True) for pixels in patches(known, seed=3, anomalous=True)]
+        detector.learn(ImageBatches(rows, side, torch.device("cpu"), "Learning"))
+    detector.finish(images(normals).split(32), [])
     return detector.requires_grad_(False)
 
 
-@pytest.fixture(scope="module", params=[0, 12], ids=["normals only", "known anomalies"])
-def detector(request):
-    return fitted(request.param)
+@pytest.fixture(scope="module")
+def taught():
+    return fitted(12)
+
+
+@pytest.fixture(scope="module", params=["normals only", "known anomalies"])
+def detector(request, taught):
+    if request.param == "known anomalies":
+        return taught
+    plain = copy.deepcopy(taught)
+    plain.weigh(Weights())
+    return plain
 
 
 def auroc(detector, normal, anomalous):
@@ -58,10 +72,7 @@ def auroc(detector, normal, anomalous):
     return roc_auc_score([0] * len(normal) + [1] * len(anomalous), scores)
 
 
-def test_it_finds_anomalies_at_a_lab_with_another_stain(detector, request):
-    if not request.node.callspec.params["detector"]:
-        reason = "From normal patches alone, it reaches only 0.91 on these 48 px patches."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_it_finds_anomalies_at_a_lab_with_another_stain(detector):
     assert auroc(detector, restain(NORMAL, 0.7, 1.4), restain(ANOMALOUS, 0.7, 1.4)) > 0.95
 
 
@@ -75,22 +86,43 @@ def test_normal_scores_are_in_standard_deviations(detector):
     assert 0.4 < scores.std() < 2
 
 
-def test_the_head_counts_only_with_known_anomalies(detector, request):
-    has_anomalies = request.node.callspec.params["detector"] > 0
-    assert (detector.term_scales > 0).tolist() == [True, True, has_anomalies]
+def test_the_head_cannot_hide_a_novel_patch(taught):
+    contrary = copy.deepcopy(taught)
+    contrary.term_means[2] += 100 / contrary.term_scales[2]  # The head calls everything normal.
+    batch = images(striped(NORMAL[:4]))
+    novelty = contrary.standard_terms(batch, contrary.features(batch))[0].mean(dim=(1, 2))
+    torch.testing.assert_close(
+        contrary(batch).score, novelty - NOVELTY_ALLOWANCE, rtol=0, atol=1e-3
+    )
+
+
+def test_labels_leave_the_embedding_alone(detector, taught):
+    batch = images(ANOMALOUS[:2])
+    assert taught.named_weights().keys() >= {"novelty", "head"}
+    assert torch.equal(detector(batch).embedding, taught(batch).embedding)
+
+
+def test_the_weights_of_the_terms_are_restored(taught):
+    coloured = copy.deepcopy(taught)
+    coloured.weigh(Weights(1, 3, 2))
+    coloured.finish([images(NORMAL)], [])
+    restored = DenseKnn(Backbone("resnet18", SIDE, restoring=True), 1).eval()
+    restored.load_state_dict(coloured.state_dict())
+    batch = images(ANOMALOUS[:2])
+    torch.testing.assert_close(restored(batch), coloured(batch))
 
 
 def test_the_map_points_at_the_anomaly_and_averages_to_the_score(detector):
     mixed = NORMAL.copy()
     mixed[:, :24, 24:] = ANOMALOUS[:, 12:36, 12:36]
     score, _, heat = detector(images(mixed))
-    quadrants = heat.mean(dim=0).view(2, 3, 2, 3).mean(dim=(1, 3))
+    quadrants = heat.mean(dim=0).view(2, 6, 2, 6).mean(dim=(1, 3))
     assert quadrants.argmax() == 1
     torch.testing.assert_close(heat.mean(dim=(1, 2)), score)
 
 
-@pytest.mark.parametrize(("side", "grid"), [(50, 7), (96, 12)])
-def test_the_map_has_a_value_for_every_eight_pixels(side, grid):
+@pytest.mark.parametrize(("side", "grid"), [(32, 8), (50, 12), (98, 13)])
+def test_small_patches_are_enlarged_and_the_map_has_a_value_for_every_eight_pixels(side, grid):
     heat = fitted(0, side, count=8)(images(patches(1, seed=0, side=side))).heatmap
     assert heat.shape == (1, grid, grid)
 
@@ -105,8 +137,8 @@ def test_a_weaker_stain_hardly_changes_what_the_trunk_sees():
     assert (after - before).abs().mean() < 0.1 * before.abs().mean()
 
 
-def test_solidity_rises_as_pale_spaces_fill():
-    tissue = torch.full((2, 3, SIDE, SIDE), 0.4)
-    tissue[0, :, :36] = tissue[1, :, :12] = 0.9
-    hollow, solid = solidity(tissue).flatten()
-    assert hollow < 0.45 < 0.55 < solid
+def test_the_colour_terms_are_the_baselines_statistics():
+    pixels = patches(4, seed=0, side=96)
+    found = torch.stack([colour_statistic(images(pixels), n) for n in range(4)], dim=1)
+    expected = colour_statistics(pixels) * [1, 1, 4 / 255, 4 / 255]
+    assert found.numpy() == pytest.approx(expected, abs=1e-4)

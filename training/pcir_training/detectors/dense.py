@@ -165,6 +165,7 @@ def morphology(images: Tensor) -> Tensor:
 
 def colour_statistic(images: Tensor, number: int) -> Tensor:
     """Measure one of the baseline's `COLOUR_STATISTICS` inside the graph, for each patch."""
+    images = images[..., ::2, ::2]
     red, green, blue = images.unbind(dim=1)
     match COLOUR_STATISTICS[number]:
         case "share of dark pixels":

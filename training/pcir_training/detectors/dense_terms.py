@@ -127,9 +127,9 @@ def fit_head(examples: Examples) -> Tensor:
     novelty = examples.standardise(examples.novelty).mean(dim=1)
     slides = _slides(examples, DIAGNOSED)
     lesions, labelled = slides, features[examples.kinds == ANOMALOUS].sum(dim=0)
-    for share in LESION_SHARES if slides else ():
+    # Tiles are ranked by what other slides teach, or they would choose themselves.
+    for share in LESION_SHARES if len(slides) + bool(labelled.any()) > 1 else ():
         sums = torch.stack([features[tiles].sum(dim=0) for tiles in lesions])
-        # Tiles are ranked by what the other slides teach, or they would choose themselves.
         directions = (labelled + sums.sum(dim=0) - sums) @ whiten
         lesions = []
         for tiles, direction in zip(slides, directions, strict=True):
