@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -244,8 +243,7 @@ def test_every_detector_trains_on_cuda(synthetic_manifest, small, tmp_path, dete
 
 def test_a_run_that_release_0_1_0_began_is_resumed(tmp_path, caplog):
     caplog.set_level(logging.INFO, "pcir_training")
-    with tarfile.open(inputs.STORED / "models.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    inputs.unpack("0.1.0", tmp_path)
     (tmp_path / "checkpoint").rename(tmp_path / "out.run")
     released = open_bundle(tmp_path / "region-knn")
     given = released.metadata.options | {"input_size": None}
@@ -328,7 +326,7 @@ def test_the_result_is_the_path_and_has_the_figures_and_added_sites_are_kept(
     assert (result.auroc, result.counts.anomalous) == (open_bundle(out).metadata.check.auroc, 48)
 
     normals = [str(row.image) for row in open_data(synthetic_manifest) if not row.label]
-    pcir.calibrate(result, pandas.DataFrame({"path": normals[:40]}), out, site="new", force=True)
+    pcir.calibrate(result, pandas.DataFrame({"path": normals}), out, site="new", force=True)
     with pytest.raises(InputError, match=r"calibrated for new.*--force"):
         train(synthetic_manifest, out, **given)
     assert "new" in open_bundle(out).calibration.sites
