@@ -141,7 +141,8 @@ def whole_slide_scores(scorer: Scorer, rows: Iterable[Row]) -> dict[str, NDArray
     tiles = {r.image.source: (r, r.image) for r in of_grids if isinstance(r.image, SlideTile)}
     for source, (row, tile) in tiles.items():
         with source.open_whole(tile.icc) as (slide, annotations):
-            grid = Grid.over(slide, tile.side, row.mpp or DEFAULT_MPP)
+            side = scorer.bundle.metadata.input_size  # It may differ from the tiles' size.
+            grid = Grid.over(slide, side, (row.mpp or DEFAULT_MPP) * tile.side / side)
             allowed = annotations.allowed_tiles(grid)
             scores, positions = score_tiles(scorer, find_tissue(grid), allowed, row.site).usable()
         if len(scores):
