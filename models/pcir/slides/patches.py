@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +75,6 @@ def open_patches(
     icc: IccPolicy = "ignore",
     sites: Collection[str] = (),
     whole: bool = False,
-    **former: Any,
 ) -> data.Dataset:
     """Open SLIDES as tiles of tissue without artefacts, or any other DATA as `open_data` does.
 
@@ -86,7 +84,6 @@ def open_patches(
     Each slide gives an even sample. `whole` is for evaluation: it gives every tile, and also the
     outlined lesions that `pcir slide` would not judge. A slide that cannot be used raises.
     """
-    declared = replace(declared, **former)
     if not is_slides(slides, tile_size, declared=declared):
         dataset = data.open_data(slides, declared, sites=sites)  # type: ignore[arg-type]
         check_icc(dataset, icc)
