@@ -1,5 +1,4 @@
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -8,27 +7,17 @@ from pcir_cli.reading import reads_data
 from pcir_cli.tables import echo
 
 
-class Target(StrEnum):
-    """What a bundle can be exported to."""
-
-    INT8 = "int8"
-    TENSORRT = "tensorrt"
-
-
 @reads_data
 def export(
     bundle: Bundle,
     to: Annotated[
-        Target, typer.Option(help="int8 for any CPU, or tensorrt for this machine's GPU.")
+        Literal["int8", "tensorrt"],
+        typer.Option(help="int8 for any CPU, or tensorrt for this machine's GPU."),
     ],
     out: OutBundle,
     data: Annotated[
         str | None,
-        typer.Option(
-            "--data",
-            metavar="DATA",
-            help="Patches of each site, such as the training data. int8 needs them.",
-        ),
+        typer.Option(help="DATA of each site, such as the training data. int8 needs it."),
     ] = None,
     force: Force = False,
     **options: Any,
@@ -43,7 +32,7 @@ def export(
     """
     import pcir
 
-    if to is Target.TENSORRT:
+    if to == "tensorrt":
         from pcir_training import export_tensorrt
 
         export_tensorrt(bundle, data, out, **{k: v for k, v in options.items() if v})

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pcir.bundle import Bundle
 from pcir.bundle.metadata import Parity
 from pcir.calibration.conformal import Calibration
-from pcir.data import Dataset, Row, balanced_order, check_scale, grouped
+from pcir.data import Dataset, Row, balanced_order, grouped
 from pcir.errors import InputError, PcirError
 from pcir.imaging.patches import Patch, read_patch
 from pcir.progress import track
@@ -23,21 +23,12 @@ log = logging.getLogger(__name__)
 NORMALS_A_SITE = 500
 ANOMALIES = 400
 MIN_PATCHES = 19  # As many as the default false-positive rate needs.
+# The least rank correlation, and share of the same verdicts, that an export must reach.
+LIMITS = {"int8": (0.95, 0.95), "fp16": (0.99, 0.98)}
 
 
 class ParityError(PcirError):
     """An export runs, but does not agree closely enough with the FP32 graph."""
-
-
-@dataclass(frozen=True)
-class ParityLimits:
-    """The least agreement with the FP32 graph that an export must reach."""
-
-    rank_correlation: float
-    same_verdicts: float
-
-
-LIMITS = {"int8": ParityLimits(0.95, 0.95), "fp16": ParityLimits(0.99, 0.98)}
 
 
 @dataclass(frozen=True)
@@ -66,7 +57,6 @@ class Paired:
 def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
     """Sample readable tissue over slides: normals of each of the bundle's sites, and anomalies."""
     rows, model = balanced_order(data), bundle.metadata
-    check_scale(rows, model.input_size, model.mpp)
 
     def first(count: int, among: Iterable[Row]) -> list[Row]:
         tissue = read_tissue(among, model.input_size, mpp=model.mpp, patch_size=model.patch_size)
@@ -130,14 +120,14 @@ def enforce_parity(
         )
     scores = paired.before.scores, paired.after.scores
     correlation = float(spearmanr(*scores)[0]) if all(map(np.ptp, scores)) else 0.0
-    same, limits = float(agreed.mean()), LIMITS[precision]
+    same, (least_correlation, least_same) = float(agreed.mean()), LIMITS[precision]
     found = (
         f"{precision.upper()} against FP32, on {len(paired)} {source}: rank correlation "
         f"{correlation:.3f}, {same:.1%} of the same verdicts."
     )
-    if correlation < limits.rank_correlation or same < limits.same_verdicts:
+    if correlation < least_correlation or same < least_same:
         raise ParityError(
-            f"{found} It needs {limits.rank_correlation} and {limits.same_verdicts:.0%}. Nothing "
+            f"{found} It needs {least_correlation} and {least_same:.0%}. Nothing "
             "was written: serve this model in FP32."
         )
     log.info("%s", found)
