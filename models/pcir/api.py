@@ -340,12 +340,6 @@ def open_for_model(
     return dataset
 
 
-def open_for(bundle, data, layout, normal, split, _, model_mpp):  # type: ignore[no-untyped-def]  # noqa
-    return open_for_model(
-        bundle, data, Declared(layout=layout, normal=normal, split=split), model_mpp
-    )
-
-
 def _at_mpp(bundle: Bundle, mpp: float | None, force: bool) -> Bundle:
     """Record `--model-mpp`, since a calibration holds only at the scale at which it was made."""
     resolution.check_mpp(mpp, "--model-mpp")

@@ -36,9 +36,6 @@ def scores_needed(false_alarm_rate: float) -> int:
     return math.ceil(1 / false_alarm_rate - 1 - 1e-9)
 
 
-patches_needed = scores_needed
-
-
 def conformal_p_values(normal: NDArray[np.float32], scores: Floats) -> NDArray[np.float64]:
     """Return (1 + the `normal` scores at least as high) / (n + 1). `normal` is ascending."""
     return (1 + len(normal) - normal.searchsorted(scores.astype(np.float32))) / (len(normal) + 1)

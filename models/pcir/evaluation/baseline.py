@@ -63,7 +63,6 @@ def check_against_baseline(
     calibration: Calibration | None = None,
     *,
     apart: bool,
-    used_anomalies: bool = False,
 ) -> Check:
     """Check a new model on tissue that it was not fitted on: by patch, or failing that by slide.
 
