@@ -118,9 +118,16 @@ def measure(
 
 
 def fit_calibration(
-    held_out: Measurements, fitted: Measurements, anomalies: Measurements, false_alarm_rate: float
+    held_out: Measurements,
+    fitted: Measurements,
+    anomalies: Measurements,
+    false_alarm_rate: float,
+    left_out: Iterable[Floats] = (),
 ) -> Calibration:
-    """Set thresholds from the held-out normals alone, and drift references from every slide."""
+    """Set thresholds from the held-out normals alone, and drift references from every slide.
+
+    `left_out` is each site's normal scores from when cross-validation left that site out.
+    """
     held_out = held_out.distinct()
     require_patches(len(held_out), false_alarm_rate, "The training data")
     normals = held_out + fitted
@@ -146,7 +153,8 @@ def fit_calibration(
         for site, reference in training.items()
         if len(own := held_out[held_out.sites == site]) >= scores_needed(false_alarm_rate)
     }
-    pooled = _at_least_each_site(_site_calibration(held_out, prior), normals)
+    each_site = [*(normals.scores[normals.sites == site] for site in names), *left_out]
+    pooled = _at_least_each_site(_site_calibration(held_out, prior), each_site)
     return Calibration(fourier, shift, pooled, training, sites).with_cautious_pool()
 
 
@@ -215,15 +223,15 @@ def _site_calibration(normals: Measurements, reference: Reference) -> SiteCalibr
     return SiteCalibration(ordered.scores, ordered.slide_numbers(), reference)
 
 
-def _at_least_each_site(pooled: SiteCalibration, normals: Measurements) -> SiteCalibration:
-    """Raise each quantile to that of any training site's patches, the fitted ones included.
+def _at_least_each_site(pooled: SiteCalibration, sites: Iterable[Floats]) -> SiteCalibration:
+    """Raise each quantile to that of any training site's scores, the fitted patches' included.
 
     A few held-out slides can miss how much slides vary. Fitted patches score too low if anything,
     so here they can only add caution.
     """
     scores = pooled.scores
     levels = np.arange(1, len(scores) + 1) / (len(scores) + 1)
-    for site in np.unique(normals.sites):
-        if len(own := normals.scores[normals.sites == site]) >= MIN_SITE_PATCHES:
+    for own in sites:
+        if len(own) >= MIN_SITE_PATCHES:
             scores = np.maximum(scores, np.quantile(own, levels).astype(scores.dtype))
     return replace(pooled, scores=scores)
