@@ -143,20 +143,3 @@ def _join(work: Callable[[Options], T], options: Options, device: torch.device, 
     result = work(options.model_copy(update={"device": str(device)}))
     distributed.destroy_process_group()
     return result
-
-
-class World:
-    """Until the pipeline calls the functions above."""
-
-    rank = property(lambda self: rank_and_size()[0])
-    is_rank_zero = property(lambda self: is_rank_zero())
-    broadcast = staticmethod(broadcast)
-
-
-SINGLE_PROCESS = World()
-launched_world = World
-
-
-def run_distributed(work: Any, options: Options, device: torch.device) -> Any:
-    """Until the pipeline calls `run_in_processes`."""
-    return run_in_processes(lambda options: work(options, World()), options, device)

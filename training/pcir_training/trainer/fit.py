@@ -28,9 +28,7 @@ MAX_COMPARED = 1536  # Normal patches that labelled and diagnosed ones are told 
 MAX_VALIDATION_BANK = 256  # The same, for the AUROC that is logged during training.
 
 
-def fit_detector(
-    plan: Plan, options: Options, run: RunFolder | None = None, world: object = None
-) -> Detector:
+def fit_detector(plan: Plan, options: Options, run: RunFolder | None = None) -> Detector:
     """Return the trained detector, in eval mode on the training device. `run` lets it resume."""
     device, side = choose_device(options.device), input_side(plan.native_side, options)
     kind = registered(options.detector).load()
