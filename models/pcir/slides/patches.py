@@ -17,7 +17,7 @@ from pcir.calibration.slide_score import slide_score
 from pcir.data import Row
 from pcir.data.files import read_json
 from pcir.errors import InputError
-from pcir.imaging.decode import ReadFailure
+from pcir.imaging.decode import ReadFailure, read_image
 from pcir.scorer import Scorer
 from pcir.slides.readers import Box, IccPolicy, Slide, open_slide
 from pcir.slides.resolution import check_mpp
@@ -89,12 +89,15 @@ def open_patches(
         check_icc(dataset, icc)
         return dataset
     check_mpp(mpp, "--mpp")
-    mpp, labels = mpp or DEFAULT_MPP, data.Labels(declared.normal, keeps_words=True)
+    labels = data.Labels(declared.normal, keeps_words=True)
     listed = list_slides(slides, declared, labels=labels, sites=sites)
     for source in listed.unlisted:
         log.warning("%s", source.problem)
     singles = {s: _single(s, tile_size, icc) for s in listed.slides if is_patch(s, tile_size)}
     wholes = {s: s.whole_label(declared.all_normal) for s in listed.slides if s not in singles}
+    # Unless a scale is given, slides are cut to the field of view of the patches beside them.
+    fields = (r.mpp * len(read_image(r.image)) / tile_size for r in singles.values() if r.mpp)
+    mpp = mpp or next(fields, DEFAULT_MPP)
     rows: list[Row] = []
     skipped, classes = Counter(listed.skipped), set(listed.classes)
     seen: dict[object, SlideSource] = {}

@@ -155,6 +155,7 @@ def test_a_manifest_may_mix_slides_tiles_and_patches(make_slide, tmp_path):
     ]
     mixed = table(tmp_path, "\n".join(lines))
     assert (is_slides(mixed, 48), is_slides(mixed, 48, mostly=True)) == (True, False)
+    assert {row.mpp for row in open_patches(mixed, mpp=None, tile_size=24) if row.position} == {2}
     rows = rows_of(mixed)
     assert Counter((r.slide, r.label, r.slide_label, r.is_selected, r.mpp) for r in rows) == {
         (None, True, None, False, 1): 70,
