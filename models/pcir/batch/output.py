@@ -11,6 +11,7 @@ from pcir.batch.chunks import REMOTE_THREADS
 from pcir.batch.tables import WRITERS
 from pcir.batch.work import Entry
 from pcir.data import MANIFEST, Dataset, Row
+from pcir.data.sources.table import PROVENANCE
 from pcir.data.urls import Location, Url
 from pcir.errors import InputError
 from pcir.parallel import map_ahead
@@ -23,7 +24,7 @@ _PICTURE = re.compile(r"\d{7,}-[A-Za-z0-9_-]*\.png")
 
 def record_of(out: Location) -> Location:
     """Name a table's provenance record."""
-    return out.parent / f"{out.name}.provenance.json"
+    return out.parent / f"{out.name}{PROVENANCE}"
 
 
 def check_output(out: Location, dataset: Dataset) -> None:

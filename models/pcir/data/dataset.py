@@ -1,7 +1,8 @@
 """What every kind of DATA becomes: a stream of rows."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 
 from pcir.data.conventions import DEFAULT_SITE, site_name
 from pcir.data.urls import Location
@@ -55,6 +56,10 @@ class Row:
         return self.label is None and self.slide_label is None
 
 
+# With this, a row is copied three times as fast as by `replace`.
+_after_site = attrgetter(*(one.name for one in fields(Row)[3:]))
+
+
 @dataclass(frozen=True)
 class Dataset:
     """Rows that can be iterated any number of times without being held in memory.
@@ -88,7 +93,7 @@ class Dataset:
         return replace(
             self,
             description=f"{self.description}; all as site {name}",
-            rows=lambda: (replace(row, site=name) for row in self),
+            rows=lambda: (Row(row.path, row.image, name, *_after_site(row)) for row in self),
         )
 
 

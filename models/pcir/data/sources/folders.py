@@ -23,7 +23,7 @@ from pcir.imaging.formats import FORMAT_NAMES, USE_SLIDE_SCORING
 
 _MASK_WORD = re.compile(
     r"mask(?!ed)|(?<!un)label|ground[ _-]?truth|segmentation|annotation|"
-    r"(?<![a-z])(?:ann|anno|annot|gt|lbl|msk|seg|segmap|target|binary|cls)s?(?![a-z])"
+    r"(?<![a-z])(?:ann|anno|annot|gt|lbl|msk|seg|segmap|target|binary)s?(?![a-z])"
 )
 _MASK_ARRAYS = re.compile(r"(?i)(mask|label|\bgt|_gt)s?(\.\w+$|/)")
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -147,35 +147,36 @@ def _doubt(unread: Sequence[str], data: Location) -> str | None:
 def _masks(root: Location, parts: Parts, names: Sequence[str]) -> set[str]:
     """Return those of one folder's images that are segmentation masks.
 
-    They have a word such as "mask" in their path, or a twin with another suffix. As tissue may be
+    They have a word such as "mask" in their path, or a twin with another ending. As tissue may be
     named so too, a few of the files that are named alike must also look like masks.
     """
     in_mask_folder = _MASK_WORD.search("/".join(parts).casefold())
     stems = Counter(name.rpartition(".")[0] for name in names)
-    suspects = defaultdict(list)
+    suspects: dict[tuple[bool, str], list[str]] = defaultdict(list)
     for name in names:
         stem, _, suffix = name.rpartition(".")
-        if (words := _MASK_WORD.findall(stem.casefold())) or in_mask_folder or stems[stem] > 1:
-            suspects[*words, suffix].append(name)
+        words, (base, _, tag) = _MASK_WORD.findall(stem.casefold()), stem.rpartition("_")
+        tag = tag if tag.isalpha() and base in stems else ""
+        if (is_named := bool(words or in_mask_folder)) or tag or stems[stem] > 1:
+            suspects[is_named, " ".join([*words, tag, suffix])].append(name)
     folder, masks = root.joinpath(*parts), set()
-    for alike in suspects.values():
-        if all(_is_mask(image_in(folder, name)) for name in alike[:: len(alike) // 6 + 1]):
+    for (is_named, _), alike in suspects.items():
+        if all(_is_mask(image_in(folder, n), is_named) for n in alike[:: len(alike) // 6 + 1]):
             masks.update(alike)
     return masks
 
 
-def _is_mask(image: ImageSource) -> bool:
+def _is_mask(image: ImageSource, is_named: bool) -> bool:
     try:
         pixels = read_image(image)
-    except ImageError as error:
-        return "scale would be a guess" in str(
-            error
-        )  # It holds objects' numbers, in 16 or 32 bits.
+    except ImageError as error:  # A mask may hold its objects' numbers, in 16 or 32 bits.
+        return is_named and "scale would be a guess" in str(error)
     step = max(1, max(pixels.shape) // 256)
     colours = pixels[::step, ::step].astype(np.int32) @ [1 << 16, 1 << 8, 1]
-    most = 64  # JPEG blurs a mask's edges into many colours, but most of its pixels keep a few.
-    if not np.ptp(pixels[::step, ::step], axis=2).any():
+    # JPEG blurs a mask's edges into many colours, but most of its pixels keep a few.
+    most, share = (64, 0.6) if is_named else (16, 0.9)
+    if is_named and not np.ptp(pixels[::step, ::step], axis=2).any():
         # Grey tissue has few values too. A mask has fewer, or is flat within each of its objects.
         most = 16 if 2 * (colours[1:] == colours[:-1]).sum() < colours.size else 256
     _, counts = np.unique(colours, return_counts=True)
-    return bool(np.sort(counts)[-most:].sum() >= 0.6 * counts.sum())
+    return bool(np.sort(counts)[-most:].sum() >= share * counts.sum())
