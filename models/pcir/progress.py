@@ -28,4 +28,5 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
 
 def _bar() -> Progress:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    is_watched = console.is_terminal or console.is_jupyter
+    return Progress(*columns, console=console, transient=True, disable=not is_watched)
