@@ -6,10 +6,9 @@ import pytest
 from pcir.imaging.decode import read_image
 from pcir.imaging.stain import restain
 from pcir_training import selection
-from pcir_training.data.folds import magnify_centre, make_folds
 from pcir_training.data.splits import groups, make_plan
 from pcir_training.options import WEIGHT_GRID
-from pcir_training.selection import WeightTrial, best_weight, choose_rule, select_weight
+from pcir_training.selection import magnify_centre, make_folds, select_weight
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.guards import TrainingFailed
 from tests.training import tiny
@@ -64,8 +63,14 @@ def test_without_slides_the_check_rows_are_still_left_alone():
 @pytest.mark.parametrize(
     ("labelled", "rule"), [(True, "left-out-auroc"), (False, "lesion-over-site")]
 )
-def test_the_rule_follows_the_labels(sites, labelled, rule):
-    assert choose_rule(make_folds(plan_of(sites, labelled), seed=0)).name == rule
+def test_the_rule_follows_the_labels_and_a_tie_goes_to_the_smaller_weight(
+    sites, labelled, rule, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(selection, "fit_detector", lambda plan, options, run: options.pcir_weight)
+    monkeypatch.setattr(selection, "measure_auroc", lambda weight, *_: min(weight, 1) / 2)
+    plan = plan_of(sites, labelled, known_anomalies=None)
+    chosen = select_weight(plan, tiny.options(), RunFolder(tmp_path, "key"))
+    assert (chosen["rule"], chosen["weight"]) == (rule, 1)
 
 
 def test_the_stand_in_lesion_doubles_the_middle_and_keeps_the_rim():
@@ -76,16 +81,13 @@ def test_the_stand_in_lesion_doubles_the_middle_and_keeps_the_rim():
     assert dark[16:, 16:].sum() == pytest.approx(4 * 64, abs=4)
 
 
-def test_the_best_mean_wins_and_a_tie_goes_to_the_smaller_weight():
-    failed = WeightTrial(100, {}, failure="It collapsed.")
-    assert (
-        best_weight(
-            [WeightTrial(0.1, {}, 0.6), WeightTrial(10, {}, 0.8), WeightTrial(1, {}, 0.8), failed]
-        )
-        == 1
-    )
+def test_a_sweep_in_which_every_weight_fails_says_why(monkeypatch, tmp_path):
+    def collapse(*_):
+        raise TrainingFailed("It collapsed.")
+
+    monkeypatch.setattr(selection, "fit_detector", collapse)
     with pytest.raises(TrainingFailed, match=r"No PCIR weight could be trained\. It collapsed"):
-        best_weight([failed])
+        select_weight(plan_of("ab"), tiny.options(), RunFolder(tmp_path, "key"))
 
 
 def test_a_sweep_resumes_and_passes_over_a_weight_that_fails(monkeypatch, tmp_path):
@@ -107,7 +109,7 @@ def test_a_sweep_resumes_and_passes_over_a_weight_that_fails(monkeypatch, tmp_pa
     run = RunFolder(tmp_path, "key")
     with pytest.raises(KeyboardInterrupt):
         select_weight(plan, options, run)
-    *trials, failed = select_weight(plan, options, run).trials
-    assert fitted == [trial.weight for trial in trials] == list(WEIGHT_GRID[:-1])
-    assert all(0 <= trial.mean <= 1 for trial in trials)
-    assert (failed.mean, failed.failure) == (None, "It collapsed.")
+    *trials, failed = select_weight(plan, options, run)["trials"]
+    assert fitted == [trial["weight"] for trial in trials] == list(WEIGHT_GRID[:-1])
+    assert all(0 <= trial["mean"] <= 1 for trial in trials)
+    assert (failed["mean"], failed["failure"]) == (None, "It collapsed.")

@@ -129,6 +129,7 @@ def export_tensorrt(
     out: StrPath,
     *,
     model_mpp: float | None = None,
+    force: bool = False,
     **reading: Unpack[Reading],
 ) -> Path:
     """Write `bundle` to `out` with a TensorRT engine for this machine's GPU, and return that path.
@@ -145,4 +146,4 @@ def export_tensorrt(
 
         from pcir_training.export import tensorrt
 
-        return tensorrt.export_tensorrt(opened, dataset, Path(out)).path
+        return tensorrt.export_tensorrt(opened, dataset, Path(out), force=force).path

@@ -25,16 +25,9 @@ from pcir.runtimes import Runtime
 from pcir.scorer import Scorer
 from pcir.sites.fit import MIN_SITE_PATCHES, fit_calibration, measure, warn_of_thin_calibration
 from pcir.slides import whole_slide_scores
+from pcir_training.data import splits
 from pcir_training.data.loaders import read_pixels
-from pcir_training.data.splits import (
-    MAX_CHECKED,
-    Plan,
-    first_slides,
-    groups,
-    make_plan,
-    slide_of,
-    with_shuffled_sites,
-)
+from pcir_training.data.splits import Plan, first_slides, groups, slide_of
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
 from pcir_training.detectors.base import Detector
 from pcir_training.detectors.dense import DenseDetector
@@ -42,22 +35,18 @@ from pcir_training.export.onnx import export_onnx, export_weights
 from pcir_training.export.torch_runtime import runtime_on
 from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
-from pcir_training.selection import WeightChoice, select_weight
+from pcir_training.selection import select_weight
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device, choose_precision
-from pcir_training.trainer.distributed import (
-    broadcast,
-    count_processes,
-    rank_and_size,
-    run_in_processes,
-    silence,
-)
+from pcir_training.trainer.distributed import broadcast, count_processes, run_in_processes, silence
 from pcir_training.trainer.fit import check_buildable, fit_detector, input_side
 
 log = logging.getLogger(__name__)
 
 MAX_REFERENCE = 4096  # Fitted patches that join the held-out ones in the drift references.
 _LIBRARIES = (*SCORING, "torch", "lightning", "timm", "anomalib", "kornia", "onnx")
+
+Sweep = dict[str, Any]  # What `select_weight` returns.
 
 
 def train_bundle(
@@ -72,7 +61,7 @@ def train_bundle(
     plan, options = _make_plan(data, options)
     if not options.force:
         refuse_lost_sites(out, plan.counts.sites)
-    taught = with_shuffled_sites(plan, options.seed) if shuffle_sites else plan
+    taught = splits.with_shuffled_sites(plan, options.seed) if shuffle_sites else plan
     run = RunFolder.beside(out, options, taught.digest)
     run.warn_of_other_runs()
     detector, selection = _fit(taught, options, run)
@@ -113,7 +102,7 @@ def train_bundle(
     contents = {
         GRAPH: graph,
         WEIGHTS: export_weights(detector),
-        FITTED: hash_rows(plan.fitted + plan.known, side),
+        FITTED: hash_rows(plan.fitted + plan.known + plan.diagnosed, side),
     }
     if kept := balanced_order(plan.fitted)[: options.keep_patches]:
         contents[NEIGHBOURS] = pack_neighbours(kept, side, lambda x: runtime.run(x).embedding)
@@ -149,18 +138,13 @@ def _check_options(options: Options) -> tuple[Options, Encoder]:
 def _make_plan(data: Dataset, options: Options) -> tuple[Plan, Options]:
     log.info("%s", data.description)
     kind = registered(options.detector).load()
-    plan = make_plan(data, options, use_diagnoses=issubclass(kind, DenseDetector))
+    plan = splits.make_plan(data, options, use_diagnoses=issubclass(kind, DenseDetector))
     log.info("%s", _learnt_from(plan))
     for site, own in plan.counts.sites.items():
         log.info("%s: %d normal patches to fit, %d held out.", site, own.fitted, own.held_out)
-    if len(plan.sites) == 1 and options.pcir_weight:
-        log.warning(
-            "The data has one site, so %s. Add a `site` column if it has more.",
-            "PCIR acts only between it and stain-simulated copies of it"
-            if kind.simulates_sites
-            else "the PCIR penalty is zero and this is the unregularised baseline",
-        )
-        if options.pcir_weight == "auto" and not kind.simulates_sites:
+    if len(plan.sites) == 1 and options.pcir_weight and not kind.simulates_sites:
+        log.warning("The data has one site, so the PCIR penalty is zero. Add a `site` column.")
+        if options.pcir_weight == "auto":
             options = options.model_copy(update={"pcir_weight": 0.0})
     side = input_side(plan.native_side, options)
     log.info("Training %s at %d px, PCIR weight %s.", options.detector, side, options.pcir_weight)
@@ -176,22 +160,20 @@ def _learnt_from(plan: Plan) -> str:
     return f"It learns from {' and '.join(parts)}{' alone' * (len(parts) == 1)}."
 
 
-def _fit(plan: Plan, options: Options, run: RunFolder) -> tuple[Detector, WeightChoice | None]:
+def _fit(plan: Plan, options: Options, run: RunFolder) -> tuple[Detector, Sweep | None]:
     work = partial(_select_and_fit, plan, run)
     return run_in_processes(work, options, choose_device(options.device))
 
 
-def _select_and_fit(
-    plan: Plan, run: RunFolder, options: Options
-) -> tuple[Detector, WeightChoice | None]:
+def _select_and_fit(plan: Plan, run: RunFolder, options: Options) -> tuple[Detector, Sweep | None]:
     if broadcast(lambda: run.key) != run.key:
         raise InputError(
-            f"Process {rank_and_size()[0]} has other options, data or weights than the first. "
-            "Give every machine the same command and the same files."
+            "This process has other options, data or weights than the first. Give every machine "
+            "the same command and the same files."
         )
     selection = select_weight(plan, options, run) if options.pcir_weight == "auto" else None
     if selection:
-        options = options.model_copy(update={"pcir_weight": selection.weight})
+        options = options.model_copy(update={"pcir_weight": selection["weight"]})
     return fit_detector(plan, options, run).cpu(), selection
 
 
@@ -204,7 +186,7 @@ def _calibrate_and_check(runtime: Runtime, plan: Plan, rate: float) -> tuple[Cal
             [row for row in plan.held_out if id(row) not in watched],
             [row for row in plan.held_out if id(row) in watched],
             plan.fitted[:MAX_REFERENCE],
-            plan.known[:MAX_CHECKED],
+            plan.known[: splits.MAX_CHECKED],
             [row for row in plan.unseen if id(row) not in watched],
             plan.unseen_diagnosed,
         )
@@ -242,7 +224,7 @@ def _with_slide_scores(scorer: Scorer, plan: Plan) -> Calibration:
 
 
 def _recorded(
-    options: Options, side: int, encoder: Encoder, selection: WeightChoice | None
+    options: Options, side: int, encoder: Encoder, selection: Sweep | None
 ) -> dict[str, Any]:
     """Return the options as the bundle keeps them, without this machine's paths."""
     recorded = options.model_dump(mode="json") | {"input_size": side, "encoder": asdict(encoder)}
@@ -250,5 +232,5 @@ def _recorded(
     if (folder := Path(options.backbone).expanduser()).is_dir():
         recorded["backbone"] = folder.resolve().name
     if selection:
-        recorded |= {"pcir_weight": selection.weight, "weight_selection": asdict(selection)}
+        recorded |= {"pcir_weight": selection["weight"], "weight_selection": selection}
     return recorded

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pcir.bundle.metadata import DataCounts, SiteCounts
 from pcir.calibration.conformal import scores_needed
@@ -41,29 +41,12 @@ MAX_NATIVE_SIDE = 224  # Larger patches are shrunk to this, unless --input-size 
 class SplitSettings(Protocol):
     """The training options that decide how rows are split."""
 
-    @property
-    def seed(self) -> int:
-        """The seed of every draw."""
-
-    @property
-    def max_patches(self) -> int | None:
-        """The most normal patches to take."""
-
-    @property
-    def known_anomalies(self) -> int | None:
-        """How many anomalous patches training may use. None is all that the check can spare."""
-
-    @property
-    def false_alarm_rate(self) -> float:
-        """The promised rate, which sets how many patches calibration needs."""
-
-    @property
-    def pcir_weight(self) -> float | str:
-        """The penalty's weight, or "auto"."""
-
-    @property
-    def auroc_checks(self) -> int:
-        """How often training logs a validation AUROC."""
+    seed: int
+    max_patches: int | None
+    known_anomalies: int | None
+    false_alarm_rate: float
+    pcir_weight: float | Literal["auto"]
+    auroc_checks: int
 
 
 @dataclass(frozen=True)
@@ -124,8 +107,8 @@ def make_plan(data: Iterable[Row], options: SplitSettings, *, use_diagnoses: boo
     free = [row for row in tiles if learns and row.group not in reserved]
     diagnosed = reader.take(first_slides(free, MAX_DIAGNOSED_SLIDES), MAX_DIAGNOSED)
     taught |= groups(diagnosed)
-    apart = [row for row in tiles if checks and row.group not in taught and not row.is_selected]
-    unseen_diagnosed = reader.take(first_slides(apart, MAX_CHECKED_TILES // 32), MAX_CHECKED_TILES)
+    others = [row for row in tiles if checks and row.group not in taught and not row.is_selected]
+    unseen_diagnosed = reader.take(first_slides(others, MAX_CHECKED_TILES // 32), MAX_CHECKED_TILES)
 
     counts = DataCounts(
         normal=len(normal),
@@ -154,7 +137,7 @@ def _split_anomalies(
     """Divide anomalous rows into those to learn from, to check on, and to choose the weight by."""
     asked = options.known_anomalies
     held = _hold_back(rows, MIN_ANOMALIES, taught, reserved, options.seed) if asked is None else []
-    known = reader.take(_apart(rows, held, reserved), MAX_KNOWN if asked is None else asked)
+    known = reader.take(apart(rows, held, reserved), MAX_KNOWN if asked is None else asked)
     if asked and len(known) < asked:
         log.warning(
             "--known-anomalies is %d, but only %d anomalous rows are readable and outside the "
@@ -163,27 +146,21 @@ def _split_anomalies(
         )
     used = set(map(id, known))
     unused = [row for row in rows if id(row) not in used and not row.is_selected]
-    apart = _apart(unused, known, taught)
-    unseen = reader.take(apart if len(apart) >= MIN_ANOMALIES else unused, MAX_CHECKED)
+    others = apart(unused, known, taught)
+    unseen = reader.take(others if len(others) >= MIN_ANOMALIES else unused, MAX_CHECKED)
     wanted = MAX_TUNING if options.pcir_weight == "auto" else 0
-    return known, unseen, reader.take(_apart(unused, unseen, reserved), wanted)
+    return known, unseen, reader.take(apart(unused, unseen, reserved), wanted)
 
 
 def _hold_back(
     rows: list[Row], needed: int, taught: set[str], reserved: set[str], seed: int
 ) -> list[Row]:
     """Choose a quarter of the rows for the check, unless it would need over half of them."""
-    free = [row for row in _apart(rows, [], taught | reserved) if not row.is_selected]
+    free = [row for row in apart(rows, [], taught | reserved) if not row.is_selected]
     if len(rows) < 2 * needed or not free:
         return []
     lacking = max(needed - sum(row.group in reserved for row in rows), 0)
     return split_rows(free, lacking, seed, whole_slides=True)[1]
-
-
-def _apart(rows: list[Row], others: list[Row], closed: set[str]) -> list[Row]:
-    """Keep the rows that are not among `others`, nor of their patients or the `closed` ones."""
-    closed, taken = closed | groups(others), set(map(id, others))
-    return [row for row in rows if row.group not in closed and id(row) not in taken]
 
 
 def _validation_rows(held_out: list[Row], unseen: list[Row]) -> list[Row]:
@@ -225,10 +202,7 @@ class _Reader:
         self.digest = hashlib.sha256()
         self.repeats = 0
         self._seen: set[bytes] = set()
-        self._glass: set[int] = set()
-
-    def is_tissue(self, row: Row) -> bool:
-        return id(row) not in self._glass
+        self.glass: set[int] = set()
 
     def take(self, rows: list[Row], limit: int | None) -> list[Row]:
         taken: list[Row] = []
@@ -238,13 +212,17 @@ class _Reader:
         for row in track(rows, "Reading", min(len(rows), limit or len(rows))):
             try:
                 pixels = read_image(row.image)
-                _check_shape(row, *pixels.shape[1::-1])
+                if not row.any_shape:  # A strip or a large region is refused at any input size.
+                    height, width = pixels.shape[:2]
+                    too_large = is_region(width, height, MAX_NATIVE_SIDE)
+                    side = MAX_NATIVE_SIDE if too_large else min(width, height)
+                    check_shape(width, height, side=side, patch_size=side)
             except ImageError as error:
                 log.warning("Skipped %s: %s", row.path, error)
                 self.skipped.add(id(row))
                 continue
             if is_background(pixels):
-                self._glass.add(id(row))
+                self.glass.add(id(row))
             elif row.label is False:
                 # A copy in the bank would give its twin in the calibration a score of zero.
                 if (content := hashlib.sha256(pixels.tobytes()).digest()) in self._seen:
@@ -260,22 +238,14 @@ class _Reader:
         return taken
 
 
-def _check_shape(row: Row, width: int, height: int) -> None:
-    """Refuse a strip or a large region. The model's input size is not known yet."""
-    if not row.any_shape:
-        too_large = is_region(width, height, MAX_NATIVE_SIDE)
-        side = MAX_NATIVE_SIDE if too_large else min(width, height)
-        check_shape(width, height, side=side, patch_size=side)
-
-
 def _hold_out(
     normals: list[Row], options: SplitSettings, reader: _Reader
 ) -> tuple[list[Row], list[Row]]:
     def calibrates(row: Row) -> bool:
-        return reader.is_tissue(row) and not row.is_selected
+        return id(row) not in reader.glass and not row.is_selected
 
     needed, usable = scores_needed(options.false_alarm_rate), sum(map(calibrates, normals))
-    if usable < needed or sum(map(reader.is_tissue, normals)) < needed + MIN_FITTED:
+    if usable < needed or len(normals) - len(reader.glass) < needed + MIN_FITTED:
         others = f", apart from {len(normals) - usable} of bare glass or chosen by their score"
         raise InputError(
             f"There are {usable} readable normal patches{others * (usable < len(normals))}. "
@@ -357,6 +327,12 @@ def first_slides(rows: list[Row], count: int) -> list[Row]:
     """Keep the rows of the first `count` slides that occur."""
     kept = set(islice(dict.fromkeys(map(slide_of, rows)), count))
     return [row for row in rows if slide_of(row) in kept]
+
+
+def apart(rows: list[Row], others: list[Row], closed: Iterable[str] = ()) -> list[Row]:
+    """Keep the rows that are not among `others`, nor of their patients or the `closed` ones."""
+    closed, taken = groups(others).union(closed), set(map(id, others))
+    return [row for row in rows if row.group not in closed and id(row) not in taken]
 
 
 def groups(rows: list[Row]) -> set[str]:

@@ -102,7 +102,7 @@ class Fast(DenseDetector):
         if self.lessons is not None:
             drawn = self.lessons[torch.randint(len(self.lessons), (len(images) // 2,))]
             images = torch.cat([images, as_images(drawn.to(images.device))])
-        images = random_view(images, restained_share=0.7)
+        images = random_view(images)
         features = self.features(images)
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             taught = self.teacher.features(images)
