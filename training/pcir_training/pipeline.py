@@ -1,12 +1,11 @@
 """A training run from end to end: split, fit, export, calibrate, check and write."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from pcir.bundle import FITTED, GRAPH, NEIGHBOURS, WEIGHTS, Bundle, refuse_lost_sites, write_bundle
@@ -23,7 +22,7 @@ from pcir.progress import track
 from pcir.provenance import SCORING, library_versions
 from pcir.runtimes import Runtime
 from pcir.scorer import Scorer
-from pcir.sites.fit import MIN_SITE_PATCHES, fit_calibration, measure, warn_of_thin_calibration
+from pcir.sites.fit import fit_calibration, measure, warn_of_thin_calibration
 from pcir.slides import whole_slide_scores
 from pcir_training.data import splits
 from pcir_training.data.loaders import read_pixels
@@ -71,11 +70,11 @@ def train_bundle(
     tissue = torch.stack([read_pixels(row, side) for row in plan.held_out[:16] + plan.fitted[:6]])
     graph = export_onnx(detector, tissue)
     runtime = runtime_on(choose_device(options.device), detector, graph, tissue)
-    calibration, check = _calibrate_and_check(runtime, plan, options.false_alarm_rate)
-    terms = detector.named_weights() if isinstance(detector, DenseDetector) else {}
-    if isinstance(detector, DenseDetector) and detector.unseen_scores:
-        log.info("Cross-validation weighs %s.", ", ".join(f"{t} {w}" for t, w in terms.items()))
-        calibration = _cautious(calibration, detector.unseen_scores)
+    terms, left_out = {}, []
+    if isinstance(detector, DenseDetector):
+        terms, left_out = detector.named_weights(), detector.unseen_scores
+        log.info("The score weighs %s.", ", ".join(f"{term} {w}" for term, w in terms.items()))
+    calibration, check = _calibrate_and_check(runtime, plan, options.false_alarm_rate, left_out)
 
     recorded = _recorded(options, side, encoder, selection)
     metadata = Metadata(
@@ -177,7 +176,9 @@ def _select_and_fit(plan: Plan, run: RunFolder, options: Options) -> tuple[Detec
     return fit_detector(plan, options, run).cpu(), selection
 
 
-def _calibrate_and_check(runtime: Runtime, plan: Plan, rate: float) -> tuple[Calibration, Check]:
+def _calibrate_and_check(
+    runtime: Runtime, plan: Plan, rate: float, left_out: list[torch.Tensor]
+) -> tuple[Calibration, Check]:
     # The rows whose AUROC was watched during training stay out of the AUROC that is reported.
     watched = set(map(id, plan.validation))
     checked, validation, fitted, known, unseen, diagnosed = (
@@ -191,26 +192,15 @@ def _calibrate_and_check(runtime: Runtime, plan: Plan, rate: float) -> tuple[Cal
             plan.unseen_diagnosed,
         )
     )
-    calibration = fit_calibration(checked + validation, fitted, known, rate)
+    calibration = fit_calibration(
+        checked + validation, fitted, known, rate, map(torch.Tensor.numpy, left_out)
+    )
     for site, own in calibration.sites.items():
         warn_of_thin_calibration(site, own)
     apart = groups(plan.unseen).isdisjoint(groups(plan.fitted + plan.known + plan.diagnosed))
     check = check_against_baseline(checked, unseen, diagnosed, calibration, apart=apart)
     log.log(logging.INFO if check.verdict == "beats_baseline" else logging.WARNING, check.message)
     return calibration, check
-
-
-def _cautious(calibration: Calibration, unseen_scores: list[torch.Tensor]) -> Calibration:
-    """Raise an unknown site's quantiles to those of each training site when it was left out.
-
-    A head has learnt its own sites' normal tissue, so their scores say too little of a new site's.
-    """
-    scores = calibration.pooled.scores
-    levels = np.arange(1, len(scores) + 1) / (len(scores) + 1)
-    for own in unseen_scores:
-        if len(own) >= MIN_SITE_PATCHES:
-            scores = np.maximum(scores, np.quantile(own.numpy(), levels).astype(scores.dtype))
-    return replace(calibration, pooled=replace(calibration.pooled, scores=scores))
 
 
 def _with_slide_scores(scorer: Scorer, plan: Plan) -> Calibration:
