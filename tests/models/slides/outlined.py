@@ -11,7 +11,7 @@ def ring(column, row, columns=1, rows=1):
     return [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
 
 
-def feature(name, /, *place, hole=None, **properties):
+def feature(name, *place, hole=None, **properties):
     return {
         "type": "Feature",
         "geometry": {"type": "Polygon", "coordinates": [ring(*place), *([hole] if hole else [])]},

@@ -53,7 +53,6 @@ def annotated(make_slide, tmp_path):
         ),
         ([feature(None, 0, 0, 6, 3)], "normal", "NNNNNN NNNNNN NNNNNN NNNNNN"),
         ([], "tumor", "?????? ?????? ?????? ??????"),
-        ([feature(None, 0, 0, name="tumour")], "", "T..... ...... ...... ......"),
     ],
 )
 def test_annotations_label_limit_and_exclude(annotated, features, label, expected, tmp_path):

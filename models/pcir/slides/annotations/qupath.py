@@ -3,7 +3,6 @@
 import codecs
 from typing import IO, Any
 
-from pcir.data import meaning
 from pcir.slides.annotations.outlines import ARTEFACT, VERDICTS, Outline, area_of
 
 _NO_OUTLINES = frozenset(
@@ -42,9 +41,6 @@ def _outline(geometry: dict[str, Any] | None, properties: dict[str, Any]) -> Out
     name = properties.get("classification") or ""
     if isinstance(name, dict):
         name = name.get("name") or ": ".join(name.get("names", []))
-    # An object's own name is free text, and is its class only if it can be nothing else.
-    if not name and len(own := properties.get("name") or "") > 2 and meaning(own) is not None:
-        name = own
     area = area_of(shapely.geometry.shape(geometry) if geometry else shapely.Polygon())
     is_prediction = _is_prediction(name.casefold(), properties.get("measurements") or {})
     return Outline(name.strip(), area, is_prediction)
