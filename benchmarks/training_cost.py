@@ -1,6 +1,8 @@
-"""Time, peak memory and bundle size of `pcir train`, as the data grows.
+"""Time and peak memory of `pcir train`: on 2,000 patches, and on 50 and 200 diagnosed slides.
 
-python benchmarks/training_cost.py DATA [PATCHES ...]
+    python benchmarks/training_cost.py MANIFEST
+
+MANIFEST lists labelled patches of 96 px, such as pcam/train.csv. The slides are mosaics of them.
 """
 
 import os
@@ -11,29 +13,52 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import tifffile
+from detection import read_manifest
+
+from pcir.imaging.decode import read_image
+
+GRID, LESION = 8, 10  # A slide's side in tiles, and the tumour tiles of every second slide.
 
 
-def cost(data, patches):
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "bundle")
-        command = ["train", data, "--out", out, "--max-patches", patches]
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "pcir_cli", *command])
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            sys.exit(f"Training on {patches} patches failed.")
-        size = sum(file.stat().st_size for file in out.iterdir())
-    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, size / 2**20
+def write_slides(rows, count, folder):
+    """Write mosaics at 1 µm per pixel, and return the table of their diagnoses."""
+    normal, tumour = (rows.path[rows.label == n].sample(frac=1, random_state=0) for n in (0, 1))
+    folder.mkdir()
+    for n in range(count):
+        paths = list(normal[n // 2 * GRID**2 :][: GRID**2])
+        if n % 2:
+            paths = [
+                *tumour.sample(LESION, random_state=n),
+                *normal.sample(GRID**2, random_state=n),
+            ]
+        tiles = np.reshape([read_image(path) for path in paths[: GRID**2]], (GRID, GRID, 96, 96, 3))
+        scale = {"resolution": (1e4, 1e4), "resolutionunit": "CENTIMETER"}
+        tifffile.imwrite(folder / f"{n}.tif", np.hstack(np.hstack(tiles)), tile=(256, 256), **scale)
+    table = pd.DataFrame({"slide_id": range(count), "label": np.arange(count) % 2})
+    table.to_csv(folder / "diagnoses.csv", index=False)
+    return folder / "diagnoses.csv"
 
 
-def main(data, *sizes):
-    costs = {patches: cost(data, patches) for patches in sizes or ("2000", "9000")}
-    measured = list(costs.values())
-    costs["ratio"] = np.divide(measured[-1], measured[0])
-    print("| Patches | Seconds | CPU seconds | Peak MB | Bundle MB |\n" + "|---" * 5 + "|")
-    for name, figures in costs.items():
-        print(f"| {name} |", " | ".join(f"{figure:.2f}" for figure in figures), "|")
+def print_cost(name, *arguments):
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "pcir_cli", "train", *arguments])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Training on {name} failed.")
+    figures = time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    print(f"| {name} |", " | ".join(f"{figure:,.0f}" for figure in figures), "|", flush=True)
+
+
+def main(manifest):
+    print("| Data | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as work:
+        print_cost("2,000 normal patches", manifest, f"--out={work}/model", "--max-patches=2000")
+        for count in (50, 200):
+            table = write_slides(read_manifest(Path(manifest)), count, Path(work, str(count)))
+            where = f"--slide-folder={table.parent}", f"--out={table.parent}-model"
+            print_cost(f"{count} slides", table, *where)
 
 
 if __name__ == "__main__":
