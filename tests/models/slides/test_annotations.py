@@ -152,7 +152,7 @@ def test_a_folder_of_annotations_is_searched_by_name(make_slide, tmp_path):
         rows_of(slide, annotations=folder)
     save(folder / "batch" / "A.xml", IMAGESCOPE)
     assert drawn(rows_of(slide, annotations=folder)) == WITH_HOLE
-    with pytest.raises(InputError, match=r"A\.xml could be the annotations of"):
+    with pytest.raises(InputError, match=r"A\.xml could be for"):
         rows_of([slide, make_slide("other/a.tif", seed=1)], annotations=folder)
     save(folder / "a.geojson", NESTED)
     with pytest.raises(InputError, match="its annotations could be any of"):

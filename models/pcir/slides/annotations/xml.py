@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import IO
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from pcir.slides.annotations.outlines import Geometry, Outline, area_of
 
 # Camelyon16 has tumour in two groups, and in the third the normal tissue that they enclose.
@@ -37,10 +39,8 @@ def _imagescope(layer: Element) -> Iterator[Outline]:
     regions = [(region, _area(region, "Vertices/*")) for region in layer.iterfind("Regions/Region")]
     holes = [area for region, area in regions if region.get("NegativeROA") == "1"]
     drawn = [(region, area) for region, area in regions if region.get("NegativeROA") != "1"]
-    described = (
-        one.get("Value", "") for one in layer.iterfind("Attributes/*[@Name='Description']")
-    )
-    names = [layer.get("Name", ""), *described]
+    described = layer.iterfind("Attributes/*[@Name='Description']")
+    names = [layer.get("Name", ""), *(attribute.get("Value", "") for attribute in described)]
     for region, area in drawn:
         for hole in [hole for hole in holes if not hole.covers(area)]:  # An island in a hole stays.
             area = area.difference(hole)
@@ -58,11 +58,8 @@ def _area(shape: Element, path: str) -> Geometry:
     # Both programs write a decimal comma in some locales.
     points = [[float(one.attrib[axis].replace(",", ".")) for axis in "XY"] for one in vertices]
     if (kind := shape.get("Type")) in (_RECTANGLE, _ELLIPSE) and len(points) == 2:
-        (left, top), (right, bottom) = points
-        unit = (
-            shapely.box(0, 0, 1, 1) if kind == _RECTANGLE else shapely.Point(0.5, 0.5).buffer(0.5)
-        )
-        return area_of(
-            shapely.transform(unit, lambda p: p * (right - left, bottom - top) + points[0])
-        )
+        corner, size = points[0], np.subtract(points[1], points[0])
+        circle = shapely.Point(0.5, 0.5).buffer(0.5)
+        unit = circle if kind == _ELLIPSE else circle.envelope
+        return area_of(shapely.transform(unit, lambda point: corner + point * size))
     return area_of(shapely.Polygon(points if len(points) > 2 and kind not in _MARKS else None))

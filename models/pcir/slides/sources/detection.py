@@ -125,9 +125,8 @@ def _kind(
         files = islice(path.iterdir(), 8) if path.is_dir() else [path]
         return "slide" if any(map(dicom.is_dicom, files)) else None
     # Photographs are large too, and without a resolution nothing can be tiled.
-    may_be_scan = (mpp or suffix in TIFF_SUFFIXES) and not path.with_name(
-        data.TILES_RECORD
-    ).exists()
+    is_cut = path.with_name(data.TILES_RECORD).exists()
+    may_be_scan = (mpp or suffix in TIFF_SUFFIXES) and not is_cut
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
         with Image.open(path) as image:

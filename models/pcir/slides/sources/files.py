@@ -83,14 +83,9 @@ class Finder:
         names = map(_key, [*_slide_names(source.file), source.slide or ""])
         files = {file for name in names for file in index.get(name, ())}
         found = sorted(filter(annotations.holds_annotations, files))
-        if (
-            found
-            and folder
-            and (owner := self._owners.setdefault(found[0], source.file)) != source.file
-        ):
-            raise InputError(
-                f"{found[0]} could be the annotations of {owner} or {source.file}. {_SAY}"
-            )
+        owner = self._owners.setdefault(found[0], source.file) if found and folder else source.file
+        if owner != source.file:
+            raise InputError(f"{found[0]} could be for {owner} or for {source.file}. {_SAY}")
         if len(found) > 1:
             problem = f"{source.file}: its annotations could be any of {quoted(map(str, found))}."
             return replace(source, problem=f"{problem} {_SAY}")
