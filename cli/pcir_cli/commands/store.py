@@ -17,7 +17,7 @@ def store(
 ) -> None:
     """Put a bundle into BentoML's model store.
 
-    It prints the model's tag, whose version is the bundle's revision.
+    It prints the model's tag, whose version is the bundle's revision, and makes it the latest.
 
     \b
     Example:

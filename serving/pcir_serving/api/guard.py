@@ -95,6 +95,8 @@ class Guard:
 
 
 def _find(method: str, path: str) -> Route | None:
+    if "\n" in path:  # BentoML would not pass it to the mounted app.
+        return None
     return next((r for r in ROUTES if r.method == method and r.pattern.match(path)), None)
 
 

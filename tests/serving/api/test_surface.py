@@ -77,7 +77,9 @@ def test_the_page_loads_nothing_from_elsewhere(client):
     assert not re.search(r"""(src|href)=["']?(\w+:)?//""", response.text)
 
 
-@pytest.mark.parametrize("path", ["/redoc", "/docs.json", "/assets/", "/static_content/"])
+@pytest.mark.parametrize(
+    "path", ["/redoc", "/docs.json", "/assets/", "/static_content/", "/v1/jobs/a%0Ab"]
+)
 def test_the_frameworks_own_pages_are_absent(client, path):
     problem(client.get(path), 404, "not_found")
 

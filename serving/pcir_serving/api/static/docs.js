@@ -14,7 +14,7 @@ async function show(key) {
     dom_id: "#api",
     spec: { ...body, servers: [{ url: new URL(".", location).href.slice(0, -1) }] },
     validatorUrl: null,
-    onComplete: () => key && ui.preauthorizeApiKey("HTTPBearer", key),
+    onComplete: () => key && ui.preauthorizeApiKey("key", key),
   });
 }
 
