@@ -73,7 +73,7 @@ class Settings(BaseSettings):
     api_keys: str | None = Field(None, description="API keys, between commas.", repr=False)
     slide_key: str | None = Field(None, description="The secret that hashes slide ids.", repr=False)
     api_key_file: _Path | None = _flag(
-        None, "Lines of KEY [role=ROLE] [name=NAME]. Or set PCIR_API_KEYS.", _ACCESS
+        None, "A key a line, then optionally role=ROLE and name=NAME.", _ACCESS
     )
     allow_unauthenticated: bool = _flag(False, "Answer other machines without an API key.", _ACCESS)
     allowed_hosts: _Names = _flag(

@@ -35,17 +35,19 @@ class Connection:
         if not (key.isascii() and key.isprintable()):  # httpx's own error would quote it.
             raise InputError("api_key holds a character that no header can carry.")
         try:
-            trust = ssl.create_default_context(cafile=ca_file)
+            base_url, trust = httpx.URL(url), ssl.create_default_context(cafile=ca_file)
+        except httpx.InvalidURL as error:
+            raise InputError(f"The server's URL cannot be used: {error}.") from None
         except OSError as error:
             raise InputError(f"ca_file {ca_file} cannot be used: {error.strerror}.") from None
         self._retries = retries
         self._http = httpx.Client(
-            base_url=url,
+            base_url=base_url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             verify=trust,
             timeout=timeout,
             trust_env=False,
-            # Under the server's 5 s, or a request could meet a connection as it is being closed.
+            # A longer wait could meet a connection just as the server closes it.
             limits=httpx.Limits(keepalive_expiry=2),
         )
 

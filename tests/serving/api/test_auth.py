@@ -259,3 +259,5 @@ def test_a_password_is_in_no_message(monkeypatch):
 def test_the_client_names_a_certificate_that_it_cannot_use(tmp_path):
     with pytest.raises(InputError, match=r"absent\.pem cannot be used"):
         Client(ca_file=tmp_path / "absent.pem")
+    with pytest.raises(InputError, match="URL cannot be used"):
+        Client("http://127.0.0.1:port")
