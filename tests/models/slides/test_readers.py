@@ -24,6 +24,7 @@ from pcir.slides import Box, is_slides, open_patches, open_slide, score_slides
 from pcir.slides.readers.pyramid import infer_downsample
 from pcir.slides.sources import list_slides
 from pcir.slides.tiling.grid import Grid
+from pcir.slides.tiling.tissue_mask import find_tissue
 from tests.models.slides.outputs import read_json, table
 from tests.models.slides.pyramids import (
     GLASS,
@@ -463,3 +464,20 @@ def test_the_labs_slides_give_their_tiles_in_true_colours(name, tiles, real_data
     red, green, blue = np.mean([row.image.read() for row in rows], axis=(0, 1, 2))
     assert len(rows) == tiles
     assert 80 < green < min(red, blue) < green + 70
+
+
+@pytest.mark.parametrize("kind", ["OME, JPEG", "Aperio", "strips", "DICOM, sparse", "DICOM, planar"])
+def test_a_damaged_file_gives_tiles_or_an_input_error(kind, tmp_path):
+    path = (LOSSLESS | LOSSY)[kind](tmp_path)
+    sound, rng, refused = path.read_bytes(), np.random.default_rng(0), 0
+    for turn in range(40):
+        data = np.frombuffer(sound, np.uint8).copy()
+        data[rng.integers(0, 900, 3)] = rng.integers(0, 256, 3)  # The header is there.
+        path.write_bytes(data.tobytes() if turn % 4 else sound[: rng.integers(len(sound) - 999)])
+        try:
+            with open_slide(path, mpp=1) as slide:
+                mask = find_tissue(Grid.over(slide, 48, 1))
+                list(mask.tiles(np.flatnonzero(mask.stained)))
+        except InputError as error:
+            refused += str(error).startswith(str(path))
+    assert refused >= 10

@@ -1,5 +1,7 @@
 """Which DICOM files make one slide."""
 
+import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,6 +39,9 @@ def read_instance(path: Path) -> Instance | None:
         return None
     import pydicom
 
+    # Its warnings quote the values that break the standard, which may be a patient's.
+    warnings.filterwarnings("ignore", module="pydicom")
+    logging.getLogger("pydicom").setLevel(logging.CRITICAL)
     try:
         header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=list(_TAGS))
         return Instance(
