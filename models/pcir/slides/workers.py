@@ -6,6 +6,8 @@ GPU stays with the first process, which runs the batches that the others send it
 
 import os
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
 from contextlib import contextmanager, suppress
@@ -27,7 +29,8 @@ from pcir.scorer import Scorer
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-_CORES_EACH = 2  # One process keeps this many busy, and starting another takes a second.
+_CORES_EACH = 2  # One process keeps this many busy.
+_ALONE_SECONDS = 3  # A run that is shorter than this gains nothing by starting processes.
 _IDLE_SECONDS = 60  # Then a worker ends, as it must if the first process was killed.
 _worker: dict[str, Scorer] = {}
 
@@ -39,10 +42,12 @@ def map_slides(
     processes: int | None = None,
 ) -> Generator[Answer]:
     """Yield `function(a process's copy of scorer, item)` for each item, in any order."""
-    cores = available_cores()
-    processes = min(len(items), processes or cores // _CORES_EACH)
-    if processes < 2:
-        yield from (function(scorer, item) for item in items)
+    cores, left = available_cores(), deque(items)
+    limit = processes or cores // _CORES_EACH
+    worthwhile = time.monotonic() + (0 if processes else _ALONE_SECONDS)
+    while left and (min(limit, len(left)) < 2 or time.monotonic() < worthwhile):
+        yield function(scorer, left.popleft())
+    if not (processes := min(limit, len(left))):
         return
     from joblib.externals import loky  # Unlike multiprocessing, it needs no `__main__` guard.
 
@@ -52,7 +57,7 @@ def map_slides(
         start = {"initializer": _start, "initargs": (scorer.bundle, opener), "env": share}
         pool = loky.ProcessPoolExecutor(processes, timeout=_IDLE_SECONDS, **start)
         try:
-            for done in as_completed(pool.submit(_call, function, item) for item in items):
+            for done in as_completed(pool.submit(_call, function, item) for item in left):
                 yield done.result()
         except BrokenExecutor as error:
             raise PcirError(

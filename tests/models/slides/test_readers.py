@@ -427,6 +427,18 @@ def test_the_quick_path_gives_the_careful_paths_pixels(write, mpp, tmp_path):
     assert np.abs((together - careful).mean(axis=(0, 1, 2))).max() <= 1
 
 
+@pytest.mark.parametrize(("compression", "colours"), [(33003, ycbcr), (33005, np.asarray)])
+@pytest.mark.parametrize("is_whole", [True, False])  # OpenSlide reads only the whole one.
+def test_aperio_in_jpeg_2000_has_its_colours(compression, colours, is_whole, tmp_path):
+    tiles = [j2k(colours(tile)) for tile in frames(RGB)]
+    tags = {"description": "Aperio Image Library|MPP = 1", "metadata": None, "photometric": "rgb"}
+    tags |= {"shape": RGB.shape, "dtype": np.uint8, "tile": (256, 256), "compression": compression}
+    tifffile.imwrite(tmp_path / "a.svs", iter([*tiles[:3], tiles[3] * is_whole]), **tags)
+    with open_slide(tmp_path / "a.svs") as slide:
+        assert np.abs(slide.read(Box(0, 0, 448, 256), 0) - RGB[:256].astype(int)).mean() <= 2
+        assert find_tissue(Grid.over(slide, 48, 1)).missing.any() != is_whole
+
+
 def test_a_large_box_is_scaled_in_blocks(tmp_path):
     path = write_pyramid(tmp_path / "a.tif", (2400, 1200), {(1000, 1000): RGB}, downsamples=(1,))
     with open_slide(path) as slide:
@@ -466,7 +478,9 @@ def test_the_labs_slides_give_their_tiles_in_true_colours(name, tiles, real_data
     assert 80 < green < min(red, blue) < green + 70
 
 
-@pytest.mark.parametrize("kind", ["OME, JPEG", "Aperio", "strips", "DICOM, sparse", "DICOM, planar"])
+@pytest.mark.parametrize(
+    "kind", ["OME, JPEG", "Aperio", "strips", "DICOM, sparse", "DICOM, planar"]
+)
 def test_a_damaged_file_gives_tiles_or_an_input_error(kind, tmp_path):
     path = (LOSSLESS | LOSSY)[kind](tmp_path)
     sound, rng, refused = path.read_bytes(), np.random.default_rng(0), 0

@@ -1,12 +1,12 @@
 import os
 import signal
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
 
 from pcir import PcirError, Scorer
-from pcir.slides import open_slide
+from pcir.slides import open_slide, score_slides
 from pcir.slides.score import score_tiles
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
@@ -51,6 +51,20 @@ def test_processes_give_the_same_scores_and_share_one_gpu(has_card, scorer, tmp_
         assert scores == pytest.approx(scores_of(scorer, path)[2], rel=1e-5)
     # Only each slide's last batch is not full.
     assert sorted(card.batches) == ([16] * 2 + [40] * 4 if has_card else [])
+
+
+def test_a_long_run_on_many_cores_writes_the_same_worklist(
+    scorer, make_slide, tmp_path, monkeypatch
+):
+    paths = [make_slide(f"{seed}.tif", seed=seed) for seed in range(2)] + [tmp_path / "gone.svs"]
+    alone = score_slides(scorer, paths, tmp_path / "alone", site=SITE)
+    monkeypatch.setattr("pcir.slides.workers.available_cores", lambda: 4)
+    monkeypatch.setattr("pcir.slides.workers._ALONE_SECONDS", 0)
+    monkeypatch.setattr("pcir.slides.run.find_tissue", None)  # No slide is read in this process.
+    spread = score_slides(scorer, paths, tmp_path / "spread", site=SITE)
+    assert [replace(entry, scored_at="") for entry in spread.entries] == [
+        replace(entry, scored_at="") for entry in alone.entries
+    ]
 
 
 def die(scorer, item):

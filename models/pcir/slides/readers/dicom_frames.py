@@ -144,8 +144,8 @@ def _read(path: Path) -> _File:
             raise Unsupported("its frames are not on a grid")
         columns, rows = (places[:, :2] // tile).T
         frames[:, 0] = rows * across + columns
-        order = places[:, 2].argsort(kind="stable")
-        frames = frames[order[((places[:, :2] >= 0) & (places[:, :2] < size)).all(axis=1)[order]]]
+        is_inside = (columns >= 0) & (columns < across) & (rows >= 0) & (rows < down)
+        frames = frames[is_inside][places[is_inside, 2].argsort(kind="stable")]
     else:
         before = header.get("ConcatenationFrameOffsetNumber", 0)
         frames[:, 0] = (frames[:, 0] + before) % (across * down)
@@ -186,5 +186,5 @@ def _place(frame: pydicom.Dataset) -> tuple[float, float, float]:
     )
 
 
-def _first(dataset: pydicom.Dataset, sequence: str) -> pydicom.Dataset:
+def _first(dataset: pydicom.Dataset, sequence: str) -> Any:
     return (dataset.get(sequence) or [pydicom.Dataset()])[0]

@@ -89,7 +89,7 @@ def possible_downsamples(base: Size, level: Size, stored_tile: Size) -> set[floa
     def is_padded(scale: int) -> bool:
         return all(math.ceil(full / scale / tile) * tile == small for full, small, tile in axes)
 
-    fitting: set[float] = set(filter(is_padded, (2**power for power in range(1, 16))))
+    fitting: set[float] = {2**power for power in range(1, 16) if is_padded(2**power)}
     if ratio > 1 and is_exact(round(ratio)):
         fitting.add(round(ratio))
     return fitting or ({ratio} if ratio > 1 and is_exact(ratio) else set())
