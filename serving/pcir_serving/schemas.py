@@ -51,6 +51,6 @@ class ScoreAnswer(BaseModel):
     """The patches' results, and their site's drift."""
 
     model: str = Field(description="The SHA-256 of the graph.")
-    revision: str = Field(description="A hash of the graph, calibration and false-alarm rate.")
+    revision: str = Field(description="A hash of the graph, its calibration and the promised rate.")
     results: list[Result] = Field(description="One for each patch, in the order sent.")
     drift: DriftReport

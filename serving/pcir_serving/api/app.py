@@ -43,7 +43,8 @@ class Route(NamedTuple):
 
 
 def _declared(route: APIRoute) -> Route:
-    [method], route.operation_id = route.methods or (), route.name
+    [method] = route.methods or set()
+    route.operation_id = route.name
     roles: Any = () if route in _PUBLIC else getattr(route.endpoint, "roles", ("admin",))
     description = route.description.partition("\n")[0]
     return Route(method, route.path_format, roles, description, route.path_regex)

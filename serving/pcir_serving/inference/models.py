@@ -32,7 +32,7 @@ class Deployment:
 
     @cached_property
     def revision(self) -> str:
-        """The bundle's revision, at the false-alarm rate in force."""
+        """The bundle's revision, at the false-positive rate in force."""
         return self.scorer.bundle.revision
 
 
