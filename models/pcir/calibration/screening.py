@@ -21,7 +21,7 @@ _CUT = 2.0  # Standard deviations. Keeping a tumour slide costs more than losing
 _ROUNDS = 4
 # The variance of the mean of n Gaussian values' highest quarter, and of their lower half, times n.
 _HIGH_VARIANCE, _LOW_VARIANCE = 1.9, 1.36
-_MAX_WIDENING = 1.5
+_MAX_STRETCH = 1.4
 
 Scores = NDArray[np.floating]
 
@@ -41,9 +41,8 @@ def screen_slides(slides: Sequence[Scores], known: Sequence[SiteCalibration]) ->
     is_normal = _fit(slides, _usual_variance(known))
     if is_normal.mean() < 0.5:
         return Screening(is_normal, "more than half of them may hold tumour")
-    # Tumour on every slide leaves none to stand out, but it stretches the scores.
-    if _width(_pool(slides, is_normal)) > _MAX_WIDENING * max(_width(s.scores) for s in known):
-        return Screening(is_normal, "their scores spread far wider than those of normal tissue")
+    if min(_stretch(_pool(slides, is_normal), site.scores) for site in known) > _MAX_STRETCH:
+        return Screening(is_normal, "their high scores spread as if each of them held tumour")
     return Screening(is_normal, None)
 
 
@@ -92,5 +91,12 @@ def _pool(slides: Sequence[Scores], chosen: NDArray[np.bool_]) -> Scores:
     return np.concatenate([slides[index] for index in np.flatnonzero(chosen)])
 
 
-def _width(scores: Scores) -> float:
-    return float(np.ptp(np.quantile(scores, [0.2, 0.95])))
+def _stretch(scores: Scores, normal: Scores) -> float:
+    """Return how much wider the upper scores are than `normal`'s, beyond what the lower ones are.
+
+    Tumour on every slide leaves none to stand out, but it stretches the upper scores alone. Another
+    site's stain may widen them all.
+    """
+    own, usual = (np.diff(np.quantile(each, [0.03, 0.3, 0.8])) for each in (scores, normal))
+    lower, upper = own / usual.clip(min=1e-12)
+    return float(upper / max(1, lower))

@@ -21,9 +21,10 @@ def scores(rng, tumour_slides, lesion=14, between=0.0, slides=24):
 
 
 def screen(rng, slides, between=0.0):
+    """The new site's scores are shifted and wider than the known site's."""
     known = scores(rng, 0, between=between)
     site = SimpleNamespace(scores=known.ravel(), slides=np.arange(known.size) // 36)
-    return screen_slides(list(slides + 5), [site])
+    return screen_slides(list(1.7 * slides + 5), [site])
 
 
 @pytest.mark.parametrize("between", [0, 0.4])
@@ -40,7 +41,7 @@ def test_screening_gives_the_threshold_that_diagnoses_would(tumour_slides, lesio
 
 @pytest.mark.parametrize(
     ("tumour_slides", "slides", "doubt"),
-    [(0, 5, "takes 8 slides"), (14, 24, "more than half"), (24, 24, "wider")],
+    [(0, 5, "takes 8 slides"), (14, 24, "more than half"), (24, 24, "each of them")],
 )
 def test_screening_says_when_it_cannot_tell(tumour_slides, slides, doubt):
     rng = np.random.default_rng(0)
