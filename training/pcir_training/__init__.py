@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from pcir.api import Reading, open_for_model
 from pcir.bundle import check_destination, open_bundle
-from pcir.data import Declared, select_for_fitting
+from pcir.data import Data, Declared, select_for_fitting
 from pcir.errors import require
 from pcir.slides import open_patches
 from pcir.slides.sources import Slides
@@ -17,8 +17,9 @@ from pcir.storage import writer_lock
 from pcir_training.result import TrainedBundle
 
 if TYPE_CHECKING:
-    from pcir_training.detectors.base import Backbone, Detector, Scores, Step
+    from pcir_training.detectors.base import Detector, Scores, Step
     from pcir_training.experiments import experiment
+    from pcir_training.nn.backbones import Backbone
 
 __all__ = [
     "Backbone",
@@ -125,7 +126,7 @@ def train(
 
 def export_tensorrt(
     bundle: StrPath,
-    data: Slides | None,
+    data: Data | None,
     out: StrPath,
     *,
     model_mpp: float | None = None,

@@ -59,7 +59,7 @@ def select_weight(plan: Plan, options: Options, run: RunFolder) -> dict[str, Any
                 part = run.named(f"weight-{weight:g}-fold-{number}")
                 found[fold.site] = _remembered_auroc(fold, weighted, part)
                 log.info("Weight %g: AUROC %.3f at %s.", weight, found[fold.site], fold.site)
-            outcome = {"mean": fmean(found.values()), "failure": None}
+            outcome: dict[str, Any] = {"mean": fmean(found.values()), "failure": None}
         except TrainingFailed as error:
             log.warning("%s", error)
             outcome = {"mean": None, "failure": str(error)}

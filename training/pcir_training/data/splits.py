@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Literal, Protocol
 
 from pcir.bundle.metadata import DataCounts, SiteCounts
 from pcir.calibration.conformal import scores_needed
@@ -21,6 +20,7 @@ from pcir.imaging.patches import check_shape, is_region
 from pcir.imaging.tissue import is_background
 from pcir.progress import track
 from pcir.sites.fit import MIN_ANOMALIES
+from pcir_training.options import Options
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +36,6 @@ MAX_VALIDATION = 100  # Of each label.
 MIN_FITTED = 8
 MIN_FITTED_SLIDES = 10  # Of a site's normal slides, which come before its slide verdicts.
 MAX_NATIVE_SIDE = 224  # Larger patches are shrunk to this, unless --input-size says otherwise.
-
-
-class SplitSettings(Protocol):
-    """The training options that decide how rows are split."""
-
-    seed: int
-    max_patches: int | None
-    known_anomalies: int | None
-    false_alarm_rate: float
-    pcir_weight: float | Literal["auto"]
-    auroc_checks: int
 
 
 @dataclass(frozen=True)
@@ -84,7 +73,7 @@ class Plan:
         return sorted({row.site for row in self.fitted})
 
 
-def make_plan(data: Iterable[Row], options: SplitSettings, *, use_diagnoses: bool = False) -> Plan:
+def make_plan(data: Iterable[Row], options: Options, *, use_diagnoses: bool = False) -> Plan:
     """Read the rows that a run will use, and split them by patient. Unknown rows are left out."""
     rows, seed, reader = with_patients(list(data)), options.seed, _Reader()
     normal = balanced_order((row for row in rows if row.label is False), seed)
@@ -132,7 +121,7 @@ def make_plan(data: Iterable[Row], options: SplitSettings, *, use_diagnoses: boo
 
 
 def _split_anomalies(
-    rows: list[Row], taught: set[str], reserved: set[str], options: SplitSettings, reader: "_Reader"
+    rows: list[Row], taught: set[str], reserved: set[str], options: Options, reader: "_Reader"
 ) -> tuple[list[Row], list[Row], list[Row]]:
     """Divide anomalous rows into those to learn from, to check on, and to choose the weight by."""
     asked = options.known_anomalies
@@ -238,9 +227,7 @@ class _Reader:
         return taken
 
 
-def _hold_out(
-    normals: list[Row], options: SplitSettings, reader: _Reader
-) -> tuple[list[Row], list[Row]]:
+def _hold_out(normals: list[Row], options: Options, reader: _Reader) -> tuple[list[Row], list[Row]]:
     def calibrates(row: Row) -> bool:
         return id(row) not in reader.glass and not row.is_selected
 

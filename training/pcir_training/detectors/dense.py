@@ -44,7 +44,7 @@ class DenseDetector(Detector):
         self.embedder = RandomProjection(channels, min_length=0.01)
         for name in ("term_means", "term_scales", "term_weights"):
             self.register_buffer(name, torch.zeros(3))
-        self.register_load_state_dict_pre_hook(DenseDetector._before_loading)
+        self.register_load_state_dict_pre_hook(DenseDetector._before_loading)  # type: ignore[no-untyped-call]
 
     @abstractmethod
     def features(self, images: Tensor) -> Tensor:

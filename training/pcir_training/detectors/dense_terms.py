@@ -10,11 +10,11 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pcir.data import Row
 from pcir.evaluation.metrics import auroc
 from pcir.imaging.colour import COLOUR_STATISTICS
-from pcir_training.data.splits import slide_of
 
 NORMAL, ANOMALOUS, DIAGNOSED = range(3)  # The last is an unlabelled tile of an anomalous slide.
 
@@ -99,7 +99,7 @@ def describe_rows(rows: Sequence[Row]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     kinds = torch.tensor([DIAGNOSED if row.label is None else int(row.label) for row in rows])
     sites, normal = _numbered(row.site for row in rows), kinds == NORMAL
     # Normal patches of no known slide are compared with diagnosed slides in sets of that size.
-    slides = _numbered(slide_of(row) if row.slide else n // 32 for n, row in enumerate(rows))
+    slides = _numbered((r.site, r.patient, r.slide or n // 32) for n, r in enumerate(rows))
     choices = [_numbered(row.group or n for n, row in enumerate(rows)), torch.arange(len(rows))]
     if len(sites[~normal].unique()) > 1:
         choices.insert(0, sites)
@@ -137,7 +137,7 @@ def fit_head(examples: Examples) -> Tensor:
             scores = evidence / evidence[normal].std().clamp(min=MIN_DEVIATION)
             lesions.append(_highest(tiles, scores + NOVELTY_IN_RANKING * novelty, share))
     direction = whiten @ sum((features[tiles].sum(dim=0) for tiles in lesions), labelled)
-    return direction / direction.norm().clamp(min=MIN_DEVIATION) / deviation
+    return normalize(direction, dim=0) / deviation
 
 
 def choose_weights(examples: Examples) -> tuple[Weights, list[Tensor]]:

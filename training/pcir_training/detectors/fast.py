@@ -71,7 +71,7 @@ class Fast(DenseDetector):
 
     def evidence(self, images: Tensor, features: Tensor) -> Tensor:
         """Predict the teacher's standardised head."""
-        coarse = avg_pool2d(images, 4, ceil_mode=True) - 0.7
+        coarse = avg_pool2d(images, 4, padding=images.shape[-1] % 4 // 2) - 0.7
         colours = self.tint(torch.cat([coarse, coarse[:, 2:] - coarse[:, :1]], dim=1))
         inputs = torch.cat([features / FEATURE_SCALE, colours.permute(0, 2, 3, 1)], dim=-1)
         predicted: Tensor = self.classifier(inputs)
