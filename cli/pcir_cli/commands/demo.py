@@ -13,7 +13,7 @@ def demo(
         Path, Option(metavar="FOLDER", help="Where the bundle, a patch and the picture go.")
     ] = Path("demo"),
 ) -> None:
-    """Train, serve, and score an unseen hospital.
+    """Train, then calibrate and serve for an unseen hospital.
 
     \b
     Example:
