@@ -193,10 +193,8 @@ def evaluate(
     By default, all but the training split is taken. Labels that were chosen by score, and those of
     slides that the model was fitted on, count only with `force`.
     """
-    scorer = as_scorer(bundle, runtime, false_alarm_rate, force=True)
-    dataset = open_for_model(scorer.bundle, data, Declared(**reading), model_mpp, to_test=True).at(
-        site
-    )
+    scorer, declared = as_scorer(bundle, runtime, false_alarm_rate, force=True), Declared(**reading)
+    dataset = open_for_model(scorer.bundle, data, declared, model_mpp, to_test=True).at(site)
     if report is not None:
         check_report(Path(report), dataset)
     outcomes = score_rows(scorer, track(list(dataset), "Scoring"))

@@ -35,7 +35,7 @@ def export(
     if to == "tensorrt":
         from pcir_training import export_tensorrt
 
-        export_tensorrt(bundle, data, out, **options)
+        export_tensorrt(bundle, data, out, force=force, **options)
     elif data is None:
         raise pcir.InputError(
             "--to int8 needs --data DATA: normal patches, such as the training data."
