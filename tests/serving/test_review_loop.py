@@ -6,7 +6,6 @@ import pcir
 import pcir_training
 from tests.serving.calls import ended, in_thread, submit
 from tests.serving.lab import SITE, scan
-from tests.toy import SIDE
 
 pytestmark = pytest.mark.system
 
@@ -40,8 +39,7 @@ def test_reviews_train_a_model_that_is_compared_served_and_rolled_back(toy_bundl
         client.send_feedback([tile | {"site": SITE, "label": True, "is_anomaly": True}])
         client.feedback_manifest().save(export)
         pcir.calibrate(toy_bundle, export, tmp_path / "calibrated")
-        options = {"preset": "fast", "input_size": SIDE, "max_patches": 400}
-        pcir_training.train(export, new, **options)
+        pcir_training.train(export, new, max_patches=200)
 
         a_week(http, scans, range(30, 45))
         review(client, list(client.worklist(state="unreviewed")))

@@ -41,6 +41,7 @@ export function closeFindings() {
 /** `findings` are those of `readFindings`. A slide that could not be read has none. */
 export function showFindings(slide, findings) {
   byId("slide-stage").hidden = byId("slide-tile").hidden = !findings;
+  fill(byId("slide-verdict"), html("span", { class: "quiet" }, "Model: "), slideVerdict(slide));
   if (!findings) {
     return fill(
       byId("slide-findings"),
@@ -69,11 +70,11 @@ export function showFindings(slide, findings) {
   fill(
     byId("slide-findings"),
     html("div", { id: "top-tiles", role: "group", "aria-label": "Top tiles" }, top.map(thumbnail)),
-    summary(slide),
     regions.length > 0 && [
       html("h3", {}, `${counted(regions.length, "region")}, the longest first`),
       table("Regions", ["Length", "Area", "Tiles", "Top score"], regionRows),
     ],
+    summary(slide),
     quiet(explainP(slide.false_alarm_rate)),
     html("p", { class: "actions" }, Object.entries(FILES).map(download)),
     quiet(
@@ -93,9 +94,8 @@ function summary(slide) {
     "out of focus": artefacts.blur,
     unreadable: slide.rejected,
   }).flatMap(([why, number]) => (number ? `${count(number)} ${why}` : []));
-  const score = slide.slide_score !== null && ` score ${figure(slide.slide_score)}`;
   return facts({
-    Model: [slideVerdict(slide), score, p !== null && ` · p ${figure(p)}`],
+    "Slide score": [figure(slide.slide_score), p !== null && ` · p ${figure(p)}`],
     Flagged:
       tiles > 0 &&
       `${count(slide.flagged)} of ${counted(tiles, "tile")} (${percent(slide.flagged_share)})`,

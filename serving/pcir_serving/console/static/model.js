@@ -167,5 +167,6 @@ function comparison({ shadow, share, shed, failed, sites, check, refusal, is_liv
         `under load, and ${count(failed)} failed. Agreement does not say which model is right: ` +
         "only a comparison on reviewed slides does.",
     ),
+    html("h3", {}, "The model in service"),
   ];
 }

@@ -21,7 +21,7 @@ export const slideFile = (slide, name) => call("GET", `${slideUrl(slide)}/files/
  * Names a slide by its case and its own id. Without those, its folder and its file stand in, and
  * a part of the hash of its contents tells apart files that have nothing else.
  */
-export function namesOf({ patient, slide, folder, path }) {
+function namesOf({ patient, slide, folder, path }) {
   const parts = path.split(/[/\\]/).filter(Boolean);
   const [file, parent] = [parts.at(-1), parts.at(-2)];
   const isNamedByFile = slide === folder || file?.replace(/\.[^.]*$/, "") === slide;

@@ -7,13 +7,13 @@ import { onKeys } from "./keys.js";
 import { plain } from "./messages.js";
 import { served } from "./model.js";
 import { address, remembered } from "./session.js";
-import { diagnosis, namesOf, page, signature, slideLink, slideUrl } from "./slides.js";
-import { slideVerdict } from "./slides.js";
+import { diagnosis, page, signature, slideLink, slideUrl } from "./slides.js";
+import { slideVerdict, title } from "./slides.js";
 import { driftAlarms, inDrift, uncalibrated } from "./verdicts.js";
 
 const STATES = { unreviewed: "To review", drawn: "Random draw", reviewed: "Reviewed", all: "All" };
 const FIELDS = ["site", "since", "until", "find"];
-const HEADINGS = "Slide,Case,Site,Verdict,Score,Tiles flagged,Largest region,Scored,Review";
+const HEADINGS = "Case and slide,Site,Verdict,Score,Tiles flagged,Largest region,Scored,Review";
 const NOTHING = {
   unreviewed: "Nothing is waiting for review.",
   drawn: "No drawn slide is waiting.",
@@ -116,11 +116,9 @@ function slides(rows, filters) {
 
 function line(slide, filters) {
   const { review, quality } = slide;
-  const names = namesOf(slide);
   const isJudged = slide.slide_score !== null; // An unusable slide may be flagged all over.
   const link = { id: `row-${slide.id}`, href: slideLink(slide, filters), title: slide.path };
   const cells = [
-    given(names.case),
     given(slide.site),
     [slideVerdict(slide), quality === "warning" && html("span", { class: "badge warn" }, "scan")],
     html("strong", {}, figure(slide.slide_score)),
@@ -129,7 +127,7 @@ function line(slide, filters) {
     moment(slide.scored_at),
     review ? [diagnosis(review), quiet(signature(review)), quiet(given(review.note))] : "–",
   ];
-  const name = html("a", link, given(names.slide));
+  const name = html("a", link, title(slide));
   return html(
     "tr",
     { click: (event) => event.target.closest("a") || !getSelection().isCollapsed || name.click() },
