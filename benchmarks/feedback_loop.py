@@ -4,7 +4,8 @@
 
 A model that has not seen the site scores the site's rows of train.csv through a real server. A
 random sample and the most suspicious other patches are reviewed. The exported labels then calibrate
-and retrain the model, and all three models are measured on the site's rows of valid.csv.
+the model, or join its data for retraining. All three models are measured on the site's rows of
+valid.csv.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import pcir_training
 from pcir.display import number, text_table
 from pcir_cli.local_server import running_server
 
-RANDOM_SAMPLE, MOST_SUSPICIOUS = 400, 60
+RANDOM_SAMPLE, MOST_SUSPICIOUS, MAX_PATCHES = 400, 60, 800
 
 
 def read_manifest(path: Path) -> pandas.DataFrame:
@@ -50,17 +51,14 @@ def review(client: pcir.Client, patches: pandas.DataFrame, site: str) -> None:
 def main(data: Path, site: str, work: Path) -> None:
     train, valid = (read_manifest(data / name) for name in ("train.csv", "valid.csv"))
     elsewhere = train[(train.site != site) & (train.label == 0)]
-    first = pcir_training.train(elsewhere, work / "first", max_patches=2000)
+    first = pcir_training.train(elsewhere, work / "first", max_patches=MAX_PATCHES)
     with running_server(first) as server, pcir.Client(server.url) as client:
         review(client, train[train.site == site], site)
-        sample = client.feedback_manifest(site, sampling="random").save(work / "sample.csv")
-        reviewed = client.feedback_manifest(site).to_pandas()
+        export = client.feedback_manifest().save(work / "reviews.csv")
 
-    pcir.calibrate(first, sample, work / "calibrated", site=site)
-    tumour = reviewed[reviewed.label.astype(int) == 1]
-    known = pandas.concat([elsewhere, tumour], join="inner")
-    pcir_training.train(known, work / "retrained", max_patches=2000, known_anomalies=32)
-    pcir.calibrate(work / "retrained", sample, work / "retrained", site=site)
+    pcir.calibrate(first, export, work / "calibrated", site=site)
+    both = pandas.concat([elsewhere, pandas.read_csv(export, dtype={"slide": str})])
+    pcir_training.train(both, work / "retrained", max_patches=MAX_PATCHES)
 
     rows = [["model", "AUROC", "false-positive rate", "sensitivity"]]
     for name in ("first", "calibrated", "retrained"):

@@ -6,6 +6,7 @@ import pcir
 import pcir_training
 from tests.serving.calls import ended, in_thread, submit
 from tests.serving.lab import SITE, scan
+from tests.toy import SIDE
 
 pytestmark = pytest.mark.system
 
@@ -39,7 +40,7 @@ def test_reviews_train_a_model_that_is_compared_served_and_rolled_back(toy_bundl
         client.send_feedback([tile | {"site": SITE, "label": True, "is_anomaly": True}])
         client.feedback_manifest().save(export)
         pcir.calibrate(toy_bundle, export, tmp_path / "calibrated")
-        pcir_training.train(export, new, max_patches=200)
+        pcir_training.train(export, new, tile_size=SIDE, max_patches=200)
 
         a_week(http, scans, range(30, 45))
         review(client, list(client.worklist(state="unreviewed")))

@@ -149,7 +149,7 @@ function paging({ next }, filters, after) {
 
 const legend = (reasons) => [
   quiet(
-    `A slide is flagged if its score is one that ${percent(served.false_alarm_rate)} of its ` +
+    `A slide is flagged if its score is one that at most ${percent(served.false_alarm_rate)} of its ` +
       "site's normal slides reach. The score is higher for a cluster of odd tiles than for " +
       "scattered ones, and some tiles are flagged on every slide.",
   ),
