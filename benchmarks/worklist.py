@@ -18,6 +18,7 @@ import httpx
 import sqlalchemy as sa
 
 from pcir.display import text_table
+from pcir.parallel import batched
 from pcir_cli.local_server import running_server
 from pcir_serving.state.schema import WORKLIST
 from pcir_serving.state.store import Store
@@ -43,15 +44,18 @@ def fill(state: str, size: int) -> None:
         WorklistTable(store).put(ListedSlide(**names, **facts, job="", is_upload=False), None)
         with store.transaction(write=True) as connection:
             first = dict(connection.execute(sa.select(WORKLIST)).mappings().one())
-            for number in range(size):
-                id, age = hashlib.md5(b"%d" % number).hexdigest(), 3 * number // size
-                shown = {"id": id, "site": f"site-{number % 5}", "revision": f"{age:012}"}
-                row = shown | {"slide_hash": id, "revision_rank": -age, "rank": rng.gauss()}
-                row |= {"scored_at": START + number * DAY / 200, "is_reviewed": rng.random() > 0.1}
-                rows.append(first | row | {"entry": json.dumps(json.loads(first["entry"]) | shown)})
             connection.execute(sa.delete(WORKLIST))
-            connection.execute(sa.insert(WORKLIST), rows)
-            if not store.is_local:
+        for number in range(size):
+            id, age = hashlib.md5(b"%d" % number).hexdigest(), 3 * number // size
+            shown = {"id": id, "site": f"site-{number % 5}", "revision": f"{age:012}"}
+            row = shown | {"slide_hash": id, "revision_rank": -age, "rank": rng.gauss()}
+            row |= {"scored_at": START + number * DAY / 200, "is_reviewed": rng.random() > 0.1}
+            rows.append(first | row | {"entry": json.dumps(json.loads(first["entry"]) | shown)})
+        for batch in batched(rows, 5000):
+            with store.transaction(write=True) as connection:
+                connection.execute(sa.insert(WORKLIST), batch)
+        if not store.is_local:
+            with store.transaction() as connection:
                 connection.exec_driver_sql("ANALYZE")  # As autovacuum soon would.
 
 

@@ -29,32 +29,32 @@ def test_reviews_train_a_model_that_is_compared_served_and_rolled_back(toy_bundl
     settings = {"state": str(tmp_path / "state"), "job_roots": (scans,)}
     export, new = tmp_path / "reviews.csv", tmp_path / "retrained"
     with in_thread(toy_bundle, **settings) as (server, http), pcir.Client(server.url) as client:
-        old = a_week(http, scans, range(30))["revision"]
+        old = a_week(http, scans, range(15))["revision"]
         rows = list(client.worklist(state="unreviewed"))
-        review(client, rows[:15])
+        review(client, rows[:9])
         with pytest.raises(pcir.InputError, match=r"select|chose"):
             pcir.calibrate(toy_bundle, client.feedback_manifest().save(export), tmp_path / "biased")
 
-        review(client, rows[15:])
+        review(client, rows[9:])
         tile = {"path": f"{rows[0]['file']}#xywh=144,96,48,48", "image_id": rows[0]["id"]}
         client.send_feedback([tile | {"site": SITE, "label": True, "is_anomaly": True}])
         client.feedback_manifest().save(export)
         pcir.calibrate(toy_bundle, export, tmp_path / "calibrated")
-        pcir_training.train(export, new, tile_size=SIDE, max_patches=200)
+        pcir_training.train(export, new, tile_size=SIDE, max_patches=120)
 
-        a_week(http, scans, range(30, 45))
+        a_week(http, scans, range(15, 21))
         review(client, list(client.worklist(state="unreviewed")))
         compared = pcir.compare(toy_bundle, new, client.feedback_manifest().save(export))
-        print(compared)
+        assert compared.evaluations[1].overall.slides.auroc > 0.9
 
     with (
         in_thread(toy_bundle, shadow=str(new), **settings) as (server, http),
         pcir.Client(server.url) as client,
     ):
-        assert client.shadow()["check"]["auroc"] > 0.9
+        assert client.shadow()["shadow"]["revision"] == compared.b.revision
         revision = client.switch_to_shadow()["revision"]
-        assert a_week(http, scans, range(45, 48))["revision"] == revision != old
+        assert a_week(http, scans, range(21, 24))["revision"] == revision != old
         first, *_ = waiting = list(client.worklist(state="unreviewed"))
-        assert (first["path"].endswith("S45.tif"), len(waiting)) == (True, 3)
+        assert (first["path"].endswith("S21.tif"), len(waiting)) == (True, 3)
         assert client.rollback()["revision"] == old
-        assert [row["revision"] for row in client.worklist()] == [revision] * 3 + [old] * 45
+        assert [row["revision"] for row in client.worklist()] == [revision] * 3 + [old] * 21

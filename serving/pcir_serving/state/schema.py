@@ -140,7 +140,8 @@ WORKLIST = sa.Table(
     sa.Column("draw", PortableText),  # The random draw that took it.
     sa.Index("pcir_worklist_order", "revision_rank", "rank", "id"),
     sa.Index("pcir_worklist_state", "is_reviewed", "revision_rank", "rank", "id"),
-    sa.Index("pcir_worklist_site", "site", "is_reviewed", "revision_rank", "rank", "id"),
+    sa.Index("pcir_worklist_site", "site", "revision_rank", "rank", "id"),
+    sa.Index("pcir_worklist_site_state", "site", "is_reviewed", "revision_rank", "rank", "id"),
 )
 
 # A hash of each file's path, size and time, which outlives its row: the file is never new again.
