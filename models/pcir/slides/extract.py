@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,19 +13,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pcir import storage
+from pcir import data, storage
 from pcir.batch.output import check_folder
-from pcir.batch.tables import Cell
-from pcir.data import MANIFEST, TILES_RECORD, Declared, Labels, Manifest, site_name
+from pcir.data import MANIFEST, TILES_RECORD, Labels
 from pcir.data.conventions import parse_name
-from pcir.data.manifest import check_spelling
 from pcir.display import data_frame
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.provenance import library_versions
 from pcir.slides.readers import RESAMPLING, IccPolicy
 from pcir.slides.resolution import check_mpp
-from pcir.slides.results.records import ANY_SLIDE, Record, folder_name, write_table
+from pcir.slides.results.records import ANY_SLIDE, Record, folder_name, is_edited, write_table
 from pcir.slides.selection import TileSelection
 from pcir.slides.sources import Slides, SlideSource, list_slides
 from pcir.slides.tiling.grid import Grid
@@ -35,7 +34,9 @@ log = logging.getLogger(__name__)
 MIN_TILE_SIZE = 16
 FORMAT_VERSION = 3
 LABELS = "labels.json"  # In a slide's folder, it has 0 or 1 for each labelled tile.
-_COLUMNS = ["path", "site", "slide", "x", "y", "mpp", "patient", "label", "slide_label", "split"]
+EDITS = "edits.json"  # It has the cells that the user changed for each tile, or null for no row.
+_EDITABLE = ["site", "slide", "patient", "label", "slide_label", "split"]
+_COLUMNS = ["path", *_EDITABLE[:2], "x", "y", "mpp", *_EDITABLE[2:]]
 
 
 @dataclass(frozen=True)
@@ -81,38 +82,42 @@ def tile(
         raise InputError(
             f"Give a --tile-size from {MIN_TILE_SIZE} to {MAX_SIDE}, and a --max-tiles from 1."
         )
-    out, declared = Path(out), Declared(**reading)
+    out, declared = Path(out), data.Declared(**reading)
     labels = Labels(declared.normal, keeps_words=True)
     listed = list_slides(slides, declared, site=site, mpp=slide_mpp, labels=labels)
     diagnoses = {s: s.whole_label(declared.all_normal) for s in [*listed.slides, *listed.unlisted]}
     check_folder(out)
     storage.refuse_overwrite(out / MANIFEST, listed.files)
-    _migrate(out)
     scale: Record = {"mpp": mpp, "tile_size": tile_size, "icc": icc}
-    _check_fit(out, scale, {source.site for source in listed.slides})
+    earlier, spellings = _write_manifest(out, scale), dict[str, str]()
+    if any(record.get("resampling") != RESAMPLING for record in earlier):
+        log.warning("%s has tiles that an earlier release resampled a little differently.", out)
+    for name in [*(record["site"] for record in earlier), *(s.site for s in listed.slides)]:
+        data.check_spelling(name, spellings)
+        if (read := data.site_name(parse_name(name, "site"))) != name:
+            raise InputError(f'In a manifest, site "{name}" is read as "{read}". Choose another.')
     done = TiledSlides()
     try:
         for source, diagnosis in diagnoses.items():
             inputs = {**scale, "max_tiles": max_tiles, "site": source.site, "diagnosis": diagnosis}
             try:
-                done.append(_extract(source, inputs, labels, out))
+                folder, is_new = _extract(source, inputs, labels, out)
+                done.append(TiledSlide(source.path, folder.name, len(_tiles_in(folder)), is_new))
             except InputError as error:
                 done.append(TiledSlide(source.path, message=str(error)))
     finally:
-        _check_fit(out, scale, set())  # Another run may have begun at the same time.
-        _write_manifest(out)
+        _write_manifest(out, scale)
     return done
 
 
-def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> TiledSlide:
+def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> tuple[Path, bool]:
     """Make the slide's folder, whole or not at all, unless the same inputs have made it before."""
     with source.open_whole(inputs["icc"]) as (slide, drawn), writer_lock(out / slide.fingerprint):
         inputs |= {"annotations_sha256": drawn.digest, "normal": sorted(labels.normal) or None}
-        record = {"format_version": FORMAT_VERSION, **slide.describe(), **inputs}
-        record |= {"slide": source.slide or folder_name(slide), "patient": None, "split": None}
         listing = {key: value for key in ("patient", "split") if (value := getattr(source, key))}
-        for folder, earlier in _slide_records(out, f"[!.]*-{slide.fingerprint}").items():
-            changed = changed_inputs(earlier := record | earlier, inputs)
+        for folder in sorted(out.glob(f"[!.]*-{slide.fingerprint}")):
+            earlier = dict.fromkeys(inputs) | {"site": source.site} | _read_record(folder, {})
+            changed = changed_inputs(earlier, inputs)
             # A copy is the same slide, and must not be on both sides of a split. Only with an id
             # and annotations of its own is it another, as where a file holds several.
             if "annotations_sha256" in changed and source.slide not in (None, earlier["slide"]):
@@ -125,85 +130,94 @@ def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> 
                     f"again, delete {folder}, or choose another --out."
                 )
             write_record(folder / TILES_RECORD, earlier | listing)
-            return TiledSlide(source.path, folder.name, len(_tiles_in(folder)))
+            return folder, False
         grid = Grid.over(slide, inputs["tile_size"], inputs["mpp"])
         selection = TileSelection(grid, drawn, inputs["diagnosis"], labels)
-        folder = out / folder_name(slide, source.slide)
-        _write_tiles(folder, selection, record | listing)
-        return TiledSlide(source.path, folder.name, len(_tiles_in(folder)), is_new=True)
+        folder, known = out / folder_name(slide, source.slide), {}
+        tiles = selection.tiles(inputs["max_tiles"])
+        with atomic_folder(folder, durable=False) as new, closing(tiles):
+            for tile, label in tiles:
+                x, y, *_ = grid.box(tile.number)
+                if label is not None:
+                    known[f"{x}_{y}.png"] = int(label)
+                # It is lossless, so that a model trains on the very pixels that it will be shown.
+                Image.fromarray(tile.pixels).save(new / f"{x}_{y}.png", compress_level=1)
+            write_record(new / LABELS, known)
+            record = {"format_version": FORMAT_VERSION, "slide": source.slide or folder.name}
+            record |= {**slide.describe(), **inputs, **listing, "slide_label": selection.diagnosis}
+            record |= {"skipped": +selection.skipped, "versions": library_versions()}
+            write_record(new / TILES_RECORD, record)
+        return folder, True
 
 
-def _write_tiles(folder: Path, selection: TileSelection, record: Record) -> None:
-    labels, limit = dict[str, int](), record["max_tiles"]
-    with atomic_folder(folder, durable=False) as new, closing(selection.tiles(limit)) as tiles:
-        for tile, label in tiles:
-            x, y, *_ = selection.grid.box(tile.number)
-            labels |= {} if label is None else {f"{x}_{y}.png": int(label)}
-            # It is lossless, so that a model trains on the very pixels that it will be shown.
-            Image.fromarray(tile.pixels).save(new / f"{x}_{y}.png", compress_level=1)
-        write_record(new / LABELS, labels)
-        found = {"slide_label": selection.diagnosis, "skipped": +selection.skipped}
-        write_record(new / TILES_RECORD, record | found | {"versions": library_versions()})
+def _read_record(folder: Path, scale: Record) -> Record:
+    """A model is trained at one scale and under one ICC policy, so all slides must have `scale`."""
+    record = {"icc": "ignore"} | read_record(folder / TILES_RECORD, FORMAT_VERSION)
+    if "tile_size" not in record:
+        raise InputError(
+            f"{folder / TILES_RECORD} is missing or damaged. If the folder has results of "
+            "`pcir slide`, choose another --out. Otherwise delete it, and cut the slide again."
+        )
+    if changed_inputs(record, scale):
+        raise InputError(
+            f"{folder.parent} holds tiles cut with --mpp {record['mpp']} --tile-size "
+            f"{record['tile_size']} --icc {record['icc']}. Use the same, or another --out."
+        )
+    return record
 
 
-def _check_fit(out: Path, scale: Record, sites: set[str]) -> None:
-    """A model is trained at one scale and under one ICC policy, so a folder holds one."""
-    spellings: dict[str, str] = {}
-    records = _slide_records(out).values()
-    if sites and any(record.get("resampling") != RESAMPLING for record in records):
-        log.warning("%s has tiles that an earlier release resampled a little differently.", out)
-    for record in records:
-        if changed_inputs(record := {"icc": "ignore"} | record, scale):
-            raise InputError(
-                f"{out} holds tiles cut with --mpp {record['mpp']} --tile-size "
-                f"{record['tile_size']} --icc {record['icc']}. Use the same, or another --out."
-            )
-        check_spelling(record.get("site", ""), spellings)
-    for site in sorted(sites):
-        check_spelling(site, spellings)
-        if (read := site_name(parse_name(site, "site"))) != site:
-            raise InputError(f'In a manifest, site "{site}" is read as "{read}". Choose another.')
-
-
-def _slide_records(out: Path, folders: str = ANY_SLIDE) -> dict[Path, Record]:
-    """Return the record of how each slide was cut, by its folder."""
-    records = {f: read_record(f / TILES_RECORD, FORMAT_VERSION) for f in sorted(out.glob(folders))}
-    for folder, record in records.items():
-        if "tile_size" not in record:
-            raise InputError(
-                f"{folder / TILES_RECORD} is missing or damaged. If the folder has results of "
-                "`pcir slide`, choose another --out. Otherwise delete it, and cut the slide again."
-            )
-    return records
-
-
-def _migrate(out: Path) -> None:
-    """Move into the records what formats 1 and 2 kept only in the manifest."""
-    old = {f.name: record for f, record in _slide_records(out).items() if "site" not in record}
-    for entry in Manifest(out / MANIFEST) if old and (out / MANIFEST).exists() else ():
-        # A Windows path takes either slash, as the manifest's reader does.
-        if record := old.pop(name := PureWindowsPath(entry.path).parent.name, None):
-            record |= {key: getattr(entry, key) for key in ("site", "patient", "split")}
-            record |= {"slide": entry.slide or name, "format_version": FORMAT_VERSION}
-            write_record(out / name / TILES_RECORD, record)
-
-
-def _write_manifest(out: Path) -> None:
-    """List the tiles of every slide in the folder. A manifest that was edited is kept aside."""
-    with writer_lock(out / MANIFEST):
+def _write_manifest(out: Path, scale: Record) -> list[Record]:
+    """List the tiles of every slide in the folder, and return those slides' records."""
+    with writer_lock(manifest := out / MANIFEST):
+        records = {folder: _read_record(folder, scale) for folder in sorted(out.glob(ANY_SLIDE))}
+        written = read_record(manifest.with_suffix(".json"), FORMAT_VERSION)
+        if records and is_edited(manifest, written.get("table_sha256", [])):
+            _record_edits(manifest, records, written.get("slides", []))
         # An earlier format's slide that had no rows has no site, and waits to be given again.
-        if records := {f: record for f, record in _slide_records(out).items() if "site" in record}:
+        records = {folder: record for folder, record in records.items() if "site" in record}
+        if records or written:
             rows = (row for folder, record in records.items() for row in _rows(folder, record))
-            write_table(out / MANIFEST, _COLUMNS, rows, {"format_version": FORMAT_VERSION})
+            listed = {"format_version": FORMAT_VERSION, "slides": [f.name for f in records]}
+            write_table(manifest, _COLUMNS, rows, listed)
+        return list(records.values())
 
 
-def _rows(folder: Path, record: Record) -> Iterator[list[Cell]]:
+def _record_edits(manifest: Path, records: dict[Path, Record], listed: list[str]) -> None:
+    """Move into the slides' folders what only the manifest says, so that no old label returns."""
+    said: dict[str, dict[str, Record]] = defaultdict(dict)
+    try:
+        for entry in data.Manifest(manifest, labels=Labels()):
+            path = PureWindowsPath(entry.path)  # It takes either slash, as the reader does.
+            said[path.parent.name][path.name] = {key: getattr(entry, key) for key in _EDITABLE}
+    except InputError as error:
+        raise InputError(
+            f"{manifest} was edited, and the edits cannot be kept. Save it in UTF-8 with the usual "
+            f"headings and labels, or move it away to drop them. The cause: {error}"
+        ) from None
+    for folder, record in records.items():
+        if (rows := said.get(folder.name, {})) or (said and folder.name in listed):
+            edits = {
+                name: rows.get(name) and dict(rows[name].items() - row.items())
+                for name, row in _rows_as_cut(folder, record)
+            }
+            write_record(folder / EDITS, edits)
+        if rows and "site" not in record:  # Formats 1 and 2 had it only in the manifest.
+            record |= {"site": rows.popitem()[1]["site"], "format_version": FORMAT_VERSION}
+            write_record(folder / TILES_RECORD, record)
+
+
+def _rows(folder: Path, record: Record) -> Iterator[list[Any]]:
+    edits = read_record(folder / EDITS, FORMAT_VERSION)
+    for name, row in _rows_as_cut(folder, record):
+        if (cells := edits.get(name, {})) is not None:
+            yield [int(cell) if isinstance(cell, bool) else cell for cell in (row | cells).values()]
+
+
+def _rows_as_cut(folder: Path, record: Record) -> Iterator[tuple[str, Record]]:
     labels = read_record(folder / LABELS, FORMAT_VERSION)
-    diagnosis = record.get("slide_label", record.get("diagnosis"))
-    record = record | {"slide_label": None if diagnosis is None else int(diagnosis)}
     for y, x, name in _tiles_in(folder):
         tile = {"path": f"{folder.name}/{name}", "x": x, "y": y, "label": labels.get(name)}
-        yield [tile.get(column, record.get(column)) for column in _COLUMNS]
+        yield name, {column: tile.get(column, record.get(column)) for column in _COLUMNS}
 
 
 def _tiles_in(folder: Path) -> list[tuple[int, int, str]]:

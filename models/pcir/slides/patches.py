@@ -24,8 +24,8 @@ from pcir.slides.resolution import check_mpp
 from pcir.slides.results.records import folder_name
 from pcir.slides.score import score_tiles
 from pcir.slides.selection import TileSelection
-from pcir.slides.sources import Slides, SlideSource, is_slides, list_slides
-from pcir.slides.sources.detection import is_patch
+from pcir.slides.sources import Slides, SlideSource, list_slides
+from pcir.slides.sources.detection import is_patch, is_slides
 from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
 

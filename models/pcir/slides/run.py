@@ -4,20 +4,19 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from datetime import UTC, datetime
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any
 
 from pcir.batch.engine import Cancelled
 from pcir.batch.output import check_folder
 from pcir.batch.provenance import recipe
 from pcir.data import Declared, describe_skipped
-from pcir.drift import BatchDrift, DriftReport, RunningSum
+from pcir.drift import BatchDrift, RunningSum
 from pcir.errors import InputError, PcirError
 from pcir.scorer import Assess, Scorer, as_scorer
 from pcir.slides import resolution
-from pcir.slides.readers import Slide
 from pcir.slides.results import folder as results
 from pcir.slides.results import worklist
 from pcir.slides.results.records import Record, folder_name
@@ -30,26 +29,10 @@ from pcir.slides.tiling.tissue_mask import find_tissue
 from pcir.slides.workers import map_slides
 from pcir.storage import changed_inputs, recover_folder, refuse_overwrite, write_record, writer_lock
 
-
-class _Outcome(NamedTuple):
-    """One slide's entry, and what it adds to drift unless it failed."""
-
-    entry: WorklistEntry
-    sums: RunningSum | None = None
-    is_resumed: bool = False
-
-
-@dataclass(frozen=True)
-class _Settings:
-    out: Path
-    mpp: float
-    assess: Assess | None = None
-    cancel: Event | None = None
-    check_path: CheckPath | None = None
-
-    def check_cancelled(self) -> None:
-        if self.cancel and self.cancel.is_set():
-            raise Cancelled("The run was cancelled.")
+# A slide's entry, what it adds to drift unless it failed, and whether an earlier run scored it.
+_Outcome = tuple[WorklistEntry, RunningSum | None, bool]
+# These may change without a slide being scored again.
+_LISTING = ("path", "file", "patient", "label", "annotations")
 
 
 def score_slides(
@@ -101,33 +84,38 @@ def score_slides(
         refuse_overwrite(out / name, slides.files)
     sources, archived, waiting = _sort_out([*slides.slides, *slides.unlisted], out, min_age)
 
-    settings = _Settings(out, mpp, assess, cancel, check_path)
+    run = _Run(out, mpp, assess, cancel, check_path)
     if ray is None:  # A caller's hooks cannot go to other processes.
         processes = 1 if assess or cancel or check_path else None
-        outcomes = map_slides(scorer, partial(_score_or_fail, settings), sources, processes)
+        outcomes = map_slides(scorer, run.score_or_fail, sources, processes)
     else:
-        outcomes = _on_ray(ray, runtime, _Settings(out, mpp), scorer, sources)
+        outcomes = _Run(out, mpp).on_ray(ray, runtime, scorer, sources)
     done: list[_Outcome] = []
     report = progress or (lambda done, total: None)
     report(0, len(sources))
     with closing(outcomes):
-        for outcome in outcomes:
+        for entry, sums, is_resumed in outcomes:
             if on_slide:
-                on_slide(outcome.entry, outcome.sums)
-            done.append(outcome)
+                on_slide(entry, sums)
+            done.append((entry, sums, is_resumed))
             report(len(done), len(sources))
-            settings.check_cancelled()
-    revision = scorer.bundle.revision
-    run = Worklist(
-        entries=worklist.ranked([*(outcome.entry for outcome in done), *archived], revision),
-        resumed=sum(outcome.is_resumed for outcome in done) + len(archived),
-        drift=_drift(scorer, done),
+            run.check_cancelled()
+    drift, sites, revision = BatchDrift(scorer.monitor), set(), scorer.bundle.revision
+    # In a fixed order, so that a resumed or distributed run sums up as any other does.
+    for entry, sums, _ in sorted(done, key=lambda one: (one[0].file, one[0].slide)):
+        if sums is not None:
+            sites.add(entry.site)
+            drift.add_slide(entry.site, entry.slide, sums, patient=entry.patient)
+    found = Worklist(
+        entries=worklist.ranked([*(entry for entry, *_ in done), *archived], revision),
+        resumed=sum(is_resumed for *_, is_resumed in done) + len(archived),
+        drift={site: drift.report(site) for site in sorted(sites)},
         waiting=waiting,
         remarks=[f"In SLIDES, {note}." for note in slides.notes + describe_skipped(slides.skipped)],
     )
-    if any(row.revision != revision for row in worklist.write_worklist(out, run, revision)):
-        run.remarks.append(f"{worklist.TABLE} ranks the slides of other revisions apart, below.")
-    return run
+    if any(row.revision != revision for row in worklist.write_worklist(out, found, revision)):
+        found.remarks.append(f"{worklist.TABLE} ranks the slides of other revisions apart, below.")
+    return found
 
 
 def _sort_out(
@@ -138,11 +126,11 @@ def _sort_out(
     earlier: dict[object, list[WorklistEntry]] = {}
     for entry in worklist.scored_slides(out):
         own_id = None if entry.slide == entry.folder else entry.slide
-        # A source may also name a folder that is now empty, or give only an id.
-        for place in (None, Path(entry.file), *Path(entry.file).parents):
+        # A source may also name a folder that is now empty, or give only a name to look for.
+        for place in {entry.slide, entry.path, Path(entry.file), *Path(entry.file).parents}:
             earlier.setdefault((own_id, place), []).append(entry)
     for source in listed:
-        place = None if source.problem and source.slide else source.file
+        place = source.path if source.problem else source.file
         if not os.path.isfile(source.file) and (kept := earlier.get((source.slide, place))):  # noqa: PTH113
             archived += kept
         elif source.is_being_written(min_age):
@@ -152,115 +140,108 @@ def _sort_out(
     return sources, archived, waiting
 
 
-def _on_ray(
-    address: str, runtime: str, settings: _Settings, scorer: Scorer, sources: Sequence[SlideSource]
-) -> Generator[_Outcome]:
-    from pcir.batch.ray import connect
+@dataclass(frozen=True)
+class _Run:
+    out: Path
+    mpp: float
+    assess: Assess | None = None
+    cancel: Event | None = None
+    check_path: CheckPath | None = None
 
-    with connect(address, runtime) as cluster:
-        for outcome in cluster.map(scorer, partial(_score_or_fail, settings), sources):
-            if (folder := outcome.entry.folder) and not (settings.out / folder).exists():
-                raise PcirError(
-                    f"A Ray worker's results are not in {settings.out} here. Every node needs "
-                    "the slides and --out at the same paths."
-                )
-            yield outcome
+    def check_cancelled(self) -> None:
+        if self.cancel and self.cancel.is_set():
+            raise Cancelled("The run was cancelled.")
 
+    def on_ray(
+        self, address: str, runtime: str, scorer: Scorer, sources: Sequence[SlideSource]
+    ) -> Generator[_Outcome]:
+        from pcir.batch.ray import connect
 
-def _drift(scorer: Scorer, outcomes: Sequence[_Outcome]) -> dict[str, DriftReport]:
-    drift, sites = BatchDrift(scorer.monitor), set()
-    # In a fixed order, so that a resumed or distributed run sums up as any other does.
-    for entry, sums, _ in sorted(outcomes, key=lambda one: (one.entry.file, one.entry.slide)):
-        if sums is not None:
-            sites.add(entry.site)
-            drift.add_slide(entry.site, entry.slide, sums, patient=entry.patient)
-    return {site: drift.report(site) for site in sorted(sites)}
+        with connect(address, runtime) as cluster:
+            for outcome in cluster.map(scorer, self.score_or_fail, sources):
+                if (folder := outcome[0].folder) and not (self.out / folder).exists():
+                    raise PcirError(
+                        f"A Ray worker's results are not in {self.out} here. Every node needs the "
+                        "slides and --out at the same paths."
+                    )
+                yield outcome
 
-
-def _score_or_fail(settings: _Settings, scorer: Scorer, source: SlideSource) -> _Outcome:
-    stamp = source.stamp()
-    # These may change without a slide being scored again.
-    listing: Record = {
-        "path": source.path,
-        "file": str(source.file),
-        "patient": source.patient,
-        "label": source.diagnosis or None,
-        "annotations": source.annotations and str(source.annotations),
-    }
-    known: Record = {
-        "site": source.site,
-        "model": scorer.bundle.model,
-        "revision": scorer.bundle.revision,
-        "modified_ns": stamp and stamp[1],
-    }
-    try:
-        summary, is_resumed = _score(settings, scorer, source, listing, known)
-    except InputError as error:
-        message = str(error)
-        if source.stamp() != stamp:  # Whatever the reader made of half a file.
-            message = f"{source.file} changed while it was read. Run again once it is whole."
-        known |= {"slide": source.slide or source.file.stem, "finished": results.now()}
-        known |= {"quality": "failed", "message": message}
-        return _Outcome(WorklistEntry.from_json(listing | known))
-    sums = RunningSum.from_json(summary["drift_sums"])
-    # A slide with no tissue counts as one of bare glass.
-    sums = sums if sums.count else RunningSum(background=1)
-    return _Outcome(WorklistEntry.from_json(summary), sums, is_resumed)
-
-
-def _score(
-    settings: _Settings, scorer: Scorer, source: SlideSource, listing: Record, known: Record
-) -> tuple[Record, bool]:
-    """Return the slide's summary, and whether an earlier run made it."""
-    if settings.check_path:  # Again, as hours may have passed since the slides were listed.
-        for path in filter(None, [source.file, source.annotations]):
-            settings.check_path(path)
-    metadata = scorer.bundle.metadata
-    with source.open_whole(metadata.icc) as (slide, annotations):
-        grid = Grid.over(slide, metadata.input_size, settings.mpp)
-        folder = _folder_of(slide, source, settings.out)
-        inputs = {
-            "format_version": results.FORMAT_VERSION,
-            "slide": source.slide or folder.name,
-            "folder": folder.name,
-            **slide.describe(),
-            **known,
-            "annotations_sha256": annotations.digest if annotations.limits_tiles else None,
-            "model_mpp": settings.mpp,
-            **recipe(scorer, scorer.runtime.name, heatmaps=True),
-            **listing,
+    def score_or_fail(self, scorer: Scorer, source: SlideSource) -> _Outcome:
+        stamp = source.stamp()
+        known: Record = {
+            "path": source.path,
+            "file": str(source.file),
+            "patient": source.patient,
+            "label": source.diagnosis or None,
+            "annotations": source.annotations and str(source.annotations),
+            "site": source.site,
+            "model": scorer.bundle.model,
+            "revision": scorer.bundle.revision,
+            "modified_ns": stamp and stamp[1],
         }
-        with writer_lock(folder):  # Another run waits here, and then finds the slide done.
-            recover_folder(folder)
-            summary = (earlier := results.read_summary(folder)) | listing
-            needed = (folder / name for name in results.FILES if name != results.HEATMAP)
-            if not changed_inputs(summary, inputs) and all(map(Path.exists, needed)):
-                if summary != earlier:
-                    write_record(folder / results.SUMMARY, summary)
-                return summary, True
-            for name in results.FILES:
-                refuse_overwrite(folder / name, filter(None, [source.annotations, slide.path]))
-            allowed = annotations.allowed_tiles(grid)
-            mask = find_tissue(grid, settings.check_cancelled)
-            tiles = score_tiles(
-                scorer,
-                mask,
-                allowed,
-                source.site,
-                slide=inputs["slide"],
-                assess=settings.assess,
-                check_cancelled=settings.check_cancelled,
-            )
-            slide.check_unchanged()
-            return results.write_results(folder, scorer, mask, tiles, inputs), False
+        try:
+            summary, is_resumed = self._score(scorer, source, known)
+        except InputError as error:
+            known |= {"slide": source.slide or source.file.stem, "quality": "failed", **_finished()}
+            # Whatever the reader made of half a file is not the cause.
+            changed = f"{source.file} changed while it was read. Run again once it is whole."
+            known["message"] = str(error) if source.stamp() == stamp else changed
+            return WorklistEntry.from_json(known), None, False
+        sums = RunningSum.from_json(summary["drift_sums"])
+        # A slide with no tissue counts as one of bare glass.
+        sums = sums if sums.count else RunningSum(background=1)
+        return WorklistEntry.from_json(summary), sums, is_resumed
+
+    def _score(self, scorer: Scorer, source: SlideSource, known: Record) -> tuple[Record, bool]:
+        """Return the slide's summary, and whether an earlier run made it."""
+        files, metadata = [source.file, *filter(None, [source.annotations])], scorer.bundle.metadata
+        if self.check_path:  # Again, as hours may have passed since the slides were listed.
+            for path in files:
+                self.check_path(path)
+        with source.open_whole(metadata.icc) as (slide, annotations):
+            grid = Grid.over(slide, metadata.input_size, self.mpp)
+            folder = self.out / folder_name(slide, source.slide)
+            if not folder.exists():
+                twins = self.out.glob(f"[!.]*-{slide.fingerprint}")
+                folder = next((twin for twin in twins if _was_renamed(source, twin)), folder)
+            inputs = {
+                "format_version": results.FORMAT_VERSION,
+                "slide": (name := source.slide or folder.name),
+                "folder": folder.name,
+                **slide.describe(),
+                **known,
+                "annotations_sha256": annotations.digest if annotations.limits_tiles else None,
+                "model_mpp": self.mpp,
+                **recipe(scorer, scorer.runtime.name, heatmaps=True),
+            }
+            with writer_lock(folder):  # Another run waits here, and then finds the slide done.
+                recover_folder(folder)
+                earlier = results.read_summary(folder)
+                summary = earlier | {key: known[key] for key in _LISTING}
+                needed = (folder / file for file in results.FILES if file != results.HEATMAP)
+                if not changed_inputs(summary, inputs) and all(map(Path.exists, needed)):
+                    if summary != earlier:
+                        write_record(folder / results.SUMMARY, summary)
+                    return summary, True
+                for file in results.FILES:
+                    refuse_overwrite(folder / file, files)
+                allowed, check = annotations.allowed_tiles(grid), self.check_cancelled
+                mask, hooks = find_tissue(grid, check), {"assess": self.assess}
+                tiles = score_tiles(
+                    scorer, mask, allowed, source.site, slide=name, check_cancelled=check, **hooks
+                )
+                slide.check_unchanged()
+                inputs |= _finished()
+                return results.write_results(folder, scorer, mask, tiles, inputs), False
 
 
-def _folder_of(slide: Slide, source: SlideSource, out: Path) -> Path:
-    """The folder for the slide's id and contents. A file that was renamed keeps its folder."""
-    own = out / folder_name(slide, source.slide)
-    for folder in () if own.exists() else out.glob(f"[!.]*-{slide.fingerprint}"):
-        if (summary := results.read_summary(folder)).get("slide") == (source.slide or folder.name):
-            file = Path(summary.get("file", source.file))
-            if source.slide or file == source.file or not file.exists():
-                return folder
-    return own
+def _finished() -> Record:
+    return {"finished": datetime.now(UTC).isoformat(timespec="seconds")}
+
+
+def _was_renamed(source: SlideSource, folder: Path) -> bool:
+    """Tell whether a folder of the same contents is this slide's, and not a copy's."""
+    summary = results.read_summary(folder)
+    file = Path(summary.get("file", source.file))
+    is_same = bool(source.slide) or file == source.file or not file.exists()
+    return is_same and summary.get("slide") == (source.slide or folder.name)

@@ -11,7 +11,7 @@ import numpy as np
 from pcir.data import Labels
 from pcir.errors import InputError
 from pcir.progress import track
-from pcir.slides.annotations.cover import ANOMALOUS, NORMAL, UNKNOWN, Annotations
+from pcir.slides.annotations.outlines import ANOMALOUS, NORMAL, UNKNOWN, Annotations
 from pcir.slides.tiling.grid import Grid, spread_order
 from pcir.slides.tiling.tissue_mask import Tile, find_tissue
 

@@ -231,7 +231,7 @@ def test_memory_does_not_grow_with_the_detections(tmp_path):
     annotations.read_outlines(save(tmp_path / "warm.geojson", NESTED))
     tracemalloc.start()
     try:
-        assert len(annotations.read_outlines(path)[0]) == 1
+        assert len(annotations.read_outlines(path)) == 1
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
     finally:
         tracemalloc.stop()

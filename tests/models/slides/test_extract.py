@@ -3,6 +3,7 @@ import json
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ import pytest
 from pcir import InputError
 from pcir.data import Declared, open_data, select_for_fitting
 from pcir.imaging.decode import read_image
+from pcir.slides import open_patches
 from pcir.slides.tiling.grid import spread_order
 from pcir_cli.commands import tile as command
 from pcir_cli.commands.slide import slide as score_slides
 from tests.commands import pcir
+from tests.models.slides.outputs import read_csv
 from tests.models.slides.pyramids import damage, tissue, write_pyramid
 
 
@@ -140,21 +143,69 @@ def test_a_slides_results_are_not_taken_for_a_damaged_cut(tile, make_slide, mani
         tile(slide)
 
 
-@pytest.mark.parametrize("edited", [b"", b"path;site;slide\n", b"path,notes\na.png,k\xf6ln\n"])
-def test_the_manifest_is_written_afresh_and_an_edited_one_is_kept(
-    tile, make_slide, manifest, edited
-):
-    tile(make_slide("a.tiff"), site="a")
-    tile(make_slide("b.tiff", seed=1), site="b")
+def edit(manifest, change, delimiter=","):
+    """Save the rows that `change` returns, with a column of notes, as a spreadsheet would."""
+    rows = [row | {"notes": "köln"} for row in change(read_csv(manifest))]
+    with manifest.open("w", encoding="utf-8-sig", newline="") as file:
+        table = csv.DictWriter(file, rows[0], delimiter=delimiter)
+        table.writeheader()
+        table.writerows(rows)
+    return manifest.read_bytes()
+
+
+def fitted(folder):
+    """What training takes from a tiles folder."""
+    dataset = select_for_fitting(open_patches(folder, mpp=None, tile_size=48), Declared())
+    return [(r.path, r.site, r.slide, r.patient, r.label, r.slide_label) for r in dataset]
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: [rows[0] | {"label": "Tumor"}, *rows[1:]],
+        lambda rows: [row | {"label": "", "slide_label": "1"} for row in rows[:24]] + rows[24:],
+        lambda rows: [row | {"site": "leiden", "patient": "007"} for row in rows],
+        lambda rows: rows[1:],
+        lambda rows: rows[24:],
+    ],
+    ids=["a label", "a diagnosis", "names", "a deleted row", "a deleted slide"],
+)
+def test_corrections_outlast_later_runs(tile, make_slide, manifest, change, delimiter):
+    slides = [make_slide(f"{name}.tiff", seed=seed) for seed, name in enumerate("abc")]
+    tile(slides[0], all_normal=True)
+    tile(*slides[:2], all_normal=True)
     assert not list(manifest.parent.glob("*.edited-*"))
-    manifest.write_bytes(edited)
-    tile(make_slide("c.tiff", seed=2), site="c")
-    assert sites(manifest) == dict.fromkeys("abc", 24)
+    edited = edit(manifest, change, delimiter)
+    corrected = fitted(manifest.parent)
+    for _ in range(2):
+        tile(*slides, all_normal=True)
+        assert fitted(manifest.parent)[:-24] == corrected
+        manifest.unlink()  # The corrections are in the slides' records now.
     assert [kept.read_bytes() for kept in manifest.parent.glob("*.edited-*")] == [edited]
+
+
+def test_a_label_typed_into_an_earlier_releases_manifest_is_kept(tile, make_slide, manifest):
+    shutil.copytree(Path(__file__).parents[2] / "release/stored/0.2.0/tiles", manifest.parent)
+    edit(manifest, lambda rows: [row | {"label": at} for at, row in enumerate(rows)])
+    corrected = fitted(manifest.parent)
+    tile(make_slide("second.tiff"), all_normal=True)
+    assert [label for *_, label, _ in corrected] == [False, True]
+    assert fitted(manifest.parent)[:-24] == corrected
+
+
+@pytest.mark.parametrize("edited", [b"path,label\na.png,maybe\n", b"path,notes\na.png,k\xf6ln\n"])
+def test_edits_that_cannot_be_read_stop_the_run(tile, make_slide, manifest, edited):
+    tile(slide := make_slide())
+    manifest.write_bytes(edited)
+    with pytest.raises(InputError, match=r"edits cannot be kept.*line 2"):
+        tile(slide)
+    assert manifest.read_bytes() == edited
 
 
 def test_a_slide_is_cut_again_once_its_folder_is_deleted(tile, make_slide, manifest):
     tile(slide := make_slide())
+    edit(manifest, lambda rows: [rows[0] | {"site": "other"}])
     shutil.rmtree(next(manifest.parent.glob("slide-*")))
     tile(slide, max_tiles=3)
     assert sites(manifest) == {"default": 3}

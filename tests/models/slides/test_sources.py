@@ -56,6 +56,26 @@ def test_other_tools_tables_find_their_slides_by_name(tmp_path, text, expected):
     assert (found.file.is_file(), found.problem) == (True, None)
 
 
+def test_stamps_two_tables_are_joined_by_patient(make_slide, scorer, tmp_path):
+    for seed, name in enumerate(["a/HE.tiff", "b/HE.tiff", "c.1.tiff"]):
+        make_slide(f"scans/{name}", seed=seed)
+    slides = table(tmp_path, "PATIENT,FILENAME\n007,a/HE.h5\nP2,b\\HE.h5\nP3,uni-1f/c.1.h5\n")
+    clinical = tmp_path / "clini.csv"
+    clinical.write_text("PATIENT,AGE,Site,isMSIH\nP2,61,left,MSIH\n007,70,right,MSS\nP9,5,,NA\n")
+    options = {"slide_folder": tmp_path / "scans", "columns": f"label={clinical}#isMSIH"}
+    rows = rows_of(slides, normal="MSS", **options)
+    assert {(r.image.source.file.parent.name, r.patient, r.site, r.slide_label) for r in rows} == {
+        ("a", "007", "default", False),
+        ("b", "P2", "default", True),
+        ("scans", "P3", "default", None),
+    }
+    entries = score_slides(scorer, slides, tmp_path / "out", **options).entries
+    assert {entry.label for entry in entries} == {"MSS", "MSIH", None}
+    clinical.write_text("PATIENT,isMSIH\nP2,yes\nP2,no\n")
+    with pytest.raises(InputError, match=r"clini\.csv line 3: P2 has another label"):
+        rows_of(slides, **options)
+
+
 def test_an_id_that_names_no_slide_or_two_fails_alone(make_slide, scorer, tmp_path):
     make_slide("007.tiff")
     touch(tmp_path, "a/HE.svs", "b/HE.svs")

@@ -60,15 +60,16 @@ def test_ids_that_look_alike_are_two_slides(scorer, make_slide, out, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["path\nscans/a.tiff", "path,slide\nscans/a.tiff,A", "slide\na", ""]
+    "text", ["path\nscans/a.tiff", "path,slide\nscans/a.tiff,A", "slide\na", "FILENAME\na.h5", ""]
 )
 def test_an_archived_slide_keeps_its_result(scorer, make_slide, out, tmp_path, text):
     slide = make_slide("scans/a.tiff")
     (tmp_path / "slides.csv").write_text(text)
     data = tmp_path / "slides.csv" if text else slide.parent
-    first, before = score_slides(scorer, data, out), read_csv(out / "worklist.csv")
+    options = {"slide_folder": slide.parent if "h5" in text else None}
+    first, before = score_slides(scorer, data, out, **options), read_csv(out / "worklist.csv")
     slide.unlink()
-    assert score_slides(scorer, data, out).entries == first.entries
+    assert score_slides(scorer, data, out, **options).entries == first.entries
     assert read_csv(out / "worklist.csv") == before
 
 

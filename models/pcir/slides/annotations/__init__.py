@@ -10,9 +10,7 @@ from typing import IO, Any, cast
 
 from pcir.data.files import open_zip
 from pcir.errors import InputError
-from pcir.slides.annotations import qupath, xml
-from pcir.slides.annotations.cover import Annotations
-from pcir.slides.annotations.outlines import Outline
+from pcir.slides.annotations.outlines import Annotations, Outline
 from pcir.slides.readers import Slide
 from pcir.storage import file_digest
 
@@ -27,15 +25,13 @@ def read_annotations(path: Path | None, slide: Slide) -> Annotations:
         return Annotations()
     import shapely
 
-    outlines, counts_from_bounds = read_outlines(path)
+    x, y, width, height = slide.bounds
+    outlines = read_outlines(path, x, y)
     if outlines and len(slide.regions) > 1:
         raise InputError(
             f"{slide.path} has {len(slide.regions)} scanned regions, and {path} does not say which "
             "it outlines. Export each region to a file of its own."
         )
-    x, y, width, height = slide.bounds
-    if not counts_from_bounds:
-        outlines = [o._replace(area=shapely.affinity.translate(o.area, -x, -y)) for o in outlines]
     areas = [outline.area for outline in outlines if outline.area]
     if outside := int((~shapely.intersects(shapely.box(0, 0, width, height), areas)).sum()):
         raise InputError(
@@ -45,13 +41,17 @@ def read_annotations(path: Path | None, slide: Slide) -> Annotations:
     return Annotations(path, outlines, file_digest(path))
 
 
-def read_outlines(path: Path) -> tuple[list[Outline], bool]:
-    """Also tell whether they count from the slide's bounds, as QuPath does, or from its corner."""
+def read_outlines(path: Path, x: int = 0, y: int = 0) -> list[Outline]:
+    """Read outlines that count from the bounds at `x` and `y`, as QuPath's do and XML's do not."""
+    from shapely.affinity import translate
+
+    from pcir.slides.annotations import formats
+
     try:
         with _unpacked(path) as (name, file):
-            if name.casefold().endswith(".xml"):
-                return list(xml.read_outlines(file)), False
-            return qupath.read_outlines(file), True
+            if not name.casefold().endswith(".xml"):
+                return formats.read_geojson(file)
+            return [o._replace(area=translate(o.area, -x, -y)) for o in formats.read_xml(file)]
     except Exception as error:  # The parsers and shapely meet damage with many types of error.
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(

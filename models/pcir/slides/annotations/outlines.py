@@ -1,9 +1,20 @@
-"""The one record that every format of annotations is read into."""
+"""Outlines of any format, and what they make of tiles: which are used, and with which label."""
 
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from pcir.data import Labels, meaning
+from pcir.errors import InputError
+from pcir.slides.tiling.grid import Grid, Numbers
+
+NORMAL, ANOMALOUS, UNKNOWN = range(3)
 # The classes that `pcir slide` gives its tiles and regions.
 FLAGGED, NOT_FLAGGED, ARTEFACT = "Flagged", "Not flagged", "Artefact"
 VERDICTS = {FLAGGED.casefold(): True, NOT_FLAGGED.casefold(): False}
@@ -12,7 +23,7 @@ _REGION = frozenset({"region", "roi", "region of interest", "include", "tissue"}
 _EXCLUDED = frozenset(
     {"ignore", "exclude", "excluded", "exclusion", "artefact", "artifact", "ink", "fold", "blur"}
 )
-_MAX_COORDINATE = 2**31
+_INTENSITY = re.compile(r"(?i)positive|negative|[123]\+")  # QuPath appends these to any class.
 
 Geometry = Any  # One of shapely's, which is imported when it is first needed.
 
@@ -47,12 +58,126 @@ class Outline(NamedTuple):
         return is_ignored and not self.is_region and not self.is_prediction
 
 
-def area_of(geometry: Geometry) -> Geometry:
-    """Return what a geometry encloses. Outlines that are drawn by hand often cross themselves."""
+@dataclass(frozen=True)
+class Annotations:
+    """A slide's outlines, in full-resolution pixels from the corner of its bounds."""
+
+    path: Path | None = None
+    outlines: Sequence[Outline] = ()
+    digest: str | None = None
+
+    @property
+    def limits_tiles(self) -> bool:
+        """Whether there is a region or an exclusion, which is all that scoring depends on."""
+        return any(outline.is_region or outline.is_exclusion for outline in self.outlines)
+
+    def allowed_tiles(self, grid: Grid) -> NDArray[np.bool_]:
+        """Return for each tile whether it is in a region, if there is one, and not excluded."""
+        areas = [outline for outline in self.outlines if outline.area]
+        in_region = np.full(grid.shape, not any(one.is_region for one in areas), np.float32)
+        excluded = np.zeros(grid.shape, np.float32)
+        for outline in (one for one in areas if one.is_region or one.is_exclusion):
+            numbers, share = _cover(grid, outline.area)
+            (in_region if outline.is_region else excluded).flat[numbers] += share
+        if not (in_region >= 0.5).any():
+            raise InputError(
+                f"{self.path}: its regions are too small to hold half of any tile, which is "
+                f"{grid.width}×{grid.height} pixels of this slide. Draw a larger one."
+            )
+        return (in_region >= 0.5) & (excluded <= 0.1)
+
+    def label_tiles(
+        self, grid: Grid, diagnosis: bool | None, labels: Labels, skipped: Counter[str]
+    ) -> tuple[NDArray[np.int8], bool | None]:
+        """Return each tile's label, and the diagnosis, which an anomalous outline implies."""
+        labelled = list(self._labelled(labels, skipped))
+        if any(label for _, label in labelled):
+            if diagnosis is False:
+                raise InputError(
+                    f"{self.path} marks anomalous tissue, and its slide is labelled normal. "
+                    "Correct one of them."
+                )
+            diagnosis = True
+        if diagnosis is False:
+            return np.full(grid.shape, NORMAL, np.int8), False
+        tiles = np.full(grid.shape[0] * grid.shape[1], UNKNOWN, np.int8)
+        is_touched = np.zeros(tiles.shape, bool)  # By tissue that is not known to be normal.
+        areas = [(_filled(area), area, label) for area, label in labelled if area]
+        # Where outlines nest, the smaller one says more.
+        for filled, area, label in sorted(areas, key=lambda one: -one[0].area):
+            numbers, share = _cover(grid, area)
+            if label is False:
+                is_clear = (share > 0.99) | ((share >= 0.5) & ~is_touched[numbers])
+                tiles[numbers[share >= 0.5]] = UNKNOWN
+                tiles[numbers[is_clear]] = NORMAL
+                continue
+            # A hole in a lesion may be necrosis, so it is normal only if it is outlined as such.
+            within = numbers if filled is area else _cover(grid, filled)[0]
+            is_touched[within] = True
+            tiles[within[tiles[within] != ANOMALOUS]] = UNKNOWN
+            if label:  # It takes half of the tile, or half of a lesion that is smaller than a tile.
+                whole = min(1, area.area / (grid.width * grid.height))
+                tiles[numbers[share >= 0.5 * whole]] = ANOMALOUS
+        return tiles.reshape(grid.shape), diagnosis
+
+    def _labelled(
+        self, labels: Labels, skipped: Counter[str]
+    ) -> Iterator[tuple[Geometry, bool | None]]:
+        for outline in self.outlines:
+            name = outline.name.casefold()
+            if outline.is_region or outline.is_exclusion or name == ARTEFACT.casefold():
+                continue
+            if outline.is_prediction and not labels.is_named(NOT_FLAGGED):
+                skipped[f'the model\'s own classes (see --normal "{NOT_FLAGGED}")'] += 1
+            elif name in VERDICTS:
+                yield outline.area, VERDICTS[name]
+            # A point or a line may be any remark, and counts only if it marks a lesion.
+            elif outline.area or any(map(meaning, outline.parts)):
+                skipped["outlines without a class"] += not name
+                yield outline.area, self._read_class(outline, labels)
+
+    def _read_class(self, outline: Outline, labels: Labels) -> bool | None:
+        """A derived class is anomalous if any part is, and normal only if all of them are."""
+        if labels.is_named(outline.name):
+            return False
+        first, *rest = outline.parts
+        parts = [first, *(part for part in rest if not _INTENSITY.fullmatch(part))]
+        if any(meaning(part) and not labels.is_named(part) for part in parts):
+            return True
+        try:
+            found = set(map(labels.parse, parts))
+        except InputError:
+            raise InputError(
+                f'{self.path}: class "{outline.name[:80]}" is neither normal nor anomalous. Use '
+                "Tumor, Normal, Region* or Ignore*, or name the normal classes with --normal."
+            ) from None
+        return None if None in found and True not in found else True in found
+
+
+def _filled(area: Geometry) -> Geometry:
+    """The area without its holes, or the very same object if it has none."""
     import shapely
 
-    if not (np.abs(shapely.get_coordinates(geometry)) < _MAX_COORDINATE).all():
-        raise ValueError("a coordinate is not a number of pixels")
-    pieces = shapely.get_parts(shapely.get_parts(shapely.make_valid(geometry)))
-    area = shapely.MultiPolygon([piece for piece in pieces if piece.area > 0])
-    return area if area.is_valid else shapely.union_all(area.geoms)
+    if not shapely.get_num_interior_rings(pieces := shapely.get_parts(area)).any():
+        return area
+    return shapely.union_all(shapely.polygons(shapely.get_exterior_ring(pieces)))
+
+
+def _cover(grid: Grid, area: Geometry) -> tuple[Numbers, NDArray[np.float64]]:
+    """The tiles that an area overlaps, and the share of each that it covers."""
+    import shapely
+
+    first, last = (np.reshape(area.bounds, (2, 2)) // (grid.width, grid.height)).astype(int)
+    # One more is taken, as the last tile moves back to fit the slide.
+    columns, rows = map(np.arange, first.clip(0), np.minimum(last + 2, grid.shape[::-1]))
+    numbers = (rows[:, None] * grid.shape[1] + columns).ravel()
+    share = np.zeros(len(numbers))
+    shapely.prepare(area)
+    for start in range(0, len(numbers), 2**14):  # Each box is an object, of about 500 bytes.
+        boxes = shapely.box(*grid.edges(numbers[start : start + 2**14]))
+        part = shapely.contains(area, boxes).astype(float)
+        edge = shapely.intersects(area, boxes) & (part == 0)
+        part[edge] = shapely.area(shapely.intersection(boxes[edge], area))
+        part[edge] /= grid.width * grid.height
+        share[start : start + len(part)] = part
+    return numbers[share > 0], share[share > 0]

@@ -1,15 +1,12 @@
 """A scored slide's folder: its tiles, regions, pictures and summary."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
-from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from pcir.batch.tables import Cell, csv_text
 from pcir.calibration.slide_score import slide_score
@@ -19,9 +16,8 @@ from pcir.scorer import Scorer
 from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
 from pcir.slides.readers import Box
 from pcir.slides.results import qupath
-from pcir.slides.results.pictures import draw_heatmap, tile_colours
+from pcir.slides.results.pictures import draw_pictures
 from pcir.slides.results.records import Record, keep_if_edited
-from pcir.slides.results.regions import Region, merge_tiles
 from pcir.slides.score import TileScores, TileState, quality_verdict
 from pcir.slides.tiling.tissue_mask import TissueMask
 from pcir.storage import atomic_folder, file_digest, read_record, write_record
@@ -49,49 +45,46 @@ def read_summary(folder: Path) -> Record:
     return read_record(folder / SUMMARY, FORMAT_VERSION)
 
 
-def now() -> str:
-    """Return the time as a record gives it."""
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
 def write_results(
-    folder: Path, scorer: Scorer, mask: TissueMask, tiles: TileScores, inputs: Mapping[str, Any]
+    folder: Path, scorer: Scorer, mask: TissueMask, tiles: TileScores, inputs: Record
 ) -> Record:
     """Replace the results in a slide's folder in one step, and return their summary.
 
     It begins with `inputs`. The user's own files in the folder are kept, as are edits of ours.
     """
-    grid, site = tiles.grid, inputs["site"]
-    flagged = tiles.numbers(TileState.FLAGGED)
-    regions = merge_tiles(grid, flagged, tiles.scores.flat[flagged])
-    scale = HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
-    summary = {
-        "finished": now(),
-        **inputs,
-        **_findings(scorer, site, tiles, regions),
-        "level": grid.level,
-        "tile": {"width": grid.width, "height": grid.height},
+    regions, calibration = qupath.region_features(tiles), scorer.bundle.calibration
+    scale = HeatScale.of(calibration.of(inputs["site"]), scorer.false_alarm_rate)
+    summary = inputs | _findings(scorer, inputs["site"], tiles)
+    summary |= {
+        "regions": len(regions),
+        "largest_region_mm": regions[0][0] if regions else 0.0,
         "glass": mask.glass.tolist(),
         "heat_scale": scale.describe(),
-        "drift_sums": tiles.sums.to_json(),
     }
     with atomic_folder(folder) as new:
+        if folder.exists():
+            ours = {str(folder): FILES}
+            shutil.copytree(folder, new, True, lambda at, _: ours.get(at, ()), dirs_exist_ok=True)
+        for name in _EDITABLE:
+            keep_if_edited(folder / name, [read_summary(folder).get("sha256", {}).get(name)], new)
         with (new / TABLE).open("w", encoding="utf-8", newline="") as table:
             table.writelines(_table_lines(tiles, summary))
-        qupath.write_features(new / TILES, _tile_features(tiles))
-        qupath.write_features(new / REGIONS, map(qupath.region_feature, regions))
-        heat = np.where(tiles.states == TileState.FLAGGED, tiles.scores, np.float32("nan"))
-        is_artefact = np.isin(tiles.states, (TileState.INK, TileState.BLUR))
-        Image.fromarray(tile_colours(heat, is_artefact, scale)).save(new / OVERLAY)
-        picture = draw_heatmap(mask, heat, is_artefact, scale, _caption(summary))
-        picture.save(new / HEATMAP, compress_level=1)
+        features = (
+            qupath.tile_feature(edges, _STATES[state][2], score, p_value)
+            for _, edges, state, score, p_value in _each_tile(tiles)
+            if state in _STATES
+        )
+        qupath.write_features(new / TILES, features)
+        qupath.write_features(new / REGIONS, (feature for *_, feature in regions))
+        heatmap, overlay = draw_pictures(mask, tiles, scale, summary)
+        heatmap.save(new / HEATMAP, compress_level=1)
+        overlay.save(new / OVERLAY)
         summary["sha256"] = {name: file_digest(new / name) for name in _EDITABLE}
         write_record(new / SUMMARY, summary)
-        _keep_users_files(folder, new)
     return summary
 
 
-def _findings(scorer: Scorer, site: str, tiles: TileScores, regions: list[Region]) -> Record:
+def _findings(scorer: Scorer, site: str, tiles: TileScores) -> Record:
     calibration, counts = scorer.bundle.calibration, tiles.counts()
     check = scorer.monitor.check_slide(site, tiles.sums)
     quality = quality_verdict(counts, check)
@@ -100,6 +93,7 @@ def _findings(scorer: Scorer, site: str, tiles: TileScores, regions: list[Region
     if quality.quality != "unusable":
         score = slide_score(scores, positions, calibration.of(site))
         verdict = slide_verdict(score, calibration, site, scorer.false_alarm_rate)
+    usable = tiles.numbers(TileState.NOT_FLAGGED, TileState.FLAGGED)
     return {
         **quality._asdict(),
         "changes": list(map(asdict, check.changes)),
@@ -114,20 +108,16 @@ def _findings(scorer: Scorer, site: str, tiles: TileScores, regions: list[Region
         "rejected": counts[TileState.REJECTED],
         "flagged": counts[TileState.FLAGGED],
         "flagged_share": counts[TileState.FLAGGED] / len(scores) if len(scores) else None,
-        "regions": len(regions),
-        "largest_region_mm": regions[0][1]["length_mm"] if regions else 0.0,
-        "top_tiles": _top_tiles(tiles),
+        "top_tiles": [
+            tiles.grid.box(number)._asdict()
+            | {"score": tiles.scores.item(number), "p_value": tiles.p_values.item(number)}
+            | {"is_anomaly": tiles.states.item(number) == TileState.FLAGGED}
+            for number in usable[np.argsort(-scores, kind="stable")[:_TOP_TILES]]
+        ],
+        "level": tiles.grid.level,
+        "tile": {"width": tiles.grid.width, "height": tiles.grid.height},
+        "drift_sums": tiles.sums.to_json(),
     }
-
-
-def _top_tiles(tiles: TileScores) -> list[dict[str, float]]:
-    numbers = tiles.numbers(TileState.NOT_FLAGGED, TileState.FLAGGED)
-    return [
-        tiles.grid.box(number)._asdict()
-        | {"score": tiles.scores.item(number), "p_value": tiles.p_values.item(number)}
-        | {"is_anomaly": tiles.states.item(number) == TileState.FLAGGED}
-        for number in numbers[np.argsort(-tiles.scores.flat[numbers], kind="stable")[:_TOP_TILES]]
-    ]
 
 
 def _each_tile(tiles: TileScores) -> Iterator[tuple[int, list[int], int, float, float]]:
@@ -154,29 +144,3 @@ def _table_lines(tiles: TileScores, summary: Record) -> Iterator[str]:
         else:
             result = text(slide, site, "rejected", *[None] * 3, calibrated, tiles.messages[number])
         yield f"{left},{top},{right - left},{bottom - top},{result}\r\n"
-
-
-def _tile_features(tiles: TileScores) -> Iterator[str]:
-    for _, edges, state, score, p_value in _each_tile(tiles):
-        if state in _STATES:
-            yield qupath.tile_feature(edges, _STATES[state][2], score, p_value)
-
-
-def _caption(summary: Record) -> str:
-    causes = f" ({', '.join(summary['causes'])})" if summary["causes"] else ""
-    expected = f"Normal tissue has about {100 * summary['false_alarm_rate']:g}%"
-    return (
-        f"{summary['flagged']:,} of {summary['tiles']:,} tiles flagged. "
-        f"{expected if summary['calibrated'] else 'The site is not calibrated'}. "
-        f"Quality: {summary['quality']}{causes}."
-    )
-
-
-def _keep_users_files(folder: Path, new: Path) -> None:
-    for path in (path for path in folder.glob("*") if path.name not in FILES):
-        if path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, new / path.name, symlinks=True)
-        else:
-            shutil.copy2(path, new, follow_symlinks=False)
-    for name in _EDITABLE:
-        keep_if_edited(folder / name, [read_summary(folder).get("sha256", {}).get(name)], new)

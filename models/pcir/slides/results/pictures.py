@@ -1,62 +1,52 @@
 """A scored slide's pictures: heat over the thumbnail, with a legend and a scale bar."""
 
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from pcir.imaging.heatmaps import HeatScale, tinted
 from pcir.slides.results.qupath import ARTEFACT_COLOUR
+from pcir.slides.results.records import Record
+from pcir.slides.score import TileScores, TileState
 from pcir.slides.tiling.tissue_mask import TissueMask
 
-_ARTEFACT = (*ARTEFACT_COLOUR, 170)
 _LEGEND_WIDTH = 720  # At the smallest text. A narrower thumbnail gets a margin.
 
 
-def tile_colours(
-    flagged_scores: NDArray[np.float32], is_artefact: NDArray[np.bool_], scale: HeatScale
-) -> NDArray[np.uint8]:
-    """Return RGBA for each tile of a grid, whose scores are NaN unless the tile is flagged."""
-    colours = scale.colours(np.maximum(flagged_scores, scale.low))
-    colours[is_artefact] = _ARTEFACT
-    return colours
+def draw_pictures(
+    mask: TissueMask, tiles: TileScores, scale: HeatScale, summary: Record
+) -> tuple[Image.Image, Image.Image]:
+    """Return the heat map with its legend below it, and the overlay, with a pixel for each tile."""
 
+    def colours(heat: NDArray[np.float32]) -> NDArray[np.uint8]:
+        found = scale.colours(np.maximum(heat, scale.low))
+        found[np.isneginf(heat)] = (*ARTEFACT_COLOUR, 170)
+        return found
 
-def draw_heatmap(
-    mask: TissueMask,
-    flagged_scores: NDArray[np.float32],
-    is_artefact: NDArray[np.bool_],
-    scale: HeatScale,
-    caption: str,
-) -> Image.Image:
-    """Draw the thumbnail under the tiles' colours, with the legend in a strip below it."""
     grid, thumbnail = mask.grid, mask.thumbnail
-    # The highest where tiles share a pixel, so that one flagged tile stays visible.
-    scores, artefacts, repeats = flagged_scores, is_artefact, []
+    heat = np.where(tiles.states == TileState.FLAGGED, tiles.scores, np.float32("nan"))
+    heat[np.isin(tiles.states, (TileState.INK, TileState.BLUR))] = -np.inf
+    overlay, repeats = Image.fromarray(colours(heat)), []
+    # The highest shows where tiles share a pixel, so that one flagged tile stays visible.
     for axis, tile in enumerate([grid.height, grid.width]):
         pixels = thumbnail.size[1 - axis]
         starts = (np.arange(grid.shape[axis]) * tile / mask.thumbnail_scale).astype(int)
         starts, firsts = np.unique(starts.clip(max=pixels - 1), return_index=True)
-        scores = np.fmax.reduceat(scores, firsts, axis)
-        artefacts = np.logical_or.reduceat(artefacts, firsts, axis)
+        heat = np.fmax.reduceat(heat, firsts, axis)
         repeats.append(np.diff(starts, append=pixels))
-    colours = tile_colours(scores, artefacts & np.isnan(scores), scale)
-    tint = Image.fromarray(colours.repeat(repeats[1], 1).repeat(repeats[0], 0))
-
+    tint = Image.fromarray(colours(heat).repeat(repeats[1], 1).repeat(repeats[0], 0))
     width = max(thumbnail.width, _LEGEND_WIDTH)
-    legend = _legend(width, scale, grid.slide.mpp[0] * mask.thumbnail_scale, caption)
+    legend = _legend(width, scale, grid.slide.mpp[0] * mask.thumbnail_scale, summary)
     picture = Image.new("RGB", (width, thumbnail.height + legend.height), "white")
     picture.paste(tinted(thumbnail, tint))
     picture.paste(legend, (0, thumbnail.height))
-    return picture
+    return picture, overlay
 
 
-def _legend(width: int, scale: HeatScale, mpp: float, caption: str) -> Image.Image:
+def _legend(width: int, scale: HeatScale, mpp: float, summary: Record) -> Image.Image:
     unit = width // 60
     legend = Image.new("RGB", (width, 7 * unit), "white")
-    draw = ImageDraw.Draw(legend)
-    font = ImageFont.load_default(unit)
+    draw, font = ImageDraw.Draw(legend), ImageFont.load_default(unit)
     top, bottom, below = unit, 2 * unit + unit // 2, 3 * unit
 
     def write(x: float, y: float, text: str, anchor: str = "la") -> None:
@@ -72,15 +62,14 @@ def _legend(width: int, scale: HeatScale, mpp: float, caption: str) -> Image.Ima
     draw.rectangle((30 * unit, top, 39 * unit, bottom), ARTEFACT_COLOUR)
     write(30 * unit, below, "Ink or out of focus")
 
-    microns = _round_length(16 * unit * mpp)
+    lengths = (step * 10**power for power in range(7) for step in (1, 2, 5))
+    microns = max(length for length in lengths if length <= 16 * unit * mpp)
     right = width - unit
     draw.rectangle((right - round(microns / mpp), bottom - unit // 2, right - 1, bottom), "black")
     write(right, below, f"{microns / 1000:g} mm", "ra")
-    write(unit, 5 * unit, caption)
+    flagged = f"{summary['flagged']:,} of {summary['tiles']:,} tiles flagged"
+    usual = f"Normal tissue has about {100 * summary['false_alarm_rate']:g}%"
+    usual = usual if summary["calibrated"] else "The site is not calibrated"
+    causes = f" ({', '.join(summary['causes'])})" if summary["causes"] else ""
+    write(unit, 5 * unit, f"{flagged}. {usual}. Quality: {summary['quality']}{causes}.")
     return legend
-
-
-def _round_length(limit: float) -> float:
-    """The largest of 1, 2 or 5 times a power of ten within the limit."""
-    power = 10.0 ** math.floor(math.log10(limit))
-    return max(step * power for step in (1, 2, 5) if step * power <= limit)

@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
-from pcir.slides.results.regions import Region
+from pcir.slides.score import TileScores, TileState
 
 FORMAT_VERSION = 2
 ARTEFACT_COLOUR = (70, 110, 150)
@@ -34,10 +36,23 @@ def tile_feature(edges: Iterable[int], name: str, score: float, p_value: float) 
     return _feature("tile", outline, name, f'"score":{score},"p_value":{p_value}')
 
 
-def region_feature(region: Region) -> str:
-    """Return a QuPath annotation around a region."""
-    outline, sizes = map(json.dumps, region)
-    return _feature("annotation", outline, FLAGGED, sizes.strip("{}"))
+def region_features(tiles: TileScores) -> list[tuple[float, float, str]]:
+    """Merge flagged tiles that share an edge: each region's length, top score and annotation."""
+    import shapely
+
+    flagged, mm = tiles.numbers(TileState.FLAGGED), np.array(tiles.grid.slide.mpp) / 1000
+    boxes = shapely.box(*tiles.grid.edges(flagged))
+    centres, regions = shapely.STRtree(shapely.centroid(boxes)), []
+    for outline in shapely.get_parts(shapely.simplify(shapely.union_all(boxes), 0)):
+        scores = tiles.scores.flat[flagged[centres.query(outline, "contains")]].tolist()
+        corners = shapely.get_coordinates(outline.convex_hull) * mm
+        # Lesions are measured by the longest straight line across them.
+        length = round(float(np.linalg.norm(corners[:, None] - corners, axis=2).max()), 4)
+        sizes = {"length_mm": length, "area_mm2": round(outline.area * mm.prod(), 6)}
+        measured = json.dumps({"tiles": len(scores), **sizes, "max_score": max(scores)}).strip("{}")
+        feature = _feature("annotation", shapely.to_geojson(outline), FLAGGED, measured)
+        regions.append((length, max(scores), feature))
+    return sorted(regions, reverse=True)
 
 
 def _feature(kind: str, outline: str, name: str, measurements: str) -> str:

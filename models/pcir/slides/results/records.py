@@ -41,10 +41,15 @@ def write_table(
         write_record(beside, record | {"table_sha256": digests})
 
 
+def is_edited(path: Path, written: Sequence[str | None]) -> bool:
+    """Tell whether a file is there, and has none of the digests with which pcir wrote it."""
+    return path.is_file() and file_digest(path) not in written
+
+
 def keep_if_edited(path: Path, written: Sequence[str | None], folder: Path) -> None:
     """Copy a file into `folder` under another name, unless it is as pcir wrote it."""
-    if path.is_file() and (digest := file_digest(path)) not in written:
-        kept = f"{path.stem}.edited-{digest[:8]}{path.suffix}"
+    if is_edited(path, written):
+        kept = f"{path.stem}.edited-{file_digest(path)[:8]}{path.suffix}"
         with atomic_file(folder / kept) as temporary:
             shutil.copyfile(path, temporary)
         log.warning("%s is written afresh. It may have been edited, and is kept as %s.", path, kept)

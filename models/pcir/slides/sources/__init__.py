@@ -2,22 +2,28 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PureWindowsPath
 
 from pcir import data
+from pcir.data.conventions import HEADINGS
 from pcir.errors import InputError
-from pcir.slides.readers import Box, require_readers
-from pcir.slides.sources.detection import Slides, is_slides, limits_of, manifest_at
-from pcir.slides.sources.files import SLIDE_SUFFIXES, Finder
+from pcir.slides import annotations
+from pcir.slides.readers import Box, dicom, require_readers
+from pcir.slides.sources import detection
+from pcir.slides.sources.detection import PICTURE_SUFFIXES, SLIDE_SUFFIXES, Slides, files_in
 from pcir.slides.sources.source import CheckPath, SlideSource
 
-__all__ = ["SLIDE_SUFFIXES", "SlideSource", "Slides", "is_slides"]
+__all__ = ["SLIDE_SUFFIXES", "SlideSource", "Slides"]
 
 MAX_SLIDES = 250_000
 _TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
+_FEATURES = re.compile(r"(?i)\.(h5|pt)$")  # STAMP's tables name each slide's file of features.
+_SAY = 'Say which in a slide manifest\'s column "annotations".'
 _SAID_BY_A_ROW = {one.name for one in fields(SlideSource)}.intersection(data.Entry._fields)
 
 
@@ -62,7 +68,7 @@ def list_slides(
     """
     require_readers()
     found = SlideList()
-    lister = _Lister(found, declared, labels, sites, Finder(limits_of(check_path), found.skipped))
+    lister = _Lister(found, declared, labels, sites, detection.limits_of(check_path))
     givens = [slides] if isinstance(slides, str | os.PathLike | data.DataFrame) else slides
     unique: dict[object, SlideSource] = {}
     for listed in (source for given in givens for source in lister.sources(given)):
@@ -90,16 +96,22 @@ class _Lister:
     declared: data.Declared
     labels: data.Labels | None
     sites: Collection[str]
-    finder: Finder
+    limits: data.Limits
+
+    def __post_init__(self) -> None:
+        self._owners: dict[Path, Path] = {}
+        # Each folder is looked into once.
+        self._series, self._annotations = cache(self._list_series), cache(self._list_annotations)
+        self._slides = cache(lambda folder: _index(self._slides_in(folder), _slide_names))
 
     def sources(self, given: str | os.PathLike[str] | data.DataFrame) -> Iterator[SlideSource]:
         if isinstance(given, data.DataFrame):
             yield from self._from_table(given)
             return
         _local(Path(), os.fspath(given))
-        self.finder.limits.check_path(path := Path(given))
-        files = self.finder.slides_in(path) if path.is_dir() else []
-        if manifest := manifest_at(path, self.declared.layout):
+        self.limits.check_path(path := Path(given))
+        files = self._slides_in(path) if path.is_dir() else []
+        if manifest := detection.manifest_at(path, self.declared.layout):
             self.found.manifests.append(manifest)
             yield from (listed := list(self._from_table(manifest)))
             taken = {source.file.resolve() for source in listed if files}
@@ -112,24 +124,45 @@ class _Lister:
             yield self._completed(SlideSource(str(given), path.absolute()))
 
     def _from_table(self, table: Path | data.DataFrame) -> Iterator[SlideSource]:
-        limits = replace(self.finder.limits, max_rows=MAX_SLIDES)
-        manifest = data.Manifest(table, self.declared, self.labels, limits, of_slides=True)
-        beside, slide_folder = Path(str(manifest.folder)), self.declared.slide_folder
-        folder = Path(slide_folder or beside).absolute()
+        declared, diagnoses = self._clinical_table()
+        limits = replace(self.limits, max_rows=MAX_SLIDES)
+        manifest = data.Manifest(table, declared, self.labels, limits, of_slides=True)
+        beside = Path(str(manifest.folder))
+        folder = Path(declared.slide_folder or beside).absolute()
         for entry in manifest:
             tile = _TILE.fullmatch(path := entry.path or entry.slide or "")
             name, box = (tile[1], Box(*map(int, tile.groups()[1:]))) if tile else (path, None)
             said = {key: getattr(entry, key) for key in _SAID_BY_A_ROW}
             said |= {"path": path, "box": box, "place": (place := manifest.place(entry.number))}
+            if clinical := diagnoses.get(entry.patient):
+                said |= {"label": clinical.label, "diagnosis": clinical.diagnosis}
             outlines = "" if str(entry.annotations).casefold() == "none" else entry.annotations
             said["annotations"] = _local(beside, outlines, f"{place}: ") if outlines else None
             source = SlideSource(file=_local(folder, name, f"{place}: "), **said)
-            if (slide_folder or not entry.path) and "/" not in name:
-                source = self.finder.by_name(source, name, folder)
+            is_name = "/" not in name.replace("\\", "/") or _FEATURES.search(name)
+            if is_name and (declared.slide_folder or not entry.path):
+                source = self._by_name(source, name, folder)
             # A table that has a column of annotations says which slides have none.
             yield self._completed(source, looks_beside="annotations" not in manifest.columns)
         self.found.classes |= manifest.classes
         self.found.skipped.update(manifest.skipped())
+
+    def _clinical_table(self) -> tuple[data.Declared, dict[str | None, data.Entry]]:
+        """Take `--columns label=TABLE#HEADING` out of what was declared, and read it by patient."""
+        named, found = self.declared.headings(), dict[str | None, data.Entry]()
+        table, _, heading = named.get("label", "").partition("#")
+        if not (heading and Path(table).suffix.casefold() in detection.TABLE_SUFFIXES):
+            return self.declared, found
+        self.limits.check_path(path := Path(table))
+        self.found.manifests.append(path)
+        columns = {"slide": named.get("patient") or "PATIENT", "label": heading}
+        declared = replace(self.declared, columns=dict.fromkeys(HEADINGS, "") | columns)
+        rows = data.Manifest(path, declared, self.labels, self.limits, of_slides=True)
+        for row in rows:
+            if found.setdefault(row.slide, row).label != row.label:
+                raise InputError(f"{rows.place(row.number)}: {row.slide} has another label above.")
+        self.found.classes |= rows.classes
+        return replace(self.declared, columns=named | {"label": ""}), found
 
     def _from_folder(self, root: Path, files: Sequence[Path]) -> Iterator[SlideSource]:
         parts = {file: file.parent.relative_to(root).parts for file in files}
@@ -153,11 +186,94 @@ class _Lister:
             yield SlideSource(str(file), file.absolute(), **facts)
 
     def _completed(self, source: SlideSource, *, looks_beside: bool = True) -> SlideSource:
-        source = replace(source, file=self.finder.main_file(source.file))
+        """Add the annotation file of the slide's name, from below a folder or else beside it."""
+        source = replace(source, file=self._main_file(source.file))
         folder = self.declared.annotations
         if source.annotations or source.box or source.problem or not (folder or looks_beside):
             return source
-        return self.finder.with_annotations(source, Path(folder).absolute() if folder else None)
+        index = self._annotations(Path(folder or source.file.parent).absolute())
+        names = map(_key, [*_slide_names(source.file), source.slide or ""])
+        files = {file for name in names for file in index.get(name, ())}
+        found = sorted(filter(annotations.holds_annotations, files))
+        owner = self._owners.setdefault(found[0], source.file) if found and folder else source.file
+        if owner != source.file:
+            raise InputError(f"{found[0]} could be for {owner} or for {source.file}. {_SAY}")
+        if len(found) > 1:
+            problem = (
+                f"{source.file}: its annotations could be any of {data.quoted(map(str, found))}."
+            )
+            return replace(source, problem=f"{problem} {_SAY}")
+        return replace(source, annotations=next(iter(found), None))
+
+    def _slides_in(self, folder: Path) -> list[Path]:
+        """Return one file for each slide in and below a folder."""
+        scans, pictures = [], []
+        for file in files_in(folder, self.limits):
+            if (suffix := file.suffix.casefold()) in PICTURE_SUFFIXES:
+                pictures.append(file)
+            elif suffix in SLIDE_SUFFIXES or (file.name != "DICOMDIR" and dicom.is_dicom(file)):
+                scans.append(self._main_file(file))
+            elif not file.name.casefold().endswith((*annotations.SUFFIXES, ".csv")):
+                self.found.skipped["files of other kinds"] += 1
+        # Beside a scan, a picture is its thumbnail, its label or one of its parts.
+        self.found.skipped["pictures beside slides"] += len(pictures) if scans else 0
+        return list(dict.fromkeys(scans or pictures))
+
+    def _main_file(self, path: Path) -> Path:
+        """Return the largest level's file for any file of a DICOM series, or for its folder."""
+        if not self.limits.is_allowed(path):
+            return path
+        if not path.is_dir():
+            return self._series(path.parent).get(path, path) if dicom.is_dicom(path) else path
+        if len(mains := set(self._series(path).values())) > 1:
+            raise InputError(f"{path} holds {len(mains)} DICOM series. Name a file of one of them.")
+        return next(iter(mains), path)
+
+    def _by_name(self, source: SlideSource, name: str, folder: Path) -> SlideSource:
+        """Give a source the one slide in or below a folder that has a name."""
+        bare = PureWindowsPath(name).name
+        found = self._slides(folder).get(_key(_FEATURES.sub("", bare)), set())
+        # STAMP's features lie in subfolders as the slides do, and that tells namesakes apart.
+        there = {file for file in found if bare != name and file.parent == source.file.parent}
+        if len(found := {source.file} & found or there or found) == 1:
+            return replace(source, file=min(found))
+        cause = f"it could be any of {data.quoted(map(str, sorted(found)))}. Give its path"
+        cause = cause if found else f"no slide in {folder} has this name. Check --slide-folder"
+        return replace(source, problem=f"{source.place}, {name}: {cause}.")
+
+    def _list_series(self, folder: Path) -> dict[Path, Path]:
+        series = dicom.group_series(filter(self.limits.is_allowed, folder.iterdir()))
+        return {one.path: files[0].path for files in series for one in files}
+
+    def _list_annotations(self, folder: Path) -> dict[str, set[Path]]:
+        # The folder of a slide that was named may be missing, or not allowed to be listed.
+        beside = folder.glob("*") if self.limits.is_allowed(folder) else ()
+        files = files_in(folder, self.limits) if self.declared.annotations else beside
+        named = (file for file in files if _annotation_names(file) and self.limits.is_allowed(file))
+        return _index(named, _annotation_names)
+
+
+def _slide_names(file: Path) -> list[str]:
+    """The GDC puts a UUID after a barcode, and a DICOM series goes by its folder's name."""
+    is_dicom = file.suffix.casefold() not in SLIDE_SUFFIXES - {".dcm"}
+    short = re.sub(r"(?i)\.(ome|[\da-f-]{36})$", "", file.stem)
+    return [file.name, file.stem, short, *[file.parent.name] * is_dicom]
+
+
+def _annotation_names(file: Path) -> list[str]:
+    return [file.name[: -len(s)] for s in annotations.SUFFIXES if file.name.casefold().endswith(s)]
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name.casefold())
+
+
+def _index(files: Iterable[Path], names: Callable[[Path], list[str]]) -> dict[str, set[Path]]:
+    index = defaultdict(set)
+    for file in files:
+        for name in names(file):
+            index[_key(name)].add(file)
+    return index
 
 
 def _local(folder: Path, path: str, place: str = "") -> Path:

@@ -17,13 +17,14 @@ from pcir.data import Limits
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, MAX_SIDE
 from pcir.slides.readers import dicom
-from pcir.slides.readers.suffixes import TIFF_SUFFIXES
-from pcir.slides.sources.files import PICTURE_SUFFIXES, SLIDE_SUFFIXES, files_in
+from pcir.slides.readers.suffixes import SCANNER_SUFFIXES, TIFF_SUFFIXES
 from pcir.slides.sources.source import CheckPath, SlideSource
 
 Slides = data.Data | Sequence[str | os.PathLike[str]]
 
-_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
+SLIDE_SUFFIXES = SCANNER_SUFFIXES | TIFF_SUFFIXES | IMAGE_SUFFIXES | {".dcm"}
+PICTURE_SUFFIXES = IMAGE_SUFFIXES - TIFF_SUFFIXES
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tab", ".xlsx", ".xls", ".parquet"})
 _SCAN_ENDINGS = tuple(SLIDE_SUFFIXES - IMAGE_SUFFIXES)
 _PEEKED_FILES = 64
 _REGION_TILES = 5  # An image of no more tiles than this a side is a patch.
@@ -76,9 +77,21 @@ def is_patch(source: SlideSource, tile_size: int) -> bool:
 
 def manifest_at(path: Path, layout: str | None) -> Path | None:
     """Return the manifest that a path is, or that speaks for a folder."""
-    if path.suffix.casefold() in _TABLE_SUFFIXES and not path.is_dir():
+    if path.suffix.casefold() in TABLE_SUFFIXES and not path.is_dir():
         return path
     return path / data.MANIFEST if layout is None and (path / data.MANIFEST).is_file() else None
+
+
+def files_in(folder: Path, limits: Limits) -> Iterator[Path]:
+    """Yield the files in and below a folder, but for pcir's own results. A Zarr is one file."""
+    for parts, listing in data.walk(folder, limits):
+        if "summary.json" in listing.others and "heatmap.png" in listing.images:
+            listing.folders.clear()
+            continue
+        stores = [name for name in listing.folders if name.casefold().endswith(".zarr")]
+        listing.folders = [name for name in listing.folders if name not in stores]
+        names = sorted([*stores, *listing.slides, *listing.images, *listing.others])
+        yield from map(folder.joinpath(*parts).joinpath, names)
 
 
 def limits_of(check_path: CheckPath | None) -> Limits:

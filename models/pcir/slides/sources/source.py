@@ -9,7 +9,7 @@ from pathlib import Path
 from pcir.data import DEFAULT_SITE
 from pcir.errors import InputError
 from pcir.slides.annotations import read_annotations
-from pcir.slides.annotations.cover import Annotations
+from pcir.slides.annotations.outlines import Annotations
 from pcir.slides.readers import Box, IccPolicy, Slide, dicom, open_slide
 
 CheckPath = Callable[[Path], None]
