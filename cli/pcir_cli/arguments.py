@@ -1,7 +1,7 @@
 """Arguments and options that mean the same in several commands."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -17,70 +17,34 @@ FalseAlarmRate = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Site = Annotated[str | None, Option(help="The site of every row, whatever DATA says.")]
-Force = Annotated[
-    bool,
-    Option("--force", help="Go on past a refusal that is there to protect you."),
-]
+Force = Annotated[bool, Option("--force", help="Go past a refusal that is there to protect you.")]
 
 DATA_PANEL = "Reading DATA"
+
+
+def _data(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel=DATA_PANEL)
+
+
 Layout = Annotated[
-    str | None,
-    Option(
-        metavar="LEVELS",
-        help="What a folder's levels are, such as site/slide/label. _ skips one.",
-        rich_help_panel=DATA_PANEL,
-    ),
+    str | None, _data("LEVELS", "A folder's levels, such as site/slide/label. _ skips one.")
 ]
+_ROLES = "path, site, label, slide, slide_label, patient, split, mpp, sampling and annotations"
 Columns = Annotated[
     str | None,
-    Option(
-        metavar="ROLE=HEADING[,...]",
-        help="A table's columns, such as label=has_mets. The roles are path, site, label, slide, "
-        "slide_label, patient, split, mpp, sampling and annotations.",
-        rich_help_panel=DATA_PANEL,
-    ),
+    _data("ROLE=HEADING[,...]", f"A table's columns, as in label=mets. The roles are {_ROLES}."),
 ]
-Encoding = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="A table's text encoding, such as cp1250 or utf-16. Default: UTF-8.",
-        rich_help_panel=DATA_PANEL,
-    ),
-]
+Encoding = Annotated[str | None, _data("NAME", "A table's encoding if not UTF-8, such as cp1250.")]
 Normal = Annotated[
-    str | None,
-    Option(
-        metavar="CLASS[,CLASS]",
-        help="The normal classes among DATA's labels or folders. The rest are anomalous.",
-        rich_help_panel=DATA_PANEL,
-    ),
+    str | None, _data("CLASS[,CLASS]", "DATA's normal classes or folders. The rest are anomalous.")
 ]
 AllNormal = Annotated[
-    bool,
-    Option("--all-normal", help="All of DATA is normal tissue.", rich_help_panel=DATA_PANEL),
+    bool, Option("--all-normal", help="All of DATA is normal tissue.", rich_help_panel=DATA_PANEL)
 ]
-Split = Annotated[
-    str | None,
-    Option(
-        metavar="NAME[,NAME]",
-        help="Which splits of DATA to take: names, or all.",
-        rich_help_panel=DATA_PANEL,
-    ),
-]
+Split = Annotated[str | None, _data("NAME[,NAME]", "Which splits of DATA to take: names, or all.")]
 SlideFolder = Annotated[
-    Path | None,
-    Option(
-        metavar="FOLDER",
-        help="Where the slides are that a table names by id. Default: beside the table.",
-        rich_help_panel=DATA_PANEL,
-    ),
+    Path | None, _data("FOLDER", "Where a table's slides are found by id. Default: beside it.")
 ]
 Annotations = Annotated[
-    Path | None,
-    Option(
-        metavar="FOLDER",
-        help="Where slides' annotation files are, by name. Default: beside each slide.",
-        rich_help_panel=DATA_PANEL,
-    ),
+    Path | None, _data("FOLDER", "Where annotations are found by name. Default: beside each slide.")
 ]

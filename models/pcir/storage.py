@@ -42,9 +42,7 @@ def writer_lock(target: Path, *, wait: bool = True) -> Iterator[None]:
     try:
         lock.acquire(blocking=wait)
     except Timeout:
-        raise Busy(
-            f"Another run is writing {target}. Wait for it, or choose another output."
-        ) from None
+        raise Busy(f"Another run is writing {target}. Wait, or choose another output.") from None
     try:
         yield
     finally:
@@ -57,20 +55,26 @@ def writer_lock(target: Path, *, wait: bool = True) -> Iterator[None]:
 def atomic_file(target: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path, whose file replaces `target` if the block succeeds.
 
-    Args:
-        target: The file to write. If it is a symbolic link, the file that it names is replaced.
-        durable: False skips flushing to disk, for files that are cheap to check and make again.
+    If `target` is a symbolic link, the file that it names is replaced. A file that is cheap to
+    check and make again need not be `durable`, which is to say flushed to disk.
     """
-    target = target.resolve()
-    with _temporary(target) as temporary:
-        yield temporary
-        if durable:
-            _flush([temporary])
-        if target.exists():
-            shutil.copymode(target, temporary)
-        temporary.replace(target)
-        if durable:
-            _flush([target.parent])
+    target, temporary = target.resolve(), _beside(target, "tmp")
+    with writer_lock(target):
+        _remove(temporary)
+        try:
+            yield temporary
+            if durable:
+                _flush([*temporary.rglob("*"), temporary])
+            if target.exists():
+                shutil.copymode(target, temporary)
+            if temporary.is_dir() and target.exists():
+                _swap(temporary, target)
+            else:
+                temporary.replace(target)
+            if durable:
+                _flush([target.parent])
+        finally:
+            _remove(temporary)
 
 
 def write_file(target: Path, data: bytes, *, durable: bool = True) -> None:
@@ -82,20 +86,10 @@ def write_file(target: Path, data: bytes, *, durable: bool = True) -> None:
 @contextmanager
 def atomic_folder(target: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield an empty folder, which replaces `target` and all in it if the block succeeds."""
-    target = target.resolve()
-    with _temporary(target) as temporary:
+    with atomic_file(target, durable=durable) as temporary:
         recover_folder(target)
         temporary.mkdir()
         yield temporary
-        if durable:
-            _flush([*temporary.rglob("*"), temporary])
-        if target.exists():
-            shutil.copymode(target, temporary)
-            _swap(temporary, target)
-        else:
-            temporary.rename(target)
-        if durable:
-            _flush([target.parent])
 
 
 def recover_folder(target: Path) -> None:
@@ -113,9 +107,7 @@ def refuse_overwrite(target: Path, inputs: Iterable[Path]) -> None:
         return
     for source in filter(Path.exists, inputs):
         if any(map(target.samefile, [source, *source.resolve().parents])):
-            raise InputError(
-                f"Writing {target} would destroy the input {source}. Choose another output."
-            )
+            raise InputError(f"Writing {target} would destroy the input {source}. Write elsewhere.")
 
 
 def inputs_key(inputs: Mapping[str, object]) -> str:
@@ -153,17 +145,6 @@ def file_digest(path: Path) -> str:
 def _beside(target: Path, role: str) -> Path:
     target = target.resolve()
     return target.with_name(f".{target.name}.{role}")
-
-
-@contextmanager
-def _temporary(target: Path) -> Iterator[Path]:
-    temporary = _beside(target, "tmp")
-    with writer_lock(target):
-        _remove(temporary)
-        try:
-            yield temporary
-        finally:
-            _remove(temporary)
 
 
 def _swap(new: Path, target: Path) -> None:

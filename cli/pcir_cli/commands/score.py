@@ -1,55 +1,35 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from pcir_cli.arguments import (
-    Bundle,
-    Columns,
-    Data,
-    Encoding,
-    FalseAlarmRate,
-    Force,
-    Layout,
-    Runtime,
-    Site,
-    Split,
-)
+from pcir_cli import arguments
 from pcir_cli.tables import echo
 
-_PANEL = "Large runs"
+_large = partial(Option, rich_help_panel="Large runs")
 
 
 def score(
-    bundle: Bundle,
-    data: Data,
+    bundle: arguments.Bundle,
+    data: arguments.Data,
     out: Annotated[str, Option(metavar="FILE", help="A .csv or .parquet file, or its URL.")],
-    site: Site = None,
+    site: arguments.Site = None,
     heatmaps: Annotated[
         str | None, Option(metavar="FOLDER", help="Also write each patch's heat map as a PNG.")
     ] = None,
-    false_alarm_rate: FalseAlarmRate = None,
-    runtime: Runtime = "auto",
-    force: Force = False,
-    layout: Layout = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    split: Split = None,
+    false_alarm_rate: arguments.FalseAlarmRate = None,
+    runtime: arguments.Runtime = "auto",
+    force: arguments.Force = False,
+    layout: arguments.Layout = None,
+    columns: arguments.Columns = None,
+    encoding: arguments.Encoding = None,
+    split: arguments.Split = None,
     work: Annotated[
-        Path | None,
-        Option(
-            metavar="FOLDER",
-            help="Where unfinished work is kept. Default: beside --out.",
-            rich_help_panel=_PANEL,
-        ),
+        Path | None, _large(metavar="FOLDER", help="For unfinished work. Default: beside --out.")
     ] = None,
     ray: Annotated[
-        str | None,
-        Option(
-            metavar="ADDRESS",
-            help="Score on a Ray cluster: HOST:PORT, auto or local.",
-            rich_help_panel=_PANEL,
-        ),
+        str | None, _large(metavar="ADDRESS", help="Score on Ray: HOST:PORT, auto or local.")
     ] = None,
 ) -> None:
     """Score every patch of DATA into a table.
@@ -60,22 +40,7 @@ def score(
     Example:
       pcir score model tiles/ --site leiden --out scores.csv
     """
+    options = dict(locals())  # Each is the keyword of its name in the Python call.
     import pcir
 
-    table = pcir.score(
-        bundle,
-        data,
-        out,
-        site=site,
-        heatmaps=heatmaps,
-        false_alarm_rate=false_alarm_rate,
-        runtime=runtime,
-        force=force,
-        layout=layout,
-        columns=columns,
-        encoding=encoding,
-        split=split,
-        work=work,
-        ray=ray,
-    )
-    echo(str(table))
+    echo(str(pcir.score(**options)))

@@ -1,31 +1,44 @@
-"""The unit of work: consecutive rows, under a name that changes when they or their images do."""
+"""The unit of work, a chunk of consecutive rows, and how chunks are scored in this process."""
 
 import hashlib
+import io
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import cache, partial
+from itertools import chain
 from operator import attrgetter
+from threading import Lock, Semaphore
+from typing import NamedTuple
 
+import numpy as np
+
+from pcir.batch.work import COLUMNS, Entry, pack
 from pcir.data import Dataset, Row
 from pcir.data.urls import Url
-from pcir.errors import ImageError
+from pcir.errors import ImageError, PcirError
 from pcir.imaging.decode import ImageSource, read_image
+from pcir.imaging.heatmaps import HeatScale, draw_heat
+from pcir.imaging.patches import Patch
 from pcir.parallel import batched, map_ahead
+from pcir.results import Result
+from pcir.scorer import Assess, Prepared, Scorer
 from pcir.storage import inputs_key
 
 # Fixed, so that a patch has the same neighbours in its batch however a run is broken up.
 CHUNK_ROWS = 256
 REMOTE_THREADS = 16
 
-_FACTS = attrgetter(
-    "path", "site", "slide", "patient", "mpp"
-)  # All that an entry takes from a row.
+_FACTS = attrgetter("path", "site", "slide", "patient", "mpp")  # All that a result takes of a row.
+_CELLS = attrgetter("name", *COLUMNS[1:])
+_PIXELS_AT_ONCE = 64 * 96**2  # With fewer, numpy's cost for each call is a twentieth of a fast run.
+_TURN_SECONDS = 0.01  # A batch of small patches is decoded in less than this.
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Rows that are scored and saved together. `fingerprints` has one for each row's image."""
+class Chunk(NamedTuple):
+    """Rows that are scored and saved together, each with its image's fingerprint."""
 
     name: str
     rows: Sequence[Row]
@@ -35,21 +48,14 @@ class Chunk:
 def chunks(dataset: Dataset) -> Iterator[Chunk]:
     """Cut a dataset into chunks, whose names are the same while their rows and images are."""
     for number, rows in enumerate(batched(dataset, CHUNK_ROWS)):
-        images = [row.image for row in rows]
-        fingerprints = list(
-            map_ahead(fingerprint, images, REMOTE_THREADS)
-            if is_remote(rows)
-            else map(fingerprint, images)
-        )
+        each = partial(map_ahead, threads=REMOTE_THREADS) if _is_remote(rows) else map
+        fingerprints = list(each(fingerprint, [row.image for row in rows]))
         key = inputs_key({"rows": list(map(_FACTS, rows)), "images": fingerprints})
         yield Chunk(f"{number:07d}-{key}", rows, fingerprints)
 
 
 def fingerprint(image: ImageSource) -> str:
-    """Return text that changes when the image does.
-
-    An image in a container should have a method `fingerprint`. Without one it is read and hashed.
-    """
+    """Return text that changes when the image does. A container gives it by its own method."""
     if isinstance(image, str | os.PathLike):
         try:
             found = os.stat(image)  # noqa: PTH116 - A Path costs more than the call.
@@ -70,6 +76,88 @@ def fingerprint(image: ImageSource) -> str:
     return f"{pixels.shape} {hashlib.sha256(pixels.tobytes()).hexdigest()}"
 
 
-def is_remote(rows: Sequence[Row]) -> bool:
-    """Tell whether any of these rows' images is behind a URL."""
+def score_chunks(
+    scorer: Scorer,
+    chunks: Iterable[Chunk],
+    heatmaps: bool,
+    threads: int = 1,
+    assess: Assess | None = None,
+    check_cancelled: Callable[[], None] = lambda: None,
+) -> Generator[tuple[str, bytes]]:
+    """Yield each chunk's name and shard, in order. `threads` batches may be assessed at once."""
+    remaining = iter(chunks)
+    if (first := next(remaining, None)) is None:
+        return
+    # glibc keeps freed memory up to twice the largest block that it has seen freed (mallopt(3)).
+    # Otherwise each batch's arrays are faulted in again, which is a sixth of a fast model's run.
+    np.empty(16 * 2**20, np.uint8)
+    step = scorer.runtime.max_batch
+    # A stand-in for `assess` shares the runtime, and takes one of its batches at a time.
+    size = step * max(1, 0 if assess else _PIXELS_AT_ONCE // (step * scorer.runtime.side**2))
+    begun: deque[Chunk] = deque()
+    decoding, inference = Lock(), Semaphore(threads)
+
+    def batches() -> Iterator[list[tuple[Row, str]]]:
+        for chunk in chain([first], remaining):
+            begun.append(chunk)
+            yield from batched(zip(chunk.rows, chunk.fingerprints, strict=True), size)
+
+    @cache
+    def scale(site: str) -> HeatScale:
+        return HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
+
+    def picture(patch: Patch | ImageError, result: Result) -> bytes | None:
+        if result.heatmap is None or not isinstance(patch, Patch):
+            return None
+        heat = result.heatmap, result.score, result.is_anomaly, scale(result.site)
+        draw_heat(patch.pixels, *heat).save(png := io.BytesIO(), "PNG", compress_level=1)
+        return png.getvalue()
+
+    def score(batch: Sequence[tuple[Row, str]]) -> list[Entry]:
+        check_cancelled()
+        # Threads that decode small patches together mostly pass the interpreter's lock back and
+        # forth. Large and remote images outlast this wait, and so are still read in parallel.
+        has_turn = decoding.acquire(timeout=_TURN_SECONDS)
+        try:
+            prepared = [_checked(scorer.prepare(r, heatmap=heatmaps), seen) for r, seen in batch]
+        finally:
+            if has_turn:
+                decoding.release()
+        # A score's last digit depends on its neighbours, which a rejected patch must not shift.
+        is_whole = all(isinstance(item.patch, Patch) for item in prepared)
+        with inference:
+            parts = batched(prepared, size if is_whole else step)
+            assessed = [one for part in parts for one in (assess or scorer.assess)(part)]
+        return [
+            Entry._make((*_CELLS(result), row.patient, observation, picture(patch, result)))
+            for (row, patch, _), (result, observation) in zip(prepared, assessed, strict=True)
+        ]
+
+    readers = max(threads, REMOTE_THREADS) if _is_remote(first.rows) else threads
+    with closing(map_ahead(score, batches(), readers)) as scored:
+        entries: list[Entry] = []
+        for batch in scored:
+            entries += batch
+            if len(entries) == len(begun[0].rows):
+                yield begun.popleft().name, pack(entries)
+                entries = []
+
+
+def score_chunk(scorer: Scorer, chunk: Chunk, *, heatmaps: bool) -> tuple[str, bytes]:
+    """Return one chunk's name and shard. This is what a cluster's worker runs."""
+    [shard] = score_chunks(scorer, [chunk], heatmaps)
+    return shard
+
+
+def _is_remote(rows: Sequence[Row]) -> bool:
     return any(isinstance(row.image, Url) for row in rows)
+
+
+def _checked(item: Prepared, seen: str) -> Prepared:
+    """A patch is rejected for its own faults. One that has changed or vanished stops the run."""
+    if isinstance(item.patch, ImageError) and fingerprint(item.row.image) != seen:
+        raise PcirError(
+            f"{item.row.path} changed while it was being scored, or this machine cannot see "
+            f"it ({item.patch}). On a cluster, every node needs DATA at the same path."
+        )
+    return item

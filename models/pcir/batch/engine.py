@@ -1,24 +1,20 @@
 """One run: score the chunks that have no shard yet, and write the table as the shards come in."""
 
 import errno
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from threading import Event
-from typing import TypeVar
 
 from pcir.batch import output, provenance
-from pcir.batch.chunks import CHUNK_ROWS, Chunk, chunks
+from pcir.batch.chunks import CHUNK_ROWS, Chunk, chunks, score_chunk, score_chunks
 from pcir.batch.ray import RayCluster
 from pcir.batch.result import BatchSummary, Totals
-from pcir.batch.scoring import score_chunk, score_chunks
-from pcir.batch.tables import WRITERS, Cell
+from pcir.batch.tables import WRITERS
 from pcir.batch.work import COLUMNS, Entry, Work, default_work, open_work
-from pcir.data import Dataset, check_scale
+from pcir.data import Dataset, Row, check_scale
 from pcir.data.urls import Location, locate
 from pcir.errors import InputError, PcirError
 from pcir.imaging.decode import NO_SUCH_FILE
@@ -26,7 +22,6 @@ from pcir.parallel import available_cores
 from pcir.scorer import Assess, Scorer
 from pcir.storage import writer_lock
 
-T = TypeVar("T")
 OnProgress = Callable[[int, int], None]
 
 
@@ -56,54 +51,43 @@ def score_dataset(
 
     The dataset is gone through twice: to score it, and to see that it stayed the same.
 
-    Args:
-        out: A .csv or .parquet file, by path or URL. Its provenance record goes beside it.
-        work: A local folder for finished shards, emptied at the end. By default beside `out`.
-        progress: Called on this thread with the rows that are saved, and the total.
-        cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
-        assess: Takes the place of `scorer.assess`. Called for one batch at a time.
+    The arguments are `pcir.score`'s. `progress` is called on this thread with the rows that are
+    saved and the total. Once any thread sets `cancel`, `Cancelled` is raised within a few batches.
+    `assess` takes the place of `scorer.assess`, and is called for one batch at a time.
     """
-    target = locate(out)
-    pictures = None if heatmaps is None else locate(heatmaps)
-    if pictures and not scorer.bundle.metadata.has_heatmap:
+    target, pictures = locate(out), None if heatmaps is None else locate(heatmaps)
+    model, has_maps = scorer.bundle.metadata, pictures is not None
+    if has_maps and not model.has_heatmap:
         raise InputError(
-            f"The detector {scorer.bundle.metadata.detector} scores whole patches and has no heat "
-            "map. Leave out --heatmaps, or train one that has a map, such as the default."
+            f"The detector {model.detector} scores whole patches and has no heat map. Leave out "
+            "--heatmaps, or train one that has a map, such as the default."
         )
     output.check_output(target, dataset)
     if pictures:
         output.check_folder(pictures)
+        output.check_pictures(pictures, dataset)
     runtime = cluster.runtime if cluster else scorer.runtime.name
-    recipe = provenance.recipe(scorer, runtime, heatmaps=bool(pictures))
+    recipe = provenance.recipe(scorer, runtime, heatmaps=has_maps)
     # Two runs on one output may have different work folders.
     only_writer = writer_lock(target, wait=False) if isinstance(target, Path) else nullcontext()
+    work_folder = open_work(work or default_work(target), recipe, target)
 
-    with (
-        _full_disk_explained(target),
-        only_writer,
-        open_work(work or default_work(target), recipe, target) as saved,
-    ):
-        run = _Run(dataset, saved, progress or (lambda done, total: None), cancel or Event())
-        unscored = (_checked(chunk, scorer, pictures) for chunk in run.unscored())
-        shards: Generator[tuple[str, bytes]]
+    with _full_disk_explained(target), only_writer, work_folder as saved:
+        run, totals = _Run(dataset, saved, progress, cancel), Totals(scorer.monitor)
+        unscored = run.unscored(partial(check_scale, side=model.input_size, mpp=model.mpp))
         if cluster:
-            shards = cluster.map(scorer, partial(score_chunk, heatmaps=bool(pictures)), unscored)
+            shards = cluster.map(scorer, partial(score_chunk, heatmaps=has_maps), unscored)
         else:
-            shards = score_chunks(
-                scorer,
-                unscored,
-                heatmaps=bool(pictures),
-                # One to spare keeps the cores busy while another waits for the interpreter.
-                threads=1 if assess else available_cores() + 1,
-                assess=assess,
-                check_cancelled=lambda: run.unless_cancelled(None),
-            )
-        totals = Totals(scorer.monitor)
+            # One to spare keeps the cores busy while another waits for the interpreter.
+            threads = 1 if assess else available_cores() + 1
+            shards = score_chunks(scorer, unscored, has_maps, threads, assess, run.check_cancelled)
         with closing(shards), output.atomic_output(target, saved.folder) as table:
-            rows = _cells(map(totals.add, run.entries(shards)), with_pictures=bool(pictures))
-            WRITERS[target.suffix.casefold()](
-                table, [*COLUMNS, *["heatmap"] * bool(pictures)], rows
+            columns = [*COLUMNS, "heatmap"] if has_maps else COLUMNS
+            rows = (
+                (*entry[:-3], output.picture_name(number, entry)) if has_maps else entry[:-3]
+                for number, entry in enumerate(map(totals.add, run.entries(shards)), 1)
             )
+            WRITERS[target.suffix.casefold()](table, columns, rows)
             run.check_unchanged()
             # A table of rejections is no answer to a wrong path, and replaces no other table.
             rejected = totals.why_all_rejected()
@@ -111,13 +95,10 @@ def score_dataset(
                 saved.clear()
                 raise InputError(f"{rejected}. Nothing was written to {target}.")
             if pictures:
-                names = map(run.unless_cancelled, run.sizes)
-                output.write_pictures(
-                    pictures, (entry for name in names for entry in saved.load(name))
-                )
+                output.write_pictures(pictures, chain.from_iterable(map(run.load, run.names)))
             summary = BatchSummary(run.done, run.resumed, totals.sites())
-            record = provenance.record(table, scorer, recipe, dataset, list(run.sizes), summary)
-            output.remove(output.record_of(target))  # It must never stand beside the new table.
+            record = provenance.record(table, scorer, recipe, dataset, run.names, summary)
+            output.record_of(target).unlink(missing_ok=True)  # It is not the new table's.
         with output.atomic_output(output.record_of(target), saved.folder) as temporary:
             temporary.write_text(record)
         saved.clear()
@@ -128,85 +109,64 @@ def score_dataset(
     return summary
 
 
-@dataclass
 class _Run:
-    """How far a run has come.
+    """How far a run has come. `names` are those of the chunks met so far, in order."""
 
-    Attributes:
-        sizes: The rows in each chunk met so far, in order.
-        unwritten: Those chunks that are not in the table yet.
-        scoring: Those of them whose shards are awaited.
-    """
+    def __init__(
+        self, dataset: Dataset, saved: Work, progress: OnProgress | None, cancel: Event | None
+    ) -> None:
+        self._dataset, self._saved, self._progress, self._cancel = dataset, saved, progress, cancel
+        self._total, self.done, self.resumed = dataset.size or sum(1 for _ in dataset), 0, 0
+        self.names: list[str] = []
+        self._awaited: dict[str, int] = {}  # The number of rows in each chunk that is being scored.
 
-    dataset: Dataset
-    saved: Work
-    progress: OnProgress
-    cancel: Event
-    sizes: dict[str, int] = field(default_factory=dict)
-    unwritten: deque[str] = field(default_factory=deque)
-    scoring: set[str] = field(default_factory=set)
-    total: int = 0
-    done: int = 0
-    resumed: int = 0
-
-    def unscored(self) -> Iterator[Chunk]:
-        self.total = self.dataset.size or sum(1 for _ in map(self.unless_cancelled, self.dataset))
+    def unscored(self, check: Callable[[Iterable[Row]], None]) -> Iterator[Chunk]:
         self._advance(0)
-        for chunk in map(self.unless_cancelled, chunks(self.dataset)):
-            self.sizes[chunk.name] = len(chunk.rows)
-            self.unwritten.append(chunk.name)
-            if self.saved.has(chunk.name):
+        for chunk in chunks(self._dataset):
+            self.check_cancelled()
+            self.names.append(chunk.name)
+            if self._saved.has(chunk.name):
                 self.resumed += len(chunk.rows)
                 self._advance(len(chunk.rows))
             else:
-                self.scoring.add(chunk.name)
+                check(chunk.rows)
+                self._awaited[chunk.name] = len(chunk.rows)
                 yield chunk
 
     def entries(self, shards: Iterable[tuple[str, bytes]]) -> Iterator[Entry]:
         """Save shards, which come in any order, and yield all the entries in DATA's order."""
+        written = 0
         for name, shard in shards:
-            self.saved.save(name, shard)
-            self.scoring.remove(name)
-            self._advance(self.unless_cancelled(self.sizes[name]))
-            yield from self._ready()
-        yield from self._ready()
+            self._saved.save(name, shard)
+            self._advance(self._awaited.pop(name))
+            while written < len(self.names) and self.names[written] not in self._awaited:
+                yield from self.load(self.names[written])
+                written += 1
+        yield from chain.from_iterable(map(self.load, self.names[written:]))
+
+    def load(self, name: str) -> list[Entry]:
+        self.check_cancelled()
+        return self._saved.load(name)
 
     def check_unchanged(self) -> None:
-        now = (chunk.name for chunk in map(self.unless_cancelled, chunks(self.dataset)))
-        for number, (scored, found) in enumerate(zip_longest(self.sizes, now)):
-            if scored != found:
+        for number, (name, now) in enumerate(zip_longest(self.names, chunks(self._dataset))):
+            self.check_cancelled()
+            if not now or now.name != name:
                 raise PcirError(
                     f"DATA changed while it was being scored, in or after row "
                     f"{number * CHUNK_ROWS + 1:,}, so no table was written. Once it has settled, "
                     "run the same command to score what changed."
                 )
 
-    def unless_cancelled(self, value: T) -> T:
-        if self.cancel.is_set():
+    def check_cancelled(self) -> None:
+        if self._cancel and self._cancel.is_set():
             raise Cancelled("The run was cancelled.")
-        return value
-
-    def _ready(self) -> Iterator[Entry]:
-        while self.unwritten and self.unwritten[0] not in self.scoring:
-            yield from self.saved.load(self.unless_cancelled(self.unwritten.popleft()))
 
     def _advance(self, rows: int) -> None:
         self.done += rows
-        self.progress(self.done, self.total)
-
-
-def _checked(chunk: Chunk, scorer: Scorer, pictures: Location | None) -> Chunk:
-    """Refuse rows at the wrong scale or in the way of heat maps. Nothing is published by then."""
-    check_scale(chunk.rows, scorer.bundle.metadata.input_size, scorer.bundle.metadata.mpp)
-    if pictures:
-        output.check_pictures(pictures, chunk.rows)
-    return chunk
-
-
-def _cells(entries: Iterable[Entry], *, with_pictures: bool) -> Iterator[Sequence[Cell]]:
-    for number, entry in enumerate(entries, 1):
-        cells = entry[:-3]
-        yield (*cells, output.picture_name(number, entry)) if with_pictures else cells
+        if self._progress:
+            self._progress(self.done, self._total)
+        self.check_cancelled()
 
 
 @contextmanager

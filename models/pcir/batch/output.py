@@ -4,7 +4,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from pcir.batch.chunks import REMOTE_THREADS
@@ -12,7 +12,7 @@ from pcir.batch.tables import WRITERS
 from pcir.batch.work import Entry
 from pcir.data import MANIFEST, Dataset, Row
 from pcir.data.sources.table import PROVENANCE
-from pcir.data.urls import Location, Url
+from pcir.data.urls import Location, Url, locate
 from pcir.errors import InputError
 from pcir.parallel import map_ahead
 from pcir.storage import atomic_file
@@ -39,10 +39,7 @@ def check_output(out: Location, dataset: Dataset) -> None:
         if any(_is_same(target, source) for source in dataset.files):
             raise InputError(f"{target} is DATA itself, which would be lost. Choose another --out.")
     if out.name.casefold() == MANIFEST and dataset.root and _is_same(out.parent, dataset.root):
-        raise InputError(
-            f"--out {out} is the manifest of DATA's folder, where its labels are kept. Choose "
-            "another name."
-        )
+        raise InputError(f"--out {out} is where DATA's folder keeps its labels. Choose another.")
     check_folder(out.parent)
 
 
@@ -55,8 +52,8 @@ def check_folder(folder: Location) -> None:
         elif not folder.address.startswith(_OBJECT_STORES):  # There it would make a bucket.
             with folder.store() as (store, path):
                 store.makedirs(path, exist_ok=True)
-        _write(probe, b"")
-        remove(probe)
+        probe.write_bytes(b"")
+        probe.unlink(missing_ok=True)
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
         raise InputError(f"{folder} cannot be written to: {cause}.") from error
@@ -65,13 +62,9 @@ def check_folder(folder: Location) -> None:
 def check_pictures(folder: Location, rows: Iterable[Row]) -> None:
     """Refuse a folder of heat maps in which a picture could overwrite one of these patches."""
     for row in rows:
-        if isinstance(row.image, str | Path | Url):
-            image = row.image if isinstance(row.image, Url) else Path(row.image)
-            if _PICTURE.fullmatch(image.name) and _is_same(image.parent, folder):
-                raise InputError(
-                    f"--heatmaps {folder} holds {row.path}, a patch of DATA that a picture could "
-                    "overwrite. Choose another folder."
-                )
+        image = locate(row.image) if isinstance(row.image, str | Path | Url) else None
+        if image and _PICTURE.fullmatch(image.name) and _is_same(image.parent, folder):
+            raise InputError(f"--heatmaps {folder} holds {row.path}: a picture could overwrite it.")
 
 
 def picture_name(row: int, entry: Entry) -> str | None:
@@ -85,20 +78,12 @@ def write_pictures(folder: Location, entries: Iterable[Entry]) -> None:
 
     def write(numbered: tuple[int, Entry]) -> None:
         if name := picture_name(*numbered):
-            _write(folder / name, numbered[1].picture or b"")
+            if isinstance(folder, Path):  # A link of this name would lead out of the folder.
+                (folder / name).unlink(missing_ok=True)
+            (folder / name).write_bytes(numbered[1].picture or b"")
 
-    threads = REMOTE_THREADS if isinstance(folder, Url) else 1
-    for _ in map_ahead(write, enumerate(entries, 1), threads):
+    for _ in map_ahead(write, enumerate(entries, 1), REMOTE_THREADS):
         pass
-
-
-def _write(target: Location, data: bytes) -> None:
-    if isinstance(target, Url):
-        with target.store() as (store, path):
-            store.pipe_file(path, data)
-    else:
-        target.unlink(missing_ok=True)  # A link of this name would lead out of the folder.
-        target.write_bytes(data)
 
 
 @contextmanager
@@ -119,16 +104,6 @@ def atomic_output(target: Location, work: Path) -> Iterator[Path]:
                 store.mv(partial, path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def remove(target: Location) -> None:
-    """Remove a file, if it is there."""
-    with suppress(FileNotFoundError):
-        if isinstance(target, Path):
-            target.unlink()
-        else:
-            with target.store() as (store, path):
-                store.rm_file(path)
 
 
 def _is_same(one: Location, other: Location) -> bool:

@@ -47,6 +47,8 @@ class _Worker:
                 f"It has pcir {version('pcir')}, and this command is {wanted}. "
                 "Install the same version on every node."
             )
+        if runtime == "cpu":  # An actor has one core, but `available_cores` would see its node's.
+            os.environ["LOKY_MAX_CPU_COUNT"] = "1"
         for name, data in files.items():
             Path(self._folder.name, name).write_bytes(data)
         bundle = open_bundle(self._folder.name)

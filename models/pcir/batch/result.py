@@ -18,12 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class SiteSummary:
-    """One site's patches by status.
-
-    Attributes:
-        flagged: Counts among the `ok` patches.
-        resized: Patches that were scored at another size than their own.
-    """
+    """One site's patches by status. `flagged` counts among the `ok` ones."""
 
     ok: int = 0
     background: int = 0
@@ -88,11 +83,9 @@ class Totals:
 
 @dataclass(frozen=True)
 class ScoredTable(BatchSummary, Tabular):
-    """The table that `pcir.score` wrote, with each site's counts and drift report.
+    """The table that `pcir.score` wrote to `out`, with each site's counts and drift report.
 
-    Attributes:
-        out: The table's path or URL.
-        skipped: Files in DATA that were not taken as patches, by reason.
+    `skipped` counts the files in DATA that were not taken as patches, by reason.
     """
 
     out: Location

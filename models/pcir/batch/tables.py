@@ -2,12 +2,12 @@
 
 import csv
 import io
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from pcir.data.conventions import NEEDS_APOSTROPHE
 from pcir.errors import require
 from pcir.parallel import batched
 
@@ -15,11 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Cell = str | float | bool | None
-Writer = Callable[[Path, Sequence[str], Iterable[Sequence[Cell]]], None]
 
-# What a spreadsheet would run, full-width forms too. A leading apostrophe also gets one more,
-# so that taking one off always gives the name back.
-_NEEDS_APOSTROPHE = re.compile(r"['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _TYPES = {"score": "double", "p_value": "double", "is_anomaly": "bool", "calibrated": "bool"}
 _TEXT = ("path", "site", "slide", "patient", "message", "heatmap", "model", "revision")
 _CSV_GROUP = 256
@@ -51,34 +47,27 @@ def write_parquet(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Ce
             writer.write_table(pa.table(list(map(list, zip(*group, strict=True))), schema=schema))
 
 
-WRITERS: dict[str, Writer] = {".csv": write_csv, ".parquet": write_parquet}
+WRITERS = {".csv": write_csv, ".parquet": write_parquet}
 
 
 def read_table(file: BinaryIO, suffix: str) -> "DataFrame":
     """Read what one of `WRITERS` wrote. Both give the same frame, in which a slide 007 is text."""
     require("pandas", extra="pandas", purpose="A DataFrame")
-    import pyarrow.compute
-    import pyarrow.csv
-    import pyarrow.parquet
+    from pyarrow import compute, parquet
+    from pyarrow.csv import ConvertOptions, ParseOptions, read_csv
 
     if suffix.casefold() == ".parquet":
-        return pyarrow.parquet.read_table(file).to_pandas()
-    table = pyarrow.csv.read_csv(
-        file,
-        parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
-        convert_options=pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(_TEXT, "string") | _TYPES,
-            null_values=[""],
-            strings_can_be_null=True,
-        ),
-    )
+        return parquet.read_table(file).to_pandas()
+    types = dict.fromkeys(_TEXT, "string") | _TYPES
+    cells = ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True)
+    table = read_csv(file, None, ParseOptions(newlines_in_values=True), cells)
     for index, name in enumerate(table.column_names):
         if name in _TEXT:
-            text = pyarrow.compute.replace_substring_regex(table[name], "^'", "")
+            text = compute.replace_substring_regex(table[name], "^'", "")
             table = table.set_column(index, name, text)
     return table.to_pandas()
 
 
 def _as_text(row: Sequence[Cell]) -> list[Cell]:
-    cells = [f"'{c}" if isinstance(c, str) and _NEEDS_APOSTROPHE.match(c) else c for c in row]
+    cells = [f"'{c}" if isinstance(c, str) and NEEDS_APOSTROPHE.match(c) else c for c in row]
     return ["true" if cell is True else "false" if cell is False else cell for cell in cells]

@@ -1,34 +1,26 @@
 """The work folder: a shard for each scored chunk, kept until the output is in place.
 
 A shard's name holds a hash of everything that it depends on, so one that is found is the right one.
-It is a zip file, for the checksums that this brings.
+It is an .npz file, for the checksums that this brings.
 """
 
 import io
 import json
 import logging
 import os
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
+from pcir import storage
 from pcir.data.urls import Location
 from pcir.errors import InputError
 from pcir.results import Status
-from pcir.storage import (
-    changed_inputs,
-    inputs_key,
-    read_record,
-    write_file,
-    write_record,
-    writer_lock,
-)
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +54,11 @@ def pack(entries: Sequence[Entry]) -> bytes:
     """Turn a chunk's entries into a shard."""
     rows = [(*entry[:-2], entry.observation is not None) for entry in entries]
     observed = [entry.observation for entry in entries if entry.observation is not None]
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        # A name that is not UTF-8 could not go into the table.
-        archive.writestr("rows.json", json.dumps(rows, ensure_ascii=False).encode(errors="replace"))
-        with archive.open("observations.npy", "w") as file:
-            np.save(file, np.array(observed), allow_pickle=False)
-        for number, entry in enumerate(entries):
-            if entry.picture:
-                archive.writestr(f"{number}.png", entry.picture)
+    # A name that is not UTF-8 could not go into the table.
+    files = {"rows": json.dumps(rows, ensure_ascii=False).encode(errors="replace")}
+    files |= {str(number): entry.picture for number, entry in enumerate(entries) if entry.picture}
+    arrays: dict[str, Any] = {name: np.frombuffer(data, np.uint8) for name, data in files.items()}
+    np.savez(packed := io.BytesIO(), observed=np.array(observed), **arrays)
     return packed.getvalue()
 
 
@@ -80,43 +68,41 @@ class Work:
     def __init__(self, folder: Path, recipe: Mapping[str, object], out: str) -> None:
         self.folder = folder
         self._record = {"format_version": FORMAT_VERSION, **recipe, "out": out}
-        self._key = inputs_key(self._record)
+        self._key = storage.inputs_key(self._record)
         self._is_recorded = False  # A run that saves nothing leaves nothing.
-        earlier = read_record(folder / _RECIPE, FORMAT_VERSION)
+        earlier = storage.read_record(folder / _RECIPE, FORMAT_VERSION)
         if earlier.get("out", out) != out:
             raise InputError(
                 f"{folder} holds the unfinished work of {earlier['out']}, which would be lost. "
                 "Finish that run, or choose another --work."
             )
-        if earlier and (changed := changed_inputs(earlier, recipe)):
-            log.warning(
-                "Changed since the interrupted run: %s. None of that run's rows are used.",
-                ", ".join(changed).replace("_", " "),
-            )
+        if earlier and (changed := storage.changed_inputs(earlier, recipe)):
+            names = ", ".join(changed).replace("_", " ")
+            log.warning("Changed since the interrupted run: %s. None of its rows are used.", names)
 
     def load(self, chunk: str) -> list[Entry]:
         """Read a chunk's entries, in order."""
-        with zipfile.ZipFile(self._shard(chunk)) as archive:
-            observations = iter(np.load(io.BytesIO(archive.read("observations.npy"))))
-            pictures = {int(n[:-4]): archive.read(n) for n in archive.namelist() if ".png" in n}
-            rows = json.loads(archive.read("rows.json"))
+        with self._shard(chunk).open("rb") as file:
+            arrays = dict(np.load(file))
+        observed = iter(arrays.pop("observed"))
+        files = {name: array.tobytes() for name, array in arrays.items()}
         return [
-            Entry._make([*cells, next(observations) if is_observed else None, pictures.get(number)])
-            for number, (*cells, is_observed) in enumerate(rows)
+            Entry._make([*cells, next(observed) if is_observed else None, files.get(str(number))])
+            for number, (*cells, is_observed) in enumerate(json.loads(files["rows"]))
         ]
 
     def has(self, chunk: str) -> bool:
         """Say whether an interrupted run left this chunk's shard, and it passes its checksums."""
-        with suppress(OSError, EOFError, LookupError, ValueError, RuntimeError, zipfile.BadZipFile):
+        with suppress(Exception):  # Damage makes numpy and zipfile raise many types of error.
             return bool(self.load(chunk))
         return False
 
     def save(self, chunk: str, shard: bytes) -> None:
         """Keep a shard. One that a power cut tears fails its checksums, and is scored again."""
         if not self._is_recorded:
-            write_record(self.folder / _RECIPE, self._record, durable=False)
+            storage.write_record(self.folder / _RECIPE, self._record, durable=False)
             self._is_recorded = True
-        write_file(self._shard(chunk), shard, durable=False)
+        storage.write_file(self._shard(chunk), shard, durable=False)
 
     def clear(self) -> None:
         """Remove our own files and no others, since the folder may be the user's."""
@@ -133,7 +119,7 @@ def default_work(out: Location) -> Path:
     """Name a folder beside a local output, or in the cache for a store, which has no locks."""
     if isinstance(out, Path):
         return out.with_name(f".{out.name}.work")
-    return user_cache_path("pcir") / "batch" / inputs_key({"out": str(out)})
+    return user_cache_path("pcir") / "batch" / storage.inputs_key({"out": str(out)})
 
 
 @contextmanager
@@ -142,13 +128,11 @@ def open_work(folder: Path, recipe: Mapping[str, object], out: Location) -> Iter
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
-        raise InputError(
-            f"The work folder {folder} cannot be made: a file is in its way. Choose another --work."
-        ) from None
+        raise InputError(f"--work {folder} cannot be made: a file is in its way.") from None
     # A relative name stays true if the output and its work are moved together.
     name = os.path.relpath(out, folder) if isinstance(out, Path) else str(out)
     try:
-        with writer_lock(folder / _RECIPE, wait=False):
+        with storage.writer_lock(folder / _RECIPE, wait=False):
             yield Work(folder, recipe, name)
     finally:
         with suppress(OSError):

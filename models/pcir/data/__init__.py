@@ -5,16 +5,15 @@ what the user declared, and the rows make a `Dataset`.
 """
 
 # Everything that is imported here is for other packages.
-# ruff: noqa: F401
+# ruff: noqa: F401, I001
 # mypy: implicit-reexport
 
 from pcir.data.conventions import DEFAULT_SITE, TRAIN, quoted, site_name
+from pcir.data.conventions import UNDECLARED, Columns, Declared, Normal
 from pcir.data.dataset import Dataset, Row, describe_skipped
-from pcir.data.declared import UNDECLARED, Columns, Declared
-from pcir.data.files import Limits, image_in, open_zip
-from pcir.data.labels import Labels, Normal, meaning
+from pcir.data.files import Limits, image_in, open_zip, walk
+from pcir.data.labels import Labels, meaning
 from pcir.data.layouts import read_layout
-from pcir.data.listing import Listing, list_folder, walk
 from pcir.data.manifest import MANIFEST, Entry, Manifest, check_spelling
 from pcir.data.open import Data, Images, OneOrEach, open_data, rows_of
 from pcir.data.scale import TILES_RECORD, check_scale, read_row, recorded_mpp

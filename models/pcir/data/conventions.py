@@ -1,14 +1,19 @@
-"""The table of conventions: which headings name a column's role, and how names are read.
+"""How DATA is read: by the table of conventions or, past those, as the user declares.
 
-Nothing is inferred from a column's values. Past these conventions, the user says `--columns`.
+Nothing is inferred from a column's values.
 """
 
+import codecs
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 
 from pcir.errors import InputError
+
+Columns = str | Mapping[str, str] | None
+Normal = str | Iterable[str] | None
 
 DEFAULT_SITE = "default"
 TRAIN = "train"
@@ -63,14 +68,66 @@ NO_LABELS = frozenset(
     "x y width height unnamed0 index status score pvalue isanomaly calibrated message heatmap "  # noqa: SIM905
     "model revision".split()
 )
-_ROLES = {
-    heading: role
-    for role, groups in HEADINGS.items()
-    for group in groups
-    for heading in group.split()
-}
+# pcir's tables put an apostrophe before what a spreadsheet would run, in full-width forms too. A
+# leading apostrophe also gets one more, so that taking one off always gives the text back.
+NEEDS_APOSTROPHE = re.compile(r"['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_ROLES = {word: role for role, groups in HEADINGS.items() for word in " ".join(groups).split()}
 _TRAIN_SPELLINGS = frozenset({"training", "trn", "trainset", "train set", "training set"})
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declared:
+    """How to read DATA. A public call makes one from its keywords, and passes it on whole.
+
+    Each field is the commands' option of that name. `columns` may also be a mapping, and `normal` a
+    list. An empty heading in `columns` says that no column has that role.
+    """
+
+    layout: str | None = None
+    columns: Columns = None
+    encoding: str | None = None
+    normal: Normal = None
+    all_normal: bool = False
+    split: str | None = None
+    slide_folder: str | os.PathLike[str] | None = None
+    annotations: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.headings()
+        self.codec()
+
+    def headings(self) -> dict[str, str]:
+        """Return `columns` as a heading for each role."""
+        if isinstance(self.columns, str):
+            # A heading may itself hold a comma, so only one that comes before "ROLE=" divides.
+            items = re.split(r",(?=[\w -]+=)", self.columns) if self.columns else []
+        else:
+            items = [f"{role}={heading or ''}" for role, heading in (self.columns or {}).items()]
+        headings = {}
+        for item in items:
+            word, equals, heading = item.partition("=")
+            role = re.sub(r"[ -]", "_", word.strip().casefold())
+            if not equals or role not in HEADINGS or role in headings:
+                raise InputError(
+                    f'--columns: "{item[:80]}" is not ROLE=HEADING, or repeats a role. '
+                    f"The roles are {', '.join(HEADINGS)}."
+                )
+            headings[role] = heading.strip()
+        return headings
+
+    def codec(self) -> str:
+        """Return the name of the codec that reads a text table. UTF-8 may begin with a mark."""
+        name = self.encoding or "utf-8"
+        try:
+            "a".encode(name)  # Unlike a look-up, this refuses codecs that are not for text.
+        except (LookupError, ValueError):
+            raise InputError(
+                f'--encoding "{name[:80]}" is no text encoding. Use one such as cp1250 or utf-16.'
+            ) from None
+        return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+
+UNDECLARED = Declared()
 
 
 def heading_key(heading: str) -> str:
@@ -85,43 +142,27 @@ def roles_named(cells: Sequence[str], declared: Mapping[str, str]) -> set[str]:
     return usual | {role for role, heading in declared.items() if heading_key(heading) in keys}
 
 
-def find_columns(
-    header: Sequence[str], roles: Iterable[str], declared: Mapping[str, str]
-) -> dict[str, int]:
-    """Return the position of each of these roles' columns: as declared, or else by its heading."""
-    keys = [heading_key(heading) for heading in header]
+def find_column(header: Sequence[str], role: str, declared: Mapping[str, str]) -> int | None:
+    """Return the position of a role's column: as declared, or else by its heading."""
+    keys, found = list(map(heading_key, header)), []
+    if heading := declared.get(role):
+        found = [at for at, one in enumerate(header) if one == heading]
+        found = found or [at for at, key in enumerate(keys) if key == heading_key(heading)]
+        if not found:
+            raise InputError(f"--columns {role}={heading} names none of {quoted(header)}.")
     taken = set(map(heading_key, declared.values()))
-    columns = {}
-    for role in roles:
-        if role in declared:
-            found = _declared_column(header, role, declared[role])
-        else:
-            found = _usual_columns([key if key not in taken else "" for key in keys], role)
-        if len(found) > 1:
-            raise InputError(
-                f"columns {quoted(header[at] for at in sorted(found))} could each be the {role}. "
-                f"Choose one with --columns {role}=HEADING."
-            )
-        if found:
-            columns[role] = found[0]
-    return columns
-
-
-def _declared_column(header: Sequence[str], role: str, heading: str) -> list[int]:
-    if not heading:
-        return []
-    for spelling in (clean, heading_key):
-        if found := [at for at, one in enumerate(header) if spelling(one) == spelling(heading)]:
-            return found
-    raise InputError(f"--columns {role}={heading} names no column. Found: {quoted(header)}.")
-
-
-def _usual_columns(keys: Sequence[str], role: str) -> list[int]:
-    for rank, group in enumerate(HEADINGS[role]):
-        if found := [at for word in group.split() for at, key in enumerate(keys) if key == word]:
-            # Tables often give a patient or a slide in two ways, and either will do.
-            return found[:1] if rank > 1 and role != "label" else found
-    return []
+    for rank, group in enumerate(() if role in declared else HEADINGS[role]):
+        words = [word for word in group.split() if word not in taken]
+        if found := [at for word in words for at, key in enumerate(keys) if key == word]:
+            if rank > 1 and role != "label":  # A patient or a slide is often given in two ways.
+                return found[0]
+            break
+    if len(found) > 1:
+        raise InputError(
+            f"columns {quoted(header[at] for at in sorted(found))} could each be the {role}. "
+            f"Choose one with --columns {role}=HEADING."
+        )
+    return found[0] if found else None
 
 
 def clean(cell: str) -> str:
@@ -137,21 +178,17 @@ def is_missing(text: str) -> bool:
 def site_name(given: str | None) -> str:
     """Return the one spelling of a site, so that "Utrecht " and "utrecht" are the same place.
 
-    Raises:
-        InputError: If the name could not stand in a log, a metric's label, a database or a URL.
+    A name that could not stand in a log, a metric's label, a database or a URL is refused.
     """
     # A command line in another encoding arrives with surrogates, which cannot be stored.
     text = (given or "").encode(errors="backslashreplace").decode()
     name = unicodedata.normalize("NFC", text.strip().casefold()) or DEFAULT_SITE
-    if len(name) > MAX_SITE_CHARACTERS:
-        fault = f"is over the limit of {MAX_SITE_CHARACTERS} characters"
-    elif _CONTROL.search(name):
-        fault = "holds a control character, such as a tab or a line break"
-    elif name in (".", ".."):
-        fault = "is only dots, which no URL can name"
-    else:
-        return name
-    raise InputError(f"site {name[:40]!r} {fault}. Choose another name.")
+    if len(name) > MAX_SITE_CHARACTERS or re.search(r"[\x00-\x1f\x7f-\x9f]|^\.\.?$", name):
+        raise InputError(
+            f"site {name[:40]!r} is over the limit of {MAX_SITE_CHARACTERS} characters, holds a "
+            "control character such as a tab, or is only dots. Choose another name."
+        )
+    return name
 
 
 def split_name(given: str | None) -> str | None:
@@ -164,8 +201,6 @@ def parse_name(text: str, role: str) -> str | None:
     """Read a site, slide, patient or split as it was written, leading zeros and all."""
     if is_missing(text):
         return None
-    if "\n" in text or "\r" in text:
-        raise InputError(f"{role} {text[:80]!r} runs over several lines. Keep it to one.")
     if re.fullmatch(r"\d[.,]\d+E\+\d+", text):
         raise InputError(
             f'{role} "{text}" is a long number that a spreadsheet has rounded. '
@@ -173,17 +208,6 @@ def parse_name(text: str, role: str) -> str | None:
         )
     # pandas turns whole numbers into floats when their column has a gap.
     return text[:-2] if re.fullmatch(r"\d+\.0", text) else text
-
-
-def parse_mpp(text: str) -> float | None:
-    """Read µm per pixel, which may have a decimal comma or the unit."""
-    if is_missing(text):
-        return None
-    number = re.sub(r"[uμ]m.*", "", unicodedata.normalize("NFKC", text)).replace(",", ".")
-    with suppress(ValueError):
-        if 0.01 <= (mpp := float(number)) <= 100:
-            return mpp
-    raise InputError(f'mpp "{text}" is not µm per pixel, such as 0.5. Correct it, or empty it.')
 
 
 def quoted(names: Iterable[str], most: int = 12) -> str:

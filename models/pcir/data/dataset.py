@@ -14,16 +14,14 @@ class Row:
     """One patch, and what DATA says of it.
 
     Attributes:
-        path: The patch's name as DATA gave it.
-        image: Where its pixels are. Nothing is read until `read_row` is called.
+        path: Its name as DATA gave it. `image` is where its pixels are, for `read_row`.
         site: A hospital or scanner: what the paper calls an environment.
         label: True for anomalous, False for normal, None for unknown.
         slide: A group of patches that are not independent. A patient with no slide is a slide.
-        split: Case-folded, with every spelling of the training split as "train".
         mpp: µm per pixel of the stored image, where known.
         any_shape: A photograph, which is resized whatever its size and aspect ratio.
         position: A tile's column and row in its slide's grid.
-        slide_label: The diagnosis of the whole slide: True, False or unknown, as for `label`.
+        slide_label: The diagnosis of the whole slide.
         is_tile: It was cut from a WSI, and so is never assumed to be normal.
         is_selected: A reviewer chose it for labelling by its score, so it is no random sample. It
             may be trained on, but must set no threshold and no measured rate.
@@ -90,11 +88,14 @@ class Dataset:
         if site is None:
             return self
         name = site_name(site)
-        return replace(
-            self,
-            description=f"{self.description}; all as site {name}",
-            rows=lambda: (Row(row.path, row.image, name, *_after_site(row)) for row in self),
+        note = f"all as site {name}"
+        return self.noting(
+            note, lambda: (Row(r.path, r.image, name, *_after_site(r)) for r in self)
         )
+
+    def noting(self, note: str, rows: Callable[[], Iterator[Row]]) -> "Dataset":
+        """Give it other rows, and say in its description how they differ."""
+        return replace(self, description=f"{self.description}; {note}", rows=rows)
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> list[str]:

@@ -1,20 +1,31 @@
-"""Opening the files of DATA within limits, and finding the image that a path names."""
+"""Opening and listing the files of DATA within limits, and finding the image that a path names."""
 
-import io
 import json
 import os
 import unicodedata
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, Any, BinaryIO, cast
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any, cast
 
 from pcir.data.urls import Location, Url, is_url, locate
 from pcir.errors import InputError
+from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES
+
+Parts = tuple[str, ...]
 
 MIB = 2**20
 MAX_CELL_CHARACTERS = 4096
+MAX_DEPTH = 64
+MAX_LINKS = 100  # The ways by which links may lead to one folder.
+ARRAY_SUFFIXES = (".h5", ".hdf5", ".npy", ".npz")
+_KINDS = {"images": IMAGE_SUFFIXES, "arrays": ARRAY_SUFFIXES, "slides": SLIDE_SUFFIXES}
+_KIND_OF = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes}
+_SYSTEM_NAMES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"})
 
 
 @dataclass(frozen=True)
@@ -32,9 +43,14 @@ class Limits:
     allows: Callable[[str], bool] | None = None
     check_cancelled: Callable[[], None] = lambda: None
 
-    def is_allowed(self, path: Location) -> bool:
+    def is_allowed(self, path: str | Location) -> bool:
         """Tell whether `path` may be opened."""
         return self.allows is None or (not isinstance(path, Url) and self.allows(str(path)))
+
+    def has_file(self, path: str | Location) -> bool:
+        """Tell whether a file is there and may be opened. An impossible name is no error."""
+        is_file = path.is_file if isinstance(path, Url) else lambda: os.path.isfile(path)  # noqa: PTH113
+        return self.is_allowed(path) and is_file()
 
     def check_path(self, path: Location) -> None:
         """Refuse a path that may not be opened."""
@@ -54,11 +70,10 @@ DEFAULT_LIMITS = Limits()
 
 
 @contextmanager
-def open_file(path: Location) -> Iterator[BinaryIO]:
-    """Open a file to read its bytes, or say why it cannot be."""
+def reading(path: Location) -> Iterator[None]:
+    """Say why a file or a folder cannot be read."""
     try:
-        with path.open("rb") as file:
-            yield file
+        yield
     except OSError as error:
         cause = error.strerror or "there is no such file"
         raise InputError(f"{path} cannot be read: {cause}.") from error
@@ -66,17 +81,22 @@ def open_file(path: Location) -> Iterator[BinaryIO]:
 
 def read_json(path: Location, limits: Limits = DEFAULT_LIMITS) -> dict[str, Any]:
     """Read a small record beside DATA. It is empty if it is missing, or is another program's."""
-    if limits.is_allowed(path) and is_file(path):
-        with open_file(path) as file, suppress(ValueError, TypeError, RecursionError):
+    if limits.has_file(path):
+        malformed = suppress(ValueError, TypeError, RecursionError)
+        with reading(path), path.open("rb") as file, malformed:
             return dict(json.loads(file.read(MIB)))
     return {}
 
 
 def open_zip(file: IO[bytes], max_index_bytes: int = 4 * MIB) -> zipfile.ZipFile:
     """Open a zip archive, unless its list of members, which `zipfile` parses whole, is too long."""
-    position = file.tell()
-    zipfile.ZipFile(cast(IO[bytes], _BoundedReads(file, max_index_bytes))).close()
-    file.seek(position)
+
+    def read(size: int = -1) -> bytes:
+        if size > max_index_bytes:
+            raise InputError(f"its list of members is over the limit of {max_index_bytes:,} bytes")
+        return file.read(size)
+
+    zipfile.ZipFile(cast(IO[bytes], SimpleNamespace(read=read, seek=file.seek, tell=file.tell)))
     archive = zipfile.ZipFile(file)
     # zipfile unpacks the other methods with no limit on memory.
     plain = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -85,17 +105,60 @@ def open_zip(file: IO[bytes], max_index_bytes: int = 4 * MIB) -> zipfile.ZipFile
     return archive
 
 
-class _BoundedReads(io.RawIOBase):
-    def __init__(self, file: IO[bytes], limit: int) -> None:
-        self._file, self._limit = file, limit
+@dataclass
+class Listing:
+    """The names in one folder, sorted, by their kind. TIFF files are among the images."""
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
+    folders: list[str]
+    images: list[str]
+    arrays: list[str]
+    slides: list[str]
+    others: list[str]
 
-    def read(self, size: int = -1) -> bytes:
-        if size > self._limit:
-            raise InputError(f"its list of members is over the limit of {self._limit:,} bytes")
-        return self._file.read(size)
+
+def walk(root: Location, limits: Limits = DEFAULT_LIMITS) -> Iterator[tuple[Parts, Listing]]:
+    """List every folder in sorted order, following links but not in a circle.
+
+    To stay out of a subfolder, remove it from the `folders` of the listing that was yielded.
+    """
+    waiting: list[tuple[Parts, tuple[Location, ...]]] = [((), ())]
+    visits, entries = Counter[Location](), 0
+    while waiting:
+        parts, above = waiting.pop()
+        if (real := root.joinpath(*parts).resolve()) in above:
+            continue
+        visits[real] += 1
+        if len(parts) > MAX_DEPTH or visits[real] > MAX_LINKS:
+            raise InputError(
+                f"{root} has folders nested over the limit of {MAX_DEPTH} deep, or links that lead "
+                f"to one folder by over {MAX_LINKS} ways. That was found at {real}."
+            )
+        listing = list_folder(root.joinpath(*parts), limits)
+        entries += sum(map(len, vars(listing).values()))
+        limits.check_count(entries // 2, "files", root)  # Each patch may have a mask or a folder.
+        yield parts, listing
+        waiting += [((*parts, name), (*above, real)) for name in reversed(listing.folders)]
+
+
+def list_folder(folder: Location, limits: Limits) -> Listing:
+    """List one folder, without hidden files and the systems' own."""
+    limits.check_path(folder)
+    listing = Listing([], [], [], [], [])
+    with reading(folder):
+        entries = folder.entries() if isinstance(folder, Url) else _entries(folder, limits)
+        for name, is_folder in sorted(entries):
+            if not (name.startswith(".") or (folded := name.casefold()) in _SYSTEM_NAMES):
+                kind = _KIND_OF.get(folded[folded.rfind(".") :], "others")
+                getattr(listing, "folders" if is_folder else kind).append(name)
+    return listing
+
+
+def _entries(folder: Path, limits: Limits) -> Iterator[tuple[str, bool]]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if limits.allows and entry.is_symlink() and not entry.name.startswith("."):
+                limits.check_path(Path(entry.path))
+            yield entry.name, entry.is_dir()
 
 
 def image_in(folder: Location, path: str) -> str | Location:
@@ -104,24 +167,13 @@ def image_in(folder: Location, path: str) -> str | Location:
         return locate(path)
     if isinstance(folder, Url):
         return path if path.startswith("/") else folder / path.replace("\\", "/")
-    if (
-        path.isascii() and "\\" not in path
-    ):  # Joining a Path would cost more than the rest of a row.
+    if path.isascii() and "\\" not in path:  # A Path would cost more than the rest of a row.
         return path if path.startswith("/") else f"{folder}/{path}"
     # Windows writes backslashes, and macOS may spell an accent differently from the manifest.
     portable = path.replace("\\", "/")
-    spellings = [
-        portable,
-        *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD")),
-        path,
-    ]
-    locations = [os.path.join(folder, spelling) for spelling in spellings]  # noqa: PTH118
+    accents = [unicodedata.normalize(form, portable) for form in ("NFC", "NFD")]
+    locations = [os.path.join(folder, one) for one in (portable, *accents, path)]  # noqa: PTH118
     return next(filter(os.path.exists, locations), locations[0])
-
-
-def is_file(path: str | Location) -> bool:
-    """Tell whether a regular file is there. A name that no file could have is no error."""
-    return path.is_file() if isinstance(path, Url) else os.path.isfile(path)  # noqa: PTH113
 
 
 def as_utf8(name: str) -> str:

@@ -2,13 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import lru_cache
 
-from pcir.data.conventions import MISSING, quoted
+from pcir.data.conventions import MISSING, Normal, quoted
 from pcir.errors import InputError
-
-Normal = str | Iterable[str] | None
 
 _UNKNOWN = re.compile("|".join([*map(re.escape, MISSING), r"\?", "un[ _-]?(known|labell?ed)"]))
 _NO_CLASSES = "It has no labels. Say where they are with --columns label=HEADING, or --layout."
@@ -93,17 +91,13 @@ def meaning(text: str) -> bool | None:
         return joined in _ANOMALOUS
     negated = {joined.removeprefix(word) for word in ("no", "non", "not")}
     negated |= {joined.removesuffix(word) for word in ("free", "negative")}
-    for label, opposites in ((False, _ANOMALOUS), (True, _NORMAL)):
-        if any(len(word) > 2 for word in negated & opposites):
-            return label
+    if opposites := [word for word in negated & (_NORMAL | _ANOMALOUS) if len(word) > 2]:
+        return _ANOMALOUS.isdisjoint(opposites)
     # Words that agree, as in "0_normal" and "malignant tumor".
-    for label, diagnoses, others in (
-        (False, _HEALTHY, {"0"}),
-        (True, _DISEASED, {"1", "positive"}),
-    ):
-        if diagnoses.intersection(telling) and set(telling) <= diagnoses | others:
-            return label
-    return None
+    said = set(telling)
+    if said & _HEALTHY and said <= _HEALTHY | {"0"}:
+        return False
+    return True if said & _DISEASED and said <= _DISEASED | {"1", "positive"} else None
 
 
 def is_label(text: str) -> bool:

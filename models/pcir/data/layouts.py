@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pcir.data.conventions import DEFAULT_SITE, TRAIN, quoted, site_name, split_name
-from pcir.data.files import as_utf8
+from pcir.data.files import Parts, as_utf8
 from pcir.data.labels import Labels, is_label, meaning
-from pcir.data.listing import Parts
 from pcir.data.urls import Location
 from pcir.errors import InputError
 
@@ -46,12 +45,10 @@ class Layout:
     """How a tree is read.
 
     Attributes:
-        levels: The role of each level.
-        facts: For each folder of files.
+        levels: The role of each level, from which each folder of files has its `facts`.
         classes: The names at the label's level or, if there is none, at those that could be it.
         unread: A message that names any level that was given no role, and asks for `--layout`.
-        doubt: See `Dataset.doubt`.
-        notes: Phrases for a description.
+        notes: Phrases for a `Dataset`'s description. `doubt` is for its field of that name.
     """
 
     levels: list[str] = field(default_factory=list)
@@ -92,9 +89,8 @@ def read_layout(
             site, split = site_name(roles.get("site")), split_name(roles.get("split"))
         except InputError as error:
             raise InputError(f"{root.joinpath(*parts)}: {error}") from None
-        found.facts[parts] = FolderFacts(
-            site, label, roles.get("slide"), roles.get("patient"), split
-        )
+        slide, patient = roles.get("slide"), roles.get("patient")
+        found.facts[parts] = FolderFacts(site, label, slide, patient, split)
     if "label" in found.levels:
         found.classes = sorted({roles["label"] for roles in named.values() if "label" in roles})
         found.doubt = f"The folders {quoted(found.classes)} in {root} give no label."

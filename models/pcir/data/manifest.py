@@ -4,56 +4,38 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
 from string import digits
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from pcir.data.conventions import (
-    HEADINGS,
-    MARKS_NORMAL,
-    NO_LABELS,
-    clean,
-    find_columns,
-    heading_key,
-    is_missing,
-    parse_mpp,
-    parse_name,
-    quoted,
-    roles_named,
-    site_name,
-    split_name,
-)
-from pcir.data.declared import UNDECLARED, Declared
-from pcir.data.files import DEFAULT_LIMITS, MAX_CELL_CHARACTERS, Limits, image_in, is_file
+from pcir.data import conventions
+from pcir.data.conventions import UNDECLARED, Declared, clean, heading_key, is_missing, quoted
+from pcir.data.files import DEFAULT_LIMITS, MAX_CELL_CHARACTERS, Limits, image_in
 from pcir.data.labels import Labels, is_diagnosis
 from pcir.data.tables import DataFrame, frame_table, open_table
-from pcir.data.urls import Location, locate
+from pcir.data.urls import Location
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES
 
 MANIFEST = "manifest.csv"  # At the top of a folder, it speaks for the folder.
 
-_FACTS = [role for role in HEADINGS if role != "path"]
+_FACTS = [role for role in conventions.HEADINGS if role != "path"]
 _LABEL_ROLES = ("label", "slide_label", "sampling")
+_NAME_ROLES = ("site", "slide", "patient", "split")
 _TOTALS = ("total", "total:", "totals", "sum", "grand total")
 _FILE_ENDINGS = (*IMAGE_SUFFIXES, *SLIDE_SUFFIXES)
 # Nearly every row has such a path, which needs none of the checks that the others get.
 _PLAIN_PATH = re.compile(r"[\w./][^\r\n]{0,999}\.(?:png|jpe?g|tiff?|svs)")
 _BROKEN_CELL = re.compile(r"=|#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)$")
-# pcir's own tables put an apostrophe before whatever a spreadsheet would run as a formula.
-_GUARDED = re.compile(r"'(?=['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 class Entry(NamedTuple):
-    """What one row of a manifest says. The fields that `Row` also has mean the same here.
+    """What one row says, with the meanings of `Row`. A slide that has only an id has no path.
 
-    Attributes:
-        number: Its line or row, for `Manifest.place`.
-        path: As it was written. It is empty for a slide that has only an id.
-        annotations: The path of a slide's outlines, as it was written.
-        diagnosis: A slide's `slide_label`, or else its `label`, as it was written.
+    `diagnosis` is the `slide_label`, or else the `label`, as it was written.
     """
 
     number: int
@@ -80,6 +62,7 @@ class Manifest:
         folder: Where relative paths start.
         columns: The position of each role's column.
         classes: The labels and diagnoses met so far, as they were written.
+        unnamed: The columns met so far that have values and no heading.
     """
 
     def __init__(
@@ -93,9 +76,8 @@ class Manifest:
     ) -> None:
         self._labels, self._limits, self._declared = labels, limits, declared.headings()
         self._keys = ("path", "slide") if of_slides else ("path",)
-        self.folder: Location
+        self.name, self.folder = "the DataFrame", cast(Location, Path.cwd())
         if isinstance(source, DataFrame):
-            self.name, self.folder = "the DataFrame", Path.cwd()
             self.table = frame_table(source, limits)
         else:
             self.name, self.folder = str(source), source.absolute().parent
@@ -104,10 +86,13 @@ class Manifest:
         self._keeps_all = isinstance(source, DataFrame) and not of_slides
         self.header = [clean(heading) for heading in self.table.header]
         left_out = [] if of_slides else ["annotations", *(() if labels else _LABEL_ROLES)]
-        self.columns = self._find_columns([role for role in HEADINGS if role not in left_out])
+        try:
+            self.columns = self._find_columns([r for r in ("path", *_FACTS) if r not in left_out])
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
         self.classes: set[str] = set()
         self._skipped: dict[int, str] = {}
-        self._unnamed: set[int] = set()  # The columns that have values and no heading.
+        self.unnamed: set[int] = set()
         self._sites: dict[str, str] = {}
         self._facts = lru_cache(maxsize=4096)(self._parse_facts)  # Neighbours mostly say the same.
 
@@ -131,7 +116,7 @@ class Manifest:
                         f"{len(record)} values under {width} headings ({quoted(record)}). Name "
                         "every column, and quote any value that holds the delimiter."
                     )
-                path = path if is_plain else self._path(path)
+                path = path if is_plain else self._text("path", path)
                 entry = Entry._make((number, path, *self._facts(facts_in(cells))))
                 if not (path or ("slide" in self._keys and entry.slide)):
                     empty = "path" if "path" in self.columns else "slide"
@@ -139,7 +124,7 @@ class Manifest:
             except InputError as error:
                 raise InputError(f"{self.place(number)}: {error}") from None
             if unnamed:
-                self._unnamed.update(at for at in unnamed if clean(cells[at]))
+                self.unnamed.update(at for at in unnamed if clean(cells[at]))
             yield entry
 
     def place(self, number: int) -> str:
@@ -150,58 +135,19 @@ class Manifest:
         """Count the comments and totals met so far."""
         return Counter(self._skipped.values())
 
-    def describe(self) -> list[str]:
-        """Say which columns are used and which are not, in phrases of a description."""
-        used = [
-            role if heading_key(self.header[at]) == heading_key(role)
-            else f'{role} (from "{self.header[at]}")'
-            for role, at in self.columns.items()
-        ]  # fmt: skip
-        unused = [f"not used: {quoted(self._unused())}"] if self._unused() else []
-        return [f"with {', '.join(used)}", *unused, *filter(None, [self.table.note])]
-
-    def doubt(self) -> str | None:
-        """After a pass, say what could be labels that were not read. See `Dataset.doubt`."""
-        if words := sorted(word for word in self.classes if not is_missing(word)):
-            return f"{self.name} gives its rows only {quoted(words)}. Give the known ones a label."
-        unread = [heading for heading in self._unused() if heading_key(heading) not in NO_LABELS]
-        unread += [f"column {at + 1}" for at in sorted(self._unnamed)]
-        # A "case" is usually a patient, but it may be the opposite of a control.
-        if "patient" not in self._declared:
-            unread += [heading for heading in self.header if heading_key(heading) == "case"]
-        if not unread or "label" in self._declared:
-            return None
-        return (
-            f"The meaning of {quoted(dict.fromkeys(unread))} in {self.name} is not known, and that "
-            "could be the label. Name it with --columns label=HEADING, or say that there is none "
-            "with --columns label=."
-        )
-
-    def _unused(self) -> list[str]:
-        taken = self.columns.values()
-        return [heading for at, heading in enumerate(self.header) if heading and at not in taken]
-
     def _header_score(self, cells: Sequence[str]) -> int:
-        roles = roles_named(cells, self._declared)
+        roles = conventions.roles_named(cells, self._declared)
         return len(roles) if roles.intersection(self._keys) else 0
 
     def _find_columns(self, roles: Sequence[str]) -> dict[str, int]:
-        wanted = " or ".join(f'"{key}"' for key in self._keys)
-        if not any(self.header):
-            raise InputError(f"{self.name} is empty. A manifest has a header with {wanted}.")
-        try:
-            columns = find_columns(self.header, roles, self._declared)
-        except InputError as error:
-            raise InputError(f"{self.name}: {error}") from None
-        if not columns.keys() & self._keys:
-            by_id = " If its rows are slides, give their folder with --slide-folder."
+        found = {role: conventions.find_column(self.header, role, self._declared) for role in roles}
+        if all(found[key] is None for key in self._keys):
             raise InputError(
-                f"{self.name} has no column {wanted}. Found: {quoted(self.header)}. Add a header, "
-                "or name the column of files with --columns path=HEADING."
-                + by_id
-                * ("slide" in columns)
+                f"it has no column {' or '.join(quoted([key]) for key in self._keys)}. Found: "
+                f"{quoted(self.header) or 'that it is empty'}. Add a header, or name the column of "
+                "files with --columns path=HEADING. For slides' ids, give --slide-folder."
             )
-        return columns
+        return {role: at for role, at in found.items() if at is not None}
 
     def _is_passed_over(self, number: int, cells: Sequence[str]) -> bool:
         key_at = next(self.columns[key] for key in self._keys if key in self.columns)
@@ -210,55 +156,44 @@ class Manifest:
             return True  # It is the header of a file that was joined on, or a blank row.
         if key.casefold() in _TOTALS or (first.casefold() in _TOTALS and not key.strip(digits)):
             self._skipped[number] = "totals"
-        elif first.startswith(("# ", "```")) and not self._is_file(key, key_at):
-            self._skipped[number] = "comment lines"
+        elif first.startswith(("# ", "```")):
+            # A row's first cell, or its file's name, may begin as a comment does.
+            is_named = key.casefold().endswith(_FILE_ENDINGS)
+            if not (is_named and (key_at or self._limits.has_file(image_in(self.folder, key)))):
+                self._skipped[number] = "comment lines"
         return number in self._skipped
 
-    def _is_file(self, key: str, key_at: int) -> bool:
-        """A row's first cell, or its file's name, may begin as a comment does."""
-        if not key.casefold().endswith(_FILE_ENDINGS):
-            return False
-        file = locate(image_in(self.folder, key))
-        return key_at > 0 or (self._limits.is_allowed(file) and is_file(file))
-
-    def _path(self, cell: str) -> str:
-        path = self._text(cell, may_be_formula=not clean(cell).casefold().endswith(_FILE_ENDINGS))
-        if "\n" in path or "\r" in path:
-            raise InputError(
-                f"path {path[:80]!r} runs over several lines. Check its quotation marks."
-            )
-        return "" if is_missing(path) else path
-
-    def _text(self, cell: str, *, may_be_formula: bool = True) -> str:
-        text = clean(cell)
-        if len(text) > MAX_CELL_CHARACTERS:
-            raise InputError(
-                f'"{text[:40]}…" is over the limit of {MAX_CELL_CHARACTERS:,} characters.'
-            )
-        if not self.table.is_spreadsheet:
+    def _text(self, role: str, cell: str) -> str:
+        if len(text := clean(cell)) > MAX_CELL_CHARACTERS:
+            raise InputError(f"the {role} is over the limit of {MAX_CELL_CHARACTERS:,} characters.")
+        if self.table.is_spreadsheet:
+            if _BROKEN_CELL.match(text) and not text.casefold().endswith(_FILE_ENDINGS):
+                raise InputError(
+                    f'"{text}" is a formula that failed or was never calculated. '
+                    "Open the file in a spreadsheet, fix the cell and save it again."
+                )
+            text = text.removeprefix("'") if conventions.NEEDS_APOSTROPHE.match(text, 1) else text
+        if role in _LABEL_ROLES:
             return text
-        if may_be_formula and _BROKEN_CELL.match(text):
-            raise InputError(
-                f'"{text}" is a formula that failed or was never calculated. '
-                "Open the file in a spreadsheet, fix the cell and save it again."
-            )
-        return text[1:] if _GUARDED.match(text) else text
+        if "\n" in text or "\r" in text:
+            raise InputError(f"{role} {text[:80]!r} runs over several lines. Check its quoting.")
+        return "" if is_missing(text) else text
 
     def _parse_facts(self, cells: Sequence[str]) -> tuple[Any, ...]:
         """Return an entry's fields after its path."""
-        text = dict(zip(_FACTS, map(self._text, cells), strict=True))
-        site = site_name(parse_name(text["site"], "site"))
-        check_spelling(site, self._sites)
+        text = dict(zip(_FACTS, map(self._text, _FACTS, cells), strict=True))
+        site, slide, patient, split = (conventions.parse_name(text[r], r) for r in _NAME_ROLES)
+        check_spelling(site := conventions.site_name(site), self._sites)
         return (
             site,
             self._label(text["label"], "label"),
-            parse_name(text["slide"], "slide"),
-            parse_name(text["patient"], "patient"),
-            split_name(parse_name(text["split"], "split")),
-            parse_mpp(text["mpp"]),
+            slide,
+            patient,
+            conventions.split_name(split),
+            _mpp(text["mpp"]) if text["mpp"] else None,
             self._label(text["slide_label"], "slide_label"),
             text["sampling"].casefold() == "selected",
-            None if is_missing(text["annotations"]) else text["annotations"],
+            text["annotations"] or None,
             text["slide_label"] or text["label"],
         )
 
@@ -267,10 +202,19 @@ class Manifest:
             return None
         self.classes.add(text)
         label = self._labels.parse(text)
-        marks_normal = heading_key(self.header[self.columns[role]]) in MARKS_NORMAL
+        marks_normal = heading_key(self.header[self.columns[role]]) in conventions.MARKS_NORMAL
         if marks_normal and not (label is None or self._labels.normal or is_diagnosis(text)):
             return not label
         return label
+
+
+def _mpp(text: str) -> float:
+    """Read µm per pixel, which may have a decimal comma or the unit."""
+    number = re.sub(r"[uμ]m.*", "", unicodedata.normalize("NFKC", text)).replace(",", ".")
+    with suppress(ValueError):
+        if 0.01 <= (mpp := float(number)) <= 100:
+            return mpp
+    raise InputError(f'mpp "{text}" is not µm per pixel, such as 0.5. Correct it, or empty it.')
 
 
 def check_spelling(site: str, sites: dict[str, str]) -> None:

@@ -7,19 +7,17 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from pcir.data.conventions import parse_name, site_name
+from pcir.data.conventions import UNDECLARED, Declared, parse_name, site_name
 from pcir.data.dataset import Dataset, Row
-from pcir.data.declared import UNDECLARED, Declared
-from pcir.data.files import DEFAULT_LIMITS, Limits
+from pcir.data.files import ARRAY_SUFFIXES, DEFAULT_LIMITS, Limits, reading
 from pcir.data.labels import Labels
-from pcir.data.listing import ARRAY_SUFFIXES
 from pcir.data.manifest import MANIFEST
-from pcir.data.scale import TileRecords
+from pcir.data.scale import tile_scales
 from pcir.data.sources.folders import open_array_file, open_folder
 from pcir.data.sources.public import open_published
 from pcir.data.sources.table import open_patch_table
 from pcir.data.tables import DataFrame
-from pcir.data.urls import Location, locate
+from pcir.data.urls import locate
 from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES, ImageSource
 
@@ -48,49 +46,37 @@ def open_data(
     if not (isinstance(data, str | os.PathLike) and os.fspath(data)):
         raise InputError("DATA must be a path or a URL, or else a DataFrame with no layout.")
     path = locate(data if isinstance(data, str) else Path(data))
-    try:
-        return _open(path, declared, reader, sites, limits)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
-
-
-def _open(
-    path: Location,
-    declared: Declared,
-    labels: Labels | None,
-    sites: Collection[str],
-    limits: Limits,
-) -> Dataset:
     limits.check_path(path)
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give a manifest, a folder or an image.")
-    if declared.layout is not None:
-        if not path.is_dir():
-            raise InputError(f"--layout describes a folder, and {path} is a file. Leave it out.")
-        return open_folder(path, declared.layout, labels, sites, limits)
-    # A published set's files name further files, which its reader does not check.
-    is_free = limits.allows is None and not declared.columns
-    if is_free and isinstance(path, Path) and (published := open_published(path, labels)):
-        return published
-    if path.is_dir() and limits.is_allowed(path / MANIFEST) and (path / MANIFEST).is_file():
-        path /= MANIFEST
-    suffix = path.suffix.casefold()
-    if path.is_file() and suffix not in {*SLIDE_SUFFIXES, *ARRAY_SUFFIXES, *IMAGE_SUFFIXES}:
-        return open_patch_table(path, declared, labels, limits)
-    if declared.columns:
-        raise InputError(f"--columns describes a table, and {path} is none. Leave it out.")
-    if path.is_dir():
-        return open_folder(path, None, labels, sites, limits)
-    if not path.is_file():
-        raise InputError(f"{path} is a pipe or a device, and DATA is read twice. Save it first.")
-    if suffix in SLIDE_SUFFIXES:
-        raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
-    if suffix in ARRAY_SUFFIXES:
-        return open_array_file(path, labels, limits)
-    if labels:
-        labels.check_found((), path)
+    with reading(path):
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give a manifest, a folder or an image.")
+        if declared.layout is not None:
+            if not path.is_dir():
+                raise InputError(f"--layout describes a folder, and {path} is a file.")
+            return open_folder(path, declared.layout, reader, sites, limits)
+        # A published set's files name further files, which its reader does not check.
+        is_free = limits.allows is None and not declared.columns
+        if is_free and isinstance(path, Path) and (published := open_published(path, reader)):
+            return published
+        if path.is_dir() and limits.has_file(path / MANIFEST):
+            path /= MANIFEST
+        suffix = path.suffix.casefold()
+        if path.is_file() and suffix not in {*SLIDE_SUFFIXES, *ARRAY_SUFFIXES, *IMAGE_SUFFIXES}:
+            return open_patch_table(path, declared, reader, limits)
+        if declared.columns:
+            raise InputError(f"--columns describes a table, and {path} is none. Leave it out.")
+        if path.is_dir():
+            return open_folder(path, None, reader, sites, limits)
+        if not path.is_file():
+            raise InputError(f"{path} is a pipe or a device. DATA is read twice, so save it.")
+        if suffix in SLIDE_SUFFIXES:
+            raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
+        if suffix in ARRAY_SUFFIXES:
+            return open_array_file(path, reader, limits)
+    if reader:
+        reader.check_found((), path)
     image = str(path.absolute()) if isinstance(path, Path) else path
-    mpp = TileRecords(limits).mpp_of(image)
+    mpp = tile_scales(limits)(image)
     row = Row(str(path), image, mpp=mpp, is_tile=mpp is not None)
     return Dataset(f"{path}: a single image", lambda: iter([row]), root=Path.cwd())
 
@@ -102,13 +88,7 @@ def rows_of(images: Images, site: OneOrEach = None, slide: OneOrEach = None) -> 
         rows: Iterable[Row] = [] if is_empty else open_data(images, labels=False)
     else:
         rows = _image_rows(images)
-    if site is not None:
-        sited = _each(rows, site, "site")
-        rows = (row if name is None else replace(row, site=site_name(name)) for row, name in sited)
-    if slide is not None:
-        named = _each(rows, slide, "slide")
-        rows = (row if name is None else replace(row, slide=name) for row, name in named)
-    return iter(rows)
+    return _with_names(_with_names(rows, "site", site), "slide", slide)
 
 
 def _image_rows(images: Iterable[ImageSource]) -> Iterator[Row]:
@@ -117,24 +97,23 @@ def _image_rows(images: Iterable[ImageSource]) -> Iterator[Row]:
     is_one = len(shape) == 2 or (len(shape) == 3 and (shape[2] <= 4 or shape[0] in (3, 4)))
     if is_one or isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise InputError("score() takes a sequence of images. For one, use score([image]).")
-    tiles = TileRecords()
+    scale_of = tile_scales()
     return (
-        Row(Path(image).name, image, mpp=tiles.mpp_of(os.fspath(image)))
+        Row(Path(image).name, image, mpp=scale_of(os.fspath(image)))
         if isinstance(image, str | os.PathLike)
         else Row(str(index), image)
         for index, image in enumerate(images)
     )
 
 
-def _each(rows: Iterable[Row], given: Any, role: str) -> Iterable[tuple[Row, str | None]]:
-    """Pair each row with its own name, or with the one that is given for all."""
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        return zip(rows, repeat(str(given)))
-    values = given.tolist() if hasattr(given, "tolist") else given  # A tensor's items are tensors.
-    rows, names = list(rows), [parse_name(str(value), role) for value in values]
-    if len(names) != len(rows):
-        raise InputError(
-            f"{role} has {len(names):,} values for {len(rows):,} images. Give one for all the "
-            "images, or one for each."
-        )
-    return zip(rows, names, strict=True)
+def _with_names(rows: Iterable[Row], role: str, given: Any) -> Iterator[Row]:
+    """Give each row its own site or slide, or the one that is given for all."""
+    names: Iterable[Any] = repeat(None if given is None else str(given))
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        values = given.tolist() if hasattr(given, "tolist") else given  # A tensor holds tensors.
+        rows, names = list(rows), [parse_name(str(value), role) for value in values]
+        if len(names) != len(rows):
+            raise InputError(f"{role} has {len(names):,} values for {len(rows):,} images.")
+    spelling: Any = site_name if role == "site" else str
+    pairs = zip(rows, names, strict=False)
+    return (row if name is None else replace(row, **{role: spelling(name)}) for row, name in pairs)

@@ -3,14 +3,13 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 
 from pcir.data.dataset import Row
 from pcir.data.files import DEFAULT_LIMITS, Limits, read_json
-from pcir.data.urls import Url
+from pcir.data.urls import Url, locate
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE, read_image
 from pcir.imaging.patches import Patch, check_shape, read_patch
@@ -20,27 +19,22 @@ TILES_RECORD = "slide.json"  # `pcir tile` writes one beside each slide's tiles.
 _TOLERANCE = 1.15
 
 
-class TileRecords:
-    """Finds the scale that `pcir tile` recorded for an image, reading each folder's record once."""
+def tile_scales(limits: Limits = DEFAULT_LIMITS) -> Callable[[object], float | None]:
+    """Return a function that gives the scale at which `pcir tile` cut an image, if it did."""
 
-    def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
-        self._limits = limits
-        self._in_folder = lru_cache(maxsize=4096)(self._read)
-
-    def mpp_of(self, image: object) -> float | None:
-        """Return the recorded µm per pixel, or None for an image that is not such a tile."""
-        if isinstance(image, str):
-            return self._in_folder(image.rpartition(os.sep)[0])
-        if isinstance(image, Url):  # Looking costs a request, so only for a tile's own name.
-            is_tile = re.search(r"/\d+_\d+\.png$", image.address)
-            return self._in_folder(image.parent) if is_tile else None
-        return None
-
-    def _read(self, folder: str | Url) -> float | None:
-        path = (folder if isinstance(folder, Url) else Path(folder)) / TILES_RECORD
-        record = read_json(path, self._limits)
+    @lru_cache(maxsize=4096)
+    def in_folder(folder: str | Url) -> float | None:
+        record = read_json(locate(folder) / TILES_RECORD, limits)
         mpp = record.get("mpp") if record.get("tile_size") else None
         return float(mpp) if isinstance(mpp, int | float) and mpp > 0 else None
+
+    def scale_of(image: object) -> float | None:
+        # In a store, looking costs a request, so it is done only for a tile's own name.
+        if isinstance(image, Url) and re.search(r"/\d+_\d+\.png$", image.address):
+            return in_folder(image.parent)
+        return in_folder(image.rpartition(os.sep)[0]) if isinstance(image, str) else None
+
+    return scale_of
 
 
 def read_row(
@@ -60,8 +54,7 @@ def read_row(
     def check(width: int, height: int) -> None:
         if row.mpp and mpp:
             check_shape(width, height, side=max(width, height))
-            if mismatch := _mismatch(row.mpp, max(width, height), mpp, side):
-                raise ImageError(mismatch)
+            _check_span(row.mpp, max(width, height), mpp, side)
         elif not row.any_shape:
             check_shape(width, height, side=side, patch_size=patch_size)
 
@@ -72,8 +65,7 @@ def check_scale(rows: Iterable[Row], side: int, mpp: float | None) -> None:
     """Refuse DATA whose recorded field of view is not that of a model of `side` px at `mpp`."""
     if mpp is not None:
         for row_mpp, (row, pixels) in _examples(rows)[0].items():
-            if mismatch := _mismatch(row_mpp, pixels, mpp, side):
-                raise InputError(f"{row.path}: {mismatch}.")
+            _check_span(row_mpp, pixels, mpp, side, f"{row.path}: ")
 
 
 def recorded_mpp(rows: Iterable[Row], given: float | None) -> float | None:
@@ -112,14 +104,13 @@ def _examples(rows: Iterable[Row]) -> tuple[dict[float, tuple[Row, int]], Counte
     return examples, counts
 
 
-def _mismatch(mpp: float, pixels: int, model_mpp: float, side: int) -> str | None:
-    if not _differ(mpp * pixels, model_mpp * side):
-        return None
-    return (
-        f"the patch is at the wrong scale: it spans {mpp * pixels:.0f} µm ({pixels} px at {mpp:g} "
-        f"µm per pixel), and the model's input spans {model_mpp * side:.0f} µm. Cut tiles "
-        f"with `pcir tile --mpp {model_mpp:g} --tile-size {side}`"
-    )
+def _check_span(mpp: float, pixels: int, model_mpp: float, side: int, name: str = "") -> None:
+    if _differ(mpp * pixels, model_mpp * side):
+        raise ImageError(
+            f"{name}the patch is at the wrong scale: it spans {mpp * pixels:.0f} µm ({pixels} px "
+            f"at {mpp:g} µm per pixel), and the model's input spans {model_mpp * side:.0f} µm. "
+            f"Cut tiles with `pcir tile --mpp {model_mpp:g} --tile-size {side}`"
+        )
 
 
 def _differ(one: float, other: float) -> bool:

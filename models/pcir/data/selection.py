@@ -7,9 +7,8 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Literal
 
-from pcir.data.conventions import TRAIN, split_name
+from pcir.data.conventions import TRAIN, Declared, split_name
 from pcir.data.dataset import Dataset, Row
-from pcir.data.declared import Declared
 from pcir.errors import InputError
 
 _OR_ALL_NORMAL = "If all of DATA is normal tissue, say so with --all-normal."
@@ -28,16 +27,21 @@ def select_for_fitting(
     """
     taken = select_split(dataset, declared.split, default="train")
     if declared.all_normal:
-        return _all_normal(taken)
+        if anomalous := next((row for row in taken if row.label or row.slide_label), None):
+            raise InputError(
+                f"--all-normal contradicts DATA, which calls {anomalous.path} or its slide "
+                "anomalous. Leave out the option, and give the normal rows their label."
+            )
+        note = "all declared normal"
+        return taken.noting(
+            note, lambda: (replace(r, label=False, slide_label=False) for r in taken)
+        )
     if all(row.is_unknown for row in dataset):
         if dataset.doubt:
             raise InputError(f"No labels were found in DATA. {dataset.doubt} {_OR_ALL_NORMAL}")
         if not any(row.is_tile for row in taken):
-            return replace(
-                taken,
-                description=f"{taken.description}; no labels, so all are taken as normal",
-                rows=lambda: (replace(row, label=False) for row in taken),
-            )
+            note = "no labels, so all are taken as normal"
+            return taken.noting(note, lambda: (replace(row, label=False) for row in taken))
     counts = Counter(row.is_unknown for row in taken)
     if not counts[False] and not (can_screen and all(row.slide for row in taken)):
         raise InputError(
@@ -45,21 +49,8 @@ def select_for_fitting(
             "could be tumour. Slides, and tiles cut from them, are never assumed to be normal. "
             f'List them in a manifest with a column "label". {_OR_ALL_NORMAL}'
         )
-    unknown = f"; label unknown: {counts[True]:,} of {counts.total():,}" if counts[True] else ""
-    return replace(taken, description=taken.description + unknown)
-
-
-def _all_normal(dataset: Dataset) -> Dataset:
-    if anomalous := next((row for row in dataset if row.label or row.slide_label), None):
-        raise InputError(
-            f"--all-normal contradicts DATA, which calls {anomalous.path} or its slide anomalous. "
-            "Leave out the option, and give the normal rows their label."
-        )
-    return replace(
-        dataset,
-        description=f"{dataset.description}; all declared normal",
-        rows=lambda: (replace(row, label=False, slide_label=False) for row in dataset),
-    )
+    unknown = f"label unknown: {counts[True]:,} of {counts.total():,}"
+    return taken.noting(unknown, taken.rows) if counts[True] else taken
 
 
 def select_split(
@@ -79,19 +70,13 @@ def select_split(
     if missing or not chosen:
         wanted = f'in split "{_names(missing)}"' if missing else "outside the training split"
         found = ", ".join(f"{name} ({count:,})" for name, count in counts.items() if name)
-        hint = (
-            f"Its splits are: {found}. Choose with --split NAME, or --split all."
-            if found
-            else "It has no splits, so leave out --split."
-        )
+        hint = f"Its splits are: {found}. Choose with --split NAME, or --split all."
+        hint = hint if found else "It has no splits, so leave out --split."
         raise InputError(f"DATA has no rows {wanted}. {hint}")
     size = sum(counts[name] for name in chosen)
-    share = f"{size:,} of {counts.total():,}"
+    note = f"taking split {_names(chosen)} ({size:,} of {counts.total():,})"
     return replace(
-        dataset,
-        description=f"{dataset.description}; taking split {_names(chosen)} ({share})",
-        rows=lambda: (row for row in dataset if row.split in chosen),
-        size=size,
+        dataset.noting(note, lambda: (r for r in dataset if r.split in chosen)), size=size
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Self, cast
+from typing import Any, BinaryIO, Literal, Self, cast
 
 from pcir.errors import InputError, PcirError, require
 from pcir.imaging.decode import ReadFailure
@@ -33,18 +33,17 @@ class Url:
 
     __repr__ = __str__
 
-    def __truediv__(self, name: str) -> Self:
-        return self.joinpath(*name.split("/"))
-
     def joinpath(self, *names: str) -> Self:
         """Append names, resolving ".." here, since an object store would take it as a key."""
         joined = self
-        for name in names:
+        for name in "/".join(names).split("/"):
             if name == "..":
                 joined = joined.parent
             elif name not in ("", "."):
                 joined = type(self)(f"{joined.address.removesuffix('/')}/{name}")
         return joined
+
+    __truediv__ = joinpath
 
     @property
     def parent(self) -> Self:
@@ -90,6 +89,16 @@ class Url:
             if entry["name"].rstrip("/") != path.rstrip("/")  # Consoles mark a folder by an object.
         ]
 
+    def write_bytes(self, data: bytes) -> None:
+        """Upload a file."""
+        with self.store() as (store, path):
+            store.pipe_file(path, data)
+
+    def unlink(self, missing_ok: Literal[True]) -> None:
+        """Remove the file, if it is there."""
+        with suppress(FileNotFoundError), self.store() as (store, path):
+            store.rm_file(path)
+
     @contextmanager
     def open(self, mode: str) -> Iterator[BinaryIO]:
         """Open the file to stream it."""
@@ -98,8 +107,7 @@ class Url:
 
     def read(self) -> bytes:
         """Download an image. A slide is refused first, at the cost of a request for its size."""
-        may_be_slide = self.suffix.casefold() not in (".png", ".jpg", ".jpeg")
-        if may_be_slide:
+        if self.suffix.casefold() not in (".png", ".jpg", ".jpeg"):
             check_file_size(self._info().get("size") or 0)
         with self.store() as (store, path):
             return cast(bytes, store.cat_file(path))
@@ -119,29 +127,23 @@ class Url:
         # fsspec takes "::" for a chain of file systems, which only an archive's URL begins.
         is_chain = self.address.startswith(("zip://", "tar://"))
         escaped = self.address if is_chain else self.address.replace("::", "\0")
+        store = None
         try:
             # A remembered listing would hide changes, and grow with the data.
             store, path = url_to_fs(escaped, use_listings_cache=False)
-        except (ValueError, ImportError) as error:
-            raise InputError(f"{self} cannot be opened: {error}.") from error
-        except Exception as error:
-            raise _failure(self, error) from error
-        try:
             yield store, path.replace("\0", "::")
         except (FileNotFoundError, PcirError):
             raise
         except Exception as error:  # Each store's client has errors of its own.
-            raise _failure(self, error) from error
+            cause = str(error).replace(self.address, str(self)) or type(error).__name__
+            if store is None and isinstance(error, ValueError | ImportError):
+                raise InputError(f"{self} cannot be opened: {cause}.") from error
+            raise ReadFailure(f"{self}: {cause}. Check the connection and credentials.") from error
 
     def _info(self) -> dict[str, Any]:
         with suppress(FileNotFoundError), self.store() as (store, path):
             return cast(dict[str, Any], store.info(path))
         return {}
-
-
-def _failure(url: Url, error: Exception) -> ReadFailure:
-    cause = str(error).replace(url.address, str(url)) or type(error).__name__
-    return ReadFailure(f"{url}: {cause}. Check the connection and the credentials.")
 
 
 Location = Path | Url
@@ -154,10 +156,7 @@ def is_url(text: str) -> bool:
 
 def locate(given: str | Location) -> Location:
     """Turn what the user typed into a path or a URL. Only text can be a URL."""
-    if isinstance(given, str):
-        given = given.removeprefix("file://")
-        if is_url(given):
-            return Url(given)
-    if isinstance(given, Url):
-        return given
-    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's own raises for an unknown user.
+    if isinstance(given, str) and is_url(given := given.removeprefix("file://")):
+        return Url(given)
+    # Path's own method raises for an unknown user.
+    return given if isinstance(given, Url) else Path(os.path.expanduser(given))  # noqa: PTH111

@@ -4,14 +4,17 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Callable
-from typing import Any, BinaryIO, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
 
 from pcir.errors import ImageError, PcirError
+from pcir.imaging import formats
 from pcir.imaging.depth import significant_bits
 from pcir.imaging.formats import USE_SLIDE_SCORING, Decoded, ImageTooLarge, open_header
 
@@ -60,42 +63,36 @@ class ReadFailure(PcirError):
 def read_image(source: ImageSource, *, max_side: int = MAX_SIDE) -> NDArray[np.uint8]:
     """Read an image as H×W×3 RGB: upright, 8 bits a channel, and over white if it has alpha.
 
-    Raises:
-        ImageError: For any fault of the image's, with the cause as its message.
-        ReadFailure: If its store failed.
+    Any fault of the image's raises an `ImageError`, and one of its store a `ReadFailure`.
     """
-    try:
-        return _pixels(_open(source, max_side, None))
-    except Exception as error:  # noqa: BLE001 - Decoders raise a dozen types of error.
-        raise _explained(error, source) from error.__cause__
+    with _explained(source):
+        return _pixels(_open(source, partial(_check_size, max_side, None)))
 
 
 def read_resized(
     source: ImageSource, side: int, *, max_side: int = MAX_SIDE, check: SizeCheck | None = None
 ) -> tuple[NDArray[np.uint8], tuple[int, int]]:
     """Return `resize(read_image(source), side)` and the size before, using far less memory."""
-    try:
-        image = _open(source, max_side, check)
+    with _explained(source):
+        image = _open(source, partial(_check_size, max_side, check))
         width, height = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
-        if width * height <= _STRIP_PIXELS or (width, height) == (side, side):
+        if width * height <= _STRIP_PIXELS:
             return resize(_pixels(image), side), (width, height)
         # Pillow resizes across and then down, so going across strip by strip changes no pixel.
-        narrow = Image.new("RGB", (side, height))
-        rows = max(1, _STRIP_PIXELS // width)
+        narrow, rows = Image.new("RGB", (side, height)), max(1, _STRIP_PIXELS // width)
         for top in range(0, height, rows):
-            strip = _strip(image, top, min(top + rows, height))
+            if isinstance(image, np.ndarray):
+                strip = Image.fromarray(image[top : top + rows])
+            else:
+                strip = _rgb(image.crop((0, top, width, min(top + rows, height))))
             narrow.paste(strip.resize((side, strip.height), _FILTER), (0, top))
         return np.array(narrow.resize((side, side), _FILTER)), (width, height)
-    except Exception as error:  # noqa: BLE001
-        raise _explained(error, source) from error.__cause__
 
 
 def image_size(data: bytes) -> tuple[int, int]:
     """Return the width and height that an encoded image declares. Nothing is decoded."""
-    try:
-        return open_header(io.BytesIO(data)).size
-    except Exception as error:  # noqa: BLE001
-        raise _explained(error, data) from error.__cause__
+    with _explained(data):
+        return open_header(data)[0]
 
 
 def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
@@ -105,97 +102,81 @@ def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
     return np.array(Image.fromarray(pixels).resize((side, side), _FILTER))
 
 
-def _explained(error: Exception, source: ImageSource) -> Exception:
-    if isinstance(error, PcirError):
-        return error
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return ImageError(NO_SUCH_FILE)
-    if isinstance(error, IsADirectoryError):
-        return ImageError("it is a folder, not an image")
-    if isinstance(error, MemoryError):
-        return ImageError("there is not enough memory to decode it")
-    if isinstance(error, OSError) and error.errno in _SYSTEM_FAILURES:
-        name = source if isinstance(source, str | os.PathLike) else error.filename or "An image"
-        return ReadFailure(f"{name} cannot be read: {error.strerror}. Check the disk or the mount.")
-    if isinstance(error, OSError) and error.strerror and error.errno != errno.EINVAL:
-        return ImageError(f"the file cannot be read: {error.strerror.lower()}")
-    return ImageError(f"the image is truncated, damaged or of an unsupported kind ({error})")
+@contextmanager
+def _explained(source: ImageSource) -> Iterator[None]:
+    try:
+        yield
+    except PcirError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise ImageError(NO_SUCH_FILE) from None
+    except MemoryError:
+        raise ImageError("there is not enough memory to decode it") from None
+    except Exception as error:
+        cause = f"the image is truncated, damaged or of an unsupported kind ({error})"
+        if isinstance(error, OSError) and error.errno in _SYSTEM_FAILURES:
+            name = source if isinstance(source, str | os.PathLike) else error.filename or "An image"
+            raise ReadFailure(f"{name}: {error.strerror}. Check the disk or the mount.") from error
+        if isinstance(error, OSError) and error.strerror and error.errno != errno.EINVAL:
+            cause = f"the file cannot be read: {error.strerror.lower()}"
+        raise ImageError(cause) from None
 
 
-def _check_size(size: tuple[int, int], max_side: int, check: SizeCheck | None) -> None:
-    width, height = size
-    if min(size) < 1:
+def _check_size(max_side: int, check: SizeCheck | None, width: int, height: int) -> None:
+    if min(width, height) < 1:
         raise ImageError(f"the image is empty: {width}×{height} pixels")
-    if max(size) > max_side:
-        raise ImageTooLarge(
-            f"the image is {width}×{height} pixels, over the limit of {max_side} a side. "
-            + USE_SLIDE_SCORING
-        )
+    if max(width, height) > max_side:
+        found = f"the image is {width}×{height} pixels"
+        raise ImageTooLarge(f"{found}, over the limit of {max_side} a side. {USE_SLIDE_SCORING}")
     if check:
         check(width, height)
 
 
-def _open(source: ImageSource, max_side: int, check: SizeCheck | None) -> Decoded:
+def _open(source: ImageSource, check: SizeCheck) -> Decoded:
     """Decode any source to an upright image of 8 bits a channel."""
-    if isinstance(source, (bytes, bytearray, memoryview)):
-        return _decode(io.BytesIO(source), max_side, check)
     if isinstance(source, (str, os.PathLike)):
-        with _open_file(path := os.fspath(source)) as file:
-            if path.endswith(".npy"):
-                return _from_array(np.asarray(np.load(path, mmap_mode="r")), max_side, check)
-            return _decode(file, max_side, check)
-    if isinstance(source, np.ndarray):
-        return _from_array(source, max_side, check)
+        source = _read_file(os.fspath(source))
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        size, decode = open_header(bytes(source))
+        check(*size)
+        return image if isinstance(image := decode(), np.ndarray) else _loaded(image)
     if isinstance(source, Image.Image):
-        _check_size(source.size, max_side, check)
+        check(*source.size)
         return _loaded(source)
     if hasattr(source, "read"):
-        return _open(source.read(), max_side, check)
-    if hasattr(source, "cpu"):
-        _check_dtype(str(getattr(source, "dtype", "")).removeprefix("torch."))
-        return _from_array(np.asarray(source.cpu()), max_side, check)
+        return _open(source.read(), check)
+    if isinstance(source, np.ndarray) or hasattr(source, "cpu"):
+        return _from_array(source, check)
     raise ImageError(
         f"a {type(source).__name__} is not an image. "
         "Give a path, bytes, a PIL image, or a uint8 array or tensor"
     )
 
 
-def _open_file(path: str) -> BinaryIO:
+def _read_file(path: str) -> bytes | NDArray[np.uint8]:
     if "\0" in path:
         raise FileNotFoundError
     status = os.stat(path)  # noqa: PTH116 - A Path costs more than the call.
-    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):  # A pipe would block.
-        raise ImageError("it is a pipe or a device, not an image file")
+    if not stat.S_ISREG(status.st_mode):  # Opening a pipe would block.
+        raise ImageError("it is a folder, a pipe or a device, not an image file")
     if path[path.rfind(".") :].casefold() in SLIDE_SUFFIXES:
         raise ImageError(f"it is a whole slide, not a patch. {USE_SLIDE_SCORING}")
     if path.endswith((".npz", ".h5", ".hdf5")):
         raise ImageError("it is an array file, not one image. Give it as DATA")
-    if status.st_size > 2**20:  # Perhaps a slide, of which only the header will be read.
-        return open(path, "rb")  # noqa: PTH123
-    descriptor = os.open(path, os.O_RDONLY)
+    if path.endswith(".npy"):
+        return np.asarray(np.load(path, mmap_mode="r"))
+    formats.check_file_size(status.st_size)
+    descriptor = os.open(path, os.O_RDONLY)  # `open` would make four more system calls.
     try:
-        return io.BytesIO(os.read(descriptor, status.st_size))
+        return os.read(descriptor, status.st_size)
     finally:
         os.close(descriptor)
 
 
-def _decode(file: BinaryIO, max_side: int, check: SizeCheck | None) -> Decoded:
-    header = open_header(file)
-    _check_size(header.size, max_side, check)
-    image = header.decode()
-    return image if isinstance(image, np.ndarray) else _loaded(image)
-
-
-def _check_dtype(name: str) -> None:
-    if name != "uint8":
-        raise ImageError(
-            f"the array is {name}, whose scale would be a guess. Give uint8, from 0 to 255"
-        )
-
-
-def _from_array(array: NDArray[np.uint8], max_side: int, check: SizeCheck | None) -> Decoded:
-    if array.dtype != np.uint8:
-        _check_dtype(str(array.dtype))
+def _from_array(given: Any, check: SizeCheck) -> Decoded:
+    if given.dtype != np.uint8 and str(given.dtype) != "torch.uint8":
+        raise ImageError(f"the array is {given.dtype}, whose scale would be a guess. Give uint8")
+    array = given if isinstance(given, np.ndarray) else np.asarray(given.cpu())
     if array.ndim == 3 and array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
         array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[2] == 1:
@@ -205,7 +186,7 @@ def _from_array(array: NDArray[np.uint8], max_side: int, check: SizeCheck | None
             f"the array has shape {array.shape}. Give height × width with 1 (grey), 3 (RGB) or "
             "4 (RGBA) channels, first or last"
         )
-    _check_size((array.shape[1], array.shape[0]), max_side, check)
+    check(array.shape[1], array.shape[0])
     return array if array.shape[2:] == (3,) else Image.fromarray(array)
 
 
@@ -213,29 +194,29 @@ def _pixels(image: Decoded) -> NDArray[np.uint8]:
     return np.ascontiguousarray(image) if isinstance(image, np.ndarray) else np.array(_rgb(image))
 
 
-def _strip(image: Decoded, top: int, bottom: int) -> Image.Image:
-    if isinstance(image, np.ndarray):
-        return Image.fromarray(image[top:bottom])
-    return _rgb(image.crop((0, top, image.width, bottom)))
-
-
 def _loaded(image: Image.Image) -> Image.Image:
     if image.mode in {"F", "I"}:
         kind = "floating-point numbers" if image.mode == "F" else "signed or 32-bit integers"
-        raise ImageError(
-            f"the pixels are {kind}, whose scale would be a guess. Save with 8 or 16 bits a channel"
-        )
+        raise ImageError(f"the pixels are {kind}, whose scale would be a guess. Save with 8 bits")
     image.load()
     if image.mode.startswith("I;16"):
         image = _grey_in_8_bits(image)
-    return _upright(image)
+    with suppress(Exception):  # Damaged metadata is no reason to lose sound pixels.
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return ImageOps.exif_transpose(image)
+    return image
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "CMYK" and image.info.get("icc_profile"):
-        image = _ink_to_srgb(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # Programs that convert by formula often leave the RGB profile in. It says nothing of ink.
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB").apply(image)
     if image.has_transparency_data:
-        image = _over_white(image)
+        # Pillow has no direct way from premultiplied grey to RGBA.
+        rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), rgba)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -247,36 +228,8 @@ def _grey_in_8_bits(image: Image.Image) -> Image.Image:
     if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:  # Zero is white.
         samples = 2**stored - 1 - samples
     grey = (samples >> (significant_bits(stored, int(samples.max())) - 8)).astype(np.uint8)
-    narrow = image.info.copy()
-    if (transparent := narrow.pop("transparency", None)) is not None:
+    if (transparent := image.info.get("transparency")) is not None:
         grey[samples == transparent] = 255
     result = Image.fromarray(grey)
-    result.info = narrow
+    result.info = {key: value for key, value in image.info.items() if key != "transparency"}
     return result
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    try:
-        if image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
-            return image
-        return ImageOps.exif_transpose(image)
-    except Exception:  # noqa: BLE001 - Damaged metadata is no reason to lose sound pixels.
-        return image
-
-
-def _ink_to_srgb(image: Image.Image) -> Image.Image:
-    try:
-        transform = ImageCms.buildTransform(
-            io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB"), "CMYK", "RGB"
-        )
-    except ImageCms.PyCMSError:
-        # Programs that convert by formula often leave the RGB profile in. It says nothing of ink.
-        return image
-    return transform.apply(image)
-
-
-def _over_white(image: Image.Image) -> Image.Image:
-    if image.mode == "La":  # Pillow has no direct way from premultiplied grey to RGBA.
-        image = image.convert("LA")
-    glass = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(glass, image.convert("RGBA"))

@@ -9,10 +9,8 @@ _DARKEST_PEAK = 2**14
 def significant_bits(recorded: int | None, peak: int) -> int:
     """Return the depth by which 16-bit samples are scaled, or refuse them if it is not known.
 
-    Args:
-        recorded: The depth that the file states, such as OME's SignificantBits. Samples that
-            exceed it were stretched to 16 bits afterwards.
-        peak: The brightest sample. It never sets the scale, which would then differ by patch.
+    `recorded` is the depth that the file states, and samples that exceed it were stretched to 16
+    bits afterwards. `peak` never sets the scale, which would then differ from patch to patch.
     """
     if recorded and 8 <= recorded < 16 and peak < 2**recorded:
         return recorded

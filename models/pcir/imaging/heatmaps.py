@@ -1,6 +1,6 @@
 """The one heat scale of pictures, reports and the console: flagged tissue is hot, the rest clear.
 
-The scale is fixed for a site and a false-alarm rate, so that pictures can be compared.
+The scale is fixed for a site and a false-positive rate, so that pictures can be compared.
 """
 
 from dataclasses import dataclass

@@ -22,11 +22,6 @@ class Patch:
     pixels: NDArray[np.uint8]
     message: str | None = None
 
-    @property
-    def resized(self) -> bool:
-        """Whether the image had another size than the model's."""
-        return (self.message or "").startswith("resized")
-
 
 def read_patch(
     image: ImageSource, side: int, *, max_side: int = MAX_SIDE, check: SizeCheck | None = None

@@ -89,7 +89,7 @@ def test_a_manifest_names_patches_in_a_stack(tmp_path):
     [
         ("a.h5", {"coords": COORDS}, r"Found: coords \(3, 2\).*only coordinates"),
         ("a.npz", {"features": np.zeros((3, 8))}, r"no colour patches.*features \(3, 8\)"),
-        ("a.npy", {"x": np.array([{}], object)}, "pickled objects are never loaded"),
+        ("a.npy", {"x": np.array([{}], object)}, "pickled objects, which are never loaded"),
     ],
 )
 def test_a_file_without_patches_says_what_it_holds(tmp_path, name, arrays, message):
@@ -135,5 +135,5 @@ def test_names_and_coordinates_that_say_nothing(tmp_path, name):
 def test_pickled_labels_do_not_stop_scoring(tmp_path):
     path = write(tmp_path / "a.npz", images=STACK, labels=np.array(["normal"] * 3, object))
     assert np.array_equal(pixels(open_data(path, labels=False)), STACK)
-    with pytest.raises(InputError, match=r"labels as numbers or with `.astype\(str\)`"):
+    with pytest.raises(InputError, match=r"Save numbers, or `.astype\(str\)`"):
         open_data(path)

@@ -161,7 +161,7 @@ def test_a_declared_column_is_found_below_a_title_and_has_no_other_role(tmp_path
         ({"columns": "has_mets"}, "not ROLE=HEADING.*The roles are path, site"),
         ({"columns": "lable=a"}, '"lable=a" is not ROLE=HEADING'),
         ({"columns": "label=a,label=b"}, "repeats a role"),
-        ({"columns": "label=mets"}, 'label=mets names no column. Found: "path", "has_mets"'),
+        ({"columns": "label=mets"}, 'label=mets names none of "path", "has_mets"'),
         ({"encoding": "hungarian"}, "is no text encoding"),
         ({"encoding": "hex"}, "is no text encoding"),
     ],

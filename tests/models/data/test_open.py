@@ -94,3 +94,25 @@ def test_a_table_of_results_with_no_record_is_read_from_the_scored_folder(tmp_pa
     monkeypatch.chdir(tmp_path / "a/b/tiles")
     (row,) = open_data(tmp_path / "c/d/labelled.csv")
     assert row.image == f"{tmp_path}/a/b/tiles/=a.png"
+
+
+@pytest.mark.parametrize("moved_to", ["out/labelled", "", "review"])
+def test_a_table_of_results_finds_a_record_nearby(tmp_path, moved_to):
+    for folder in ("tiles", "out", moved_to):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    (tmp_path / "tiles/=a.png").touch()
+    record = json.dumps({"root": str(tmp_path / "tiles")})
+    (tmp_path / "out/scores.csv.provenance.json").write_text(record)
+    (table := tmp_path / moved_to / "labelled.csv").write_text(RESULTS)
+    assert [row.image for row in open_data(table)] == [f"{tmp_path}/tiles/=a.png"]
+
+
+def test_a_table_with_its_own_record_takes_no_other_runs_patches(tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/=a.png").touch()
+    for name in ("gone", "other"):
+        record = json.dumps({"root": str(tmp_path / name)})
+        (tmp_path / f"{name}.csv.provenance.json").write_text(record)
+    (tmp_path / "gone.csv").write_text(RESULTS)
+    with pytest.raises(InputError, match="are not beside it"):
+        open_data(tmp_path / "gone.csv")

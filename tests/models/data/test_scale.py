@@ -88,7 +88,7 @@ def test_what_is_no_patch_is_rejected(size, cause):
     rejected = read_row(Row("a", blank(*size)), 96, patch_size=96)
     assert isinstance(rejected, ImageError)
     assert cause in str(rejected)
-    assert read_row(Row("a", blank(*size), any_shape=True), 96).resized
+    assert read_row(Row("a", blank(*size), any_shape=True), 96).message.startswith("resized")
 
 
 @pytest.mark.parametrize("size", [(224, 224), (50, 50), (96, 90), (700, 460), (768, 768)], ids=str)
@@ -97,8 +97,8 @@ def test_ordinary_patches_are_resized(size):
 
 
 def test_a_model_takes_the_size_that_it_was_trained_on():
-    assert read_row(Row("a", blank(1024)), 96, patch_size=1024).resized
-    assert read_row(Row("a", blank(16)), 96, patch_size=16).resized
+    assert read_row(Row("a", blank(1024)), 96, patch_size=1024).message.startswith("resized")
+    assert read_row(Row("a", blank(16)), 96, patch_size=16).message.startswith("resized")
 
 
 def as_format_1(bundle, folder, **fields):

@@ -5,10 +5,10 @@ import os
 import re
 import threading
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from pcir.data.conventions import quoted
 from pcir.data.dataset import Row
 from pcir.data.files import MIB, Limits, as_utf8, open_zip
 from pcir.data.labels import Labels
@@ -32,9 +31,10 @@ _NOT_TISSUE = re.compile(
 )
 _PATCHES = re.compile(r"imgs?|images?|patches|tiles|data|(?<![a-z])x(?![a-z])", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|valid|val(?!u)|test(?!i[sc]))")
+_PICKLED = "holds pickled objects, which are never loaded. Save numbers, or `.astype(str)` text"
 _loading = threading.Lock()
 
-Shapes = Mapping[str, tuple[int, ...]]
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,8 @@ class ArrayFile:
         limits.check_path(path)
         if not isinstance(path, Path) or not path.is_file():
             raise InputError(f"{path} is no local file, as an array file must be. Download it.")
-        self.path, self._modified_ns = path.absolute(), path.stat().st_mtime_ns
+        self.path = path.absolute()
+        self._image = partial(ArrayImage, self.path, path.stat().st_mtime_ns)
         self._shapes = shapes = _shapes(path)
         # The number of patches in each array, or None for an array that is one patch.
         self._counts = counts = {
@@ -104,26 +105,25 @@ class ArrayFile:
         is_slide = "coords" in self._shapes
         slide = folder.slide or (as_utf8(self.path.stem) if is_slide else folder.patient)
         for array, count in self._counts.items():
-            prefix = [array] if len(self._counts) > 1 else []
+            whole, mark = (f"{name}#{array}", "/") if len(self._counts) > 1 else (name, "#")
             split = folder.split or next(iter(_SPLIT.findall(array.casefold())), None)
             classes = self.classes.get(array)
             for index in [None] if count is None else range(count):
-                within = "/".join([*prefix, *([] if index is None else [str(index)])])
                 label = labels.parse(classes[index or 0]) if labels and classes else folder.label
-                image = ArrayImage(self.path, self._modified_ns, array, index)
+                path = whole if index is None else f"{whole}{mark}{index}"
                 facts = folder.site, label, slide, folder.patient, split
-                yield Row(f"{name}#{within}" if within else name, image, *facts, is_tile=is_slide)
+                yield Row(path, self._image(array, index), *facts, is_tile=is_slide)
 
     def image(self, within: str) -> ArrayImage:
         """Find the patch that `rows` names by `within`, after the "#"."""
         first = next(iter(self._counts))
         if self._counts.get(within or first, 0) is None and (within or len(self._counts) == 1):
-            return ArrayImage(self.path, self._modified_ns, within or first, None)
+            return self._image(within or first, None)
         array, _, index = within.rpartition("/")
         if index.isdecimal() and int(index) < (self._counts.get(array or first) or 0):
-            return ArrayImage(self.path, self._modified_ns, array or first, int(index))
-        example = quoted([next(self.rows(self.path.name, FolderFacts(), None)).path])
-        raise InputError(f"the path names no single patch of that file. Its first is {example}.")
+            return self._image(array or first, int(index))
+        example = next(self.rows(self.path.name, FolderFacts(), None)).path
+        raise InputError(f'the path names no single patch of that file. Its first is "{example}".')
 
     def _classes(self, name: str, limits: Limits) -> list[str]:
         """Read `labels` or `y` beside `imgs`, `train_labels` beside `train_images`, and so on."""
@@ -131,11 +131,12 @@ class ArrayFile:
             file, shapes = self.path, self._others
             if not name:  # An .npy file holds one array, so images.npy has labels.npy beside it.
                 file = self.path.with_stem(_PATCHES.sub(word, self.path.stem))
-                shapes = dict(_shapes(file)) if limits.is_allowed(file) and file.is_file() else {}
+                shapes = _shapes(file) if limits.has_file(file) else {}
             for key in (own := _PATCHES.sub(word, name), own.title(), word, word.title()):
                 if key in shapes and math.prod(shapes[key]) == self._counts[name]:
+                    array = read_array(file, key)
                     with _damage_explained(file):
-                        values = np.ravel(read_array(file, key)).tolist()
+                        values = np.ravel(array).tolist()
                     return [
                         v.decode(errors="replace") if type(v) is bytes else str(v) for v in values
                     ]
@@ -170,25 +171,26 @@ def _shapes(path: Path) -> Shapes:
     """Read each array's shape from its header, refusing any that could not be read safely."""
     if path.suffix.casefold() == ".npy":
         return {"": read_array(path, "").shape}
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: Shapes = {}
 
     def add(name: str, shape: tuple[int, ...], bytes_at_once: int) -> None:
         shapes[name] = shape
         if len(shapes) > MAX_ARRAYS or bytes_at_once > MAX_UNPACKED_MIB * MIB:
             raise InputError(
-                f'{path}: "{name}" is past the limit of {MAX_ARRAYS:,} arrays, or of '
-                f"{MAX_UNPACKED_MIB} MiB unpacked at once. Save it as .npy, or in small chunks."
+                f'"{name}" is past the limit of {MAX_ARRAYS:,} arrays, or of {MAX_UNPACKED_MIB} '
+                "MiB unpacked at once. Save it as .npy, or in small chunks"
             )
 
     def add_hdf5(name: str, item: Any) -> None:
         if getattr(item, "shape", None) is not None:
             if item.external or item.is_virtual:
-                raise InputError(f'{path}: "{name}" is kept in other files. Give those.')
+                raise InputError(f'"{name}" is kept in other files. Give those')
             add(name, item.shape, math.prod(item.chunks or ()) * item.dtype.itemsize)
 
+    hdf5 = None if path.suffix.casefold() == ".npz" else read_array(path, "/")
     with _damage_explained(path):
-        if path.suffix.casefold() != ".npz":
-            read_array(path, "/").visititems(add_hdf5)
+        if hdf5 is not None:
+            hdf5.visititems(add_hdf5)
             return shapes
         with path.open("rb") as file, open_zip(file) as archive:
             for member in archive.infolist():
@@ -208,15 +210,10 @@ def _is_colour(shape: Sequence[int]) -> bool:
 def _damage_explained(path: Path) -> Iterator[None]:
     try:
         yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}.") from None
     except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
-        if isinstance(error, InputError):
-            raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
-        if re.search("pickle|Python objects", str(error)):
-            raise InputError(
-                f"{path}: it is not a plain array, and pickled objects are never loaded. "
-                "Save patches as one uint8 array, and labels as numbers or with `.astype(str)`."
-            ) from None
+        cause = f"is truncated, or is not the array file that its name says ({error})"
         raise InputError(
-            f"{path}: it is truncated, or is not the array file that its name says ({error}). "
-            "Copy it again."
+            f"{path} {_PICKLED if re.search('pickle|objects', cause) else cause}."
         ) from error

@@ -9,11 +9,10 @@ import numpy as np
 
 from pcir.data.conventions import quoted
 from pcir.data.dataset import Dataset, Row, describe_skipped
-from pcir.data.files import Limits, as_utf8, image_in
+from pcir.data.files import Limits, Parts, as_utf8, image_in, list_folder, walk
 from pcir.data.labels import Labels
 from pcir.data.layouts import FolderFacts, read_layout
-from pcir.data.listing import Parts, list_folder, walk
-from pcir.data.scale import TILES_RECORD, TileRecords
+from pcir.data.scale import TILES_RECORD, tile_scales
 from pcir.data.sources.arrays import ArrayFile
 from pcir.data.sources.table import PROVENANCE
 from pcir.data.urls import Location
@@ -29,59 +28,6 @@ _MASK_ARRAYS = re.compile(r"(?i)(mask|label|\bgt|_gt)s?(\.\w+$|/)")
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
-class _Tree:
-    """What a walk finds. The names of images are not kept, as there may be millions.
-
-    Attributes:
-        masks: For each folder that has patches as images, its other images.
-        unread: The tables and array files that were passed over, and could hold labels.
-    """
-
-    def __init__(self, root: Location, limits: Limits, *, labels: bool) -> None:
-        self.masks: dict[Parts, set[str]] = {}
-        self.arrays: dict[Parts, list[ArrayFile]] = defaultdict(list)
-        self.count, self.skipped, self.unread = 0, Counter[str](), list[str]()
-        arrays: list[tuple[Parts, str, bool]] = []
-        for parts, listing in walk(root, limits):
-            masks = _masks(root.absolute(), parts, listing.images)
-            if len(listing.images) > len(masks):
-                self.masks[parts] = masks
-                self.count += len(listing.images) - len(masks)
-            arrays += [(parts, n, bool(listing.images or listing.folders)) for n in listing.arrays]
-            others = set(listing.others) - {TILES_RECORD}
-            tables = (name for name in sorted(others) if name.casefold().endswith(_TABLES))
-            self.unread += [name for name in tables if name + PROVENANCE not in others]
-            passed = {"masks": masks, "whole slides": listing.slides, "other files": others}
-            self.skipped += {reason: len(names) for reason, names in passed.items()}
-        cause = None
-        for parts, name, has_company in arrays:
-            # Among images, an array is more likely their features or a copy than further patches.
-            reason = "array files beside images" if self.masks and has_company else None
-            try:
-                file = (
-                    None
-                    if reason
-                    else ArrayFile(root.joinpath(*parts, name), limits, labels=labels)
-                )
-            except InputError as error:
-                cause, file = cause or error, None
-                reason = f"array files without readable patches ({str(cause).rstrip('.')})"
-            if file is None:
-                self.skipped[str(reason)] += 1
-                self.unread.append(name)
-            elif len(arrays) > 1 and _MASK_ARRAYS.search("/".join([*parts, name])):
-                self.skipped["masks"] += len(file)
-            else:
-                self.arrays[parts].append(file)
-                self.count += len(file)
-        limits.check_count(self.count, "patches", root)
-        if self.skipped["whole slides"] and not self.count:
-            raise InputError(f"{root} holds whole slides, and no patches. {USE_SLIDE_SCORING}.")
-        if not self.count:
-            held = "only masks" if self.skipped["masks"] else f"no {FORMAT_NAMES} files"
-            raise cause or InputError(f"{root} holds {held}. Give a folder of patches, or a table.")
-
-
 def open_folder(
     root: Location,
     layout: str | None,
@@ -90,37 +36,71 @@ def open_folder(
     limits: Limits,
 ) -> Dataset:
     """Open a folder by `layout`, such as "site/slide/label", or else by its folders' names."""
-    absolute, tiles = root.absolute(), TileRecords(limits)
-    tree = _Tree(root, limits, labels=bool(labels))
-    found = read_layout(root, sorted({*tree.masks, *tree.arrays}), layout, labels, sites)
-    files = [file for files in tree.arrays.values() for file in files]
-    _check_classes(root, found.classes, files, labels)
+    absolute, scale_of = root.absolute(), tile_scales(limits)
+    # The patches' names are not kept, as there may be millions. Each of their folders' masks are.
+    masks: dict[Parts, set[str]] = {}
+    count, skipped, unread, array_names = 0, Counter[str](), [], []
+    for parts, listing in walk(root, limits):
+        if len(listing.images) > len(own := _masks(absolute, parts, listing.images)):
+            masks[parts] = own
+            count += len(listing.images) - len(own)
+        array_names += [(parts, n, bool(listing.images or listing.folders)) for n in listing.arrays]
+        others = set(listing.others) - {TILES_RECORD}
+        tables = (name for name in sorted(others) if name.casefold().endswith(_TABLES))
+        unread += [name for name in tables if name + PROVENANCE not in others]
+        passed = {"masks": own, "whole slides": listing.slides, "other files": others}
+        skipped += {reason: len(names) for reason, names in passed.items()}
+    arrays: dict[Parts, list[ArrayFile]] = defaultdict(list)
+    cause = ""
+    for parts, name, has_company in array_names:
+        try:
+            if masks and has_company:  # It is more likely their features or a copy than patches.
+                raise InputError(f"{as_utf8(name)} is beside images")
+            file = ArrayFile(root.joinpath(*parts, name), limits, labels=bool(labels))
+        except InputError as error:
+            cause = cause or str(error)
+            skipped[f"array files ({cause.rstrip('.')})"] += 1
+            unread.append(name)
+            continue
+        if len(array_names) > 1 and _MASK_ARRAYS.search("/".join([*parts, name])):
+            skipped["masks"] += len(file)
+        else:
+            arrays[parts].append(file)
+    files = [file for files in arrays.values() for file in files]
+    limits.check_count(count := count + sum(map(len, files)), "patches", root)
+    if skipped["whole slides"] and not count:
+        raise InputError(f"{root} holds whole slides, and no patches. {USE_SLIDE_SCORING}.")
+    if not count:
+        held = "only masks" if skipped["masks"] else f"no {FORMAT_NAMES} files"
+        raise InputError(cause or f"{root} holds {held}. Give a folder of patches, or a table.")
+    found = read_layout(root, sorted({*masks, *arrays}), layout, labels, sites)
+    _check_classes(root, found.classes, files, labels or Labels())
     if labels and found.unread:  # They may be patients, whom a split must keep whole.
         raise InputError(found.unread)
 
     def rows() -> Iterator[Row]:
         for parts, facts in found.facts.items():
-            for file in tree.arrays.get(parts, ()):
+            for file in arrays.get(parts, ()):
                 yield from file.rows(as_utf8("/".join((*parts, file.path.name))), facts, labels)
             like = facts._replace(slide=facts.slide or facts.patient)
             for name in list_folder(absolute.joinpath(*parts), limits).images:
-                if parts in tree.masks and name not in tree.masks[parts]:
+                if parts in masks and name not in masks[parts]:
                     image = image_in(absolute, path := "/".join((*parts, name)))
-                    mpp = tiles.mpp_of(image)
+                    mpp = scale_of(image)
                     yield Row(as_utf8(path), image, *like, mpp, is_tile=mpp is not None)
 
-    title = f"{root}: a folder of {tree.count:,} image{'s' * (tree.count != 1)}"
+    title = f"{root}: a folder of {count:,} image{'s' * (count != 1)}"
     title += f", read as {'/'.join([*found.levels, 'image'])}"
-    description = "; ".join([title, *found.notes, *describe_skipped(tree.skipped)])
-    doubt = found.doubt or _doubt([*tree.unread, *(n for file in files for n in file.unread)], root)
+    description = "; ".join([title, *found.notes, *describe_skipped(skipped)])
+    doubt = found.doubt or _doubt([*unread, *(n for file in files for n in file.unread)], root)
     sources = tuple(file.path for file in files)
-    return Dataset(description, rows, dict(tree.skipped), absolute, sources, tree.count, doubt)
+    return Dataset(description, rows, dict(skipped), absolute, sources, count, doubt)
 
 
 def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Dataset:
     """Open one HDF5, .npy or .npz file of patches."""
     file = ArrayFile(path, limits, labels=bool(labels))
-    _check_classes(path, [], [file], labels)
+    _check_classes(path, [], [file], labels or Labels())
     rows = partial(file.rows, as_utf8(path.name), FolderFacts(), labels)
     with_labels = ", with labels" * any(file.classes.values())
     description = f"{path}: an array file of {len(file):,} patches{with_labels}"
@@ -128,14 +108,11 @@ def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Da
     return Dataset(description, rows, {}, file.path.parent, (file.path,), len(file), doubt)
 
 
-def _check_classes(
-    data: Location, of_folders: list[str], files: list[ArrayFile], labels: Labels | None
-) -> None:
-    if labels:
-        classes = {word: f.path for f in files for words in f.classes.values() for word in words}
-        labels.check_found([*of_folders, *classes], data)
-        for word, path in classes.items():
-            labels.parse(word, f"{path}: ")
+def _check_classes(data: object, given: list[str], files: list[ArrayFile], labels: Labels) -> None:
+    classes = {word: f.path for f in files for words in f.classes.values() for word in words}
+    labels.check_found([*given, *classes], data)
+    for word, path in classes.items():
+        labels.parse(word, f"{path}: ")
 
 
 def _doubt(unread: Sequence[str], data: Location) -> str | None:

@@ -59,9 +59,9 @@ def _with_metadata(path: Path) -> Dataset | None:
     header: Sequence[str] = ()
     if file.suffix == ".csv" and file.is_file():
         with suppress(InputError):  # Anyone's folder of images may hold a file of that name.
-            header = open_table(file, partial(_has, ["split"])).header
+            header = open_table(file, {"split"}.issubset).header
     for name, columns, parse, official in sets:
-        if _has(columns, header) and "path" not in header:
+        if set(columns) <= set(header) and "path" not in header:
             rows = partial(_parsed, file, columns, partial(parse, file.parent))
             return _counted(f"{path}: {name}", rows, official, [file])
     return None
@@ -87,9 +87,8 @@ def _camelyon17_shards(path: Path) -> Dataset | None:
     columns = ("label", *_PLACE)
     found = sorted([*path.glob("[!.]*-of-*.parquet"), *path.glob("data/[!.]*-of-*.parquet")])
     files = [file.absolute() for file in found or [path] if file.match("*.parquet")]
-    shards = [
-        f for f in files if f.is_file() and _has(("image", *columns), open_table(f, len).header)
-    ]
+    wanted = {"image", *columns}
+    shards = [f for f in files if f.is_file() and wanted <= set(open_table(f, len).header)]
 
     def parse(split: str, tumor: str, _: str, patient: str, *place: str) -> Row:
         # Here `center` is a class code that differs by split. Each centre gave 20 patients in turn.
@@ -102,14 +101,12 @@ def _camelyon17_shards(path: Path) -> Dataset | None:
             # Only its name tells a shard's split. "validation" holds both id_val and val.
             split = {"train": "0", "validation": "1", "test": "1"}.get(file.stem.partition("-")[0])
             if split is None:
-                raise InputError(
-                    f"{file}: the name does not say which split this is. "
-                    'Keep the shards\' own names, which begin "train-", "validation-" or "test-".'
-                )
+                raise InputError(f"{file}: the name does not say which split it is. Keep its own.")
             image = partial(ArrayImage, file, file.stat().st_mtime_ns)
             parsed = _parsed(file, columns, partial(parse, split))
-            for row, (group, index) in zip(parsed, parquet.places(file), strict=False):
-                yield replace(row, image=image(str(group), index))
+            for group, size in enumerate(parquet.group_sizes(file)):
+                for index, row in zip(range(size), parsed, strict=False):
+                    yield replace(row, image=image(str(group), index))
 
     title = f"{path}: Camelyon17-WILDS in Parquet"
     return _counted(title, rows, CAMELYON17, shards) if shards else None
@@ -117,32 +114,24 @@ def _camelyon17_shards(path: Path) -> Dataset | None:
 
 def _patch_camelyon(path: Path) -> Dataset | None:
     found = list(path.glob(f"{_PCAM}*.h5*")) if path.is_dir() else [path]
-    stems = {
-        split: file.absolute().with_name(f"{_PCAM}{split}_")
-        for split in PATCH_CAMELYON
-        for file in found
-        if file.name.startswith(f"{_PCAM}{split}_")
-    }
-    if not stems:
+    splits = [s for s in PATCH_CAMELYON if any(f.name.startswith(f"{_PCAM}{s}_") for f in found)]
+    if not splits:
         return None
+    folder = found[0].absolute().parent
 
     def rows() -> Iterator[Row]:
-        for split, stem in stems.items():
-            yield from _patch_camelyon_rows(split, stem)
+        return (row for split in splits for row in _patch_camelyon_rows(folder, split))
 
-    official = {split: n for split, n in PATCH_CAMELYON.items() if split in stems or path.is_dir()}
-    files = [file for stem in stems.values() for file in stem.parent.glob(f"{stem.name}*")]
-    dataset = _counted(f"{path}: PatchCamelyon", rows, official, files)
+    official = {split: n for split, n in PATCH_CAMELYON.items() if split in splits or path.is_dir()}
+    dataset = _counted(f"{path}: PatchCamelyon", rows, official, list(folder.glob(f"{_PCAM}*")))
     return replace(dataset, doubt="Half of PatchCamelyon is tumour. Add each split's _y.h5.")
 
 
-def _patch_camelyon_rows(split: str, stem: Path) -> Iterator[Row]:
-    x, y, meta = (Path(f"{stem}{part}") for part in ("x.h5", "y.h5", "meta.csv"))
+def _patch_camelyon_rows(folder: Path, split: str) -> Iterator[Row]:
+    x, y, meta = (folder / f"{_PCAM}{split}_{part}" for part in ("x.h5", "y.h5", "meta.csv"))
     for file in (x, y):
-        if not file.exists() and Path(f"{file}.gz").exists():
-            raise InputError(f"{file}.gz is still compressed. Run: gunzip {file}.gz")
-    if not x.exists():
-        raise InputError(f"{x} is missing. Put the split's patches beside its other files.")
+        if not file.exists() and (file is x or Path(f"{file}.gz").exists()):
+            raise InputError(f"{file} is missing, or is still compressed. Run: gunzip {file}.gz")
     count, image = len(read_array(x, "x")), partial(ArrayImage, x, x.stat().st_mtime_ns, "x")
     labels = np.ravel(read_array(y, "y")).astype(bool).tolist() if y.exists() else [None] * count
     slides = list(_parsed(meta, ["wsi"], str)) if meta.exists() else [None] * count
@@ -156,14 +145,10 @@ def _patch_camelyon_rows(split: str, stem: Path) -> Iterator[Row]:
         yield Row(f"{x.name}#{index}", image(index), site, label, slide, None, split)
 
 
-def _has(columns: Sequence[str], header: Sequence[str]) -> bool:
-    return set(columns) <= set(header)
-
-
 def _parsed(file: Path, columns: Sequence[str], parse: Callable[..., T]) -> Iterator[T]:
     """Call `parse` with each record's cells in the given columns."""
-    table = open_table(file, partial(_has, columns))
-    if not _has(columns, table.header):
+    table = open_table(file, set(columns).issubset)
+    if not set(columns) <= set(table.header):
         raise InputError(f"{file} lacks some of the columns {', '.join(columns)}. Copy it again.")
     positions = [table.header.index(column) for column in columns]
     for number, cells in table.records(positions):

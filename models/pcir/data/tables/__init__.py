@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Protocol, runtime_checkable
 
-from pcir.data.files import DEFAULT_LIMITS, MIB, Limits, open_file
+from pcir.data.files import DEFAULT_LIMITS, MIB, Limits, reading
 from pcir.data.urls import Location
 from pcir.errors import InputError
 
@@ -17,7 +17,6 @@ Record = tuple[int, Sequence[str]]
 # How many of the wanted columns these cells name. Zero means that they are not the header.
 HeaderScore = Callable[[Sequence[str]], int]
 
-MAX_RECORD_CHARACTERS = MIB
 MAX_COLUMNS = 16_384  # As in a spreadsheet.
 _HEADER_WITHIN = 200
 _DELIMITERS = "\t,;|"
@@ -51,7 +50,7 @@ class Table:
     header: Sequence[str]
     records: Callable[[Sequence[int]], Iterator[Record]]
     note: str | None = None
-    is_spreadsheet: bool = False
+    is_spreadsheet: bool = True
 
 
 def open_table(
@@ -62,18 +61,20 @@ def open_table(
     If nothing scores as a header, the first record stands in, for the caller's message to show.
     """
     limits.check_path(path)
-    with open_file(path) as file:
+    with reading(path), path.open("rb") as file:
         start = file.read(512)
     if start.startswith(b"PAR1"):
-        return _parquet_table(path, limits)
+        from pcir.data.tables import parquet  # Importing Arrow takes longer than most tables do.
+
+        header = parquet.column_names(path, limits)
+        records = partial(parquet.records, path, header)
+        return Table(f"{path} row", header, records, is_spreadsheet=False)
     if start.startswith(b"PK\x03\x04"):
         return _workbook_table(path, score, limits)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old or encrypted Excel file. Save it as xlsx or CSV.")
     if start.startswith(_COMPRESSED) or start[257:262] == b"ustar":
-        raise InputError(
-            f"{path} is a tar archive or a compressed file. Unpack it, and give what it holds."
-        )
+        raise InputError(f"{path} is a tar archive or a compressed file. Unpack it first.")
     return _text_table(path, score, limits, encoding)
 
 
@@ -92,7 +93,7 @@ def frame_table(frame: DataFrame, limits: Limits = DEFAULT_LIMITS) -> Table:
                 cells[column] = "" if value is None else "(pixels)" if is_image else str(value)
             yield number, cells
 
-    return Table("the DataFrame's row", header, records)
+    return Table("the DataFrame's row", header, records, is_spreadsheet=False)
 
 
 def _find_header(path: Location, records: Iterable[Record], score: HeaderScore) -> Record:
@@ -111,7 +112,7 @@ def _find_header(path: Location, records: Iterable[Record], score: HeaderScore) 
 
 def _text_table(path: Location, score: HeaderScore, limits: Limits, encoding: str) -> Table:
     lines = 0
-    with open_file(path) as file:  # Counting lines is far quicker than parsing them.
+    with reading(path), path.open("rb") as file:  # Counting lines is far quicker than parsing them.
         for block in iter(partial(file.read, MIB), b""):
             lines += block.count(b"\n") or block.count(b"\r")
             limits.check_count(lines - 1, "lines", path)
@@ -119,12 +120,8 @@ def _text_table(path: Location, score: HeaderScore, limits: Limits, encoding: st
     headers = {mark: _find_header(path, read(mark), score) for mark in _DELIMITERS}
     # A table of one column ties, and gets the tab, which no path holds.
     delimiter = max(headers, key=lambda mark: (score(headers[mark][1]), len(headers[mark][1])))
-    header_line, header = headers[delimiter]
-
-    def records(columns: Sequence[int]) -> Iterator[Record]:
-        return (record for record in read(delimiter) if record[0] > header_line)
-
-    return Table(f"{path} line", header, records, is_spreadsheet=True)
+    top, header = headers[delimiter]
+    return Table(f"{path} line", header, lambda _: (r for r in read(delimiter) if r[0] > top))
 
 
 def _not_text(path: Location, line: int, encoding: str) -> InputError:
@@ -144,17 +141,18 @@ def _text_records(path: Location, encoding: str, delimiter: str) -> Iterator[Rec
 
     def lines(text: io.TextIOWrapper) -> Iterator[str]:
         nonlocal length
-        while piece := text.readline(MAX_RECORD_CHARACTERS + 1):
-            if (length := length + len(piece)) > MAX_RECORD_CHARACTERS:
-                raise InputError(
-                    f"{path} line {line} is over the limit of {MAX_RECORD_CHARACTERS:,} "
-                    "characters. A manifest has a line for each patch."
-                )
+        while piece := text.readline(MIB + 1):
+            if (length := length + len(piece)) > MIB:
+                raise InputError(f"{path} line {line} is over the limit of {MIB:,} characters.")
             if "\0" in piece:
                 raise _not_text(path, line, encoding)
             yield piece
 
-    with open_file(path) as file, io.TextIOWrapper(file, encoding, newline="") as text:
+    with (
+        reading(path),
+        path.open("rb") as file,
+        io.TextIOWrapper(file, encoding, newline="") as text,
+    ):
         reader = csv.reader(lines(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
@@ -172,13 +170,6 @@ def _text_records(path: Location, encoding: str, delimiter: str) -> Iterator[Rec
             ) from error
 
 
-def _parquet_table(path: Location, limits: Limits) -> Table:
-    from pcir.data.tables import parquet  # Importing Arrow takes longer than reading most tables.
-
-    header = parquet.column_names(path, limits)
-    return Table(f"{path} row", header, partial(parquet.records, path, header))
-
-
 def _workbook_table(path: Location, score: HeaderScore, limits: Limits) -> Table:
     from pcir.data.tables import workbooks
 
@@ -194,4 +185,4 @@ def _workbook_table(path: Location, score: HeaderScore, limits: Limits) -> Table
     header_row, header = headers[name]
     below = [record for record in sheets[name] if record[0] > header_row]
     note = f'sheet "{name}"' if len(sheets) > 1 else None
-    return Table(f'{path} sheet "{name}" row', header, lambda _: iter(below), note, True)
+    return Table(f'{path} sheet "{name}" row', header, lambda _: iter(below), note)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pcir.data.files import MAX_CELL_CHARACTERS, MIB, Limits, open_file
+from pcir.data.files import MAX_CELL_CHARACTERS, MIB, Limits, reading
 from pcir.data.urls import Location
 from pcir.errors import InputError
 
@@ -19,9 +19,8 @@ _MAX_RATIO = 100
 
 def column_names(path: Location, limits: Limits) -> list[str]:
     """Read the headings, and refuse a file of too many rows."""
+    limits.check_count(sum(group_sizes(path)), "rows", path)
     with _open(path) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        limits.check_count(sum(group.num_rows for group in groups), "rows", path)
         return list(file.schema_arrow.names)
 
 
@@ -41,11 +40,10 @@ def records(
             first += len(batch)
 
 
-def places(path: Location) -> list[tuple[int, int]]:
-    """Return each record's row group, and its index in that group."""
+def group_sizes(path: Location) -> list[int]:
+    """Return the number of records in each row group."""
     with _open(path) as file:
-        sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    return [(group, index) for group, size in enumerate(sizes) for index in range(size)]
+        return [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
 
 
 def images(path: Location, group: int) -> list[bytes]:
@@ -58,9 +56,8 @@ def images(path: Location, group: int) -> list[bytes]:
 def _safe_batch_size(path: Location, names: list[str]) -> int:
     """Refuse columns that would unpack to any size, as one long value that repeats does."""
     batch_size = 4096
-    with open_file(path) as raw:
+    with reading(path), path.open("rb") as raw, _open(path) as file:
         most = max(MAX_GROUP_MIB * MIB, _MAX_RATIO * raw.seek(0, io.SEEK_END))
-    with _open(path) as file:
         for name in names:
             kind = file.schema_arrow.field(name).type
             if pa.types.is_nested(kind) or pa.types.is_fixed_size_binary(kind):
@@ -71,8 +68,7 @@ def _safe_batch_size(path: Location, names: list[str]) -> int:
             group = file.metadata.row_group(number)
             if group.total_byte_size > most:
                 raise InputError(
-                    f"{path}: a row group unpacks to over the limit of {MAX_GROUP_MIB} MiB and "
-                    f"{_MAX_RATIO} times the file's size. Write the file with smaller row groups."
+                    f"{path}: a row group is over the limit of {most >> 20} MiB unpacked."
                 )
             # Read first: on a column's damaged metadata that raises, where `group.column` aborts.
             if next(file.iter_batches(1, [number], names, use_threads=False), None) is None:
@@ -89,23 +85,19 @@ def _safe_batch_size(path: Location, names: list[str]) -> int:
                     first = next(encoded.iter_batches(1, [number], [name], use_threads=False))[0]
                     lengths = pc.binary_length(getattr(first, "dictionary", first))
                     if (pc.max(lengths).as_py() or 0) > 4 * MAX_CELL_CHARACTERS:
-                        raise InputError(
-                            f'{path}: column "{name}" holds a value over the limit of '
-                            f"{MAX_CELL_CHARACTERS:,} characters."
-                        )
+                        limit = f"the limit of {MAX_CELL_CHARACTERS:,} characters"
+                        raise InputError(f'{path}: column "{name}" holds a value over {limit}.')
     return batch_size
 
 
 @contextmanager
 def _open(path: Location, **options: Any) -> Iterator[pq.ParquetFile]:
-    with open_file(path) as file:
+    with reading(path), path.open("rb") as file:
         try:
             # Without a buffer, Arrow holds a whole row group's column at once.
             yield pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
         except (pa.ArrowException, OSError, UnicodeError, KeyError, OverflowError) as error:
-            raise InputError(
-                f"{path} is a truncated or damaged Parquet file ({error}). Copy it again."
-            ) from error
+            raise InputError(f"{path} is a truncated or damaged Parquet file ({error}).") from error
 
 
 def _as_text(value: object) -> str:

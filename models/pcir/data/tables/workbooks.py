@@ -4,12 +4,14 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, BinaryIO
 
+from openpyxl import load_workbook
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.worksheet.cell_range import CellRange
 
-from pcir.data.files import MIB, Limits, open_file, open_zip
+from pcir.data.files import MIB, Limits, open_zip, reading
 from pcir.data.urls import Location
 from pcir.errors import InputError, PcirError
 
@@ -24,7 +26,7 @@ Records = list[tuple[int, Sequence[str]]]
 
 def read_sheets(path: Location, limits: Limits) -> dict[str, Records]:
     """Read each visible sheet's numbered rows. A formula with no saved result is left as "=…"."""
-    with open_file(path) as file, warnings.catch_warnings(action="ignore"):
+    with reading(path), path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             _check_size(open_zip(file))
             return dict(_sheets(file, limits))
@@ -43,32 +45,26 @@ def read_sheets(path: Location, limits: Limits) -> dict[str, Records]:
 def _check_size(archive: zipfile.ZipFile) -> None:
     if "[Content_Types].xml" not in archive.namelist():
         raise InputError("it is a zip archive, not a workbook. Unpack it, and give the folder")
-    if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_MIB * MIB:
-        raise _too_large(f"it unpacks to over the limit of {MAX_UNPACKED_MIB} MiB")
-    for part in archive.infolist():
-        if part.file_size > _MAX_PART_MIB * MIB and not _STREAMED_OR_UNREAD.match(part.filename):
-            raise _too_large(f"its {part.filename} is over the limit of {_MAX_PART_MIB} MiB")
-
-
-def _too_large(cause: str) -> InputError:
-    return InputError(f"{cause}. Save the workbook as CSV")
+    sizes = [(part.file_size / MIB, part.filename) for part in archive.infolist()]
+    whole = max(size * (not _STREAMED_OR_UNREAD.match(name)) for size, name in sizes)
+    if sum(size for size, _ in sizes) > MAX_UNPACKED_MIB or whole > _MAX_PART_MIB:
+        raise InputError(
+            f"it unpacks to over the limit of {MAX_UNPACKED_MIB} MiB, or of {_MAX_PART_MIB} MiB "
+            "for styles and the like. Save it as CSV"
+        )
 
 
 def _sheets(file: BinaryIO, limits: Limits) -> Iterator[tuple[str, Records]]:
-    formulas, results = (
-        ExcelReader(file, read_only=True, data_only=saved, keep_links=False)
-        for saved in (False, True)
-    )
+    formulas = ExcelReader(file, read_only=True, keep_links=False)
     formulas.read()
+    results = cache(lambda: load_workbook(file, read_only=True, data_only=True, keep_links=False))
     parts = {sheet.name: link.target for sheet, link in formulas.parser.find_sheets()}
     cells = 0
 
     def count(more: int) -> None:
         nonlocal cells
         if (cells := cells + more) > MAX_CELLS:
-            raise _too_large(
-                f"its rows and merged ranges span over the limit of {MAX_CELLS:,} cells"
-            )
+            raise InputError(f"it spans over the limit of {MAX_CELLS:,} cells. Save it as CSV")
 
     for sheet in formulas.wb.worksheets:
         if sheet.sheet_state != "visible":
@@ -78,11 +74,7 @@ def _sheets(file: BinaryIO, limits: Limits) -> Iterator[tuple[str, Records]]:
         merged = [CellRange(match[1].decode()) for match in _MERGED.finditer(xml)]
         count(sum(area.size["rows"] * area.size["columns"] for area in merged))
         rows: dict[int, list[str]] = {}
-        saved: Iterator[Any] | None = None
-        if re.search(rb"<(\w+:)?f[ >]", xml):
-            if not hasattr(results, "wb"):
-                results.read()
-            saved = _rows(results.wb[sheet.title])
+        saved = _rows(results()[sheet.title]) if re.search(rb"<(\w+:)?f[ >]", xml) else None
         for number, row in enumerate(_rows(sheet), 1):
             results_row = next(saved) if saved else row
             count(len(row) or 4)  # So a row far below the last that Excel allows is refused too.
@@ -109,10 +101,8 @@ def _fill_merged(rows: dict[int, list[str]], merged: Sequence[CellRange]) -> Non
 
 
 def _shown(cell: Any, saved: Any) -> str:
-    if cell.value is None:
-        return ""
     has_result = saved.value is not None or saved.data_type == "str"
     value = saved.value if has_result else cell.value
-    if type(value) is int and re.fullmatch("00+", cell.number_format):
+    if type(value) is int and re.fullmatch("00+", cell.number_format or ""):
         return str(value).zfill(len(cell.number_format))
     return "" if value is None else str(value)
