@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `pcir train` wrote.")]
+Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A folder, or a stored tag or revision.")]
 Data = Annotated[
     str,
     Argument(metavar="DATA", help="A manifest, a folder, an image, an array file or a data set."),
