@@ -34,10 +34,12 @@ plugins:
 
 nav:
   - Home: index.md
+  - start.md
   - Make a model:
       - data.md
       - training.md
       - detectors.md
+      - own-model.md
       - models.md
       - runtimes.md
   - Use it:
@@ -45,11 +47,12 @@ nav:
       - new-hospital.md
       - batch.md
       - slides.md
+      - slide-formats.md
       - drift.md
   - Serve it:
       - serving.md
-      - clients.md
       - jobs.md
+      - worklist.md
       - console.md
       - operations.md
       - deployment.md
