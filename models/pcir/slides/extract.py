@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -21,12 +21,11 @@ from pcir.display import data_frame
 from pcir.errors import InputError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.provenance import library_versions
+from pcir.slides.patches import select_tiles
 from pcir.slides.readers import RESAMPLING, IccPolicy
 from pcir.slides.resolution import check_mpp
-from pcir.slides.results.records import ANY_SLIDE, Record, folder_name, is_edited, write_table
-from pcir.slides.selection import TileSelection
+from pcir.slides.results.records import ANY_SLIDE, Record, folder_name, write_table
 from pcir.slides.sources import Slides, SlideSource, list_slides
-from pcir.slides.tiling.grid import Grid
 from pcir.storage import atomic_folder, changed_inputs, read_record, write_record, writer_lock
 
 log = logging.getLogger(__name__)
@@ -102,7 +101,8 @@ def tile(
             inputs = {**scale, "max_tiles": max_tiles, "site": source.site, "diagnosis": diagnosis}
             try:
                 folder, is_new = _extract(source, inputs, labels, out)
-                done.append(TiledSlide(source.path, folder.name, len(_tiles_in(folder)), is_new))
+                count = len(list(_rows(folder, {})))
+                done.append(TiledSlide(source.path, folder.name, count, is_new))
             except InputError as error:
                 done.append(TiledSlide(source.path, message=str(error)))
     finally:
@@ -112,7 +112,8 @@ def tile(
 
 def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> tuple[Path, bool]:
     """Make the slide's folder, whole or not at all, unless the same inputs have made it before."""
-    with source.open_whole(inputs["icc"]) as (slide, drawn), writer_lock(out / slide.fingerprint):
+    opened = source.open(inputs["icc"], inputs["tile_size"], inputs["mpp"])
+    with opened as (grid, drawn), writer_lock(out / (slide := grid.slide).fingerprint):
         inputs |= {"annotations_sha256": drawn.digest, "normal": sorted(labels.normal) or None}
         listing = {key: value for key in ("patient", "split") if (value := getattr(source, key))}
         for folder in sorted(out.glob(f"[!.]*-{slide.fingerprint}")):
@@ -131,10 +132,9 @@ def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> 
                 )
             write_record(folder / TILES_RECORD, earlier | listing)
             return folder, False
-        grid = Grid.over(slide, inputs["tile_size"], inputs["mpp"])
-        selection = TileSelection(grid, drawn, inputs["diagnosis"], labels)
-        folder, known = out / folder_name(slide, source.slide), {}
-        tiles = selection.tiles(inputs["max_tiles"])
+        folder, known, skipped = out / folder_name(slide, source.slide), {}, Counter[str]()
+        labelled, diagnosis = drawn.label_tiles(grid, inputs["diagnosis"], labels, skipped)
+        tiles = select_tiles(grid, labelled, skipped, inputs["max_tiles"])
         with atomic_folder(folder, durable=False) as new, closing(tiles):
             for tile, label in tiles:
                 x, y, *_ = grid.box(tile.number)
@@ -144,8 +144,8 @@ def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> 
                 Image.fromarray(tile.pixels).save(new / f"{x}_{y}.png", compress_level=1)
             write_record(new / LABELS, known)
             record = {"format_version": FORMAT_VERSION, "slide": source.slide or folder.name}
-            record |= {**slide.describe(), **inputs, **listing, "slide_label": selection.diagnosis}
-            record |= {"skipped": +selection.skipped, "versions": library_versions()}
+            record |= {**slide.describe(), **inputs, **listing, "slide_label": diagnosis}
+            record |= {"skipped": +skipped, "versions": library_versions()}
             write_record(new / TILES_RECORD, record)
         return folder, True
 
@@ -171,7 +171,8 @@ def _write_manifest(out: Path, scale: Record) -> list[Record]:
     with writer_lock(manifest := out / MANIFEST):
         records = {folder: _read_record(folder, scale) for folder in sorted(out.glob(ANY_SLIDE))}
         written = read_record(manifest.with_suffix(".json"), FORMAT_VERSION)
-        if records and is_edited(manifest, written.get("table_sha256", [])):
+        digest = manifest.is_file() and storage.file_digest(manifest)
+        if records and digest and digest not in written.get("table_sha256", []):
             _record_edits(manifest, records, written.get("slides", []))
         # An earlier format's slide that had no rows has no site, and waits to be given again.
         records = {folder: record for folder, record in records.items() if "site" in record}
@@ -215,12 +216,7 @@ def _rows(folder: Path, record: Record) -> Iterator[list[Any]]:
 
 def _rows_as_cut(folder: Path, record: Record) -> Iterator[tuple[str, Record]]:
     labels = read_record(folder / LABELS, FORMAT_VERSION)
-    for y, x, name in _tiles_in(folder):
+    names = filter(None, (re.fullmatch(r"(\d+)_(\d+)\.png", f.name) for f in folder.iterdir()))
+    for y, x, name in sorted((int(name[2]), int(name[1]), name[0]) for name in names):
         tile = {"path": f"{folder.name}/{name}", "x": x, "y": y, "label": labels.get(name)}
         yield name, {column: tile.get(column, record.get(column)) for column in _COLUMNS}
-
-
-def _tiles_in(folder: Path) -> list[tuple[int, int, str]]:
-    """Each tile's y, x and name."""
-    names = filter(None, (re.fullmatch(r"(\d+)_(\d+)\.png", f.name) for f in folder.iterdir()))
-    return sorted((int(name[2]), int(name[1]), name[0]) for name in names)

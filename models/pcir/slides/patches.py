@@ -3,10 +3,11 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,16 +19,17 @@ from pcir.data import Row
 from pcir.data.files import read_json
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure, read_image
+from pcir.progress import track
 from pcir.scorer import Scorer
+from pcir.slides.annotations.outlines import ANOMALOUS, LEFT_OUT, NORMAL, UNKNOWN
 from pcir.slides.readers import Box, IccPolicy, Slide, open_slide
 from pcir.slides.resolution import check_mpp
 from pcir.slides.results.records import folder_name
 from pcir.slides.score import score_tiles
-from pcir.slides.selection import TileSelection
 from pcir.slides.sources import Slides, SlideSource, list_slides
 from pcir.slides.sources.detection import is_patch, is_slides
-from pcir.slides.tiling.grid import Grid
-from pcir.slides.tiling.tissue_mask import find_tissue
+from pcir.slides.tiling.grid import Grid, spread_order
+from pcir.slides.tiling.tissue_mask import Tile, find_tissue
 
 log = logging.getLogger(__name__)
 
@@ -103,22 +105,26 @@ def open_patches(
     seen: dict[object, SlideSource] = {}
     below: Counter[object] = Counter()
     for source, diagnosis in wholes.items():
-        with source.open_whole(icc) as (slide, annotations):
+        with source.open(icc, tile_size, mpp) as (grid, annotations):
             classes |= {name for one in annotations.outlines for name in (one.name, *one.parts)}
             # A copy under another name must not be on both sides of a split.
-            first = seen.setdefault((slide.fingerprint, annotations.digest), source)
+            first = seen.setdefault((grid.slide.fingerprint, annotations.digest), source)
             if wholes[first] != diagnosis:
                 raise InputError(f"{source.path} is a copy of {first.path}, with another label.")
             if first is not source:
                 skipped["copies of a slide"] += 1
                 continue
-            grid = Grid.over(slide, tile_size, mpp)
-            selection = TileSelection(grid, annotations, diagnosis, labels)
+            tiles, slide_label = annotations.label_tiles(grid, diagnosis, labels, skipped)
+            like = replace(_row(source, folder_name(grid.slide), mpp), slide_label=slide_label)
             # Files that share a slide id are laid one below the other, so that no tiles coincide.
             key = source.patient, source.slide or source
-            rows += _slide_rows(source, selection, below[key], whole=whole)
+            for number, label, unscored in _used_tiles(grid, tiles, skipped, whole=whole):
+                box, (row, column) = grid.box(number), divmod(number, grid.shape[1])
+                path = f"{source.path}#xywh={','.join(map(str, box))}"
+                found = replace(like, path=path, image=SlideTile(source, icc, box, tile_size))
+                at = column, below[key] + row
+                rows.append(replace(found, label=label, position=at, unscored=unscored))
             below[key] += grid.shape[0] + 3
-            skipped += selection.skipped
     if not whole:  # A reviewer's label for one tile says more than its slide's diagnosis.
         reviewed = {source.path for source in singles}
         rows = [row for row in rows if row.path not in reviewed]
@@ -137,17 +143,54 @@ def open_patches(
 def whole_slide_scores(scorer: Scorer, rows: Iterable[Row]) -> dict[str, NDArray[np.float32]]:
     """Score in full, as `pcir slide` does, each slide that gave some rows and is not anomalous."""
     found, calibration = defaultdict(list), scorer.bundle.calibration
+    side = scorer.bundle.metadata.input_size  # It may differ from the tiles' size.
     of_grids = (row for row in rows if row.position and not row.slide_label)
     tiles = {r.image.source: (r, r.image) for r in of_grids if isinstance(r.image, SlideTile)}
     for source, (row, tile) in tiles.items():
-        with source.open_whole(tile.icc) as (slide, annotations):
-            side = scorer.bundle.metadata.input_size  # It may differ from the tiles' size.
-            grid = Grid.over(slide, side, (row.mpp or DEFAULT_MPP) * tile.side / side)
+        mpp = (row.mpp or DEFAULT_MPP) * tile.side / side
+        with source.open(tile.icc, side, mpp) as (grid, annotations):
             allowed = annotations.allowed_tiles(grid)
             scores, positions = score_tiles(scorer, find_tissue(grid), allowed, row.site).usable()
         if len(scores):
             found[row.site].append(slide_score(scores, positions, calibration.of(row.site)))
     return {site: np.sort(np.array(scores, np.float32)) for site, scores in found.items()}
+
+
+def select_tiles(
+    grid: Grid,
+    labels: NDArray[np.int8],
+    skipped: Counter[str],
+    limit: int | None,
+    missed: dict[int, str] | None = None,
+) -> Generator[tuple[Tile, bool | None]]:
+    """Yield up to `limit` sound tiles of each label, in an order whose every beginning is even.
+
+    The rest of a slide whose lesions are outlined may hold no lesion, so it cannot stand for the
+    diagnosis in training. It is given only to evaluation, whose `missed` tiles are struck off as
+    they are found, or get their artefact as the cause.
+    """
+
+    def is_sound(tile: Tile) -> bool:
+        if missed and missed.pop(tile.number, None) and tile.artefact:
+            missed[tile.number] = "out of focus" if tile.artefact == "blur" else tile.artefact
+        skipped["inked or blurred tiles"] += tile.artefact is not None
+        return tile.artefact is None
+
+    mask = find_tissue(grid)
+    if (mask.missing & (labels != LEFT_OUT)).any():
+        raise InputError(f"{grid.slide.path} has missing tiles. Copy or scan it again.")
+    # The labels are sampled apart, so that a small lesion is not missed.
+    for code, label in ((NORMAL, False), (ANOMALOUS, True), (UNKNOWN, None)):
+        every = np.flatnonzero(group := mask.stained & (labels == code))
+        if label is None and ANOMALOUS in labels and missed is None:
+            skipped["unannotated tiles of outlined slides"] += len(every)
+            continue
+        numbers = grid.reading_order(every) if limit is None else spread_order(group)
+        with closing(mask.tiles(numbers)) as tiles:
+            sound = islice(filter(is_sound, tiles), limit)
+            for tile in track(sound, grid.slide.path.name, len(numbers[:limit])):
+                yield tile, label
+    grid.slide.check_unchanged()
 
 
 def check_icc(dataset: data.Dataset, icc: IccPolicy) -> None:
@@ -173,29 +216,19 @@ def _row(source: SlideSource, slide: str | None, mpp: float | None) -> Row:
     )
 
 
-def _slide_rows(
-    source: SlideSource, selection: TileSelection, first_row: int, *, whole: bool
-) -> Iterator[Row]:
-    grid, slide = selection.grid, selection.grid.slide
-    with closing(selection.tiles(None if whole else SAMPLED_TILES, whole=whole)) as tiles:
-        found = {tile.number: label for tile, label in tiles}
+def _used_tiles(
+    grid: Grid, labels: NDArray[np.int8], skipped: Counter[str], *, whole: bool
+) -> list[tuple[int, bool | None, str | None]]:
+    """Each tile's number and label, and why `pcir slide` would not judge it, if it would not."""
     # A lesion that is not judged is missed, and so is a slide of which nothing is.
-    missed = selection.missed if whole else {}
-    selection.skipped["slides without usable tissue"] += not found
+    missed = dict.fromkeys(np.flatnonzero((labels == ANOMALOUS) & whole).tolist(), "background")
+    limit = None if whole else SAMPLED_TILES
+    with closing(select_tiles(grid, labels, skipped, limit, missed if whole else None)) as tiles:
+        found = {tile.number: label for tile, label in tiles}
+    skipped["slides without usable tissue"] += not found
     found |= dict.fromkeys(missed, True)
-    if whole and not found:
-        found, missed = {0: None}, {0: "background"}
-    like = replace(_row(source, folder_name(slide), grid.mpp), slide_label=selection.diagnosis)
-    for number, label in found.items():
-        box, (row, column) = grid.box(number), divmod(number, grid.shape[1])
-        yield replace(
-            like,
-            path=f"{source.path}#xywh={','.join(map(str, box))}",
-            image=SlideTile(source, slide.icc, box, grid.side),
-            label=label,
-            position=(column, first_row + row),
-            unscored=missed.get(number),
-        )
+    used = [(number, label, missed.get(number)) for number, label in found.items()]
+    return used if used or not whole else [(0, None, "background")]
 
 
 def _single(source: SlideSource, side: int, icc: IccPolicy) -> Row:

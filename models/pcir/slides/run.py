@@ -24,7 +24,6 @@ from pcir.slides.results.worklist import Worklist, WorklistEntry
 from pcir.slides.score import score_tiles
 from pcir.slides.sources import SlideList, Slides, list_slides
 from pcir.slides.sources.source import CheckPath, SlideSource
-from pcir.slides.tiling.grid import Grid
 from pcir.slides.tiling.tissue_mask import find_tissue
 from pcir.slides.workers import map_slides
 from pcir.storage import changed_inputs, recover_folder, refuse_overwrite, write_record, writer_lock
@@ -198,19 +197,20 @@ class _Run:
         if self.check_path:  # Again, as hours may have passed since the slides were listed.
             for path in files:
                 self.check_path(path)
-        with source.open_whole(metadata.icc) as (slide, annotations):
-            grid = Grid.over(slide, metadata.input_size, self.mpp)
-            folder = self.out / folder_name(slide, source.slide)
+        with source.open(metadata.icc, metadata.input_size, self.mpp) as (grid, annotations):
+            folder = self.out / folder_name(slide := grid.slide, source.slide)
             if not folder.exists():
                 twins = self.out.glob(f"[!.]*-{slide.fingerprint}")
                 folder = next((twin for twin in twins if _was_renamed(source, twin)), folder)
+            # Scoring depends only on regions and exclusions.
+            is_limited = any(one.is_region or one.is_exclusion for one in annotations.outlines)
             inputs = {
                 "format_version": results.FORMAT_VERSION,
                 "slide": (name := source.slide or folder.name),
                 "folder": folder.name,
                 **slide.describe(),
                 **known,
-                "annotations_sha256": annotations.digest if annotations.limits_tiles else None,
+                "annotations_sha256": annotations.digest if is_limited else None,
                 "model_mpp": self.mpp,
                 **recipe(scorer, scorer.runtime.name, heatmaps=True),
             }
@@ -225,11 +225,10 @@ class _Run:
                     return summary, True
                 for file in results.FILES:
                     refuse_overwrite(folder / file, files)
-                allowed, check = annotations.allowed_tiles(grid), self.check_cancelled
-                mask, hooks = find_tissue(grid, check), {"assess": self.assess}
-                tiles = score_tiles(
-                    scorer, mask, allowed, source.site, slide=name, check_cancelled=check, **hooks
-                )
+                allowed = annotations.allowed_tiles(grid)
+                mask = find_tissue(grid, self.check_cancelled)
+                hooks: Record = {"assess": self.assess, "check_cancelled": self.check_cancelled}
+                tiles = score_tiles(scorer, mask, allowed, source.site, slide=name, **hooks)
                 slide.check_unchanged()
                 inputs |= _finished()
                 return results.write_results(folder, scorer, mask, tiles, inputs), False

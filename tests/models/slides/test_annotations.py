@@ -184,10 +184,10 @@ ENTITIES = '<!DOCTYPE a [<!ENTITY b "bb"><!ENTITY c "&b;&b;">]><Annotations>&c;<
     ],
     ids=lambda value: str(value)[:12],
 )
-def test_what_is_no_annotation_file_is_refused(tmp_path, monkeypatch, name, text, cause):
+def test_what_is_no_annotation_file_is_refused(grid, tmp_path, monkeypatch, name, text, cause):
     monkeypatch.setattr(annotations, "MAX_BYTES", 2**16)
     with pytest.raises(InputError, match=f"{name} cannot be read as annotations.*({cause})"):
-        annotations.read_outlines(save(tmp_path / name, text))
+        read_annotations(save(tmp_path / name, text), grid.slide)
 
 
 @pytest.fixture(scope="module")
@@ -222,16 +222,16 @@ def test_any_damage_gives_labels_or_an_input_error(grid, form, data):
         tracemalloc.stop()
 
 
-def test_memory_does_not_grow_with_the_detections(tmp_path):
+def test_memory_does_not_grow_with_the_detections(grid, tmp_path):
     """They are all children of one outline, so that no feature can be read whole either."""
     cell = feature("Positive", 0, 0, objectType="cell", measurements={"Area": 1.5})
     path = save(
         tmp_path / "a.geojson", collection(feature("Tumor", 0, 0, childObjects=[cell] * 20_000))
     )
-    annotations.read_outlines(save(tmp_path / "warm.geojson", NESTED))
+    read_annotations(save(tmp_path / "warm.geojson", NESTED), grid.slide)
     tracemalloc.start()
     try:
-        assert len(annotations.read_outlines(path)) == 1
+        assert len(read_annotations(path, grid.slide).outlines) == 1
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
     finally:
         tracemalloc.stop()

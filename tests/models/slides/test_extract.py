@@ -185,6 +185,16 @@ def test_corrections_outlast_later_runs(tile, make_slide, manifest, change, deli
     assert [kept.read_bytes() for kept in manifest.parent.glob("*.edited-*")] == [edited]
 
 
+def test_a_correction_can_be_taken_back(tile, make_slide, manifest):
+    tile(slide := make_slide(), all_normal=True)
+    first = manifest.read_bytes()
+    for text in (first.replace(b",0,0,", b",1,1,"), first):
+        manifest.write_bytes(text)
+        tile(slide, all_normal=True)
+        assert manifest.read_bytes() == text
+    assert b",0,0," in first
+
+
 def test_a_label_typed_into_an_earlier_releases_manifest_is_kept(tile, make_slide, manifest):
     shutil.copytree(Path(__file__).parents[2] / "release/stored/0.2.0/tiles", manifest.parent)
     edit(manifest, lambda rows: [row | {"label": at} for at, row in enumerate(rows)])

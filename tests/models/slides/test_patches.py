@@ -8,7 +8,6 @@ from PIL import Image
 from pcir import InputError
 from pcir.data import open_data
 from pcir.slides import is_slides, open_patches, score_slides, tile, whole_slide_scores
-from pcir.slides.results.qupath import tile_feature
 from tests.models.slides.outlined import drawn, feature, rows_of
 from tests.models.slides.outputs import SITE, read_json, table
 from tests.models.slides.pyramids import tissue, write_pyramid
@@ -97,9 +96,9 @@ def test_corrected_tiles_come_back_as_labels(annotated, make_slide, score):
 
 def predicted(name, column, given, **measurements):
     """A tile as `pcir slide` wrote it with the class `given`, which is now `name`."""
-    one = json.loads(tile_feature((96 + 48 * column, 48, 144 + 48 * column, 96), given, 1.0, 0.5))
-    one["properties"] |= {"classification": {"name": name}, **measurements}
-    return one
+    written = {"is_anomaly": int(given == "Flagged")}
+    written |= {"is_artefact": 1} if given == "Artefact" else {}
+    return feature(name, column, 0, objectType="tile", **{"measurements": written, **measurements})
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 
 from pcir.data.files import open_zip
 from pcir.errors import InputError
-from pcir.slides.annotations.outlines import Annotations, Outline
+from pcir.slides.annotations.outlines import Annotations
 from pcir.slides.readers import Slide
 from pcir.storage import file_digest
 
@@ -25,8 +25,19 @@ def read_annotations(path: Path | None, slide: Slide) -> Annotations:
         return Annotations()
     import shapely
 
+    from pcir.slides.annotations import formats
+
     x, y, width, height = slide.bounds
-    outlines = read_outlines(path, x, y)
+    try:
+        with _unpacked(path) as (name, file):
+            is_xml = name.casefold().endswith(".xml")
+            outlines = list(formats.read_xml(file, x, y) if is_xml else formats.read_geojson(file))
+    except Exception as error:  # The parsers and shapely meet damage with many types of error.
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise InputError(
+            f"{path} cannot be read as annotations: {cause[:200]}. Give QuPath's GeoJSON in UTF-8 "
+            "(File > Export objects as GeoJSON), or the XML of ASAP or ImageScope."
+        ) from error
     if outlines and len(slide.regions) > 1:
         raise InputError(
             f"{slide.path} has {len(slide.regions)} scanned regions, and {path} does not say which "
@@ -39,25 +50,6 @@ def read_annotations(path: Path | None, slide: Slide) -> Annotations:
             f"pixels of {slide.path}. Are they another slide's?"
         )
     return Annotations(path, outlines, file_digest(path))
-
-
-def read_outlines(path: Path, x: int = 0, y: int = 0) -> list[Outline]:
-    """Read outlines that count from the bounds at `x` and `y`, as QuPath's do and XML's do not."""
-    from shapely.affinity import translate
-
-    from pcir.slides.annotations import formats
-
-    try:
-        with _unpacked(path) as (name, file):
-            if not name.casefold().endswith(".xml"):
-                return formats.read_geojson(file)
-            return [o._replace(area=translate(o.area, -x, -y)) for o in formats.read_xml(file)]
-    except Exception as error:  # The parsers and shapely meet damage with many types of error.
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise InputError(
-            f"{path} cannot be read as annotations: {cause[:200]}. Give QuPath's GeoJSON in UTF-8 "
-            "(File > Export objects as GeoJSON), or the XML of ASAP or ImageScope."
-        ) from error
 
 
 def holds_annotations(path: Path) -> bool:

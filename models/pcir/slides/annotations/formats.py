@@ -67,14 +67,15 @@ def _is_prediction(name: str, measurements: Any) -> bool:
     return name in VERDICTS  # No change can be seen, and a missed tumour must not pass as normal.
 
 
-def read_xml(file: IO[bytes]) -> Iterator[Outline]:
-    """Read ASAP's annotations, as Camelyon has them, or ImageScope's. Entities are refused."""
+def read_xml(file: IO[bytes], x: int, y: int) -> Iterator[Outline]:
+    """Read ASAP's or ImageScope's outlines, into bounds at `x` and `y`. Entities are refused."""
     _, root = next(events := iterparse(file, ("start", "end")))
     if not (read := {"ASAP_Annotations": _asap, "Annotations": _imagescope}.get(root.tag)):
         raise ValueError(f"its XML begins with <{root.tag}>")
     for event, element in events:
         if event == "end" and element.tag == "Annotation":
-            yield from read(element)
+            for outline in read(element):  # Unlike QuPath, both count from the image's corner.
+                yield outline._replace(area=shapely.affinity.translate(outline.area, -x, -y))
             element.clear()
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from pcir.data import Labels, meaning
 from pcir.errors import InputError
 from pcir.slides.tiling.grid import Grid, Numbers
 
-NORMAL, ANOMALOUS, UNKNOWN = range(3)
+NORMAL, ANOMALOUS, UNKNOWN, LEFT_OUT = range(4)
 # The classes that `pcir slide` gives its tiles and regions.
 FLAGGED, NOT_FLAGGED, ARTEFACT = "Flagged", "Not flagged", "Artefact"
 VERDICTS = {FLAGGED.casefold(): True, NOT_FLAGGED.casefold(): False}
@@ -29,17 +30,11 @@ Geometry = Any  # One of shapely's, which is imported when it is first needed.
 
 
 class Outline(NamedTuple):
-    """A labelled polygon, in full-resolution pixels.
+    """A labelled multipolygon in full-resolution pixels. A point's or a line's area is empty."""
 
-    Attributes:
-        name: Its class, with colons between the parts of a derived one. It may be empty.
-        area: A valid multipolygon. It is empty for a point or a line, which labels no tile.
-        is_prediction: `pcir slide` gave it this class, and nobody has changed that.
-    """
-
-    name: str
+    name: str  # Its class, with colons between the parts of a derived one. It may be empty.
     area: Geometry
-    is_prediction: bool = False
+    is_prediction: bool = False  # `pcir slide` gave it this class, and nobody has changed that.
 
     @property
     def parts(self) -> list[str]:
@@ -66,11 +61,6 @@ class Annotations:
     outlines: Sequence[Outline] = ()
     digest: str | None = None
 
-    @property
-    def limits_tiles(self) -> bool:
-        """Whether there is a region or an exclusion, which is all that scoring depends on."""
-        return any(outline.is_region or outline.is_exclusion for outline in self.outlines)
-
     def allowed_tiles(self, grid: Grid) -> NDArray[np.bool_]:
         """Return for each tile whether it is in a region, if there is one, and not excluded."""
         areas = [outline for outline in self.outlines if outline.area]
@@ -90,17 +80,16 @@ class Annotations:
         self, grid: Grid, diagnosis: bool | None, labels: Labels, skipped: Counter[str]
     ) -> tuple[NDArray[np.int8], bool | None]:
         """Return each tile's label, and the diagnosis, which an anomalous outline implies."""
-        labelled = list(self._labelled(labels, skipped))
-        if any(label for _, label in labelled):
-            if diagnosis is False:
+        allowed, labelled = self.allowed_tiles(grid), list(self._labelled(labels, skipped))
+        has_lesion = any(label for _, label in labelled)
+        if diagnosis is False:
+            if has_lesion:
                 raise InputError(
                     f"{self.path} marks anomalous tissue, and its slide is labelled normal. "
                     "Correct one of them."
                 )
-            diagnosis = True
-        if diagnosis is False:
-            return np.full(grid.shape, NORMAL, np.int8), False
-        tiles = np.full(grid.shape[0] * grid.shape[1], UNKNOWN, np.int8)
+            return np.where(allowed, NORMAL, np.int8(LEFT_OUT)), False
+        tiles = np.full(allowed.size, UNKNOWN, np.int8)
         is_touched = np.zeros(tiles.shape, bool)  # By tissue that is not known to be normal.
         areas = [(_filled(area), area, label) for area, label in labelled if area]
         # Where outlines nest, the smaller one says more.
@@ -112,13 +101,13 @@ class Annotations:
                 tiles[numbers[is_clear]] = NORMAL
                 continue
             # A hole in a lesion may be necrosis, so it is normal only if it is outlined as such.
-            within = numbers if filled is area else _cover(grid, filled)[0]
+            within = numbers if filled.equals(area) else _cover(grid, filled)[0]
             is_touched[within] = True
             tiles[within[tiles[within] != ANOMALOUS]] = UNKNOWN
             if label:  # It takes half of the tile, or half of a lesion that is smaller than a tile.
                 whole = min(1, area.area / (grid.width * grid.height))
                 tiles[numbers[share >= 0.5 * whole]] = ANOMALOUS
-        return tiles.reshape(grid.shape), diagnosis
+        return np.where(allowed, tiles.reshape(grid.shape), LEFT_OUT), has_lesion or diagnosis
 
     def _labelled(
         self, labels: Labels, skipped: Counter[str]
@@ -144,23 +133,19 @@ class Annotations:
         parts = [first, *(part for part in rest if not _INTENSITY.fullmatch(part))]
         if any(meaning(part) and not labels.is_named(part) for part in parts):
             return True
-        try:
-            found = set(map(labels.parse, parts))
-        except InputError:
-            raise InputError(
-                f'{self.path}: class "{outline.name[:80]}" is neither normal nor anomalous. Use '
-                "Tumor, Normal, Region* or Ignore*, or name the normal classes with --normal."
-            ) from None
-        return None if None in found and True not in found else True in found
+        with suppress(InputError):
+            return max(map(labels.parse, parts), key=[False, None, True].index)
+        raise InputError(
+            f'{self.path}: class "{outline.name[:80]}" is neither normal nor anomalous. Use '
+            "Tumor, Normal, Region* or Ignore*, or name the normal classes with --normal."
+        )
 
 
 def _filled(area: Geometry) -> Geometry:
-    """The area without its holes, or the very same object if it has none."""
+    """The area without its holes."""
     import shapely
 
-    if not shapely.get_num_interior_rings(pieces := shapely.get_parts(area)).any():
-        return area
-    return shapely.union_all(shapely.polygons(shapely.get_exterior_ring(pieces)))
+    return shapely.union_all(shapely.polygons(shapely.get_exterior_ring(shapely.get_parts(area))))
 
 
 def _cover(grid: Grid, area: Geometry) -> tuple[Numbers, NDArray[np.float64]]:

@@ -1,10 +1,12 @@
-"""A scored slide's folder: its tiles, regions, pictures and summary."""
+"""A scored slide's folder: its tiles and regions, also for QuPath, its pictures and summary."""
 
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -15,14 +17,13 @@ from pcir.imaging.heatmaps import HeatScale
 from pcir.scorer import Scorer
 from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
 from pcir.slides.readers import Box
-from pcir.slides.results import qupath
-from pcir.slides.results.pictures import draw_pictures
+from pcir.slides.results.pictures import ARTEFACT_COLOUR, draw_pictures
 from pcir.slides.results.records import Record, keep_if_edited
 from pcir.slides.score import TileScores, TileState, quality_verdict
 from pcir.slides.tiling.tissue_mask import TissueMask
 from pcir.storage import atomic_folder, file_digest, read_record, write_record
 
-FORMAT_VERSION = 3
+FORMAT_VERSION, _GEOJSON_FORMAT = 3, 2
 TABLE, TILES, REGIONS = "tiles.csv", "tiles.geojson", "regions.geojson"
 HEATMAP, OVERLAY, SUMMARY = "heatmap.png", "overlay.png", "summary.json"
 FILES = (TABLE, TILES, REGIONS, HEATMAP, OVERLAY, SUMMARY)
@@ -38,6 +39,12 @@ _STATES: dict[int, tuple[str, str | None, str]] = {
     TileState.INK: ("artefact", "ink", ARTEFACT),
     TileState.BLUR: ("artefact", "out of focus", ARTEFACT),
 }
+# QuPath's measurements are only numbers. These later show which classes were corrected.
+_CLASSES = {
+    FLAGGED: ((255, 140, 0), '"is_anomaly":1'),
+    NOT_FLAGGED: ((160, 160, 160), '"is_anomaly":0'),
+    ARTEFACT: (ARTEFACT_COLOUR, '"is_anomaly":0,"is_artefact":1'),
+}
 
 
 def read_summary(folder: Path) -> Record:
@@ -52,7 +59,7 @@ def write_results(
 
     It begins with `inputs`. The user's own files in the folder are kept, as are edits of ours.
     """
-    regions, calibration = qupath.region_features(tiles), scorer.bundle.calibration
+    regions, calibration = _regions(tiles), scorer.bundle.calibration
     scale = HeatScale.of(calibration.of(inputs["site"]), scorer.false_alarm_rate)
     summary = inputs | _findings(scorer, inputs["site"], tiles)
     summary |= {
@@ -68,14 +75,8 @@ def write_results(
         for name in _EDITABLE:
             keep_if_edited(folder / name, [read_summary(folder).get("sha256", {}).get(name)], new)
         with (new / TABLE).open("w", encoding="utf-8", newline="") as table:
-            table.writelines(_table_lines(tiles, summary))
-        features = (
-            qupath.tile_feature(edges, _STATES[state][2], score, p_value)
-            for _, edges, state, score, p_value in _each_tile(tiles)
-            if state in _STATES
-        )
-        qupath.write_features(new / TILES, features)
-        qupath.write_features(new / REGIONS, (feature for *_, feature in regions))
+            _write_features(new / TILES, _each_tile(tiles, summary, table))
+        _write_features(new / REGIONS, (feature for *_, feature in regions))
         heatmap, overlay = draw_pictures(mask, tiles, scale, summary)
         heatmap.save(new / HEATMAP, compress_level=1)
         overlay.save(new / OVERLAY)
@@ -120,27 +121,64 @@ def _findings(scorer: Scorer, site: str, tiles: TileScores) -> Record:
     }
 
 
-def _each_tile(tiles: TileScores) -> Iterator[tuple[int, list[int], int, float, float]]:
-    """The number, edges, state, score and p-value of each tile of tissue."""
-    every = np.flatnonzero(tiles.states)
-    for numbers in np.split(every, range(_TILES_AT_ONCE, len(every), _TILES_AT_ONCE)):
-        results = (values.flat[numbers] for values in (tiles.states, tiles.scores, tiles.p_values))
-        columns = [numbers, tiles.grid.edges(numbers).T, *results]
-        yield from zip(*(column.tolist() for column in columns), strict=True)
+def _each_tile(tiles: TileScores, summary: Record, table: TextIO) -> Iterator[str]:
+    """Write the row of each tile of tissue in `table`, and yield its feature if it has a score."""
 
-
-def _table_lines(tiles: TileScores, summary: Record) -> Iterator[str]:
     @cache  # Quoting the same text for every tile would be most of the work.
     def text(*cells: Cell) -> str:
         return "".join(csv_text([], [cells])).strip("\r\n")
 
-    slide, site, calibrated = summary["slide"], summary["site"], summary["calibrated"]
-    yield ",".join((*Box._fields, *_COLUMNS)) + "\r\n"
-    for number, (left, top, right, bottom), state, score, p_value in _each_tile(tiles):
-        if state in _STATES:
-            status, message, name = _STATES[state]
-            verdict = text(name == FLAGGED, calibrated, message)
-            result = f"{text(slide, site, status)},{score},{p_value},{verdict}"
-        else:
-            result = text(slide, site, "rejected", *[None] * 3, calibrated, tiles.messages[number])
-        yield f"{left},{top},{right - left},{bottom - top},{result}\r\n"
+    named, calibrated = (summary["slide"], summary["site"]), summary["calibrated"]
+    table.write(",".join((*Box._fields, *_COLUMNS)) + "\r\n")
+    every = np.flatnonzero(tiles.states)
+    for numbers in np.array_split(every, len(every) // _TILES_AT_ONCE + 1):
+        results = (values.flat[numbers] for values in (tiles.states, tiles.scores, tiles.p_values))
+        columns = (column.tolist() for column in (numbers, tiles.grid.edges(numbers).T, *results))
+        for number, (left, top, right, bottom), state, score, p_value in zip(*columns, strict=True):
+            if state in _STATES:
+                status, message, name = _STATES[state]
+                verdict = text(name == FLAGGED, calibrated, message)
+                result = f"{text(*named, status)},{score},{p_value},{verdict}"
+                ring = f"[{left},{top}],[{right},{top}],[{right},{bottom}],[{left},{bottom}]"
+                outline = f'{{"type":"Polygon","coordinates":[[{ring},[{left},{top}]]]}}'
+                yield _feature("tile", outline, name, f'"score":{score},"p_value":{p_value}')
+            else:
+                result = text(*named, "rejected", *[None] * 3, calibrated, tiles.messages[number])
+            table.write(f"{left},{top},{right - left},{bottom - top},{result}\r\n")
+
+
+def _write_features(path: Path, features: Iterable[str]) -> None:
+    """Write a FeatureCollection, a feature at a time."""
+    with path.open("w", encoding="utf-8") as file:
+        file.write(f'{{"type":"FeatureCollection","format_version":{_GEOJSON_FORMAT},"features":[')
+        file.writelines((",\n" if at else "\n") + feature for at, feature in enumerate(features))
+        file.write("\n]}\n")
+
+
+def _regions(tiles: TileScores) -> list[tuple[float, float, str]]:
+    """Merge flagged tiles that share an edge: each region's length, top score and annotation."""
+    import shapely
+
+    flagged, mm = tiles.numbers(TileState.FLAGGED), np.array(tiles.grid.slide.mpp) / 1000
+    boxes = shapely.box(*tiles.grid.edges(flagged))
+    centres, regions = shapely.STRtree(shapely.centroid(boxes)), []
+    for outline in shapely.get_parts(shapely.simplify(shapely.union_all(boxes), 0)):
+        scores = tiles.scores.flat[flagged[centres.query(outline, "contains")]].tolist()
+        corners = shapely.get_coordinates(outline.convex_hull) * mm
+        # Lesions are measured by the longest straight line across them.
+        length = round(float(np.linalg.norm(corners[:, None] - corners, axis=2).max()), 4)
+        sizes = {"length_mm": length, "area_mm2": round(outline.area * mm.prod(), 6)}
+        measured = json.dumps({"tiles": len(scores), **sizes, "max_score": max(scores)}).strip("{}")
+        feature = _feature("annotation", shapely.to_geojson(outline), FLAGGED, measured)
+        regions.append((length, max(scores), feature))
+    return sorted(regions, reverse=True)
+
+
+def _feature(kind: str, outline: str, name: str, measurements: str) -> str:
+    """The text is put together here, as `json` would take as long as the model does for a tile."""
+    (red, green, blue), verdict = _CLASSES[name]
+    return (
+        f'{{"type":"Feature","geometry":{outline},"properties":{{"objectType":"{kind}",'
+        f'"classification":{{"name":"{name}","color":[{red},{green},{blue}]}},'
+        f'"measurements":{{{measurements},{verdict}}}}}}}'
+    )

@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from pcir.imaging.heatmaps import HeatScale, tinted
-from pcir.slides.results.qupath import ARTEFACT_COLOUR
 from pcir.slides.results.records import Record
 from pcir.slides.score import TileScores, TileState
 from pcir.slides.tiling.tissue_mask import TissueMask
 
+ARTEFACT_COLOUR = (70, 110, 150)
 _LEGEND_WIDTH = 720  # At the smallest text. A narrower thumbnail gets a margin.
 
 

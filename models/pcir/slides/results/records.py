@@ -3,14 +3,13 @@
 import hashlib
 import logging
 import re
-import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pcir.batch.tables import Cell, write_csv
 from pcir.slides.readers import Slide
-from pcir.storage import atomic_file, file_digest, read_record, write_record
+from pcir.storage import atomic_file, file_digest, read_record, write_file, write_record
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +31,16 @@ def write_table(
 ) -> None:
     """Replace a CSV file, and the JSON file of its name. A table that was edited is kept aside."""
     beside = table.with_suffix(".json")
-    earlier = read_record(beside, record["format_version"]).get("table_sha256", [])
+    earlier = read_record(beside, record["format_version"])
     with atomic_file(table) as new:
         write_csv(new, columns, rows)
-        # The earlier digests stay, since a kill may leave an earlier table beside this record.
-        digests = [file_digest(new), *earlier[:3]]
-        keep_if_edited(table, digests, table.parent)
-        write_record(beside, record | {"table_sha256": digests})
-
-
-def is_edited(path: Path, written: Sequence[str | None]) -> bool:
-    """Tell whether a file is there, and has none of the digests with which pcir wrote it."""
-    return path.is_file() and file_digest(path) not in written
+        keep_if_edited(table, earlier.get("table_sha256", []), table.parent)
+    write_record(beside, record | {"table_sha256": [file_digest(table)]})
 
 
 def keep_if_edited(path: Path, written: Sequence[str | None], folder: Path) -> None:
     """Copy a file into `folder` under another name, unless it is as pcir wrote it."""
-    if is_edited(path, written):
-        kept = f"{path.stem}.edited-{file_digest(path)[:8]}{path.suffix}"
-        with atomic_file(folder / kept) as temporary:
-            shutil.copyfile(path, temporary)
+    if path.is_file() and (digest := file_digest(path)) not in written:
+        kept = f"{path.stem}.edited-{digest[:8]}{path.suffix}"
+        write_file(folder / kept, path.read_bytes())
         log.warning("%s is written afresh. It may have been edited, and is kept as %s.", path, kept)

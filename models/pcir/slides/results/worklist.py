@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,21 +61,13 @@ class WorklistEntry:
 
 @dataclass(frozen=True)
 class Worklist(Tabular):
-    """A finished run.
-
-    Attributes:
-        entries: One for each slide given, the most suspicious first, then those without a score.
-        resumed: How many of them an earlier run had scored.
-        drift: Each site's drift over these slides.
-        waiting: The slides that may still be being written, and were left for the next run.
-        remarks: What else there is to know of the run, such as the files that it passed over.
-    """
+    """A finished run, with an entry for each slide given, the most suspicious first."""
 
     entries: list[WorklistEntry]
-    resumed: int
-    drift: dict[str, DriftReport]
-    waiting: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
+    resumed: int  # How many of them an earlier run had scored.
+    drift: dict[str, DriftReport]  # Each site's, over these slides.
+    waiting: list[str]  # The slides that may still be being written, and wait for the next run.
+    remarks: list[str]  # What else there is to know, such as the files that were passed over.
 
     def to_pandas(self) -> Any:
         """Return a DataFrame with the columns of `worklist.csv`."""

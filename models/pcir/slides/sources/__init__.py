@@ -23,26 +23,19 @@ __all__ = ["SLIDE_SUFFIXES", "SlideSource", "Slides"]
 MAX_SLIDES = 250_000
 _TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
 _FEATURES = re.compile(r"(?i)\.(h5|pt)$")  # STAMP's tables name each slide's file of features.
-_SAY = 'Say which in a slide manifest\'s column "annotations".'
 _SAID_BY_A_ROW = {one.name for one in fields(SlideSource)}.intersection(data.Entry._fields)
 
 
 @dataclass
 class SlideList:
-    """The slides of SLIDES, the manifests that named them, and what was passed over, by reason.
-
-    Attributes:
-        unlisted: The slides in a folder that its manifest lacks, each with that as its problem.
-        notes: How folders were read, in phrases.
-        classes: The diagnoses as they were written, if labels were read.
-    """
+    """The slides of SLIDES, the manifests that named them, and what was passed over, by reason."""
 
     slides: list[SlideSource] = field(default_factory=list)
     manifests: list[Path] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
-    unlisted: list[SlideSource] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    classes: set[str] = field(default_factory=set)
+    unlisted: list[SlideSource] = field(default_factory=list)  # A folder's manifest lacks these.
+    notes: list[str] = field(default_factory=list)  # How folders were read, in phrases.
+    classes: set[str] = field(default_factory=set)  # The diagnoses, as they were written.
 
     @property
     def files(self) -> list[Path]:
@@ -67,8 +60,7 @@ def list_slides(
     only with `labels`. A folder that is named as one of `sites` is that site.
     """
     require_readers()
-    found = SlideList()
-    lister = _Lister(found, declared, labels, sites, detection.limits_of(check_path))
+    lister = _Lister(found := SlideList(), declared, labels, sites, detection.limits_of(check_path))
     givens = [slides] if isinstance(slides, str | os.PathLike | data.DataFrame) else slides
     unique: dict[object, SlideSource] = {}
     for listed in (source for given in givens for source in lister.sources(given)):
@@ -196,13 +188,12 @@ class _Lister:
         files = {file for name in names for file in index.get(name, ())}
         found = sorted(filter(annotations.holds_annotations, files))
         owner = self._owners.setdefault(found[0], source.file) if found and folder else source.file
+        say = 'Say which in a slide manifest\'s column "annotations".'
         if owner != source.file:
-            raise InputError(f"{found[0]} could be for {owner} or for {source.file}. {_SAY}")
+            raise InputError(f"{found[0]} could be for {owner} or for {source.file}. {say}")
         if len(found) > 1:
-            problem = (
-                f"{source.file}: its annotations could be any of {data.quoted(map(str, found))}."
-            )
-            return replace(source, problem=f"{problem} {_SAY}")
+            doubt = f"its annotations could be any of {data.quoted(map(str, found))}"
+            return replace(source, problem=f"{source.file}: {doubt}. {say}")
         return replace(source, annotations=next(iter(found), None))
 
     def _slides_in(self, folder: Path) -> list[Path]:
@@ -249,8 +240,8 @@ class _Lister:
         # The folder of a slide that was named may be missing, or not allowed to be listed.
         beside = folder.glob("*") if self.limits.is_allowed(folder) else ()
         files = files_in(folder, self.limits) if self.declared.annotations else beside
-        named = (file for file in files if _annotation_names(file) and self.limits.is_allowed(file))
-        return _index(named, _annotation_names)
+        named = filter(_annotation_names, files)
+        return _index(filter(self.limits.is_allowed, named), _annotation_names)
 
 
 def _slide_names(file: Path) -> list[str]:

@@ -153,7 +153,7 @@ def _kind(
 
 def _is_scan(image: Image.Image, tile_size: int, mpp: float | None) -> bool:
     side, tags = max(image.size), getattr(image, "tag_v2", {})
-    if side > MAX_SIDE or side <= _REGION_TILES * tile_size:
+    if not _REGION_TILES * tile_size < side <= MAX_SIDE:
         return side > MAX_SIDE
     if TILEWIDTH in tags or "<OME" in str(tags.get(IMAGEDESCRIPTION, "")):
         return True

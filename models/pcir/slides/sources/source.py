@@ -10,42 +10,32 @@ from pcir.data import DEFAULT_SITE
 from pcir.errors import InputError
 from pcir.slides.annotations import read_annotations
 from pcir.slides.annotations.outlines import Annotations
-from pcir.slides.readers import Box, IccPolicy, Slide, dicom, open_slide
+from pcir.slides.readers import Box, IccPolicy, dicom, open_slide
+from pcir.slides.tiling.grid import Grid
 
 CheckPath = Callable[[Path], None]
 
 
 @dataclass(frozen=True)
 class SlideSource:
-    """A slide, or one tile of it, as it was listed.
-
-    Attributes:
-        path: As the user gave it.
-        slide: The user's own id.
-        diagnosis: As it was written.
-        label: What the row says of its slide, tile or patch, if labels were read.
-        mpp: Overrides what the file records, whereas `default_mpp` only fills in.
-        box: The one tile that a path of the form SLIDE#xywh=X,Y,W,H names.
-        place: The manifest's line, for messages.
-        problem: Why it cannot be opened, where listing has found that out.
-    """
+    """A slide, or one tile of it, as it was listed. `path` and `diagnosis` are as written."""
 
     path: str
     file: Path
     site: str = DEFAULT_SITE
-    slide: str | None = None
+    slide: str | None = None  # The user's own id.
     patient: str | None = None
     diagnosis: str = ""
-    label: bool | None = None
+    label: bool | None = None  # What the row says of its slide, tile or patch, if labels were read.
     slide_label: bool | None = None
     is_selected: bool = False
     split: str | None = None
-    mpp: float | None = None
+    mpp: float | None = None  # It overrides what the file records, whereas the next only fills in.
     default_mpp: float | None = None
     annotations: Path | None = None
-    box: Box | None = None
-    place: str = ""
-    problem: str | None = None
+    box: Box | None = None  # The one tile that a path of the form SLIDE#xywh=X,Y,W,H names.
+    place: str = ""  # The manifest's line, for messages.
+    problem: str | None = None  # Why it cannot be opened, where listing has found that out.
 
     def whole_label(self, all_normal: bool) -> bool | None:
         """Return a whole slide's diagnosis, which either column of a manifest may give."""
@@ -58,12 +48,12 @@ class SlideSource:
         return said.pop() if said else None
 
     @contextmanager
-    def open_whole(self, icc: IccPolicy) -> Iterator[tuple[Slide, Annotations]]:
-        """Open the slide, with its annotations."""
+    def open(self, icc: IccPolicy, side: int, mpp: float) -> Iterator[tuple[Grid, Annotations]]:
+        """Open the slide as a grid of tiles of `side` pixels at `mpp`, with its annotations."""
         if self.problem or self.box:
             raise InputError(self.problem or f"{self.path} names one tile, not a slide.")
         with open_slide(self.file, self.mpp, icc, default_mpp=self.default_mpp) as slide:
-            yield slide, read_annotations(self.annotations, slide)
+            yield Grid.over(slide, side, mpp), read_annotations(self.annotations, slide)
 
     def stamp(self) -> tuple[int, int] | None:
         """Return the file's size and its time in ns, or None if it is not there."""
