@@ -117,7 +117,8 @@ def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> 
         inputs |= {"annotations_sha256": drawn.digest, "normal": sorted(labels.normal) or None}
         listing = {key: value for key in ("patient", "split") if (value := getattr(source, key))}
         for folder in sorted(out.glob(f"[!.]*-{slide.fingerprint}")):
-            earlier = dict.fromkeys(inputs) | {"site": source.site} | _read_record(folder, {})
+            earlier: Record = {**dict.fromkeys(inputs), "site": source.site}
+            earlier |= _read_record(folder, {})
             changed = changed_inputs(earlier, inputs)
             # A copy is the same slide, and must not be on both sides of a split. Only with an id
             # and annotations of its own is it another, as where a file holds several.

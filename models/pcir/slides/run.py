@@ -99,16 +99,16 @@ def score_slides(
             done.append((entry, sums, is_resumed))
             report(len(done), len(sources))
             run.check_cancelled()
-    drift, sites, revision = BatchDrift(scorer.monitor), set(), scorer.bundle.revision
+    drift, seen, revision = BatchDrift(scorer.monitor), set(), scorer.bundle.revision
     # In a fixed order, so that a resumed or distributed run sums up as any other does.
     for entry, sums, _ in sorted(done, key=lambda one: (one[0].file, one[0].slide)):
         if sums is not None:
-            sites.add(entry.site)
+            seen.add(entry.site)
             drift.add_slide(entry.site, entry.slide, sums, patient=entry.patient)
     found = Worklist(
         entries=worklist.ranked([*(entry for entry, *_ in done), *archived], revision),
         resumed=sum(is_resumed for *_, is_resumed in done) + len(archived),
-        drift={site: drift.report(site) for site in sorted(sites)},
+        drift={site: drift.report(site) for site in sorted(seen)},
         waiting=waiting,
         remarks=[f"In SLIDES, {note}." for note in slides.notes + describe_skipped(slides.skipped)],
     )
