@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pcir.bundle import NoBetterThanChance
+from pcir import BundleError
 from pcir.scorer import Scorer
 from pcir.slides import score_slides
 from tests.commands import pcir
@@ -145,7 +145,7 @@ def test_a_nightly_run_takes_what_is_new_and_whole(toy_bundle, make_slide, out, 
 
 def test_a_model_at_chance_needs_force(make_slide, out, tmp_path, synthetic_manifest):
     write_toy_bundle(tmp_path / "model", synthetic_manifest, check=AT_CHANCE)
-    with pytest.raises(NoBetterThanChance):
+    with pytest.raises(BundleError, match="no better than chance"):
         score_slides(tmp_path / "model", make_slide(), out, model_mpp=1)
     [entry] = score_slides(tmp_path / "model", make_slide(), out, model_mpp=1, force=True).entries
     assert entry.tiles == 24
