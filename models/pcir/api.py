@@ -26,13 +26,7 @@ from typing import Literal, TypedDict, Unpack
 from pcir.batch import score_dataset
 from pcir.batch.ray import connect
 from pcir.batch.result import ScoredTable
-from pcir.bundle import (
-    Bundle,
-    check_destination,
-    open_bundle,
-    reopening,
-    write_bundle,
-)
+from pcir.bundle import Bundle, check_destination, open_bundle, reopening, write_bundle
 from pcir.bundle.info import BundleInfo
 from pcir.bundle.neighbours import Neighbours
 from pcir.data import (
@@ -55,7 +49,7 @@ from pcir.evaluation.compare import Comparison, compare_rows
 from pcir.evaluation.evaluate import Evaluation, summarise
 from pcir.evaluation.explain import Explanations, explain_rows
 from pcir.evaluation.outcomes import score_rows, without_biased_labels
-from pcir.evaluation.report import check_report, comparison_page, evaluation_page, write_report
+from pcir.evaluation.report import check_report, report_comparison, report_evaluation
 from pcir.precision.int8 import export_int8
 from pcir.progress import progress_bar, track
 from pcir.scorer import Scorer, as_scorer
@@ -206,7 +200,7 @@ def evaluate(
             f"{total.rejected} cannot be read). {dataset.doubt or 'Add a `label` column.'}"
         )
     if report is not None:
-        write_report(Path(report), evaluation_page(evaluation, scorer, _name_of(data)))
+        report_evaluation(Path(report), evaluation, scorer, _name_of(data))
     return evaluation
 
 
@@ -242,7 +236,7 @@ def compare(
         check_report(Path(report), dataset)
     comparison = compare_rows(first, second, list(dataset), force=force)
     if report is not None:
-        write_report(Path(report), comparison_page(comparison, first, second, _name_of(data)))
+        report_comparison(Path(report), comparison, first, second, _name_of(data))
     return comparison
 
 
@@ -274,17 +268,10 @@ def calibrate(
         source, contents = _at_mpp(loaded.bundle, model_mpp, force), loaded.bundle.contents()
         rows = select_sites(open_for_model(source, data, Declared(**reading)), site)
         scorer = Scorer(source, loaded.runtime)
-        calibration, sites, failed = calibrate_sites(scorer, rows, max_patches, force=force)
-        metadata = source.metadata.model_copy(update={"name": name or source.metadata.name})
+        calibration, sites, failed = calibrate_sites(scorer, rows, max_patches, force)
+        metadata = source.with_metadata(name=name or source.metadata.name).metadata
         written = write_bundle(out, metadata, calibration, contents, force=force)
-    return CalibratedBundle(
-        path=written.path,
-        model=written.model,
-        revision=written.revision,
-        parent=source.revision,
-        sites=sites,
-        failed=failed,
-    )
+        return CalibratedBundle.of(written, sites=sites, failed=failed)
 
 
 def export(
@@ -303,10 +290,7 @@ def export(
     labels there, it may lose no more than 0.01 of AUROC without `force`.
     """
     if to != "int8":
-        raise InputError(
-            f'to is "{to}". pcir.export makes "int8"; for TensorRT, use '
-            "pcir_training.export_tensorrt."
-        )
+        raise InputError(f'to is "{to}". Use "int8", or else pcir_training.export_tensorrt.')
     opened = _at_mpp(open_bundle(bundle), model_mpp, force)
     dataset = open_for_model(opened, data, Declared(**reading))
     return BundleInfo.of(export_int8(opened, dataset, Path(out), force=force))
@@ -347,7 +331,7 @@ def _at_mpp(bundle: Bundle, mpp: float | None, force: bool) -> Bundle:
             f"{bundle.path} records {recorded:g} µm per pixel, and --model-mpp is {mpp:g}. Leave "
             "out the option, or add --force to change the model's scale for every site."
         )
-    return replace(bundle, metadata=bundle.metadata.model_copy(update={"mpp": mpp or recorded}))
+    return bundle.with_metadata(mpp=mpp or recorded)
 
 
 def _name_of(data: Data) -> str:

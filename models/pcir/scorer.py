@@ -68,12 +68,8 @@ class Scorer:
             )
         if false_alarm_rate is None:
             false_alarm_rate = bundle.metadata.false_alarm_rate
-        bundle = replace(
-            bundle,
-            metadata=bundle.metadata.model_copy(update={"false_alarm_rate": false_alarm_rate}),
-            calibration=bundle.calibration.at_rate(false_alarm_rate),
-        )
-        self.bundle = bundle
+        bundle = bundle.with_metadata(false_alarm_rate=false_alarm_rate)
+        self.bundle = replace(bundle, calibration=bundle.calibration.at_rate(false_alarm_rate))
         self.runtime = runtime
         self.false_alarm_rate = false_alarm_rate
 
@@ -95,12 +91,9 @@ class Scorer:
         An image that cannot be read, or is not a patch at the model's scale, gives a `rejected`
         result and not an exception.
 
-        Args:
-            images: Paths, encoded files, PIL images, uint8 arrays or tensors with channels first or
-                last, a stack of those, or a DataFrame with a manifest's columns.
-            site: One for all the images, or one for each.
-            slide: The same.
-            heatmap: Whether each result has its map of raw scores.
+        `images` are paths, encoded files, PIL images, uint8 arrays or tensors with channels first
+        or last, a stack of those, or a DataFrame with a manifest's columns. `site` and `slide` are
+        one for all the images, or one for each. `heatmap` adds each one's map of raw scores.
         """
         rows = rows_of(images, site, slide)
         return Results(scored.result for _, scored in self.stream(rows, heatmap=heatmap))
@@ -112,9 +105,13 @@ class Scorer:
         """
         if not self.bundle.metadata.has_embedding:
             raise InputError(f"{self.bundle.path} was imported from a graph with no embedding.")
+        return self.embed_rows(rows_of(images))
+
+    def embed_rows(self, rows: Iterable[Row]) -> NDArray[np.float32]:
+        """Embed rows, which unlike bare images have their scale and shape."""
         width = len(self.bundle.calibration.fourier.frequencies)
         parts = [np.empty((0, width), np.float32)]
-        for batch in batched(map(self.prepare, rows_of(images)), self.runtime.max_batch):
+        for batch in batched(map(self.prepare, rows), self.runtime.max_batch):
             parts.append(np.full((len(batch), width), np.nan, np.float32))
             if readable := _readable(batch):
                 parts[-1][list(readable)] = self.runtime.run(_stack(readable.values())).embedding
@@ -148,7 +145,7 @@ class Scorer:
         readable = _readable(batch)
         scored = self._predict([batch[i] for i in readable], list(readable.values()))
         return [
-            next(scored) if index in readable else self._rejected(item.row, str(item.patch))
+            next(scored) if index in readable else self._rejected(item.row, item.patch)
             for index, item in enumerate(batch)
         ]
 
@@ -157,9 +154,11 @@ class Scorer:
         pixels, calibration = _stack(patches), self.bundle.calibration
         scores, embeddings, maps = self.runtime.run(pixels)
         statistics, is_glass = stain_focus_and_background(pixels, calibration.fourier.grid)
-        p_values = self._p_values([item.row.site for item in items], scores)
+        sites, p_values = np.array([item.row.site for item in items]), np.empty(len(items))
+        for site in set(sites.tolist()):
+            p_values[sites == site] = calibration.of(site).p_values(scores[sites == site])
         flagged = (p_values <= self.false_alarm_rate) & ~is_glass
-        features = calibration.drift_features(statistics, embeddings)
+        features = calibration.fourier.drift_features(statistics, embeddings)
         observations = np.concatenate([features, flagged[:, None]], axis=1)
         columns = (column.tolist() for column in (scores, p_values, flagged, is_glass))
         for index, (score, p_value, is_anomaly, glass) in enumerate(zip(*columns, strict=True)):
@@ -167,33 +166,23 @@ class Scorer:
             if not math.isfinite(score):
                 yield self._rejected(row, f"the model gave a score of {score}")
                 continue
-            result = Result(
-                name=row.path,
-                site=row.site,
-                slide=row.slide,
+            result = self._result(
+                row,
                 status="background" if glass else "ok",
                 score=score,
                 p_value=p_value,
                 is_anomaly=is_anomaly,
-                calibrated=row.site in calibration.sites,
                 message=patches[index].message,
                 heatmap=maps[index].tolist() if wants_heatmap and maps is not None else None,
             )
             yield Scored(result, None if glass else observations[index])
 
-    def _p_values(self, sites: Sequence[str], scores: NDArray[np.float32]) -> NDArray[np.float64]:
-        if len(set(sites)) == 1:
-            return self.bundle.calibration.of(sites[0]).p_values(scores)
-        p_values = np.empty(len(scores))
-        for site in set(sites):
-            own = [index for index, other in enumerate(sites) if other == site]
-            p_values[own] = self.bundle.calibration.of(site).p_values(scores[own])
-        return p_values
+    def _rejected(self, row: Row, why: object) -> Scored:
+        return Scored(self._result(row, status="rejected", message=str(why)))
 
-    def _rejected(self, row: Row, message: str) -> Scored:
+    def _result(self, row: Row, **found: Any) -> Result:
         calibrated = row.site in self.bundle.calibration.sites
-        known: dict[str, Any] = {"name": row.path, "site": row.site, "slide": row.slide}
-        return Scored(Result(**known, status="rejected", calibrated=calibrated, message=message))
+        return Result(name=row.path, site=row.site, slide=row.slide, calibrated=calibrated, **found)
 
 
 def as_scorer(

@@ -4,23 +4,20 @@ import re
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, computed_field, model_validator
+from pydantic import BaseModel, computed_field, model_validator
 
 Z_95 = 1.959964
 # Formats 1 and 2 give the size of their check only in its message.
 _COUNTS = re.compile(r"(\d{1,9}) normal and (\d{1,9}) anomalous patches")
 
 
-class Check(BaseModel):
+class Check(BaseModel, frozen=True, allow_inf_nan=False):
     """How the model did on tissue that it was not fitted on, against chance and the baseline.
 
     Attributes:
-        auroc_interval: The 95% interval of `auroc`.
         unit: What was ranked: labelled patches, or diagnosed slides.
         baseline: The colour statistic. In format 1 it is the share of dark pixels, and unnamed.
     """
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     verdict: Literal["beats_baseline", "fails_baseline", "unchecked"]
     message: str

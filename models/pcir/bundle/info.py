@@ -5,8 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pcir.bundle.io import Bundle
-from pcir.bundle.metadata import CARD
+from pcir.bundle import CARD, Bundle
 from pcir.display import data_frame
 
 if TYPE_CHECKING:
@@ -36,8 +35,8 @@ class BundleInfo:
     details: dict[str, Any] = field(repr=False)
 
     @classmethod
-    def of(cls, bundle: Bundle) -> Self:
-        """Describe an opened bundle."""
+    def of(cls, bundle: Bundle, **more: Any) -> Self:
+        """Describe an opened bundle. `more` is the fields that a subclass adds."""
         return cls(
             path=bundle.path,
             name=bundle.metadata.name,
@@ -47,6 +46,7 @@ class BundleInfo:
             created=bundle.metadata.created,
             card=bundle.read(CARD).decode(),
             details=bundle.describe(),
+            **more,
         )
 
     def to_pandas(self) -> "DataFrame":

@@ -1,6 +1,5 @@
 """What `bundle.json` holds."""
 
-import hashlib
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -10,20 +9,10 @@ from pcir.bundle.check import Check
 
 FORMAT_VERSION = 3
 
-INDEX = "bundle.json"
-GRAPH = "scorer.onnx"
-WEIGHTS = "weights.safetensors"
-CALIBRATION = "calibration.safetensors"
-FITTED = "fitted.hashes"
-NEIGHBOURS = "neighbours.safetensors"
-CARD = "MODEL_CARD.md"
-
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100)]
 
 
 class _Frozen(BaseModel):
-    """An immutable part of the index."""
-
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
@@ -81,7 +70,6 @@ class Metadata(_Frozen):
 
     Attributes:
         name: The user's name for the model, which calibrated and exported bundles inherit.
-        created: When this bundle was written.
         parent: The revision of the bundle that this one was calibrated or exported from.
         tissue, intended_use: The user's words for the organ and stain, and for the model's purpose.
         learnt_from: What the detector was fitted on, as a sentence for the model card.
@@ -128,9 +116,3 @@ class Metadata(_Frozen):
             shrink = self.mpp / given if isinstance(given, int | float) and given > 0 else 1
             object.__setattr__(self, "patch_size", max(1, round(self.input_size * shrink)))
         return self
-
-
-def revision_of(metadata: Metadata) -> str:
-    """Hash all that decides a verdict: the graph, the calibration and the false-positive rate."""
-    parts = f"{metadata.files[GRAPH]} {metadata.files[CALIBRATION]} {metadata.false_alarm_rate}"
-    return hashlib.sha256(parts.encode()).hexdigest()[:12]

@@ -1,7 +1,9 @@
 """The model card that travels in every bundle."""
 
-from pcir.bundle.metadata import GRAPH, NEIGHBOURS, Metadata, Parity, revision_of
-from pcir.calibration.conformal import Calibration, scores_needed
+from typing import Any
+
+from pcir.bundle.metadata import Metadata
+from pcir.calibration.conformal import scores_needed
 
 _USE = "To rank patches and slides for review, by how unlike normal tissue they are."
 _HOLDS_PIXELS = (
@@ -10,20 +12,19 @@ _HOLDS_PIXELS = (
 )
 
 
-def model_card(metadata: Metadata, calibration: Calibration) -> str:
+def model_card(metadata: Metadata, described: dict[str, Any], holds_pixels: bool) -> str:
     """Describe a model in Markdown: what it is for, what it learnt from, and whether it works."""
     data, rate, side = metadata.data, metadata.false_alarm_rate, metadata.input_size
     resolution = f"{metadata.mpp:g} µm per pixel" if metadata.mpp else "an unrecorded resolution"
     icc = "ignored" if metadata.icc == "ignore" else "converted to sRGB"
-    pixels = _HOLDS_PIXELS if NEIGHBOURS in metadata.files else ""
     training = "\n".join(
         f"| {_cell(site)} | {counts.fitted} | {counts.held_out} | {counts.slides or 'unknown'} |"
         for site, counts in data.sites.items()
     )
     thresholds = "\n".join(
-        f"| {_cell(site)} | {len(own.scores)} | {own.slide_count or 'unknown'} "
-        f"| {own.threshold(rate):.5g} | {len(own.slide_scores)} |"
-        for site, own in [*calibration.sites.items(), ("any other", calibration.pooled)]
+        f"| {_cell(site)} | {own['patches']} | {own['slides'] or 'unknown'} "
+        f"| {own['threshold']:.5g} | {own['whole_slides']} |"
+        for site, own in described["sites"].items()
     )
     options = "\n".join(
         f"| {_cell(name)} | {_cell(str(value))} |"
@@ -35,7 +36,7 @@ def model_card(metadata: Metadata, calibration: Calibration) -> str:
 
 | Detector | Model | Revision | Created | Parent revision |
 |---|---|---|---|---|
-| {_cell(metadata.detector)} | {metadata.files[GRAPH][:12]} | {revision_of(metadata)} \
+| {_cell(metadata.detector)} | {described["model"][:12]} | {described["revision"]} \
 | {metadata.created:%Y-%m-%d %H:%M} UTC | {metadata.parent or "none"} |
 
 It scores {side}×{side} patches at {resolution}, in {metadata.precision.upper()}; higher is more \
@@ -54,7 +55,7 @@ flagged has not been found normal. Scores of another organ, stain or scale mean 
 
 ## Training data
 
-{_data(metadata)}{pixels}
+{_data(metadata)}{_HOLDS_PIXELS * holds_pixels}
 
 | Site | Patches fitted | Patches held out | Slides |
 |---|---|---|---|
@@ -70,6 +71,7 @@ each slide. A threshold set at one site gives a different false-positive rate at
 | Site | Calibration patches | Slides | Threshold | Whole normal slides |
 |---|---|---|---|---|
 {thresholds}
+| any other | | | {described["threshold"]:.5g} | 0 |
 
 ## Options
 
@@ -98,19 +100,14 @@ def _data(metadata: Metadata) -> str:
 
 
 def _exports(metadata: Metadata) -> str:
-    notes = ""
-    if metadata.parity:
-        notes += f"\n\nThat check was of the FP32 model. This graph {_follows(metadata.parity)}"
-    if (engine := metadata.engine) and engine.parity:
-        built = f"for {engine.gpu} and TensorRT {engine.tensorrt}"
-        notes += f"\n\nThe FP16 engine, built {built}, {_follows(engine.parity)}"
-    return notes
-
-
-def _follows(parity: Parity) -> str:
-    return (
-        f"follows FP32 with a rank correlation of {parity.rank_correlation:.3f} and "
+    exports = {"That check was of the FP32 model. This graph": metadata.parity}
+    if built := metadata.engine:
+        exports[f"The FP16 engine, for {built.gpu} and TensorRT {built.tensorrt},"] = built.parity
+    return "".join(
+        f"\n\n{export} follows FP32 with a rank correlation of {parity.rank_correlation:.3f} and "
         f"{parity.same_verdicts:.1%} of the same verdicts, on {parity.patches} {parity.source}."
+        for export, parity in exports.items()
+        if parity
     )
 
 

@@ -10,8 +10,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from PIL import Image
 
-from pcir.bundle.io import Bundle
-from pcir.bundle.metadata import NEIGHBOURS
+from pcir.bundle import NEIGHBOURS, Bundle
 from pcir.data import Row
 from pcir.errors import InputError
 from pcir.imaging.patches import Patch, read_patch

@@ -7,8 +7,8 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -104,16 +104,16 @@ class Calibration:
         """Return the training sites' calibrations or, if none has its own, the pooled one."""
         return [self.sites[site] for site in self.training if site in self.sites] or [self.pooled]
 
-    def with_cautious_pool(self) -> Self:
+    def with_cautious_pool(self, others: Iterable[Floats] = ()) -> Self:
         """Raise the pooled threshold, at every rate, to that of each training site.
 
-        An unknown site may be like any of them.
+        An unknown site may be like any of them, or like the `others`, which are sets of scores.
         """
         scores = self.pooled.scores
         above = np.arange(len(scores), 0, -1)  # The count from the top, which sets a rate.
-        for own in (site.scores for site in self.trained_at()):
+        for own in [*(site.scores for site in self.trained_at()), *map(np.sort, others)]:
             same_rate = above * (len(own) + 1) // (len(scores) + 1)
-            scores = np.maximum(scores, own[-same_rate.clip(min=1)])
+            scores = np.maximum(scores, own[-same_rate.clip(min=1)].astype(np.float32))
         return replace(self, pooled=replace(self.pooled, scores=scores))
 
     def with_slide_scores(self, slide_scores: Mapping[str, ArrayLike]) -> Self:
@@ -124,10 +124,6 @@ class Calibration:
             if site in self.sites
         }
         return replace(self, sites={**self.sites, **sites})
-
-    def drift_features(self, statistics: Floats, embeddings: Floats) -> Floats:
-        """Turn patches' stain and focus statistics and embeddings into drift features."""
-        return self.fourier.drift_features(statistics, embeddings)
 
     def monitor(self, model: str, false_alarm_rate: float) -> Monitor:
         """Hand these references to a drift monitor."""
@@ -165,15 +161,11 @@ class Calibration:
 
     def to_bytes(self) -> bytes:
         """Serialise the calibration as safetensors."""
-        names = json.dumps({"training": list(self.training), "sites": list(self.sites)})
-        tensors = {"names": np.frombuffer(names.encode(), np.uint8)}
-        tensors |= _flatten("lens", self.fourier) | _flatten("pooled", self.pooled)
-        tensors |= _flatten("anomalies", self.anomalies)
-        for number, reference in enumerate(self.training.values()):
-            tensors |= _flatten(f"training.{number}", reference)
-        for number, site in enumerate(self.sites.values()):
-            tensors |= _flatten(f"sites.{number}", site)
-        return safetensors.numpy.save(tensors)
+        groups = {"training": self.training, "sites": self.sites}
+        names = json.dumps({group: list(members) for group, members in groups.items()})
+        parts = {"lens": self.fourier, "pooled": self.pooled, "anomalies": self.anomalies, **groups}
+        tensors = dict(pair for key, part in parts.items() for pair in _flatten(key, part))
+        return safetensors.numpy.save(tensors | {"names": np.frombuffer(names.encode(), np.uint8)})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -196,15 +188,15 @@ class Calibration:
         )
 
 
-def _flatten(prefix: str, record: Any) -> dict[str, NDArray[Any]]:
-    tensors: dict[str, NDArray[Any]] = {}
-    for member in fields(record):
-        key, value = _key(prefix, member.name), getattr(record, member.name)
-        if member.type is Reference:
-            tensors |= _flatten(key, value)
-        else:
-            tensors[key] = np.array(value, order="C")
-    return tensors
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:
+    if isinstance(value, Mapping):  # A site's name need not be a valid key, so sites are numbered.
+        for number, member in enumerate(value.values()):
+            yield from _flatten(f"{key}.{number}", member)
+    elif is_dataclass(value):
+        for member in fields(value):
+            yield from _flatten(_key(key, member.name), getattr(value, member.name))
+    else:
+        yield key, np.array(value, order="C")
 
 
 def _restore(prefix: str, kind: type, tensors: Mapping[str, Floats]) -> Any:

@@ -7,7 +7,6 @@ the slides, those far above it are set aside, and the deviates are taken again f
 
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,26 +23,21 @@ _HIGH_VARIANCE, _LOW_VARIANCE = 1.9, 1.36
 _MAX_STRETCH = 1.4
 
 Scores = NDArray[np.floating]
-
-
-class Screening(NamedTuple):
-    """Whether each slide looks normal, and why that cannot be trusted, if it cannot."""
-
-    is_normal: NDArray[np.bool_]
-    doubt: str | None
+# Whether each slide looks normal, and why that cannot be trusted, if it cannot.
+Screening = tuple[NDArray[np.bool_], str | None]
 
 
 def screen_slides(slides: Sequence[Scores], known: Sequence[SiteCalibration]) -> Screening:
     """Screen slides, each with `MIN_TILES` scores or more, beside sites that are `known` normal."""
     if len(slides) < MIN_SLIDES:
         doubt = f"that takes {MIN_SLIDES} slides with tissue, and there are {len(slides)}"
-        return Screening(np.ones(len(slides), bool), doubt)
+        return np.ones(len(slides), bool), doubt
     is_normal = _fit(slides, _usual_variance(known))
     if is_normal.mean() < 0.5:
-        return Screening(is_normal, "more than half of them may hold tumour")
+        return is_normal, "more than half of them may hold tumour"
     if min(_stretch(_pool(slides, is_normal), site.scores) for site in known) > _MAX_STRETCH:
-        return Screening(is_normal, "their high scores spread as if each of them held tumour")
-    return Screening(is_normal, None)
+        return is_normal, "their high scores spread as if each of them held tumour"
+    return is_normal, None
 
 
 def _fit(slides: Sequence[Scores], usual: float) -> NDArray[np.bool_]:

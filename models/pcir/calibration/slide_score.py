@@ -1,7 +1,8 @@
 """One score for a slide from its tiles' scores, in which a cluster outweighs scattered tiles.
 
 It is a scan statistic. Tile scores become standard normal deviates z by the site's calibration.
-If a lesion shifts z by m, a window of tiles has the log likelihood ratio Σ m (z − m/2).
+If a lesion shifts z by m, a window of tiles has the log likelihood ratio Σ m (z − m/2). The
+ratio is averaged over all 2×2 and 3×3 windows.
 """
 
 from statistics import NormalDist
@@ -24,15 +25,19 @@ def slide_score(
 ) -> float:
     """Return the log likelihood ratio of "a lesion somewhere" to "all normal".
 
-    Args:
-        scores: Of one slide's tiles of tissue, at least one.
-        positions: Each tile's column and row, as N×2. With None, no tile has a neighbour.
-        calibration: Of the slide's site.
+    `positions` is each tile's column and row, as N×2. With None, no tile has a neighbour.
     """
     deviates = normal_deviates(scores, calibration.scores)
     if positions is None:
         return _log_mean_exp(_log_ratio(deviates, min(_SHIFTS.values())))
-    return scan(deviates, np.asarray(positions))
+    deviates -= _offset(deviates)
+    columns, rows = (np.asarray(positions) - np.min(positions, axis=0)).T
+    windows = []
+    for side, shift in _SHIFTS.items():  # Gaps in the tissue add nothing to a window.
+        grid = np.zeros((rows.max() + side, columns.max() + side), np.float32)
+        grid[rows, columns] = _log_ratio(deviates, shift)
+        windows.append(sum(grid[rows + dy, columns + dx] for dy, dx in np.ndindex(side, side)))
+    return _log_mean_exp(np.asarray(windows))
 
 
 def normal_deviates(scores: ArrayLike, normal: NDArray[np.floating]) -> NDArray[np.float32]:
@@ -48,18 +53,6 @@ def normal_deviates(scores: ArrayLike, normal: NDArray[np.floating]) -> NDArray[
     beyond = values - values.clip(quantiles[0], quantiles[-1])
     mapped = np.interp(values, quantiles, deviates) + slope * beyond
     return np.asarray(mapped.clip(-_MAX_DEVIATE, _MAX_DEVIATE), np.float32)
-
-
-def scan(deviates: NDArray[np.float32], positions: NDArray[np.integer]) -> float:
-    """Average the likelihood ratio over the 2×2 and 3×3 windows. Gaps in the tissue add nothing."""
-    deviates = deviates - _offset(deviates)
-    columns, rows = (positions - positions.min(axis=0)).T
-    windows = []
-    for side, shift in _SHIFTS.items():
-        grid = np.zeros((rows.max() + side, columns.max() + side), np.float32)
-        grid[rows, columns] = _log_ratio(deviates, shift)
-        windows.append(sum(grid[rows + dy, columns + dx] for dy, dx in np.ndindex(side, side)))
-    return _log_mean_exp(np.asarray(windows))
 
 
 def _offset(deviates: NDArray[np.float32]) -> float:

@@ -8,14 +8,7 @@ from numpy.typing import NDArray
 from pcir.bundle.check import Check
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.slide_score import slide_score
-from pcir.evaluation.metrics import (
-    MIN_SLIDES,
-    Flags,
-    Units,
-    Values,
-    auroc,
-    auroc_interval,
-)
+from pcir.evaluation.metrics import MIN_SLIDES, Flags, Values, auroc, auroc_interval
 from pcir.imaging.colour import COLOUR_STATISTICS
 from pcir.sites.fit import MIN_ANOMALIES, Measurements
 
@@ -66,46 +59,32 @@ def check_against_baseline(
 ) -> Check:
     """Check a new model on tissue that it was not fitted on: by patch, or failing that by slide.
 
-    Args:
-        normals: Held-out normal patches.
-        anomalies: Anomalous patches that training did not use.
-        diagnosed: The unlabelled tiles of anomalous slides that training did not use.
-        calibration: By which slides are scored. It is needed with `diagnosed`.
-        apart: Whether the anomalous patches come from slides that training did not use.
+    `diagnosed` is the unlabelled tiles of anomalous slides, which are scored by `calibration`.
+    `apart` is whether the `anomalies` come from slides that training did not use.
     """
-    if len(anomalies) >= MIN_ANOMALIES:
+    normal, anomalous = normals.by_slide(), diagnosed.by_slide() if diagnosed else []
+    unit: Literal["patches", "slides"] = "patches" if len(anomalies) >= MIN_ANOMALIES else "slides"
+    if unit == "patches":
         both = normals + anomalies
-        labels = np.arange(len(both)) >= len(normals)
-        remarks = _losses_by_site(both, labels)
+        scores, colours, labels = both.scores, both.colours, np.arange(len(both)) >= len(normals)
+        remarks, slide = _losses_by_site(both, labels), both.slide_numbers()
         if not apart:
             remarks += " The anomalous ones are from slides that it learnt from, which flatters it."
-        slide = both.slide_numbers()
         # A handful of slides would put even a perfect model's interval across chance.
         alone = (slide < 0) | (len(np.unique(slide[slide >= 0])) < MIN_SLIDES)
         units = np.where(alone, -1 - np.arange(len(both)), slide)
-        return _check("patches", both.scores, both.colours, labels, units, remarks)
-    normal, anomalous = normals.by_slide(), diagnosed.by_slide() if diagnosed else []
-    if calibration and min(len(normal), len(anomalous)) >= MIN_SLIDES:
-        slides, units = normal + anomalous, np.arange(len(normal) + len(anomalous))
-        scores = [slide_score(own.scores, None, calibration.of(own.sites[0])) for own in slides]
-        colours = [np.quantile(own.colours, 0.9, axis=0) for own in slides]
-        return _check("slides", np.array(scores), np.array(colours), units >= len(normal), units)
-    return Check(
-        verdict="unchecked",
-        message=f"This model is unchecked: the data had {len(anomalies)} anomalous patches that it "
-        f"had not learnt from, and a check needs {MIN_ANOMALIES}, or else {MIN_SLIDES} held-out "
-        "slides of each diagnosis. Run `pcir evaluate` on labelled data before relying on it.",
-    )
-
-
-def _check(
-    unit: Literal["patches", "slides"],
-    scores: Values,
-    colours: Values,
-    labels: Flags,
-    units: Units,
-    remarks: str = "",
-) -> Check:
+    elif calibration and min(len(normal), len(anomalous)) >= MIN_SLIDES:
+        slides, units, remarks = normal + anomalous, np.arange(len(normal + anomalous)), ""
+        scores = np.array([slide_score(s.scores, None, calibration.of(s.sites[0])) for s in slides])
+        colours = np.array([np.quantile(own.colours, 0.9, axis=0) for own in slides])
+        labels = units >= len(normal)
+    else:
+        message = (
+            f"This model is unchecked: the data had {len(anomalies)} anomalous patches that it had "
+            f"not learnt from, and a check needs {MIN_ANOMALIES}, or else {MIN_SLIDES} held-out "
+            "slides of each diagnosis. Run `pcir evaluate` on labelled data before relying on it."
+        )
+        return Check(verdict="unchecked", message=message)
     model, interval = auroc(scores, labels), auroc_interval(scores, labels, units)
     baseline = best_baseline(colours, labels)
     passed = beats_baseline(model, baseline.auroc) and interval[0] > 0.5

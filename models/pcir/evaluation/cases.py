@@ -8,7 +8,7 @@ import numpy as np
 
 from pcir.calibration.slide_score import slide_score
 from pcir.calibration.slide_verdict import slide_verdict
-from pcir.evaluation.figures import Item
+from pcir.evaluation.metrics import Item
 from pcir.evaluation.outcomes import Outcome
 from pcir.scorer import Scorer
 

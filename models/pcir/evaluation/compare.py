@@ -1,17 +1,16 @@
 """Two models on the same patches, to decide whether one should replace the other."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from pcir.data import Row
 from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
-from pcir.evaluation import plots
+from pcir.evaluation import metrics, plots
 from pcir.evaluation.cases import case_items
-from pcir.evaluation.evaluate import ALL_SITES, Evaluation, Metrics, summarise
-from pcir.evaluation.figures import Item, columns, figure_table
-from pcir.evaluation.metrics import Interval, auroc, auroc_difference_interval, sensitivity_at
+from pcir.evaluation.evaluate import ALL_SITES, Evaluation, Metrics, figure_table, summarise
+from pcir.evaluation.metrics import Interval, Item, columns
 from pcir.evaluation.outcomes import Outcome, patch_items, score_rows, without_biased_labels
 from pcir.progress import track
 from pcir.scorer import Scorer
@@ -25,32 +24,13 @@ MATCHED_RATES = (0.01, 0.05, 0.10)
 
 
 @dataclass(frozen=True)
-class ComparedModel:
-    """Which model A or B is, and by site how many of the compared patches set its threshold."""
-
-    name: str
-    model: str
-    revision: str
-    false_alarm_rate: float
-    calibrated_on: dict[str, int]
-
-
-@dataclass(frozen=True)
-class MatchedSensitivity:
-    """Each model's sensitivity at the threshold that gives it this false-positive rate here."""
-
-    false_positive_rate: float
-    a: float
-    b: float
-
-
-@dataclass(frozen=True)
 class PairedMetrics:
     """Both models' figures on the patches that both could score.
 
     Attributes:
         only_a, only_b: Patches that this model flags and the other does not.
         auroc_difference, slide_auroc_difference: B's AUROC minus A's, by patch and by slide.
+        matched_sensitivity: That of `a` and of `b` at thresholds with one `false_positive_rate`.
     """
 
     patches: int
@@ -60,7 +40,7 @@ class PairedMetrics:
     auroc_difference_interval: Interval | None
     slide_auroc_difference: float | None
     slide_auroc_difference_interval: Interval | None
-    matched_sensitivity: list[MatchedSensitivity]
+    matched_sensitivity: list[dict[str, float]]
     a: Metrics
     b: Metrics
 
@@ -73,62 +53,74 @@ class PairedMetrics:
         return {unit: (value, interval) for unit, value, interval in each if interval}
 
 
-@dataclass(frozen=True)
-class Disagreement:
-    """A patch that one model flags and the other does not."""
-
-    path: str
-    site: str
-    slide: str | None
-    label: bool | None
-    flagged_by: Literal["a", "b"]
-    p_value_a: float | None
-    p_value_b: float | None
-
-
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Tabular):
     """Model B, the candidate, against model A. `left_out` counts the rows that one cannot score."""
 
-    a: ComparedModel
-    b: ComparedModel
+    a: Evaluation = field(repr=False)
+    b: Evaluation = field(repr=False)
     sites: dict[str, PairedMetrics]
     overall: PairedMetrics
     left_out: int
-    disagreements: list[Disagreement] = field(repr=False)
-    evaluations: Sequence[Evaluation] = field(repr=False, compare=False)
+
+    @property
+    def evaluations(self) -> tuple[Evaluation, Evaluation]:
+        """A's and B's own evaluations, on the rows that both could score."""
+        return self.a, self.b
+
+    @property
+    def disagreements(self) -> list[dict[str, Any]]:
+        """Each patch that one model flags and the other does not."""
+        return [
+            {name: getattr(a.row, name) for name in ("path", "site", "slide", "label")}
+            | {"flagged_by": "a" if a.result.is_anomaly else "b"}
+            | {"p_value_a": a.result.p_value, "p_value_b": b.result.p_value}
+            for a, b in zip(self.a.outcomes, self.b.outcomes, strict=True)
+            if a.result.is_anomaly != b.result.is_anomaly
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `pcir compare --json` prints."""
-        fields = asdict(replace(self, evaluations=()))
-        del fields["evaluations"]
-        return {"format_version": FORMAT_VERSION, **fields, "notes": self.notes()}
+        a, b = (
+            {name: getattr(own, name) for name in ("name", "model", "revision", "calibrated_on")}
+            | {"false_alarm_rate": own.promised_false_alarm_rate}
+            for own in self.evaluations
+        )
+        return {
+            "format_version": FORMAT_VERSION,
+            "a": a,
+            "b": b,
+            "sites": {site: asdict(own) for site, own in self.sites.items()},
+            "overall": asdict(self.overall),
+            "left_out": self.left_out,
+            "disagreements": self.disagreements,
+            "notes": self.notes(),
+        }
 
     def to_pandas(self, by: Literal["site", "disagreement"] = "site") -> "DataFrame":
         """Return a row for each site, or for each patch on which the models disagree."""
-        match by:
-            case "site":
-                return data_frame(({"site": s} | asdict(m) for s, m in self.sites.items()), "site")
-            case "disagreement":
-                return data_frame(map(asdict, self.disagreements))
+        if by == "site":
+            return data_frame(({"site": s} | asdict(m) for s, m in self.sites.items()), "site")
+        if by == "disagreement":
+            return data_frame(self.disagreements)
         raise InputError(f'by is "{by}". Use "site" or "disagreement".')
 
     def plot(self) -> "Figure":
         """Draw both ROC curves, and each patch's p-value under both models. Needs matplotlib."""
-        a, b = (evaluation.outcomes for evaluation in self.evaluations)
-        return plots.two_models(a, b, (self.a.false_alarm_rate, self.b.false_alarm_rate))
+        rates = [own.promised_false_alarm_rate for own in self.evaluations]
+        return plots.two_models(self.a.outcomes, self.b.outcomes, rates)
 
     def tables(self) -> dict[str, TextTable]:
         """Return the figures by site."""
         sites = (self.sites | ({ALL_SITES: self.overall} if len(self.sites) > 1 else {})).items()
         patches = {site: [own.a, own.b] for site, own in sites}
         slides = {site: [own.a.slides, own.b.slides] for site, own in sites}
+        models = (
+            [letter, own.name, own.model[:12], own.revision, f"{own.promised_false_alarm_rate:.1%}"]
+            for letter, own in (("A", self.a), ("B", self.b))
+        )
         tables = {
-            "Models": [["", "Name", "Model", "Revision", "Promised rate"]]
-            + [
-                [letter, own.name, own.model[:12], own.revision, f"{own.false_alarm_rate:.1%}"]
-                for letter, own in (("A", self.a), ("B", self.b))
-            ],
+            "Models": [["", "Name", "Model", "Revision", "Promised rate"], *models],
             "Patches, A → B": figure_table(patches, ["auroc", "false_alarm_rate", "sensitivity"]),
             "Slides, A → B": figure_table(
                 slides, ["auroc", "sensitivity", "specificity", "set_aside_at_95"]
@@ -136,7 +128,7 @@ class Comparison(Tabular):
             "Sensitivity at matched false-positive rates, A → B": [
                 ["Site", *(f"At {rate:.0%}" for rate in MATCHED_RATES)],
                 *(
-                    [site, *(f"{at.a:.1%} → {at.b:.1%}" for at in own.matched_sensitivity)]
+                    [site, *("{a:.1%} → {b:.1%}".format(**at) for at in own.matched_sensitivity)]
                     for site, own in sites
                     if own.matched_sensitivity
                 ),
@@ -158,9 +150,9 @@ class Comparison(Tabular):
 
     def caveats(self) -> list[str]:
         """Say what a switch would lose, and what makes the figures less than they seem."""
-        a, b = (evaluation.caveats() for evaluation in self.evaluations)
+        a, b = self.a.caveats(), self.b.caveats()
         notes = [note for note in a if note in b] + [f"A: {note}" for note in a if note not in b]
-        notes += [f"B: {note}" for note in self.evaluations[1].notes() if note not in a]
+        notes += [f"B: {note}" for note in self.b.notes() if note not in a]
         if lost := [s for s, m in self.sites.items() if m.a.calibrated and not m.b.calibrated]:
             notes.append(f"Calibrated in A and not in B: {', '.join(lost)}. Run `pcir calibrate`.")
         if self.left_out:
@@ -179,24 +171,13 @@ def compare_rows(a: Scorer, b: Scorer, rows: Sequence[Row], *, force: bool = Fal
     if not pairs:
         raise InputError(f"None of DATA's {len(rows):,} rows can be scored by both models.")
     each = [list(own) for own in zip(*pairs, strict=True)]
-    of_a, of_b = each if force else without_biased_labels(*each)
-    both = summarise(a, of_a), summarise(b, of_b)
-    first, second = (
-        ComparedModel(e.name, e.model, e.revision, e.promised_false_alarm_rate, e.calibrated_on)
-        for e in both
-    )
+    first, second = map(summarise, (a, b), each if force else without_biased_labels(*each))
     return Comparison(
         a=first,
         b=second,
-        sites={site: _paired(both, site) for site in both[0].sites},
-        overall=_paired(both, None),
+        sites={site: _paired((first, second), site) for site in first.sites},
+        overall=_paired((first, second), None),
         left_out=len(rows) - len(pairs),
-        disagreements=[
-            _disagreement(one, other)
-            for one, other in zip(of_a, of_b, strict=True)
-            if one.result.is_anomaly != other.result.is_anomaly
-        ],
-        evaluations=both,
     )
 
 
@@ -209,36 +190,21 @@ def flagged_only_by(one: Sequence[Outcome], other: Sequence[Outcome]) -> list[Ou
 def _paired(both: Sequence[Evaluation], site: str | None) -> PairedMetrics:
     a, b = ([o for o in each.outcomes if site in (None, o.row.site)] for each in both)
     slides = (case_items([s for s in each.slides if site in (None, s.site)]) for each in both)
-    metrics = [each.overall if site is None else each.sites[site] for each in both]
-    patches = patch_items(a), patch_items(b)
-    ranked = [columns(own)[:2] for own in patches if metrics[0].auroc is not None]
-    return PairedMetrics(
-        len(a),
-        len(flagged_only_by(a, b)),
-        len(flagged_only_by(b, a)),
-        *_difference(*patches),
-        *_difference(*slides),
-        [
-            MatchedSensitivity(rate, *(sensitivity_at(*own, rate) for own in ranked))
-            for rate in MATCHED_RATES
-            if ranked
-        ],
-        *metrics,
-    )
+    figures = [each.overall if site is None else each.sites[site] for each in both]
+    patches, matched = (patch_items(a), patch_items(b)), []
+    for rate in MATCHED_RATES if figures[0].auroc is not None else ():
+        of_a, of_b = (metrics.sensitivity_at(*columns(own)[:2], rate) for own in patches)
+        matched.append({"false_positive_rate": rate, "a": of_a, "b": of_b})
+    counts = len(a), len(flagged_only_by(a, b)), len(flagged_only_by(b, a))
+    return PairedMetrics(*counts, *_difference(*patches), *_difference(*slides), matched, *figures)
 
 
 def _difference(a: Sequence[Item], b: Sequence[Item]) -> tuple[float | None, Interval | None]:
     (of_a, labels, units), (of_b, _, _) = columns(a), columns(b)
     if labels.all() or not labels.any():
         return None, None
-    interval = auroc_difference_interval(of_a, of_b, labels, units)
-    return auroc(of_b, labels) - auroc(of_a, labels), interval
-
-
-def _disagreement(a: Outcome, b: Outcome) -> Disagreement:
-    row, p_values = a.row, (a.result.p_value, b.result.p_value)
-    flagged_by: Literal["a", "b"] = "a" if a.result.is_anomaly else "b"
-    return Disagreement(row.path, row.site, row.slide, row.label, flagged_by, *p_values)
+    interval = metrics.auroc_difference_interval(of_a, of_b, labels, units)
+    return metrics.auroc(of_b, labels) - metrics.auroc(of_a, labels), interval
 
 
 def _verdict(unit: str, low: float, high: float) -> str:

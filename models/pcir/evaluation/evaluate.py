@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from pcir.display import Tabular, TextTable, data_frame
+from pcir.display import Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict, beats_baseline, best_baseline
 from pcir.evaluation.cases import Case, case_items, patient_cases, slide_cases
-from pcir.evaluation.figures import Figures, columns, figure_table, figures_of
-from pcir.evaluation.metrics import MIN_SLIDES, units_of_rarer
+from pcir.evaluation.metrics import MIN_SLIDES, Figures, columns, figures_of, units_of_rarer
 from pcir.evaluation.outcomes import Outcome, by_site, calibrated_on, labelled, patch_items
 from pcir.scorer import Scorer
 
@@ -24,6 +23,17 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 3
 ALL_SITES = "all sites"
 _RANKING = ("auroc", "specificity_at_90", "specificity_at_95")
+_HEADINGS = {
+    "auroc": ("AUROC", ".3f"),
+    "average_precision": ("AP", ".3f"),
+    "baseline_auroc": ("Baseline", ".3f"),
+    "specificity_at_90": ("Spec. at 90% sens.", ".1%"),
+    "specificity_at_95": ("at 95%", ".1%"),
+    "set_aside_at_95": ("Set aside at 95% sens.", ".0%"),
+    "false_alarm_rate": ("False-positive rate", ".1%"),
+    "sensitivity": ("Sensitivity", ".1%"),
+    "specificity": ("Specificity", ".1%"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +201,7 @@ def summarise(
     """Measure what `score_rows` gave."""
     bundle, sites, slides = scorer.bundle, by_site(outcomes), slide_cases(outcomes, scorer)
     measured = {s: _measure(own, [c for c in slides if c.site == s]) for s, own in sites.items()}
-    trained_at = bundle.metadata.data.sites if bundle.fitted_hashes() is None else {}
+    trained_at = {} if bundle.fitted_hashes() else bundle.metadata.data.sites
     return Evaluation(
         name=bundle.metadata.name or bundle.path.resolve().name,
         model=bundle.model,
@@ -208,6 +218,24 @@ def summarise(
         patients=patient_cases(slides),
         outcomes=outcomes,
     )
+
+
+def figure_table(sites: Mapping[str, Sequence[Figures | None]], names: Sequence[str]) -> TextTable:
+    """Lay out the named figures: of one model with their intervals, or of two as A → B.
+
+    A site with none of them has no row.
+    """
+    table = [["Site", "Normal", "Anomalous", *(_HEADINGS[name][0] for name in names)]]
+    for site, models in sites.items():
+        if models[0] and any(getattr(own, name) is not None for own in models for name in names):
+            counts = f"{models[0].normal:,}", f"{models[0].anomalous:,}"
+            table.append([site, *counts, *(_cell(models, name) for name in names)])
+    return table
+
+
+def _cell(models: Sequence[Figures | None], name: str) -> str:
+    interval = getattr(models[0], f"{name}_interval", None) if len(models) == 1 else None
+    return " → ".join(number(getattr(own, name), _HEADINGS[name][1], interval) for own in models)
 
 
 def _measure(outcomes: Sequence[Outcome], slides: Sequence[Case]) -> Metrics:

@@ -7,7 +7,9 @@ claims certainty when a sample has no mistake, so no interval is narrower than a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +26,84 @@ MIN_SLIDES = 5  # Fewer say too little about how slides differ for an interval.
 _MIN_RESAMPLED = 10  # With fewer units of a label, an AUROC's tails are those of one odd unit.
 
 
+class Item(NamedTuple):
+    """A labelled patch, slide or patient.
+
+    Attributes:
+        score: Minus infinity if it is missed at every threshold.
+        is_anomaly: None if it counts in no rate.
+        unit: Its patient or slide, where that is known. Intervals resample those whole.
+    """
+
+    label: bool
+    score: float
+    is_anomaly: bool | None
+    unit: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """Each figure is None where the labels cannot give it. The intervals are of 95%.
+
+    Attributes:
+        specificity_at_90, specificity_at_95: At the thresholds that give that sensitivity here.
+        set_aside_at_95: The share of all that lie under the second of those thresholds.
+        false_alarm_rate, specificity, sensitivity: Of the model's own verdicts.
+    """
+
+    normal: int
+    anomalous: int
+    auroc: float | None = None
+    auroc_interval: Interval | None = None
+    average_precision: float | None = None
+    specificity_at_90: float | None = None
+    specificity_at_95: float | None = None
+    set_aside_at_95: float | None = None
+    set_aside_at_95_interval: Interval | None = None
+    false_alarm_rate: float | None = None
+    false_alarm_rate_interval: Interval | None = None
+    specificity: float | None = None
+    specificity_interval: Interval | None = None
+    sensitivity: float | None = None
+    sensitivity_interval: Interval | None = None
+
+
+def columns(items: Sequence[Item]) -> tuple[Values, Flags, Units]:
+    """Return the scores, labels and units that metrics take. An item with no unit stands alone."""
+    names = [item.unit or str(index) for index, item in enumerate(items)]
+    scores, labels = [item.score for item in items], [item.label for item in items]
+    return np.array(scores), np.array(labels, bool), np.unique(names, return_inverse=True)[1]
+
+
+def figures_of(items: Sequence[Item]) -> Figures:
+    """Measure how well the items are ranked and flagged."""
+    scores, labels, units = columns(items)
+    is_judged = np.array([item.is_anomaly is not None for item in items], bool)
+    flags = np.array([item.is_anomaly for item in items], bool)
+    found: dict[str, Any] = {"normal": int((~labels).sum()), "anomalous": int(labels.sum())}
+    for name, counted, label in (
+        ("false_alarm_rate", flags, False),
+        ("specificity", ~flags, False),
+        ("sensitivity", flags, True),
+    ):
+        if (own := is_judged & (labels == label)).any():
+            found[name] = float(counted[own].mean())
+            found[f"{name}_interval"] = rate_interval(counted[own], units[own], scores[own])
+    if labels.all() or not labels.any():
+        return Figures(**found)
+    set_aside, interval = set_aside_at(scores, labels, 0.95)
+    return Figures(
+        **found,
+        auroc=auroc(scores, labels),
+        auroc_interval=auroc_interval(scores, labels, units),
+        average_precision=average_precision(scores, labels),
+        specificity_at_90=specificity_at(scores, labels, 0.90),
+        specificity_at_95=specificity_at(scores, labels, 0.95),
+        set_aside_at_95=set_aside,
+        set_aside_at_95_interval=interval,
+    )
+
+
 def auroc(scores: Values, labels: Flags) -> float:
     """Return the chance that an anomalous patch outscores a normal one. Ties count a half."""
     return _area(*_counts(_ranks(scores), labels))
@@ -31,7 +111,8 @@ def auroc(scores: Values, labels: Flags) -> float:
 
 def auroc_interval(scores: Values, labels: Flags, units: Units) -> Interval:
     """Return a 95% interval of the AUROC."""
-    low, high = _score_interval(scores, labels, units)
+    sizes = (_effective_size(scores[labels == own], units[labels == own]) for own in (False, True))
+    low, high = auroc_score_interval(auroc(scores, labels), *sizes)
     if (count := units_of_rarer(labels, units)) < _MIN_RESAMPLED:
         return low, high
     resampled = _central(_resampled_aurocs(scores, labels, units), count)
@@ -122,11 +203,6 @@ def rate_interval(
     shares = np.array([weights @ flags / weights.sum() for weights in _resamples(units)])
     resampled = _central(shares, len(np.unique(units)))
     return min(low, resampled[0]), max(high, resampled[1])
-
-
-def _score_interval(scores: Values, labels: Flags, units: Units) -> Interval:
-    sizes = (_effective_size(scores[labels == own], units[labels == own]) for own in (False, True))
-    return auroc_score_interval(auroc(scores, labels), *sizes)
 
 
 def _effective_size(scores: Values, units: Units) -> float:

@@ -13,7 +13,7 @@ from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
 from pcir.data import TRAIN, Row
 from pcir.errors import InputError
-from pcir.evaluation.figures import Item
+from pcir.evaluation.metrics import Item
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import Patch
 from pcir.results import Result, Status
@@ -54,7 +54,7 @@ def score_rows(scorer: Scorer, rows: Iterable[Row]) -> list[Outcome]:
             status: Status = "background" if row.unscored == "background" else "artefact"
             result = replace(result, status=status, is_anomaly=False, message=row.unscored)
         digest = pixel_hash(patch.pixels)
-        was_fitted = row.split == TRAIN if fitted is None else digest in fitted
+        was_fitted = digest in fitted if fitted else row.split == TRAIN
         repeated = result.status == "ok" and digest in seen
         outcomes.append(Outcome(row, result, colour_statistics(patch.pixels), was_fitted, repeated))
         seen.add(digest)

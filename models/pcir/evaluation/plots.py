@@ -1,7 +1,7 @@
 """Figures for reports and notebooks. matplotlib is imported only when one is drawn."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from pcir.display import printable
 from pcir.errors import require
 from pcir.evaluation.baseline import best_baseline
-from pcir.evaluation.figures import columns
-from pcir.evaluation.metrics import auroc, roc_curve
+from pcir.evaluation.metrics import auroc, columns, roc_curve
 from pcir.evaluation.outcomes import Outcome, by_site, labelled, patch_items
 
 if TYPE_CHECKING:
@@ -35,17 +34,17 @@ def roc_and_scores(outcomes: Sequence[Outcome], thresholds: Mapping[str, float])
     rows = figure.subplots(len(sites), 2, squeeze=False, width_ratios=(2, 3))
     for (site, own), (roc, histogram) in zip(sites.items(), rows, strict=True):
         _draw_roc(roc, site, {"model": own})
-        bins = np.histogram_bin_edges(np.array([outcome.result.score for outcome in own]), 40)
-        for label, (name, colour) in _LABELS.items():
-            if scores := [outcome.result.score for outcome in own if outcome.row.label is label]:
-                histogram.hist(scores, bins, color=colour, alpha=0.6, label=name)
+        scores = np.array([outcome.result.score for outcome in own])
+        bins = np.histogram_bin_edges(scores, 40)
+        for chosen, style in _by_label(own):
+            histogram.hist(scores[chosen], bins, alpha=0.6, **style)
         histogram.axvline(thresholds[site], color="black", label="threshold")
         histogram.set(title=_plain(site), xlabel="score", ylabel="patches")
         histogram.legend()
     return figure
 
 
-def two_models(a: Sequence[Outcome], b: Sequence[Outcome], rates: tuple[float, float]) -> "Figure":
+def two_models(a: Sequence[Outcome], b: Sequence[Outcome], rates: list[float]) -> "Figure":
     """Draw each site's two ROC curves beside its patches' p-values, with both cut-offs."""
     sites, sites_of_b = _largest_sites(a), by_site(b)
     figure = _figure(3.8 * len(sites))
@@ -53,9 +52,8 @@ def two_models(a: Sequence[Outcome], b: Sequence[Outcome], rates: tuple[float, f
     for (site, own), (roc, scatter) in zip(sites.items(), rows, strict=True):
         _draw_roc(roc, site, {"A": own, "B": sites_of_b[site]})
         points = np.array([[o.result.p_value for o in each] for each in (own, sites_of_b[site])])
-        for label, (name, colour) in _LABELS.items():
-            if any(chosen := [outcome.row.label is label for outcome in own]):
-                scatter.scatter(*points[:, chosen], s=8, color=colour, alpha=0.5, label=name)
+        for chosen, style in _by_label(own):
+            scatter.scatter(*points[:, chosen], s=8, alpha=0.5, **style)
         scatter.axvline(rates[0], color="black", linewidth=1, label="flagged at or below")
         scatter.axhline(rates[1], color="black", linewidth=1)
         scatter.set(title=_plain(site), xlabel="p-value in A", ylabel="p-value in B")
@@ -92,9 +90,8 @@ def embeddings(outcomes: Sequence[Outcome], vectors: NDArray[np.floating]) -> "F
     left, right = figure.subplots(1, 2, subplot_kw={"xticks": [], "yticks": []})
     for site in _largest_sites(outcomes):
         left.scatter(*points[[o.row.site == site for o in outcomes]].T, s=8, label=_plain(site))
-    for label, (name, colour) in _LABELS.items():
-        if any(chosen := [outcome.row.label is label for outcome in outcomes]):
-            right.scatter(*points[chosen].T, s=8, color=colour, label=name)
+    for chosen, style in _by_label(outcomes):
+        right.scatter(*points[chosen].T, s=8, **style)
     for axes, title in ((left, "t-SNE by site: mixed is invariant"), (right, "The same, by label")):
         axes.set_title(title)
         axes.legend()
@@ -143,6 +140,12 @@ def _draw_roc(axes: "Axes", site: str, models: Mapping[str, Sequence[Outcome]]) 
     label = f"{baseline.name}, {baseline.auroc:.2f}"
     axes.plot(*roc_curve(baseline.scores, labels), "--", color=_GUIDE, label=label)
     axes.legend(loc="lower right", fontsize="small")
+
+
+def _by_label(outcomes: Sequence[Outcome]) -> Iterator[tuple[list[bool], dict[str, Any]]]:
+    for label, (name, colour) in _LABELS.items():
+        if any(chosen := [outcome.row.label is label for outcome in outcomes]):
+            yield chosen, {"label": name, "color": colour}
 
 
 def _largest_sites(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:

@@ -17,7 +17,6 @@ from pcir.evaluation.explain import data_url, explain_rows
 from pcir.evaluation.metrics import MIN_SLIDES
 from pcir.evaluation.outcomes import Outcome, labelled
 from pcir.imaging.heatmaps import RAMP
-from pcir.imaging.patches import Patch
 from pcir.scorer import Scorer
 from pcir.storage import refuse_overwrite, write_file
 
@@ -42,64 +41,48 @@ def check_report(report: Path, dataset: Dataset) -> None:
     report.parent.mkdir(parents=True, exist_ok=True)
 
 
-def write_report(report: Path, page: str) -> None:
-    """Replace `report` with `page`, or leave it as it was."""
-    try:
-        write_file(report, page.encode(errors="replace"))
-    except OSError as error:
-        raise PcirError(
-            f"{report} cannot be written: {error.strerror}. Any earlier report is unchanged."
-        ) from error
-    log.info("Wrote %s", report)
-
-
-def evaluation_page(evaluation: Evaluation, scorer: Scorer, data: str) -> str:
-    """Render an evaluation. Its banner is this evaluation's verdict, and not training's."""
+def report_evaluation(report: Path, evaluation: Evaluation, scorer: Scorer, data: str) -> None:
+    """Write an evaluation's page. Its banner is this evaluation's verdict, and not training's."""
     ranked = _most_anomalous_first(o for o in evaluation.outcomes if o.result.status == "ok")
-    galleries = {
-        "Most anomalous": ranked,
-        "Worst false positives": [
-            o for o in ranked if o.row.label is False and o.result.is_anomaly
-        ],
-        "Worst misses": [o for o in reversed(ranked) if o.row.label and not o.result.is_anomaly],
-    }
+    mistakes = [o for o in labelled(ranked) if o.row.label != o.result.is_anomaly]
     beaten = {own.beats_baseline for own in evaluation.sites.values()}
-    return _render(
-        evaluation,
+    is_bad = False in beaten or evaluation.broken_promises()
+    is_good = beaten == {True} and not (evaluation.overall.fitted or evaluation.calibrated_on)
+    rates = plots.false_positives(ranked, scorer.false_alarm_rate)
+    _write(
+        report,
+        result=evaluation,
         title=f"Evaluation of {evaluation.name}",
         subtitle=f"Model {evaluation.model[:12]}, revision {evaluation.revision}, on {data}.",
-        is_bad=False in beaten or bool(evaluation.broken_promises()),
-        is_good=beaten == {True} and not (evaluation.overall.fitted or evaluation.calibrated_on),
+        tone="bad" if is_bad else "good" if is_good else "unclear",
         at_training=scorer.bundle.metadata.check.message,
         figures={
             "ROC and scores, by site": evaluation.plot(),
-            "False positives against the promised rate": plots.false_positives(
-                ranked, scorer.false_alarm_rate
-            ),
+            "False positives against the promised rate": rates,
             "Embeddings, by site": _embeddings(scorer, labelled(ranked)),
         },
-        galleries=galleries,
+        galleries={
+            "Most anomalous": ranked,
+            "Worst false positives": [o for o in mistakes if not o.row.label],
+            "Worst misses": [o for o in reversed(mistakes) if o.row.label],
+        },
         scorers={"": scorer},
     )
 
 
-def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> str:
-    """Render a comparison, with the patches on which each model is surest against the other."""
-    of_a, of_b = (evaluation.outcomes for evaluation in comparison.evaluations)
-    sites = comparison.sites.values()
+def report_comparison(report: Path, found: Comparison, a: Scorer, b: Scorer, data: str) -> None:
+    """Write a comparison's page, with the patches on which each model is surest of its flag."""
+    of_a, of_b, sites = found.a.outcomes, found.b.outcomes, found.sites.values()
     intervals = [interval for own in sites for _, interval in own.differences().values()]
-    is_sound = all(
-        own.differences() and (own.b.interval_slides or 0) >= MIN_SLIDES for own in sites
-    )
-    return _render(
-        comparison,
-        title=f"{comparison.a.name} (A) and {comparison.b.name} (B)",
+    is_sound = all(m.differences() and (m.b.interval_slides or 0) >= MIN_SLIDES for m in sites)
+    is_good = is_sound and all(low > 0 for low, _ in intervals) and not found.overall.b.fitted
+    _write(
+        report,
+        result=found,
+        title=f"{found.a.name} (A) and {found.b.name} (B)",
         subtitle=f"Compared on {data}.",
-        is_bad=any(high < 0 for _, high in intervals),
-        is_good=all(low > 0 for low, _ in intervals)
-        and is_sound
-        and not comparison.overall.b.fitted,
-        figures={"ROC and p-values, by site": comparison.plot()},
+        tone="bad" if any(high < 0 for _, high in intervals) else "good" if is_good else "unclear",
+        figures={"ROC and p-values, by site": found.plot()},
         galleries={
             "Flagged by A only": _most_anomalous_first(flagged_only_by(of_a, of_b)),
             "Flagged by B only": _most_anomalous_first(flagged_only_by(of_b, of_a)),
@@ -108,35 +91,22 @@ def comparison_page(comparison: Comparison, a: Scorer, b: Scorer, data: str) -> 
     )
 
 
-def _render(
-    result: Evaluation | Comparison,
-    *,
-    figures: Mapping[str, "Figure | None"],
-    galleries: Mapping[str, Sequence[Outcome]],
-    scorers: Mapping[str, Scorer],
-    is_bad: bool,
-    is_good: bool,
-    **text: str,
-) -> str:
+def _write(report: Path, *, scorers: Mapping[str, Scorer], **page: Any) -> None:
     import jinja2
 
-    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    cards = {
+    page["figures"] = {name: data_url(plots.as_png(f)) for name, f in page["figures"].items() if f}
+    page["galleries"] = {
         title: (len(outcomes), list(_cards(scorers, [o.row for o in outcomes[:GALLERY]])))
-        for title, outcomes in galleries.items()
+        for title, outcomes in page["galleries"].items()
     }
-    return (
-        jinja2.Environment(autoescape=True)
-        .from_string(source)
-        .render(
-            result=result,
-            tone="bad" if is_bad else "good" if is_good else "unclear",
-            figures={title: data_url(plots.as_png(f)) for title, f in figures.items() if f},
-            galleries=cards,
-            ramp=RAMP if any(s.bundle.metadata.has_heatmap for s in scorers.values()) else None,
-            **text,
-        )
-    )
+    page["ramp"] = any(own.bundle.metadata.has_heatmap for own in scorers.values()) and RAMP
+    source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    html = jinja2.Template(source, autoescape=True).render(page)
+    try:
+        write_file(report, html.encode(errors="replace"))
+    except OSError as error:
+        raise PcirError(f"{report} cannot be written: {error.strerror}.") from error
+    log.info("Wrote %s", report)
 
 
 def _most_anomalous_first(outcomes: Iterable[Outcome]) -> list[Outcome]:
@@ -150,12 +120,7 @@ def _embeddings(scorer: Scorer, outcomes: Sequence[Outcome]) -> "Figure | None":
     rows = [row for kind in kinds for row in balanced_order(kind)[:EMBEDDED]]
     if len(rows) < 10 or not scorer.bundle.metadata.has_embedding:
         return None
-    # Read as rows, since a bare image would lose what DATA says of its scale and shape.
-    patches = (scorer.prepare(row).patch for row in rows)
-    vectors = scorer.embed(patch.pixels for patch in patches if isinstance(patch, Patch))
-    if len(vectors) < len(rows):
-        raise PcirError("DATA changed while the report was being made.")
-    return plots.embeddings([outcome_of[id(row)] for row in rows], vectors)
+    return plots.embeddings([outcome_of[id(row)] for row in rows], scorer.embed_rows(rows))
 
 
 def _cards(scorers: Mapping[str, Scorer], rows: Sequence[Row]) -> Iterator[dict[str, Any]]:

@@ -1,22 +1,25 @@
-"""From an FP32 bundle to a quantised one: a new model, with its own hash and calibration."""
+"""From an FP32 bundle to a quantised one: a new model, with its own hash and calibration.
+
+DATA is usually the training data, whose fitted patches score too low to set a threshold. So it
+only measures what quantising changes, and that change is applied to the held-out calibration.
+"""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pcir.bundle import GRAPH, Bundle, check_destination, refuse_lost_sites, write_bundle
+from pcir.calibration.conformal import Calibration, SiteCalibration
 from pcir.data import Dataset
+from pcir.drift.features import Floats
+from pcir.drift.reference import Reference
 from pcir.errors import InputError, require
-from pcir.evaluation.metrics import auroc
-from pcir.precision.parity import (
-    Paired,
-    ParityError,
-    draw_tissue,
-    enforce_parity,
-    flagged,
-    pixels_of,
-    run_both,
-)
-from pcir.precision.recalibrate import refit
+from pcir.evaluation.metrics import Flags, auroc
+from pcir.precision import parity
+from pcir.precision.parity import Paired
 from pcir.runtimes.onnx import CpuRuntime, import_onnxruntime
 from pcir.runtimes.tensorrt import ENGINE
 from pcir.sites.fit import MIN_ANOMALIES
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 
 RANGE_PATCHES = 128
 MAX_AUROC_LOSS = 0.01
+MIN_HIGH_SCORES = 10
 
 
 def export_int8(bundle: Bundle, data: Dataset, out: Path, *, force: bool = False) -> Bundle:
@@ -39,24 +43,76 @@ def export_int8(bundle: Bundle, data: Dataset, out: Path, *, force: bool = False
         raise InputError(f"{out} is the FP32 bundle, which would be lost. Choose another --out.")
     if not force:
         refuse_lost_sites(out, bundle.calibration.sites)
-    original = CpuRuntime(bundle.read(GRAPH))
-    rows = draw_tissue(data, bundle)
+    rows, original = parity.draw_tissue(data, bundle), bundle.read(GRAPH)
     log.info("Quantising, and comparing with FP32 on %d patches.", len(rows))
-    graph = quantise(bundle.read(GRAPH), pixels_of(rows[:RANGE_PATCHES], metadata.input_size))
-    paired = run_both(original, CpuRuntime(graph), rows)
+    graph = quantise(original, parity.pixels_of(rows[:RANGE_PATCHES], metadata.input_size))
+    paired = parity.run_both(CpuRuntime(original), CpuRuntime(graph), rows)
     calibration = refit(bundle.calibration, paired)
 
     compared = paired.unfitted(bundle.calibration)
-    before = flagged(compared.before, bundle.calibration, rate)
-    agreed = before == flagged(compared.after, calibration, rate)
-    parity = enforce_parity(compared, agreed, "int8", "patches of DATA")
+    before = parity.flagged(compared.before, bundle.calibration, rate)
+    agreed = before == parity.flagged(compared.after, calibration, rate)
+    found = parity.enforce_parity(compared, agreed, "int8", "patches of DATA")
     _gate_auroc(compared, force=force)
 
     versions = metadata.versions | {"onnxruntime-int8": import_onnxruntime().__version__}
-    changes = {"precision": "int8", "parity": parity, "engine": None, "versions": versions}
+    int8 = bundle.with_metadata(precision="int8", parity=found, engine=None, versions=versions)
     contents = {name: file for name, file in bundle.contents().items() if name != ENGINE}
-    metadata = metadata.model_copy(update=changes)
-    return write_bundle(out, metadata, calibration, contents | {GRAPH: graph}, force=force)
+    return write_bundle(out, int8.metadata, calibration, contents | {GRAPH: graph}, force=force)
+
+
+def refit(calibration: Calibration, paired: Paired) -> Calibration:
+    """Move the calibration. A site with too few patches in `paired` moves as all of them do."""
+    before, after, is_normal = paired.before, paired.after, ~paired.anomalous
+    features = calibration.fourier.drift_features
+    moves = features(after.stain_and_focus, after.embeddings)
+    moves = moves - features(before.stain_and_focus, before.embeddings)
+
+    def covers(chosen: Flags, known: SiteCalibration) -> bool:
+        """Thresholds lie in the upper half of the scores, so there the map must be known."""
+        return int((before.scores[chosen] >= np.median(known.scores)).sum()) >= MIN_HIGH_SCORES
+
+    def normals_of(sites: list[str], known: SiteCalibration) -> Flags:
+        own = is_normal & np.isin(before.sites, sites)
+        return own if covers(own, known) else is_normal
+
+    def reference(known: Reference, chosen: Flags) -> Reference:
+        """The same slides as before, moved by quantising's bias and widened by its noise."""
+        change = Reference.fit(moves[chosen], np.full(chosen.sum(), -1))
+        return replace(known, mean=known.mean + change.mean, within=known.within + change.within)
+
+    def moved(known: SiteCalibration, chosen: Flags) -> SiteCalibration:
+        scores = carry_over(known.scores, before.scores[chosen], after.scores[chosen])
+        ascending = np.maximum.accumulate(scores)  # Rounding may swap near ties.
+        return replace(known, scores=ascending, reference=reference(known.reference, chosen))
+
+    if not covers(is_normal, calibration.pooled):
+        raise InputError(
+            f"Fewer than {MIN_HIGH_SCORES} of DATA's normal patches score above the median of the "
+            "calibration patches, which is too few to move the threshold by. Add normal patches "
+            "that the model was not fitted on."
+        )
+    pool = normals_of(list(calibration.training), calibration.pooled)
+    own = {site: normals_of([site], known) for site, known in calibration.sites.items()}
+    gap = calibration.anomalies.gap
+    if paired.anomalous.sum() >= MIN_ANOMALIES:  # Otherwise both kinds are taken to move alike.
+        gap = gap + moves[~is_normal].mean(axis=0) - moves[is_normal].mean(axis=0)
+    return replace(
+        calibration,
+        anomalies=replace(calibration.anomalies, gap=gap),
+        pooled=moved(calibration.pooled, pool),
+        training={s: reference(r, own.get(s, pool)) for s, r in calibration.training.items()},
+        sites={site: moved(known, own[site]) for site, known in calibration.sites.items()},
+    ).with_cautious_pool()
+
+
+def carry_over(scores: Floats, before: Floats, after: Floats) -> NDArray[np.float32]:
+    """Map `scores` quantile by quantile, from `before` to `after`.
+
+    Beyond the ends of `before`, the shift at the end goes on.
+    """
+    before, after = np.sort(before), np.sort(after)
+    return np.asarray(scores + np.interp(scores, before, after - before), np.float32)
 
 
 def _gate_auroc(paired: Paired, *, force: bool) -> None:
@@ -65,7 +121,7 @@ def _gate_auroc(paired: Paired, *, force: bool) -> None:
     before, after = (auroc(m.scores, paired.anomalous) for m in (paired.before, paired.after))
     found = f"The AUROC on DATA is {before:.3f} in FP32 and {after:.3f} in INT8."
     if before - after > MAX_AUROC_LOSS and not force:
-        raise ParityError(
+        raise parity.ParityError(
             f"{found} It may lose {MAX_AUROC_LOSS}. Nothing was written: serve this model in "
             "FP32, or add --force."
         )

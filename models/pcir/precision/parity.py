@@ -42,16 +42,14 @@ class Paired:
     def __len__(self) -> int:
         return len(self.before)
 
-    def __getitem__(self, chosen: NDArray[np.bool_]) -> "Paired":
-        return Paired(self.before[chosen], self.after[chosen], self.anomalous[chosen])
-
     def unfitted(self, calibration: Calibration) -> "Paired":
         """Drop the patches that score below every calibration patch.
 
         A patch that is in a detector's bank scores next to nothing, and ranks by rounding alone.
         """
         sites = [calibration.pooled, *calibration.sites.values()]
-        return self[self.before.scores >= min(site.scores[0] for site in sites)]
+        kept = self.before.scores >= min(site.scores[0] for site in sites)
+        return Paired(self.before[kept], self.after[kept], self.anomalous[kept])
 
 
 def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:

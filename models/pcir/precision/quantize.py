@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -34,13 +34,17 @@ def quantise(graph: bytes, tissue: NDArray[np.uint8]) -> bytes:
     _rewrite_convolutions(model.graph, side=tissue.shape[1])
     for number, node in enumerate(model.graph.node):
         node.name = f"{node.op_type}_{number}"  # The quantiser chooses by name.
-    with TemporaryDirectory(prefix="pcir-int8-") as folder, _quietly():
+    batches = ({"pixels": tissue[at : at + _BATCH]} for at in range(0, len(tissue), _BATCH))
+    with TemporaryDirectory(prefix="pcir-int8-") as folder, ExitStack() as cleanup:
+        # The quantiser gives its advice to the root logger, and so would configure that for us.
+        logging.root.addHandler(sink := logging.NullHandler())
+        cleanup.callback(logging.root.removeHandler, sink)
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         quantization.quantize_static(
             source,
             target,
-            _Batches(tissue),
+            SimpleNamespace(get_next=lambda: next(batches, None)),
             per_channel=True,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
@@ -117,22 +121,3 @@ def _trunk(graph: GraphProto) -> Iterator[str]:
         if node.op_type == "Conv" or joins:
             inside.update(node.output)
             yield node.name
-
-
-class _Batches:
-    def __init__(self, tissue: NDArray[np.uint8]) -> None:
-        self._batches = (tissue[start : start + _BATCH] for start in range(0, len(tissue), _BATCH))
-
-    def get_next(self) -> dict[str, Any] | None:
-        return next(({"pixels": batch} for batch in self._batches), None)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The quantiser gives its advice to the root logger, and so would configure that for us."""
-    sink = logging.NullHandler()
-    logging.root.addHandler(sink)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(sink)

@@ -153,9 +153,11 @@ def fit_calibration(
         for site, reference in training.items()
         if len(own := held_out[held_out.sites == site]) >= scores_needed(false_alarm_rate)
     }
+    # A few held-out slides can miss how much slides vary. Fitted patches score too low if anything,
+    # so here they can only add caution.
     each_site = [*(normals.scores[normals.sites == site] for site in names), *left_out]
-    pooled = _at_least_each_site(_site_calibration(held_out, prior), each_site)
-    return Calibration(fourier, shift, pooled, training, sites).with_cautious_pool()
+    calibration = Calibration(fourier, shift, _site_calibration(held_out, prior), training, sites)
+    return calibration.with_cautious_pool(own for own in each_site if len(own) >= MIN_SITE_PATCHES)
 
 
 def with_site(calibration: Calibration, site: str, normals: Measurements) -> Calibration:
@@ -221,17 +223,3 @@ def _reference(fourier: FourierFeatures, normals: Measurements, prior: Reference
 def _site_calibration(normals: Measurements, reference: Reference) -> SiteCalibration:
     ordered = normals[np.argsort(normals.scores)]
     return SiteCalibration(ordered.scores, ordered.slide_numbers(), reference)
-
-
-def _at_least_each_site(pooled: SiteCalibration, sites: Iterable[Floats]) -> SiteCalibration:
-    """Raise each quantile to that of any training site's scores, the fitted patches' included.
-
-    A few held-out slides can miss how much slides vary. Fitted patches score too low if anything,
-    so here they can only add caution.
-    """
-    scores = pooled.scores
-    levels = np.arange(1, len(scores) + 1) / (len(scores) + 1)
-    for own in sites:
-        if len(own) >= MIN_SITE_PATCHES:
-            scores = np.maximum(scores, np.quantile(own, levels).astype(scores.dtype))
-    return replace(pooled, scores=scores)

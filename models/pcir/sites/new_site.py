@@ -1,25 +1,34 @@
 """Adding sites to a bundle. The graph is not touched, so only the revision changes."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from pcir.bundle import refuse_chance
+from pcir.bundle.info import BundleInfo
 from pcir.calibration.conformal import Calibration
-from pcir.calibration.slide_verdict import too_few_slides
-from pcir.data import DEFAULT_SITE, Dataset, Row, grouped, site_name
+from pcir.calibration.screening import MIN_TILES, screen_slides
+from pcir.calibration.slide_verdict import slide_verdict
+from pcir.data import DEFAULT_SITE, Dataset, Row, balanced_order, grouped, site_name
 from pcir.display import Tabular, TextTable, data_frame
 from pcir.errors import InputError
+from pcir.progress import track
 from pcir.scorer import Scorer
-from pcir.sites.fit import CannotCalibrate, require_patches, warn_of_thin_calibration, with_site
-from pcir.sites.normals import Normals
+from pcir.sites import fit
 from pcir.slides import whole_slide_scores
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 log = logging.getLogger(__name__)
+
+SCREENED_TILES = 200  # Of each slide. A lesion that they miss is too small to move a threshold.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,24 +54,11 @@ class SiteThreshold:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibratedBundle(Tabular):
-    """The bundle that `pcir.calibrate` wrote. It goes wherever a bundle's path does.
+class CalibratedBundle(Tabular, BundleInfo):
+    """The bundle that `pcir.calibrate` wrote, with its new `sites`, and why any others `failed`."""
 
-    Attributes:
-        parent: The revision that it was made from.
-        sites: The sites that this call calibrated.
-        failed: Why each other site in DATA could not be.
-    """
-
-    path: Path
-    model: str
-    revision: str
-    parent: str
     sites: dict[str, SiteThreshold]
     failed: dict[str, str]
-
-    def __fspath__(self) -> str:
-        return str(self.path)
 
     def to_pandas(self) -> "DataFrame":
         """Return a row for each site."""
@@ -110,18 +106,14 @@ def select_sites(dataset: Dataset, site: str | None) -> list[list[Row]]:
 
 
 def calibrate_sites(
-    scorer: Scorer, sites: Iterable[list[Row]], max_patches: int, *, force: bool = False
+    scorer: Scorer, sites: Iterable[list[Row]], max_patches: int, force: bool
 ) -> tuple[Calibration, dict[str, SiteThreshold], dict[str, str]]:
-    """Calibrate each site that has enough normal patches, and at least one.
-
-    Returns:
-        The scorer's calibration with those sites, their figures, and why any other site failed.
-    """
+    """Return the calibration with at least one of these sites, their figures, and any failures."""
     done, failed = {}, {}
     for rows in sites:
         try:
             scorer, done[rows[0].site] = _calibrate_site(scorer, rows, max_patches, force)
-        except CannotCalibrate as error:
+        except fit.CannotCalibrate as error:
             failed[rows[0].site] = str(error)
     if not done:
         raise InputError("\n".join(failed.values()))
@@ -133,33 +125,93 @@ def calibrate_sites(
 def _calibrate_site(
     scorer: Scorer, rows: list[Row], max_patches: int, force: bool
 ) -> tuple[Scorer, SiteThreshold]:
+    """Calibrate on the site's normal rows or, if none has a label, on what screening keeps."""
     site, rate, before = rows[0].site, scorer.false_alarm_rate, scorer.bundle.calibration
-    chosen = Normals(scorer, rows, force=force)
-    normals = chosen.measure(max_patches)
-    left_out = f" It {_reasons(chosen.left_out)}" if chosen.left_out else ""
-    if "chosen by score" in chosen.left_out:
-        left_out += " Label a random sample, or add --force to use labels that were chosen."
-    require_patches(len(normals), rate, f"The data of {site}", left_out)
-    calibration = with_site(before, site, normals)
+    random = [row for row in rows if force or not row.is_selected]
+    unknown = [row for row in random if row.is_unknown]
+    normal, set_aside = [row for row in random if row.label is False], None
+    left_out = +Counter({"chosen by score": len(rows) - len(random)})
+    if unknown and not normal and all(row.is_tile and row.slide for row in unknown):
+        normal, set_aside = _screen(scorer, unknown, left_out, force)
+    else:
+        left_out += {"unlabelled": len(unknown)}
+    patches, fitted_slides = _measure(scorer, normal, max_patches, left_out, force)
+    advice = f" It {_reasons(left_out)}" if left_out else ""
+    if len(random) < len(rows):
+        advice += " Label a random sample, or add --force to use labels that were chosen."
+    fit.require_patches(len(patches), rate, f"The data of {site}", advice)
+
+    calibration = fit.with_site(before, site, patches)
     scorer = Scorer(replace(scorer.bundle, calibration=calibration), scorer.runtime)
     # Slides that screening kept were chosen by their scores, so they cannot promise a rate.
-    diagnosed = [row for row in chosen.rows if row.slide_label is False]
-    calibration = calibration.with_slide_scores(whole_slide_scores(scorer, diagnosed))
+    whole = [r for r in normal if r.slide_label is False and fit.slide_of(r) not in fitted_slides]
+    calibration = calibration.with_slide_scores(whole_slide_scores(scorer, whole))
     own, previous = calibration.of(site), before.of(site).threshold(rate)
-    warn_of_thin_calibration(site, own)
+    fit.warn_of_thin_calibration(site, own)
     wants_verdicts = any(row.is_tile for row in rows) or len(before.of(site).slide_scores)
-    if wants_verdicts and (message := too_few_slides(site, len(own.slide_scores), rate)):
+    if wants_verdicts and (message := slide_verdict(0, calibration, site, rate).message):
         log.warning("%s", message)
     return Scorer(replace(scorer.bundle, calibration=calibration), scorer.runtime), SiteThreshold(
-        patches=len(normals),
+        patches=len(patches),
         slides=own.slide_count,
         threshold=own.threshold(rate),
         previous_threshold=previous,
-        flagged_before=float((normals.scores > previous).mean()),
-        left_out=dict(chosen.left_out),
+        flagged_before=float((patches.scores > previous).mean()),
+        left_out=dict(left_out),
         whole_slides=len(own.slide_scores),
-        set_aside=chosen.set_aside,
+        set_aside=set_aside,
     )
+
+
+def _measure(
+    scorer: Scorer, rows: list[Row], size: int, left_out: Counter[str], force: bool
+) -> tuple[fit.Measurements, set[str]]:
+    """Score up to `size` distinct patches, and name the slides left out as training data."""
+    model, hashes = scorer.bundle.metadata, [own.hex() for own in scorer.bundle.fitted_hashes()]
+    read = partial(fit.measure, scorer.runtime, mpp=model.mpp, patch_size=model.patch_size)
+    found, taken, order = read([], model.input_size), 0, balanced_order(rows)
+    while True:
+        is_fitted = np.isin(found.digests, hashes)
+        # The other patches of such a slide score too low as well.
+        slides = set() if force else set(found.slides[is_fitted].tolist()) - {""}
+        unseen = found[~(is_fitted | np.isin(found.slides, list(slides)))]
+        kept = unseen.distinct()
+        if len(kept) >= size or taken == len(order):
+            break
+        more = order[taken : taken + max(size - len(kept), size // 4)]
+        found, taken = found + read(track(more, "Calibrating"), model.input_size), taken + len(more)
+    left_out += {
+        "background or unreadable": taken - len(found),
+        "fitted in training": len(found) - len(unseen),
+        "repeats": len(unseen) - len(kept),
+    }
+    return kept[:size], slides
+
+
+def _screen(
+    scorer: Scorer, rows: list[Row], left_out: Counter[str], force: bool
+) -> tuple[list[Row], list[str]]:
+    """Return the rows of the slides that look normal, and the names of the other slides."""
+    if not force:
+        refuse_chance(scorer.bundle)
+    slides, scores = [], []
+    for own in track(grouped(balanced_order(rows), fit.slide_of), "Screening"):
+        results = (scored.result for _, scored in scorer.stream(own[:SCREENED_TILES]))
+        if len(tissue := [r.score for r in results if r.status == "ok"]) < MIN_TILES:
+            left_out["on slides with too little tissue"] += len(own)
+            continue
+        slides.append(own)
+        scores.append(np.array(tissue))
+    is_normal, doubt = screen_slides(scores, scorer.bundle.calibration.trained_at())
+    if doubt and not force:
+        raise fit.CannotCalibrate(
+            f"The normal slides of {rows[0].site} cannot be told from the others: {doubt}. Give "
+            "more slides, or their diagnoses in a manifest's column `label`. If none holds "
+            "tumour, say so with --all-normal."
+        )
+    firsts = (own[0] for own in compress(slides, ~is_normal))
+    set_aside = sorted("/".join(filter(None, (row.patient, row.slide))) for row in firsts)
+    return [row for own in compress(slides, is_normal) for row in own], set_aside
 
 
 def _reasons(left_out: Mapping[str, int]) -> str:

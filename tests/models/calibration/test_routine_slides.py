@@ -45,7 +45,7 @@ def test_screening_gives_the_threshold_that_diagnoses_would(tumour_slides, lesio
 )
 def test_screening_says_when_it_cannot_tell(tumour_slides, slides, doubt):
     rng = np.random.default_rng(0)
-    assert doubt in screen(rng, scores(rng, tumour_slides, slides=slides)).doubt
+    assert doubt in screen(rng, scores(rng, tumour_slides, slides=slides))[1]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 import pcir
 from pcir.bundle import write_bundle
 from pcir.data import open_data
-from pcir.evaluation.figures import columns
+from pcir.evaluation.metrics import columns
 from pcir.evaluation.outcomes import patch_items, score_rows
 from tests import commands
 
@@ -22,7 +22,7 @@ def test_it_agrees_with_two_evaluations_and_lists_the_disagreements(scorer, othe
     low, high = paired.auroc_difference_interval
     assert low <= paired.auroc_difference <= high
     assert paired.a.interval_basis == "slides"
-    assert [at.false_positive_rate for at in paired.matched_sensitivity] == [0.01, 0.05, 0.1]
+    assert [at["false_positive_rate"] for at in paired.matched_sensitivity] == [0.01, 0.05, 0.1]
 
     differ = a.to_pandas("patch").is_anomaly != b.to_pandas("patch").is_anomaly
     assert comparison.to_pandas("disagreement").path.tolist() == frame.path[differ].tolist()

@@ -9,7 +9,7 @@ from pcir.bundle.check import Check
 from pcir.data import open_data
 from pcir.evaluation.evaluate import summarise
 from pcir.evaluation.outcomes import score_rows
-from pcir.evaluation.report import evaluation_page
+from pcir.evaluation.report import report_evaluation
 from pcir.imaging.decode import read_image
 
 HOSTILE = r"<b id=x>$\frac$"
@@ -87,10 +87,11 @@ def test_a_full_disk_leaves_the_old_report(scorer, frame, tmp_path, monkeypatch)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("r.html", "old")]
 
 
-def test_embeddings_are_of_the_patches_that_were_scored(scorer, frame):
+def test_embeddings_are_of_the_patches_that_were_scored(scorer, frame, tmp_path):
     strips = [
         replace(row, image=read_image(row.image)[:12], any_shape=True)
         for row in open_data(frame[:10])
     ]
     evaluation = summarise(scorer, score_rows(scorer, strips))
-    assert "<h2>Embeddings, by site</h2>" in evaluation_page(evaluation, scorer, "strips")
+    report_evaluation(tmp_path / "r.html", evaluation, scorer, "strips")
+    assert "<h2>Embeddings, by site</h2>" in (tmp_path / "r.html").read_text()

@@ -12,9 +12,8 @@ import pcir
 from pcir.bundle import CARD, GRAPH, open_bundle
 from pcir.data import Dataset, open_data
 from pcir.precision import quantize as quantising
-from pcir.precision.int8 import export_int8
+from pcir.precision.int8 import carry_over, export_int8, refit
 from pcir.precision.parity import Paired, run_both
-from pcir.precision.recalibrate import carry_over, refit
 from pcir.runtimes.onnx import CpuRuntime
 from pcir.sites.fit import measure
 from tests import commands
@@ -129,7 +128,7 @@ def test_a_loss_of_auroc_is_refused(bundle, rows, tmp_path, monkeypatch):
         paired.after.scores[np.flatnonzero(paired.anomalous)[:2]] = np.median(paired.after.scores)
         return paired
 
-    monkeypatch.setattr("pcir.precision.int8.run_both", blunter)
+    monkeypatch.setattr("pcir.precision.parity.run_both", blunter)
     with pytest.raises(pcir.PcirError, match=r"AUROC.*Nothing was written.*--force"):
         export_int8(bundle, dataset(rows), tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -152,7 +151,7 @@ def test_drift_references_follow_the_embedding(bundle, normals):
     moved = replace(normals, embeddings=normals.embeddings * 1.3)
     before = bundle.calibration
     after = refit(before, Paired(normals, moved, np.zeros(len(normals), bool)))
-    views = after.drift_features(moved.stain_and_focus, moved.embeddings)
+    views = after.fourier.drift_features(moved.stain_and_focus, moved.embeddings)
     for site, profile in after.sites.items():
         wanted = views[moved.sites == site].mean(axis=0)
         assert np.abs(before.sites[site].reference.mean - wanted).max() > 0.01
