@@ -1,6 +1,6 @@
 """The paper's six detectors with their defaults, PCIR off and on: the table in docs/experiments.md.
 
-    python benchmarks/paper_detectors.py DATA runs            # about three hours of one core
+    python benchmarks/paper_detectors.py DATA runs            # about seven hours of one core
     python benchmarks/paper_detectors.py DATA runs --no-run   # only print what has finished
 
 DATA holds pcam/ and colon/, as in docs/results.md. The same command resumes.

@@ -28,8 +28,8 @@ def experiment(
 ) -> list[RunResult]:
     """Compare detectors with and without PCIR, write a table and plots to `out`, and list the runs.
 
-    The arguments are those of `pcir experiment`. `options` are `max_tested`, `pretraining_steps`
-    and those of `train`, for every run. A run that diverges has a `failure`.
+    The arguments are those of `pcir experiment`. `options` are `max_tested`, `pretraining_steps`,
+    `canvas` and those of `train`, for every run. A run that diverges has a `failure`.
     """
     for module in ("torch", "lightning", "matplotlib"):
         require(module, extra="train", purpose="An experiment")
