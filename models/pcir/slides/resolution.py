@@ -46,16 +46,16 @@ def model_mpp(bundle: Bundle, given: float | None, *, force: bool = False) -> fl
     return given
 
 
-def slide_mpp(path: str, recorded: Mpp, default: float | None) -> Mpp:
-    """Return the µm per pixel that a file records, or else `default`."""
-    if is_credible(recorded):
+def slide_mpp(path: str, recorded: Mpp, given: float | None, default: float | None) -> Mpp:
+    """Return the µm per pixel that is `given`, or that a file records, or else `default`."""
+    if not given and is_credible(recorded):
         return recorded
-    if default is None:
+    if not (mpp := given or default):
         raise InputError(
             f"{path} {_fault(recorded[0])}. Give its µm per pixel with --slide-mpp, or in a slide "
             'manifest\'s column "mpp".'
         )
-    return default, default
+    return mpp, mpp
 
 
 def _fault(mpp: float | None) -> str:

@@ -57,17 +57,13 @@ class Verdict(NamedTuple):
 
 @dataclass
 class TileScores:
-    """Every tile's result, in arrays of the grid's shape, and what drift monitoring needs.
-
-    Attributes:
-        messages: Why each rejected tile was, by its number.
-    """
+    """Every tile's result, in arrays of the grid's shape, and what drift monitoring needs."""
 
     grid: Grid
     states: NDArray[np.uint8]
     scores: NDArray[np.float32]
     p_values: NDArray[np.float64]
-    messages: dict[int, str | None] = field(default_factory=dict)
+    messages: dict[int, str | None]  # Why each rejected tile was, by its number.
     sums: RunningSum = field(default_factory=RunningSum)
 
     def numbers(self, *states: TileState) -> Numbers:
@@ -105,14 +101,11 @@ def score_tiles(
             f"{grid.slide.path}'s annotations leave no tile to score. A region must cover half of "
             f"a tile, which is {grid.side * grid.mpp:.0f} µm a side."
         )
-    found = TileScores(
-        grid,
-        np.zeros(grid.shape, np.uint8),
-        np.zeros(grid.shape, np.float32),
-        np.zeros(grid.shape, np.float64),
-    )
-    found.states[missing := mask.missing & allowed] = TileState.REJECTED
-    found.messages = dict.fromkeys(np.flatnonzero(missing).tolist(), _MISSING)
+    missing = mask.missing & allowed
+    states = np.where(missing, TileState.REJECTED, TileState.NO_TISSUE).astype(np.uint8)
+    messages: dict[int, str | None] = dict.fromkeys(np.flatnonzero(missing).tolist(), _MISSING)
+    scores, p_values = np.zeros(grid.shape, np.float32), np.zeros(grid.shape)
+    found = TileScores(grid, states, scores, p_values, messages)
 
     def predict(batch: list[Tile]) -> list[tuple[Tile, Scored]]:
         check_cancelled()
@@ -123,11 +116,10 @@ def score_tiles(
         return list(zip(batch, (assess or scorer.assess)(prepared), strict=True))
 
     numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed))
-    # On the CPU, a batch on each core takes a fifth less time than all cores on each batch.
-    threads = available_cores() if scorer.runtime.name == "cpu" else INFERENCE_THREADS
-    threads, size = 1 if assess else threads, scorer.runtime.max_batch
+    threads, size = 1 if assess else INFERENCE_THREADS, scorer.runtime.max_batch
     if scorer.runtime.name == "cpu" and not assess:
-        size = _CPU_BATCH
+        # A batch on each core takes a fifth less time than all cores on each batch.
+        threads, size = available_cores(), _CPU_BATCH
     with (
         closing(mask.tiles(track(numbers, name, len(numbers)), check_cancelled)) as tiles,
         closing(map_ahead(predict, batched(tiles, size), threads)) as batches,

@@ -275,13 +275,17 @@ def test_a_dicom_series_is_one_slide_however_it_is_given(suffix, tmp_path):
         (ome(PLANES, "CYX", ["DAPI", "FITC", "Cy5"]), "its channels are DAPI, FITC, Cy5"),
         (ome(np.concatenate([PLANES, PLANES]), "CYX"), "it has 6 planes"),
         (ome(RGB.astype(np.float32)), "its samples are float32"),
-        (ome(RGB.astype(np.uint16) << 4), "its 16-bit samples use 14 bits or fewer"),
         (ome(photometric="ycbcr", subsampling=(1, 1)), "its colours are YCBCR"),
     ],
 )
 def test_a_sound_file_is_called_unsupported_and_not_damaged(write, cause, tmp_path):
     with pytest.raises(InputError, match=f"a.ome.tif is unsupported: {cause}"):
         open_slide(write(tmp_path))
+
+
+def test_few_bits_of_no_recorded_depth_are_refused(tmp_path):
+    with pytest.raises(InputError, match="cannot be read: its 16-bit samples use 14 bits or fewer"):
+        open_slide(ome(RGB.astype(np.uint16) << 4)(tmp_path))
 
 
 @pytest.mark.parametrize("own", ["", 'UUID="urn:uuid:1"'])

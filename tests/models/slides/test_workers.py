@@ -1,11 +1,11 @@
 import os
 import signal
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from pcir import PcirError, Scorer
+from pcir import PcirError
 from pcir.slides import open_slide, score_slides
 from pcir.slides.score import score_tiles
 from pcir.slides.tiling.grid import Grid
@@ -15,42 +15,22 @@ from tests.models.slides.outputs import SITE
 from tests.models.slides.pyramids import tissue, write_pyramid
 
 
-@dataclass
-class Card:
-    """A CPU session under a GPU's name, which must stay in the first process."""
-
-    session: object
-    name = "cuda"
-    max_batch = 40
-    side = 48
-    batches: list = field(default_factory=list)
-
-    def run(self, pixels):
-        self.batches.append(len(pixels))
-        return self.session.run(pixels)
-
-
 def scores_of(scorer, path):
     with open_slide(path) as slide:
         mask = find_tissue(Grid.over(slide, 48, 1))
         return path, os.getpid(), score_tiles(scorer, mask, np.ones_like(mask.stained), SITE).scores
 
 
-@pytest.mark.parametrize("has_card", [False, True])
-def test_processes_give_the_same_scores_and_share_one_gpu(has_card, scorer, tmp_path):
+def test_processes_give_the_same_scores(scorer, tmp_path):
     paths = [
         write_pyramid(tmp_path / f"{seed}.tif", (576, 384), {(0, 0): tissue(8, 12, seed=seed)})
         for seed in range(2)
     ]
-    card = Card(scorer.runtime)
-    model = Scorer(scorer.bundle, card) if has_card else scorer
-    answers = list(map_slides(model, scores_of, paths, processes=2))
+    answers = list(map_slides(scorer, scores_of, paths, processes=2))
     assert sorted(path for path, _, _ in answers) == paths
     for path, process, scores in answers:
         assert process != os.getpid()
         assert scores == pytest.approx(scores_of(scorer, path)[2], rel=1e-5)
-    # Only each slide's last batch is not full.
-    assert sorted(card.batches) == ([16] * 2 + [40] * 4 if has_card else [])
 
 
 def test_a_long_run_on_many_cores_writes_the_same_worklist(

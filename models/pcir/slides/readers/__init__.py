@@ -5,7 +5,8 @@ import io
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import pairwise, product
 from pathlib import Path
@@ -15,53 +16,95 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
-from pcir.errors import InputError, require
+from pcir.errors import ImageError, InputError, require
 from pcir.provenance import library_versions
 from pcir.slides.readers import dicom
 from pcir.slides.readers.plain import PlainImage
-from pcir.slides.readers.pyramid import BAND, Box, Pixels, Pyramid, Size, Unsupported, resample
-from pcir.slides.readers.regions import Regions
-from pcir.slides.readers.suffixes import UNREAD_FORMATS
+from pcir.slides.readers.pyramid import BAND, WHITE, Box, Pixels, Pyramid, Size, paste, resample
+from pcir.slides.readers.suffixes import CONVERTERS
 from pcir.slides.resolution import Mpp, slide_mpp
 
 __all__ = ["BLOCK_SIDE", "RESAMPLING", "Box", "IccPolicy", "Slide", "open_slide", "require_readers"]
 
 IccPolicy = Literal["ignore", "srgb"]
 BLOCK_SIDE = 1024  # Of one read, which bounds memory even where a slide has no small level.
-
 RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
 _READERS = ("openslide-bin", "openslide-python", "tifffile", "imagecodecs")
+# Scanned regions start at a multiple of this, and so at a whole pixel of every level. They are at
+# least as far apart, so that no cluster of tiles spans two.
+_SPACING = 2048
 
 
 class Slide:
-    """An open slide, safe to read from several threads. `open_slide` makes one.
+    """An open slide, safe to read from several threads. Use it in a `with` block, which closes it.
+
+    Whatever is wrong with the file is an `InputError` that names it and the cause.
+
+    Args:
+        path: The slide's file, or any file of a DICOM series.
+        mpp: µm per pixel, in place of what the file records.
+        icc: "srgb" converts the pixels by the slide's ICC profile, if it has one.
+        default_mpp: µm per pixel, if the file records none that is credible.
 
     Attributes:
-        path: Its file. For a DICOM series, that of the largest level.
-        stem: Its name: the file's, or for a DICOM series the folder's.
         bounds: The scanned part. Every other box is in full-resolution pixels from its corner,
             as in QuPath.
-        regions: Where each scanned region lies. Most files have one.
-        downsamples: How many times smaller each level is. Beside those that are stored, JPEG
-            tiles give levels by being decoded at a half, a quarter or an eighth of their size.
+        regions: Where the scanned regions lie, one below the other, in the pixels of the finest.
     """
 
     def __init__(
         self,
-        files: Sequence[Path],
-        stem: str,
-        mpp: float | None,
-        default_mpp: float | None,
-        icc: IccPolicy,
+        path: str | os.PathLike[str],
+        mpp: float | None = None,
+        icc: IccPolicy = "ignore",
+        *,
+        default_mpp: float | None = None,
     ) -> None:
-        self.path, self.stem, self.icc = files[0], stem, icc
-        self._stamps = {file: _stamp(file) for file in files}
-        self._given_mpp, self._default_mpp = mpp, default_mpp
-        scans = _open_scans(files)
-        self._pyramid = pyramid = Regions(scans) if len(scans) > 1 else scans[0]
-        self.bounds, self.downsamples = pyramid.bounds, pyramid.downsamples
-        self.regions, self.level_for = pyramid.regions, pyramid.level_for
-        self._to_srgb = _to_srgb(self.path, pyramid.icc_profile) if icc == "srgb" else None
+        require_readers()
+        self.path, self.icc, self._mpps = Path(path), icc, (mpp, default_mpp)
+        with _explaining(self.path):
+            self._scans = self._open()
+        self._finest = finest = min(self._scans, key=lambda scan: round(scan.mpp[0], 3))
+        self._zooms = [round((one.mpp[0] or 1) / (finest.mpp[0] or 1), 3) for one in self._scans]
+        self.downsamples, self.level_for = finest.downsamples, finest.level_for
+        self.regions, top = list[Box](), 0
+        for scan, zoom in zip(self._scans, self._zooms, strict=True):
+            self.regions.append(last := Box(0, top, *(round(n * zoom) for n in scan.bounds[2:])))
+            top += (last.height // _SPACING + 2) * _SPACING
+        width = max(region.width for region in self.regions)
+        self.bounds = finest.bounds._replace(width=width, height=last.y + last.height)
+        self._to_srgb = _to_srgb(self.path, finest.icc_profile) if icc == "srgb" else None
+
+    def _open(self) -> list[Pyramid]:
+        """Open each scanned region, by the reader that suits the file."""
+        import openslide
+
+        from pcir.slides.readers import tiff, vendors
+
+        if converter := CONVERTERS.get((path := self.path).suffix.casefold()):
+            raise InputError(
+                f"{path} is in a format that pcir cannot read. Convert it to OME-TIFF with "
+                f"{converter}."
+            )
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a file, nor a folder that holds slides.")
+        path.open("rb").close()  # Readers say "unsupported" of a missing or forbidden file, too.
+        levels = [one.path for one in dicom.series_of(path) if one.is_level]
+        self._stamps = {file: _stamp(file) for file in levels or [path]}
+        # A series' files have names such as "1.dcm", and its folder has the slide's.
+        self.stem = path.absolute().parent.name if levels else path.stem
+        if levels:
+            from pcir.slides.readers import dicom_frames
+
+            self.path = levels[0]
+            return [*dicom_frames.open_scans(levels)]
+        if dicom.series_of(path):
+            raise InputError(f"{path} is a label or an overview, and its scan is not beside it.")
+        # What it logs of a damaged file is raised here in plain words, and may name a patient.
+        logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+        if tiff.is_ours(path, vendor := openslide.OpenSlide.detect_format(path)):
+            return [*tiff.open_scans(path)]
+        return [vendors.VendorPyramid(path) if vendor else PlainImage(path)]
 
     def __enter__(self) -> Self:
         return self
@@ -71,14 +114,13 @@ class Slide:
 
     def close(self) -> None:
         """Release the file."""
-        self._pyramid.close()
+        for scan in self._scans:
+            scan.close()
 
     @cached_property
     def mpp(self) -> Mpp:
         """µm per pixel, across and down. An `InputError` if that is not known."""
-        if self._given_mpp:
-            return self._given_mpp, self._given_mpp
-        return slide_mpp(str(self.path), self._pyramid.mpp, self._default_mpp)
+        return slide_mpp(str(self.path), self._finest.mpp, *self._mpps)
 
     def check_unchanged(self) -> None:
         """Raise an `InputError` if the file has been written to since it was opened."""
@@ -88,20 +130,28 @@ class Slide:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the contents, which stays the same when the file is moved."""
-        from pcir.slides.readers.vendors import quickhash
+        import openslide
 
-        size = self.path.stat().st_size
+        quickhash = ""
         # OpenSlide's hash covers formats of many files, but some slides have none.
-        digest = hashlib.sha256(f"{quickhash(self.path)} {size}".encode())
-        with self.path.open("rb") as file:
+        with suppress(openslide.OpenSlideError), openslide.OpenSlide(self.path) as handle:
+            quickhash = handle.properties.get("openslide.quickhash-1", "")
+        with _explaining(self.path), self.path.open("rb") as file:
+            digest = hashlib.sha256(f"{quickhash} {(size := file.seek(0, 2))}".encode())
             for part in range(64):  # Samples, since reading gigabytes would outlast the scoring.
                 file.seek(size * part // 64)
                 digest.update(file.read(16384))
         return digest.hexdigest()[:12]
 
     def gaps(self, edges: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Say which boxes have lost pixels, and which lie wholly where nothing was stored."""
-        return self._pyramid.gaps(edges + np.array(self.bounds[:2] * 2)[:, None])
+        """Say, as 2×N, which boxes have lost pixels, and which lie where nothing was stored."""
+        found = np.zeros((2, edges.shape[1]), bool)
+        for scan, zoom, place in zip(self._scans, self._zooms, self.regions, strict=True):
+            inside = (edges[1] >= place.y) & (edges[1] < place.y + place.height)
+            own = (edges[:, inside].T - place[:2] * 2) // zoom + scan.bounds[:2] * 2
+            with _explaining(self.path):
+                found[:, inside] = scan.gaps(own.T)
+        return found
 
     def read(self, box: Box, level: int) -> Pixels:
         """Return a box at the level's own scale, as RGB over white."""
@@ -159,16 +209,35 @@ class Slide:
             "scanned_regions": [box._asdict() for box in self.regions],
             "icc": self.icc,
             "resampling": RESAMPLING,
-            "has_icc_profile": self._pyramid.icc_profile is not None,
+            "has_icc_profile": self._finest.icc_profile is not None,
             "openslide": openslide.__library_version__,
             "readers": library_versions(_READERS),
         }
 
     def _read(self, box: Box, level: int) -> Pixels:
-        pixels = self._pyramid.read(box, level)
+        read = self._finest.read if len(self._scans) == 1 else self._read_regions
+        with _explaining(self.path):
+            pixels = read(box, level)
         if self._to_srgb is None:
             return pixels
         return np.asarray(self._to_srgb.apply(Image.fromarray(pixels)))
+
+    def _read_regions(self, box: Box, level: int) -> Pixels:
+        scale, pixels = self.downsamples[level], np.full((box.height, box.width, 3), WHITE, "u1")
+        for scan, zoom, place in zip(self._scans, self._zooms, self.regions, strict=True):
+            start = round(place.y / scale)
+            top, end = max(box.y, start), start + round(place.height / scale)
+            if (height := min(box.y + box.height, end) - top) > 0:
+                ratio = scale / zoom / scan.downsamples[own := scan.level_for(scale / zoom)]
+                corner = round(box.x * ratio), round((top - start) * ratio)
+                size = (max(1, round(side * ratio)) for side in (box.width, height))
+                part = Image.fromarray(scan.read(Box(*corner, *size), own))
+                part = part.resize((box.width, height), Image.Resampling.LANCZOS)
+                paste(pixels, box, np.asarray(part), box.x, top)
+        return pixels
+
+
+open_slide = Slide
 
 
 def require_readers() -> None:
@@ -177,78 +246,35 @@ def require_readers() -> None:
         require(module, extra="slides", purpose="Reading whole slides")
 
 
-def open_slide(
-    path: str | os.PathLike[str],
-    mpp: float | None = None,
-    icc: IccPolicy = "ignore",
-    *,
-    default_mpp: float | None = None,
-) -> Slide:
-    """Open a slide. Use it in a `with` block, which closes it.
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    """Say in a user's words what a reader's error means."""
+    from openslide import OpenSlideError
 
-    Args:
-        path: The slide's file, or any file of a DICOM series.
-        mpp: µm per pixel, in place of what the file records.
-        icc: "srgb" converts the pixels by the slide's ICC profile, if it has one.
-        default_mpp: µm per pixel, if the file records none that is credible.
-
-    Raises:
-        InputError: Naming the slide and the cause. So do its methods.
-    """
-    require_readers()
-    path = Path(path)
-    if unread := UNREAD_FORMATS.get(path.suffix.casefold()):
-        raise InputError(
-            f"{path} is in the {unread[0]} format, which pcir cannot read. "
-            f"Convert it to OME-TIFF with {unread[1]}."
-        )
-    _check_readable(path)
-    if not (series := dicom.series_of(path)):
-        return Slide([path], path.stem, mpp, default_mpp, icc)
-    if not (levels := [instance.path for instance in series if instance.is_level]):
-        raise InputError(f"{path} is a label or an overview, and its scan is not in its folder.")
-    # A series' files have names such as "1.dcm", and its folder has the slide's.
-    return Slide(levels, path.absolute().parent.name, mpp, default_mpp, icc)
-
-
-def _open_scans(files: Sequence[Path]) -> Sequence[Pyramid]:
-    """Each scanned region, by the reader that suits the file."""
-    from pcir.slides.readers import tiff, vendors
-
-    # What it logs of a damaged file is raised here in plain words, and may name a patient.
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
-    vendor = vendors.detect_vendor(path := files[0])
     try:
-        if dicom.read_instance(path):
-            from pcir.slides.readers import dicom_frames
-
-            return dicom_frames.open_scans(files)
-        if tiff.is_ours(path, vendor):
-            return tiff.open_scans(path)
-    except Unsupported as error:
-        raise InputError(f"{path} is unsupported: {error}.") from None
+        yield
+    except ImageError as error:
+        raise InputError(f"{path} cannot be read: {error}.") from error
     except InputError:
         raise
-    except Exception as error:  # tifffile and pydicom meet damage with many types of error.
+    except NotImplementedError as error:
+        raise InputError(f"{path} is unsupported: {error}.") from error
+    except OpenSlideError as error:
+        raise InputError(
+            f'{path} cannot be decoded: OpenSlide says "{error}". If the scanner\'s own viewer '
+            "opens it, it is an unsupported variant of its format: convert it to OME-TIFF, for "
+            "instance with QuPath. Otherwise copy or scan it again."
+        ) from error
+    except Exception as error:  # Readers and codecs meet damage with many types of error.
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
         raise InputError(f"{path} is damaged ({error}). Copy or scan it again.") from error
-    return [vendors.VendorPyramid(path) if vendor else PlainImage(path)]
-
-
-def _check_readable(path: Path) -> None:
-    """The readers say "unsupported" of a file that is missing or forbidden, too."""
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a file, nor a folder that holds slides.")
-        path.open("rb").close()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
+    with suppress(OSError):
         return (status := path.stat()).st_size, status.st_mtime_ns
-    except OSError:
-        return None
+    return None
 
 
 def _to_srgb(path: Path, profile: bytes | None) -> ImageCms.ImageCmsTransform | None:

@@ -1,7 +1,5 @@
 """Decoding a stored tile to RGB, in the colour space that its codestream or its file declares."""
 
-from dataclasses import dataclass
-
 import imagecodecs
 import numpy as np
 import simplejpeg
@@ -9,34 +7,19 @@ from PIL import Image
 
 from pcir.slides.readers.pyramid import Pixels
 
-_START = b"\xff\xd8"
 _ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 _J2K_START, _J2K_CODING_STYLE = b"\xff\x4f", b"\xff\x52"
 _J2K_CHROMA_STEP = 46  # The byte that gives the second component's subsampling.
 
 
-@dataclass(frozen=True)
-class Jpeg:
-    """Decodes 8-bit JPEG tiles, at full size or, for much less work, at 1/2, 1/4 or 1/8.
-
-    Attributes:
-        tables: The quantisation and Huffman tables, if the file keeps them apart from its tiles.
-        is_rgb: Whether the file declares RGB. A tile's own JFIF or Adobe marker overrules it.
-    """
-
-    tables: bytes | None
-    is_rgb: bool
-    shrink: int = 1
-
-    def __call__(self, data: bytes) -> Pixels:
-        """Return a tile's pixels. Damage that libjpeg would only warn of is a `ValueError`."""
-        stream = (self.tables or b"")[2:-2] + data[2:]
-        height, width, _, sampling = simplejpeg.decode_jpeg_header(data[:2] + stream)
-        # Without a marker libjpeg assumes YCbCr. Only that is ever subsampled.
-        marker = _ADOBE_RGB if self.is_rgb and sampling == "444" else b""
-        smallest = {"min_height": height // self.shrink, "min_width": width // self.shrink}
-        pixels: Pixels = simplejpeg.decode_jpeg(_START + marker + stream, **smallest)
-        return pixels
+def decode_jpeg(data: bytes, shrink: int, *, is_rgb: bool, tables: bytes | None = None) -> Pixels:
+    """Decode at 1/`shrink` of the size. The tile's own JFIF or Adobe marker overrules `is_rgb`."""
+    start, stream = data[:2], (tables or b"")[2:-2] + data[2:]
+    height, width, _, sampling = simplejpeg.decode_jpeg_header(start + stream)
+    # Without a marker libjpeg assumes YCbCr. Only that is ever subsampled.
+    marker = _ADOBE_RGB if is_rgb and sampling == "444" else b""
+    smallest = {"min_height": height // shrink, "min_width": width // shrink}
+    return np.asarray(simplejpeg.decode_jpeg(start + marker + stream, **smallest))
 
 
 def decode_jpeg2000(data: bytes, *, is_ycbcr: bool) -> Pixels:
@@ -50,5 +33,6 @@ def decode_jpeg2000(data: bytes, *, is_ycbcr: bool) -> Pixels:
 
 def from_ycbcr(pixels: Pixels) -> Pixels:
     """Convert full-range, 8-bit YCbCr to RGB."""
-    image = Image.frombytes("YCbCr", (pixels.shape[1], pixels.shape[0]), pixels.tobytes())
-    return np.asarray(image.convert("RGB"))
+    return np.asarray(
+        Image.frombytes("YCbCr", pixels.shape[1::-1], pixels.tobytes()).convert("RGB")
+    )

@@ -5,14 +5,13 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
-from pcir.errors import ImageError, InputError
+from pcir.errors import InputError
 from pcir.imaging.decode import read_image
 from pcir.slides.readers.pyramid import WHITE, Box, Pixels, Pyramid, paste
 
-MAX_PIXELS = 13_000**2  # Just under Pillow's own limit.
-_MICRONS_AN_INCH = 25_400
+_MAX_PIXELS = 13_000**2  # Just under Pillow's own limit.
 
 
 class PlainImage(Pyramid):
@@ -21,28 +20,25 @@ class PlainImage(Pyramid):
     downsamples = (1,)
 
     def __init__(self, path: Path) -> None:
-        too_large = InputError(
-            f"{path} has over {MAX_PIXELS:,} pixels, and its format can only be decoded whole. "
-            "Export it as a tiled TIFF or an OME-TIFF."
-        )
         warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
         try:
             with Image.open(path) as image:
-                size, info = image.size, image.info
+                self._key, info = (path, path.stat().st_mtime_ns, max(image.size)), image.info
+            if image.width * image.height > _MAX_PIXELS:
+                raise Image.DecompressionBombError
         except Image.DecompressionBombError:
-            raise too_large from None
-        except (OSError, ValueError, SyntaxError):
+            raise InputError(
+                f"{path} has over {_MAX_PIXELS:,} pixels, and its format can only be decoded "
+                "whole. Export it as a tiled TIFF or an OME-TIFF."
+            ) from None
+        except UnidentifiedImageError:
             raise InputError(
                 f"{path} is not a slide in a supported format, or its header is cut short. pcir "
                 "reads OpenSlide's formats, DICOM, OME-TIFF, TIFF, PNG and JPEG."
             ) from None
-        if size[0] * size[1] > MAX_PIXELS:
-            raise too_large
-        self._key = path, path.stat().st_mtime_ns, max(size)
         height, width, _ = _decoded(*self._key).shape  # Upright, which may swap the two.
-        self.bounds = Box(0, 0, width, height)
-        across, down = (_MICRONS_AN_INCH / dpi if dpi else 0 for dpi in info.get("dpi", (0, 0)))
-        self.mpp = across, down
+        across, down = (25_400 / dpi if dpi else 0 for dpi in info.get("dpi", (0, 0)))
+        self.bounds, self.mpp = Box(0, 0, width, height), (across, down)
         self.icc_profile = info.get("icc_profile")
 
     def read(self, box: Box, level: int) -> Pixels:
@@ -58,7 +54,4 @@ class PlainImage(Pyramid):
 
 @lru_cache(maxsize=2)  # Shared, so that memory is bounded however many images are open.
 def _decoded(path: Path, _modified: int, side: int) -> Pixels:
-    try:
-        return read_image(path, max_side=side)
-    except ImageError as error:
-        raise InputError(f"{path} cannot be read: {error}.") from error
+    return read_image(path, max_side=side)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ BAND = 2048  # Rows of a level that are read together, from left to right.
 _LEVEL_TOLERANCE = 1.1
 
 
-class Unsupported(Exception):
+class Unsupported(NotImplementedError):
     """A sound file that holds no brightfield scan that can be read. The message says why."""
 
 
@@ -36,23 +36,12 @@ class Box(NamedTuple):
 
 
 class Pyramid(ABC):
-    """An open file, safe to read from several threads.
+    """One scanned region of an open file, safe to read from several threads."""
 
-    Attributes:
-        bounds: The scanned part, in full-resolution pixels.
-        mpp: The µm per pixel that the file records, across and down.
-        downsamples: How many times smaller each level is, ascending from 1.
-    """
-
-    bounds: Box
-    mpp: Mpp
-    downsamples: Sequence[float]
+    bounds: Box  # The scanned part, in full-resolution pixels.
+    mpp: Mpp  # As the file records it.
+    downsamples: Sequence[float]  # How many times smaller each level is, ascending from 1.
     icc_profile: bytes | None
-
-    @property
-    def regions(self) -> list[Box]:
-        """Where each scanned region lies, from the corner of `bounds`."""
-        return [Box(0, 0, self.bounds.width, self.bounds.height)]
 
     @abstractmethod
     def read(self, box: Box, level: int) -> Pixels:
@@ -62,11 +51,8 @@ class Pyramid(ABC):
     def close(self) -> None:
         """Release the file."""
 
-    def gaps(self, edges: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Say which boxes have lost pixels, and which lie wholly where nothing was stored.
-
-        `edges` is 4×N: left, top, right and bottom at full resolution. The answer is 2×N.
-        """
+    def gaps(self, edges: NDArray[Any]) -> NDArray[np.bool_]:
+        """Say which boxes have lost pixels, and which lie wholly where nothing was stored."""
         return np.zeros((2, edges.shape[1]), bool)
 
     def level_for(self, downsample: float) -> int:
@@ -75,29 +61,25 @@ class Pyramid(ABC):
         return max(0, finer - 1)
 
 
-def possible_downsamples(base: Size, level: Size, stored_tile: Size) -> set[float]:
+def possible_scales(base: Size, level: Size, stored_tile: Size) -> set[float]:
     """Return the scales at which an image of this size could be a level of `base`.
 
     Some scanners pad each level to whole tiles, so the ratio of the sizes can be far from true.
     """
-    axes = list(zip(base, level, stored_tile, strict=True))
-    ratio = max(base) / max(level)
+    full, ratio = np.array(base), max(base) / max(level)
 
     def is_exact(scale: float) -> bool:
-        return all(abs(full / scale - small) <= 1 for full, small, _ in axes)
+        return ratio > 1 and bool(np.abs(full / scale - level).max() <= 1)
 
-    def is_padded(scale: int) -> bool:
-        return all(math.ceil(full / scale / tile) * tile == small for full, small, tile in axes)
-
-    fitting: set[float] = {2**power for power in range(1, 16) if is_padded(2**power)}
-    if ratio > 1 and is_exact(round(ratio)):
-        fitting.add(round(ratio))
-    return fitting or ({ratio} if ratio > 1 and is_exact(ratio) else set())
+    padded = {2**n: np.ceil(full / 2**n / stored_tile) * stored_tile for n in range(1, 16)}
+    fitting: set[float] = {scale for scale, size in padded.items() if tuple(size) == level}
+    fitting |= {round(ratio)} if is_exact(round(ratio)) else set()
+    return fitting or ({ratio} if is_exact(ratio) else set())
 
 
 def infer_downsample(base: Size, level: Size, stored_tile: Size) -> float | None:
     """Tell a level's scale from its size, or return None if the size leaves it in doubt."""
-    scales = possible_downsamples(base, level, stored_tile)
+    scales = possible_scales(base, level, stored_tile)
     return scales.pop() if len(scales) == 1 else None
 
 

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,50 +13,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pcir.errors import ImageError, InputError
+from pcir.errors import InputError
 from pcir.imaging.decode import read_image
 from pcir.imaging.depth import significant_bits
 from pcir.slides.readers.pyramid import BAND, WHITE, Box, Pixels, Pyramid, Size, Unsupported, paste
 from pcir.slides.resolution import Mpp
 
-MAX_TILE_PIXELS = 2**28  # A stored tile or strip is decoded whole.
-
+_MAX_TILE_PIXELS = 2**28  # A stored tile or strip is decoded whole.
 _CACHED_PIXELS = 2**22  # Of each level that is in use.
 _SAMPLED_TILES = 16  # For the sharpest focal plane, and for the depth of 16-bit samples.
 _PROBED_TILES = 1024  # Of a compressed level, for zeros. More would be slow on a network's disk.
 
-Decode = Callable[[bytes, int], NDArray[Any]]
+# From a tile's bytes, its number and the level's `shrink` to its samples, H×W×C.
+Decode = Callable[[bytes, int, int], NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """One focal plane at one scale, as stored tiles. A strip is a tile of the level's width.
-
-    Attributes:
-        index: Colour planes × rows × columns × (place in `files`, offset, length). There is one
-            plane unless the colours are stored apart. A tile that is not stored has no length.
-        decode: From a tile's bytes and its number to its samples, H×W×C.
-        shrunk: Gives a `decode` for a half, a quarter or an eighth of the size, if there is one.
-        is_raw: Whether the tiles are stored without compression.
-        bits: The depth of samples that are stored in 16 bits, as far as the file records it.
-    """
+    """One focal plane at one scale, as stored tiles. A strip is a tile of the level's width."""
 
     files: Sequence[Path]
     size: Size
     tile: Size
+    # Colour planes × rows × columns × (place in `files`, offset, length). There is one plane unless
+    # the colours are stored apart. A tile that is not stored has no length.
     index: NDArray[np.int64]
     decode: Decode
-    shrunk: Callable[[int], Decode] | None = None
-    is_raw: bool = False
-    bits: int | None = None
+    is_jpeg: bool  # Then a `shrink` of 2, 4 or 8 gives a smaller level, for much less work.
+    is_raw: bool  # Whether the tiles are stored without compression.
+    bits: int | None  # The recorded depth of samples that are stored in 16 bits.
+    shrink: int = 1
     samples: int = 3
     has_alpha: bool = False
 
     def __post_init__(self) -> None:
-        if max(math.prod(self.tile), self.tile[0] * min(BAND, self.size[1])) > MAX_TILE_PIXELS:
-            raise Unsupported(
-                f"it needs over {MAX_TILE_PIXELS:,} pixels decoded at once. Save it in tiles"
-            )
+        if max(math.prod(self.tile), self.tile[0] * min(BAND, self.size[1])) > _MAX_TILE_PIXELS:
+            raise Unsupported("too much of it would be decoded at once. Save it in tiles")
         sizes = np.array([file.stat().st_size for file in self.files])
         numbers, offsets, lengths = self.index.reshape(-1, 3).T
         if len(short := numbers[offsets + lengths > sizes[numbers]]):
@@ -69,32 +61,30 @@ class Level:
 
     def read(self, box: Box) -> Pixels:
         """Return a box as RGB, white where nothing is stored."""
-        decoded, (planes, down, across, _), (width, height) = (
-            _open(self),
-            self.index.shape,
-            self.tile,
-        )
+        (planes, down, across, _), (width, height) = self.index.shape, self.tile
         rows = range(max(0, box.y // height), min(down, -(-(box.y + box.height) // height)))
         columns = range(max(0, box.x // width), min(across, -(-(box.x + box.width) // width)))
-        region = np.full((box.height, box.width, self.samples), WHITE, np.uint8)
+        decoded, region = _open(self), np.full((box.height, box.width, self.samples), WHITE, "u1")
         for plane, row, column in product(range(planes), rows, columns):
-            if (piece := decoded(plane, row, column)) is not None:
+            if (piece := decoded((plane * down + row) * across + column)) is not None:
                 if self.bits:
                     piece = (piece >> self.bits - 8).clip(max=255)
                 x, y = column * width, row * height
                 target = region[..., plane : plane + piece.shape[2]]
                 paste(target, box, piece[: self.size[1] - y, : self.size[0] - x], x, y)
-        if self.has_alpha:
-            return read_image(region[..., :4], max_side=max(region.shape))
-        return region[..., :3]
+        return read_image(region, max_side=max(region.shape)) if self.has_alpha else region[..., :3]
 
     def sample(self) -> list[NDArray[Any]]:
         """Decode the tiles that compress least, which have the tissue, and an even spread."""
-        lengths = self.index[0, ..., 2]
-        spread = np.linspace(0, lengths.size - 1, _SAMPLED_TILES).astype(int)
-        numbers = np.union1d(lengths.ravel().argsort(kind="stable")[-_SAMPLED_TILES:], spread)
-        tiles = (_open(self)(0, *divmod(int(number), lengths.shape[1])) for number in numbers)
-        return [tile for tile in tiles if tile is not None]
+        lengths = self.index[0, ..., 2].ravel()
+        spread = np.linspace(0, len(lengths) - 1, _SAMPLED_TILES).astype(int)
+        numbers = np.union1d(lengths.argsort(kind="stable")[-_SAMPLED_TILES:], spread).tolist()
+        return [tile for tile in map(_open(self), numbers) if tile is not None]
+
+    def sharpness(self) -> float:
+        """Say how much neighbouring pixels differ in the most detailed tiles (Brenner's rule)."""
+        steps = (np.diff(tile[::4].astype(np.float32), axis=1) for tile in self.sample())
+        return float(sum(sorted(np.square(one).mean() for one in steps)[-_SAMPLED_TILES:]))
 
     def zeroed(self) -> NDArray[np.bool_]:
         """Look for tiles whose bytes are zeros, as an interrupted copy leaves them."""
@@ -113,36 +103,21 @@ class Level:
 
 
 def sharpest(planes: Sequence[Level]) -> Level:
-    """Return the plane of a focus stack whose neighbouring pixels differ most (Brenner's rule)."""
-
-    def sharpness(plane: Level) -> float:
-        lines = (tile[::4].astype(np.float32) for tile in plane.sample())
-        return sum(
-            sorted(np.square(np.diff(one, axis=1)).mean() for one in lines)[-_SAMPLED_TILES:]
-        )
-
-    return max(planes, key=sharpness) if len(planes) > 1 else planes[0]
+    """Return the sharpest plane of a focus stack."""
+    return max(planes, key=Level.sharpness) if len(planes) > 1 else planes[0]
 
 
 class StoredPyramid(Pyramid):
     """Levels by their downsample. `is_sparse` if the format may leave out unscanned tiles."""
 
     def __init__(
-        self,
-        levels: Mapping[float, Level],
-        mpp: Mpp,
-        icc_profile: bytes | None,
-        *,
-        is_sparse: bool,
+        self, levels: Mapping[float, Level], mpp: Mpp, profile: bytes | None, *, is_sparse: bool
     ) -> None:
         self._base, self._is_sparse = levels[1], is_sparse
-        self.bounds, self.mpp, self.icc_profile = Box(0, 0, *self._base.size), mpp, icc_profile
+        self.bounds, self.mpp, self.icc_profile = Box(0, 0, *self._base.size), mpp, profile
         if bits := self._base.bits:
             peak = max((int(tile.max()) for tile in self._base.sample()), default=0)
-            try:
-                bits = significant_bits(bits, peak)
-            except ImageError as error:
-                raise Unsupported(str(error)) from None
+            bits = significant_bits(bits, peak)
         self._stored = {
             scale: replace(level, bits=level.bits and bits)
             for scale, level in levels.items()
@@ -152,13 +127,10 @@ class StoredPyramid(Pyramid):
         for scale, shrink in product(sorted(self._stored, reverse=True), (2, 4, 8)):
             level = self._stored[scale]
             is_new = all(not 0.9 < own / (scale * shrink) < 1.1 for own in usable)
-            if level.shrunk and is_new and not any(side % shrink for side in level.tile):
-                usable[scale * shrink] = replace(
-                    level,
-                    size=(-(-level.size[0] // shrink), -(-level.size[1] // shrink)),
-                    tile=(level.tile[0] // shrink, level.tile[1] // shrink),
-                    decode=level.shrunk(shrink),
-                )
+            if level.is_jpeg and is_new and not any(side % shrink for side in level.tile):
+                size = -(-level.size[0] // shrink), -(-level.size[1] // shrink)
+                tile = level.tile[0] // shrink, level.tile[1] // shrink
+                usable[scale * shrink] = replace(level, size=size, tile=tile, shrink=shrink)
         self.downsamples = sorted(usable)
         self._levels = [usable[scale] for scale in self.downsamples]
 
@@ -170,7 +142,7 @@ class StoredPyramid(Pyramid):
         """Release the files and their decoded tiles."""
         _open.cache_clear()
 
-    def gaps(self, edges: NDArray[np.intp]) -> NDArray[np.bool_]:
+    def gaps(self, edges: NDArray[Any]) -> NDArray[np.bool_]:
         """Say which boxes have lost pixels, and which lie wholly where nothing was stored."""
         absent = self._base.absent
         lost = _touch(absent & (not self._is_sparse), self._base.tile, edges)
@@ -196,34 +168,23 @@ def _touch(marked: NDArray[np.bool_], tile: ArrayLike, edges: NDArray[Any]) -> N
 
 
 @lru_cache(maxsize=4)  # Training has many slides open, and only the last few keep their pixels.
-def _open(level: Level) -> Callable[[int, int, int], NDArray[Any] | None]:
+def _open(level: Level) -> Callable[[int], NDArray[Any] | None]:
     """Return what decodes a level's tiles, and remembers those that the next reads will need."""
+    (width, height), entries = level.tile, level.index.reshape(-1, 3)
     descriptors: list[int] = []
-    (width, height), planes = level.tile, len(level.index)
-    count = planes * math.ceil(max(_CACHED_PIXELS / width, 1.25 * BAND) / height + 1)
-    decoded = lru_cache(count)(partial(_decode, level, descriptors))
-    for path in level.files:
+
+    @lru_cache(len(level.index) * math.ceil(max(_CACHED_PIXELS / width, 1.25 * BAND) / height + 1))
+    def decoded(number: int) -> NDArray[Any] | None:
+        file, offset, length = entries[number].tolist()
+        data = os.pread(descriptors[file], length, offset)
         try:
-            descriptors.append(os.open(path, os.O_RDONLY))
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+            return level.decode(data, number, level.shrink) if length else None
+        except Exception as error:  # Each codec has its own type of error.
+            if data.endswith(bytes(64)) and not isinstance(error, NotImplementedError):
+                raise ValueError("a tile's bytes are zeros") from error
+            raise
+
+    for path in level.files:
+        descriptors.append(os.open(path, os.O_RDONLY))
         weakref.finalize(decoded, os.close, descriptors[-1])
     return decoded
-
-
-def _decode(level: Level, descriptors: list[int], *place: int) -> NDArray[Any] | None:
-    file, offset, length = level.index[place].tolist()
-    if not length:
-        return None
-    path, (_, down, across, _), (plane, row, column) = level.files[file], level.index.shape, place
-    try:
-        data = os.pread(descriptors[file], length, offset)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    try:
-        return level.decode(data, (plane * down + row) * across + column)
-    except NotImplementedError as error:
-        raise InputError(f"{path} is unsupported: {error}.") from error
-    except Exception as error:  # Each codec has its own type of error.
-        cause = "a tile's bytes are zeros" if data.endswith(bytes(64)) else error
-        raise InputError(f"{path} is damaged ({cause}). Copy or scan it again.") from error

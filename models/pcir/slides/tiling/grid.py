@@ -25,17 +25,12 @@ class Grid:
 
     Each scanned region begins a row. Its last row and column move back to fit it, since padding
     would look like an anomaly.
-
-    Attributes:
-        side: Of a tile as it is read, in pixels.
-        mpp: µm per pixel of a tile as it is read.
-        width: Of a tile on the slide, in full-resolution pixels. So is `height`.
     """
 
     slide: Slide
-    side: int
-    mpp: float
-    width: int
+    side: int  # Of a tile as it is read, in pixels.
+    mpp: float  # Of a tile as it is read.
+    width: int  # Of a tile on the slide, in full-resolution pixels.
     height: int
 
     @classmethod
@@ -116,9 +111,8 @@ class Grid:
 
     def read(self, numbers: Numbers) -> NDArray[np.uint8]:
         """Return the tiles' pixels, as N×side×side×3."""
-        return self.slide.read_tiles(
-            self.edges(numbers)[:2].T, (self.width, self.height), self.side
-        )
+        corners = self.edges(numbers)[:2].T
+        return self.slide.read_tiles(corners, (self.width, self.height), self.side)
 
 
 def spread_order(mask: NDArray[np.bool_]) -> Numbers:

@@ -24,16 +24,13 @@ _NOISE_VARIANCE = 2.0  # Of a difference of two pixels, which no blur takes away
 def find_artefacts(
     tiles: NDArray[np.uint8], glass_level: NDArray[np.uint8], spacing: float = 1
 ) -> list[Artefact | None]:
-    """Return what spoils each of N×H×W×3 tiles, if anything does.
+    """Return what spoils each of N×H×W×3 tiles that are not bare glass, if anything does.
 
-    Args:
-        tiles: Tiles that are not bare glass.
-        glass_level: The RGB at and above which a pixel is glass.
-        spacing: How many of the tiles' pixels apart focus is judged.
+    A pixel at or above the RGB `glass_level` is glass. Focus is judged `spacing` pixels apart.
     """
     step = max(1, min(round(spacing), tiles.shape[1] // 12))
     is_blurred = focus(tiles[:, ::step, ::step]) < _MIN_FOCUS
-    is_inked = has_ink(tiles, glass_level).copy()
+    is_inked = has_ink(tiles, glass_level)
     for index in np.flatnonzero(is_blurred & ~is_inked):
         is_inked[index] = _is_film(tiles[index, ::2, ::2], glass_level)
     return [

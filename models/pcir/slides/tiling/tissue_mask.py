@@ -43,21 +43,14 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class TissueMask:
-    """What one pass over a small level found.
-
-    Attributes:
-        stained: For each tile of the grid, whether it may hold tissue.
-        missing: Whether the file has lost some of its pixels. Such a tile is not `stained`.
-        glass: The RGB of the slide's glass, or white if none was found.
-        thumbnail_scale: Full-resolution pixels to one of the thumbnail's.
-    """
+    """What one pass over a small level found."""
 
     grid: Grid
-    stained: NDArray[np.bool_]
-    missing: NDArray[np.bool_]
-    glass: NDArray[np.uint8]
+    stained: NDArray[np.bool_]  # For each tile of the grid, whether it may hold tissue.
+    missing: NDArray[np.bool_]  # Whether the file has lost some of it. Then it is not `stained`.
+    glass: NDArray[np.uint8]  # Its RGB, or white if none was found.
     thumbnail: Image.Image
-    thumbnail_scale: float
+    thumbnail_scale: float  # Full-resolution pixels to one of the thumbnail's.
 
     def tiles(
         self, numbers: Iterable[int], check_cancelled: Callable[[], None] = lambda: None
