@@ -5,6 +5,7 @@ import io
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -30,6 +31,8 @@ IccPolicy = Literal["ignore", "srgb"]
 BLOCK_SIDE = 1024  # Of one read, which bounds memory even where a slide has no small level.
 RESAMPLING = 2  # Raised whenever the same tile of the same file would get other pixels.
 _READERS = ("openslide-bin", "openslide-python", "tifffile", "imagecodecs")
+# How OpenSlide and its codecs say that they lack a feature, rather than that the file is broken.
+_UNSUPPORTED = re.compile(r"support|not configured|not implemented|unrecognized", re.IGNORECASE)
 # Scanned regions start at a multiple of this, and so at a whole pixel of every level. They are at
 # least as far apart, so that no cluster of tiles spans two.
 _SPACING = 2048
@@ -260,11 +263,11 @@ def _explaining(path: Path) -> Iterator[None]:
     except NotImplementedError as error:
         raise InputError(f"{path} is unsupported: {error}.") from error
     except OpenSlideError as error:
-        raise InputError(
-            f'{path} cannot be decoded: OpenSlide says "{error}". If the scanner\'s own viewer '
-            "opens it, it is an unsupported variant of its format: convert it to OME-TIFF, for "
-            "instance with QuPath. Otherwise copy or scan it again."
-        ) from error
+        if _UNSUPPORTED.search(said := f'OpenSlide says "{error}".'):
+            cause = f"is an unsupported variant of its format: {said} Convert it to OME-TIFF"
+        else:
+            cause = f"cannot be decoded: {said} Copy or scan it again, or convert it to OME-TIFF"
+        raise InputError(f"{path} {cause}, for instance with QuPath.") from error
     except Exception as error:  # Readers and codecs meet damage with many types of error.
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from error

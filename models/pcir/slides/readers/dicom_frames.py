@@ -53,7 +53,7 @@ class _File:
         self.shape = down, across
         measures = _first(header, "SharedFunctionalGroupsSequence", "PixelMeasuresSequence")
         down_mm, across_mm = measures.get("PixelSpacing") or (0, 0)
-        self.mpp = 1000 * across_mm, 1000 * down_mm
+        self.mpp = 1000 * float(across_mm), 1000 * float(down_mm)
         self.icc_profile = _first(header, "OpticalPathSequence").get("ICCProfile")
         corner = _first(header, "TotalPixelMatrixOriginSequence")
         self.origin = [float(corner.get(f"{x}OffsetInSlideCoordinateSystem", 0)) for x in "XY"]
@@ -99,7 +99,7 @@ def _downsample(base: _File, level: _File) -> float | None:
     if not base.mpp[0] or (ratio := level.mpp[0] / base.mpp[0]) <= 1.01:
         return infer_downsample(base.size, level.size, level.tile)
     # Spacings are stored with few digits, and a small error adds up across a slide.
-    return float(round(ratio) if abs(ratio - round(ratio)) < 0.005 * ratio else ratio)
+    return round(ratio) if abs(ratio - round(ratio)) < 0.005 * ratio else ratio
 
 
 def _level(files: Sequence[_File]) -> Level:
