@@ -23,6 +23,6 @@ def serve(bundle: str | os.PathLike[str], **options: Any) -> None:
 
 def store(bundle: str | os.PathLike[str], name: str = "pcir") -> str:
     """Put a bundle into BentoML's model store as `NAME:latest`, and return its own tag."""
-    from pcir_serving.inference.model_store import save_bundle
+    from pcir_serving.inference.revisions import save_bundle
 
-    return save_bundle(bundle, name)
+    return save_bundle(os.fspath(bundle), name)

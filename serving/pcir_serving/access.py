@@ -47,14 +47,10 @@ def needs(*roles: Role) -> Callable[[F], F]:
 
 
 class Access:
-    """The server's API keys, and the rules that stand in for them when it has none.
-
-    Attributes:
-        keys: The caller of each key, by the key's SHA-256. Empty on a keyless server.
-    """
+    """The server's API keys, and the rules that stand in for them when it has none."""
 
     def __init__(self, settings: Settings) -> None:
-        self.keys: dict[bytes, Caller] = {}
+        self.keys: dict[bytes, Caller] = {}  # By each key's SHA-256.
         for place, line in _key_lines(settings):
             digest, caller = _read_key(place, line)
             if self.keys.setdefault(digest, caller) != caller:

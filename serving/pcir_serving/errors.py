@@ -151,6 +151,8 @@ class NoRoom(Problem, status=507, code="no_room"):
     """The server's disk is full, or cannot be written to. Scoring goes on."""
 
 
-def documented(*_: type[Problem]) -> dict[int | str, dict[str, Any]]:
-    """Give nothing, since the app gives every route one error response."""
-    return {}
+def documented(*kinds: type[Problem]) -> dict[int | str, dict[str, Any]]:
+    """Give a route's `responses` for its own errors. The app adds those that many routes share."""
+    statuses = {kind.status for kind in kinds}
+    said = {s: [f"`{k.code}`: {k.__doc__}" for k in kinds if k.status == s] for s in statuses}
+    return {status: {"description": "\n\n".join(said[status])} for status in sorted(said)}

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import ssl
+import tempfile
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import closing
 
@@ -33,10 +34,15 @@ def check(settings: Settings) -> Settings:
         try:
             pool.submit(_try_models, settings).result()
         except BrokenExecutor:
-            raise PcirError(
-                "Loading the model ran out of memory, or crashed the runtime."
-            ) from None
-    _try_state(Store(settings.state, has_keys=has_keys))
+            raise PcirError("Loading the model ran out of memory, or crashed.") from None
+    store = Store(settings.state, has_keys=has_keys)
+    try:
+        with closing(store), store.transaction():
+            logger.info("The state is in %s.", store)
+    except StateStoreError as error:
+        if store.is_local:  # A remote database may be down, now as at any time.
+            raise InputError(f"{store} cannot be used: {error}. Choose another --state.") from None
+        logger.warning("Drift and jobs are unavailable until %s answers: %s", store, error)
     return settings
 
 
@@ -53,27 +59,14 @@ def free_address(settings: Settings) -> str:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise PcirError(f"Port {port} is in use on {host}. Choose another --port.") from None
-        raise InputError(
-            f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0).lower()}. "
-            "Choose another --host or --port."
-        ) from None
+        cause = os.strerror(error.errno or 0).lower()
+        raise InputError(f"Cannot listen on --host {host}, --port {port}: {cause}.") from None
     return str(address[0])
 
 
 def _try_models(settings: Settings) -> None:
     for bundle in filter(None, [first_bundle(settings)[0].path, settings.shadow]):
         load_scorer(settings, bundle)
-
-
-def _try_state(store: Store) -> None:
-    """A remote database may be down, now as at any time."""
-    try:
-        with closing(store), store.transaction():
-            logger.info("The state is in %s.", store)
-    except StateStoreError as error:
-        if store.is_local:
-            raise InputError(f"{store} cannot be used: {error}. Choose another --state.") from None
-        logger.warning("Drift and jobs are unavailable until %s answers: %s", store, error)
 
 
 def _check_tls(settings: Settings) -> None:
@@ -99,7 +92,6 @@ def _check_jobs(settings: Settings) -> None:
     if folder := settings.job_folder:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            raise InputError(f"--job-folder {folder} cannot be made: {error.strerror}.") from None
-        if not os.access(folder, os.W_OK):
-            raise InputError(f"--job-folder {folder} cannot be written to.")
+            raise InputError(f"--job-folder {folder} cannot be used: {error.strerror}.") from None

@@ -23,7 +23,7 @@ JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 BINARY = {"type": "string", "format": "binary"}
 
 
-class ScoreQuery(BaseModel, extra="forbid", frozen=True):
+class ScoreQuery(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
     """What a caller says and asks for. A misspelt `site` is refused, and not passed over."""
 
     site: SiteName = Field(default="", description="The hospital or scanner; `default` if empty.")

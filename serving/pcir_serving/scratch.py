@@ -40,15 +40,15 @@ def scratch_folder(settings: Settings) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def reserve_metrics(folder: Path) -> None:
+def reserve_metrics() -> None:
     """Claim this worker's blocks, before the first metric is defined.
 
     The files are sparse and memory-mapped, and filling a hole on a full disk kills the process.
     """
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not os.environ.get(VARIABLE):
         return
     with suppress(OSError):
-        forget_dead_gauges(folder)
+        forget_dead_gauges(folder := Path(os.environ[VARIABLE]))
         for file in _of_dead_workers(folder, "*.db"):
             with file.open("r+b") as dead:  # It begins with the number of bytes in use.
                 dead.truncate(int.from_bytes(dead.read(4), sys.byteorder))

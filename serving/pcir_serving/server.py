@@ -1,8 +1,6 @@
 """Runs the BentoML service in worker processes under uvicorn, which replaces any that dies.
 
 `bentoml serve` would open two control ports, through which any local user could run commands.
-
-Each worker imports this module first, so it must not import anything that defines a metric.
 """
 
 import logging
@@ -16,7 +14,7 @@ from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
 from pcir.errors import PcirError
-from pcir_serving import scratch
+from pcir_serving import preflight, scratch
 from pcir_serving.monitoring.logs import log_to_stderr
 from pcir_serving.settings import MIB, Settings
 
@@ -32,8 +30,6 @@ _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB), "MALLOC_TRIM_THRESHOLD_": str
 
 def serve(settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl+C. Takes over this process's environment and signals."""
-    from pcir_serving import preflight
-
     log_to_stderr(settings.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Tidily, until uvicorn takes over.
     address = preflight.free_address(settings)
@@ -49,13 +45,6 @@ def serve(settings: Settings) -> None:
         scheme = "https" if settings.tls_cert else "http"
         logger.info("Starting on %s://%s:%d.", scheme, host, settings.port)
         _run_workers(settings, address)
-
-
-class _WorkerConfig(uvicorn.Config):
-    def load(self) -> None:
-        """Reserve room for a worker's metrics, and then import the app."""
-        scratch.reserve_metrics(Path(os.environ[scratch.VARIABLE]))
-        super().load()
 
 
 def _application() -> Starlette:
@@ -87,7 +76,7 @@ class _Supervisor(Multiprocess):
 
 
 def _run_workers(settings: Settings, address: str) -> None:
-    config = _WorkerConfig(
+    config = uvicorn.Config(
         _application,
         factory=True,
         host=address,

@@ -1,20 +1,20 @@
 """The BentoML service, which `pcir serve` runs. Its settings are the PCIR_* variables."""
 
 # BentoML exports its decorators lazily, with no types.
-# mypy: disable-error-code="untyped-decorator, attr-defined, no-any-return"
+# mypy: disable-error-code="untyped-decorator, attr-defined, return-value"
 
 from contextlib import AsyncExitStack
 from typing import Any
 
 import bentoml
 
-from pcir_serving import preflight, process
-from pcir_serving.api import bento
+from pcir_serving import preflight
 from pcir_serving.api.app import app
 from pcir_serving.api.guard import Guard
+from pcir_serving.api.scoring import score_base64
 from pcir_serving.schemas import ScoreQuery
 from pcir_serving.settings import Settings
-from pcir_serving.worker import open_worker
+from pcir_serving.worker import Worker, dedicate
 
 
 @bentoml.service(
@@ -38,9 +38,10 @@ class Pcir:
     @bentoml.on_startup
     async def load_model(self) -> None:
         """Load and warm up the model, and start its batcher, drift monitor and job queue."""
-        settings, self._resources = Settings.of(), AsyncExitStack()
-        self._resources.enter_context(process.dedicated(settings))
-        self.worker = await self._resources.enter_async_context(open_worker(settings))
+        dedicate(settings := Settings.of())
+        async with AsyncExitStack() as stack:
+            self.worker = Worker(settings, stack)
+            self._resources = stack.pop_all()
 
     @bentoml.on_shutdown
     async def drain(self) -> None:
@@ -58,7 +59,7 @@ class Pcir:
     ) -> dict[str, Any]:  # Given a schema, BentoML's client fails on a null heat map.
         """Score patches, each an image file in base64. The answer is that of POST /v1/score."""
         query = ScoreQuery(site=site or "", slide=slide or "", patient=patient or "")
-        return await bento.score(ctx, images, query)
+        return await score_base64(ctx, images, query)
 
 
 Pcir.add_asgi_middleware(Guard)

@@ -1,22 +1,26 @@
-"""What one worker process holds while it serves."""
+"""What one worker process holds while it serves, and how it is set up for that."""
 
 import asyncio
+import gc
 import logging
+import multiprocessing
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass
+import signal
+import sys
+from contextlib import AsyncExitStack, closing
+from typing import cast
 
 from starlette.requests import HTTPConnection
 
 from pcir_serving.access import Access, Caller
 from pcir_serving.inference.admission import Capacity
-from pcir_serving.inference.models import Deployments, load_scorer, title
+from pcir_serving.inference.models import load_scorer
 from pcir_serving.inference.reload import Reloader
 from pcir_serving.inference.shadow import Shadow
 from pcir_serving.jobs.queue import JobQueue
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.audit import AuditLog
+from pcir_serving.monitoring.logs import log_to_stderr
 from pcir_serving.scratch import scratch_folder
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store, with_own_state
@@ -24,63 +28,54 @@ from pcir_serving.state.store import Store, with_own_state
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Worker:
-    """The models, queues and stores that a worker's routes use."""
+    """The models, queues and stores that routes use. Closing `stack` finishes their work."""
 
-    settings: Settings
-    access: Access
-    capacity: Capacity
-    site_labels: metrics.SiteLabels
-    audit: AuditLog
-    store: Store
-    deployments: Deployments
-    reloader: Reloader
-    shadow: Shadow | None
-    jobs: JobQueue
-
-
-@asynccontextmanager
-async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
-    """Load the model and start all that serves it. Leaving finishes the work in flight."""
-    access = Access(settings)
-    settings = with_own_state(settings, has_keys=bool(access.keys))
-    audit = AuditLog(settings.audit_log)
-    async with AsyncExitStack() as stack:
-        store = stack.enter_context(closing(Store(settings.state, has_keys=bool(access.keys))))
-        reloader = Reloader(settings, stack.enter_context(scratch_folder(settings)), store)
-        deployments, shadow = reloader.deployments, None
-        stack.push_async_callback(deployments.close)
-        if copy := reloader.in_service.shadow:
-            candidate = load_scorer(settings, copy.folder, threads=1)
-            shadow = Shadow(candidate, deployments, settings)
-            stack.push_async_callback(shadow.close)
-        jobs = JobQueue(store, deployments, settings, audit)
-        stack.push_async_callback(jobs.close)
-        stack.callback(asyncio.create_task(reloader.follow()).cancel)
+    def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
+        self.access, self.audit = Access(settings), AuditLog(settings.audit_log)
+        has_keys = bool(self.access.keys)
+        self.settings = settings = with_own_state(settings, has_keys=has_keys)
+        self.store = stack.enter_context(closing(Store(settings.state, has_keys=has_keys)))
+        scratch = stack.enter_context(scratch_folder(settings))
+        self.reloader = Reloader(settings, scratch, self.store)
+        self.deployments = live = self.reloader.deployments
+        stack.push_async_callback(live.close)
+        self.shadow: Shadow | None = None
+        if copy := self.reloader.in_service.shadow:
+            self.shadow = Shadow(load_scorer(settings, copy.folder, threads=1), live, settings)
+            stack.push_async_callback(self.shadow.close)
+        self.jobs = JobQueue(self.store, live, settings, self.audit)
+        stack.push_async_callback(self.jobs.close)
+        self.capacity = Capacity(settings, live.current.scorer.runtime.name)
+        self.site_labels = metrics.SiteLabels(settings.max_sites)
+        stack.callback(asyncio.create_task(self.reloader.follow()).cancel)
         stack.enter_context(metrics.WORKERS.track_inprogress())
-        logger.info("Worker %d is ready: %s.", os.getpid(), title(deployments.current.scorer))
-        yield Worker(
-            settings=settings,
-            access=access,
-            capacity=Capacity(settings, deployments.current.scorer.runtime.name),
-            site_labels=metrics.SiteLabels(settings.max_sites),
-            audit=audit,
-            store=store,
-            deployments=deployments,
-            reloader=reloader,
-            shadow=shadow,
-            jobs=jobs,
-        )
+        logger.info("Worker %d is ready: %s.", os.getpid(), live.current)
+
+
+def dedicate(settings: Settings) -> None:
+    """Take over the process's log and tune its interpreter. It stops if its supervisor dies."""
+    log_to_stderr(settings.log_format)
+    # A thread that has finished a batch would leave its core idle for 5 ms, waiting for the GIL.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # Each full collection would walk every imported module, and stall requests.
+    parent = multiprocessing.parent_process()  # None under `bentoml serve`.
+    _stop_with(parent.pid if parent else os.getppid())
+
+
+def _stop_with(supervisor: int | None) -> None:
+    """The workers of a supervisor that was killed would otherwise hold its port for ever."""
+    if os.getppid() == supervisor:
+        asyncio.get_running_loop().call_later(1, _stop_with, supervisor)
+    else:
+        signal.raise_signal(signal.SIGTERM)
 
 
 def worker_of(request: HTTPConnection) -> Worker:
     """Give the worker that is answering a request."""
-    worker: Worker = request.scope["pcir.worker"]
-    return worker
+    return cast(Worker, request.scope["pcir.worker"])
 
 
 def caller_of(request: HTTPConnection) -> Caller:
     """Give the key that a request carried. A public route has none."""
-    caller: Caller = request.scope["pcir.caller"]
-    return caller
+    return cast(Caller, request.scope["pcir.caller"])

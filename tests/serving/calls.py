@@ -10,7 +10,7 @@ import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -49,7 +49,7 @@ def in_thread(bundle, **settings):
 
     Such servers share this process's log and counters. `samples` gives what was counted since.
     """
-    from pcir_serving import process, service
+    from pcir_serving import service
 
     with ExitStack() as stack:
         temporary = stack.enter_context(tempfile.TemporaryDirectory())
@@ -63,7 +63,7 @@ def in_thread(bundle, **settings):
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         with (
             mock.patch.object(Settings, "of", return_value=given),
-            mock.patch.object(process, "dedicated", nullcontext),
+            mock.patch.object(service, "dedicate"),
         ):
             thread.start()
             stack.callback(thread.join)

@@ -4,7 +4,8 @@ import os
 import random
 import ssl
 import time
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 import httpx
 
@@ -16,8 +17,7 @@ class ServerError(PcirError):
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
-        self.code = code
+        self.status, self.code = status, code
 
 
 class Connection:
@@ -25,12 +25,16 @@ class Connection:
 
     def __init__(
         self,
-        url: str,
-        api_key: str | None,
-        ca_file: str | os.PathLike[str] | None,
-        retries: int,
-        timeout: float,
+        url: str = "http://127.0.0.1:3000",
+        *,
+        api_key: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        chunk_size: int = 64,
+        retries: int = 30,
+        timeout: float = 120,
     ) -> None:
+        if chunk_size < 1:
+            raise InputError(f"chunk_size is {chunk_size}. It must be at least 1.")
         key = (api_key or "").strip()
         if not (key.isascii() and key.isprintable()):  # httpx's own error would quote it.
             raise InputError("api_key holds a character that no header can carry.")
@@ -40,7 +44,7 @@ class Connection:
             raise InputError(f"The server's URL cannot be used: {error}.") from None
         except OSError as error:
             raise InputError(f"ca_file {ca_file} cannot be used: {error.strerror}.") from None
-        self._retries = retries
+        self._chunk_size, self._retries = chunk_size, max(retries, 0)
         self._http = httpx.Client(
             base_url=base_url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -51,54 +55,44 @@ class Connection:
             limits=httpx.Limits(keepalive_expiry=2),
         )
 
-    def send(
-        self, method: str, path: str, query: dict[str, Any] | None = None, **body: Any
-    ) -> httpx.Response:
-        """Return a successful response. Parameters that are None are left out."""
-        params = {name: value for name, value in (query or {}).items() if value is not None}
-        response = self._send_once(method, path, params=params, **body)
-        for _ in range(self._retries):
-            if response.status_code != 429:
-                break
-            wait = response.headers.get("Retry-After", "")
-            # Spread out, so that callers who were refused together do not come back together.
-            time.sleep((int(wait) if wait.isdecimal() else 1) * random.uniform(1, 1.25))
-            response = self._send_once(method, path, params=params, **body)
-        if not response.is_success:
-            raise _refusal(response)
-        return response
-
-    def call(
-        self, method: str, path: str, query: dict[str, Any] | None = None, **body: Any
-    ) -> dict[str, Any]:
-        """Return a successful response's JSON."""
-        response = self.send(method, path, query, **body)
-        if answer := _json(response):
-            return answer
-        raise _refusal(response)
-
     def close(self) -> None:
         """Close the open connections."""
         self._http.close()
 
-    def _send_once(self, method: str, path: str, **request: Any) -> httpx.Response:
-        try:
-            return self._http.request(method, path, **request)
-        except httpx.TransportError as error:
-            url = self._http.base_url.copy_with(userinfo=b"")
-            raise ServerError(
-                f"No answer from {url}: {str(error) or type(error).__name__}"
-            ) from error
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, method: str, path: str, query: Any = None, **body: Any) -> httpx.Response:
+        """Return a successful response. Parameters that are None are left out."""
+        params = {name: value for name, value in (query or {}).items() if value is not None}
+        for retries_left in range(self._retries, -1, -1):
+            if hasattr(body.get("content"), "seek"):
+                body["content"].seek(0)
+            try:
+                response = self._http.request(method, path, params=params, **body)
+            except httpx.TransportError as error:
+                url, cause = self._http.base_url.copy_with(userinfo=b""), str(error) or repr(error)
+                raise ServerError(f"No answer from {url}: {cause}") from error
+            if response.is_success:
+                return response
+            if response.status_code != 429 or not retries_left:
+                break
+            wait = response.headers.get("Retry-After", "")
+            # Spread out, so that callers who were refused together do not come back together.
+            time.sleep((int(wait) if wait.isdecimal() else 1) * random.uniform(1, 1.25))
+        problem = _json(response)
+        raise ServerError(problem["detail"], response.status_code, problem.get("code"))
+
+    def _call(self, method: str, path: str, query: Any = None, **body: Any) -> dict[str, Any]:
+        return _json(self._send(method, path, query, **body))
 
 
 def _json(response: httpx.Response) -> dict[str, Any]:
-    try:
-        return dict(response.json())
-    except (ValueError, TypeError):  # A proxy's page, perhaps.
-        return {}
-
-
-def _refusal(response: httpx.Response) -> ServerError:
-    problem = _json(response)
-    other = f"The answer, {response.status_code} {response.reason_phrase}, is not pcir's."
-    return ServerError(problem.get("detail", other), response.status_code, problem.get("code"))
+    with suppress(ValueError, TypeError):
+        if (answer := dict(response.json())) and (response.is_success or "detail" in answer):
+            return answer
+    status = response.status_code  # It may be a proxy's page.
+    raise ServerError(f"The answer, {status} {response.reason_phrase}, is not pcir's.", status)

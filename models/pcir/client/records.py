@@ -7,15 +7,13 @@ from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
 from pcir.batch.tables import read_table
 from pcir.storage import write_file
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-T = TypeVar("T")
 
 _field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
@@ -44,20 +42,16 @@ class TableFile:
         return read_table(io.BytesIO(self.data), f".{self.format}")
 
 
-def from_json(kind: type[T], given: dict[str, Any]) -> T:
-    """Build a dataclass and those in it.
+def from_json(kind: Any, given: Any) -> Any:
+    """Build dataclasses, also in lists, dictionaries and one another.
 
     Nothing is validated, as pydantic would: a newer server may send more fields and states.
     """
-    types = _field_types(kind)
-    return kind(**{name: _value(types[name], given[name]) for name in types.keys() & given})
-
-
-def _value(kind: Any, given: Any) -> Any:
-    container, item = get_origin(kind), (get_args(kind) or [None])[-1]
-    if isinstance(item, type) and is_dataclass(item):
-        if container is list:
-            return [from_json(item, each) for each in given]
-        if container is dict:
-            return {name: from_json(item, each) for name, each in given.items()}
+    if isinstance(kind, type) and is_dataclass(kind):
+        types = _field_types(kind)
+        return kind(**{name: from_json(types[name], given[name]) for name in types.keys() & given})
+    if get_origin(kind) is list:
+        return [from_json(get_args(kind)[0], each) for each in given]
+    if get_origin(kind) is dict:
+        return {name: from_json(get_args(kind)[1], each) for name, each in given.items()}
     return given

@@ -6,9 +6,9 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, cast
 from urllib.parse import quote
 
 from pcir.bundle.neighbours import Neighbour
@@ -31,7 +31,7 @@ Json = dict[str, Any]
 _LABEL_FIELDS = ("path", "label", "is_anomaly", "site", "slide", "patient", "revision", "sampling")
 
 
-class Client:
+class Client(Connection):
     """Calls a server. It is safe to share between threads, and uses no proxy.
 
     A refusal raises `ServerError`. Lists of dictionaries are the route's own JSON, and go into
@@ -45,21 +45,6 @@ class Client:
         retries: How often a request is sent again after a 429.
         timeout: Seconds of silence before a request fails.
     """
-
-    def __init__(
-        self,
-        url: str = "http://127.0.0.1:3000",
-        *,
-        api_key: str | None = None,
-        ca_file: StrPath | None = None,
-        chunk_size: int = 64,
-        retries: int = 30,
-        timeout: float = 120,
-    ) -> None:
-        if chunk_size < 1:
-            raise InputError(f"chunk_size is {chunk_size}. It must be at least 1.")
-        self._chunk_size = chunk_size
-        self._server = Connection(url, api_key, ca_file, retries, timeout)
 
     def score(
         self,
@@ -79,22 +64,22 @@ class Client:
         if patient is not None:
             rows = (replace(row, patient=patient) for row in rows)
         options = {"heatmap": heatmap, "monitor": None if monitor else False}
-        return ServedResults(score_rows(self._server, rows, self._chunk_size, options))
+        return ServedResults(score_rows(self._call, rows, self._chunk_size, options))
 
     def nearest(self, image: ImageSource) -> list[Neighbour]:
         """Return the normal training patches most like an image, if the bundle keeps any."""
-        found = self._server.send("POST", "v1/preview/nearest", content=encoded(image)).json()
+        found = self._send("POST", "v1/preview/nearest", content=encoded(image)).json()
         return [Neighbour(n["site"], n["distance"], base64.b64decode(n["jpeg"])) for n in found]
 
     def preview(self, image: ImageSource) -> bytes:
         """Return a small PNG of an image, as the server decodes it."""
-        return self._server.send("POST", "v1/preview", content=encoded(image)).content
+        return self._send("POST", "v1/preview", content=encoded(image)).content
 
     # The model
 
     def describe(self) -> Json:
         """Return what `pcir inspect --json` prints of the model that is being served."""
-        return self._server.call("GET", "v1/model")
+        return self._call("GET", "v1/model")
 
     def reload(
         self, to: str | None = None, *, force: bool = False, keep_sites: bool = False
@@ -116,33 +101,32 @@ class Client:
 
     def shadow(self) -> Json:
         """Return how the verdicts of `pcir serve --shadow` compare with the live ones, by site."""
-        return self._server.call("GET", "v1/shadow")
+        return self._call("GET", "v1/shadow")
 
     # Drift
 
     def drift(self, site: str | None = None) -> DriftReport:
         """Return a site's drift report."""
-        return from_json(DriftReport, self._server.call("GET", _drift_path(site)))
+        return cast(DriftReport, from_json(DriftReport, self._call("GET", _drift_path(site))))
 
     def drift_reports(self) -> list[DriftReport]:
         """Return every monitored site's drift report."""
-        return [from_json(DriftReport, r) for r in self._server.call("GET", "v1/drift")["sites"]]
+        return [from_json(DriftReport, r) for r in self._call("GET", "v1/drift")["sites"]]
 
     def drift_history(self, site: str | None = None) -> list[Json]:
         """Return a site's states and signals over time, oldest first."""
-        return list(self._server.call("GET", f"{_drift_path(site)}/history")["points"])
+        return list(self._call("GET", f"{_drift_path(site)}/history")["points"])
 
     def reset_drift(self, site: str | None = None) -> None:
         """Empty a site's drift window, as after its scanner has been repaired."""
-        self._server.send("DELETE", _drift_path(site))
+        self._send("DELETE", _drift_path(site))
 
     def slides(
         self, site: str | None = None, *, slide: str | None = None, patient: str | None = None
     ) -> list[SlideReport]:
         """Return the quality checks of a site's recent slides, or of those with these ids."""
         query = {"site": site, "slide": slide, "patient": patient}
-        reports = self._server.call("GET", "v1/slides", query)["slides"]
-        return [from_json(SlideReport, report) for report in reports]
+        return [from_json(SlideReport, r) for r in self._call("GET", "v1/slides", query)["slides"]]
 
     # Jobs
 
@@ -153,25 +137,22 @@ class Client:
 
         `options` are those of `POST /v1/jobs`, such as `site`, `layout` and `slide_mpp`.
         """
-        if upload is not None and path is None:
-            if not (file := Path(upload)).is_file():
-                raise InputError(f"{file} is not a file. Upload an archive or a slide.")
-            options.setdefault("name", file.name)
-            body: Json = {"content": _Upload(file)}
-            body["headers"] = {"Content-Length": str(file.stat().st_size)}
-        elif path is not None and upload is None:
-            body = {"json": {"path": os.fspath(path)}}
-        else:
+        if path is not None and upload is None:
+            return Job(**self._call("POST", "v1/jobs", options, json={"path": os.fspath(path)}))
+        if upload is None or path is not None:
             raise InputError("Give a file to upload, or a path on the server, but not both.")
-        return Job(**self._server.call("POST", "v1/jobs", options, **body))
+        if not (file := Path(upload)).is_file():
+            raise InputError(f"{file} is not a file. Upload an archive or a slide.")
+        with file.open("rb") as body:
+            return Job(**self._call("POST", "v1/jobs", {"name": file.name} | options, content=body))
 
     def jobs(self) -> list[Job]:
         """Return every job that is kept, newest first."""
-        return [Job(**job) for job in self._server.call("GET", "v1/jobs")["jobs"]]
+        return [Job(**job) for job in self._call("GET", "v1/jobs")["jobs"]]
 
     def job(self, job: Job | str) -> Job:
         """Return a job as it is now."""
-        return Job(**self._server.call("GET", _job_path(job)))
+        return Job(**self._call("GET", _job_path(job)))
 
     def wait_for_job(self, job: Job | str, *, timeout: float | None = None) -> Job:
         """Return a job once it is done. Raise if it fails, is cancelled or outlasts `timeout`."""
@@ -186,32 +167,32 @@ class Client:
 
     def cancel_job(self, job: Job | str, *, purge: bool = False) -> Job:
         """Cancel a job that has not ended. `purge` also deletes any job's record and results."""
-        return Job(**self._server.call("DELETE", _job_path(job), {"purge": purge}))
+        return Job(**self._call("DELETE", _job_path(job), {"purge": purge}))
 
     def job_results(self, job: Job | str, format: Literal["csv", "parquet"] = "csv") -> TableFile:
         """Download a finished job's table: a row for each patch, or the worklist of its slides."""
-        response = self._server.send("GET", f"{_job_path(job)}/results", {"format": format})
+        response = self._send("GET", f"{_job_path(job)}/results", {"format": format})
         return TableFile(response.content, format)
 
     def job_slides(self, job: Job | str) -> list[Json]:
         """Return a slide job's worklist, most suspicious first, with each slide's `index`."""
-        return list(self._server.call("GET", f"{_job_path(job)}/slides")["slides"])
+        return list(self._call("GET", f"{_job_path(job)}/slides")["slides"])
 
     def job_slide(self, job: Job | str, index: int) -> Json:
         """Return the summary of one of a job's slides."""
-        return self._server.call("GET", f"{_job_path(job)}/slides/{index:d}")
+        return self._call("GET", f"{_job_path(job)}/slides/{index:d}")
 
     def job_slide_file(self, job: Job | str, index: int, name: str) -> bytes:
         """Download one of a slide's results, such as "tiles.csv" or "regions.geojson"."""
         path = f"{_job_path(job)}/slides/{index:d}/files/{quote(name, safe='')}"
-        return self._server.send("GET", path).content
+        return self._send("GET", path).content
 
     def job_slide_region(
         self, job: Job | str, index: int, *, x: int, y: int, width: int, height: int, size: int
     ) -> bytes:
         """Download a JPEG of a region in full-resolution pixels, with `size` as its longer side."""
         query = {"x": x, "y": y, "width": width, "height": height, "size": size}
-        return self._server.send("GET", f"{_job_path(job)}/slides/{index:d}/region", query).content
+        return self._send("GET", f"{_job_path(job)}/slides/{index:d}/region", query).content
 
     # The worklist and feedback
 
@@ -221,7 +202,7 @@ class Client:
         `filters` are those of `GET /v1/worklist`, such as `site`, `state` and `since`.
         """
         while True:
-            page = self._server.call("GET", "v1/worklist", filters)
+            page = self._call("GET", "v1/worklist", filters)
             yield from page["slides"]
             if not page["next"]:
                 return
@@ -231,12 +212,12 @@ class Client:
         """Record a row as "normal", "anomalous" or "undetermined". None withdraws its review."""
         path = f"v1/worklist/{quote(id, safe='')}/review"
         if diagnosis is None:
-            return self._server.call("DELETE", path)
-        return self._server.call("POST", path, json={"diagnosis": diagnosis, "note": note})
+            return self._call("DELETE", path)
+        return self._call("POST", path, json={"diagnosis": diagnosis, "note": note})
 
     def draw_slides(self, size: int, **filters: Any) -> list[str]:
         """Draw rows of the worklist at random, whose reviews can then set thresholds."""
-        return list(self._server.call("POST", "v1/worklist/draw", {"size": size, **filters})["ids"])
+        return list(self._call("POST", "v1/worklist/draw", {"size": size, **filters})["ids"])
 
     def send_feedback(
         self,
@@ -256,15 +237,15 @@ class Client:
             labels = [_label_of(row) for row in json.loads(table) if row.get("label") is not None]
         shared = _label_of({"revision": revision, "sampling": sampling})
         body = {"labels": [{**shared, **label} for label in labels]}
-        return self._server.call("POST", "v1/feedback", json=body)
+        return self._call("POST", "v1/feedback", json=body)
 
     def withdraw_label(self, id: str) -> None:
         """Withdraw a label, by one of the `ids` that `send_feedback` returned."""
-        self._server.send("DELETE", f"v1/feedback/{quote(id, safe='')}")
+        self._send("DELETE", f"v1/feedback/{quote(id, safe='')}")
 
     def feedback(self, site: str | None = None, **filters: Any) -> list[Json]:
         """Return the false-positive rate and sensitivity measured from patches' labels, by site."""
-        return list(self._server.call("GET", "v1/feedback", {"site": site, **filters})["sites"])
+        return list(self._call("GET", "v1/feedback", {"site": site, **filters})["sites"])
 
     def feedback_manifest(self, site: str | None = None, **filters: Any) -> TableFile:
         """Download the reviews and labels, as a manifest that `train` and `calibrate` read.
@@ -272,7 +253,7 @@ class Client:
         `filters` are `revision`, `sampling`, `since` and `until`.
         """
         query = {"site": site, "format": "csv", **filters}
-        return TableFile(self._server.send("GET", "v1/feedback", query).content, "csv")
+        return TableFile(self._send("GET", "v1/feedback", query).content, "csv")
 
     # The server
 
@@ -286,45 +267,24 @@ class Client:
 
     def metrics(self) -> str:
         """Return the server's metrics, in Prometheus's text format."""
-        return self._server.send("GET", "metrics").text
+        return self._send("GET", "metrics").text
 
     def openapi(self) -> Json:
         """Return the OpenAPI description of the routes."""
-        return self._server.call("GET", "openapi.json")
-
-    def close(self) -> None:
-        """Close the open connections."""
-        self._server.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        return self._call("GET", "openapi.json")
 
     def _change(self, path: str, **query: Any) -> Json:
-        answer = self._server.call("POST", path, query)
+        answer = self._call("POST", path, query)
         if answer["warning"]:
             log.warning("Revision %s was forced. %s", answer["revision"], answer["warning"])
         return answer
 
     def _answers(self, probe: str) -> bool:
         try:
-            self._server.send("GET", probe)
+            self._send("GET", probe)
         except ServerError:
             return False
         return True
-
-
-@dataclass(frozen=True)
-class _Upload:
-    """A file as a request's body, read afresh each time that the request is sent."""
-
-    file: Path
-
-    def __iter__(self) -> Iterator[bytes]:
-        with self.file.open("rb") as opened:
-            yield from iter(lambda: opened.read(2**20), b"")
 
 
 def _drift_path(site: str | None) -> str:
@@ -338,6 +298,4 @@ def _job_path(job: Job | str) -> str:
 
 def _label_of(row: Json) -> Json:
     label = {name: row[name] for name in _LABEL_FIELDS if row.get(name) is not None}
-    return label | {
-        name: str(label[name]) for name in ("site", "slide", "patient") if name in label
-    }
+    return label | {id: str(label[id]) for id in ("site", "slide", "patient") if id in label}

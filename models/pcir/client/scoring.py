@@ -4,7 +4,7 @@ import io
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
-from pcir.client.connection import Connection, ServerError
+from pcir.client.connection import ServerError
 from pcir.client.records import from_json
 from pcir.data import Row, read_row
 from pcir.drift.report import DriftReport
@@ -54,9 +54,6 @@ class ServedResults(Results):
         drift: Each site's report, as of its last request. Trust no site whose state is `drift`.
     """
 
-    model: str | None
-    revision: str | None
-
     def __init__(self, answers: Iterable[_Answered] = ()) -> None:
         self._answers = list(answers)
         super().__init__(answer.result for answer in self._answers)
@@ -78,17 +75,22 @@ class ServedResults(Results):
 
 
 def score_rows(
-    connection: Connection, rows: Iterable[Row], chunk_size: int, options: dict[str, Any]
+    call: Callable[..., Any], rows: Iterable[Row], chunk_size: int, options: dict[str, Any]
 ) -> Iterator[_Answered]:
     """Yield each row's result, in order. `options` go in the query of every request."""
-    model = cache(lambda: connection.call("GET", "v1/model"))
+    model = cache(lambda: call("GET", "v1/model"))
 
     def file_of(row: Row) -> _File:
-        if row.mpp:  # The server is not told a tile's scale, so it is checked here.
-            patch = read_row(row, model()["input_size"], mpp=model()["mpp"])
-            if isinstance(patch, ImageError):
-                return _File(row.path, b"", str(patch))
-        return _read(row)
+        try:
+            if row.mpp:  # The server is not told a tile's scale, so it is checked here.
+                patch = read_row(row, model()["input_size"], mpp=model()["mpp"])
+                if isinstance(patch, ImageError):
+                    raise patch
+            return _File(row.path, encoded(row.image))
+        except ImageError as error:
+            return _File(row.path, b"", str(error))
+        except OSError as error:
+            return _File(row.path, b"", f"the file cannot be read: {str(error.strerror).lower()}")
 
     for ahead in batched(rows, _REQUESTS_AHEAD * chunk_size):
         slides = defaultdict(list)
@@ -98,7 +100,7 @@ def score_rows(
         for (site, slide, patient), indices in slides.items():
             query = {"site": site, "slide": slide, "patient": patient, **options}
             chunks = _chunks((file_of(ahead[index]) for index in indices), chunk_size)
-            answers = (result for chunk in chunks for result in _score(connection, chunk, query))
+            answers = (result for chunk in chunks for result in _score(call, chunk, query))
             results.update(zip(indices, answers, strict=True))
         yield from (results[index] for index in range(len(ahead)))
 
@@ -111,15 +113,6 @@ def encoded(image: ImageSource) -> bytes:
         return Path(image).read_bytes()
     Image.fromarray(read_image(image)).save(png := io.BytesIO(), "PNG", compress_level=0)
     return png.getvalue()
-
-
-def _read(row: Row) -> _File:
-    try:
-        return _File(row.path, encoded(row.image))
-    except ImageError as error:
-        return _File(row.path, b"", str(error))
-    except OSError as error:
-        return _File(row.path, b"", f"the file cannot be read: {str(error.strerror).lower()}")
 
 
 def _chunks(files: Iterable[_File], most: int) -> Iterator[list[_File]]:
@@ -135,19 +128,17 @@ def _chunks(files: Iterable[_File], most: int) -> Iterator[list[_File]]:
         yield chunk
 
 
-def _score(
-    connection: Connection, chunk: Sequence[_File], query: dict[str, Any]
-) -> list[_Answered]:
+def _score(call: Callable[..., Any], chunk: list[_File], query: dict[str, Any]) -> list[_Answered]:
     form = [("images", (str(index), file.data)) for index, file in enumerate(chunk)]
     try:
-        answer = connection.call("POST", "v1/score", query, files=form)
+        answer = call("POST", "v1/score", query, files=form)
     except ServerError as error:
         if error.status != 413 or (len(chunk) == 1 and not chunk[0].data):
             raise
         if len(chunk) == 1:  # One image that is too large must not cost the others' results.
-            return _score(connection, [_File(chunk[0].name, b"", str(error))], query)
+            return _score(call, [_File(chunk[0].name, b"", str(error))], query)
         half = len(chunk) // 2
-        return _score(connection, chunk[:half], query) + _score(connection, chunk[half:], query)
+        return _score(call, chunk[:half], query) + _score(call, chunk[half:], query)
     shared = answer["model"], answer["revision"], from_json(DriftReport, answer["drift"])
     results = (from_json(Result, result) for result in answer["results"])
     return [

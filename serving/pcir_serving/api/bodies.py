@@ -8,7 +8,7 @@ import codecs
 import io
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
@@ -27,49 +27,44 @@ from pcir_serving.settings import Settings
 M = TypeVar("M", bound=BaseModel)
 
 FIELD = "images"
-_FORM_HINT = f'Put each patch in a field named "{FIELD}", and all else in the query string.'
+_HINT = f'Put each patch in a field named "{FIELD}", and all else in the query string.'
 
 
 class SentPatch(NamedTuple):
-    """One patch as it was sent, the pixels that decoding it will make, and any known fault."""
+    """One patch as it was sent, the pixels that decoding it will make, and any known fault.
+
+    If one that `is_required` is rejected, its whole request fails.
+    """
 
     name: str
     image: bytes | NDArray[np.uint8]
     pixels: int
     fault: str | None = None
+    is_required: bool = False
 
 
-class Upload(NamedTuple):
-    """A request's patches. With `all_or_nothing`, one that is rejected fails the request."""
-
-    items: Sequence[SentPatch]
-    all_or_nothing: bool = False
-
-
-def patches_in(body: bytes, content_type: str, settings: Settings) -> Upload:
+def patches_in(body: bytes, content_type: str, settings: Settings) -> list[SentPatch]:
     """Parse a body. Only a form needs its Content-Type, which callers often get wrong."""
-    kind, options = parse_options_header(content_type)
-    if kind == "multipart/form-data" and options.get("boundary"):
-        return Upload(_form_items(body, options["boundary"], settings))
+    media, options = parse_options_header(content_type)
+    if media == "multipart/form-data" and options.get("boundary"):
+        return _form_items(body, options["boundary"], settings)
     if not body or body.startswith(b"--"):
         raise errors.MalformedBody(
             "The body is empty, or a form whose Content-Type is not multipart/form-data with a "
             f"boundary. Send an image, a .npy array, or a form or JSON with {FIELD}."
         )
     if body.startswith(npy.MAGIC_PREFIX):
-        return Upload(array_items(_read_npy(body), settings))
+        return array_items(_read_npy(body), settings)
     is_json = body[:256].removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"["))
-    if is_json and (kind == "application/json" or b'"images"' in body):
-        return Upload(base64_items(parse_images(body, EncodedImages, settings).images, settings))
+    if is_json and (media == "application/json" or b'"images"' in body):
+        return base64_items(parse_images(body, EncodedImages, settings).images, settings)
     try:
         size = image_size(body)
     except ImageError as error:
-        problem = (
-            errors.TooManyPixels if isinstance(error, ImageTooLarge) else errors.UnreadableImage
-        )
-        raise problem(f"The body cannot be scored: {error}.") from None
+        kind = errors.TooManyPixels if isinstance(error, ImageTooLarge) else errors.UnreadableImage
+        raise kind(f"The body cannot be scored: {error}.") from None
     _check_side(size, settings)
-    return Upload(_within_limit([SentPatch("0", body, math.prod(size))], settings), True)
+    return [SentPatch("0", body, math.prod(size), is_required=True)]
 
 
 def parse_json(data: bytes, model: type[M]) -> M:
@@ -79,9 +74,7 @@ def parse_json(data: bytes, model: type[M]) -> M:
     except ValueError as error:
         raise errors.MalformedBody(f"The body is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
-        raise errors.MalformedBody(
-            f"The body must be a JSON object with {', '.join(model.model_fields)}."
-        )
+        raise errors.MalformedBody(f"Send a JSON object with {', '.join(model.model_fields)}.")
     try:
         return model.model_validate(parsed)
     except ValidationError as error:
@@ -99,7 +92,7 @@ def parse_images(data: bytes, model: type[M], settings: Settings) -> M:
     return parse_json(data, model)
 
 
-def base64_items(images: Sequence[str], settings: Settings) -> Sequence[SentPatch]:
+def base64_items(images: Sequence[str], settings: Settings) -> list[SentPatch]:
     """Decode base64 images or data URLs. One that is not base64 will be a rejected result."""
     _check_count(len(images), settings)
     items = []
@@ -112,19 +105,18 @@ def base64_items(images: Sequence[str], settings: Settings) -> Sequence[SentPatc
             items.append(SentPatch(str(index), b"", 0, "it is not base64"))
         else:
             items.append(_file_item(str(index), data, settings))
-    return _within_limit(items, settings)
+    return items
 
 
-def array_items(stack: NDArray[np.uint8], settings: Settings) -> Sequence[SentPatch]:
+def array_items(stack: NDArray[np.uint8], settings: Settings) -> list[SentPatch]:
     """Split an N×H×W×3 array into patches, which are views of it."""
     count, height, width, _ = stack.shape
     _check_count(count, settings)
     _check_side((width, height), settings)
-    items = [SentPatch(str(index), patch, height * width) for index, patch in enumerate(stack)]
-    return _within_limit(items, settings)
+    return [SentPatch(str(index), patch, height * width) for index, patch in enumerate(stack)]
 
 
-def _form_items(body: bytes, boundary: str, settings: Settings) -> Sequence[SentPatch]:
+def _form_items(body: bytes, boundary: str, settings: Settings) -> list[SentPatch]:
     """Starlette's parser would drop a cut-off last part, and decode a nameless one as text."""
     files: list[tuple[str, list[bytes]]] = []
     try:  # Latin-1 takes any bytes, so that a file's name cannot fail the form.
@@ -132,22 +124,17 @@ def _form_items(body: bytes, boundary: str, settings: Settings) -> Sequence[Sent
             for event in parser.parse(body):
                 if isinstance(event, MultipartSegment):
                     if event.name != FIELD:
-                        raise errors.InvalidParameter(
-                            f'The form has "{event.name[:50]}". {_FORM_HINT}'
-                        )
+                        raise errors.InvalidParameter(f'The form has "{event.name:.50}". {_HINT}')
                     _check_count(len(files) + 1, settings)
                     name = (event.filename or "").encode("latin-1").decode(errors="replace")
                     files.append((name or str(len(files)), []))
                 elif event:
                     files[-1][1].append(event)
     except MultipartError as error:
-        raise errors.MalformedBody(
-            f"The multipart form is damaged: {error}. {_FORM_HINT}"
-        ) from None
+        raise errors.MalformedBody(f"The multipart form is damaged: {error}. {_HINT}") from None
     if not files:
-        raise errors.MalformedBody(f"The form is empty. {_FORM_HINT}")
-    items = [_file_item(name, b"".join(pieces), settings) for name, pieces in files]
-    return _within_limit(items, settings)
+        raise errors.MalformedBody(f"The form is empty. {_HINT}")
+    return [_file_item(name, b"".join(pieces), settings) for name, pieces in files]
 
 
 def _file_item(name: str, data: bytes, settings: Settings) -> SentPatch:
@@ -167,22 +154,22 @@ def _read_npy(data: bytes) -> NDArray[np.uint8]:
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
         shape, is_fortran, dtype = read_header(file)
     except Exception:  # noqa: BLE001 - The header is a Python literal, with many ways to be wrong.
-        raise errors.MalformedBody(
-            "The .npy header is damaged. Write it with numpy.save."
-        ) from None
+        raise errors.MalformedBody("The .npy header is damaged. Use numpy.save.") from None
     if dtype != np.uint8:
         raise errors.UnreadableImage(
             f"The array is {dtype.name}, whose scale would be a guess. Send uint8, from 0 to 255."
         )
-    if len(shape) not in (3, 4) or shape[-1] != 3 or min(shape) < 1:
-        raise errors.UnreadableImage(
-            f"The array has shape {shape}. Send patches × height × width × 3."
-        )
-    flat = np.frombuffer(data, np.uint8, offset=file.tell())
-    if flat.size != math.prod(shape):
-        raise errors.MalformedBody(f"The array has shape {shape}, but {flat.size} bytes of pixels.")
-    array = flat.reshape(tuple(map(int, shape)), order="F" if is_fortran else "C")
-    return array if array.ndim == 4 else array[None]
+    stacked = (1, *shape) if len(shape) == 3 else shape
+    return stack_of(memoryview(data)[file.tell() :], stacked, "F" if is_fortran else "C")
+
+
+def stack_of(data: bytes | memoryview, shape: Sequence[int], order: Any = "C") -> NDArray[np.uint8]:
+    """View bytes as N×H×W×3 pixels."""
+    if len(shape) != 4 or shape[-1] != 3 or min(shape) < 1:
+        raise errors.UnreadableImage(f"The shape is {shape}. Send patches × height × width × 3.")
+    if len(data) != math.prod(shape):
+        raise errors.MalformedBody(f"The shape is {shape}, but there are {len(data)} values.")
+    return np.frombuffer(data, np.uint8).reshape(tuple(map(int, shape)), order=order)
 
 
 def _check_count(count: int, settings: Settings) -> None:
@@ -198,13 +185,3 @@ def _check_side(size: tuple[int, int], settings: Settings) -> None:
             f"The image is {size[0]}×{size[1]} pixels, over the limit of {settings.max_side} "
             f"a side. {USE_SLIDE_SCORING}."
         )
-
-
-def _within_limit(items: Sequence[SentPatch], settings: Settings) -> Sequence[SentPatch]:
-    megapixels = sum(item.pixels for item in items) / 1e6
-    if megapixels > settings.max_request_megapixels:
-        raise errors.TooManyPixels(
-            f"The request has {megapixels:g} megapixels, over the limit of "
-            f"{settings.max_request_megapixels:g}. Send fewer patches at a time."
-        )
-    return items

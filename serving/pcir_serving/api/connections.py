@@ -28,7 +28,7 @@ class HeaderTimeout(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         """Stop the timer."""
-        self._stop_waiting()
+        self._wait(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -48,7 +48,7 @@ class HeaderTimeout(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         """Stop the timer, since a body has limits of its own."""
         self._head_bytes = None
-        self._stop_waiting()
+        self._wait(None)
         super().on_headers_complete()
         if self._is_stopping:
             super().shutdown()
@@ -71,26 +71,19 @@ class HeaderTimeout(HttpToolsProtocol):
     def timeout_keep_alive_handler(self) -> None:
         """Do nothing: uvicorn's own timer stops at the first byte, and drops unread requests."""
 
-    def _wait(self, seconds: float) -> None:
-        self._stop_waiting()
-        self._timer = self.loop.call_later(seconds, self._on_timeout)
-
-    def _stop_waiting(self) -> None:
+    def _wait(self, seconds: float | None, *, is_last: bool = False) -> None:
+        """Replace the timer, or with None just stop it."""
         if self._timer:
             self._timer.cancel()
-        self._timer = None
+        self._timer = self.loop.call_later(seconds, self._on_timeout, is_last) if seconds else None
 
-    def _on_timeout(self) -> None:
+    def _on_timeout(self, is_last: bool) -> None:
         """A request may have come during this turn of the loop, which is long under a flood."""
-        if self._head_bytes is None and _has_unread_bytes(self.transport):
-            self._timer = self.loop.call_later(_LAST_CALL_SECONDS, self._hang_up)
-        else:
-            self._hang_up()
-
-    def _hang_up(self) -> None:
         if self._head_bytes is not None:
             metrics.REJECTIONS.labels("slow_headers").inc()
-        self.transport.close()
+        elif not is_last and _has_unread_bytes(self.transport):
+            return self._wait(_LAST_CALL_SECONDS, is_last=True)
+        return self.transport.close()
 
 
 def _has_unread_bytes(transport: asyncio.Transport) -> bool:

@@ -5,15 +5,20 @@ import os
 import re
 import time
 from functools import cached_property
+from typing import cast
 
 import bentoml
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pcir_serving.api import bento, scoring
+from pcir_serving.api import scoring
 from pcir_serving.api.app import ROUTES, Route, refusal
+from pcir_serving.api.bodies import parse_images
+from pcir_serving.api.uploads import read_body, run_parser
 from pcir_serving.errors import MethodNotAllowed, NotFound, Problem
+from pcir_serving.inference.admission import Claim
 from pcir_serving.monitoring import logs, metrics
+from pcir_serving.schemas import BentoScoreRequest
 from pcir_serving.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -35,8 +40,7 @@ class Guard:
 
     @cached_property
     def _worker(self) -> Worker:
-        worker: Worker = bentoml.get_current_service().worker
-        return worker
+        return cast(Worker, bentoml.get_current_service().worker)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request, with its id in the header `X-Request-ID`."""
@@ -65,18 +69,35 @@ class Guard:
             if path == scoring.PATH:  # Two frameworks' routing would add 30% to one patch's cost.
                 answer = await scoring.score(request, scoring.query_of(scope["query_string"]))
                 await answer(scope, receive, send_with_id)
-            elif path == bento.SCORE:
-                await bento.forward(request, self._app, send_with_id)
+            elif path == "/score":
+                await self._forward(request, send_with_id)
             else:
                 await self._app(scope, receive, send_with_id)
         except Exception as error:
             if not isinstance(error, Problem):
                 logger.exception("A request failed.")
             if not status:
-                await refusal(request, error)(scope, receive, send_with_id)
+                await (await refusal(request, error))(scope, receive, send_with_id)
         finally:
             _record(route, method, status or 500, time.perf_counter() - started)
             logs.REQUEST_ID.reset(token)
+
+    async def _forward(self, request: Request, send: Send) -> None:
+        """Check a body for BentoML's API, which would read any size, and log a bad one."""
+
+        def checked(body: bytes) -> bytes:
+            asked = parse_images(body, BentoScoreRequest, self._worker.settings)
+            return asked.model_dump_json().encode()
+
+        async def replay() -> Message:
+            return pending.pop() if pending else await request.receive()
+
+        with Claim(self._worker.capacity) as claim:
+            body = await read_body(request, claim)
+            body = await run_parser(len(body), checked, body)
+            pending = [{"type": "http.request", "body": body}]
+            headers = [(b"content-type", b"application/json")]  # Never a pickle or a form.
+            await self._app({**request.scope, "headers": headers}, replay, send)
 
     def _admit(self, request: Request, path: str, route: Route | None) -> None:
         access = self._worker.access

@@ -1,6 +1,5 @@
 """The Open Inference Protocol (KServe V2) over HTTP, with Triton's binary tensor extension."""
 
-import math
 import struct
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -9,15 +8,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import BaseModel, Field, StrictInt, model_validator
 from pydantic_core import to_json
 
 import pcir
 from pcir_serving import errors
 from pcir_serving.access import F, needs
-from pcir_serving.api.bodies import Upload, array_items, json_values, parse_json
-from pcir_serving.api.scoring import parse_query, score_upload
+from pcir_serving.api.bodies import array_items, json_values, parse_json, stack_of
+from pcir_serving.api.scoring import ERRORS, parse_query, score_upload
 from pcir_serving.api.uploads import json_body, read_body, run_parser
+from pcir_serving.inference.admission import Claim
 from pcir_serving.schemas import ScoreAnswer
 from pcir_serving.worker import worker_of
 
@@ -29,28 +29,13 @@ _NUMPY_TYPES = {"FP32": "<f4", "FP64": "<f8", "BOOL": "?"}
 _LEVELS = {level: level for level in range(256)}  # Some clients write 7.0 for 7.
 _CLIENT_PARAMETERS = ("binary_data_output", "priority", "timeout")
 _TENSOR_PARAMETERS = {"binary_data", "binary_data_size", "content_type"}
-_MAX_PARAMETERS = 16
 _PLACE = 'Put site, slide and patient in the "parameters" beside "inputs"'
-
-
-def _few_scalars(parameters: Any) -> Any:
-    """pydantic would build an error for each of a million bad values before it counted them."""
-    if isinstance(parameters, dict):
-        if len(parameters) > _MAX_PARAMETERS:
-            raise ValueError(f"it has over {_MAX_PARAMETERS} entries")
-        for name, value in parameters.items():
-            if not isinstance(value, int | float | str):
-                raise ValueError(f"{name[:50]!r} must be a string, a number or a boolean")
-    return parameters
-
-
-Parameters = Annotated[dict[str, bool | int | float | str], BeforeValidator(_few_scalars)]
 
 
 class _Part(BaseModel):
     """A part of a request. A misplaced `site` must not be passed over, and the patches scored."""
 
-    parameters: Parameters | None = None
+    parameters: Annotated[dict[str, Any], Field(max_length=16)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -85,6 +70,7 @@ class InferenceRequest(_Part):
     outputs: Annotated[list[RequestOutput], Field(max_length=len(_OUTPUTS))] | None = None
 
 
+_BODY = json_body(InferenceRequest, or_binary=True)
 probes = APIRouter(tags=["Open Inference Protocol"])
 router = APIRouter(tags=probes.tags)
 
@@ -101,16 +87,11 @@ def _of_model(method: str, path: str, **schema: Any) -> Callable[[F], F]:
     return add
 
 
-@probes.get("/v2/health/live")
-async def server_live() -> dict[str, bool]:
-    """Answer while the worker's event loop runs."""
-    return {"live": True}
-
-
-@probes.get("/v2/health/ready")
-async def server_ready() -> dict[str, bool]:
+@probes.get("/v2/health/live", name="server_live")
+@probes.get("/v2/health/ready", name="server_ready")
+async def server_health(request: Request) -> dict[str, bool]:
     """Answer once the model is warm, since a worker takes no connection before that."""
-    return {"ready": True}
+    return {request.scope["path"].rpartition("/")[2]: True}
 
 
 @router.get("/v2")
@@ -139,13 +120,12 @@ async def model_metadata(request: Request) -> dict[str, Any]:
 @needs("score", "monitor")
 async def model_config(request: Request) -> dict[str, Any]:
     """Describe the same as a Triton model configuration, which `perf_analyzer` asks for."""
-
-    def configured(tensor: dict[str, Any]) -> dict[str, Any]:
-        kind = tensor["datatype"].replace("BYTES", "STRING")
-        return {"name": tensor["name"], "data_type": f"TYPE_{kind}", "dims": tensor["shape"]}
-
     model = await model_metadata(request)
-    tensors = {side: list(map(configured, model[f"{side}s"])) for side in ("input", "output")}
+    tensors: dict[str, list[Any]] = {"input": [], "output": []}
+    for side, listed in tensors.items():
+        for name, kind, shape in map(dict.values, model[f"{side}s"]):
+            data_type = f"TYPE_{kind}".replace("BYTES", "STRING")
+            listed.append({"name": name, "data_type": data_type, "dims": shape})
     return {"name": MODEL, "platform": "pcir", "backend": "pcir", "max_batch_size": 0, **tensors}
 
 
@@ -157,24 +137,26 @@ async def model_ready(request: Request) -> dict[str, str | bool]:
     return {"name": MODEL, "ready": True}
 
 
-@_of_model("POST", "/infer", openapi_extra=json_body(InferenceRequest, or_binary=True))
+@_of_model(
+    "POST", "/infer", responses=ERRORS, openapi_extra=json_body(InferenceRequest, or_binary=True)
+)
 @needs("score")
 async def infer(request: Request) -> Response:
     """Score a tensor of patches."""
     worker = worker_of(request)
     _check_model(request)
-    with worker.capacity.claim() as claim:
+    with Claim(worker.capacity) as claim:
         body = await read_body(request, claim)
         length = _json_length(request.headers.get(_JSON_LENGTH), len(body))
         asked, pixels = await run_parser(length, _parse, body, length)
         given = (asked.parameters or {}).items()
-        options = {name: str(value) for name, value in given if name not in _CLIENT_PARAMETERS}
+        options = {name: it for name, it in given if name not in _CLIENT_PARAMETERS}
         query = parse_query({**request.query_params, **options})
         if query.heatmap:
             raise errors.InvalidParameter("No output holds a heat map. Ask POST /v1/score for one.")
-        upload = Upload(array_items(pixels, worker.settings), all_or_nothing=True)
+        items = [item._replace(is_required=True) for item in array_items(pixels, worker.settings)]
         _check_model(request)  # A reload may have come while the body did.
-        answer = await score_upload(request, claim, upload, query)
+        answer = await score_upload(request, claim, items, query)
     return _response(asked, answer)
 
 
@@ -209,20 +191,13 @@ def _parse(body: bytes, json_length: int) -> tuple[InferenceRequest, NDArray[np.
             raise errors.InvalidParameter(f"A tensor cannot take {min(unknown)[:50]!r}. {_PLACE}.")
     [tensor] = asked.inputs
     shape, declared = tensor.shape, (tensor.parameters or {}).get("binary_data_size", 0)
-    if len(shape) != 4 or shape[-1] != 3 or min(shape) < 1:
-        raise errors.UnreadableImage(
-            f'"pixels" has shape {shape}. Send patches × height × width × 3.'
-        )
     if declared != len(data) or (data and tensor.data):
         raise errors.MalformedBody(
-            f"binary_data_size is {declared}, and {len(data)} bytes follow the JSON. They must "
-            'agree, and a tensor with binary data has no "data".'
+            f"binary_data_size is {declared!s:.20}, and {len(data)} bytes follow the JSON. They "
+            'must agree, and a tensor with binary data has no "data".'
         )
-    flat = np.frombuffer(data or _flatten(tensor.data or [], shape), np.uint8)
-    tensor.data = None  # It takes eight times the room of its pixels.
-    if flat.size != math.prod(shape):
-        raise errors.MalformedBody(f'"pixels" has shape {shape}, but {flat.size} values.')
-    return asked, flat.reshape(shape)
+    values, tensor.data = tensor.data or [], None  # They take eight times the room of the pixels.
+    return asked, stack_of(data or _flatten(values, shape), shape)
 
 
 def _flatten(values: list[Any], shape: Sequence[int]) -> bytes:
@@ -239,7 +214,7 @@ def _flatten(values: list[Any], shape: Sequence[int]) -> bytes:
 
 def _response(asked: InferenceRequest, answer: ScoreAnswer) -> Response:
     all_binary = (asked.parameters or {}).get("binary_data_output", False)
-    wanted: dict[str, Parameters] = {
+    wanted: dict[str, Any] = {
         output.name: output.parameters or {} for output in asked.outputs or ()
     }
     outputs, tensors = [], []
@@ -252,13 +227,9 @@ def _response(asked: InferenceRequest, answer: ScoreAnswer) -> Response:
         else:
             outputs.append(output | {"data": values})
     facts = {"model": answer.model, "revision": answer.revision, "drift": answer.drift.state}
-    response: dict[str, Any] = {
-        "model_name": MODEL,
-        "model_version": answer.revision,
-        "outputs": outputs,
-    }
-    response["parameters"] = facts | {"calibrated": answer.results[0].calibrated}
-    text = to_json(response | ({} if asked.id is None else {"id": asked.id}))
+    head: dict[str, Any] = {"model_name": MODEL, "model_version": answer.revision}
+    head["parameters"] = facts | {"calibrated": answer.results[0].calibrated}
+    text = to_json({**head, "outputs": outputs} | ({} if asked.id is None else {"id": asked.id}))
     if not tensors:
         return Response(text, media_type="application/json")
     headers = {_JSON_LENGTH: str(len(text))}

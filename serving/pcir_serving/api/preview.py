@@ -15,6 +15,7 @@ from pcir.imaging.patches import Patch, read_patch
 from pcir_serving.access import needs
 from pcir_serving.api.uploads import read_body
 from pcir_serving.errors import NotFound, UnreadableImage
+from pcir_serving.inference.admission import Claim
 from pcir_serving.worker import worker_of
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ async def _with_patch(request: Request, side: int, use: Callable[[Patch], T]) ->
             raise UnreadableImage(f"The body cannot be shown: {patch}.")
         return use(patch)
 
-    with worker.capacity.claim() as claim:
+    with Claim(worker.capacity) as claim:
         image = await read_body(request, claim)
         claim.grow(patches=1)  # So that more than their bytes bounds the images that wait.
         return await asyncio.wrap_future(worker.jobs.viewer_threads.submit(work, image))

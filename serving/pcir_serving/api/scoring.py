@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
 
+from bentoml import Context
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import ValidationError
 from starlette.datastructures import QueryParams
@@ -13,7 +14,7 @@ from starlette.datastructures import QueryParams
 from pcir.data import Row, site_name
 from pcir_serving import errors
 from pcir_serving.access import needs
-from pcir_serving.api.bodies import FIELD, Upload, patches_in
+from pcir_serving.api.bodies import FIELD, SentPatch, base64_items, patches_in
 from pcir_serving.api.uploads import read_body, run_parser
 from pcir_serving.inference.admission import Claim
 from pcir_serving.inference.batcher import Task
@@ -41,38 +42,41 @@ _BODY = {
 
 
 async def score_upload(
-    request: Request, claim: Claim, upload: Upload, query: ScoreQuery
+    request: Request, claim: Claim, items: list[SentPatch], query: ScoreQuery
 ) -> ScoreAnswer:
     """Queue a request's patches, and pass their results to drift, audit, metrics and the shadow."""
     worker = worker_of(request)
-    claim.grow(patches=len(upload.items))
+    megapixels, most = sum(i.pixels for i in items) / 1e6, worker.settings.max_request_megapixels
+    if megapixels > most:
+        raise errors.TooManyPixels(f"These are {megapixels:g} megapixels. Send {most:g} at most.")
+    claim.grow(patches=len(items))
     site, slide = site_name(query.site), query.slide.strip() or None
     patient = query.patient.strip() or None
     tasks = [
         Task(Row(name, image, site, slide=slide, patient=patient), pixels, query.heatmap)
-        for name, image, pixels, _ in upload.items
+        for name, image, pixels, *_ in items
     ]
     with worker.deployments.use() as deployment:
         scored = await deployment.batcher.score(tasks)
         results = [
             replace(each.result, message=item.fault) if item.fault else each.result
-            for item, each in zip(upload.items, scored, strict=True)
+            for item, each in zip(items, scored, strict=True)
         ]
-        if upload.all_or_nothing and (faults := [r for r in results if r.status == "rejected"]):
+        if items[0].is_required and (faults := [r for r in results if r.status == "rejected"]):
             raise errors.UnreadableImage(f"The body cannot be scored: {faults[0].message}.")
         if _is_cancelled(request):  # Its caller will send it again, or never meant to.
             raise errors.MalformedBody("The request was cancelled, and counts for nothing.")
         drift = await deployment.drift.observe(
             site, slide, scored, patient=patient, monitor=query.monitor
         )
+    caller = caller_of(request)
+    if drift.bad_slides and worker.settings.keep_slide_ids and not caller.may("review"):
+        # The report would name other callers' slides and patients.
+        drift = replace(drift, bad_slides=[], message="A reviewer's key is told which slides.")
     model, revision = deployment.scorer.bundle.model, deployment.revision
-    lines = (
-        audit.verdict(result, item.image)
-        for item, result in zip(upload.items, results, strict=True)
-    )
-    await worker.audit.log(
-        "verdict", caller_of(request).name, lines, model=model, revision=revision, patient=patient
-    )
+    lines = map(audit.verdict, results, (item.image for item in items))
+    facts = {"model": model, "revision": revision, "patient": patient}
+    await worker.audit.log("verdict", caller.name, lines, **facts)
     if query.monitor:
         is_calibrated = site in deployment.scorer.bundle.calibration.sites
         label = worker.site_labels.label(site, is_calibrated, drift.message != SITE_LIMIT)
@@ -92,11 +96,6 @@ def _is_cancelled(request: Request) -> bool:
     return False
 
 
-def json_response(answer: ScoreAnswer) -> Response:
-    """Encode an answer, without FastAPI's second validation of it."""
-    return Response(answer.model_dump_json(), media_type="application/json")
-
-
 def parse_query(parameters: Mapping[str, Any]) -> ScoreQuery:
     """Validate the options of a scoring request."""
     try:
@@ -111,7 +110,9 @@ def query_of(query_string: bytes) -> ScoreQuery:
     return parse_query(dict(QueryParams(query_string)))
 
 
-router = APIRouter()
+_LIMITS = errors.TooManyBytes, errors.TooManyPatches, errors.TooManyPixels, errors.Overloaded
+ERRORS = errors.documented(*_LIMITS, errors.InvalidParameter, errors.UnreadableImage)
+router = APIRouter(responses=ERRORS)
 
 
 @router.post(PATH, response_model=ScoreAnswer, openapi_extra={"requestBody": _BODY})
@@ -119,9 +120,23 @@ router = APIRouter()
 async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Response:
     """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result."""
     worker = worker_of(request)
-    with worker.capacity.claim() as claim:
+    with Claim(worker.capacity) as claim:
         body, kind = await read_body(request, claim), request.headers.get("content-type", "")
-        upload = await run_parser(len(body), patches_in, body, kind, worker.settings)
+        items = await run_parser(len(body), patches_in, body, kind, worker.settings)
         del body  # A form's patches are copies, and the claim covers only one of the two.
-        answer = await score_upload(request, claim, upload, query)
-    return json_response(answer)
+        answer = await score_upload(request, claim, items, query)
+    return Response(answer.model_dump_json(), media_type="application/json")
+
+
+async def score_base64(context: Context, images: list[str], query: ScoreQuery) -> Response:
+    """Do the same for BentoML's API, which would make a raised refusal a 500."""
+    worker = worker_of(request := context.request)
+    try:
+        with Claim(worker.capacity) as claim:
+            items = await run_parser(sum(map(len, images)), base64_items, images, worker.settings)
+            answer = await score_upload(request, claim, items, query)
+    except errors.Problem as problem:
+        metrics.REJECTIONS.labels(problem.code).inc()
+        context.response.status_code = problem.status
+        return problem.response()
+    return Response(answer.model_dump_json(), media_type="application/json")

@@ -26,6 +26,7 @@ M = TypeVar("M", bound=BaseModel)
 
 # FastAPI lists a model in the schema only if it reads the body itself, so the app adds these.
 BODY_MODELS: list[type[BaseModel]] = []
+BODY_ERRORS = [MalformedBody, SlowUpload, TooManyBytes, UnsupportedEncoding]
 
 # A body this small is parsed in less time than it takes to hand it to a thread.
 _INLINE_BYTES = 128 * 1024

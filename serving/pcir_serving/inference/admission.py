@@ -20,51 +20,45 @@ class Capacity:
         self._max_bytes = int(max(settings.max_queue_mib or mib, settings.max_request_mib) * MIB)
         self._max_patches = max(settings.max_queue_patches or patches, settings.max_request_patches)
         self._max_requests = settings.max_queue_requests or requests
-        self._bytes = self._patches = 0
+        self.bytes = self.patches = 0
         self.queued: set[Claim] = set()  # Not those being read, or slow senders could fill it.
 
     def check(self, *, size: int = 0, patches: int = 0) -> None:
         """Raise `Overloaded` unless this much more would fit now."""
         if (
-            self._bytes + size > self._max_bytes
-            or self._patches + patches > self._max_patches
+            self.bytes + size > self._max_bytes
+            or self.patches + patches > self._max_patches
             or (patches and len(self.queued) >= self._max_requests)
         ):
             raise Overloaded(
-                f"The queue is full, with {self._patches} patches and {self._bytes / MIB:.1f} MiB. "
+                f"The queue is full, with {self.patches} patches and {self.bytes / MIB:.1f} MiB. "
                 "Send the request again in a second."
             )
-
-    def adjust(self, size: int, patches: int) -> None:
-        """Add to the bytes and patches in flight, or with negative numbers take from them."""
-        self._bytes += size
-        self._patches += patches
-        if size:
-            metrics.QUEUE_BYTES.set(self._bytes)
-        if patches:
-            metrics.QUEUE_PATCHES.set(self._patches)
-
-    def claim(self) -> "Claim":
-        """Open an empty claim, whose room is given back when its `with` block ends."""
-        return Claim(self)
 
 
 class Claim(AbstractContextManager["Claim"]):
     """One request's share. It grows as bytes arrive, so a slow sender holds only what it sent."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
-        self.size = self.patches = 0
+        self.capacity, self._size, self._patches = capacity, 0, 0
 
     def __exit__(self, *_: object) -> None:
         self.capacity.queued.discard(self)
-        self.capacity.adjust(-self.size, -self.patches)
+        self._add(-self._size, -self._patches)
 
     def grow(self, *, size: int = 0, patches: int = 0) -> None:
         """Take more room, or raise `Overloaded`."""
         self.capacity.check(size=size, patches=patches)
-        self.capacity.adjust(size, patches)
-        self.size += size
-        self.patches += patches
+        self._add(size, patches)
         if patches:
             self.capacity.queued.add(self)
+
+    def _add(self, size: int, patches: int) -> None:
+        if size:
+            self._size += size
+            self.capacity.bytes += size
+            metrics.QUEUE_BYTES.set(self.capacity.bytes)
+        if patches:
+            self._patches += patches
+            self.capacity.patches += patches
+            metrics.QUEUE_PATCHES.set(self.capacity.patches)

@@ -11,12 +11,12 @@ is in flight, so that they do not starve.
 import asyncio
 import logging
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from threading import Condition, Event, Lock, Thread
 from typing import NamedTuple
 
 from pcir.data import Row
@@ -55,10 +55,7 @@ class _Call:
 class _Slot(NamedTuple):
     call: _Call
     position: int
-
-    @property
-    def task(self) -> Task:
-        return self.call.tasks[self.position]
+    task: Task
 
 
 class Batcher:
@@ -69,34 +66,29 @@ class Batcher:
     """
 
     def __init__(self, scorer: Scorer, max_side: int) -> None:
-        self._scorer = scorer
-        self._max_side = max_side
+        self._scorer, self._max_side = scorer, max_side
         # Patches far larger than the model's make shorter batches, and so no longer a wait.
         native = scorer.runtime.max_batch * scorer.bundle.metadata.input_size**2
         self._batch_pixels = max(_LARGE_PIXELS, 4 * native)
         self._loop = asyncio.get_running_loop()
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._arrived: list[_Call] = []  # In this turn of the event loop.
         self._free_threads = 0
         self._waiting: deque[_Call] = deque()
         self._large_in_flight = False
         self._closing = False
         # The threads take turns on a GPU. On the CPU each has its own cores.
-        self.runtime_lock = nullcontext() if scorer.runtime.name == "cpu" else threading.Lock()
+        self.runtime_lock = nullcontext() if scorer.runtime.name == "cpu" else Lock()
         self._calls = 0
-        self.idle = threading.Event()
+        self.idle = Event()
         self.idle.set()
         self._last_call_at = self._jobs_turn_ends = -math.inf
-        self._threads = [
-            threading.Thread(target=self._work, daemon=True) for _ in range(INFERENCE_THREADS)
-        ]
+        self._threads = [Thread(target=self._work, daemon=True) for _ in range(INFERENCE_THREADS)]
         for thread in self._threads:
             thread.start()
 
     async def score(self, tasks: Sequence[Task]) -> list[Scored]:
         """Queue one request's patches, and give their results in order."""
-        if not tasks:
-            return []
         call = _Call(tasks, self._loop.create_future())
         self._calls += 1
         self.idle.clear()
@@ -174,7 +166,7 @@ class Batcher:
             call = self._waiting.popleft()
             if call.answer.done():  # Failed, or cancelled.
                 continue
-            slot = _Slot(call, call.taken)
+            slot = _Slot(call, call.taken, call.tasks[call.taken])
             is_large = slot.task.pixels > _LARGE_PIXELS
             if is_large and (batch or self._large_in_flight):
                 passed_over.append(call)
@@ -214,7 +206,7 @@ class Batcher:
 
 
 def _deliver(batch: Sequence[_Slot], outcomes: Sequence[Scored | Exception]) -> None:
-    for (call, position), outcome in zip(batch, outcomes, strict=True):
+    for (call, position, _), outcome in zip(batch, outcomes, strict=True):
         if call.answer.done():
             continue
         if isinstance(outcome, Exception):

@@ -2,11 +2,9 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,72 +20,62 @@ from pcir_serving.state.windows import Windows
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
 class Deployment:
     """All that depends on the bundle. A request takes one and keeps to it."""
 
-    scorer: pcir.Scorer
-    batcher: Batcher
-    drift: DriftTracker
+    def __init__(self, scorer: pcir.Scorer, store: Store, settings: Settings) -> None:
+        self.scorer, self.revision, self.users = scorer, scorer.bundle.revision, 0
+        windows = Windows(
+            store,
+            scorer.monitor,
+            settings.max_sites,
+            revision=self.revision,
+            promised_rate=scorer.false_alarm_rate,
+            slide_key=settings.slide_key,
+            keep_ids=settings.keep_slide_ids,
+        )
+        self.batcher, self.drift = Batcher(scorer, settings.max_side), DriftTracker(windows)
 
-    @cached_property
-    def revision(self) -> str:
-        """The bundle's revision, at the false-positive rate in force."""
-        return self.scorer.bundle.revision
+    def __str__(self) -> str:
+        """Name the model for the log."""
+        model = f"{self.scorer.bundle.metadata.detector} {self.scorer.bundle.model:.12}"
+        return f"{model} (revision {self.revision}) on {self.scorer.runtime.name}"
+
+    async def close(self) -> None:
+        """Wait until nobody uses it, score what is queued, and then store what is buffered."""
+        while self.users:
+            await asyncio.sleep(0.05)
+        await self.batcher.close()
+        await self.drift.close()
 
 
 class Deployments:
     """Holds the deployment that new requests get, and earlier ones while they are in use."""
 
     def __init__(self, scorer: pcir.Scorer, store: Store, settings: Settings) -> None:
-        self._store = store
-        self._settings = settings
-        self._users: Counter[Deployment] = Counter()
-        self._retiring: set[asyncio.Task[None]] = set()
+        self._deploy = partial(Deployment, store=store, settings=settings)
+        self._closing: list[asyncio.Task[None]] = []
         self.current = self._deploy(scorer)
 
     @contextmanager
     def use(self) -> Iterator[Deployment]:
         """Give the current deployment, which stays open until the block ends."""
         deployment = self.current
-        self._users[deployment] += 1
+        deployment.users += 1
         try:
             yield deployment
         finally:
-            self._users[deployment] -= 1
+            deployment.users -= 1
 
     def switch(self, scorer: pcir.Scorer) -> None:
-        """Send new requests to another model, and retire the old one in the background."""
+        """Send new requests to another model, and close the old one in the background."""
         old, self.current = self.current, self._deploy(scorer)
-        task = asyncio.create_task(self._retire(old))
-        self._retiring.add(task)
-        task.add_done_callback(self._retiring.discard)
-        logger.info("Now serving %s.", title(scorer))
+        self._closing.append(asyncio.create_task(old.close()))
+        logger.info("Now serving %s.", self.current)
 
     async def close(self) -> None:
         """Finish all work in flight, and stop."""
-        await asyncio.gather(self._retire(self.current), *self._retiring)
-
-    def _deploy(self, scorer: pcir.Scorer) -> Deployment:
-        settings = self._settings
-        windows = Windows(
-            self._store,
-            scorer.monitor,
-            settings.max_sites,
-            revision=scorer.bundle.revision,
-            promised_rate=scorer.false_alarm_rate,
-            slide_key=settings.slide_key,
-            keep_ids=settings.keep_slide_ids,
-        )
-        return Deployment(scorer, Batcher(scorer, settings.max_side), DriftTracker(windows))
-
-    async def _retire(self, deployment: Deployment) -> None:
-        """What is queued is scored, and then what is buffered is stored."""
-        while self._users[deployment]:
-            await asyncio.sleep(0.05)
-        del self._users[deployment]
-        await deployment.batcher.close()
-        await deployment.drift.close()
+        await asyncio.gather(self.current.close(), *self._closing)
 
 
 def load_scorer(settings: Settings, bundle: Path | str, threads: int | None = None) -> pcir.Scorer:
@@ -107,12 +95,3 @@ def load_scorer(settings: Settings, bundle: Path | str, threads: int | None = No
         if result.status == "rejected":
             raise pcir.BundleError(f"{bundle} fails on a test patch: {result.message}.")
     return scorer
-
-
-def title(scorer: pcir.Scorer) -> str:
-    """Name a loaded model for the log."""
-    bundle = scorer.bundle
-    return (
-        f"{bundle.metadata.detector} {bundle.model:.12} (revision {bundle.revision}) "
-        f"on {scorer.runtime.name}"
-    )

@@ -37,8 +37,7 @@ class Reloader:
     """One worker's model in service, and its part in changing that. For the event loop only."""
 
     def __init__(self, settings: Settings, scratch: Path, store: Store) -> None:
-        self._settings = settings
-        self._scratch = scratch
+        self._settings, self._scratch = settings, scratch
         self._revisions = Revisions(settings, scratch)
         self._changing = asyncio.Lock()
         self._report("")  # From here on, a change waits for this worker.
@@ -60,8 +59,8 @@ class Reloader:
                     logger.exception("Revision %s failed to load here.", wanted.live.revision)
                     await asyncio.sleep(_RETRY_SECONDS)
 
-    async def change(self, name: str, *, force: bool, keep_sites: bool = False) -> list[str]:
-        """Have every worker serve the bundle that a path or tag names, and give the sites lost."""
+    async def change(self, name: str, *, force: bool, keep_sites: bool = False) -> None:
+        """Have every worker serve the bundle that a path or tag names."""
         try:
             if self._changing.locked():
                 raise Busy
@@ -70,9 +69,7 @@ class Reloader:
                     bundle = await asyncio.to_thread(open_bundle, name)
                     if refusal := self.refusal(bundle, force=force, keep_sites=keep_sites):
                         raise refusal
-                    lost = self.lost_sites(bundle)
                     await self._change_to(bundle, is_source=name == self._settings.bundle)
-                    return lost
         except pcir.BundleError as error:
             raise errors.BadBundle(f"{error} The old model goes on serving.") from None
         except Busy:
@@ -82,15 +79,12 @@ class Reloader:
         except OSError as error:
             raise errors.NoRoom(f"No copy of the bundle can be kept: {error.strerror}.") from None
 
-    def lost_sites(self, bundle: Bundle) -> list[str]:
-        """Name the sites that are calibrated now, and would not be under this bundle."""
-        return lost_sites(self.deployments.current.scorer.bundle, bundle.calibration.sites)
-
     def refusal(
         self, bundle: Bundle, *, force: bool = False, keep_sites: bool = False
     ) -> errors.Problem | None:
         """Say all that speaks against putting a bundle in service, if anything does."""
-        lost = self.lost_sites(bundle) if keep_sites or not force else []
+        live = self.deployments.current.scorer.bundle
+        lost = lost_sites(live, bundle.calibration.sites) if keep_sites or not force else []
         reasons = [loss_of(lost)] if lost else []
         if (check := bundle.metadata.check).at_chance and not force:
             reasons.append(f"It is no better than chance, with an AUROC of {check.auroc:.2f}.")

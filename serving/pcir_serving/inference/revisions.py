@@ -1,7 +1,7 @@
-"""The server's own copies of the bundles that it serves, and the record of which is in service.
+"""Copies of bundles: those in the model store, and the server's own, with a record of their use.
 
-Workers load from the copies, so one that is restarted gets the model in service, whatever is at the
-served path by then. The copies are in the state folder, so a rollback outlasts a restart.
+Workers load from the server's copies, so one that is restarted gets the model in service, whatever
+is at the served path by then. They are in the state folder, so a rollback outlasts a restart.
 """
 
 import logging
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from pcir.bundle import INDEX, Bundle, open_bundle, refuse_chance
-from pcir.storage import atomic_folder, inputs_key, read_record, write_record, writer_lock
+from pcir import storage
+from pcir.bundle import CARD, INDEX, Bundle, open_bundle, refuse_chance
+from pcir.errors import InputError
 from pcir_serving.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -60,8 +61,7 @@ class Revisions:
     """Keeps the copies, and the record that all of one server's workers follow. It blocks."""
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
-        self._settings = settings
-        self._scratch = scratch
+        self._settings, self._scratch = settings, scratch
         self._copies = _lasting_folder(settings) or scratch / "bundles"
 
     def read(self) -> InService | None:
@@ -70,16 +70,13 @@ class Revisions:
 
     def start(self) -> InService:
         """Give the same, and decide it if this is the server's first worker."""
-        with writer_lock(self._scratch / _RECORD):
+        with storage.writer_lock(self._scratch / _RECORD):
             if found := self.read():
                 return found
             live, source = first_bundle(self._settings)
             shadow = open_bundle(self._settings.shadow) if self._settings.shadow else None
             if live.revision != source:
-                logger.warning(
-                    "Revision %s was put in service in place of %s, and stays until a reload.",
-                    *(live.revision, self._settings.bundle),
-                )
+                logger.warning("Revision %s was chosen, and stays until a reload.", live.revision)
             try:
                 last, kept = _read(self._copies), self.copy(shadow) if shadow else None
                 return self.publish(last, self.copy(live), source, kept)
@@ -91,9 +88,9 @@ class Revisions:
     def copy(self, bundle: Bundle) -> Copy:
         """Keep a copy of a bundle."""
         self._copies.mkdir(mode=0o700, exist_ok=True)
-        folder = self._copies / inputs_key(bundle.metadata.model_dump(mode="json"))
-        with atomic_folder(folder) as temporary:
-            copy_files(bundle, temporary)
+        folder = self._copies / storage.inputs_key(bundle.metadata.model_dump(mode="json"))
+        with storage.atomic_folder(folder) as temporary:
+            _copy_files(bundle, temporary)
         return _copy_of(bundle, folder)
 
     def publish(
@@ -105,7 +102,7 @@ class Revisions:
             previous = old.live
         new = InService(live=live, source=source, previous=previous, shadow=shadow)
         for folder in (self._copies, self._scratch):
-            write_record(folder / _RECORD, new.model_dump(mode="json"))
+            storage.write_record(folder / _RECORD, new.model_dump(mode="json"))
         self.discard(old.folders() if old else set())
         return new
 
@@ -116,7 +113,37 @@ class Revisions:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def copy_files(bundle: Bundle, folder: Path) -> None:
+def save_bundle(bundle: str, name: str) -> str:
+    """Copy a bundle into BentoML's store if it is new, make it the latest, and give its tag."""
+    import bentoml  # Only here, since it is slow, and makes its home folder.
+
+    opened = open_bundle(bundle)
+    try:
+        tag = bentoml.Tag(name, opened.revision)
+    except ValueError:
+        raise InputError(
+            f'"{name}" cannot name a model. Use up to 63 of a-z, 0-9, "_", "-" and ".".'
+        ) from None
+    try:
+        stored = open_bundle(bentoml.models.get(tag).path)
+    except bentoml.exceptions.NotFound:
+        labels = {"precision": opened.metadata.precision}
+        metadata = {"model": opened.model, "detector": opened.metadata.detector}
+        with bentoml.models.create(tag, labels=labels, metadata=metadata) as model:
+            _copy_files(opened, Path(model.path))
+        return str(tag)
+    # A TensorRT engine, for one, is added to a bundle without changing its revision.
+    files = opened.metadata.files.items() - stored.metadata.files.items()
+    if missing := sorted({name for name, _ in files} - {CARD}):
+        raise InputError(
+            f"{tag} is in the store already, without this bundle's {', '.join(missing)}. Choose "
+            f"another --name, or run: bentoml models delete {tag}"
+        )
+    storage.write_file(stored.path.parents[1] / tag.latest_path(), opened.revision.encode())
+    return str(tag)
+
+
+def _copy_files(bundle: Bundle, folder: Path) -> None:
     """Write a bundle's files into a folder. One that changed since it was opened is refused."""
     for name in bundle.metadata.files:
         (folder / name).write_bytes(bundle.read(name))
@@ -129,7 +156,7 @@ def _lasting_folder(settings: Settings) -> Path | None:
 
 
 def _read(folder: Path) -> InService | None:
-    record = read_record(folder / _RECORD, FORMAT_VERSION)
+    record = storage.read_record(folder / _RECORD, FORMAT_VERSION)
     for copy in record.values():  # The state folder may have been moved, or restored elsewhere.
         if isinstance(copy, dict) and (beside := folder / Path(copy["folder"]).name).exists():
             copy["folder"] = beside

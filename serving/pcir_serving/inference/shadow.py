@@ -25,7 +25,7 @@ from pcir_serving.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_MAX_PATCHES, _MAX_BYTES = 256, 16 * 2**20
+_MAX_PATCHES, _MAX_SIZE = 256, 16 * 2**20
 _MAX_PIXELS = 1024 * 1024  # Decoding a larger image would hold up the next live request.
 _FLAGGED_BY = {(1, 1): "both", (1, 0): "live", (0, 1): "shadow", (0, 0): "neither"}
 
@@ -34,20 +34,13 @@ class Shadow:
     """Make it, offer it patches and close it on the event loop."""
 
     def __init__(self, scorer: pcir.Scorer, live: Deployments, settings: Settings) -> None:
-        self.scorer = scorer
-        self._live = live
+        self.scorer, self._live, self._settings = scorer, live, settings
         self._revision = scorer.bundle.revision
-        self._settings = settings
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shadow")
         self._queued: dict[asyncio.Future[None], int] = {}  # The bytes of each patch.
-        self._bytes = 0
 
     def offer(
-        self,
-        revision: str,
-        site_label: str,
-        tasks: Sequence[Task],
-        results: Sequence[pcir.Result],
+        self, revision: str, site_label: str, tasks: Sequence[Task], results: Sequence[pcir.Result]
     ) -> None:
         """Queue a random share of a request's tissue patches, with `revision`'s verdicts."""
         if revision == self._revision:
@@ -56,26 +49,26 @@ class Shadow:
             if result.status != "ok" or random.random() >= self._settings.shadow_share:
                 continue
             row, size = task.row, memoryview(task.row.image).nbytes  # type: ignore[arg-type]
-            is_full = len(self._queued) >= _MAX_PATCHES or self._bytes + size > _MAX_BYTES
-            if is_full or task.pixels > _MAX_PIXELS:
+            is_full = len(self._queued) >= _MAX_PATCHES
+            if is_full or task.pixels > _MAX_PIXELS or sum(self._queued.values(), size) > _MAX_SIZE:
                 metrics.SHADOW_SKIPPED.labels(revision, self._revision, "shed").inc()
                 continue
             if isinstance(row.image, np.ndarray):  # A view would keep the request's whole body.
                 row = replace(row, image=row.image.copy())
             work = self._thread.submit(self._compare, row, site_label, revision, result)
             self._queued[queued := asyncio.wrap_future(work)] = size
-            self._bytes += size
-            queued.add_done_callback(self._release)
+            queued.add_done_callback(self._queued.pop)
 
     def report(self, live: Bundle) -> dict[str, Any]:
         """Sum all workers' comparisons with this live revision. Reads files, so it blocks."""
-        pair = {"revision": live.revision, "shadow_revision": self._revision}
+        pair = {"revision": live.revision, "shadow_revision": self._revision}.items()
         verdicts: dict[str, Counter[str]] = defaultdict(Counter)
-        for labels, count in metrics.totals("pcir_shadow_patches_total", **pair):
-            verdicts[labels["site"]][labels["flagged_by"]] += count
         skipped = {"shed": 0, "failed": 0}
-        for labels, count in metrics.totals("pcir_shadow_skipped_total", **pair):
-            skipped[labels["reason"]] += count
+        for name, labels, count, *_ in (it for each in metrics.collected() for it in each.samples):
+            if name == "pcir_shadow_patches_total" and pair <= labels.items():
+                verdicts[labels["site"]][labels["flagged_by"]] += int(count)
+            elif name == "pcir_shadow_skipped_total" and pair <= labels.items():
+                skipped[labels["reason"]] += int(count)
         sites = [
             {
                 "site": site,
@@ -96,9 +89,6 @@ class Shadow:
     async def close(self) -> None:
         """Stop, dropping what is queued."""
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
-
-    def _release(self, queued: asyncio.Future[None]) -> None:
-        self._bytes -= self._queued.pop(queued)
 
     def _compare(self, row: Row, site_label: str, revision: str, live: pcir.Result) -> None:
         verdict = None

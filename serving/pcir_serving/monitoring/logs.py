@@ -27,6 +27,8 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time, message, request_id = timestamp(record.created), record.getMessage(), REQUEST_ID.get()
+        if record.name == "asyncio":  # Its further lines quote the exception and the task's values.
+            message = message.partition("\n")[0]
         trace = None
         if record.exc_info and record.exc_info[0]:  # An exception's own text may quote its input.
             trace = "".join(["Traceback:\n", *traceback.format_tb(record.exc_info[2])])
@@ -34,14 +36,10 @@ class _Formatter(logging.Formatter):
         if not self._as_json:
             words = [time, record.levelname, message, request_id and f"[{request_id}]", trace]
             return " ".join(filter(None, words))
-        line: dict[str, object] = {
-            "time": time,
-            "level": record.levelname.lower(),
-            "message": message,
-        }
+        line = {"time": time, "level": record.levelname.lower(), "message": message}
         more = {"pid": record.process, "request_id": request_id, "traceback": trace}
-        line |= getattr(record, "facts", {}) | {name: more[name] for name in more if more[name]}
-        return json.dumps(line)
+        facts = getattr(record, "facts", {})
+        return json.dumps({**line, **facts, **{name: more[name] for name in more if more[name]}})
 
 
 def timestamp(seconds: float) -> str:

@@ -6,8 +6,8 @@ read from the state at each scrape has one value, whichever worker answers.
 
 import collections
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +19,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 import pcir
 from pcir_serving import scratch
 
-M = TypeVar("M", Counter, Histogram)
+M = TypeVar("M", Counter, Gauge, Histogram)
 
 # Site names are case-folded, so no real site has this one.
 OTHER_SITES = "OTHER"
@@ -52,23 +52,16 @@ def scraped(name: str, description: str, *labels: str) -> Described:
     return CATALOGUE[-1]
 
 
-def _counter(name: str, description: str, *labels: str) -> Counter:
-    CATALOGUE.append(Described(name, "counter", description, labels))
-    return Counter(name, description, labels)
+def _recorded(kind: type[M], name: str, description: str, *labels: str, **options: Any) -> M:
+    CATALOGUE.append(Described(name, kind.__name__.lower(), description, labels))
+    return kind(name, description, labels, **options)
 
 
-def _gauge(name: str, description: str) -> Gauge:
-    scraped(name, description)
-    return Gauge(name, description, multiprocess_mode="livesum")
+_counter: Callable[..., Counter] = partial(_recorded, Counter)
+_gauge: Callable[..., Gauge] = partial(_recorded, Gauge, multiprocess_mode="livesum")
+_histogram: Callable[..., Histogram] = partial(_recorded, Histogram, buckets=_SECONDS)
 
-
-def _histogram(
-    name: str, description: str, *labels: str, buckets: Sequence[float] = _SECONDS
-) -> Histogram:
-    CATALOGUE.append(Described(name, "histogram", description, labels))
-    return Histogram(name, description, labels, buckets=buckets)
-
-
+scratch.reserve_metrics()  # The first metric opens the files.
 _PATCHES = _counter("pcir_patches_total", "Results given to requests.", "site", "status")
 _ANOMALIES = _counter("pcir_anomalies_total", "Patches flagged.", "site")
 _P_VALUES = _histogram(
@@ -154,24 +147,15 @@ def count_results(site_label: str, results: Sequence[pcir.Result]) -> None:
             series(_P_VALUES, site_label).observe(result.p_value)
 
 
-def totals(name: str, **labels: str) -> Iterator[tuple[dict[str, str], int]]:
-    """Yield each series of a counter that has these labels, summed over the workers."""
-    for family in _recorded():
-        for sample in family.samples:
-            if sample.name == name and labels.items() <= sample.labels.items():
-                yield sample.labels, int(sample.value)
-
-
 def exposition(scraped: Iterable[Metric]) -> bytes:
     """Write the text of /metrics: what the workers have recorded, and these. It reads files."""
-    families = [*_recorded(), *scraped]
+    families = [*collected(), *scraped]
     return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
-def _recorded() -> Iterable[Metric]:
+def collected() -> Iterable[Metric]:
     """Collect from all workers' files or, in a lone process with none, from memory."""
     if not (folder := os.environ.get(scratch.VARIABLE)):
         return REGISTRY.collect()
     scratch.forget_dead_gauges(Path(folder))
-    families: Iterable[Metric] = MultiProcessCollector(None, folder).collect()
-    return families
+    return list(MultiProcessCollector(None, folder).collect())

@@ -14,7 +14,7 @@ import pytest
 
 from pcir_serving.api.uploads import run_parser
 from pcir_serving.errors import Overloaded
-from pcir_serving.inference.admission import Capacity
+from pcir_serving.inference.admission import Capacity, Claim
 from pcir_serving.settings import MIB, Settings
 from tests.serving.calls import (
     PATIENCE,
@@ -133,7 +133,7 @@ def test_a_full_queue_answers_429_at_once_and_then_recovers(toy_bundle, normals)
 def test_the_queue_is_bounded_by_patches_and_always_fits_one_request():
     capacity = Capacity(Settings(max_queue_patches=4, max_request_patches=10))
     for _ in range(2):
-        with capacity.claim() as first, capacity.claim() as second:
+        with Claim(capacity) as first, Claim(capacity) as second:
             first.grow(patches=10)
             with pytest.raises(Overloaded):
                 second.grow(patches=1)
@@ -148,9 +148,9 @@ def test_a_gpus_queue_is_longer_unless_it_is_set():
 
 def test_the_queue_is_bounded_by_requests_but_not_by_those_still_arriving():
     capacity = Capacity(Settings(max_queue_requests=1))
-    with capacity.claim() as slow:
+    with Claim(capacity) as slow:
         slow.grow(size=10)
-        with capacity.claim() as whole:
+        with Claim(capacity) as whole:
             whole.grow(patches=1)
             slow.grow(size=10)
             with pytest.raises(Overloaded):

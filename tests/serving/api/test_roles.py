@@ -3,13 +3,15 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from pcir import InputError
+from pcir.imaging.stain import restain
 from pcir_serving.access import Access
 from pcir_serving.api.app import ROUTES
 from pcir_serving.settings import Settings
-from tests.serving.calls import answer, encode, in_thread, post, problem
+from tests.serving.calls import answer, encode, eventually, in_thread, npy, post, problem
 
 KEYS = """\ufeff# Who may do what\r
 k-score role=score name=scanner\r
@@ -95,6 +97,19 @@ def test_the_audit_log_names_the_key_and_the_slide(client, folder, normals):
     assert (reload["event"], reset["event"], reset["site"]) == ("reload", "reset", "a")
     assert reload["key"] == reset["key"] != "scanner"
     assert "k-" not in text
+
+
+def test_a_score_key_is_told_of_drift_but_not_of_others_patients(toy_bundle, folder, normals):
+    faded = npy(np.stack([restain(patch, 0.5, 1.5) for patch in normals[:8]] * 32))
+    with in_thread(toy_bundle, api_key_file=folder / "keys", keep_slide_ids=True) as (_, client):
+
+        def score(role):
+            return post(client, encode(normals[0]), as_(role), site="synthetic-a", slide="own")
+
+        answer(post(client, faded, as_("admin"), site="synthetic-a", slide="1", patient="Vos"))
+        eventually(lambda: "Vos" in score("review").text)
+        assert answer(reply := score("score"))["drift"]["state"] == "drift"
+        assert "Vos" not in reply.text
 
 
 @pytest.mark.parametrize(

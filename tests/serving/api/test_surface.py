@@ -63,6 +63,8 @@ def test_the_schema_is_ours_and_whole(client):
         for media_type in described["content"]
     }
     assert error_types == {"application/problem+json"}
+    # A catch-all response would let any status pass the test of conformance.
+    assert schema["paths"]["/v1/model"]["get"]["responses"].keys() == {"200", "401", "403"}
 
 
 @pytest.mark.parametrize("path", ["/livez", "/healthz", "/readyz"])
