@@ -25,6 +25,7 @@ from pcir.client import Client, ServerError
 from tests.release.compatibility import assert_fields_kept, assert_values_kept
 from tests.release.inputs import SITE, patch, png, stored_json, zip_of_patches
 from tests.release.programs import eventually, finished_job, free_port, serving
+from tests.release.test_stored import read_expected
 
 KEY, FILED_KEY = "a" * 64, "b" * 64
 RELEASED = stored_json("expected/server.json")
@@ -213,11 +214,12 @@ def test_the_model_is_described_and_reloaded(http, folder):
     assert_values_kept(DESCRIBED, http.post("/v1/model/reload").json())
 
 
-def test_a_job_scores_an_archive(http):
+def test_a_job_scores_an_archive(http, folder):
     reply = http.post("/v1/jobs", params={"site": SITE}, content=zip_of_patches(3))
     assert reply.status_code == 202
     job = finished_job(http, reply.json())
-    assert_values_kept(RELEASED["job"] | {"id": job["id"], "created": job["created"]}, job)
+    released = read_expected(folder, "server.json")["job"]
+    assert_values_kept(released | {"id": job["id"], "created": job["created"]}, job)
     assert http.get("/v1/jobs").json()["jobs"][0]["id"] == job["id"]
     url = f"/v1/jobs/{job['id']}"
     assert len(http.get(f"{url}/results?format=csv").text.splitlines()) == 4

@@ -14,10 +14,12 @@ import pcir
 from pcir.bundle import NEIGHBOURS, open_bundle, write_bundle
 from pcir.bundle.neighbours import pack_neighbours
 from pcir.client import ServerError
-from pcir.client.records import from_json
+from pcir.client.connection import from_json
 from pcir.data import Row, open_data
 from pcir.drift import DriftReport
 from pcir.imaging.stain import restain
+from pcir_serving.errors import TooManyJobs
+from pcir_serving.jobs.table import JobTable
 from tests.models.slides.pyramids import tissue, write_pyramid
 from tests.serving.calls import encode, eventually, in_thread, zipped
 from tests.serving.lab import scan
@@ -149,6 +151,18 @@ def test_the_worklist_is_paged_reviewed_and_exported(client, tmp_path):
     [id] = client.send_feedback([label], revision=first["revision"])["ids"]
     client.withdraw_label(id)
     assert client.feedback_manifest("ward").to_pandas().slide.tolist() == [first["slide"]]
+
+
+def test_an_upload_is_sent_whole_again_after_a_429(client, normals, tmp_path, monkeypatch):
+    def full_at_first(table, *arguments, **options):
+        monkeypatch.setattr(JobTable, "add", add)
+        raise TooManyJobs("The queue of jobs is full.")
+
+    add = JobTable.add
+    (tmp_path / "a.zip").write_bytes(zipped({"a.png": encode(normals[0])}))
+    monkeypatch.setattr(TooManyJobs, "headers", {"Retry-After": "0"})
+    monkeypatch.setattr(JobTable, "add", full_at_first)
+    assert client.wait_for_job(client.submit_job(tmp_path / "a.zip")).done == 1
 
 
 def test_a_job_that_fails_raises_its_cause(client, synthetic_manifest):

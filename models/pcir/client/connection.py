@@ -1,15 +1,20 @@
-"""HTTP to one server: its key, its certificate, waiting out a full queue, and its errors."""
+"""HTTP to one server: its key, its certificate, waiting out a full queue, its errors and answers."""
 
 import os
 import random
 import ssl
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from dataclasses import is_dataclass
+from functools import cache
+from typing import Any, Self, get_args, get_origin, get_type_hints
 
 import httpx
 
 from pcir.errors import InputError, PcirError
+
+_field_types: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 class ServerError(PcirError):
@@ -96,3 +101,18 @@ def _json(response: httpx.Response) -> dict[str, Any]:
             return answer
     status = response.status_code  # It may be a proxy's page.
     raise ServerError(f"The answer, {status} {response.reason_phrase}, is not pcir's.", status)
+
+
+def from_json(kind: Any, given: Any) -> Any:
+    """Build dataclasses, also in lists, dictionaries and one another.
+
+    Nothing is validated, as pydantic would: a newer server may send more fields and states.
+    """
+    if isinstance(kind, type) and is_dataclass(kind):
+        types = _field_types(kind)
+        return kind(**{name: from_json(types[name], given[name]) for name in types.keys() & given})
+    if get_origin(kind) is list:
+        return [from_json(get_args(kind)[0], each) for each in given]
+    if get_origin(kind) is dict:
+        return {name: from_json(get_args(kind)[1], each) for name, each in given.items()}
+    return given

@@ -1,24 +1,28 @@
 """`Client`: a method for each of the server's routes."""
 
 import base64
+import io
 import json
 import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, cast
 from urllib.parse import quote
 
+from pcir.batch.tables import read_table
 from pcir.bundle.neighbours import Neighbour
-from pcir.client.connection import Connection, ServerError
-from pcir.client.records import Job, TableFile, from_json
+from pcir.client.connection import Connection, ServerError, from_json
 from pcir.client.scoring import ServedResults, encoded, score_rows
 from pcir.data import Images, OneOrEach, rows_of, site_name
 from pcir.drift.report import DriftReport, SlideReport
 from pcir.errors import InputError, PcirError
 from pcir.imaging.decode import ImageSource
+from pcir.storage import write_file
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -29,6 +33,30 @@ StrPath = str | os.PathLike[str]
 Json = dict[str, Any]
 
 _LABEL_FIELDS = ("path", "label", "is_anomaly", "site", "slide", "patient", "revision", "sampling")
+
+
+class Job(SimpleNamespace):
+    """A job as it was when the server answered, with the fields of `GET /v1/jobs/ID`."""
+
+    id: str
+    state: str
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A table that the server sent, in the `format` "csv" or "parquet"."""
+
+    data: bytes = field(repr=False)
+    format: str
+
+    def save(self, path: StrPath) -> Path:
+        """Write the file atomically, and return its path."""
+        write_file(Path(path), self.data)
+        return Path(path)
+
+    def to_pandas(self) -> "DataFrame":
+        """Read the table, with names exactly as they were given."""
+        return read_table(io.BytesIO(self.data), f".{self.format}")
 
 
 class Client(Connection):
@@ -280,11 +308,9 @@ class Client(Connection):
         return answer
 
     def _answers(self, probe: str) -> bool:
-        try:
-            self._send("GET", probe)
-        except ServerError:
-            return False
-        return True
+        with suppress(ServerError):
+            return self._send("GET", probe).is_success
+        return False
 
 
 def _drift_path(site: str | None) -> str:

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
-from pcir.client.connection import ServerError
-from pcir.client.records import from_json
+from pcir.client.connection import ServerError, from_json
 from pcir.data import Row, read_row
 from pcir.drift.report import DriftReport
 from pcir.errors import ImageError

@@ -137,9 +137,7 @@ async def model_ready(request: Request) -> dict[str, str | bool]:
     return {"name": MODEL, "ready": True}
 
 
-@_of_model(
-    "POST", "/infer", responses=ERRORS, openapi_extra=json_body(InferenceRequest, or_binary=True)
-)
+@_of_model("POST", "/infer", responses=ERRORS, openapi_extra=_BODY)
 @needs("score")
 async def infer(request: Request) -> Response:
     """Score a tensor of patches."""
@@ -214,9 +212,7 @@ def _flatten(values: list[Any], shape: Sequence[int]) -> bytes:
 
 def _response(asked: InferenceRequest, answer: ScoreAnswer) -> Response:
     all_binary = (asked.parameters or {}).get("binary_data_output", False)
-    wanted: dict[str, Any] = {
-        output.name: output.parameters or {} for output in asked.outputs or ()
-    }
+    wanted: dict[str, Any] = {each.name: each.parameters or {} for each in asked.outputs or ()}
     outputs, tensors = [], []
     for name, parameters in (wanted or {name: {} for name in _OUTPUTS}).items():
         values = [getattr(result, name) for result in answer.results]

@@ -234,7 +234,7 @@ def test_beyond_loopback_takes_a_key_or_the_flag():
         ("tls_key", "empty", "needs --tls-cert"),
         ("audit_log", "absent/audit", "cannot be written"),
         ("job_roots", "absent", "not a folder"),
-        ("job_folder", "empty/jobs", "cannot be made"),
+        ("job_folder", "empty/jobs", "cannot be used"),
     ],
 )
 def test_a_bad_setting_stops_the_start(tmp_path, monkeypatch, name, value, reason):

@@ -150,7 +150,7 @@ PART = b'--b\r\nContent-Disposition: form-data; name="%s"\r\n\r\nx\r\n'
         (npy(PATCHES / 255), None, 422, "unreadable_image", "float64"),
         (npy(PATCHES.transpose(0, 3, 1, 2)), None, 422, "unreadable_image", "(2, 3, 8, 8)"),
         (npy(PATCHES[:0]), None, 422, "unreadable_image", "(0, 8, 8, 3)"),
-        (npy(PATCHES)[:-1], None, 400, "malformed_body", "383 bytes"),
+        (npy(PATCHES)[:-1], None, 400, "malformed_body", "383 values"),
         (npy(PATCHES)[:30], None, 400, "malformed_body", "header"),
         (PART % b"images" + b"--b--", None, 400, "malformed_body", "Content-Type"),
         (PART % b"images", FORM, 400, "malformed_body", "end of multipart"),
