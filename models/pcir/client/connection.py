@@ -1,4 +1,4 @@
-"""HTTP to one server: its key, its certificate, waiting out a full queue, its errors and answers."""
+"""HTTP to one server: its key, its certificate, waiting out a full queue, and what it answers."""
 
 import os
 import random
