@@ -45,8 +45,8 @@ def reserve_metrics() -> None:
 
     The files are sparse and memory-mapped, and filling a hole on a full disk kills the process.
     """
-    if sys.platform != "linux" or not os.environ.get(VARIABLE):
-        return
+    if sys.platform != "linux" or not os.environ.get(VARIABLE, "").endswith(_SUFFIX):
+        return  # Another program's folder is left as it is.
     with suppress(OSError):
         forget_dead_gauges(folder := Path(os.environ[VARIABLE]))
         for file in _of_dead_workers(folder, "*.db"):

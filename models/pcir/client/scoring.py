@@ -53,6 +53,9 @@ class ServedResults(Results):
         drift: Each site's report, as of its last request. Trust no site whose state is `drift`.
     """
 
+    model: str | None
+    revision: str | None
+
     def __init__(self, answers: Iterable[_Answered] = ()) -> None:
         self._answers = list(answers)
         super().__init__(answer.result for answer in self._answers)
