@@ -114,7 +114,8 @@ class Scorer:
         for batch in batched(map(self.prepare, rows), self.runtime.max_batch):
             parts.append(np.full((len(batch), width), np.nan, np.float32))
             if readable := _readable(batch):
-                parts[-1][list(readable)] = self.runtime.run(_stack(readable.values())).embedding
+                pixels = np.array([patch.pixels for patch in readable.values()])
+                parts[-1][list(readable)] = self.runtime.run(pixels).embedding
             for item in batch:
                 if isinstance(item.patch, ImageError):
                     log.warning("Image %s has no embedding: %s.", item.row.path, item.patch)
@@ -151,7 +152,7 @@ class Scorer:
 
     def _predict(self, items: Sequence[Prepared], patches: Sequence[Patch]) -> Iterator[Scored]:
         """All arithmetic is done on the whole batch, and only the results are built one by one."""
-        pixels, calibration = _stack(patches), self.bundle.calibration
+        pixels, calibration = np.array([patch.pixels for patch in patches]), self.bundle.calibration
         scores, embeddings, maps = self.runtime.run(pixels)
         statistics, is_glass = stain_focus_and_background(pixels, calibration.fourier.grid)
         sites, p_values = np.array([item.row.site for item in items]), np.empty(len(items))
@@ -211,7 +212,3 @@ def as_scorer(
 
 def _readable(batch: Sequence[Prepared]) -> dict[int, Patch]:
     return {index: item.patch for index, item in enumerate(batch) if isinstance(item.patch, Patch)}
-
-
-def _stack(patches: Iterable[Patch]) -> NDArray[np.uint8]:
-    return np.array([patch.pixels for patch in patches])

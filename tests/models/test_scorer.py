@@ -82,7 +82,8 @@ def test_p_values_count_the_sites_own_scores_or_else_the_most_cautious_sites(sco
 def test_the_threshold_is_where_the_verdict_turns(scorer, rate):
     profile = scorer.bundle.calibration.pooled
     threshold = np.float32(profile.threshold(rate))
-    assert profile.p_value(threshold) > rate >= profile.p_value(np.nextafter(threshold, np.inf))
+    at, above = profile.p_values(np.array([threshold, np.nextafter(threshold, np.inf)]))
+    assert at > rate >= above
 
 
 def test_a_rate_that_the_calibration_cannot_give_says_how_many_it_needs(toy_bundle):

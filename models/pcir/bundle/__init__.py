@@ -42,10 +42,6 @@ class BundleReplaced(BundleError):
     """Another bundle took this one's place while it was in use. Opening it again reads that one."""
 
 
-class NoBetterThanChance(BundleError):
-    """The 95% interval of the check's AUROC reaches 0.5."""
-
-
 @dataclass(frozen=True)
 class Bundle:
     """An opened bundle. Its large files stay on disk until they are read."""
@@ -201,7 +197,7 @@ def refuse_lost_sites(path: str | os.PathLike[str], sites: Iterable[str]) -> Non
 def refuse_chance(bundle: Bundle, name: object = None) -> None:
     """Refuse a model whose check did not beat chance. The message has `name`, or else its path."""
     if (check := bundle.metadata.check).at_chance:
-        raise NoBetterThanChance(
+        raise BundleError(
             f"{name or bundle.path} is no better than chance by its check, with an AUROC of "
             f"{number(check.auroc, '.2f', check.auroc_interval)}, so its verdicts may mean "
             "nothing. Train it with more labels or diagnoses, or add --force to use it anyway."

@@ -1,10 +1,10 @@
 """The check: a bundle's validation on held-out slides, and what follows from failing it."""
 
 import re
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, computed_field, model_validator
+from pydantic import BaseModel, computed_field
 
 Z_95 = 1.959964
 # Formats 1 and 2 give the size of their check only in its message.
@@ -34,13 +34,12 @@ class Check(BaseModel, frozen=True, allow_inf_nan=False):
         lowest = self.auroc_interval[0] if self.auroc_interval else self.auroc
         return lowest is not None and lowest <= 0.5
 
-    @model_validator(mode="after")
-    def _derive_interval(self) -> Self:
+    def model_post_init(self, _: object) -> None:
+        """Derive the interval that formats 1 and 2 lack."""
         counts = _COUNTS.search(self.message)
         if self.auroc_interval is None and self.auroc is not None and counts:
             interval = auroc_score_interval(self.auroc, *map(int, counts.groups()))
             object.__setattr__(self, "auroc_interval", interval)
-        return self
 
 
 def auroc_score_interval(auroc: float, normal: float, anomalous: float) -> tuple[float, float]:

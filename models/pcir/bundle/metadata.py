@@ -1,9 +1,9 @@
 """What `bundle.json` holds."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from pcir.bundle.check import Check
 
@@ -108,11 +108,9 @@ class Metadata(_Frozen):
     engine: Engine | None = None
     files: dict[FileName, str] = {}
 
-    @model_validator(mode="after")
-    def _derive_patch_size(self) -> Self:
-        """Recover it for format 1, where `mpp` is the patches' scale times their shrinking."""
+    def model_post_init(self, _: object) -> None:
+        """Recover format 1's `patch_size`: `mpp` is the patches' scale times their shrinking."""
         if self.format_version == 1 and self.patch_size is None and self.mpp:
             given = self.options.get("mpp")
             shrink = self.mpp / given if isinstance(given, int | float) and given > 0 else 1
             object.__setattr__(self, "patch_size", max(1, round(self.input_size * shrink)))
-        return self

@@ -151,12 +151,8 @@ class Calibration:
                 "use a higher rate."
             )
         sites = {name: own for name, own in self.sites.items() if len(own.scores) >= needed}
-        for name in sorted(self.sites.keys() - sites.keys()):
-            log.warning(
-                "%s has %d calibration patches, and this false-positive rate needs %d, so it is "
-                "treated as not calibrated.",
-                *(name, len(self.sites[name].scores), needed),
-            )
+        if few := ", ".join(sorted(self.sites.keys() - sites.keys())):
+            log.warning("Not calibrated at this rate, which needs %d patches: %s.", needed, few)
         return replace(self, sites=sites)
 
     def to_bytes(self) -> bytes:

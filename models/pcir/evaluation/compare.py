@@ -84,7 +84,7 @@ class Comparison(Tabular):
         a, b = (
             {name: getattr(own, name) for name in ("name", "model", "revision", "calibrated_on")}
             | {"false_alarm_rate": own.promised_false_alarm_rate}
-            for own in self.evaluations
+            for own in (self.a, self.b)
         )
         return {
             "format_version": FORMAT_VERSION,
@@ -107,7 +107,7 @@ class Comparison(Tabular):
 
     def plot(self) -> "Figure":
         """Draw both ROC curves, and each patch's p-value under both models. Needs matplotlib."""
-        rates = [own.promised_false_alarm_rate for own in self.evaluations]
+        rates = [own.promised_false_alarm_rate for own in (self.a, self.b)]
         return plots.two_models(self.a.outcomes, self.b.outcomes, rates)
 
     def tables(self) -> dict[str, TextTable]:

@@ -74,7 +74,6 @@ class Evaluation(Tabular):
 
     Attributes:
         at_chance: Whether the model's own check found it no better than chance.
-        sites, overall: The figures of each site, and of all together.
         thresholds: The score above which each site's patches are flagged.
         skipped: Files in DATA that were not taken as patches, by reason.
         may_be_fitted: Training sites among `sites`, if the bundle does not record its patches.
@@ -104,13 +103,12 @@ class Evaluation(Tabular):
 
     def to_pandas(self, by: Literal["site", "patient", "slide", "patch"] = "site") -> "DataFrame":
         """Return a row for each site, or for each patient, slide or patch with its label."""
-        match by:
-            case "site":
-                return data_frame(({"site": s} | asdict(m) for s, m in self.sites.items()), "site")
-            case "patient" | "slide":
-                return data_frame(map(asdict, self.slides if by == "slide" else self.patients))
-            case "patch":
-                return data_frame(map(_patch_record, self.outcomes))
+        if by == "site":
+            return data_frame(({"site": s} | asdict(m) for s, m in self.sites.items()), "site")
+        if by in ("patient", "slide"):
+            return data_frame(map(asdict, self.slides if by == "slide" else self.patients))
+        if by == "patch":
+            return data_frame(map(_patch_record, self.outcomes))
         raise InputError(f'by is "{by}". Use "site", "patient", "slide" or "patch".')
 
     def plot(self) -> "Figure":

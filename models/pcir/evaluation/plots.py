@@ -32,15 +32,14 @@ def roc_and_scores(outcomes: Sequence[Outcome], thresholds: Mapping[str, float])
     sites = _largest_sites([outcome for outcome in outcomes if outcome.result.score is not None])
     figure = _figure(3.3 * len(sites))
     rows = figure.subplots(len(sites), 2, squeeze=False, width_ratios=(2, 3))
-    for (site, own), (roc, histogram) in zip(sites.items(), rows, strict=True):
+    for (site, own), (roc, axes) in zip(sites.items(), rows, strict=True):
         _draw_roc(roc, site, {"model": own})
         scores = np.array([outcome.result.score for outcome in own])
-        bins = np.histogram_bin_edges(scores, 40)
         for chosen, style in _by_label(own):
-            histogram.hist(scores[chosen], bins, alpha=0.6, **style)
-        histogram.axvline(thresholds[site], color="black", label="threshold")
-        histogram.set(title=_plain(site), xlabel="score", ylabel="patches")
-        histogram.legend()
+            axes.hist(scores[chosen], np.histogram_bin_edges(scores, 40), alpha=0.6, **style)
+        axes.axvline(thresholds[site], color="black", label="threshold")
+        axes.set(title=_plain(site), xlabel="score", ylabel="patches")
+        axes.legend()
     return figure
 
 
@@ -63,11 +62,8 @@ def two_models(a: Sequence[Outcome], b: Sequence[Outcome], rates: list[float]) -
 
 
 def false_positives(outcomes: Sequence[Outcome], promised: float) -> "Figure | None":
-    """Draw the share of normal patches that each promised rate would flag, if there are any."""
-    sites = _largest_sites(
-        [o for o in outcomes if o.row.label is False and o.result.status == "ok"]
-    )
-    if not sites:
+    """Draw the share of normal patches that each rate would flag. All must be `ok`."""
+    if not (sites := _largest_sites([o for o in outcomes if o.row.label is False])):
         return None
     figure = _figure(3.6)
     axes = figure.subplots()
@@ -102,17 +98,14 @@ def tsne(vectors: NDArray[np.floating]) -> NDArray[np.floating]:
     """Place vectors in two dimensions, the same way at every call."""
     from sklearn.manifold import TSNE
 
-    perplexity = min(30, (len(vectors) - 1) / 3)
     # A start from PCA divides by zero when all the vectors are the same.
-    return np.asarray(
-        TSNE(perplexity=perplexity, init="random", random_state=0).fit_transform(vectors)
-    )
+    embedder = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), init="random", random_state=0)
+    return np.asarray(embedder.fit_transform(vectors))
 
 
 def as_png(figure: "Figure") -> bytes:
     """Render a figure."""
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=110, metadata={"Software": None})
+    figure.savefig(file := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
     return file.getvalue()
 
 

@@ -53,12 +53,19 @@ def export_int8(bundle: Bundle, data: Dataset, out: Path, *, force: bool = False
     before = parity.flagged(compared.before, bundle.calibration, rate)
     agreed = before == parity.flagged(compared.after, calibration, rate)
     found = parity.enforce_parity(compared, agreed, "int8", "patches of DATA")
-    _gate_auroc(compared, force=force)
+    if np.bincount(labels := compared.anomalous, minlength=2).min() >= MIN_ANOMALIES:
+        fp32, int8 = auroc(compared.before.scores, labels), auroc(compared.after.scores, labels)
+        log.info("The AUROC on DATA is %.3f in FP32 and %.3f in INT8.", fp32, int8)
+        if fp32 - int8 > MAX_AUROC_LOSS and not force:
+            raise parity.ParityError(
+                f"INT8 loses {fp32 - int8:.3f} of AUROC on DATA, and may lose {MAX_AUROC_LOSS}. "
+                "Nothing was written: serve this model in FP32, or add --force."
+            )
 
     versions = metadata.versions | {"onnxruntime-int8": import_onnxruntime().__version__}
-    int8 = bundle.with_metadata(precision="int8", parity=found, engine=None, versions=versions)
+    made = bundle.with_metadata(precision="int8", parity=found, engine=None, versions=versions)
     contents = {name: file for name, file in bundle.contents().items() if name != ENGINE}
-    return write_bundle(out, int8.metadata, calibration, contents | {GRAPH: graph}, force=force)
+    return write_bundle(out, made.metadata, calibration, contents | {GRAPH: graph}, force=force)
 
 
 def refit(calibration: Calibration, paired: Paired) -> Calibration:
@@ -113,16 +120,3 @@ def carry_over(scores: Floats, before: Floats, after: Floats) -> NDArray[np.floa
     """
     before, after = np.sort(before), np.sort(after)
     return np.asarray(scores + np.interp(scores, before, after - before), np.float32)
-
-
-def _gate_auroc(paired: Paired, *, force: bool) -> None:
-    if min(paired.anomalous.sum(), (~paired.anomalous).sum()) < MIN_ANOMALIES:
-        return
-    before, after = (auroc(m.scores, paired.anomalous) for m in (paired.before, paired.after))
-    found = f"The AUROC on DATA is {before:.3f} in FP32 and {after:.3f} in INT8."
-    if before - after > MAX_AUROC_LOSS and not force:
-        raise parity.ParityError(
-            f"{found} It may lose {MAX_AUROC_LOSS}. Nothing was written: serve this model in "
-            "FP32, or add --force."
-        )
-    log.info("%s", found)

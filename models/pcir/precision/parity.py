@@ -39,9 +39,6 @@ class Paired:
     after: Measurements
     anomalous: NDArray[np.bool_]
 
-    def __len__(self) -> int:
-        return len(self.before)
-
     def unfitted(self, calibration: Calibration) -> "Paired":
         """Drop the patches that score below every calibration patch.
 
@@ -111,16 +108,16 @@ def enforce_parity(
     """Refuse an export, or return its record. `agreed` is whether each verdict was kept."""
     from scipy.stats import spearmanr  # Takes most of a second, which scoring must not pay.
 
-    if len(paired) < MIN_PATCHES:
+    if len(agreed) < MIN_PATCHES:
         raise InputError(
-            f"Only {len(paired)} of DATA's patches score like the calibration patches, and an "
+            f"Only {len(agreed)} of DATA's patches score like the calibration patches, and an "
             f"export is checked on at least {MIN_PATCHES}. Add some that were not trained on."
         )
     scores = paired.before.scores, paired.after.scores
     correlation = float(spearmanr(*scores)[0]) if all(map(np.ptp, scores)) else 0.0
     same, (least_correlation, least_same) = float(agreed.mean()), LIMITS[precision]
     found = (
-        f"{precision.upper()} against FP32, on {len(paired)} {source}: rank correlation "
+        f"{precision.upper()} against FP32, on {len(agreed)} {source}: rank correlation "
         f"{correlation:.3f}, {same:.1%} of the same verdicts."
     )
     if correlation < least_correlation or same < least_same:
@@ -130,5 +127,5 @@ def enforce_parity(
         )
     log.info("%s", found)
     return Parity(
-        source=source, patches=len(paired), rank_correlation=correlation, same_verdicts=same
+        source=source, patches=len(agreed), rank_correlation=correlation, same_verdicts=same
     )

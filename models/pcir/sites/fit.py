@@ -106,12 +106,9 @@ def measure(
             raise PcirError(f"The model gave a score that is not finite near {kept[0].path}.")
         sites, slides = [row.site for row in kept], [slide_of(row) for row in kept]
         digests = [pixel_hash(patch).hex() for patch in pixels]
-        of_pixels = (
-            stain_and_focus(pixels),
-            stain_and_focus(pixels, FINE_GRID),
-            colour_statistics(pixels),
-        )
-        batches.append((sites, slides, scores, embeddings, *of_pixels, digests, background))
+        stain = stain_and_focus(pixels), stain_and_focus(pixels, FINE_GRID)
+        colours = colour_statistics(pixels)
+        batches.append((sites, slides, scores, embeddings, *stain, colours, digests, background))
     if not batches:
         return Measurements(*(np.array(()) for _ in fields(Measurements)))
     return Measurements(*map(np.concatenate, zip(*batches, strict=True)))

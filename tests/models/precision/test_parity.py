@@ -65,7 +65,7 @@ def test_fp16_is_held_to_more_verdicts_than_int8(bundle, rows):
 def test_patches_from_the_bank_are_not_ranked(bundle, rows):
     paired = compare(bundle, [row for row in rows if not row.label], lambda *_: None)
     paired.before.scores[:30] = 0
-    assert len(paired.unfitted(bundle.calibration)) == len(paired) - 30
+    assert len(paired.unfitted(bundle.calibration).before) == len(paired.before) - 30
 
 
 def test_glass_and_unreadable_files_are_left_out(bundle, rows, caplog):
