@@ -199,4 +199,4 @@ def test_the_commands_take_a_mixed_manifest_as_it_is(toy_bundle, make_slide, tmp
     evaluation = pcir.evaluate(toy_bundle, mixed, model_mpp=1)
     comparison = pcir.compare(toy_bundle, model, mixed, model_mpp=1)
     assert (len(evaluation.slides), len(evaluation.outcomes)) == (3, 3 * 24 + 3)
-    assert [(len(e.slides), len(e.outcomes)) for e in comparison.evaluations] == [(3, 75)] * 2
+    assert [(len(e.slides), len(e.outcomes)) for e in (comparison.a, comparison.b)] == [(3, 75)] * 2
