@@ -148,6 +148,15 @@ def test_all_anomalies_are_learnt_from_but_a_quarter_that_the_check_needs(slides
     assert not {row.path for row in plan.known} & {row.path for row in plan.unseen}
 
 
+def test_anomalies_of_a_site_with_no_normal_tissue_are_not_learnt_from_without_force(caplog):
+    rows = hospital("a") + slide("b", None, 0, 12) + diagnosed(3, True)
+    plan = make_plan(rows, options(), use_diagnoses=True)
+    assert (plan.known, plan.diagnosed, len(plan.unseen)) == ([], [], 12)
+    assert "Anomalies of b, default are not learnt from" in caplog.text
+    forced = make_plan(rows, options(force=True), use_diagnoses=True)
+    assert (len(forced.known), len(forced.diagnosed)) == (12, 18)
+
+
 def test_anomalies_too_few_for_a_check_are_all_learnt_from():
     plan = make_plan(hospital("a") + slide("a", None, 0, 12), options())
     assert (len(plan.known), len(plan.unseen)) == (12, 0)
@@ -176,7 +185,7 @@ def test_unknown_rows_and_the_rest_of_an_outlined_slide_are_left_out():
     outlined = diagnosed(1, True)
     outlined[0] = replace(outlined[0], label=True)
     unknown = [Row("unknown", pixels()) for _ in range(7)]
-    plan = make_plan(hospital("a") + outlined + unknown, options(), use_diagnoses=True)
+    plan = make_plan(hospital("default") + outlined + unknown, options(), use_diagnoses=True)
     assert (len(plan.fitted + plan.held_out), len(plan.known), plan.diagnosed) == (96, 1, [])
     assert plan.counts.unknown == 12
 

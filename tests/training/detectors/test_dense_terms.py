@@ -60,6 +60,13 @@ def test_colour_counts_where_it_alone_separates():
     assert (weights.statistic, weights.colour >= 3) == (1, True)
 
 
+def test_colour_that_separates_at_only_one_site_is_left_out():
+    rows, truth = slides(labelled=True, sites="ab")
+    found = examples(rows, truth, head=1)
+    found.colours[truth & (found.sites == 0), :, 1] += 9
+    assert not choose_weights(found)[0].colour
+
+
 def test_tumour_from_one_site_does_not_teach_the_head_that_site():
     found = examples(*slides(labelled=True, sites="ab", tumour_at="a"), head=3)
     found.pooled[found.sites == 0, :, 1] += 5

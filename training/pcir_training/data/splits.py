@@ -87,13 +87,14 @@ def make_plan(data: Iterable[Row], options: Options, *, use_diagnoses: bool = Fa
     if reader.repeats:
         log.warning("%d normal rows repeat another's pixels, and are left out.", reader.repeats)
     taught, reserved = groups(fitted), groups(held_out)
-    known, unseen, tuning = _split_anomalies(anomalous, taught, reserved, options, reader)
+    sites = _comparable_sites(fitted, anomalous + tiles, options)
+    known, unseen, tuning = _split_anomalies(anomalous, sites, taught, reserved, options, reader)
     taught, reserved = taught | groups(known), reserved | (groups(unseen) - taught)
     learns, checks = use_diagnoses and options.known_anomalies != 0, len(unseen) < MIN_ANOMALIES
     if learns and checks and len(set(map(slide_of, held_out))) >= MIN_SLIDES:
         slides = [own[0] for own in grouped(tiles, slide_of)]
         reserved |= groups(_hold_back(slides, MIN_SLIDES, taught, reserved, seed))
-    free = [row for row in tiles if learns and row.group not in reserved]
+    free = [row for row in tiles if learns and row.site in sites and row.group not in reserved]
     diagnosed = reader.take(first_slides(free, MAX_DIAGNOSED_SLIDES), MAX_DIAGNOSED)
     taught |= groups(diagnosed)
     others = [row for row in tiles if checks and row.group not in taught and not row.is_selected]
@@ -120,13 +121,33 @@ def make_plan(data: Iterable[Row], options: Options, *, use_diagnoses: bool = Fa
     )
 
 
+def _comparable_sites(normal: list[Row], others: list[Row], options: Options) -> set[str]:
+    """Return the sites whose anomalies may be learnt from, which are those with normal patches."""
+    sites = {row.site for row in others}
+    lacking = sites - {row.site for row in normal}
+    if not lacking or options.force or options.known_anomalies is not None:
+        return sites
+    log.warning(
+        "Anomalies of %s are not learnt from: with no normal tissue from there, they would teach "
+        "the site and not the lesion. Add some, or use --force.",
+        ", ".join(sorted(lacking)),
+    )
+    return sites - lacking
+
+
 def _split_anomalies(
-    rows: list[Row], taught: set[str], reserved: set[str], options: Options, reader: "_Reader"
+    rows: list[Row],
+    sites: set[str],
+    taught: set[str],
+    reserved: set[str],
+    options: Options,
+    reader: "_Reader",
 ) -> tuple[list[Row], list[Row], list[Row]]:
     """Divide anomalous rows into those to learn from, to check on, and to choose the weight by."""
     asked = options.known_anomalies
     held = _hold_back(rows, MIN_ANOMALIES, taught, reserved, options.seed) if asked is None else []
-    known = reader.take(apart(rows, held, reserved), MAX_KNOWN if asked is None else asked)
+    free = [row for row in apart(rows, held, reserved) if row.site in sites]
+    known = reader.take(free, MAX_KNOWN if asked is None else asked)
     if asked and len(known) < asked:
         log.warning(
             "--known-anomalies is %d, but only %d anomalous rows are readable and outside the "

@@ -79,7 +79,7 @@ class Weights(NamedTuple):
 
 
 USUAL = Weights(head=2)
-# Each with the share of `MARGIN` that it must win by. Colour travels worst between sites.
+# Each with the share of `MARGIN` that it must win by.
 CANDIDATES = {
     USUAL: 0,
     **{Weights(head): 1 / 3 for head in (1, 3, 0.5, 0)},
@@ -154,11 +154,16 @@ def choose_weights(examples: Examples) -> tuple[Weights, list[Tensor]]:
     if not examples.can_teach:
         return USUAL, []
 
-    def merit(weights: Weights) -> float:
-        area, cases = _auroc(weights.mix(terms), examples)
-        return area - CANDIDATES[weights] * MARGIN / math.sqrt(cases)
+    def gain(weights: Weights, chosen: Tensor) -> float:
+        (area, cases), (usual, _) = (
+            _auroc(w.mix(terms[chosen]), examples[chosen]) for w in (weights, USUAL)
+        )
+        return area - usual - CANDIDATES[weights] * MARGIN / math.sqrt(cases)
 
-    best = max(CANDIDATES, key=merit)
+    # Colour travels worst, so it must gain at every site, and not only on the whole.
+    whole = [torch.ones(len(terms), dtype=torch.bool)]
+    each = [own for n in examples.sites.unique() if examples[own := examples.sites == n].can_teach]
+    best = max(CANDIDATES, key=lambda w: min(gain(w, x) for x in (w.colour and each) or whole))
     scores, sites = (x[examples.kinds == NORMAL] for x in (best.mix(terms), examples.sites))
     return best, [scores[sites == site] for site in sites.unique()]
 

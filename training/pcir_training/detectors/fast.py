@@ -85,9 +85,8 @@ class Fast(DenseDetector):
     def learn(self, examples: ImageBatches) -> None:
         """Teach the teacher, and keep the patches that are not normal to show beside the others."""
         self.teacher.learn(examples)
-        self.teacher.finish(
-            replace(examples, rows=[r for r in examples.rows if r.label is False]), []
-        )
+        normals = [row for row in examples.rows if row.label is False]
+        self.teacher.finish(replace(examples, rows=normals), [])
         self.weigh(self.teacher.weights)
         self.unseen_scores = self.teacher.unseen_scores
         for part in (self.tint, self.classifier):
@@ -104,22 +103,16 @@ class Fast(DenseDetector):
             images = torch.cat([images, as_images(drawn.to(images.device))])
         images = random_view(images)
         features = self.features(images)
+        grid = features.shape[1:3]
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             taught = self.teacher.features(images)
             targets = self.teacher.standard_terms(images, taught)
-            taught = taught.movedim(3, 1) / taught.square().mean().sqrt()
-        grid = features.shape[1:3]
-        loss = mse_loss(
-            self.decoder(features / FEATURE_SCALE), interpolate(taught, grid).movedim(1, 3)
-        )
+            taught = interpolate(taught.movedim(3, 1), grid) / taught.square().mean().sqrt()
+        loss = mse_loss(self.decoder(features / FEATURE_SCALE), taught.movedim(1, 3))
         for n, term in self.terms(images, features).items():
             if n != 1:  # The colour statistic is computed, not learnt.
                 error = term - interpolate(targets[n][:, None], grid, mode="bilinear")[:, 0]
-                loss = (
-                    loss
-                    + 0.08 * error.square().mean()
-                    + 0.5 * error.mean(dim=(1, 2)).square().mean()
-                )
+                loss = loss + 0.08 * error.square().mean() + error.mean((1, 2)).square().mean() / 2
         return Step(loss, [features[: len(sites)].mean(dim=(1, 2))], sites)
 
 
