@@ -151,8 +151,9 @@ class Calibration:
                 "use a higher rate."
             )
         sites = {name: own for name, own in self.sites.items() if len(own.scores) >= needed}
-        if few := ", ".join(sorted(self.sites.keys() - sites.keys())):
-            log.warning("Not calibrated at this rate, which needs %d patches: %s.", needed, few)
+        for name in sorted(self.sites.keys() - sites.keys()):
+            found = f"{name} has {len(self.sites[name].scores)} calibration patches"
+            log.warning("%s, and this rate needs %d. It counts as not calibrated.", found, needed)
         return replace(self, sites=sites)
 
     def to_bytes(self) -> bytes:
