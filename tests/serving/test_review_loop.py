@@ -52,7 +52,8 @@ def test_reviews_train_a_model_that_is_compared_served_and_rolled_back(toy_bundl
         pcir.Client(server.url) as client,
     ):
         assert client.shadow()["shadow"]["revision"] == compared.b.revision
-        revision = client.switch_to_shadow()["revision"]
+        assert client.shadow()["lost_sites"] == ["synthetic-b"]  # It sent no slides.
+        revision = client.switch_to_shadow(force=True)["revision"]
         assert a_week(http, scans, range(21, 24))["revision"] == revision != old
         first, *_ = waiting = list(client.worklist(state="unreviewed"))
         assert (first["path"].endswith("S21.tif"), len(waiting)) == (True, 3)

@@ -15,9 +15,7 @@ from pcir_serving.state.history import MAX_SLIDES, DriftPoint
 from pcir_serving.state.windows import Windows
 from pcir_serving.worker import caller_of, worker_of
 
-router = APIRouter(
-    responses=documented(errors.NotFound, errors.InvalidParameter, errors.StateUnavailable)
-)
+router = APIRouter(responses=documented(errors.StateUnavailable))
 
 # An empty one is more likely a script's unset variable than a wish to empty `default`.
 _SiteInPath = Annotated[SiteName, Path(min_length=1)]

@@ -22,9 +22,7 @@ MAX_LABELS = 10_000
 _MAX_BYTES = 8 * 2**20
 _EXPORT_SECONDS = 120
 
-router = APIRouter(
-    prefix="/v1/feedback", responses=documented(errors.InvalidParameter, errors.StateUnavailable)
-)
+router = APIRouter(prefix="/v1/feedback", responses=documented(errors.StateUnavailable))
 
 
 class Feedback(BaseModel, extra="forbid"):
@@ -61,11 +59,7 @@ class FeedbackAnswer(BaseModel):
     slides: list[SiteFeedback] = Field(description="From the reviews of slides with a verdict.")
 
 
-@router.post(
-    "",
-    openapi_extra=json_body(Feedback),
-    responses=documented(errors.MalformedBody, errors.SlowUpload, errors.TooManyBytes),
-)
+@router.post("", openapi_extra=json_body(Feedback))
 @needs("review")
 async def add_feedback(request: Request) -> FeedbackReceipt:
     """Store patches' labels, all or none. A second label for a patch replaces the first."""
@@ -121,9 +115,11 @@ async def labels(request: Request, query: Annotated[LabelsQuery, Query()]) -> li
     return [{"id": label.id, **dict(label)} for label in found]
 
 
-@router.delete("/{id}", status_code=204, responses=documented(errors.NotFound))
+@router.delete("/{id}", status_code=204)
 @needs("review")
-async def withdraw_label(request: Request, id: Annotated[str, Path(max_length=64)]) -> None:
+async def withdraw_label(
+    request: Request, id: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]
+) -> None:
     """Withdraw a label."""
     worker = worker_of(request)
     if not (label := await worker.store.ask(stored.withdraw_label, worker.store, id)):

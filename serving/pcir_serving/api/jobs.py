@@ -19,14 +19,11 @@ from pcir_serving.jobs.schemas import Job, JobList, JobOptions
 from pcir_serving.jobs.slides import ScoredSlide, job_rows
 from pcir_serving.worker import caller_of, worker_of
 
-router = APIRouter(
-    prefix="/v1/jobs", responses=documented(errors.InvalidParameter, errors.StateUnavailable)
-)
+router = APIRouter(prefix="/v1/jobs", responses=documented(errors.StateUnavailable))
 
 SlideIndex = Annotated[int, Path(ge=0, description="The slide's place in the job, from 0.")]
 
 _TABLE_TYPES = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
-_DONE_JOB = (errors.NotFound, errors.Conflict)
 
 
 class CancelQuery(BaseModel, extra="forbid"):
@@ -45,15 +42,7 @@ class ResultsQuery(BaseModel, extra="forbid"):
     "",
     status_code=202,
     openapi_extra=json_body(JobPath, or_binary=True),
-    responses=documented(
-        errors.MalformedBody,
-        errors.Forbidden,
-        errors.SlowUpload,
-        errors.TooManyBytes,
-        errors.UnsupportedEncoding,
-        errors.TooManyJobs,
-        errors.NoRoom,
-    ),
+    responses=documented(errors.TooManyJobs, errors.NoRoom),
 )
 @needs("score")
 async def submit_job(
@@ -77,7 +66,7 @@ async def jobs(request: Request) -> JobList:
     )
 
 
-@router.get("/{id}", responses=documented(errors.NotFound))
+@router.get("/{id}")
 @needs("score")
 async def job(request: Request, id: str) -> Job:
     """Give one job's progress and, once it is done, its summary."""
@@ -88,7 +77,7 @@ async def job(request: Request, id: str) -> Job:
     return _explained(request, found)
 
 
-@router.delete("/{id}", responses=documented(errors.NotFound))
+@router.delete("/{id}")
 @needs("score")
 async def cancel_job(request: Request, id: str, query: Annotated[CancelQuery, Query()]) -> Job:
     """Cancel one's own job. With `purge`, an admin deletes a job and all but its worklist rows."""
@@ -103,7 +92,7 @@ async def cancel_job(request: Request, id: str, query: Annotated[CancelQuery, Qu
 @router.get(
     "/{id}/results",
     response_class=FileResponse,
-    responses=file_answer(*_TABLE_TYPES.values()) | documented(*_DONE_JOB, errors.NoRoom),
+    responses=file_answer(*_TABLE_TYPES.values()) | documented(errors.Conflict, errors.NoRoom),
 )
 @needs("score")
 async def job_results(
@@ -124,7 +113,7 @@ async def job_results(
     )
 
 
-@router.get("/{id}/slides", responses=documented(*_DONE_JOB))
+@router.get("/{id}/slides", responses=documented(errors.Conflict))
 @needs("score")
 async def job_worklist(request: Request, id: str) -> dict[Literal["slides"], list[dict[str, Any]]]:
     """List the rows of a job's worklist.csv, each with its `index`."""

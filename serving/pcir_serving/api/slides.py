@@ -20,7 +20,7 @@ SlideFile = Literal["tiles.csv", "tiles.geojson", "regions.geojson", "overlay.pn
 
 _FILE_TYPES = {"csv": "text/csv", "geojson": "application/geo+json", "png": "image/png"}
 _NOT_STORED = {"Cache-Control": "no-store"}  # Deleted pixels must not live on in a browser.
-_ERRORS = errors.documented(errors.NotFound, errors.Conflict)
+_ERRORS = errors.documented(errors.Conflict)
 
 
 class RegionQuery(BaseModel, extra="forbid"):

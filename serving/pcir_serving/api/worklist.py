@@ -25,8 +25,7 @@ from pcir_serving.state.worklist import (
 from pcir_serving.worker import caller_of, worker_of
 
 router = APIRouter(
-    prefix="/v1/worklist",
-    responses=documented(errors.NotFound, errors.InvalidParameter, errors.StateUnavailable),
+    prefix="/v1/worklist", responses=documented(errors.NotFound, errors.StateUnavailable)
 )
 
 RowId = Annotated[str, Path(pattern=ROW_ID)]
@@ -71,11 +70,7 @@ async def draw(request: Request, query: Annotated[DrawQuery, Query()]) -> dict[s
     return {"ids": ids}
 
 
-@router.post(
-    "/{id}/review",
-    openapi_extra=json_body(NewReview),
-    responses=documented(errors.MalformedBody, errors.SlowUpload, errors.TooManyBytes),
-)
+@router.post("/{id}/review", openapi_extra=json_body(NewReview))
 @needs("review")
 async def review(request: Request, id: RowId) -> ListedSlide:
     """Record a slide's diagnosis, in place of any earlier one."""

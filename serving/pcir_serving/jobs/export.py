@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,9 @@ def export(
 def _source(slide: ListedSlide, job_folder: Path | None) -> Row:
     names = {name: getattr(slide, name) for name in ("site", "slide", "patient")}
     file = _locate(slide, slide.file, job_folder)
+    with suppress(OSError):  # A file that was written over may now hold another patient's slide.
+        if not slide.is_upload and Path(slide.file).stat().st_mtime_ns != slide.modified_ns:
+            file = f"{slide.folder}/{Path(slide.file).name}"
     return names | {"file": file, "mpp": slide.slide_mpp, "image": slide.folder}
 
 

@@ -211,7 +211,7 @@ class Attempt:
             if not list_slide(self._worklist, self._job, self._files, entry):
                 return
         if entry.slide_score is None:
-            metrics.UNUSABLE_SLIDES.labels(entry.site).inc()
+            metrics.count_unusable_slide(entry.site)
         if sums is not None:
             drift = self._deployment.drift
             record = drift.record(entry.site, entry.slide, sums, patient=entry.patient)

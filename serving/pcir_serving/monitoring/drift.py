@@ -40,7 +40,7 @@ class DriftTracker:
 
     def __init__(self, windows: Windows) -> None:
         self._windows = windows
-        windows.on_unusable = lambda site: metrics.UNUSABLE_SLIDES.labels(site).inc()
+        windows.on_unusable = metrics.count_unusable_slide
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="drift")
         self._buffer: deque[tuple[str, Arrival]] = deque()
         self._buffered = 0

@@ -162,7 +162,7 @@ class WorklistTable:
 
     def page(self, asked: PageQuery, owner: str | None = None) -> Page:
         """Return rows in the order of an index, so that a page costs the same in any worklist."""
-        wanted = [
+        wanted: list[Any] = [
             *asked.where(),
             _of(owner),
             not asked.job or _ROW.job == asked.job,

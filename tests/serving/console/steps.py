@@ -18,7 +18,8 @@ def enter_key(page, key):
 
 def visit(page, view):
     page.get_by_role("link", name=view, exact=True).click()
-    return page.locator(f"#{view.lower()}-view")
+    (shown := page.locator(f"#{view.lower()}-view")).wait_for()
+    return shown
 
 
 def drop(page, *paths):

@@ -97,6 +97,8 @@ def test_a_reviewer_works_down_by_keyboard_and_carries_on_next_day(locked, clien
     page.keyboard.type("an unusual node")  # None of these letters is a shortcut here.
     page.keyboard.press("Enter")
     press("n", 1)
+    press("k", 0)
+    press("j", 1)
     page.reload()
     expect(title).to_contain_text(order[1])
     expect(page.locator("#slide-remaining")).to_have_text("3 left to review")

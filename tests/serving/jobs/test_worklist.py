@@ -162,6 +162,17 @@ def test_deleted_uploads_of_one_name_are_exported_under_two(start, root):
         assert len({row["path"] for row in exported(lab)}) == 2
 
 
+def test_a_diagnosis_is_not_exported_for_the_slide_that_took_its_files_place(start, root):
+    with start() as (_, lab):
+        score(lab, "case-2")
+        review(lab, first := worklist(lab)[0], "anomalous")
+        scan(root / "case-2/HE.tif", 7)
+        score(lab, "case-2")
+        review(lab, worklist(lab, state="unreviewed")[0], "normal")
+        paths = {row["label"]: row["path"] for row in exported(lab)}
+    assert paths == {"0": str(root / "case-2/HE.tif"), "1": f"{first['folder']}/HE.tif"}
+
+
 def test_retention_takes_no_unreviewed_row_and_brings_none_back(start, tmp_path):
     with start() as (_, lab):
         score(lab)

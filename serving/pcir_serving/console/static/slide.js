@@ -14,6 +14,7 @@ import { place, refreshBacklog, remaining, worklistLink } from "./worklist.js";
 const KEYS = { normal: "N", anomalous: "A", undetermined: "U" };
 
 let opened = null; // {id, slide, isBusy}. The slide is there once it is on the screen.
+const trail = []; // The slides that were left for the next, so that Previous finds reviewed ones.
 let lastReviewed = null; // The slide as it was before, so that its review can be undone.
 
 const filters = () => address().options;
@@ -133,7 +134,7 @@ const decide = (name) =>
     // Slides that were passed over, or that came in meanwhile, rank before this one.
     const isQueue = !["reviewed", "all"].includes(filters().state);
     const next = (await neighbour(slide)) ?? (isQueue && (await neighbour(slide, { after: "" })));
-    return next ? slideLink(next, filters()) : worklistLink(filters());
+    return onwardTo(next, slide);
   });
 
 const withdraw = () =>
@@ -143,25 +144,31 @@ const withdraw = () =>
     await refreshBacklog().then(showRemaining);
   });
 
-const step = (order) =>
+function onwardTo(next, from) {
+  trail.push(from.id);
+  return next ? slideLink(next, filters()) : worklistLink(filters());
+}
+
+const forward = () => withSlide(async (slide) => onwardTo(await neighbour(slide), slide));
+
+const back = () =>
   withSlide(async (slide) => {
-    // Going back also finds the slides that have just been reviewed.
-    const wider = order === "reverse" && !filters().state ? { state: "all" } : {};
-    const next = await neighbour(slide, { order, ...wider });
-    return next ? slideLink(next, filters()) : order === "rank" && worklistLink(filters());
+    const last = trail.length ? { id: trail.pop() } : await neighbour(slide, { order: "reverse" });
+    return last && slideLink(last, filters());
   });
 
 async function undo() {
   const slide = lastReviewed;
   if (!slide || opened?.isBusy) return;
   await (slide.review ? send(slide, slide.review) : call("DELETE", `${slideUrl(slide)}/review`));
+  if (trail.at(-1) === slide.id) trail.pop();
   lastReviewed = null;
   byId("undo-bar").hidden = true;
   close();
   location.hash = slideLink(slide, slide.filters);
 }
 
-const ACTIONS = { next: () => step("rank"), previous: () => step("reverse"), undo };
+const ACTIONS = { next: forward, previous: back, undo };
 for (const [id, action] of Object.entries(ACTIONS)) {
   byId(id).addEventListener("click", () => reporting(action));
 }
@@ -184,5 +191,6 @@ onKeys("slide", {
 onKeys("worklist", { z: undo });
 addEventListener("hashchange", () => {
   if (address().subject !== opened?.id) close();
+  if (address().view !== "slide") trail.length = 0;
   if (!["slide", "worklist"].includes(address().view)) byId("undo-bar").hidden = true;
 });
