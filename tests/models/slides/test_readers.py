@@ -283,6 +283,20 @@ def test_a_sound_file_is_called_unsupported_and_not_damaged(write, cause, tmp_pa
         open_slide(write(tmp_path))
 
 
+@pytest.mark.parametrize("size", [math.nan, math.inf, 0, -1])
+def test_a_resolution_that_is_no_length_counts_as_none(size, tmp_path):
+    with open_slide(ome(size=size)(tmp_path), default_mpp=0.5) as slide:
+        assert (slide.mpp, slide.bounds) == ((0.5, 0.5), (0, 0, *SIZE))
+
+
+def test_a_slide_that_is_moved_while_open_is_an_input_error(tmp_path):
+    with open_slide(path := ome()(tmp_path)) as slide:
+        path.unlink()
+        for use in (lambda: slide.fingerprint, lambda: slide.gaps(np.array([[0, 0, 9, 9]]).T)):
+            with pytest.raises(InputError, match="cannot be read: No such file"):
+                use()
+
+
 def test_few_bits_of_no_recorded_depth_are_refused(tmp_path):
     with pytest.raises(InputError, match="cannot be read: its 16-bit samples use 14 bits or fewer"):
         open_slide(ome(RGB.astype(np.uint16) << 4)(tmp_path))

@@ -23,7 +23,7 @@ from pcir.slides.readers import dicom
 from pcir.slides.readers.plain import PlainImage
 from pcir.slides.readers.pyramid import BAND, WHITE, Box, Pixels, Pyramid, Size, paste, resample
 from pcir.slides.readers.suffixes import CONVERTERS
-from pcir.slides.resolution import Mpp, slide_mpp
+from pcir.slides.resolution import Mpp, is_credible, slide_mpp
 
 __all__ = ["BLOCK_SIDE", "RESAMPLING", "Box", "IccPolicy", "Slide", "open_slide", "require_readers"]
 
@@ -68,7 +68,8 @@ class Slide:
         with _explaining(self.path):
             self._scans = self._open()
         self._finest = finest = min(self._scans, key=lambda scan: round(scan.mpp[0], 3))
-        self._zooms = [round((one.mpp[0] or 1) / (finest.mpp[0] or 1), 3) for one in self._scans]
+        is_known = all(is_credible(scan.mpp) for scan in self._scans)
+        self._zooms = [round(s.mpp[0] / finest.mpp[0], 3) if is_known else 1 for s in self._scans]
         self.downsamples, self.level_for = finest.downsamples, finest.level_for
         self.regions, top = list[Box](), 0
         for scan, zoom in zip(self._scans, self._zooms, strict=True):
@@ -240,7 +241,7 @@ class Slide:
         return pixels
 
 
-open_slide = Slide
+open_slide = Slide  # The public name.
 
 
 def require_readers() -> None:
