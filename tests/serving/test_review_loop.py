@@ -45,7 +45,7 @@ def test_reviews_train_a_model_that_is_compared_served_and_rolled_back(toy_bundl
         a_week(http, scans, range(15, 21))
         review(client, list(client.worklist(state="unreviewed")))
         compared = pcir.compare(toy_bundle, new, client.feedback_manifest().save(export))
-        assert compared.evaluations[1].overall.slides.auroc > 0.9
+        assert compared.b.overall.slides.auroc > 0.9
 
     with (
         in_thread(toy_bundle, shadow=str(new), **settings) as (server, http),
