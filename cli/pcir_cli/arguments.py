@@ -29,11 +29,12 @@ def _data(metavar: str, text: str) -> Any:
 Layout = Annotated[
     str | None, _data("LEVELS", "A folder's levels, such as site/slide/label. _ skips one.")
 ]
-_ROLES = "path, site, label, slide, slide_label, patient, split, mpp, sampling and annotations"
-Columns = Annotated[
-    str | None,
-    _data("ROLE=HEADING[,...]", f"A table's columns, as in label=mets. The roles are {_ROLES}."),
-]
+_COLUMNS = (
+    "A table's columns, as in label=mets. The roles are path, site, label, slide, slide_label, "
+    "patient, split, mpp, sampling and annotations. For slides, label=TABLE#HEADING takes each "
+    "patient's label from a second table."
+)
+Columns = Annotated[str | None, _data("ROLE=HEADING[,...]", _COLUMNS)]
 Encoding = Annotated[str | None, _data("NAME", "A table's encoding if not UTF-8, such as cp1250.")]
 Normal = Annotated[
     str | None, _data("CLASS[,CLASS]", "DATA's normal classes or folders. The rest are anomalous.")

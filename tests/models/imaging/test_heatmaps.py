@@ -17,7 +17,7 @@ def test_heat_starts_at_the_threshold(toy_bundle):
     calibration = pcir.load(toy_bundle).bundle.calibration.pooled
     scale = HeatScale.of(calibration, 0.05)
     scores = np.linspace(calibration.scores[0], 2 * calibration.scores[-1], 500)
-    flagged = [calibration.p_value(score) <= 0.05 for score in scores]
+    flagged = (calibration.p_values(scores) <= 0.05).tolist()
     assert (scale.colours(scores)[:, 3] > 0).tolist() == flagged
 
 
