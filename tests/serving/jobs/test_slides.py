@@ -6,11 +6,11 @@ import json
 import os
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 
 from pcir.slides import Box, score_slides
+from pcir.slides.readers import Slide
 from pcir_serving.jobs.slides import SlideViewer
 from tests.models.slides.pyramids import tissue, write_dicom, write_pyramid
 from tests.serving.calls import (
@@ -144,18 +144,17 @@ def test_a_slide_that_has_changed_is_not_shown_under_its_old_results(lab, root):
     assert "has changed" in problem(refused, 404, "not_found")
 
 
-def test_the_viewer_keeps_few_slides_open_and_not_for_long(root):
-    def open_files():
-        return [file.path for file in psutil.Process().open_files()].count(str(path))
-
+def test_the_viewer_keeps_few_slides_open_and_not_for_long(root, monkeypatch):
+    closed, close = [], Slide.close
+    monkeypatch.setattr(Slide, "close", lambda slide: (closed.append(slide), close(slide)))
     viewer, path = SlideViewer(), root / "cases/plain.tiff"
     for version in range(6):
         summary = {"file": path, "modified_ns": version, "icc": "ignore", "slide_mpp": [1, 1]}
         viewer.region(summary, Box(0, 0, 48, 48), 48)
     viewer.close_if_idle()
-    assert open_files() == 4
+    assert len(closed) == 2
     viewer.close_if_idle()
-    assert open_files() == 0
+    assert len(closed) == 6
 
 
 @pytest.mark.system
