@@ -26,6 +26,8 @@ _PROBED_TILES = 1024  # Of a compressed level, for zeros. More would be slow on 
 
 # From a tile's bytes, its number and the level's `shrink` to its samples, H×W×C.
 Decode = Callable[[bytes, int, int], NDArray[Any]]
+# Training has many slides open, and only the last few levels keep their files and pixels.
+_in_use: dict["Level", Callable[[int], NDArray[Any] | None]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,11 @@ class Level:
         (planes, down, across, _), (width, height) = self.index.shape, self.tile
         rows = range(max(0, box.y // height), min(down, -(-(box.y + box.height) // height)))
         columns = range(max(0, box.x // width), min(across, -(-(box.x + box.width) // width)))
-        decoded, region = _open(self), np.full((box.height, box.width, self.samples), WHITE, "u1")
+        if not (decoded := _in_use.get(self)):
+            decoded = _in_use.setdefault(self, _open(self))
+            for earlier in list(_in_use)[:-4]:
+                _in_use.pop(earlier, None)
+        region = np.full((box.height, box.width, self.samples), WHITE, np.uint8)
         for plane, row, column in product(range(planes), rows, columns):
             if (piece := decoded((plane * down + row) * across + column)) is not None:
                 if self.bits:
@@ -140,7 +146,8 @@ class StoredPyramid(Pyramid):
 
     def close(self) -> None:
         """Release the files and their decoded tiles."""
-        _open.cache_clear()
+        for level in self._levels:
+            _in_use.pop(level, None)
 
     def gaps(self, edges: NDArray[Any]) -> NDArray[np.bool_]:
         """Say which boxes have lost pixels, and which lie wholly where nothing was stored."""
@@ -167,7 +174,6 @@ def _touch(marked: NDArray[np.bool_], tile: ArrayLike, edges: NDArray[Any]) -> N
     return np.asarray(sums[bottom, right] - sums[top, right] > sums[bottom, left] - sums[top, left])
 
 
-@lru_cache(maxsize=4)  # Training has many slides open, and only the last few keep their pixels.
 def _open(level: Level) -> Callable[[int], NDArray[Any] | None]:
     """Return what decodes a level's tiles, and remembers those that the next reads will need."""
     (width, height), entries = level.tile, level.index.reshape(-1, 3)

@@ -80,7 +80,7 @@ def find_tissue(grid: Grid, check_cancelled: Callable[[], None] = lambda: None) 
     slide = grid.slide
     scale = max(1, max(slide.bounds.width, slide.bounds.height) / THUMBNAIL_SIDE)
     # A somewhat smaller thumbnail is better than a pass over a much larger level.
-    coarsest = min(1.9 * scale, min(grid.width, grid.height) / _SAMPLES)
+    coarsest = min(1.8 * scale, min(grid.width, grid.height) / _SAMPLES)
     level = max(grid.level, slide.level_for(coarsest))
     scale = max(scale, slide.downsamples[level])
     thumbnail = Image.new("RGB", _scaled(slide.bounds._replace(x=0, y=0), scale)[2:], "white")
