@@ -60,10 +60,6 @@ class SiteCalibration:
         """Return each score's split conformal p-value."""
         return conformal_p_values(self.scores, scores)
 
-    def p_value(self, score: float) -> float:
-        """Return one score's split conformal p-value."""
-        return float(self.p_values(np.array(score)))
-
     def threshold(self, false_alarm_rate: float) -> float:
         """Return the score above which a patch is flagged."""
         allowed = math.floor(false_alarm_rate * (len(self.scores) + 1) + 1e-9)

@@ -6,6 +6,7 @@ the slides, those far above it are set aside, and the deviates are taken again f
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from statistics import NormalDist
 
 import numpy as np
@@ -43,7 +44,7 @@ def screen_slides(slides: Sequence[Scores], known: Sequence[SiteCalibration]) ->
 def _fit(slides: Sequence[Scores], usual: float) -> NDArray[np.bool_]:
     sizes, half = np.array([len(slide) for slide in slides]), len(slides) // 2
     high = _summaries(slides, np.concatenate(slides))[0]
-    is_normal = high <= np.median(high)
+    is_normal: NDArray[np.bool_] = high <= np.median(high)
     for _ in range(_ROUNDS):
         high, low, variances = _summaries(slides, _pool(slides, is_normal))
         noise = variances[is_normal].mean() / sizes
@@ -82,7 +83,7 @@ def _summaries(slides: Sequence[Scores], normal: Scores) -> Scores:
 
 
 def _pool(slides: Sequence[Scores], chosen: NDArray[np.bool_]) -> Scores:
-    return np.concatenate([slides[index] for index in np.flatnonzero(chosen)])
+    return np.concatenate(list(compress(slides, chosen)))
 
 
 def _stretch(scores: Scores, normal: Scores) -> float:

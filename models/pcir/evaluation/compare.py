@@ -64,11 +64,6 @@ class Comparison(Tabular):
     left_out: int
 
     @property
-    def evaluations(self) -> tuple[Evaluation, Evaluation]:
-        """A's and B's own evaluations, on the rows that both could score."""
-        return self.a, self.b
-
-    @property
     def disagreements(self) -> list[dict[str, Any]]:
         """Each patch that one model flags and the other does not."""
         return [

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_HTML = {".html", ".htm"}
 GALLERY = 10
 EMBEDDED = 400  # Patches of each label in the t-SNE.
 
@@ -33,10 +34,8 @@ def check_report(report: Path, dataset: Dataset) -> None:
     """Refuse a report that cannot be written, before any time is spent on scoring."""
     for module in ("jinja2", "matplotlib", "sklearn"):
         require(module, extra="report", purpose="A report")
-    if {report.suffix.lower(), report.resolve().suffix.lower()} - {".html", ".htm"}:
-        raise InputError(f"--report {report} is not an HTML file. End its name with .html.")
-    if report.is_dir():
-        raise InputError(f"--report {report} is a folder. Name a file.")
+    if {report.suffix.lower(), report.resolve().suffix.lower()} - _HTML or report.is_dir():
+        raise InputError(f"--report {report} is not an HTML file. Name one that ends with .html.")
     refuse_overwrite(report, (file for file in dataset.files if isinstance(file, Path)))
     report.parent.mkdir(parents=True, exist_ok=True)
 
