@@ -11,10 +11,9 @@ from typing import Annotated
 import typer
 
 from pcir_cli.commands.calibrate import calibrate
-from pcir_cli.commands.compare import compare
 from pcir_cli.commands.demo import demo
 from pcir_cli.commands.doctor import doctor
-from pcir_cli.commands.evaluate import evaluate
+from pcir_cli.commands.evaluate import compare, evaluate
 from pcir_cli.commands.experiment import experiment
 from pcir_cli.commands.export import export
 from pcir_cli.commands.import_model import import_model

@@ -1,1 +1,0 @@
-from pcir_cli.commands.evaluate import compare as compare
