@@ -237,7 +237,7 @@ def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):
     trials = [t for t in plan_trials(request) if t.options.detector == "reverse-distillation"]
     assert [t.options.pcir_weight for t in trials] == [0, 0.001, 0.01, 0.1, 1, 10, 100]
     assert {(t.options.backbone, t.options.max_patches) for t in trials} == {
-        ("wide_resnet50_2", None)
+        ("wide_resnet50_2.tv_in1k", None)
     }
     assert read_image(trials[0].fold.train[0].image).shape == (256, 256, 3)
 
