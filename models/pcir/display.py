@@ -75,10 +75,8 @@ def as_html(title: str, table: TextTable) -> str:
     """Lay out a header and its rows for a page, with every cell escaped."""
     header, *rows = table
     body = "".join(f"<tr>{_elements('td', row)}</tr>" for row in rows)
-    return (
-        f"<table>{_elements('caption', [title])}<thead><tr>{_elements('th', header)}</tr></thead>"
-        f"<tbody>{body}</tbody></table>"
-    )
+    head = f"{_elements('caption', [title])}<thead><tr>{_elements('th', header)}</tr></thead>"
+    return f"<table>{head}<tbody>{body}</tbody></table>"
 
 
 def _elements(tag: str, texts: Iterable[str]) -> str:

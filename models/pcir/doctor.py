@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from pcir.bundle import Bundle, open_bundle
 from pcir.errors import PcirError, require
 from pcir.parallel import available_cores
-from pcir.runtimes import Runtime, open_runtime
+from pcir.runtimes import open_runtime
 from pcir.runtimes.onnx import CpuRuntime, find_gpu, import_onnxruntime, installed, open_cuda
 from pcir.runtimes.tensorrt import find_target
 
@@ -48,50 +47,35 @@ class Finding:
 def check_installation(bundle: str | os.PathLike[str] | None = None) -> list[Finding]:
     """Try each runtime on a graph, the bundle's if one is given, and look for each extra."""
     opened = None if bundle is None else open_bundle(bundle)
-    checks: dict[str, Callable[[], str]] = {
-        "cpu": partial(_cpu, opened),
-        "cuda": partial(_cuda, opened),
-        "tensorrt": partial(_tensorrt, opened),
-    }
-    checks |= {name: partial(_feature, *needs) for name, needs in _FEATURES.items()}
-    return [_finding(name, check) for name, check in checks.items()]
+    findings = [_finding(name, _runtime, name, opened) for name in ("cpu", "cuda", "tensorrt")]
+    return findings + [_finding(name, _feature, *needs) for name, needs in _FEATURES.items()]
 
 
-def _finding(name: str, check: Callable[[], str]) -> Finding:
+def _finding(name: str, check: Callable[..., str], *given: object) -> Finding:
     try:
-        return Finding(name, True, check())
+        return Finding(name, True, check(*given))
     except PcirError as error:
         return Finding(name, False, str(error))
     except Exception as error:  # noqa: BLE001 - A broken installation fails in any way at all.
         return Finding(name, False, f"{type(error).__name__}: {error} Install its extra again.")
 
 
-def _cpu(bundle: Bundle | None) -> str:
-    _try(open_runtime(bundle, "cpu") if bundle else CpuRuntime(_PROBE))
+def _runtime(name: str, bundle: Bundle | None) -> str:
+    if bundle or name != "tensorrt":  # Only a bundle can have an engine to try.
+        open_probe = open_cuda if name == "cuda" else CpuRuntime
+        runtime = open_runtime(bundle, name) if bundle else open_probe(_PROBE)
+        grey = np.full((1, runtime.side, runtime.side, 3), 128, np.uint8)
+        if not np.isfinite(runtime.run(grey).score).all():
+            raise PcirError("It gives a score that is not finite. Export or train the bundle anew.")
+    if name != "cpu":
+        return f"{find_gpu()}." if name == "cuda" else "{}, TensorRT {}.".format(*find_target())
     found = f"ONNX Runtime {import_onnxruntime().__version__}, {available_cores()} cores."
     if installed("onnxruntime") and installed("onnxruntime-gpu"):
         found += " onnxruntime and onnxruntime-gpu share files: uninstall both, and install one."
     return found
 
 
-def _cuda(bundle: Bundle | None) -> str:
-    _try(open_runtime(bundle, "cuda") if bundle else open_cuda(_PROBE))
-    return f"{find_gpu()}."
-
-
-def _tensorrt(bundle: Bundle | None) -> str:
-    if bundle:
-        _try(open_runtime(bundle, "tensorrt"))
-    return "{}, TensorRT {}.".format(*find_target())
-
-
 def _feature(purpose: str, extra: str, modules: list[str]) -> str:
     for module in modules:
         require(module, extra=extra, purpose=purpose)
     return "Installed."
-
-
-def _try(runtime: Runtime) -> None:
-    grey = np.full((1, runtime.side, runtime.side, 3), 128, np.uint8)
-    if not np.isfinite(runtime.run(grey).score).all():
-        raise PcirError("It gives a score that is not finite. Export or train the bundle again.")

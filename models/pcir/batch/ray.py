@@ -126,11 +126,13 @@ def connect(address: str, runtime: str) -> Iterator[RayCluster]:
         import ray.data
 
         stack.callback(ray.shutdown)
+        real_home, os.environ["HOME"] = str(Path.home()), str(home)
         try:
-            with _home_at(home):
-                ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
+            ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise PcirError(f"--ray {address}: {error}") from error
+        finally:
+            os.environ["HOME"] = real_home
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # `map` reports its errors.
@@ -173,13 +175,3 @@ def _off_the_network() -> Iterator[Path]:
             if entry.name not in (_CLUSTER_CONFIG, ".ray"):
                 Path(folder, entry.name).symlink_to(entry)
         yield Path(folder)
-
-
-@contextmanager
-def _home_at(folder: Path) -> Iterator[None]:
-    real = str(Path.home())
-    os.environ["HOME"] = str(folder)
-    try:
-        yield
-    finally:
-        os.environ["HOME"] = real

@@ -48,10 +48,8 @@ class BatchDrift:
         if (window := self._window(site)) is None:
             message = f"Only the first {MAX_SITES} sites of a run are monitored."
             return DriftReport(site=site, state="unavailable", message=message)
-        slides = [*self._unusable[site], *window.slides]
-        whole = Window(len(slides))
-        for slide in slides:
-            whole.append(slide)
+        whole = Window()
+        whole.slides += [*self._unusable[site], *window.slides]
         return self._monitor.report(site, whole, finished=True)
 
     def _window(self, site: str) -> Window | None:

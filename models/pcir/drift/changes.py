@@ -9,7 +9,6 @@ import math
 import numpy as np
 
 from pcir.drift.features import Floats
-from pcir.drift.reference import without_anomalies
 from pcir.drift.report import Change
 from pcir.imaging.stain import MIX, UNMIX
 from pcir.imaging.tissue import BLUE_CONTRAST, DENSITY_OFFSET, LOG_DENSITY, SHARPNESS, WHITE_LEVEL
@@ -32,11 +31,9 @@ def describe(
 ) -> list[Change]:
     """Name what moved, the best lead first.
 
-    Args:
-        now, before: Mean statistics of the traffic and of the reference.
-        noise: The covariance of their difference, if nothing had moved.
-        anomalies: What wholly anomalous tissue adds to the statistics.
-        flagged: The share of the traffic that is flagged, which bounds its anomalous share.
+    `now` and `before` are the mean statistics of the traffic and of the reference, and `noise` the
+    covariance of their difference. The share that is `flagged` bounds how much of the `anomalies`'
+    shift the traffic may hold.
     """
     anomalies = anomalies * min(1, 0.1 + 3 * flagged)
     if is_greyscale(now) and not is_greyscale(before):
@@ -44,15 +41,27 @@ def describe(
     gap = now[SHARPNESS] - before[SHARPNESS]
     error = np.sqrt(noise.diagonal()[SHARPNESS])
     if abs(gap[0]) > max(_BLURRED, 3 * error[0]):  # Blur moves every other statistic too.
-        sharpness = _change("sharpness", math.expm1(gap[0]), "sharpness", "lower", "higher")
+        sharpness = _change("sharpness", math.expm1(gap[0]), "sharpness")
         # Focus leaves the hue alone, and stain the sharpness. Another tissue moves both.
-        return [OTHER_TISSUE, sharpness] if _hue_shift(now - before) > abs(gap[0]) else [sharpness]
+        contrast = now[BLUE_CONTRAST] - before[BLUE_CONTRAST] if len(now) > BLUE_CONTRAST else 0
+        hue = max(np.ptp((now - before)[LOG_DENSITY]), abs(contrast))
+        return [OTHER_TISSUE, sharpness] if hue > abs(gap[0]) else [sharpness]
     found, misfit = _best_stain_model(now[_STAIN], before[_STAIN], noise, anomalies[_STAIN])
     # Paler stain raises the colour's sharpness, and only compression lowers it far.
     if gap[1] < -max(_BLURRED / 2, 3 * error[1]):
-        colour = _change("sharpness", math.expm1(gap[1]), "colour sharpness", "lower", "higher")
+        colour = _change("sharpness", math.expm1(gap[1]), "colour sharpness")
         return [colour, *found] if gap[1] < -2 * _BLURRED else [*found, colour]
     return found if misfit < 0.7 else [OTHER_COLOURS]
+
+
+def without_anomalies(gap: Floats, shift: Floats, metric: Floats | None) -> tuple[Floats, float]:
+    """Return what no share of anomalous tissue explains of a gap, and the share that leaves least.
+
+    Tumour is darker and denser than what surrounds it, and its share of a slide can be anything.
+    """
+    along = shift if metric is None else metric @ shift
+    share = min(max(float(along @ gap) / max(float(along @ shift), 1e-12), 0), 1)
+    return gap - share * shift, share
 
 
 def is_greyscale(statistics: Floats) -> bool:
@@ -63,12 +72,6 @@ def is_greyscale(statistics: Floats) -> bool:
 def in_words(changes: list[Change]) -> str:
     """Join changes for a sentence."""
     return ", ".join(change.text for change in changes)
-
-
-def _hue_shift(gap: Floats) -> float:
-    """How differently the channels have moved, in density or, after format 1, in contrast."""
-    contrast = gap[BLUE_CONTRAST] if len(gap) > BLUE_CONTRAST else 0
-    return float(max(np.ptp(gap[LOG_DENSITY]), abs(contrast)))
 
 
 def _best_stain_model(
@@ -113,11 +116,10 @@ def _directions(before: Floats) -> dict[str, Floats]:
 
 
 def _named(name: str, size: float) -> Change:
-    if name not in _CHANNELS:
-        return _change(name, size, name, "paler", "darker")
-    return _change("brightness", math.expm1(size), f"{name} brightness".strip(), "lower", "higher")
+    if name in _CHANNELS:
+        return _change("brightness", math.expm1(size), f"{name} brightness".strip())
+    return _change(name, size, name, "paler", "darker")
 
 
-def _change(name: str, amount: float, subject: str, less: str, more: str) -> Change:
-    text = f"{subject} {abs(amount):.0%} {less if amount < 0 else more}"
-    return Change(name, round(amount, 3), text)
+def _change(name: str, by: float, what: str, less: str = "lower", more: str = "higher") -> Change:
+    return Change(name, round(by, 3), f"{what} {abs(by):.0%} {less if by < 0 else more}")

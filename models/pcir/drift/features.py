@@ -32,10 +32,7 @@ class FourierFeatures:
     """Random Fourier features of a Gaussian kernel (Rahimi and Recht, 2007).
 
     The squared distance between two means of them is the MMD², so sums are all that is stored.
-
-    Attributes:
-        frequencies: D × F.
-        statistics: How many stain and focus statistics the bundle's references hold.
+    `frequencies` is D × F, and `statistics` how many of stain and focus the bundle was made with.
     """
 
     frequencies: Floats

@@ -25,27 +25,22 @@ _ADVICE = {
 
 def explain(report: DriftReport, *, finished: bool) -> str | None:
     """Write a report's message. It is None if there is nothing to say."""
-    sentences = []
+    sentences = [] if report.calibrated else [NOT_CALIBRATED]
     if report.state == "drift":
         sentences.append(_alarm(report))
-        if report.resembles:
-            sentences.append(
-                f'It looks like tissue from "{report.resembles}". Check the site name.'
-            )
+        if other := report.resembles:
+            sentences.append(f'It looks like tissue from "{other}". Check the site name.')
         elif report.calibrated:
             sentences.append(_ADVICE[report.changes[0].name])
     elif report.state == "elevated":
-        share = report.signals["anomaly_rate"].value
         sentences.append(
-            f"{share:.0%} of tissue is flagged. Unless these slides hold that much tumour, the "
-            "threshold does not fit them, and the flags mean little until the site is calibrated"
-            + (" again." if report.calibrated else ".")
+            f"{report.signals['anomaly_rate'].value:.0%} of tissue is flagged. Unless these slides "
+            "hold that much tumour, the threshold does not fit them, and the flags mean little "
+            f"until the site is calibrated{' again' if report.calibrated else ''}."
         )
     elif missing := _missing(report):
-        start = (
-            "A mild shift could pass unseen: finding one needs" if finished else "The window needs"
-        )
-        sentences.append(f"{start} {missing}.")
+        who = "A mild shift could pass unseen: finding one" if finished else "The window"
+        sentences.append(f"{who} needs {missing}.")
         if "slide" in report.signals:
             sentences.append("No single slide is grossly wrong.")
     if report.changes and report.state != "drift":
@@ -53,23 +48,17 @@ def explain(report: DriftReport, *, finished: bool) -> str | None:
             f"If these slides are normal, the site has shifted: {in_words(report.changes)}. "
             "Tumour can look the same, so this raises no alarm."
         )
-    if not report.calibrated:
-        sentences.insert(0, NOT_CALIBRATED)
     return " ".join(sentences) or None
 
 
 def report_lines(report: DriftReport) -> list[str]:
     """Write a report for a terminal."""
-    figures = [
-        f"{name} {s.value:.3g} (limit {s.threshold:.3g})" for name, s in report.signals.items()
-    ]
-    lines = [f"{report.site}: {'; '.join([report.state, *figures])}"]
+    figures = (f"; {n} {s.value:.3g} (limit {s.threshold:.3g})" for n, s in report.signals.items())
+    lines = [f"{report.site}: {report.state}{''.join(figures)}"]
     if report.message:
         lines.append(f"  {report.message}")
     unusable = [slide for slide in report.bad_slides if slide.quality == "unusable"]
-    lines += [
-        f"  {_label(slide)}: {in_words(slide.changes)}" for slide in unusable[:_LISTED_SLIDES]
-    ]
+    lines += [f"  {_label(one)}: {in_words(one.changes)}" for one in unusable[:_LISTED_SLIDES]]
     if len(unusable) > _LISTED_SLIDES:
         lines.append(f"  The provenance file lists the other {len(unusable) - _LISTED_SLIDES}.")
     return lines
@@ -91,25 +80,18 @@ def _alarm(report: DriftReport) -> str:
     slides, since = report.bad_slides, f" since {report.since}" if report.since else ""
     names = [_label(slide) for slide in slides[:_NAMED_SLIDES]]
     more = f" and {len(slides) - len(names)} more" if len(slides) > len(names) else ""
-    which = (
-        f"{len(slides)} of {_counted(report.slides, 'slide', 'slides')} ({', '.join(names)}{more})"
-    )
+    which = f"{len(slides)} of {report.slides} slide{'s' * (report.slides != 1)}"
+    which += f" ({', '.join(names)}{more})"
     if all(slide.quality == "unusable" for slide in slides):
         return f"Unusable{since}: {which}, with {in_words(report.changes)}."
     return f"Shifted{since}: {in_words(report.changes)} on average, mostly in {which}."
 
 
 def _missing(report: DriftReport) -> str:
-    slides, patches = WINDOW_SLIDES - report.slides, RUN_PATCHES - report.patches
     needs = []
-    if slides > 0:
-        needs.append(_counted(slides, "more slide", "more slides"))
-        if report.basis == "patches":
-            needs[0] += f" (without ids, {RUN_PATCHES} patches count as one)"
-    if patches > 0:
-        needs.append(_counted(patches, "more tissue patch", "more tissue patches"))
+    if (slides := WINDOW_SLIDES - report.slides) > 0:
+        runs = f" (without ids, {RUN_PATCHES} patches count as one)" * (report.basis == "patches")
+        needs.append(f"{slides} more slide{'s' * (slides > 1)}{runs}")
+    if (patches := RUN_PATCHES - report.patches) > 0:
+        needs.append(f"{patches} more tissue patch{'es' * (patches > 1)}")
     return " and ".join(needs)
-
-
-def _counted(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"

@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import compress
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -14,17 +16,8 @@ from pcir.drift import messages
 from pcir.drift.changes import OTHER_TISSUE
 from pcir.drift.features import Floats
 from pcir.drift.reference import AnomalyShift, Reference
-from pcir.drift.report import (
-    CAUSES,
-    Basis,
-    Change,
-    DriftReport,
-    Signal,
-    SlideCheck,
-    SlideReport,
-    State,
-)
-from pcir.drift.signals import WindowMean, WindowTest, anomaly_rate, majority
+from pcir.drift.report import CAUSES, Change, DriftReport, Signal, SlideCheck, SlideReport, State
+from pcir.drift.signals import WindowTest
 from pcir.drift.slide_check import MIN_PATCHES, SlideTest
 from pcir.drift.window import ANONYMOUS, RUN_PATCHES, WINDOW_SLIDES, RunningSum, Window, WindowSlide
 
@@ -37,9 +30,8 @@ _SHIFTED_SHARE = 0.6  # A slide carries a window's shift if it has moved by this
 class SiteBaseline:
     """What one site's traffic is compared with.
 
-    Attributes:
-        flags, slides: For each calibration patch, whether it is flagged, and its slide's number.
-        digest: Changes whenever the site's calibration does.
+    `flags` and `slides` are each calibration patch's verdict and the number of its slide.
+    `digest` changes whenever the site's calibration does.
     """
 
     reference: Reference
@@ -48,27 +40,11 @@ class SiteBaseline:
     digest: str
 
 
-@dataclass(frozen=True)
-class _SlowCheck:
-    """What the window's mean says. `shifted` are the slides that carry its drift, if it has any."""
-
-    basis: Basis = "patches"
-    signals: dict[str, Signal] = field(default_factory=dict)
-    causes: list[str] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
-    shifted: list[WindowSlide] = field(default_factory=list)
-
-
 class Monitor:
     """Runs the immediate check of each slide and the slow check of a window. It keeps no traffic.
 
-    Args:
-        model: The graph's hash.
-        false_alarm_rate: The rate in force.
-        sites: The calibrated sites.
-        pooled: The training sites together, for any other site.
-        training: Each training site. Any other site is judged by the one that it is most like.
-        anomalies: Which way anomalous tissue lies from normal tissue.
+    `model` is the graph's hash. A site that is not among the calibrated `sites` is judged by the
+    one that it is most like, of the `training` sites and of all those `pooled`.
     """
 
     def __init__(
@@ -81,17 +57,10 @@ class Monitor:
         training: Sequence[Reference],
         anomalies: AnomalyShift,
     ) -> None:
-        self.sites = sites
-        self._model = model
-        self._rate = false_alarm_rate
-        self._pooled = pooled
-        self._known = [pooled.reference, *training]
-        self._anomalies = anomalies
+        self.sites, self._pooled, self._known = sites, pooled, [pooled.reference, *training]
+        self._model, self._rate, self._anomalies = model, false_alarm_rate, anomalies
         self._own_tests = {name: SlideTest(own.reference, anomalies) for name, own in sites.items()}
-        self._known_tests = [SlideTest(known, anomalies) for known in self._known]
-        self._lenient_tests = [
-            SlideTest(known, anomalies, other_site=True) for known in self._known
-        ]
+        self._other_tests = [SlideTest(known, anomalies, other_site=True) for known in self._known]
         # A live window is judged at every flush, and most of its slides are as they were.
         self._nearest = _remembered(self._measure)
         self._check = _remembered(self._judge)
@@ -140,38 +109,35 @@ class Monitor:
 
         `finished` says that no more patches will come.
         """
-        distances = _without_rescanned({s: self._nearest(site, s.sums)[1] for s in window.slides})
+        distances = self._without_rescanned(site, window)
         patches = sum(slide.sums.count for slide in window.slides)
         is_warm = (finished or len(window.slides) >= WINDOW_SLIDES) and patches >= RUN_PATCHES
         # A few broken scans are named on their own, and must cast no doubt on the sound ones.
         tissue = [slide for slide in distances if slide.sums.count]
         usable = [slide for slide in tissue if distances[slide] <= 1]
         averaged = usable if 2 * len(usable) > len(tissue) else tissue
-        slow = self._slow_check(site, averaged, is_warm=is_warm)
+        slow, carriers = self._slow_check(site, averaged, is_warm=is_warm)
+        for slide in carriers:
+            slide.site_in_drift = True
         if together := _small_slides_together(list(distances)):
             distances[together] = self._nearest(site, together.sums)[1]
 
         broken = [slide for slide in distances if distances[slide] > 1]
-        shifted = [slide for slide in slow.shifted if distances[slide] <= 1]
-        for slide in slow.shifted:
-            slide.site_in_drift = True
+        shifted = [slide for slide in carriers if distances[slide] <= 1]
         unusable = [self.report_slide(site, slide) for slide in broken]
         bad_slides = unusable + [self.report_slide(site, slide) for slide in shifted]
         # The window's mean measures a shift best, unless the unusable slides are more.
         changes = slow.changes if len(shifted) > len(broken) else _commonest_changes(unusable)
         found = {*slow.causes, *(cause for slide in unusable for cause in slide.causes)}
-        causes = [cause for cause in CAUSES if cause in found]
-
-        signals = dict(slow.signals)
-        if worst := max(distances.values(), default=0):
-            signals["slide"] = Signal(worst, 1.0)
+        worst = max(distances.values(), default=0)
+        signals = slow.signals | ({"slide": Signal(worst, 1.0)} if worst else {})
         is_clear = finished and worst > 0 and not any(s.is_over for s in signals.values())
+        quiet: State = "elevated" if found else "stable" if is_warm or is_clear else "warming_up"
         first_seen = min((slide.first_seen or "" for slide in bad_slides), default=None)
-        report = DriftReport(
-            site=site,
-            state=_state(causes) if causes or is_warm or is_clear else "warming_up",
-            causes=causes,
-            basis=slow.basis,
+        report = replace(
+            slow,
+            state="drift" if found - {"anomaly_rate"} else quiet,
+            causes=[cause for cause in CAUSES if cause in found],
             slides=len(window.slides),
             patches=patches,
             signals=signals,
@@ -195,7 +161,7 @@ class Monitor:
         together = sum(slides, RunningSum())
         if together.count < MIN_PATCHES:
             return None
-        distances = {name: max(test.distances(together)) for name, test in self._own_tests.items()}
+        distances = {name: test.distance(together) for name, test in self._own_tests.items()}
         nearest = min(distances, key=distances.__getitem__, default=site)
         is_clear = nearest != site and distances[nearest] < min(distances.get(site, 1), 1) / 2
         return nearest if is_clear else None
@@ -207,64 +173,62 @@ class Monitor:
                 quality="unusable", causes=["background"], changes=found, message="No tissue."
             )
         test, distance = self._nearest(site, slide)
-        if distance > 1:
-            return test.check(slide, is_unusable=True)
-        if slide.count < MIN_PATCHES:
+        if distance <= 1 and slide.count < MIN_PATCHES:
             return SlideCheck(message=f"Not checked: it has under {MIN_PATCHES} tissue patches.")
-        if site in self.sites:
-            return test.check(slide, is_unusable=False)
-        nearest = min(self._known_tests, key=lambda known: max(known.distances(slide)))
+        if distance > 1 or site in self.sites:
+            return test.check(slide, is_unusable=distance > 1)
+        nearest = min((test.strict for test in self._other_tests), key=lambda t: t.distance(slide))
         check = nearest.check(slide, is_unusable=False)
         message = check.message and f"{check.message} {messages.NOT_CALIBRATED}"
         return replace(check, distance=distance, message=message)
 
     def _tests(self, site: str) -> Sequence[SlideTest]:
-        return [self._own_tests[site]] if site in self.sites else self._lenient_tests
+        return [self._own_tests[site]] if site in self.sites else self._other_tests
 
     def _measure(self, site: str, slide: RunningSum) -> tuple[SlideTest, float]:
-        measured = ((test, max(test.distances(slide))) for test in self._tests(site))
-        return min(measured, key=lambda pair: pair[1])
+        return min(((test, test.distance(slide)) for test in self._tests(site)), key=itemgetter(1))
 
-    def _slow_check(self, site: str, slides: Sequence[WindowSlide], *, is_warm: bool) -> _SlowCheck:
+    def _without_rescanned(self, site: str, window: Window) -> dict[WindowSlide, float]:
+        """Measure each slide, but for an unusable one whose id has come again with a sound scan."""
+        measured = list(enumerate((s, self._nearest(site, s.sums)[1]) for s in window.slides))
+        sound = {s.id: at for at, (s, far) in measured if 0 < far <= 1 and s.id != ANONYMOUS}
+        return {s: far for at, (s, far) in measured if far <= 1 or at > sound.get(s.id, -1)}
+
+    def _slow_check(
+        self, site: str, slides: Sequence[WindowSlide], *, is_warm: bool
+    ) -> tuple[DriftReport, list[WindowSlide]]:
+        """Return what the slides' mean says, and those that carry its drift, if it has any."""
+        report = DriftReport(site=site, state="warming_up")
         if not slides:
-            return _SlowCheck()
+            return report, []
         sums, baseline = [slide.sums for slide in slides], self.sites.get(site, self._pooled)
-        mean, has_ids = WindowMean.of(sums), all(slide.id != ANONYMOUS for slide in slides)
-        references = [baseline.reference] if site in self.sites else self._known
-        is_mostly_flagged = mean.flagged > majority(self._rate)
-        # At a site with no threshold of its own, so many flags are no evidence of a lesion. They
-        # must not excuse the very shift that caused them.
-        allows_lesions = site in self.sites or not is_mostly_flagged
-        tests = [
-            WindowTest(mean, known, self._anomalies, has_ids, self._rate, allows_lesions)
-            for known in references
-        ]
-        test = min(
-            tests, key=lambda t: max(s.value / s.threshold for s in (t.acquisition, t.features))
-        )
-        numbers = baseline.slides if test.by_slide else None
-        flags = anomaly_rate(mean, self._rate, baseline.flags, numbers)
+        has_ids = all(slide.id != ANONYMOUS for slide in slides)
+        against = partial(WindowTest, sums, self._anomalies, self._rate, has_ids)
+        tests = list(map(against, [baseline.reference] if site in self.sites else self._known))
+        majority = (1 + self._rate) / 2  # No window with more flags is normal, however small.
+        is_mostly_flagged = tests[0].flagged > majority
+        if is_mostly_flagged and site not in self.sites:
+            # With no threshold of the site's own, so many flags are no evidence of a lesion. They
+            # must not excuse the very shift that caused them.
+            tests = [against(known, allows_lesions=False) for known in self._known]
+        test = min(tests, key=lambda t: max(s.value / s.threshold for s in t.signals.values()))
+        flags = test.anomaly_rate(baseline.flags, baseline.slides)
         if is_slide_sized := sum(slide.count for slide in sums) >= RUN_PATCHES:
-            flags = replace(flags, threshold=min(flags.threshold, majority(self._rate)))
-        signals = {
-            "acquisition": test.acquisition,
-            "features": test.features,
-            "anomaly_rate": flags,
-        }
-        causes = [name for name, s in signals.items() if is_warm and s.is_over]
+            flags = replace(flags, threshold=min(flags.threshold, majority))
+        signals = test.signals | {"anomaly_rate": flags}
+        causes = [name for name, signal in signals.items() if is_warm and signal.is_over]
         if not is_warm and is_mostly_flagged and is_slide_sized:
             causes = ["anomaly_rate"]
-        check = _SlowCheck("slides" if test.by_slide else "patches", signals, causes)
-        if _state(causes) != "drift":
-            return replace(check, changes=test.excused_changes()) if is_warm else check
-        shares = test.shares_of_shift(sums, causes[0])
-        return replace(
-            check,
-            changes=test.acquisition_changes() if causes[0] == "acquisition" else [OTHER_TISSUE],
-            shifted=[
-                slide for slide, share in zip(slides, shares, strict=True) if share > _SHIFTED_SHARE
-            ],
-        )
+        report = replace(report, causes=causes, basis=test.basis, signals=signals)
+        if causes and causes[0] in test.signals:
+            changes = test.changes(test.flagged) if causes[0] == "acquisition" else [OTHER_TISSUE]
+            carries = test.shares_of_shift(causes[0]) > _SHIFTED_SHARE
+            return replace(report, changes=changes), list(compress(slides, carries))
+        if is_warm and test.lesions:  # A move that was put down to lesions is still named.
+            strict = against(test.reference, allows_lesions=False)
+            if strict.signals["acquisition"].is_over:
+                return replace(report, changes=strict.changes(flagged=0)), []
+        return report, []
 
 
 def _remembered(judge: Callable[[str, RunningSum], T]) -> Callable[[str, RunningSum], T]:
@@ -282,17 +246,6 @@ def _remembered(judge: Callable[[str, RunningSum], T]) -> Callable[[str, Running
 def _iso_time(seconds: float | None) -> str | None:
     """Write a Unix time in ISO 8601, or give None for an unknown one."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds") if seconds else None
-
-
-def _without_rescanned(distances: Mapping[WindowSlide, float]) -> dict[WindowSlide, float]:
-    """Leave out each unusable slide whose id has come again with a sound scan."""
-    sound, kept = set(), []
-    for slide in reversed(list(distances)):
-        if distances[slide] <= 1 or slide.id not in sound:
-            kept.append(slide)
-        if 0 < distances[slide] <= 1 and slide.id != ANONYMOUS:
-            sound.add(slide.id)
-    return {slide: distances[slide] for slide in reversed(kept)}
 
 
 def _small_slides_together(slides: Sequence[WindowSlide]) -> WindowSlide | None:
@@ -316,9 +269,3 @@ def _commonest_changes(slides: Sequence[SlideReport]) -> list[Change]:
         for kind in ranked
         if 3 * len(kind) > len(ranked[0])
     ]
-
-
-def _state(causes: list[str]) -> State:
-    if not causes:
-        return "stable"
-    return "elevated" if causes == ["anomaly_rate"] else "drift"

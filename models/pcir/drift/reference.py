@@ -11,6 +11,25 @@ from pcir.drift.features import FOURIER, Floats, statistics_in
 MIN_OWN_SLIDES = 20  # With fewer, a site takes the pooled prior's covariance between slides.
 _MIN_OWN_PATCHES = 100
 
+# The main ways in which the stain and focus statistics vary between the 120 training patients of
+# the IDC data (Cruz-Roa et al. 2014), a standard deviation each, in thousandths. The small ones
+# matter too: patches of one slide hardly vary in those directions, so a slide stands out there.
+_MODES = np.array(
+    [
+        [244, 146, 115, 302, 253, -1, -12, 6, -103, -121, -60],
+        [-41, 36, 74, -31, 120, 2, -9, -17, 226, 20, -14],
+        [14, 79, 58, -16, -24, -2, 6, -11, -29, 114, -3],
+        [-34, -29, -43, 36, 47, 7, -4, -6, -14, 57, -7],
+        [34, -3, -20, -17, 8, -1, -5, 9, 6, 10, 7],
+        [-13, 24, -14, -14, 13, -2, 5, 5, -9, -9, -2],
+        [-1, -1, 3, 2, 2, 5, 9, 8, 0, 1, 10],
+        [2, -1, -2, 0, -1, 1, 10, -1, 2, 0, -8],
+        [0, 3, -3, 3, -3, 4, -2, 3, 2, 0, -1],
+        [0, -1, 2, -1, 1, 0, -1, 4, -1, 0, -2],
+    ]
+)
+BETWEEN_SLIDES = _MODES.T @ _MODES / 1000**2  # For traffic with no slide ids to show it.
+
 
 @dataclass(frozen=True)
 class AnomalyShift:
@@ -46,12 +65,9 @@ class Reference:
 
     @classmethod
     def fit(cls, features: Floats, slides: NDArray[np.integer], sites: int = 1) -> Self:
-        """Estimate the model from drift features.
+        """Estimate the model from each patch's drift features and slide number (-1 if unknown).
 
-        Args:
-            features: A row for each patch.
-            slides: The number of each patch's slide, or -1 where that is unknown.
-            sites: How many sites' means have been made equal. Each costs a degree of freedom.
+        `sites` is how many sites' means have been made equal. Each costs a degree of freedom.
         """
         features = features.astype(np.float64)
         if (slides < 0).mean() > 0.5:
@@ -81,16 +97,6 @@ class Reference:
         if self.patches < min(_MIN_OWN_PATCHES, pooled.patches):
             result = replace(result, within=pooled.within if self.slides else pooled.total)
         return result
-
-
-def without_anomalies(gap: Floats, shift: Floats, metric: Floats | None) -> tuple[Floats, float]:
-    """Return what no share of anomalous tissue explains of a gap, and the share that leaves least.
-
-    Tumour is darker and denser than what surrounds it, and its share of a slide can be anything.
-    """
-    along = shift if metric is None else metric @ shift
-    share = min(max(float(along @ gap) / max(float(along @ shift), 1e-12), 0), 1)
-    return gap - share * shift, share
 
 
 def _covariance(residuals: Floats, dof: int) -> Floats:

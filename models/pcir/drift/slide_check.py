@@ -2,24 +2,17 @@
 
 import math
 from functools import cache, cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from pcir.drift import changes
+from pcir.drift.changes import without_anomalies
 from pcir.drift.features import FOURIER, Floats, statistics_in
-from pcir.drift.reference import AnomalyShift, Reference, without_anomalies
+from pcir.drift.reference import AnomalyShift, Reference
 from pcir.drift.report import Change, SlideCheck
 from pcir.drift.window import RunningSum
 from pcir.imaging.stain import MIX
-from pcir.imaging.tissue import (
-    BLACK_LEVEL,
-    BLUE_CONTRAST,
-    BLUE_COUPLING,
-    LOG_CONTRAST,
-    LOG_DENSITY,
-    STATISTICS,
-)
+from pcir.imaging.tissue import BLACK_LEVEL, BLUE_CONTRAST, BLUE_COUPLING, LOG_CONTRAST, LOG_DENSITY
 
 MIN_PATCHES = 4
 
@@ -44,66 +37,45 @@ _SENDS_GLASS = 0.2
 _LONG_RUN = 1024
 
 
-class Distances(NamedTuple):
-    """How far out a slide is in each respect, where more than 1 is over the limit."""
-
-    acquisition: float = 0.0
-    features: float = 0.0
-    background: float = 0.0
-
-
 class SlideTest:
     """Measures slides against one reference.
 
-    With `other_site`, it allows for how sound laboratories differ.
+    With `other_site`, it allows for how sound laboratories differ. Its `strict` twin never does.
     """
 
     def __init__(
         self, reference: Reference, anomalies: AnomalyShift, *, other_site: bool = False
     ) -> None:
-        self._reference = reference
-        self._anomalies = anomalies
+        self._reference, self._lesion_features = reference, 2 * anomalies.gap[FOURIER]
         self._columns = columns = statistics_in(len(reference.mean))
-        total = reference.total
+        self._normal, self._lesion = reference.mean[columns], anomalies.gap[columns]
+        self._has_all = len(columns) == len(NEGLIGIBLE)  # A format-1 bundle lacks some statistics.
         extra = np.square(NEGLIGIBLE) + other_site * np.square(_BETWEEN_SITES)
-        self._covariance = total[np.ix_(columns, columns)] + np.diag(extra[: len(columns)])
+        self._covariance = reference.total[columns][:, columns] + np.diag(extra[: len(columns)])
         self._precision = cache(self._invert)
         self._leniency = 1.5 if other_site else 1
-        # The allowance for other laboratories would hide swapped channels.
-        self._strict = SlideTest(reference, anomalies) if other_site else self
+        self.strict: SlideTest = SlideTest(reference, anomalies) if other_site else self
         # A reference of few slides has not seen how much slides can differ.
         self._allowance = math.sqrt(1 + 4 / reference.slides) if reference.slides else 1.0
 
-    def distances(self, slide: RunningSum) -> Distances:
-        """Measure a slide. What it has too few patches for is 0."""
-        background = self._background(slide)
-        if slide.count < MIN_PATCHES:
-            return Distances(background=background)
-        mean, allowance = slide.mean, self._allowance * math.sqrt(1 + 2 / slide.count)
-        statistics = mean[self._columns]
-        acquisition = self._mahalanobis(statistics, slide.count) / (ACQUISITION_LIMIT * allowance)
-        acquisition = max(acquisition, self._washing_out(statistics, slide.count))
-        if self._strict.colour_fault(statistics, slide.count):
-            acquisition = max(acquisition, 1.5)
-        gap: Floats = mean[FOURIER] - self._reference.mean[FOURIER]
-        gap, _ = without_anomalies(gap, 2 * self._anomalies.gap[FOURIER], self._fourier_precision)
-        allowance *= 1 + mean[-1] / 2  # Flagged tissue is expected to have odd features.
-        features = math.sqrt(gap @ self._fourier_precision @ gap) / (
-            FEATURES_LIMIT * self._leniency * allowance
-        )
-        return Distances(acquisition, features, background)
+    def distance(self, slide: RunningSum) -> float:
+        """Say how far out a slide is at worst, where more than 1 is over the limit."""
+        return max(self._distances(slide).values())
 
     def check(self, slide: RunningSum, *, is_unusable: bool) -> SlideCheck:
         """Say what is wrong with a slide, if anything."""
-        distances = self.distances(slide)
-        level = 1 if is_unusable else WARNING
-        causes = [name for name, distance in distances._asdict().items() if distance > level]
+        distances, level = self._distances(slide), 1 if is_unusable else WARNING
+        causes = [name for name, distance in distances.items() if distance > level]
         found: list[Change] = []
         if "background" in causes:
             share = slide.background_share
             found.append(Change("background", round(share, 3), f"{share:.0%} bare glass"))
         if "acquisition" in causes:
-            found += self._acquisition_changes(slide)
+            now, noise = slide.mean[self._columns], self._covariance / 2
+            if fault := self.strict.colour_fault(now, slide.count):
+                found.append(fault)
+            else:
+                found += changes.describe(now, self._normal, noise, self._lesion, slide.mean[-1])
         is_explained = any(change.name in ("sharpness", "colour") for change in found)
         if "features" in causes and not is_explained:  # A damaged image moves the features too.
             found.append(changes.OTHER_TISSUE)
@@ -111,7 +83,7 @@ class SlideTest:
             quality="unusable" if is_unusable else "warning" if causes else "ok",
             causes=causes,
             changes=found,
-            distance=max(distances),
+            distance=max(distances.values()),
             message=f"{changes.in_words(found).capitalize()}." if found else None,
         )
 
@@ -125,17 +97,36 @@ class SlideTest:
 
     def colour_fault(self, statistics: Floats, patches: int) -> Change | None:
         """Test directly for greyscale and for BGR, since either can be a small distance."""
-        if changes.is_greyscale(statistics) and not changes.is_greyscale(self._reference.mean):
+        if changes.is_greyscale(statistics) and not changes.is_greyscale(self._normal):
             return changes.GREYSCALE
-        if (
-            len(statistics) == STATISTICS
-            and (distance := self._mahalanobis(statistics, patches)) > 3
-        ):
+        if self._has_all and (distance := self._mahalanobis(statistics, patches)) > 3:
             swapped_back = self._mahalanobis(_swap_red_and_blue(statistics), patches)
             # One laboratory's colours can be roughly another's swapped, but never this closely.
             if swapped_back < min(0.5 * distance, ACQUISITION_LIMIT * self._allowance):
                 return changes.SWAPPED
         return None
+
+    def _distances(self, slide: RunningSum) -> dict[str, float]:
+        """Measure a slide in each respect for which it has enough patches."""
+        glass = {"background": self._background(slide)}
+        if slide.count < MIN_PATCHES:
+            return glass
+        mean, allowance = slide.mean, self._allowance * math.sqrt(1 + 2 / slide.count)
+        now = mean[self._columns]
+        acquisition = self._mahalanobis(now, slide.count) / (ACQUISITION_LIMIT * allowance)
+        if self._has_all:  # However pale tissue is, it has dark nuclei, unless the scan lost them.
+            rise = float(now[BLACK_LEVEL] - self._normal[BLACK_LEVEL])
+            error = math.sqrt(self._covariance[BLACK_LEVEL, BLACK_LEVEL] / slide.count)
+            acquisition = max(acquisition, rise / (BLACK_LEVEL_LIMIT * self._leniency + error))
+        # The allowance for other laboratories would hide swapped channels.
+        if self.strict.colour_fault(now, slide.count):
+            acquisition = max(acquisition, 1.5)
+        gap: Floats = mean[FOURIER] - self._reference.mean[FOURIER]
+        gap, _ = without_anomalies(gap, self._lesion_features, self._fourier_precision)
+        allowance *= 1 + mean[-1] / 2  # Flagged tissue is expected to have odd features.
+        limit = FEATURES_LIMIT * self._leniency * allowance
+        features = math.sqrt(gap @ self._fourier_precision @ gap) / limit
+        return {"acquisition": acquisition, "features": features, **glass}
 
     @cached_property
     def _fourier_precision(self) -> Floats:
@@ -156,37 +147,16 @@ class SlideTest:
         excess = max(share - usual, 0) / max(1 - usual, 1e-6)
         return excess / BACKGROUND_LIMIT if excess > BACKGROUND_LIMIT else 0.0
 
-    def _washing_out(self, statistics: Floats, patches: int) -> float:
-        """However pale a slide's tissue is, it has some dark nuclei, unless the scan lost them."""
-        if len(statistics) < STATISTICS:
-            return 0.0
-        rise = statistics[BLACK_LEVEL] - self._reference.mean[self._columns[BLACK_LEVEL]]
-        error = math.sqrt(self._covariance[BLACK_LEVEL, BLACK_LEVEL] / patches)
-        return float(rise / (BLACK_LEVEL_LIMIT * self._leniency + error))
-
     def _invert(self, patches: int, is_denser: bool) -> Floats:
-        columns = self._columns
-        covariance = self._covariance + np.diag(
-            (FIELD_OF_VIEW / patches * _BETWEEN_SITES[: len(columns)]) ** 2
-        )
-        if is_denser:
-            ways = _denser_tissue(self._reference.mean[columns], self._anomalies.gap[columns])
-            covariance += ways.T @ ways
-        return np.linalg.inv(covariance)
+        odd_field = FIELD_OF_VIEW / patches * _BETWEEN_SITES[: len(self._normal)]
+        ways = _denser_tissue(self._normal, self._lesion)
+        return np.linalg.inv(self._covariance + np.diag(odd_field**2) + is_denser * ways.T @ ways)
 
     def _mahalanobis(self, statistics: Floats, patches: int) -> float:
-        gap: Floats = statistics - self._reference.mean[self._columns]
+        gap: Floats = statistics - self._normal
         precision = self._precision(min(patches, _MANY), bool(gap[LOG_DENSITY.start] > 0))
-        gap, _ = without_anomalies(gap, self._anomalies.gap[self._columns], precision)
+        gap, _ = without_anomalies(gap, self._lesion, precision)
         return math.sqrt(gap @ precision @ gap)
-
-    def _acquisition_changes(self, slide: RunningSum) -> list[Change]:
-        statistics = slide.mean[self._columns]
-        flagged = slide.mean[-1]
-        if fault := self._strict.colour_fault(statistics, slide.count):
-            return [fault]
-        before, anomalies = self._reference.mean[self._columns], self._anomalies.gap[self._columns]
-        return changes.describe(statistics, before, self._covariance / 2, anomalies, flagged)
 
 
 def _denser_tissue(mean: Floats, anomalies: Floats) -> Floats:

@@ -28,10 +28,7 @@ _PLAIN_FIELDS = ("first_seen", "last_seen", "site_in_drift")
 class RunningSum:
     """The observations of some patches, added up. It takes the same memory for any number.
 
-    Attributes:
-        count: Tissue patches.
-        total: The sum of their observations; empty while there is none.
-        background: Patches of bare glass.
+    `count` patches of tissue make up `total`, which is empty until then. `background` are glass.
     """
 
     count: int = 0
@@ -68,11 +65,6 @@ class RunningSum:
         total = self.total + other.total if both else (self if self.count else other).total
         return RunningSum(self.count + other.count, total, self.background + other.background)
 
-    def since(self, earlier: "RunningSum") -> "RunningSum":
-        """Return the sum of what has been added since this one was `earlier`."""
-        total = self.total - earlier.total if earlier.count else self.total
-        return RunningSum(self.count - earlier.count, total, self.background - earlier.background)
-
     def to_json(self) -> dict[str, Any]:
         """Return plain values, from which `from_json` makes the same sum."""
         return {"count": self.count, "total": self.total.tolist(), "background": self.background}
@@ -87,10 +79,8 @@ class RunningSum:
 class SlideId:
     """Which slide a patch is from. Ids can identify a patient, so a window may keep only hashes.
 
-    Attributes:
-        hash, patient_hash: Empty where there is no id. Together they are the slide's identity,
-            so a patient with no slide id is one slide.
-        slide, patient: The ids as given, where they may be kept.
+    The two hashes, empty where there is no id, are together the slide's identity, so a patient with
+    no slide id is one slide. `slide` and `patient` are the ids as given, where they may be kept.
     """
 
     hash: str = ""
@@ -144,9 +134,7 @@ class WindowSlide:
 class Window:
     """The last `size` slides by first arrival. Slides may interleave, and each counts as one.
 
-    Attributes:
-        drift_since: When the first slide of the present alarm came, in Unix time.
-        on_leaving: Is given each slide as it leaves the window.
+    `drift_since` is when the present alarm began. `on_leaving` is given each slide as it leaves.
     """
 
     def __init__(self, size: int = WINDOW_SLIDES) -> None:
@@ -197,7 +185,9 @@ class Window:
         current = self._newest.get(slide)
         if current is None or slide == ANONYMOUS:
             return
-        earlier, latest = current.examined, current.sums.since(current.examined)
+        earlier, now = current.examined, current.sums
+        total = now.total - earlier.total if earlier.count else now.total
+        latest = RunningSum(now.count - earlier.count, total, now.background - earlier.background)
         if latest.count + latest.background < _RESCAN_PATCHES:
             return
         # Glass that runs on into the newest slide's tissue is that slide's own edge.
@@ -215,15 +205,14 @@ class Window:
             for slide in self.slides
         ]
         record = json.dumps({"drift_since": self.drift_since, "slides": slides})
-        return safetensors.numpy.save(
-            {
-                "format_version": np.array([_FORMAT_VERSION]),
-                "size": np.array([self.size]),
-                "record": np.frombuffer(record.encode(), np.uint8),
-                "counts": np.array([(part.count, part.background) for part in sums], np.int64),
-                "totals": np.array([part.total for part in sums if part.count], np.float64),
-            }
-        )
+        arrays = {
+            "format_version": np.array([_FORMAT_VERSION]),
+            "size": np.array([self.size]),
+            "record": np.frombuffer(record.encode(), np.uint8),
+            "counts": np.array([(part.count, part.background) for part in sums], np.int64),
+            "totals": np.array([part.total for part in sums if part.count], np.float64),
+        }
+        return safetensors.numpy.save(arrays)
 
     @classmethod
     def from_bytes(cls, data: bytes, key: bytes = b"") -> Self:

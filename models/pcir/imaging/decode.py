@@ -6,7 +6,6 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -66,7 +65,7 @@ def read_image(source: ImageSource, *, max_side: int = MAX_SIDE) -> NDArray[np.u
     Any fault of the image's raises an `ImageError`, and one of its store a `ReadFailure`.
     """
     with _explained(source):
-        return _pixels(_open(source, partial(_check_size, max_side, None)))
+        return _pixels(_open(source, max_side, None))
 
 
 def read_resized(
@@ -74,7 +73,7 @@ def read_resized(
 ) -> tuple[NDArray[np.uint8], tuple[int, int]]:
     """Return `resize(read_image(source), side)` and the size before, using far less memory."""
     with _explained(source):
-        image = _open(source, partial(_check_size, max_side, check))
+        image = _open(source, max_side, check)
         width, height = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
         if width * height <= _STRIP_PIXELS:
             return resize(_pixels(image), side), (width, height)
@@ -122,7 +121,9 @@ def _explained(source: ImageSource) -> Iterator[None]:
         raise ImageError(cause) from None
 
 
-def _check_size(max_side: int, check: SizeCheck | None, width: int, height: int) -> None:
+def _open(source: ImageSource, max_side: int, check: SizeCheck | None) -> Decoded:
+    """Decode any source to an upright image of 8 bits a channel, once its size has passed."""
+    (width, height), decode = _header(source)
     if min(width, height) < 1:
         raise ImageError(f"the image is empty: {width}×{height} pixels")
     if max(width, height) > max_side:
@@ -130,23 +131,20 @@ def _check_size(max_side: int, check: SizeCheck | None, width: int, height: int)
         raise ImageTooLarge(f"{found}, over the limit of {max_side} a side. {USE_SLIDE_SCORING}")
     if check:
         check(width, height)
+    return image if isinstance(image := decode(), np.ndarray) else _loaded(image)
 
 
-def _open(source: ImageSource, check: SizeCheck) -> Decoded:
-    """Decode any source to an upright image of 8 bits a channel."""
+def _header(source: ImageSource) -> formats.Header:
     if isinstance(source, (str, os.PathLike)):
         source = _read_file(os.fspath(source))
     if isinstance(source, (bytes, bytearray, memoryview)):
-        size, decode = open_header(bytes(source))
-        check(*size)
-        return image if isinstance(image := decode(), np.ndarray) else _loaded(image)
+        return open_header(bytes(source))
     if isinstance(source, Image.Image):
-        check(*source.size)
-        return _loaded(source)
+        return source.size, lambda: source
     if hasattr(source, "read"):
-        return _open(source.read(), check)
+        return _header(source.read())
     if isinstance(source, np.ndarray) or hasattr(source, "cpu"):
-        return _from_array(source, check)
+        return _array_header(source)
     raise ImageError(
         f"a {type(source).__name__} is not an image. "
         "Give a path, bytes, a PIL image, or a uint8 array or tensor"
@@ -173,7 +171,7 @@ def _read_file(path: str) -> bytes | NDArray[np.uint8]:
         os.close(descriptor)
 
 
-def _from_array(given: Any, check: SizeCheck) -> Decoded:
+def _array_header(given: Any) -> formats.Header:
     if given.dtype != np.uint8 and str(given.dtype) != "torch.uint8":
         raise ImageError(f"the array is {given.dtype}, whose scale would be a guess. Give uint8")
     array = given if isinstance(given, np.ndarray) else np.asarray(given.cpu())
@@ -186,8 +184,7 @@ def _from_array(given: Any, check: SizeCheck) -> Decoded:
             f"the array has shape {array.shape}. Give height × width with 1 (grey), 3 (RGB) or "
             "4 (RGBA) channels, first or last"
         )
-    check(array.shape[1], array.shape[0])
-    return array if array.shape[2:] == (3,) else Image.fromarray(array)
+    return array.shape[1::-1], lambda: array if array.shape[2:] == (3,) else Image.fromarray(array)
 
 
 def _pixels(image: Decoded) -> NDArray[np.uint8]:

@@ -111,9 +111,9 @@ def test_darker_haematoxylin_that_could_be_tumour_is_named_without_an_alarm(blin
 
 
 def test_only_a_slide_that_has_changed_is_measured_again(blind_monitor, monkeypatch):
-    window, measured, distances = stained_window("abcdefgh"), [], SlideTest.distances
+    window, measured, distance = stained_window("abcdefgh"), [], SlideTest.distance
     blind_monitor.report("a", window)
-    monkeypatch.setattr(SlideTest, "distances", lambda *a: measured.append(a[1]) or distances(*a))
+    monkeypatch.setattr(SlideTest, "distance", lambda *a: measured.append(a[1]) or distance(*a))
     window = Window.from_bytes(window.to_bytes())
     window.add("c", None)
     blind_monitor.report("a", window)

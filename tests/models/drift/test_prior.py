@@ -7,9 +7,8 @@ from pcir.data import open_data
 from pcir.drift import RunningSum
 from pcir.drift.changes import SWAPPED
 from pcir.drift.features import FourierFeatures, statistics_in
-from pcir.drift.prior import BETWEEN_SLIDES
-from pcir.drift.reference import AnomalyShift, Reference
-from pcir.drift.signals import WindowMean, WindowTest
+from pcir.drift.reference import BETWEEN_SLIDES, AnomalyShift, Reference
+from pcir.drift.signals import WindowTest
 from pcir.drift.slide_check import SlideTest
 from pcir.imaging.stain import restain
 from pcir.imaging.tissue import STATISTICS, stain_and_focus
@@ -34,9 +33,9 @@ def without_ids(features):
 
 
 def alarms(reference, mean):
-    window = WindowMean.of([RunningSum(32, 32 * np.append(mean, 0))] * 8)
+    window = [RunningSum(32, 32 * np.append(mean, 0))] * 8
     anomalies = AnomalyShift(np.zeros_like(mean), 32)
-    return WindowTest(window, reference, anomalies, has_ids=False, rate=0.05).acquisition.is_over
+    return WindowTest(window, anomalies, 0.05, False, reference).signals["acquisition"].is_over
 
 
 @pytest.fixture(scope="module")
