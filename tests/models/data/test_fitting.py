@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from pcir.data import Declared, open_data, select_for_fitting
 from pcir.errors import InputError
@@ -18,6 +19,8 @@ def fitted(folder, files, can_screen=False, **options):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, str):
             (folder / name).write_text(content)
+        elif isinstance(content, np.ndarray):
+            Image.fromarray(content).save(folder / name)
         else:
             np.savez(folder / name, **content)
     declared = Declared(**options)
@@ -52,6 +55,10 @@ def test_patches_are_normal_where_nothing_could_be_a_label(tmp_path, files):
         ({"unlabelled/a.png": ""}, '"unlabelled"'),
         ({"a.png": "", "labels.csv": ""}, '"labels.csv"'),
         ({"a.npz": {"images": STACK, "has_mets": [0, 1]}}, '"has_mets"'),
+        ({"a.png": "", "a_mask.png": STACK[0]}, '"a_mask.png"'),
+        ({"images/a.png": "", "masks/a.png": STACK[0]}, '"masks/a.png"'),
+        ({"a.npz": {"images": STACK, "masks": STACK[..., 0]}}, '"masks"'),
+        ({"a.npz": {"images": STACK}, "masks.npz": {"all": STACK}}, '"masks.npz"'),
         ({"a.npz": {"images": STACK, "coords": [[0, 0], [0, 1]]}}, "never assumed"),
         ({**TILES, "manifest.csv": "path,slide\ns/0_0.png,s\n"}, "never assumed"),
     ],

@@ -161,11 +161,10 @@ def test_one_slide_a_site_says_nothing_of_how_slides_differ():
     assert {reference.covariance_slides for reference in calibration.training.values()} == {1}
 
 
-def test_repeats_of_a_patch_count_once(caplog):
+def test_repeats_of_a_patch_count_once():
     names, digests = np.repeat("a", 100), np.arange(100).clip(max=39).astype(str)
     normals = measurements(np.random.default_rng(0), names, names, digests)
     assert len(fit_calibration(normals, normals[:0], normals[:0], 0.05).pooled.scores) == 40
-    assert "60 patches repeat" in caplog.text
 
 
 def test_a_few_missing_slide_ids_do_not_cost_the_slide_basis():

@@ -26,9 +26,8 @@ from pcir.imaging.decode import MAX_SIDE
 
 MAX_UNPACKED_MIB = 256  # Of an .npz's array or an HDF5 chunk, which are read whole.
 MAX_ARRAYS = 50_000
-_NOT_TISSUE = re.compile(
-    r"(?i)mask(?!ed)|label(?!l?ed)|annot(?!ated)|thumbnail|(^|[_/])(gt|seg|y)($|[_/])"
-)
+_MARKS = re.compile(r"(?i)mask(?!ed)|label(?!l?ed)|annot(?!ated)|(^|[_/])(gt|seg|y)($|[_/])")
+_NOT_TISSUE = re.compile(f"{_MARKS.pattern}|thumbnail")
 _PATCHES = re.compile(r"imgs?|images?|patches|tiles|data|(?<![a-z])x(?![a-z])", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|valid|val(?!u)|test(?!i[sc]))")
 _PICKLED = "holds pickled objects, which are never loaded. Save numbers, or `.astype(str)` text"
@@ -66,7 +65,7 @@ class ArrayFile:
 
     Attributes:
         classes: With `labels`, the patches' labels as text, for each array that has them.
-        unread: The other arrays that have a value for each patch.
+        unread: The other arrays that have a value for each patch, or are named as masks are.
     """
 
     def __init__(self, path: Location, limits: Limits, *, labels: bool = False) -> None:
@@ -94,7 +93,8 @@ class ArrayFile:
         places = ("x", "y") if len(shapes.get("x", ())) == 1 else ()  # Then y is no label.
         self._others = {name: shape for name, shape in shapes.items() if name not in places}
         lengths = set(counts.values())
-        self.unread = [n for n, shape in self._others.items() if math.prod(shape) in lengths]
+        others = self._others.items()
+        self.unread = [n for n, shape in others if math.prod(shape) in lengths or _MARKS.search(n)]
         self.classes = {n: self._classes(n, limits) for n in counts if labels and counts[n]}
 
     def __len__(self) -> int:

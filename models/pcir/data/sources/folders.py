@@ -48,6 +48,7 @@ def open_folder(
         others = set(listing.others) - {TILES_RECORD}
         tables = (name for name in sorted(others) if name.casefold().endswith(_TABLES))
         unread += [name for name in tables if name + PROVENANCE not in others]
+        unread += ["/".join([*parts, min(own)])] if own else []  # A mask may mark tumour.
         passed = {"masks": own, "whole slides": listing.slides, "other files": others}
         skipped += {reason: len(names) for reason, names in passed.items()}
     arrays: dict[Parts, list[ArrayFile]] = defaultdict(list)
@@ -64,6 +65,7 @@ def open_folder(
             continue
         if len(array_names) > 1 and _MASK_ARRAYS.search("/".join([*parts, name])):
             skipped["masks"] += len(file)
+            unread.append(name)
         else:
             arrays[parts].append(file)
     files = [file for files in arrays.values() for file in files]
@@ -117,7 +119,7 @@ def _check_classes(data: object, given: list[str], files: list[ArrayFile], label
 
 def _doubt(unread: Sequence[str], data: Location) -> str | None:
     names = quoted(map(as_utf8, unread), 3)
-    advice = 'Give a table itself as DATA, and call an array of labels "labels".'
+    advice = 'Give a table of paths and labels as DATA, or call an array of labels "labels".'
     return f"{names} in {data} was not read, and could hold them. {advice}" if unread else None
 
 
