@@ -15,7 +15,7 @@ from pcir.runtimes.tensorrt import ENGINE
 from pcir.scorer import Scorer
 from pcir.storage import file_digest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def recipe(scorer: Scorer, runtime: str, *, heatmaps: bool) -> dict[str, object]:
