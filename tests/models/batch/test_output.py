@@ -54,7 +54,7 @@ def test_only_the_table_and_its_record_are_left(scorer, manifest, tmp_path):
     assert {file.name for file in out.parent.iterdir()} == {"out.csv", "out.csv.provenance.json"}
     record = read_record(out)
     assert record["output_sha256"] == hashlib.sha256(out.read_bytes()).hexdigest()
-    assert (record["format_version"], record["model"]) == (2, scorer.bundle.model)
+    assert (record["format_version"], record["model"]) == (3, scorer.bundle.model)
     assert (record["revision"], record["name"]) == (scorer.bundle.revision, "bundle")
     assert record["sites"]["synthetic-a"]["rejected"] == 2
 
