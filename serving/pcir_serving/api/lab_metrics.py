@@ -1,7 +1,6 @@
 """The metrics that are read from the state: the worklist's backlog, and the measured rates."""
 
 import asyncio
-from collections import Counter
 from typing import get_args
 
 from prometheus_client import Metric
@@ -37,14 +36,14 @@ _BROKEN = scraped(
 async def lab_metrics(worker: Worker, revision: str) -> list[Metric]:
     """Read the gauges, with the feedback on one revision, or raise `StateUnavailable`."""
     store, jobs = worker.store, worker.jobs
-    states = Counter(job.state for job in await store.ask(jobs.table.in_brief))
+    kept = await store.ask(lambda: jobs.table.oldest_first(brief=True))
     backlog = await store.ask(jobs.worklist.backlog)
     counts = await store.ask(count_labels, store, Selection(revision=revision))
     measured = await asyncio.to_thread(summarise, counts, "patches")
     fair = [each for each in measured if each.sampling == "random"]
     flagged = [each for each in backlog if each.verdict == "flagged"]
     return [
-        _JOBS.family((state, states[state]) for state in get_args(JobState)),
+        _JOBS.family((state, sum(j.state == state for j in kept)) for state in get_args(JobState)),
         _UNREVIEWED.family((each.site, each.verdict, each.slides) for each in backlog),
         _FLAGGED_SINCE.family((each.site, each.oldest.timestamp()) for each in flagged),
         _LABELS.family((each.site, each.sampling, each.labels) for each in measured),

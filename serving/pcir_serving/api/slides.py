@@ -91,14 +91,14 @@ def add_slide_routes(
 
 
 def _region(request: Request, slide: ScoredSlide, query: RegionQuery) -> bytes:
-    worker, box = worker_of(request), Box(query.x, query.y, query.width, query.height)
-    worker.deployments.current.batcher.give_way()
+    box = Box(query.x, query.y, query.width, query.height)
+    worker_of(request).deployments.current.batcher.give_way()
     if reason := slide.why_no_pixels():
         raise errors.NotFound(reason)
     width, height = slide.summary["bounds"]["width"], slide.summary["bounds"]["height"]
     if box.x + box.width > width or box.y + box.height > height:
         raise errors.InvalidParameter(f"The box leaves the slide, which is {width}×{height}.")
     try:
-        return worker.jobs.viewer.region(slide.summary, box, query.size)
+        return slide.region(box, query.size)
     except InputError as error:
         raise errors.UnreadableImage(slide.files.as_uploaded(str(error))) from None

@@ -11,27 +11,16 @@ from pcir_serving.access import needs
 from pcir_serving.api.slides import add_slide_routes, only_own
 from pcir_serving.api.uploads import json_body, read_json
 from pcir_serving.errors import documented
-from pcir_serving.jobs.slides import ScoredSlide
-from pcir_serving.jobs.worklist import kept_results, remove_slides
-from pcir_serving.state.worklist import (
-    ROW_ID,
-    Backlog,
-    Diagnosis,
-    ListedSlide,
-    Page,
-    PageQuery,
-    Selection,
-)
+from pcir_serving.jobs.slides import ScoredSlide, kept_results, remove_slides
+from pcir_serving.state import worklist as stored
 from pcir_serving.worker import caller_of, worker_of
 
-router = APIRouter(
-    prefix="/v1/worklist", responses=documented(errors.NotFound, errors.StateUnavailable)
-)
+router = APIRouter(prefix="/v1/worklist", responses=documented(errors.StateUnavailable))
 
-RowId = Annotated[str, Path(pattern=ROW_ID)]
+RowId = Annotated[str, Path(pattern=stored.ROW_ID)]
 
 
-class DrawQuery(Selection):
+class DrawQuery(stored.Selection):
     """Where to draw from."""
 
     size: int = Field(default=20, ge=1, le=500)
@@ -40,13 +29,13 @@ class DrawQuery(Selection):
 class NewReview(BaseModel, extra="forbid"):
     """A person's diagnosis of a whole slide."""
 
-    diagnosis: Diagnosis
+    diagnosis: stored.Diagnosis
     note: str = Field(default="", max_length=2000)
 
 
-@router.get("")
+@router.get("", responses=documented(errors.NotFound))
 @needs("score")
-async def worklist(request: Request, query: Annotated[PageQuery, Query()]) -> Page:
+async def worklist(request: Request, query: Annotated[stored.PageQuery, Query()]) -> stored.Page:
     """List the slides that have been scored, with their reviews. A `score` key sees its own."""
     worker = worker_of(request)
     return await worker.store.ask(worker.jobs.worklist.page, query, only_own(request))
@@ -54,7 +43,7 @@ async def worklist(request: Request, query: Annotated[PageQuery, Query()]) -> Pa
 
 @router.get("/backlog")
 @needs("score")
-async def backlog(request: Request) -> dict[Literal["waiting"], list[Backlog]]:
+async def backlog(request: Request) -> dict[Literal["waiting"], list[stored.Backlog]]:
     """Count the unreviewed slides, by site and verdict."""
     worker = worker_of(request)
     return {"waiting": await worker.store.ask(worker.jobs.worklist.backlog, only_own(request))}
@@ -72,7 +61,7 @@ async def draw(request: Request, query: Annotated[DrawQuery, Query()]) -> dict[s
 
 @router.post("/{id}/review", openapi_extra=json_body(NewReview))
 @needs("review")
-async def review(request: Request, id: RowId) -> ListedSlide:
+async def review(request: Request, id: RowId) -> stored.ListedSlide:
     """Record a slide's diagnosis, in place of any earlier one."""
     given = await read_json(request, NewReview, 2**16)
     return await _reviewed(request, id, given.diagnosis, given.note)
@@ -80,7 +69,7 @@ async def review(request: Request, id: RowId) -> ListedSlide:
 
 @router.delete("/{id}/review")
 @needs("review")
-async def withdraw_review(request: Request, id: RowId) -> ListedSlide:
+async def withdraw_review(request: Request, id: RowId) -> stored.ListedSlide:
     """Withdraw a review, so that the slide waits again."""
     return await _reviewed(request, id, None, "")
 
@@ -101,14 +90,14 @@ async def worklist_slide(request: Request, id: RowId) -> ScoredSlide:
     job, files = await worker.store.ask(worker.jobs.table.find, row.job), worker.jobs.files(row.job)
     folder = kept_results(files.root, id) if row.folder else None
     return await asyncio.to_thread(
-        ScoredSlide.read, vars(row), folder, job, files, worker.settings.job_roots
+        ScoredSlide, vars(row), folder, job, files, worker.settings.job_roots
     )
 
 
 add_slide_routes(router, "/{id}", worklist_slide)
 
 
-async def _row(request: Request, id: str) -> ListedSlide:
+async def _row(request: Request, id: str) -> stored.ListedSlide:
     worker = worker_of(request)
     if row := await worker.store.ask(worker.jobs.worklist.find, id, only_own(request)):
         return row
@@ -116,8 +105,8 @@ async def _row(request: Request, id: str) -> ListedSlide:
 
 
 async def _reviewed(
-    request: Request, id: str, diagnosis: Diagnosis | None, note: str
-) -> ListedSlide:
+    request: Request, id: str, diagnosis: stored.Diagnosis | None, note: str
+) -> stored.ListedSlide:
     worker, by = worker_of(request), caller_of(request).name
     await worker.store.ask(worker.jobs.worklist.review, id, diagnosis, by, note)
     row = await _row(request, id)
@@ -125,6 +114,6 @@ async def _reviewed(
     return row
 
 
-async def _audit(request: Request, event: str, row: ListedSlide, **facts: object) -> None:
+async def _audit(request: Request, event: str, row: stored.ListedSlide, **facts: object) -> None:
     names = {name: getattr(row, name) for name in ("id", "site", "patient", "slide", "revision")}
     await worker_of(request).audit.log(event, caller_of(request).name, **names, **facts)

@@ -7,10 +7,12 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from pcir.data import site_name
 from pcir.errors import InputError
 from pcir.storage import atomic_folder
 from pcir_serving.settings import MIB, Settings
@@ -19,7 +21,9 @@ MAX_RATIO = 100  # Tissue shrinks to a half or so. Only bare glass and bombs com
 _ALWAYS_ALLOWED = 16 * MIB
 _MAX_DEPTH = 32
 _INDEX_BYTES = 200  # For each member of a zip.
-_ZIP_ENTRY = b"PK\x01\x02"
+_MANIFESTS = ("manifest.csv", "manifest.tsv")
+_MAX_MANIFEST_MIB = 64
+_DAMAGE = zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError
 _PIECE = 2**16
 
 # Each member's name, size and contents. A folder has no contents.
@@ -33,87 +37,77 @@ def is_archive(start: bytes) -> bool:
 
 def unpack(archive: Path, folder: Path, settings: Settings, pause: Callable[[], None]) -> None:
     """Unpack into `folder`, whole or not at all. `pause` is called often, and may wait or raise."""
-    budget = _Budget(archive.stat().st_size, settings)
     try:
-        with archive.open("rb") as file, atomic_folder(folder, durable=False) as new:
+        with atomic_folder(folder, durable=False) as new:
             # Neither library gives more of a member than its header declares.
-            for name, size, _ in _members(file, budget, pause):
+            limits, total, folders = _Limits(archive, settings), 0, set[int]()
+            for count, (name, size, _) in enumerate(_members(archive, limits, pause), 1):
                 pause()
-                budget.count(_parts(name), size)
-            for name, _, contents in _members(file, budget, pause):
+                parts, total = _parts(name), total + size
+                # Folders count too, named or only implied: each takes room on the disk.
+                folders.update(hash(tuple(parts[:depth])) for depth in range(1, len(parts)))
+                limits.check(total, max(count, len(folders)))
+            for name, _, contents in _members(archive, limits, pause):
                 pause()
                 if contents is not None:
                     _write(new.joinpath(*_parts(name)), name, contents, pause)
     except InputError:
         raise
-    except (
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        gzip.BadGzipFile,
-        zlib.error,
-        EOFError,
-        ValueError,
-        OverflowError,
-        RuntimeError,
-    ) as error:
+    except (*_DAMAGE, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(f"The archive is truncated or damaged ({error}). Pack it again.") from None
 
 
-class _Budget:
-    def __init__(self, packed: int, settings: Settings) -> None:
-        self.max_members = settings.max_job_files
-        by_ratio = max(_ALWAYS_ALLOWED, MAX_RATIO * packed)
-        self.max_bytes = min(settings.max_job_bytes, by_ratio)
-        self._limit = (
-            f"{MAX_RATIO} times its own size. Pack it without compression"
-            if by_ratio < settings.max_job_bytes
-            else f"the limit of {settings.max_job_mib:g} MiB. Split it into several jobs"
-        )
-        self._members = self._bytes = 0
-        self._folders: set[int] = set()
+def data_in(unpacked: Path, known_sites: Collection[str]) -> Path:
+    """Return an archive's manifest, or else its folder."""
+    entries = [p for p in unpacked.iterdir() if not p.name.startswith((".", "__MACOSX"))]
+    # Packing a folder leaves its own name around everything. That is no site, unless it is known.
+    top = entries[0] if len(entries) == 1 and entries[0].is_dir() else unpacked
+    manifests = [p for p in top.iterdir() if p.name.casefold() in _MANIFESTS and p.is_file()]
+    if manifest := min(manifests, default=None):
+        if manifest.stat().st_size > _MAX_MANIFEST_MIB * MIB:
+            raise InputError(f"{manifest} is over {_MAX_MANIFEST_MIB} MiB. Split it up.")
+        return manifest
+    with suppress(InputError):  # The folder's name could be no site's.
+        return unpacked if site_name(top.name) in known_sites else top
+    return top
 
-    def count(self, parts: list[str], size: int) -> None:
-        """Folders count too, named or only implied: each takes room on the disk."""
-        self._members += 1
-        self._bytes += size
-        self.check_size(self._bytes)
-        self._folders.update(hash(tuple(parts[:depth])) for depth in range(1, len(parts)))
-        self.check_members(max(self._members, len(self._folders)))
 
-    def check_members(self, count: int) -> None:
-        if count > self.max_members:
+class _Limits:
+    def __init__(self, archive: Path, settings: Settings) -> None:
+        self.max_members, self._mib = settings.max_job_files, settings.max_job_mib
+        by_ratio = max(_ALWAYS_ALLOWED, MAX_RATIO * archive.stat().st_size)
+        self._max_bytes = min(settings.max_job_bytes, by_ratio)
+
+    def check(self, size: int, members: int = 0) -> None:
+        if size > self._max_bytes:
             raise InputError(
-                f"The archive has over {self.max_members:,} members. Split it into several jobs."
+                f"The archive unpacks to over {MAX_RATIO} times its own size, or the limit of "
+                f"{self._mib:g} MiB. Pack it without compression, or split it into several jobs."
             )
-
-    def check_size(self, size: int) -> None:
-        if size > self.max_bytes:
-            raise InputError(f"The archive unpacks to over {self._limit}.")
+        if members > self.max_members:
+            raise InputError(f"The archive has over {self.max_members:,} members. Split it up.")
 
 
 class _Metered(io.BufferedIOBase):
     """Both libraries read an index or a header into memory, at whatever size it claims."""
 
-    def __init__(self, file: Any, max_read: int, budget: _Budget) -> None:
-        self._file, self._max_read, self._budget = file, max_read, budget
+    def __init__(self, file: Any, max_read: int, limits: _Limits) -> None:
+        self._file, self._max_read, self._limits = file, max_read, limits
         self.is_in_zip_index = False
         self.last_read = b""
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or size < 0:
-            size = self._max_read
+        size = self._max_read if size is None or size < 0 else size
         if size > self._max_read:
-            raise InputError(
-                "The archive's list of members is too large. Split it into several jobs."
-            )
-        self._budget.check_size(self._file.tell())
+            raise InputError("The archive's list of members is too large. Split it up.")
         data = self.last_read = bytes(self._file.read(size))
-        if self.is_in_zip_index:  # Counting its entries takes a thousandth of parsing them.
-            self._budget.check_members(data.count(_ZIP_ENTRY))
+        # Counting a zip's entries takes a thousandth of parsing them.
+        entries = data.count(b"PK\x01\x02") if self.is_in_zip_index else 0
+        self._limits.check(self._file.tell() - len(data), entries)
         return data
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._budget.check_size(offset)
+        self._limits.check(offset)
         if whence == 0 and offset < 0:
             raise ValueError("it points to before its start")
         return int(self._file.seek(offset, whence))
@@ -122,39 +116,30 @@ class _Metered(io.BufferedIOBase):
         return True
 
 
-def _members(file: IO[bytes], budget: _Budget, pause: Callable[[], None]) -> Members:
-    file.seek(0)
-    start = file.read(2)
-    file.seek(0)
-    if start == b"PK":
-        return _zip_members(_Metered(file, MIB + _INDEX_BYTES * budget.max_members, budget), budget)
-    stream = gzip.GzipFile(fileobj=file) if start == b"\x1f\x8b" else file
-    return _tar_members(_Metered(stream, 2 * _PIECE, budget), pause)
+def _members(archive: Path, limits: _Limits, pause: Callable[[], None]) -> Members:
+    with archive.open("rb") as file:
+        if (start := file.peek()[:2]) == b"PK":
+            max_index = MIB + _INDEX_BYTES * limits.max_members
+            yield from _zip_members(_Metered(file, max_index, limits), limits)
+        else:
+            stream = gzip.GzipFile(fileobj=file) if start == b"\x1f\x8b" else file
+            yield from _tar_members(_Metered(stream, 2 * _PIECE, limits), pause)
 
 
-def _zip_members(file: Any, budget: _Budget) -> Members:
+def _zip_members(file: Any, limits: _Limits) -> Members:
     file.is_in_zip_index = True
     with zipfile.ZipFile(file) as archive:
         file.is_in_zip_index = False
         _check_complete(file, len(archive.infolist()))
-        budget.check_size(sum(member.file_size for member in archive.infolist()))
+        limits.check(sum(member.file_size for member in archive.infolist()))
         for member in archive.infolist():
-            _check_zip_member(member)
-            is_folder = member.filename.endswith(("/", "\\"))
+            name = member.filename
+            # zipfile unpacks the other methods with no limit on memory.
+            is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            if member.flag_bits & 1 or not is_plain or stat.S_ISLNK(member.external_attr >> 16):
+                raise InputError(f"{name!r} is a link, encrypted or not deflate. Pack a plain zip.")
             with archive.open(member) as contents:
-                yield member.filename, member.file_size, None if is_folder else contents
-
-
-def _check_zip_member(member: zipfile.ZipInfo) -> None:
-    if stat.S_ISLNK(member.external_attr >> 16):
-        raise _not_a_file(member.filename)
-    # zipfile unpacks the other methods with no limit on memory.
-    is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-    if member.flag_bits & 1 or not is_plain:
-        raise InputError(
-            f"{member.filename!r} is encrypted, or compressed by another method than deflate. "
-            "Pack a plain zip."
-        )
+                yield name, member.file_size, None if name.endswith(("/", "\\")) else contents
 
 
 def _check_complete(file: IO[bytes], found: int) -> None:
@@ -173,7 +158,7 @@ def _tar_members(file: Any, pause: Callable[[], None]) -> Members:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
             if not (member.isfile() or member.isdir()):
-                raise _not_a_file(member.name)
+                raise InputError(f"{member.name!r} is a link or a device. Pack plain files.")
             yield member.name, member.size, archive.extractfile(member)
             for offset in range(file.tell() + MIB, archive.offset, MIB):
                 pause()  # To pass over a member, gzip reads it all.
@@ -183,10 +168,6 @@ def _tar_members(file: Any, pause: Callable[[], None]) -> Members:
             raise tarfile.ReadError("it has no end")
         while file.read(_PIECE):  # gzip's checksum comes last.
             pass
-
-
-def _not_a_file(name: str) -> InputError:
-    return InputError(f"{name!r} is a link or a device. Pack plain files and folders.")
 
 
 def _parts(name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """A job's files, in the folder that replicas share."""
 
+import csv
 import os
 import re
 import shutil
@@ -8,8 +9,9 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from pcir.batch.tables import Cell, write_parquet
 from pcir.slides.results.folder import HEATMAP
-from pcir.storage import Busy, writer_lock
+from pcir.storage import Busy, atomic_file, writer_lock
 from pcir_serving.jobs.schemas import Job
 
 JOB_ID = re.compile(r"[0-9a-f]{32}")
@@ -31,14 +33,17 @@ class JobFiles:
         self.work = self.scratch / "work"
         self._discarded = self.folder / "discarded"
 
-    def create(self) -> None:
-        """Make the folder."""
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.scratch.mkdir(parents=True)
-
     def results(self, suffix: str) -> Path:
         """Return the path of the table of results."""
         return self.folder / f"results.{suffix}"
+
+    def make_parquet(self) -> None:
+        """Convert the table of results, unless that has been done."""
+        source, target = self.results("csv"), self.results("parquet")
+        if not target.exists():
+            with atomic_file(target) as new, source.open(encoding="utf-8", newline="") as file:
+                columns = next(rows := csv.reader(file))
+                write_parquet(new, columns, (list(map(_value, columns, row)) for row in rows))
 
     def lock(self) -> AbstractContextManager[None]:
         """Return the lock that a running job holds, since its worker may have lost the lease."""
@@ -49,10 +54,6 @@ class JobFiles:
         unpacked = str(self.unpacked.resolve())
         named = text.replace(f"{unpacked}{os.sep}", "").replace(unpacked, "The archive")
         return named.encode(errors="replace").decode()  # A file's name may not be UTF-8.
-
-    def remove(self) -> None:
-        """Delete a job that was never queued. It takes no lock, which a full disk might refuse."""
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def discard(self) -> None:
         """Delete a job whose record was deleted on purpose, now or as soon as it has stopped."""
@@ -99,3 +100,13 @@ def sweep(root: Path, jobs: Mapping[str, Job]) -> None:
             files = JobFiles(root, job)
             if job in jobs or not files.may_be_arriving():
                 files.tidy(jobs.get(job))
+
+
+def _value(column: str, text: str) -> Cell:
+    if not text:
+        return None
+    if column in ("score", "p_value"):
+        return float(text)
+    if column in ("is_anomaly", "calibrated"):
+        return text == "true"
+    return text.removeprefix("'")  # It kept a spreadsheet from running the text.

@@ -15,9 +15,8 @@ from pcir_serving.inference.models import Deployment, Deployments
 from pcir_serving.jobs.files import JobFiles, sweep
 from pcir_serving.jobs.run import Attempt
 from pcir_serving.jobs.schemas import Job, JobRequest
-from pcir_serving.jobs.slides import SlideViewer
+from pcir_serving.jobs.slides import list_missing, open_slides, remove_slides
 from pcir_serving.jobs.table import JobTable, Lease, Outcome, Progress
-from pcir_serving.jobs.worklist import list_missing, remove_slides
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import StateStoreError, Store
@@ -35,7 +34,7 @@ class JobQueue:
 
     Attributes:
         uploads: How many are arriving now.
-        viewer_threads: Where `viewer` runs, so that panning over a slide cannot take every core.
+        viewer_threads: Where slides are viewed, so that panning cannot take every core.
     """
 
     def __init__(
@@ -44,7 +43,6 @@ class JobQueue:
         self.table = JobTable(store, settings)
         self.worklist = WorklistTable(store)
         self.uploads = 0
-        self.viewer = SlideViewer()
         self.viewer_threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
         self._store = store
         self._deployments = deployments
@@ -167,9 +165,9 @@ class JobQueue:
             self._audit.append("expire", None, rows=expired)
 
     async def _clean(self) -> None:
-        await asyncio.to_thread(self.viewer.close_if_idle)
+        await asyncio.to_thread(open_slides.cache_clear)  # An open file keeps its room on the disk.
         await asyncio.to_thread(self._keep_worklist)
         for job in await self._store.ask(self.table.prune):
             await asyncio.to_thread(self.files(job).discard)
-        jobs = {job.id: job for job in await self._store.ask(self.table.in_brief)}
-        await asyncio.to_thread(sweep, self.folder(), jobs)
+        jobs = await self._store.ask(partial(self.table.oldest_first, brief=True))
+        await asyncio.to_thread(sweep, self.folder(), {job.id: job for job in jobs})

@@ -5,38 +5,29 @@ import errno
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from pcir.batch import AllRejected, BatchSummary, Cancelled, score_dataset
 from pcir.batch.tables import write_csv
-from pcir.data import Row, check_scale
+from pcir.data import ArrayImage, Limits, Row, check_scale, open_data
 from pcir.drift import RunningSum
 from pcir.errors import InputError, PcirError
 from pcir.imaging.decode import MAX_SIDE
 from pcir.scorer import Prepared, Scored, Scorer
 from pcir.slides import WorklistEntry, is_slides, score_slides
 from pcir.slides.sources import list_slides
-from pcir.slides.sources.source import SlideSource
 from pcir.storage import Busy, atomic_file
 from pcir_serving.inference.batcher import Batcher
 from pcir_serving.inference.models import Deployment
 from pcir_serving.jobs import archives
 from pcir_serving.jobs.confinement import AllowedRoots, ConfinedImage
 from pcir_serving.jobs.files import JobFiles
-from pcir_serving.jobs.schemas import (
-    SETTLING_MINUTES,
-    DataReport,
-    Kind,
-    SlidesSummary,
-    in_job_terms,
-)
-from pcir_serving.jobs.slides import job_rows
-from pcir_serving.jobs.sources import data_in, open_confined
+from pcir_serving.jobs.schemas import SETTLING_MINUTES, DataReport, SlidesSummary, in_job_terms
+from pcir_serving.jobs.slides import job_rows, list_slide
 from pcir_serving.jobs.table import Lease, Outcome, Progress
-from pcir_serving.jobs.worklist import list_slide
 from pcir_serving.monitoring import metrics
 from pcir_serving.monitoring.audit import AuditLog, Lines, verdict
 from pcir_serving.settings import Settings
@@ -49,28 +40,24 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _AUDITED = ("site", "patient", "slide", "quality", "slide_score", "p_value", "is_anomaly")
 
 
+@dataclass
 class Attempt:
     """Runs a job until it ends or `stop` is set. The event loop makes it, and reads `progress`."""
 
-    def __init__(
-        self,
-        lease: Lease,
-        files: JobFiles,
-        deployment: Deployment,
-        settings: Settings,
-        audit: AuditLog,
-        worklist: WorklistTable,
-    ) -> None:
-        self._job, self._request = lease.job, lease.request
-        self._files = files
-        self._deployment = deployment
-        self._scorer = _YieldingScorer(deployment.scorer, deployment.batcher, settings.max_side)
-        self._settings = settings
-        self._audit = audit
-        self._worklist = worklist
+    _lease: Lease
+    _files: JobFiles
+    _deployment: Deployment
+    _settings: Settings
+    _audit: AuditLog
+    _worklist: WorklistTable
+
+    def __post_init__(self) -> None:
+        scorer, batcher = self._deployment.scorer, self._deployment.batcher
+        self._job, self._request = self._lease.job, self._lease.request
+        self._scorer = _YieldingScorer(scorer, batcher, self._settings.max_side)
+        self._sites = scorer.bundle.calibration.sites
         self._loop = asyncio.get_running_loop()
-        self.progress = Progress()
-        self.stop = _YieldingEvent(deployment.batcher)
+        self.progress, self.stop = Progress(), _YieldingEvent(batcher)
 
     def run(self) -> Outcome:
         """Do the work. It blocks, and never raises."""
@@ -89,7 +76,8 @@ class Attempt:
             # The engine's own advice on a full disk is for its command.
             if isinstance(cause := error.__cause__, OSError) and cause.errno in _NO_ROOM:
                 return f"The job cannot go on: {cause.strerror}."
-            return self._for_the_caller(str(error))
+            message = str(error).replace(str(self._scorer.bundle.path), "The served bundle")
+            return self._files.as_uploaded(in_job_terms(message))
         except OSError as error:
             return f"The job cannot go on: {error.strerror}."
         except Exception as error:
@@ -97,18 +85,10 @@ class Attempt:
             return f"The server failed on this job: {error!r}"
         return None
 
-    def _for_the_caller(self, message: str) -> str:
-        message = message.replace(str(self._scorer.bundle.path), "The served bundle")
-        return self._files.as_uploaded(in_job_terms(message))
-
     def _score(self) -> BatchSummary | SlidesSummary:
         request, bundle = self._request, self._scorer.bundle
-        if request.path is not None:
-            path, roots = Path(request.path), AllowedRoots(self._settings.job_roots)
-        else:
-            unpacked = self._unpack()
-            path = data_in(unpacked, request, bundle.calibration.sites)
-            roots = AllowedRoots([unpacked])
+        path = Path(request.path or self._unpack())
+        roots = AllowedRoots(self._settings.job_roots if request.path else [self._files.unpacked])
 
         def check_path(path: Path) -> None:
             self._pause()
@@ -125,21 +105,35 @@ class Attempt:
         return self._score_patches(path, roots)
 
     def _unpack(self) -> Path:
-        files = self._files
-        if self._request.slide_file and files.upload.exists():
-            slide = files.unpacked / self._request.slide_file
+        files, request, unpacked = self._files, self._request, self._files.unpacked.resolve()
+        if request.slide_file:
+            slide = unpacked / request.slide_file
             slide.parent.mkdir(parents=True, exist_ok=True)
-            files.upload.rename(slide)
-        elif not files.unpacked.exists():
-            archives.unpack(files.upload, files.unpacked, self._settings, self._pause)
+            return files.upload.rename(slide) if files.upload.exists() else slide
+        if not unpacked.exists():
+            archives.unpack(files.upload, unpacked, self._settings, self._pause)
         files.upload.unlink(missing_ok=True)
-        return files.unpacked.resolve()
+        return unpacked if request.layout else archives.data_in(unpacked, self._sites)
 
     def _score_patches(self, path: Path, roots: AllowedRoots) -> BatchSummary:
-        sites = self._scorer.bundle.calibration.sites
-        dataset = open_confined(path, roots, self._request, self._settings, sites, self._pause)
-        dataset = replace(dataset, description=self._files.as_uploaded(dataset.description))
-        self._note_data("patches", dataset.description, dict(dataset.skipped))
+        limits, request = Limits(allows=roots.allows, check_cancelled=self._pause), self._request
+        opened = open_data(path, request.declared(), labels=False, sites=self._sites, limits=limits)
+        opened = opened.at(request.site or None)
+
+        def confined() -> Iterator[Row]:
+            sites: set[str] = set()
+            for row in opened:
+                self._pause()  # This loop holds the interpreter's lock, which live requests need.
+                sites.add(row.site)
+                self._check_sites(len(sites))
+                image = ConfinedImage(row.image, roots, self._settings.max_request_bytes)
+                # An array's file was checked when it was opened.
+                yield row if isinstance(row.image, ArrayImage) else replace(row, image=image)
+
+        described = self._files.as_uploaded(opened.description)
+        dataset = replace(opened, rows=confined, description=described)
+        data = DataReport(kind="patches", description=described[:2000], skipped={**opened.skipped})
+        self.progress = Progress(data=data)
         metadata = self._scorer.bundle.metadata
         check_scale(dataset, metadata.input_size, metadata.mpp)
         return score_dataset(
@@ -159,19 +153,19 @@ class Attempt:
             request.declared(),
             site=request.site or None,
             mpp=request.slide_mpp,
-            sites=self._scorer.bundle.calibration.sites,
+            sites=self._sites,
             check_path=check_path,
         )
-        if len(sites := sorted({slide.site for slide in listed.slides})) > self._settings.max_sites:
-            raise InputError(f"The data names over {self._settings.max_sites} sites.")
+        self._check_sites(len(sites := sorted({slide.site for slide in listed.slides})))
         # Taken before any is read, so that a file which changes meanwhile is new next time.
-        stamps = {slide: _stamp(slide) for slide in listed.slides}
+        stamps = {s: digest(str(s.file), s.slide, s.patient, s.stamp()) for s in listed.slides}
         known = self._worklist.known_files(stamps.values()) if request.only_new else set()
         new = [slide for slide, stamp in stamps.items() if stamp not in known]
         skipped = Counter(listed.skipped, **{"slides scored before": len(stamps) - len(new)})
         count = f"{len(stamps):,} slide{'s' * (len(stamps) != 1)} from {', '.join(sites)}"
         description = self._files.as_uploaded(f"{next(iter(listed.manifests), path)}: {count}")
-        self._note_data("slides", description, +skipped)
+        data = DataReport(kind="slides", description=description[:2000], skipped=+skipped)
+        self.progress = Progress(data=data)
         usual_age = SETTLING_MINUTES if request.only_new else 0
         min_age = usual_age if request.min_age is None else request.min_age
         worklist = score_slides(
@@ -187,7 +181,7 @@ class Attempt:
             on_slide=self._on_slide,
         )
         skipped["slides still being written"] = len(worklist.waiting)
-        self._note_data("slides", description, +skipped)
+        data.skipped = dict(+skipped)
         with atomic_file(self._files.results("csv")) as table:
             rows = (list(row.values()) for row in job_rows(self._files))
             write_csv(table, [field.name for field in fields(WorklistEntry)], rows)
@@ -226,9 +220,10 @@ class Attempt:
         if self.stop.is_set():
             raise Cancelled("The job was stopped.")
 
-    def _note_data(self, kind: Kind, description: str, skipped: dict[str, int]) -> None:
-        data = DataReport(kind=kind, description=description[:2000], skipped=skipped)
-        self.progress = self.progress._replace(data=data)
+    def _check_sites(self, count: int) -> None:
+        if count > self._settings.max_sites:  # Each has its place in the stored summary.
+            limit = f"The data names over {self._settings.max_sites} sites."
+            raise InputError(f"{limit} If they are slides, give --layout, or one --site for all.")
 
     def _note_progress(self, done: int, total: int) -> None:
         self.progress = self.progress._replace(done=done, total=total)
@@ -259,10 +254,6 @@ class _YieldingScorer(Scorer):
         with self._decoding:
             self._batcher.give_way()
             return super().prepare(row, heatmap=heatmap, max_side=self._max_side)
-
-
-def _stamp(slide: SlideSource) -> str:
-    return digest(str(slide.file), slide.slide, slide.patient, slide.stamp())
 
 
 def _verdict(item: Prepared, scored: Scored) -> dict[str, object]:

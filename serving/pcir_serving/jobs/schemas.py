@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from pcir.batch import BatchSummary
 from pcir.data import Declared
@@ -16,10 +16,8 @@ UNFINISHED = ("queued", "running")
 SETTLING_MINUTES = 10
 
 
-class JobOptions(BaseModel):
+class JobOptions(BaseModel, extra="forbid", allow_inf_nan=False):
     """The query of `POST /v1/jobs`."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     site: SiteName = Field(default="", description="For all of the data, whatever it says.")
     layout: SlideName = Field(default="", description="A folder's levels, as in `site/slide`.")

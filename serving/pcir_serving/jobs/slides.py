@@ -1,26 +1,25 @@
-"""Scored slides as a caller sees them: their rows and summaries, and their pixels for a viewer."""
+"""Scored slides: their rows in the worklist, results that outlive their job, and their pixels."""
 
 import io
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import shutil
+import weakref
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pcir.errors import InputError
-from pcir.slides import Box, open_slide
-from pcir.slides.readers import Slide
-from pcir.slides.results.folder import read_summary
+from pcir.slides import Box, WorklistEntry, open_slide
+from pcir.slides.results.folder import HEATMAP, read_summary
 from pcir.slides.results.worklist import read_worklist
+from pcir.storage import atomic_folder
 from pcir_serving.jobs.confinement import AllowedRoots
 from pcir_serving.jobs.files import JobFiles
 from pcir_serving.jobs.schemas import Job, in_job_terms
+from pcir_serving.state.worklist import ListedSlide, WorklistTable, digest
 
 Record = dict[str, Any]
-
-_MAX_IDLE_SLIDES = 4
-_JPEG_QUALITY = 90
+Roots = Sequence[Path]
 
 
 def as_uploaded(record: Record, files: JobFiles) -> Record:
@@ -35,31 +34,69 @@ def job_rows(files: JobFiles) -> list[Record]:
     return [as_uploaded(vars(entry), files) for entry in read_worklist(files.slides)]
 
 
-@dataclass(frozen=True)
+def list_slide(table: WorklistTable, job: Job, files: JobFiles, entry: WorklistEntry) -> bool:
+    """Give a slide its row, and tell whether it is new. Doing so again changes nothing."""
+    id = _row_id(entry)
+    earlier = table.find(id)
+    # An upload is soon deleted, so it does not take the place of a file that stays in view.
+    if earlier and (earlier.job == job.id or (job.is_upload and not earlier.is_upload)):
+        return False
+    facts = vars(entry) | {"id": id, "job": job.id, "is_upload": job.is_upload}
+    if entry.folder and (summary := read_summary(results := files.slides / entry.folder)):
+        with atomic_folder(kept_results(files.root, id)) as new:
+            shows_tissue = shutil.ignore_patterns(HEATMAP)
+            shutil.copytree(results, new, ignore=shows_tissue, dirs_exist_ok=True)
+        facts |= vars(WorklistEntry.from_json(summary))
+        facts |= {"slide_mpp": summary["slide_mpp"][0], "annotations": summary.get("annotations")}
+    facts["scored_at"] = facts["scored_at"] or job.created.isoformat()
+    facts["patient"] = facts["patient"] or (earlier and earlier.patient)
+    table.put(ListedSlide(**as_uploaded(facts, files)), job.owner)
+    if entry.folder and (failure := table.find(_failure_id(entry))) and not failure.review:
+        table.delete([failure.id])
+    return earlier is None or earlier.site != entry.site
+
+
+def list_missing(table: WorklistTable, job: Job, files: JobFiles) -> None:
+    """List the slides of a job that ran before schema 4, or while the state was out of reach."""
+    for entry in read_worklist(files.slides):
+        if table.find(_row_id(entry)) is None:
+            list_slide(table, job, files, entry)
+
+
+def remove_slides(table: WorklistTable, root: Path, ids: Collection[str]) -> None:
+    """Delete rows and their results."""
+    for id in ids:
+        shutil.rmtree(kept_results(root, id), ignore_errors=True)
+    table.delete(ids)
+
+
+def kept_results(root: Path, id: str) -> Path:
+    """Return the folder of a row's results."""
+    return root / "worklist" / id
+
+
+def _row_id(entry: WorklistEntry) -> str:
+    """A result belongs to its slide's id and contents, which name its folder."""
+    return digest(entry.folder, entry.revision) if entry.folder else _failure_id(entry)
+
+
+def _failure_id(entry: WorklistEntry) -> str:
+    """The contents of a slide that failed are unknown, so its row belongs to its file."""
+    is_named_by_file = entry.slide in (entry.folder, Path(entry.file).stem)
+    return digest(entry.file, None if is_named_by_file else entry.slide)
+
+
 class ScoredSlide:
-    """A row of a worklist, with its results. `folder` is None if the slide failed."""
+    """A row with its results. `folder` is None if the slide failed, and `job` once that is gone."""
 
-    row: Record
-    folder: Path | None
-    summary: Record
-    files: JobFiles
-    roots: AllowedRoots
-    is_deleted: bool
-
-    @classmethod
-    def read(
-        cls,
-        row: Record,
-        folder: Path | None,
-        job: Job | None,
-        files: JobFiles,
-        roots: Sequence[Path],
-    ) -> "ScoredSlide":
-        """Read a row's results. Its `job` may be gone. `roots` are the server's."""
+    def __init__(
+        self, row: Record, folder: Path | None, job: Job | None, files: JobFiles, roots: Roots
+    ) -> None:
         is_upload = job.is_upload if job else row["is_upload"]
-        allowed = AllowedRoots([files.unpacked] if is_upload else roots)
-        is_deleted = is_upload and not (job and job.needs_upload)
-        return cls(row, folder, read_summary(folder) if folder else {}, files, allowed, is_deleted)
+        self.row, self.folder, self.files = row, folder, files
+        self.summary = read_summary(folder) if folder else {}
+        self.roots = AllowedRoots([files.unpacked] if is_upload else roots)
+        self.is_deleted = is_upload and not (job and job.needs_upload)
 
     def describe(self) -> Record:
         """Return the summary for a caller, saying whether the pixels can be shown."""
@@ -87,45 +124,27 @@ class ScoredSlide:
             return "The slide's file has been moved, or this server may no longer read it."
         return None if is_same else "The slide's file has changed since it was scored."
 
-
-class SlideViewer:
-    """Reads regions of slides from any thread. Opening a slide is slow, so a few stay open."""
-
-    def __init__(self) -> None:
-        self._idle: list[tuple[object, Slide]] = []
-        self._lock = threading.Lock()
-        self._was_used = False
-
-    def region(self, summary: Record, box: Box, size: int) -> bytes:
+    def region(self, box: Box, size: int) -> bytes:
         """Return a box as a JPEG whose longer side is `size` pixels."""
-        scale = size / max(box.width, box.height)
+        scale, summary = size / max(box.width, box.height), self.summary
         shape = max(1, round(box.width * scale)), max(1, round(box.height * scale))
-        with self._opened(summary) as slide:
-            picture = slide.read_scaled(box, shape)
-        picture.save(file := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY, subsampling=0)
+        source = summary["file"], summary["slide_mpp"][0], summary["icc"]
+        opened = open_slides(source, summary["modified_ns"])
+        try:
+            picture = opened.slide.read_scaled(box, shape)
+        except Exception:
+            open_slides.cache_clear()  # After one error, OpenSlide fails every read.
+            raise
+        picture.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
         return file.getvalue()
 
-    def close_if_idle(self) -> None:
-        """Close the slides if none was read since the last call, which frees deleted files."""
-        with self._lock:
-            while self._idle and not self._was_used:
-                self._idle.pop()[1].close()
-            self._was_used = False
 
-    @contextmanager
-    def _opened(self, summary: Record) -> Iterator[Slide]:
-        key = summary["file"], summary["modified_ns"], summary["icc"]
-        with self._lock:
-            place = next((at for at, (each, _) in enumerate(self._idle) if each == key), None)
-            slide = None if place is None else self._idle.pop(place)[1]
-        slide = slide or open_slide(summary["file"], summary["slide_mpp"][0], summary["icc"])
-        try:
-            yield slide
-        except BaseException:
-            slide.close()  # After one error, OpenSlide fails every read.
-            raise
-        with self._lock:
-            self._was_used = True
-            self._idle.append((key, slide))
-            if len(self._idle) > _MAX_IDLE_SLIDES:
-                self._idle.pop(0)[1].close()
+class _OpenSlide:
+    """A version of a slide, which closes once neither the cache nor a reader holds it."""
+
+    def __init__(self, source: tuple[Any, ...], modified_ns: int) -> None:
+        self.slide = open_slide(*source)
+        weakref.finalize(self, self.slide.close)
+
+
+open_slides = lru_cache(maxsize=4)(_OpenSlide)  # Opening a slide is slow.

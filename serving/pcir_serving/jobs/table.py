@@ -87,15 +87,10 @@ class JobTable:
         """Return one job."""
         return next(iter(self.oldest_first(JOBS.c.id == job)), None)
 
-    def oldest_first(self, *conditions: sa.ColumnElement[bool]) -> list[Job]:
-        """List jobs."""
+    def oldest_first(self, *conditions: sa.ColumnElement[bool], brief: bool = False) -> list[Job]:
+        """List jobs. `brief` leaves out their summaries, which are slow to read."""
         with self._store.transaction() as connection:
-            return list(map(_job, _rows(connection, *conditions)))
-
-    def in_brief(self, *conditions: sa.ColumnElement[bool]) -> list[Job]:
-        """List jobs without their summaries, which are slow to read."""
-        with self._store.transaction() as connection:
-            return list(map(_job, _rows(connection, *conditions, brief=True)))
+            return list(map(_job, _rows(connection, *conditions, brief=brief)))
 
     def cancel(self, job: str, *, purge: bool) -> Job | None:
         """Cancel a job that has not ended. `purge` also deletes any job's record."""
@@ -109,7 +104,7 @@ class JobTable:
 
     def unlisted(self) -> list[Job]:
         """List the jobs that are done, and may have slides that the worklist lacks."""
-        return self.in_brief(JOBS.c.state == "done", JOBS.c.is_listed.is_(None))
+        return self.oldest_first(JOBS.c.state == "done", JOBS.c.is_listed.is_(None), brief=True)
 
     def mark_listed(self, job: str) -> None:
         """Note that the worklist has all of a job's slides, so that the job may be pruned."""
@@ -118,7 +113,7 @@ class JobTable:
 
     def prune(self) -> list[str]:
         """Delete the records of the oldest ended jobs past the limit, and return their ids."""
-        ended = self.in_brief(JOBS.c.is_listed | (JOBS.c.state != "done"))
+        ended = self.oldest_first(JOBS.c.is_listed | (JOBS.c.state != "done"), brief=True)
         ended = [job for job in ended if not job.needs_upload]
         ended.sort(key=lambda job: job.ended or job.created, reverse=True)
         if surplus := [job.id for job in ended[self._settings.max_ended_jobs :]]:
@@ -143,7 +138,7 @@ class JobTable:
                 taken = sa.update(JOBS).values(
                     state="running",
                     holder=lease.holder,
-                    held_until=self._expiry(connection),
+                    held_until=self._store.now(connection) + self._settings.job_lease_seconds,
                     expiries=expiries,
                     done=row.done if row.revision == bundle.revision else 0,
                     **self._scored_by(bundle),
@@ -157,7 +152,7 @@ class JobTable:
         is_further = JOBS.c.done < progress.done  # A resumed run counts up from zero again.
         with self._store.transaction(write=True) as connection:
             change = sa.update(JOBS).values(
-                held_until=self._expiry(connection),
+                held_until=self._store.now(connection) + self._settings.job_lease_seconds,
                 done=sa.case((is_further, progress.done), else_=JOBS.c.done),
                 expiries=sa.case((is_further, 0), else_=JOBS.c.expiries),
                 total=JOBS.c.total if progress.total is None else progress.total,
@@ -211,9 +206,6 @@ class JobTable:
         change = sa.update(JOBS).where(which).values(ended=now, held_until=now, **values)
         if connection.execute(change).rowcount and values["state"] == "failed":
             metrics.FAILED_JOBS.inc()
-
-    def _expiry(self, connection: sa.Connection) -> float:
-        return self._store.now(connection) + self._settings.job_lease_seconds
 
     def _check_room(self, connection: sa.Connection) -> None:
         if (count := len(_rows(connection, _IS_UNFINISHED))) >= self._settings.max_jobs:

@@ -25,6 +25,7 @@ from pcir_serving.state.windows import Arrival, Windows
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+Observations = Sequence[Floats | None] | RunningSum
 
 _FLUSH_SECONDS = 0.4
 _FRESH_SECONDS = 0.6  # Longer than a flush's period, so that steady traffic never waits for one.
@@ -64,9 +65,7 @@ class DriftTracker:
 
         With `monitor` false the patches are a trial: they are judged alone, and nothing is kept.
         """
-        observations = [
-            observation for result, observation in scored if result.status != "rejected"
-        ]
+        observations = [seen for result, seen in scored if result.status != "rejected"]
         if monitor:
             return await self.record(site, slide, observations, patient=patient)
         trial = Window()
@@ -74,12 +73,7 @@ class DriftTracker:
         return await asyncio.to_thread(self._windows.monitor.report, site, trial, finished=True)
 
     async def record(
-        self,
-        site: str,
-        slide: str | None,
-        observations: Sequence[Floats | None] | RunningSum,
-        *,
-        patient: str | None = None,
+        self, site: str, slide: str | None, observations: Observations, patient: str | None = None
     ) -> DriftReport:
         """Add some patches' observations, or a whole slide's sum, and report on the site.
 
@@ -95,7 +89,7 @@ class DriftTracker:
         if not self._is_fresh(site) or self._may_turn_report(site, observations):
             await self._flush_now()
         if self._is_down or site not in self._recent:
-            return _unavailable(site)
+            return DriftReport(site=site, state="unavailable", message=_STORE_DOWN)
         return self._recent[site][1]
 
     async def ask(self, work: Callable[[Windows, *Args], T], *args: *Args) -> T:
@@ -131,9 +125,7 @@ class DriftTracker:
     def _is_fresh(self, site: str) -> bool:
         return site in self._recent and time.monotonic() - self._recent[site][0] < _FRESH_SECONDS
 
-    def _may_turn_report(
-        self, site: str, observations: Sequence[Floats | None] | RunningSum
-    ) -> bool:
+    def _may_turn_report(self, site: str, observations: Observations) -> bool:
         if isinstance(observations, RunningSum) or len(observations) >= _HALF_A_WINDOW:
             return True
         if len(observations) < MIN_PATCHES or self._recent[site][1].state in _ALARMED:
@@ -146,7 +138,9 @@ class DriftTracker:
         while self._buffered > _MAX_BUFFERED and len(self._buffer) > 1:
             _, oldest = self._buffer.popleft()
             self._buffered -= _weight(oldest)
-            metrics.DRIFT_DROPPED.inc(_patches(oldest))
+            lost = oldest.observations
+            patches = lost.count + lost.background if isinstance(lost, RunningSum) else len(lost)
+            metrics.DRIFT_DROPPED.inc(patches)
 
     async def _flush_now(self) -> None:
         if self._is_down:
@@ -205,15 +199,6 @@ class DriftTracker:
         self._is_down = True
 
 
-def _unavailable(site: str) -> DriftReport:
-    return DriftReport(site=site, state="unavailable", message=_STORE_DOWN)
-
-
 def _weight(arrival: Arrival) -> int:
     """How many observations' room an arrival takes in the buffer."""
     return 1 if isinstance(arrival.observations, RunningSum) else len(arrival.observations) or 1
-
-
-def _patches(arrival: Arrival) -> int:
-    given = arrival.observations
-    return given.count + given.background if isinstance(given, RunningSum) else len(given)

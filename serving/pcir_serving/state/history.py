@@ -114,9 +114,3 @@ def slides(connection: sa.Connection, site: str, wanted: SlideId, limit: int) ->
         query = query.where(SLIDES.c.patient_hash == wanted.patient_hash)
     newest = connection.scalars(query.order_by(SLIDES.c.number.desc()).limit(limit))
     return [_SLIDE_REPORT.validate_json(report) for report in newest]
-
-
-def forget(connection: sa.Connection, site: str) -> None:
-    """Delete a site's past."""
-    for table in (HISTORY, SLIDES):
-        connection.execute(sa.delete(table).where(table.c.site == site))

@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+VERSION = 4
 _ESCAPED = "\x01"
 
 

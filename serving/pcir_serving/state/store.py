@@ -1,4 +1,4 @@
-"""The state store behind `--state`, in SQLite or PostgreSQL: connections and transactions."""
+"""The state store behind `--state`, in SQLite or PostgreSQL: transactions and migration."""
 
 import asyncio
 import logging
@@ -13,10 +13,11 @@ from typing import TypeVar, TypeVarTuple
 import sqlalchemy as sa
 
 from pcir.errors import InputError, PcirError, require
+from pcir.provenance import check_format_version
 from pcir_serving.errors import StateUnavailable
 from pcir_serving.settings import Settings
-from pcir_serving.state.migrations import KEYED, migrate
-from pcir_serving.state.schema import SECRETS
+from pcir_serving.state.history import note_revision
+from pcir_serving.state.schema import HISTORY, JOBS, SCHEMA, SECRETS, VERSION, WINDOWS
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 FILE = "state.sqlite"
-_IS_KEYED = sa.select(sa.exists().where(SECRETS.c.name == KEYED))
+_IS_KEYED = sa.select(sa.exists().where(SECRETS.c.name == "keyed"))
 
 # Writers read, add and write back, so they take turns. A replica that freezes or is cut off while
 # it is their turn loses it.
@@ -106,9 +107,9 @@ class Store:
         """Open a transaction. Only one that may `write` is open at a time, across all workers."""
         if not self._migrated:
             with self._begin(write=True) as connection:
-                migrate(connection)
-                if self._has_keys and not connection.scalar(_IS_KEYED):
-                    connection.execute(sa.insert(SECRETS).values(name=KEYED, value=b""))
+                had_keys = _migrate(connection)
+                if (had_keys or self._has_keys) and not connection.scalar(_IS_KEYED):
+                    connection.execute(sa.insert(SECRETS).values(name="keyed", value=b""))
             self._migrated = True
         with self._begin(write=write) as connection:
             if not self._has_keys and connection.scalar(_IS_KEYED):
@@ -161,21 +162,43 @@ def _url(state: str) -> sa.URL:
                 "Choose another --state."
             ) from None
         return sa.URL.create("sqlite", database=str(Path(state, FILE)))
-    try:
+    with suppress(sa.exc.ArgumentError, ValueError):
         url = sa.make_url(state)
-    except (sa.exc.ArgumentError, ValueError):
-        url = None
-    # A bare @ in a password would put the rest of it in the host's name, and so in messages.
-    if url is None or url.get_backend_name() not in ("postgresql", "postgres") or _is_split(url):
-        raise InputError(
-            "--state is neither a folder nor a valid postgresql:// URL. "
-            "In a password, write @ as %40."
-        )
-    return url
+        # A bare @ in a password would put the rest of it in the host's name, and so in messages.
+        is_split = "@" in f"{url.host}{url.database}{list(url.query)}"
+        if url.get_backend_name() in ("postgresql", "postgres") and not is_split:
+            return url
+    raise InputError(
+        "--state is neither a folder nor a valid postgresql:// URL. In a password, write @ as %40."
+    )
 
 
-def _is_split(url: sa.URL) -> bool:
-    return "@" in f"{url.host}{url.database}{list(url.query)}"
+def _migrate(connection: sa.Connection) -> bool:
+    """Bring any earlier release's state up to date, and tell whether it was a keyed server's."""
+    SCHEMA.create(connection, checkfirst=True)
+    version = connection.scalar(sa.select(SCHEMA.c.version)) or 0
+    check_format_version("The state store", version, VERSION)
+    if version == VERSION:
+        return False
+    SCHEMA.metadata.create_all(connection)
+    for table in SCHEMA.metadata.tables.values():
+        present = {column["name"] for column in sa.inspect(connection).get_columns(table.name)}
+        for column in (column for column in table.c if column.name not in present):
+            definition = sa.schema.CreateColumn(column).compile(connection)
+            connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
+    # Text from before schema 3 still reads, but a key must be spelt the way that it is looked up.
+    for table in (WINDOWS, HISTORY) if version < 3 else ():
+        for site in connection.scalars(sa.select(table.c.site).distinct()).all():
+            unescaped = table.c.site == sa.literal(site, sa.Text)
+            connection.execute(sa.update(table).where(unescaped).values(site=site))
+    # Schema 4 knows what was served. The job queue puts earlier jobs' slides in its worklist.
+    times = sa.select(HISTORY.c.time, HISTORY.c.revision)
+    served = connection.execute(times.union_all(sa.select(JOBS.c.created, JOBS.c.revision)))
+    for revision in dict.fromkeys(row[1] for row in sorted(row for row in served if row[1])):
+        note_revision(connection, revision)
+    connection.execute(sa.delete(SCHEMA))
+    connection.execute(sa.insert(SCHEMA).values(version=VERSION))
+    return bool(connection.scalar(sa.select(sa.exists().where(JOBS.c.owner != "keyless"))))
 
 
 def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:

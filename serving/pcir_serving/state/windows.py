@@ -4,8 +4,7 @@ import logging
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import groupby
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -16,7 +15,7 @@ from pcir.drift.features import Floats
 from pcir.drift.window import ANONYMOUS, SlideId, WindowSlide
 from pcir.errors import PcirError
 from pcir_serving.state import history
-from pcir_serving.state.schema import SECRETS, WINDOWS
+from pcir_serving.state.schema import HISTORY, SECRETS, SLIDES, WINDOWS
 from pcir_serving.state.store import Store
 
 logger = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ class Windows:
         self._revision, self._promised_rate = revision, promised_rate
         self._slide_key = slide_key
         self._keep_ids = keep_ids
-        self._reports: dict[str, tuple[bytes | None, DriftReport]] = {}
+        self._report = lru_cache(max_sites + len(monitor.sites))(self._judge)
         self._damaged: set[str] = set()  # So that each is logged once, and not at every flush.
         self._expired_at = 0.0
 
@@ -127,26 +126,23 @@ class Windows:
         return True
 
     def _add(
-        self,
-        connection: sa.Connection,
-        site: str,
-        arrivals: Sequence[Arrival],
-        key: bytes,
-        now: float,
+        self, connection: sa.Connection, site: str, new: Sequence[Arrival], key: bytes, now: float
     ) -> DriftReport:
         row = connection.execute(sa.select(WINDOWS).where(self._row(site))).first()
         if row is None and not self._admit(connection, site, now):
             return DriftReport(site=site, state="unavailable", message=SITE_LIMIT)
         stored, emptied_at = (row.sums, row.emptied_at) if row else (None, 0.0)
-        departed: list[WindowSlide] = []
+        departed, is_unusable = list[WindowSlide](), self.monitor.is_unusable
         try:
             window = _window(stored, key)
             window.on_leaving = departed.append
             before = {slide: replace(slide.sums) for slide in window.slides}
             # What another worker was still holding when the window was emptied went with it.
-            whole = self._feed(site, window, (a for a in arrivals if a.time >= emptied_at), key)
+            whole = self._feed(site, window, (a for a in new if a.time >= emptied_at), key)
             for slide in {*departed, *window.slides} - whole:
-                if self._has_turned_unusable(site, before.get(slide, RunningSum()), slide.sums):
+                was, sums = before.get(slide, RunningSum()), slide.sums
+                has_grown = (was.count, was.background) != (sums.count, sums.background)
+                if has_grown and is_unusable(site, sums) and not is_unusable(site, was):
                     self.on_unusable(site)
             report = self.monitor.follow(site, window, now)
         except Exception:
@@ -161,35 +157,25 @@ class Windows:
         history.note(connection, report, now, self._revision)
         return report
 
-    def _has_turned_unusable(self, site: str, before: RunningSum, now: RunningSum) -> bool:
-        is_unusable = partial(self.monitor.is_unusable, site)
-        has_grown = (before.count, before.background) != (now.count, now.background)
-        return has_grown and is_unusable(now) and not is_unusable(before)
-
     def _feed(
         self, site: str, window: Window, arrivals: Iterable[Arrival], key: bytes
     ) -> set[WindowSlide]:
         """Returns the whole slides, whose quality their job has judged."""
         whole = set()
-        for ids, requests in groupby(arrivals, lambda arrival: (arrival.slide, arrival.patient)):
-            slide = SlideId.of(*ids, key=key, keep=self._keep_ids)
-            for time, _, observations, _ in requests:
-                if isinstance(observations, RunningSum):
-                    whole.add(window.append(WindowSlide(slide, replace(observations), time, time)))
-                else:
-                    window.extend(slide, observations, time=time)
-                    window.split_rescan(slide, partial(self.monitor.is_rescan, site))
+        for time, name, observations, patient in arrivals:
+            slide = SlideId.of(name, patient, key=key, keep=self._keep_ids)
+            if isinstance(observations, RunningSum):
+                whole.add(window.append(WindowSlide(slide, replace(observations), time, time)))
+            else:
+                window.extend(slide, observations, time=time)
+                window.split_rescan(slide, partial(self.monitor.is_rescan, site))
         return whole
 
     def _note_slides(
         self, connection: sa.Connection, site: str, slides: Iterable[WindowSlide]
     ) -> None:
         """Runs of patches without an id are left out: they are many, and nobody can name one."""
-        checks = [
-            (slide.id, self.monitor.report_slide(site, slide))
-            for slide in slides
-            if slide.id != ANONYMOUS
-        ]
+        checks = [(s.id, self.monitor.report_slide(site, s)) for s in slides if s.id != ANONYMOUS]
         history.note_slides(connection, site, checks)
 
     def _admit(self, connection: sa.Connection, site: str, now: float) -> bool:
@@ -225,20 +211,15 @@ class Windows:
         connection.execute(sa.delete(WINDOWS).where(of_site, that_window))
         is_left = connection.scalar(sa.select(sa.exists().where(of_site)))
         if not is_left and row.site not in self.monitor.sites:
-            history.forget(connection, row.site)
+            for table in (HISTORY, SLIDES):
+                connection.execute(sa.delete(table).where(table.c.site == row.site))
 
-    def _report(self, site: str, stored: bytes | None, key: bytes) -> DriftReport:
-        if (last := self._reports.get(site)) and last[0] == stored:
-            return last[1]
+    def _judge(self, site: str, stored: bytes | None, key: bytes) -> DriftReport:
         try:
-            report = self.monitor.report(site, _window(stored, key))
+            return self.monitor.report(site, _window(stored, key))
         except Exception:
             logger.exception("The drift window of %s cannot be judged.", site)
-            report = DriftReport(site=site, state="unavailable", message=_DAMAGED)
-        if len(self._reports) > self._max_sites + len(self.monitor.sites):  # Sites come and go.
-            self._reports.clear()
-        self._reports[site] = stored, report
-        return report
+            return DriftReport(site=site, state="unavailable", message=_DAMAGED)
 
     def _key(self) -> bytes:
         """The store's is read each time, since all workers must follow if the store is replaced."""

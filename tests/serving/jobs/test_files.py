@@ -7,7 +7,7 @@ from pcir_serving.jobs.files import JobFiles, sweep
 
 def make(root, number, *, results=False, is_old=False):
     files = JobFiles(root, f"{number:032x}")
-    files.create()
+    files.scratch.mkdir(parents=True)
     files.upload.touch()
     if results:
         files.results("csv").touch()

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pcir.slides import Box, score_slides
+from pcir.slides import score_slides
 from pcir.slides.readers import Slide
-from pcir_serving.jobs.slides import SlideViewer
+from pcir_serving.jobs.slides import open_slides
 from tests.models.slides.pyramids import tissue, write_dicom, write_pyramid
 from tests.serving.calls import (
     answer,
@@ -145,16 +145,17 @@ def test_a_slide_that_has_changed_is_not_shown_under_its_old_results(lab, root):
 
 
 def test_the_viewer_keeps_few_slides_open_and_not_for_long(root, monkeypatch):
+    open_slides.cache_clear()
     closed, close = [], Slide.close
     monkeypatch.setattr(Slide, "close", lambda slide: (closed.append(slide), close(slide)))
-    viewer, path = SlideViewer(), root / "cases/plain.tiff"
-    for version in range(6):
-        summary = {"file": path, "modified_ns": version, "icc": "ignore", "slide_mpp": [1, 1]}
-        viewer.region(summary, Box(0, 0, 48, 48), 48)
-    viewer.close_if_idle()
-    assert len(closed) == 2
-    viewer.close_if_idle()
+    source = root / "cases/plain.tiff", 1, "ignore"
+    being_read = open_slides(source, 0)
+    for version in range(1, 7):
+        open_slides(source, version)
+    open_slides.cache_clear()
     assert len(closed) == 6
+    del being_read
+    assert len(closed) == 7
 
 
 @pytest.mark.system

@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 import pcir
-from pcir_serving.state import migrations, schema
+from pcir_serving.state import schema
 from pcir_serving.state.schema import REVISIONS, WINDOWS
 from pcir_serving.state.store import FILE, StateStoreError, Store
 
@@ -103,7 +103,7 @@ def test_schema_3s_jobs_tell_its_revisions_and_whether_it_had_keys(state, owner)
 
 
 def test_a_newer_schema_is_refused(tmp_path):
-    write_earlier(str(tmp_path), migrations.VERSION + 1)
+    write_earlier(str(tmp_path), schema.VERSION + 1)
     with closing(Store(str(tmp_path))) as store, pytest.raises(pcir.InputError, match="Upgrade"):
         find(store, "a")
 
