@@ -120,7 +120,13 @@ def score(
     "HOST:PORT", "auto" or "local". For results in memory, use `Scorer.score`.
     """
     declared = Declared(layout=layout, columns=columns, encoding=encoding)
-    _refuse_heatmaps_among(data, heatmaps)
+    if heatmaps is not None and isinstance(data, str | os.PathLike):
+        folder, source = (locate(os.fspath(path)).resolve() for path in (heatmaps, data))
+        if Path(str(folder)).is_relative_to(str(source)):
+            raise InputError(
+                f"--heatmaps {folder} is inside DATA, where the pictures would be taken for "
+                "patches. Choose a folder outside it."
+            )
     # A batch to each core beats sharing every batch among them.
     scorer = as_scorer(
         bundle, runtime if ray is None else "cpu", false_alarm_rate, force=force, threads=1
@@ -336,13 +342,3 @@ def _at_mpp(bundle: Bundle, mpp: float | None, force: bool) -> Bundle:
 
 def _name_of(data: Data) -> str:
     return locate(os.fspath(data)).name if isinstance(data, str | os.PathLike) else "a table"
-
-
-def _refuse_heatmaps_among(data: Data, heatmaps: StrPath | None) -> None:
-    if heatmaps is not None and isinstance(data, str | os.PathLike):
-        folder, source = (locate(os.fspath(path)).resolve() for path in (heatmaps, data))
-        if Path(str(folder)).is_relative_to(str(source)):
-            raise InputError(
-                f"--heatmaps {folder} is inside DATA, where the pictures would be taken for "
-                "patches. Choose a folder outside it."
-            )

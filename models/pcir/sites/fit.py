@@ -125,7 +125,9 @@ def fit_calibration(
 
     `left_out` is each site's normal scores from when cross-validation left that site out.
     """
-    held_out = held_out.distinct()
+    given, held_out = len(held_out), held_out.distinct()
+    if repeats := given - len(held_out):
+        log.warning("%d patches repeat another's pixels, and count once in a threshold.", repeats)
     require_patches(len(held_out), false_alarm_rate, "The training data")
     normals = held_out + fitted
     fourier = FourierFeatures.fit(normals.embeddings)
