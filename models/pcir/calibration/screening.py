@@ -38,7 +38,13 @@ def screen_slides(slides: Sequence[Scores], known: Sequence[SiteCalibration]) ->
         return is_normal, "more than half of them may hold tumour"
     if min(_stretch(_pool(slides, is_normal), site.scores) for site in known) > _MAX_STRETCH:
         return is_normal, "their high scores spread as if each of them held tumour"
-    return is_normal, None
+    # A normal slide whose stain raises all its tiles alike gets more room than one with a lesion.
+    high, low, _ = _summaries(slides, _pool(slides, is_normal))
+    return is_normal | (_within(high - low, is_normal, 1) & _within(high, is_normal, 3)), None
+
+
+def _within(values: Scores, among: NDArray[np.bool_], deviations: float) -> NDArray[np.bool_]:
+    return np.asarray(values <= np.median(values[among]) + deviations * values[among].std())
 
 
 def _fit(slides: Sequence[Scores], usual: float) -> NDArray[np.bool_]:

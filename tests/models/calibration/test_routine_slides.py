@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 
 import pcir
 from pcir.calibration.screening import screen_slides
@@ -37,6 +38,14 @@ def test_screening_gives_the_threshold_that_diagnoses_would(tumour_slides, lesio
         assert doubt is None
         found.append(np.mean(slides[tumour_slides:] > np.quantile(slides[is_normal], 0.95)))
     assert 0.03 < np.mean(found) < 0.07
+
+
+def test_a_slide_that_is_a_little_higher_throughout_is_kept_and_a_lesion_is_not():
+    rng = np.random.default_rng(0)
+    slides = norm.ppf((np.arange(36) + 0.5) / 36) + np.linspace(-0.6, 0.6, 24)[:, None]
+    slides[0] = 0.9 * slides[0] + 1.4
+    slides[1, -9:] += 1.3
+    assert screen(rng, slides, between=0.2)[0][:2].tolist() == [True, False]
 
 
 @pytest.mark.parametrize(
