@@ -111,7 +111,7 @@ def test_the_help_names_every_detector(name):
 def test_the_command_and_the_function_take_every_option():
     expected = {"data", "out", "config", *Options.model_fields}
     assert inspect.signature(pcir_training.train).parameters.keys() == expected
-    assert inspect.signature(train).parameters.keys() == expected | {"context"}
+    assert inspect.signature(train).parameters.keys() == expected
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from pcir.bundle import NEIGHBOURS, WEIGHTS, open_bundle
 from pcir.data import open_data
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
-from pcir_training import train
+from pcir_training import pipeline, train
 from pcir_training.data.splits import make_plan
 from pcir_training.detectors import DETECTORS
 from pcir_training.options import WEIGHT_GRID, resolve_options
@@ -281,7 +281,7 @@ def test_slides_are_tiled_at_the_scale_that_the_bundle_records(monkeypatch, tmp_
         pieces = {(96, 48): pyramids.tissue(4, 6, seed=seed)}
         pyramids.write_pyramid(tmp_path / "slides" / f"{seed}.tiff", (400, 300), pieces)
     given = {"detector": "tiny", "input_size": 32, "tile_size": 48, "workers": workers}
-    with pytest.raises(InputError, match="never assumed to be normal.*--all-normal"):
+    with pytest.raises(InputError, match=r"never assumed to be normal.*--all-normal"):
         train(tmp_path / "slides", tmp_path / "out", **given)
     metadata = open_bundle(
         train(tmp_path / "slides", tmp_path / "out", icc="srgb", all_normal=True, **given)
@@ -353,3 +353,16 @@ def test_a_failing_store_stops_the_run_and_a_strip_is_only_skipped(monkeypatch, 
             tiny.dataset([*rows, replace(strip, image=FailingStore())]), tmp_path / "out", options
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_one_patients_slides_set_no_slide_threshold_and_flatter_the_check(monkeypatch, tmp_path):
+    tiny.register(monkeypatch)
+    scored = []
+    monkeypatch.setattr(pipeline, "whole_slide_scores", lambda _, rows: scored.extend(rows) or {})
+    one = {"patient": "only", "position": (0, 0), "slide_label": False}
+    rows = [replace(row, **one) for row in tiny.rows("a", slides=20)]
+    rows += [replace(r, slide=f"t{r.slide}") for r in tiny.rows("a", normal=0, anomalous=4)]
+    options = resolve_options({"detector": "tiny"})
+    check = train_bundle(tiny.dataset(rows), tmp_path / "out", options).metadata.check
+    assert "slides that it learnt from" in check.message
+    assert scored == []

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pcir.data import Declared
 from pcir.errors import InputError
@@ -17,6 +17,11 @@ from pcir_training.detectors import DEFAULT_DETECTOR, registered
 MAX_CONFIG_BYTES = 64 * 1024
 MIN_SHARE = 4  # Patches of a batch in each process: two from each site.
 WEIGHT_GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)  # The PCIR weights that the paper sweeps.
+
+
+def _plain_folder(backbone: object) -> str:
+    """Accept a folder as a `Path`, and with timm's prefix."""
+    return str(backbone).removeprefix("local-dir:")
 
 
 class Options(BaseModel):
@@ -38,7 +43,7 @@ class Options(BaseModel):
     norm_rate_factor: float = Field(default=1, gt=0)
     schedule: Literal["constant", "cosine"] = "constant"
     auroc_checks: int = Field(default=0, ge=0)
-    backbone: str = "resnet18"
+    backbone: Annotated[str, BeforeValidator(_plain_folder)] = "resnet18"
     weights: Path | None = None
     input_size: int | None = Field(default=None, ge=32, le=1024)
     known_anomalies: int | None = Field(default=None, ge=0)  # None is all of them.
@@ -64,13 +69,6 @@ class Options(BaseModel):
     slide_folder: Path | None = Field(default=None, exclude=True)
     annotations: Path | None = Field(default=None, exclude=True)
     force: bool = Field(default=False, exclude=True)
-
-    @field_validator("backbone", mode="before")
-    @classmethod
-    def _plain_folder(cls, backbone: object) -> object:
-        """Accept a folder as a `Path`, and with timm's prefix."""
-        is_text = isinstance(backbone, str | Path)
-        return str(backbone).removeprefix("local-dir:") if is_text else backbone
 
     def declared(self) -> Declared:
         """Return the options that say how to read DATA."""
@@ -115,29 +113,21 @@ _TABLE_7: dict[str, dict[str, tuple[str, float, int, str, float]]] = {
 }
 # What the table leaves out is taken from the authors' code, but for the synthetic sets' epochs.
 _SYNTHETIC_EPOCHS = {"mean-shift": 2, "red-panda": 3}
-_BY_DATA_SET = {
-    "camelyon17": {"input_size": 224, "epochs": 5},
-    "mnist": {"input_size": 256},
-    "fashion-mnist": {"input_size": 256},
-}
-
 PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {"detector": "fast"},
-    **{
-        f"{data_set}-{detector}": {
-            "detector": detector,
-            "epochs": _SYNTHETIC_EPOCHS.get(detector, 5),
-            "norm_rate_factor": 1,
-            "schedule": "constant",
-            "precision": "fp32",
-            **dict(zip(_COLUMNS, row, strict=True)),
-            **_BY_DATA_SET[data_set],
-            "backbone": f"{row[3]}.tv_in1k",  # The authors use torchvision's weights.
-        }
-        for data_set, rows in _TABLE_7.items()
-        for detector, row in rows.items()
-    },
+    f"{data_set}-{detector}": {
+        **dict(zip(_COLUMNS, row, strict=True)),
+        "detector": detector,
+        "backbone": f"{row[3]}.tv_in1k",  # The authors use torchvision's weights.
+        "input_size": 224 if data_set == "camelyon17" else 256,
+        "epochs": 5 if data_set == "camelyon17" else _SYNTHETIC_EPOCHS.get(detector, 5),
+        "norm_rate_factor": 1,
+        "schedule": "constant",
+        "precision": "fp32",
+    }
+    for data_set, rows in _TABLE_7.items()
+    for detector, row in rows.items()
 }
+PRESETS = {"fast": {"detector": "fast"}} | PRESETS
 
 _HINTS = {
     "pcir-weight": "Use a number from 0 up, or auto",

@@ -45,8 +45,6 @@ log = logging.getLogger(__name__)
 MAX_REFERENCE = 4096  # Fitted patches that join the held-out ones in the drift references.
 _LIBRARIES = (*SCORING, "torch", "lightning", "timm", "anomalib", "kornia", "onnx")
 
-Sweep = dict[str, Any]  # What `select_weight` returns.
-
 
 def train_bundle(
     data: Dataset, out: Path, options: Options, *, shuffle_sites: bool = False
@@ -63,20 +61,25 @@ def train_bundle(
     taught = splits.with_shuffled_sites(plan, options.seed) if shuffle_sites else plan
     run = RunFolder.beside(out, options, taught.digest)
     run.warn_of_other_runs()
-    detector, selection = _fit(taught, options, run)
+    device = choose_device(options.device)
+    detector, selected = run_in_processes(partial(_fit, taught, run), options, device)
 
     log.info("Exporting, and checking ONNX Runtime against torch.")
     side = input_side(plan.native_side, options)
     tissue = torch.stack([read_pixels(row, side) for row in plan.held_out[:16] + plan.fitted[:6]])
     graph = export_onnx(detector, tissue)
-    runtime = runtime_on(choose_device(options.device), detector, graph, tissue)
+    runtime = runtime_on(device, detector, graph, tissue)
     terms, left_out = {}, []
     if isinstance(detector, DenseDetector):
         terms, left_out = detector.named_weights(), detector.unseen_scores
         log.info("The score weighs %s.", ", ".join(f"{term} {w}" for term, w in terms.items()))
     calibration, check = _calibrate_and_check(runtime, plan, options.false_alarm_rate, left_out)
 
-    recorded = _recorded(options, side, encoder, selection)
+    # The bundle keeps no path of this machine.
+    recorded = options.model_dump(mode="json") | {"input_size": side, "encoder": asdict(encoder)}
+    recorded["weights"] = options.weights and options.weights.name
+    if (folder := Path(options.backbone).expanduser()).is_dir():
+        recorded["backbone"] = folder.resolve().name
     metadata = Metadata(
         format_version=FORMAT_VERSION,
         detector=options.detector,
@@ -93,7 +96,7 @@ def train_bundle(
         has_heatmap=runtime.run(tissue[:1].numpy()).heatmap is not None,
         colour_policy=COLOUR_POLICY,
         seed=options.seed,
-        options=recorded | ({"shuffled_sites": True} if shuffle_sites else {}),
+        options=recorded | selected | ({"shuffled_sites": True} if shuffle_sites else {}),
         data=plan.counts,
         check=check,
         versions=library_versions(_LIBRARIES),
@@ -115,7 +118,8 @@ def train_as_worker(data: Dataset, out: Path, options: Options) -> None:
     """Take part in a run that torchrun started, as any process but rank zero."""
     silence()
     plan, options = _make_plan(data, _check_options(options)[0])
-    _fit(plan, options, RunFolder.beside(out, options, plan.digest))
+    run = RunFolder.beside(out, options, plan.digest)
+    run_in_processes(partial(_fit, plan, run), options, choose_device(options.device))
 
 
 def _check_options(options: Options) -> tuple[Options, Encoder]:
@@ -159,21 +163,18 @@ def _learnt_from(plan: Plan) -> str:
     return f"It learns from {' and '.join(parts)}{' alone' * (len(parts) == 1)}."
 
 
-def _fit(plan: Plan, options: Options, run: RunFolder) -> tuple[Detector, Sweep | None]:
-    work = partial(_select_and_fit, plan, run)
-    return run_in_processes(work, options, choose_device(options.device))
-
-
-def _select_and_fit(plan: Plan, run: RunFolder, options: Options) -> tuple[Detector, Sweep | None]:
+def _fit(plan: Plan, run: RunFolder, options: Options) -> tuple[Detector, dict[str, Any]]:
     if broadcast(lambda: run.key) != run.key:
         raise InputError(
             "This process has other options, data or weights than the first. Give every machine "
             "the same command and the same files."
         )
-    selection = select_weight(plan, options, run) if options.pcir_weight == "auto" else None
-    if selection:
-        options = options.model_copy(update={"pcir_weight": selection["weight"]})
-    return fit_detector(plan, options, run).cpu(), selection
+    selected = {}
+    if options.pcir_weight == "auto":
+        sweep = select_weight(plan, options, run)
+        options = options.model_copy(update={"pcir_weight": sweep["weight"]})
+        selected = {"pcir_weight": sweep["weight"], "weight_selection": sweep}
+    return fit_detector(plan, options, run).cpu(), selected
 
 
 def _calibrate_and_check(
@@ -197,7 +198,8 @@ def _calibrate_and_check(
     )
     for site, own in calibration.sites.items():
         warn_of_thin_calibration(site, own)
-    apart = groups(plan.unseen).isdisjoint(groups(plan.fitted + plan.known + plan.diagnosed))
+    learnt = groups(plan.fitted + plan.known + plan.diagnosed)
+    apart = learnt.isdisjoint(groups(plan.held_out + plan.unseen))
     check = check_against_baseline(checked, unseen, diagnosed, calibration, apart=apart)
     log.log(logging.INFO if check.verdict == "beats_baseline" else logging.WARNING, check.message)
     return calibration, check
@@ -206,21 +208,10 @@ def _calibrate_and_check(
 def _with_slide_scores(scorer: Scorer, plan: Plan) -> Calibration:
     """Score held-out normal WSIs in full, so that later slides get a verdict by slide."""
     most = 2 * scores_needed(scorer.false_alarm_rate) + 1  # Each takes as long as a new slide.
-    tiles = (row for row in plan.held_out if row.position and row.slide_label is False)
+    # With too few patients, held-out patches come from fitted slides, which would score too low.
+    held_out = splits.apart(plan.held_out, plan.fitted)
+    tiles = (row for row in held_out if row.position and row.slide_label is False)
     rows = [row for own in grouped(tiles, lambda row: row.site) for row in first_slides(own, most)]
     if rows:
         log.info("Scoring %d held-out normal slides in full.", len(set(map(slide_of, rows))))
     return scorer.bundle.calibration.with_slide_scores(whole_slide_scores(scorer, rows))
-
-
-def _recorded(
-    options: Options, side: int, encoder: Encoder, selection: Sweep | None
-) -> dict[str, Any]:
-    """Return the options as the bundle keeps them, without this machine's paths."""
-    recorded = options.model_dump(mode="json") | {"input_size": side, "encoder": asdict(encoder)}
-    recorded["weights"] = options.weights and options.weights.name
-    if (folder := Path(options.backbone).expanduser()).is_dir():
-        recorded["backbone"] = folder.resolve().name
-    if selection:
-        recorded |= {"pcir_weight": selection["weight"], "weight_selection": selection}
-    return recorded

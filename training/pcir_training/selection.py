@@ -73,9 +73,8 @@ def select_weight(plan: Plan, options: Options, run: RunFolder) -> dict[str, Any
 
 def make_folds(plan: Plan, seed: int) -> list[Fold]:
     """Leave out each real site in turn or, if there are too few, one simulated site."""
-    if len(plan.sites) >= MIN_REAL_SITES:
-        return [_fold(plan, site, seed) for site in plan.sites]
-    return [_fold(plan, None, seed)]
+    sites = plan.sites if len(plan.sites) >= MIN_REAL_SITES else (None,)
+    return [_fold(plan, site, seed) for site in sites]
 
 
 def magnify_centre(pixels: Pixels) -> Pixels:

@@ -1,130 +1,80 @@
 """`pcir train`."""
 
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from pcir_cli import arguments as shared
+from pcir_cli.reading import reads_data
 
-_SLIDES, _DETECTOR, _LOOP, _HARDWARE = "Tiling slides", "The detector", "Optimisation", "Hardware"
+_TYPES = {"N": int, "PX": int, "X": float, "FILE": Path, "PATH": Path}
 _OWN = "Default: the detector's."
+_DETECTORS = (
+    "dense-knn (the default), region-knn, the paper's stfpm, reverse-distillation, cfa, "
+    "mean-shift, csi or red-panda, or your own class as module:Class."
+)
 
 
-def _option(metavar: str, text: str, panel: str | None = None) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
+def _panel(title: str | None, **options: tuple[str, str]) -> dict[str, Any]:
+    """Declare options by their metavar, which gives the type, and their help."""
+    return {
+        name: Annotated[_TYPES.get(of, str), Option(metavar=of, help=text, rich_help_panel=title)]
+        for name, (of, text) in options.items()
+    }
+
+
+_OPTIONS = _panel(
+    None,
+    name=("TEXT", "What to call the model. Default: the name of its folder."),
+    tissue=("TEXT", "The tissue and stain that it is for, for the model card."),
+    intended_use=("TEXT", "What it is to be used for, for the model card."),
+    preset=("NAME", "fast for a small distilled model, or the paper's, as camelyon17-stfpm."),
+    known_anomalies=("N", "Learn from up to N anomalies. Default: all. 0 fits on normals alone."),
+    max_patches=("N", "Normal patches to use, calibration included, spread over sites and slides."),
+    keep_patches=("N", "Keep pictures of N normal patches, to show beside flagged ones."),
+    false_alarm_rate=("X", "The share of normal patches to flag. Default: 0.05."),
+    seed=("N", "On one CPU, a seed gives the same model."),
+    config=("FILE", "Options as YAML or JSON. Flags override it."),
+)
+_OPTIONS |= _panel(
+    "Tiling slides",
+    mpp=("X", "µm per pixel. Default: as DATA records, and 1 for slides."),
+    tile_size=("PX", "A tile's side. Default: 96."),
+    icc=("ignore|srgb", "srgb applies slides' colour profiles. Default: ignore."),
+)
+_OPTIONS |= _panel(
+    "The detector",
+    detector=("NAME", _DETECTORS),
+    backbone=("NAME", f"A timm model, a pathology encoder or its folder. {_OWN}"),
+    weights=("PATH", "The backbone's file, in place of a download."),
+    input_size=("PX", "Default: the detector's, or the patches' up to 224."),
+    pcir_weight=("W|auto", f"Of the penalty. 0 turns it off, and auto tries six. {_OWN}"),
+)
+_OPTIONS |= _panel(
+    "Optimisation",
+    epochs=("N", _OWN),
+    min_steps=("N", f"Add epochs up to N steps. {_OWN} 0 with --epochs."),
+    batch_size=("N", f"Over all processes, with 4 or more for each. {_OWN}"),
+    optimizer=("sgd|adam|adamw", _OWN),
+    learning_rate=("X", _OWN),
+    norm_rate_factor=("X", f"Batch norms learn X times as fast. {_OWN}"),
+    schedule=("constant|cosine", f"Of the learning rate. {_OWN}"),
+    auroc_checks=("N", f"Log a validation AUROC N times. {_OWN}"),
+)
+_OPTIONS |= _panel(
+    "Hardware",
+    device=("auto|cpu|cuda[:N]", "auto takes a GPU if there is one."),
+    precision=("fp32|bf16|fp16", "Default: mixed where the hardware has it."),
+    processes=("N", "Train in N processes, with a GPU each on CUDA."),
+    workers=("N", "Image readers. Default: up to 8 on CUDA, else 0."),
+    checkpoint_minutes=("X", "How often to save for resuming. Default: 2."),
+)
 
 
 def train(
-    context: typer.Context,
-    data: shared.Data,
-    out: shared.OutBundle,
-    name: Annotated[
-        str | None, _option("TEXT", "What to call the model. Default: the name of its folder.")
-    ] = None,
-    tissue: Annotated[
-        str | None, _option("TEXT", "The tissue and stain that it is for, for the model card.")
-    ] = None,
-    intended_use: Annotated[
-        str | None, _option("TEXT", "What it is to be used for, for the model card.")
-    ] = None,
-    preset: Annotated[
-        str | None,
-        _option("NAME", "fast for a small distilled model, or the paper's, as camelyon17-stfpm."),
-    ] = None,
-    known_anomalies: Annotated[
-        int | None,
-        _option("N", "Learn from up to N anomalous rows. Default: all. 0 fits on normals alone."),
-    ] = None,
-    max_patches: Annotated[
-        int | None,
-        _option("N", "Normal patches to use, calibration included, spread over sites and slides."),
-    ] = None,
-    keep_patches: Annotated[
-        int | None, _option("N", "Keep pictures of N normal patches, to show beside flagged ones.")
-    ] = None,
-    false_alarm_rate: Annotated[
-        float | None, _option("X", "The share of normal patches to flag. Default: 0.05.")
-    ] = None,
-    seed: Annotated[int | None, _option("N", "On one CPU, a seed gives the same model.")] = None,
-    config: Annotated[
-        Path | None, _option("FILE", "Options as YAML or JSON. Flags override it.")
-    ] = None,
-    force: shared.Force = False,
-    layout: shared.Layout = None,
-    columns: shared.Columns = None,
-    encoding: shared.Encoding = None,
-    normal: shared.Normal = None,
-    all_normal: shared.AllNormal = False,
-    split: shared.Split = None,
-    slide_folder: shared.SlideFolder = None,
-    annotations: shared.Annotations = None,
-    mpp: Annotated[
-        float | None,
-        _option("X", "µm per pixel. Default: as DATA records, and 1 for slides.", _SLIDES),
-    ] = None,
-    tile_size: Annotated[int | None, _option("PX", "A tile's side. Default: 96.", _SLIDES)] = None,
-    icc: Annotated[
-        str | None,
-        _option("ignore|srgb", "srgb applies slides' colour profiles. Default: ignore.", _SLIDES),
-    ] = None,
-    detector: Annotated[
-        str | None,
-        _option(
-            "NAME",
-            "dense-knn (the default), region-knn, the paper's stfpm, reverse-distillation, cfa, "
-            "mean-shift, csi or red-panda, or your own class as module:Class.",
-            _DETECTOR,
-        ),
-    ] = None,
-    backbone: Annotated[
-        str | None,
-        _option("NAME", f"A timm model, a pathology encoder or its folder. {_OWN}", _DETECTOR),
-    ] = None,
-    weights: Annotated[
-        Path | None, _option("PATH", "The backbone's file, in place of a download.", _DETECTOR)
-    ] = None,
-    input_size: Annotated[
-        int | None, _option("PX", "Default: the detector's, or the patches' up to 224.", _DETECTOR)
-    ] = None,
-    pcir_weight: Annotated[
-        str | None,
-        _option("W|auto", f"Of the penalty. 0 turns it off, and auto tries six. {_OWN}", _DETECTOR),
-    ] = None,
-    epochs: Annotated[int | None, _option("N", _OWN, _LOOP)] = None,
-    min_steps: Annotated[
-        int | None, _option("N", f"Add epochs up to N steps. {_OWN} 0 with --epochs.", _LOOP)
-    ] = None,
-    batch_size: Annotated[
-        int | None, _option("N", f"Over all processes, with 4 or more for each. {_OWN}", _LOOP)
-    ] = None,
-    optimizer: Annotated[str | None, _option("sgd|adam|adamw", _OWN, _LOOP)] = None,
-    learning_rate: Annotated[float | None, _option("X", _OWN, _LOOP)] = None,
-    norm_rate_factor: Annotated[
-        float | None, _option("X", f"Batch norms learn X times as fast. {_OWN}", _LOOP)
-    ] = None,
-    schedule: Annotated[
-        str | None, _option("constant|cosine", f"Of the learning rate. {_OWN}", _LOOP)
-    ] = None,
-    auroc_checks: Annotated[
-        int | None, _option("N", f"Log a validation AUROC N times. {_OWN}", _LOOP)
-    ] = None,
-    device: Annotated[
-        str | None, _option("auto|cpu|cuda[:N]", "auto takes a GPU if there is one.", _HARDWARE)
-    ] = None,
-    precision: Annotated[
-        str | None,
-        _option("fp32|bf16|fp16", "Default: mixed where the hardware has it.", _HARDWARE),
-    ] = None,
-    processes: Annotated[
-        int | None, _option("N", "Train in N processes, with a GPU each on CUDA.", _HARDWARE)
-    ] = None,
-    workers: Annotated[
-        int | None, _option("N", "Image readers. Default: up to 8 on CUDA, else 0.", _HARDWARE)
-    ] = None,
-    checkpoint_minutes: Annotated[
-        float | None, _option("X", "How often to save for resuming. Default: 2.", _HARDWARE)
-    ] = None,
+    data: shared.Data, out: shared.OutBundle, force: shared.Force = False, **options: Any
 ) -> None:
     """Train a detector on slides or patches, and on their diagnoses, outlines and labels.
 
@@ -137,4 +87,13 @@ def train(
     """
     import pcir_training
 
-    pcir_training.train(**context.params)
+    pcir_training.train(data, out, force=force, **options)
+
+
+# typer sees the options for reading DATA, and the table, in place of **options.
+_OWN_PARAMETERS = (
+    Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+    for name, kind in _OPTIONS.items()
+)
+_SHARED = [p for p in signature(reads_data(train)).parameters.values() if p.name != "model_mpp"]
+vars(train)["__signature__"] = Signature([*_SHARED, *_OWN_PARAMETERS])

@@ -202,3 +202,10 @@ def test_labels_that_were_chosen_by_score_are_fitted_on_but_set_no_threshold_and
     assert sum(row.is_selected for row in plan.fitted + plan.known) == 70
     with pytest.raises(InputError, match="chosen by their score"):
         make_plan(chosen, options())
+
+
+def test_an_anomaly_listed_twice_is_not_both_learnt_from_and_checked_on():
+    anomalies = slide("a", None, 0, 60)
+    plan = make_plan(hospital("a") + anomalies + [replace(row) for row in anomalies], options())
+    assert plan.unseen
+    assert not {row.path for row in plan.known} & {row.path for row in plan.unseen}

@@ -6,7 +6,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -40,32 +40,19 @@ MAX_NATIVE_SIDE = 224  # Larger patches are shrunk to this, unless --input-size 
 
 @dataclass(frozen=True)
 class Plan:
-    """Readable rows, each list in an order that is spread over sites and slides.
-
-    Attributes:
-        held_out: Normal rows for the threshold. They share no patient with `fitted` or `known`.
-        known: Anomalous rows that the detector may learn from.
-        unseen: Anomalous rows that the finished model is checked on.
-        diagnosed: Unlabelled tiles of anomalous slides, which the detector may learn from.
-        unseen_diagnosed: Those of other slides, for a check by slide if `unseen` are too few.
-        native_side: The commonest size of patch.
-        tuning: Anomalous rows for choosing the weight. They share no patient with `held_out` or
-            `unseen`.
-        validation: The part of `held_out` and `unseen` whose AUROC is logged during training.
-        digest: Changes with any row's pixels, site, slide, patient or label.
-    """
+    """Readable rows, each list in an order that is spread over sites and slides."""
 
     fitted: list[Row]
-    held_out: list[Row]
-    known: list[Row]
-    unseen: list[Row]
-    native_side: int
+    held_out: list[Row]  # Normal, for the threshold. No patient of `fitted` or `known` is here.
+    known: list[Row]  # Anomalous, to learn from.
+    unseen: list[Row]  # Anomalous, for the check.
+    tuning: list[Row]  # Anomalous, to choose the weight by, and apart from `held_out` and `unseen`.
+    diagnosed: list[Row]  # Unlabelled tiles of anomalous slides, to learn from.
+    unseen_diagnosed: list[Row]  # Those of other slides, for a check if `unseen` are too few.
+    validation: list[Row]  # The part of `held_out` and `unseen` whose AUROC is logged in training.
+    native_side: int  # The commonest size of patch.
     counts: DataCounts
-    tuning: list[Row] = field(default_factory=list)
-    digest: str = ""
-    validation: list[Row] = field(default_factory=list)
-    diagnosed: list[Row] = field(default_factory=list)
-    unseen_diagnosed: list[Row] = field(default_factory=list)
+    digest: str  # Changes with any row's pixels, site, slide, patient or label.
 
     @property
     def sites(self) -> list[str]:
@@ -100,6 +87,14 @@ def make_plan(data: Iterable[Row], options: Options, *, use_diagnoses: bool = Fa
     others = [row for row in tiles if checks and row.group not in taught and not row.is_selected]
     unseen_diagnosed = reader.take(first_slides(others, MAX_CHECKED_TILES // 32), MAX_CHECKED_TILES)
 
+    # Where DATA names no slides, a patch that is listed twice could be learnt from and checked on.
+    learnt = {reader.contents[id(row)] for row in known + tuning + diagnosed}
+    unseen, unseen_diagnosed = (
+        [row for row in checked if reader.contents[id(row)] not in learnt]
+        for checked in (unseen, unseen_diagnosed)
+    )
+    count = min(len(held_out) // 3, len(unseen) // 3, MAX_VALIDATION) if options.auroc_checks else 0
+    validation = held_out[:count] + unseen[:count] if count >= MIN_ANOMALIES else []
     counts = DataCounts(
         normal=len(normal),
         unlabelled=0,
@@ -112,13 +107,8 @@ def make_plan(data: Iterable[Row], options: Options, *, use_diagnoses: bool = Fa
         unreadable=len(reader.skipped),
         sites=_site_counts(fitted, held_out),
     )
-    return Plan(
-        *(fitted, held_out, known, unseen, reader.sides.most_common(1)[0][0], counts, tuning),
-        digest=reader.digest.hexdigest(),
-        validation=_validation_rows(held_out, unseen) if options.auroc_checks else [],
-        diagnosed=diagnosed,
-        unseen_diagnosed=unseen_diagnosed,
-    )
+    parts = fitted, held_out, known, unseen, tuning, diagnosed, unseen_diagnosed, validation
+    return Plan(*parts, reader.sides.most_common(1)[0][0], counts, reader.digest.hexdigest())
 
 
 def _comparable_sites(normal: list[Row], others: list[Row], options: Options) -> set[str]:
@@ -173,11 +163,6 @@ def _hold_back(
     return split_rows(free, lacking, seed, whole_slides=True)[1]
 
 
-def _validation_rows(held_out: list[Row], unseen: list[Row]) -> list[Row]:
-    count = min(len(held_out) // 3, len(unseen) // 3, MAX_VALIDATION)
-    return held_out[:count] + unseen[:count] if count >= MIN_ANOMALIES else []
-
-
 def _site_counts(fitted: list[Row], held_out: list[Row]) -> dict[str, SiteCounts]:
     fits, holds = (Counter(row.site for row in rows) for rows in (fitted, held_out))
     slides = Counter(site for site, _, slide in set(map(slide_of, fitted + held_out)) if slide)
@@ -211,7 +196,8 @@ class _Reader:
         self.skipped: set[int] = set()
         self.digest = hashlib.sha256()
         self.repeats = 0
-        self._seen: set[bytes] = set()
+        self.contents: dict[int, bytes] = {}
+        self._normals: set[bytes] = set()
         self.glass: set[int] = set()
 
     def take(self, rows: list[Row], limit: int | None) -> list[Row]:
@@ -231,14 +217,15 @@ class _Reader:
                 log.warning("Skipped %s: %s", row.path, error)
                 self.skipped.add(id(row))
                 continue
+            content = self.contents[id(row)] = hashlib.sha256(pixels.tobytes()).digest()
             if is_background(pixels):
                 self.glass.add(id(row))
             elif row.label is False:
                 # A copy in the bank would give its twin in the calibration a score of zero.
-                if (content := hashlib.sha256(pixels.tobytes()).digest()) in self._seen:
+                if content in self._normals:
                     self.repeats += 1
                     continue
-                self._seen.add(content)
+                self._normals.add(content)
             self.sides[min(pixels.shape[:2])] += 1
             facts = (row.site, row.slide, row.patient, row.label, pixels.shape)
             self.digest.update(repr(facts).encode() + pixels.tobytes())

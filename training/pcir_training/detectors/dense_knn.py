@@ -14,19 +14,13 @@ from torch.nn.functional import avg_pool2d, interpolate, max_pool2d
 from pcir.imaging.colour import COLOUR_STATISTICS
 from pcir_training.data.loaders import ImageBatches
 from pcir_training.data.stain import random_view, simulate_site
+from pcir_training.detectors import dense_terms
 from pcir_training.detectors.base import Step
 from pcir_training.detectors.dense import (
     SUMMARISED_BATCHES,
     DenseDetector,
     colour_statistic,
     morphology,
-)
-from pcir_training.detectors.dense_terms import (
-    NORMAL,
-    Examples,
-    choose_weights,
-    describe_rows,
-    fit_head,
 )
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.features import similarity_distortion, sum_stages, unit_length
@@ -123,16 +117,16 @@ class DenseKnn(DenseDetector):
         batches = ([self._measure(x), self._measure(random_view(x, 0.7))] for x in examples)
         columns = ([torch.stack(v, dim=1).cpu() for v in zip(*b, strict=True)] for b in batches)
         pooled, colours, descriptors = map(torch.cat, zip(*columns, strict=True))
-        kinds, sites, slides, folds = describe_rows(examples.rows)
-        novelty = torch.zeros(len(kinds), 2)
+        kinds, sites, slides, folds = dense_terms.describe_rows(examples.rows)
+        novelty, normal = torch.zeros(len(kinds), 2), kinds == dense_terms.NORMAL
         for fold in folds.unique():
             bank = Bank(self.bank_size)
-            bank.fill([descriptors[(folds != fold) & (kinds == NORMAL), 1].flatten(0, 1).float()])
+            bank.fill([descriptors[(folds != fold) & normal, 1].flatten(0, 1).float()])
             for some in (folds == fold).nonzero()[:, 0].split(32):
                 novelty[some] = bank.nearest_unit(descriptors[some].float()).mean(dim=-1)
-        measured = Examples(pooled, novelty, colours, kinds, sites, slides, folds)
-        self.direction.copy_(fit_head(measured))
-        weights, self.unseen_scores = choose_weights(measured)
+        measured = dense_terms.Examples(pooled, novelty, colours, kinds, sites, slides, folds)
+        self.direction.copy_(dense_terms.fit_head(measured))
+        weights, self.unseen_scores = dense_terms.choose_weights(measured)
         self.weigh(weights)
 
     def step(self, images: Tensor, sites: Tensor) -> Step:

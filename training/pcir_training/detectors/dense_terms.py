@@ -29,19 +29,12 @@ MIN_DEVIATION = 1e-4
 
 @dataclass(frozen=True)
 class Examples:
-    """The training patches, each in two views: as it is, and as from another site.
+    """The training patches, each in two views: as it is, and as from another site."""
 
-    Attributes:
-        pooled: The head's input, averaged over the patch: N×2×D.
-        novelty: Against normal patches of the other folds: N×2.
-        colours: The colour statistics, of which one may become a term: N×2×S.
-        kinds: NORMAL, ANOMALOUS or DIAGNOSED. It and the rest have a number for each patch.
-    """
-
-    pooled: Tensor
-    novelty: Tensor
-    colours: Tensor
-    kinds: Tensor
+    pooled: Tensor  # The head's input, averaged over the patch: N×2×D.
+    novelty: Tensor  # Against normal patches of the other folds: N×2.
+    colours: Tensor  # The colour statistics, of which one may become a term: N×2×S.
+    kinds: Tensor  # NORMAL, ANOMALOUS or DIAGNOSED. It and the rest have a number for each patch.
     sites: Tensor
     slides: Tensor
     folds: Tensor

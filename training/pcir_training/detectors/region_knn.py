@@ -55,28 +55,17 @@ class RegionKnn(Detector):
         self.classifier = nn.Linear(channels, 1).requires_grad_(False)
         self.register_buffer("evidence_weight", torch.tensor(0.0))
 
-    def morphology(self, images: Tensor) -> Tensor:
-        """Reduce to grey at one brightness and contrast, since colour mostly tells of the site."""
-        grey = images.mean(dim=1, keepdim=True)
-        grey = grey - grey.mean(dim=(2, 3), keepdim=True)
-        return grey / (grey.square().mean(dim=(2, 3), keepdim=True).sqrt() + 0.04)
-
     def regions(self, images: Tensor) -> Tensor:  # N × regions × C
         """Average the trunk's features over each region, at unit length."""
-        maps = self.trunk(self.morphology(images) if self.grey else images)[0]
-        return normalize((maps.flatten(2) @ self.pooling).mT, dim=-1)
+        if self.grey:  # At one brightness and contrast, since colour mostly tells of the site.
+            grey = images.mean(dim=1, keepdim=True)
+            grey = grey - grey.mean(dim=(2, 3), keepdim=True)
+            images = grey / (grey.square().mean(dim=(2, 3), keepdim=True).sqrt() + 0.04)
+        return normalize((self.trunk(images)[0].flatten(2) @ self.pooling).mT, dim=-1)
 
     def project(self, regions: Tensor) -> Tensor:
         """Map regions to the unit vectors that the bank holds and PCIR regularises."""
         return normalize((regions - self.centre) @ self.projection, dim=-1)
-
-    def importance(self, images: Tensor) -> Tensor:  # N × regions
-        """Weigh regions by their share of pixels that absorb red, as haematoxylin does.
-
-        Empty space and loose stroma vary a lot, and hold no cells that could be anomalous.
-        """
-        share = 0.05 + ((0.9 - images[:, 0]) / 0.16).clamp(0, 1).flatten(1) @ self.pixel_pooling
-        return share / (share.mean(dim=1, keepdim=True) + 0.2)
 
     def begin(self, normals: Iterable[Tensor]) -> None:
         """Centre the regions, and damp the directions along which a new site moves them."""
@@ -101,10 +90,15 @@ class RegionKnn(Detector):
         return Step(similarity_distortion(z, start, sites), [z], sites)
 
     def finish(self, normals: Iterable[Tensor], anomalies: Iterable[Tensor]) -> None:
-        """Fill the bank, and fit the classifier to any known anomalies."""
+        """Fill the bank, and fit a logistic regression to any known anomalies."""
         self.normals.fill(self.views(normals, count=2))
         if len(anomalous := sample_rows(self.views(anomalies, count=8), 8192)):
-            self.fit_classifier(self.normals.vectors, anomalous)
+            labels = [0] * len(self.normals) + [1] * len(anomalous)
+            fitted = LogisticRegression(C=3000 / len(labels), class_weight="balanced", max_iter=500)
+            fitted.fit(torch.cat([self.normals.vectors, anomalous]).cpu().numpy(), labels)
+            self.classifier.weight.copy_(torch.from_numpy(fitted.coef_))
+            self.classifier.bias.copy_(torch.from_numpy(fitted.intercept_))
+            self.evidence_weight.fill_(4)
 
     def views(self, batches: Iterable[Tensor], count: int) -> Iterator[Tensor]:
         """Yield the patches' projected regions: as they are, then turned and restained."""
@@ -114,21 +108,14 @@ class RegionKnn(Detector):
                 turned = (images.mT if view % 2 else images).rot90(view // 2, dims=(2, 3))
                 yield self.project(self.regions(simulate_site(turned))).flatten(0, 1)
 
-    def fit_classifier(self, normal: Tensor, anomalous: Tensor) -> None:
-        """Fit a logistic regression between normal and anomalous regions."""
-        labels = [0] * len(normal) + [1] * len(anomalous)
-        fitted = LogisticRegression(C=3000 / len(labels), class_weight="balanced", max_iter=500)
-        fitted.fit(torch.cat([normal, anomalous]).cpu().numpy(), labels)
-        self.classifier.weight.copy_(torch.from_numpy(fitted.coef_))
-        self.classifier.bias.copy_(torch.from_numpy(fitted.intercept_))
-        self.evidence_weight.fill_(4)
-
     def forward(self, images: Tensor) -> Scores:
-        """Score by the regions' novelty and evidence, weighted by their importance."""
+        """Score by the regions' novelty and evidence, weighted by how much red they absorb."""
         z = self.project(self.regions(images))
         novelty = self.normals(z, self.neighbours).mean(dim=-1)
         evidence = self.evidence_weight * self.classifier(z).squeeze(-1).sigmoid()
-        heat = (novelty + evidence) * self.importance(images)
+        # Empty space and loose stroma vary a lot, and hold no cells that could be anomalous.
+        share = 0.05 + ((0.9 - images[:, 0]) / 0.16).clamp(0, 1).flatten(1) @ self.pixel_pooling
+        heat = (novelty + evidence) * (share / (share.mean(dim=1, keepdim=True) + 0.2))
         return Scores(heat.mean(dim=1), z.mean(dim=1), heat.unflatten(1, (self.grid, self.grid)))
 
 
