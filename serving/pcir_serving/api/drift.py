@@ -11,8 +11,8 @@ from pcir_serving import errors
 from pcir_serving.access import needs
 from pcir_serving.errors import documented
 from pcir_serving.schemas import SiteName, SlideName
-from pcir_serving.state.history import MAX_SLIDES, DriftPoint
-from pcir_serving.state.windows import Windows
+from pcir_serving.state.history import DriftPoint
+from pcir_serving.state.windows import MAX_SLIDES, Windows
 from pcir_serving.worker import caller_of, worker_of
 
 router = APIRouter(responses=documented(errors.StateUnavailable))

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -29,25 +30,21 @@ _RENEW_SECONDS = 0.5  # Also how soon progress shows, and a cancellation is noti
 _CLEAN_SECONDS = 10.0
 
 
+@dataclass
 class JobQueue:
-    """Queues jobs and runs them. It is for the event loop only.
+    """Queues jobs and runs them. It is for the event loop only."""
 
-    Attributes:
-        uploads: How many are arriving now.
-        viewer_threads: Where slides are viewed, so that panning cannot take every core.
-    """
+    _store: Store
+    _deployments: Deployments
+    _settings: Settings
+    _audit: AuditLog
+    uploads: int = 0  # How many are arriving now.
 
-    def __init__(
-        self, store: Store, deployments: Deployments, settings: Settings, audit: AuditLog
-    ) -> None:
-        self.table = JobTable(store, settings)
-        self.worklist = WorklistTable(store)
-        self.uploads = 0
+    def __post_init__(self) -> None:
+        self.table = JobTable(self._store, self._settings)
+        self.worklist = WorklistTable(self._store)
+        # These are few, so that panning over a slide cannot take every core.
         self.viewer_threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
-        self._store = store
-        self._deployments = deployments
-        self._settings = settings
-        self._audit = audit
         self._job_thread = ThreadPoolExecutor(1, thread_name_prefix="job")
         self._wake_worker, self._wake_cleaner = asyncio.Event(), asyncio.Event()
         self._closing = False
@@ -55,7 +52,8 @@ class JobQueue:
             (self._run_queued, self._wake_worker, _POLL_SECONDS),
             (self._clean, self._wake_cleaner, _CLEAN_SECONDS),
         ]
-        self._tasks = [asyncio.create_task(self._repeat(*a)) for a in loops if settings.job_files]
+        loops = loops if self._settings.job_files else []
+        self._tasks = [asyncio.create_task(self._repeat(*a)) for a in loops]
 
     def folder(self) -> Path:
         """Return the folder of all jobs' files."""
@@ -127,15 +125,13 @@ class JobQueue:
         files = self.files(lease.job.id)
         attempt = Attempt(lease, files, deployment, self._settings, self._audit, self.worklist)
         running = asyncio.wrap_future(self._job_thread.submit(attempt.run))
-        while True:
-            await asyncio.wait([running], timeout=_RENEW_SECONDS)
-            if running.done():
-                return attempt.progress, running.result()
+        while not (await asyncio.wait([running], timeout=_RENEW_SECONDS))[0]:
             if self._closing or deployment is not self._deployments.current:
                 attempt.stop.set()
             with suppress(StateUnavailable):  # The work goes on, and keeps its place.
                 if not await self._store.ask(self.table.renew, lease, attempt.progress):
                     attempt.stop.set()
+        return attempt.progress, running.result()
 
     async def _settle(self, lease: Lease, progress: Progress, outcome: Outcome) -> None:
         while True:

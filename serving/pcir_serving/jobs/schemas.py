@@ -53,17 +53,11 @@ def in_job_terms(message: str) -> str:
 
 
 class JobRequest(JobOptions):
-    """What was asked for, as it is stored.
+    """What was asked for, as it is stored."""
 
-    Attributes:
-        path: The data on the server. With none, the data is the upload.
-        slide_file: The name to give an upload that is one slide, and no archive.
-        keep_pixels_hours: The setting of the server that took the upload.
-    """
-
-    path: str | None = None
-    slide_file: str | None = None
-    keep_pixels_hours: float = 0
+    path: str | None = None  # The data on the server. With none, the data is the upload.
+    slide_file: str | None = None  # The name for an upload that is one slide, and no archive.
+    keep_pixels_hours: float = 0  # The setting of the server that took the upload.
 
 
 class DataReport(BaseModel):

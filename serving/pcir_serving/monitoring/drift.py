@@ -13,19 +13,17 @@ from typing import TypeVar, TypeVarTuple
 import scipy.special  # noqa: F401 - The first report would load it, within its time limit.
 
 from pcir.drift import DriftReport, RunningSum, Window
-from pcir.drift.features import Floats
 from pcir.drift.slide_check import MIN_PATCHES
 from pcir.drift.window import RUN_PATCHES, WINDOW_SLIDES, SlideId
 from pcir.errors import PcirError
 from pcir.scorer import Scored
 from pcir_serving.errors import StateUnavailable
 from pcir_serving.monitoring import metrics
-from pcir_serving.state.windows import Arrival, Windows
+from pcir_serving.state.windows import Arrival, Observations, Windows
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-Observations = Sequence[Floats | None] | RunningSum
 
 _FLUSH_SECONDS = 0.4
 _FRESH_SECONDS = 0.6  # Longer than a flush's period, so that steady traffic never waits for one.

@@ -70,8 +70,17 @@ def _measure(counts: tuple[Count, ...], what: str) -> SiteFeedback:
     elif promised is None:
         message = "The rate that this revision promised is unknown."
     else:
-        slides = len(set(units[~labels]))
-        is_broken, message = _test_promise(promised, false_positives, slides, what)
+        # The promise is an average over slides, which one or two odd ones cannot break.
+        has_enough = len(set(units[~labels])) >= MIN_SLIDES
+        low, high = false_positives.low, false_positives.high
+        message = f"Between {low:.1%} and {high:.1%} of normal {what} are flagged, and "
+        message += f"{promised:.1%} was promised. "
+        if is_broken := has_enough and low > promised:
+            message += "Calibrate this site again."
+        elif has_enough and high <= 3 * promised:
+            message += "That is consistent with the promise."
+        else:
+            message += "There are too few labels, or too few patients, to tell."
     return SiteFeedback(
         site=first.site,
         revision=first.revision,
@@ -84,19 +93,6 @@ def _measure(counts: tuple[Count, ...], what: str) -> SiteFeedback:
         promise_broken=is_broken,
         message=message,
     )
-
-
-def _test_promise(promised: float, measured: Rate, slides: int, what: str) -> tuple[bool, str]:
-    """The promise is an average over slides, which one or two odd ones cannot break."""
-    found = (
-        f"Between {measured.low:.1%} and {measured.high:.1%} of normal {what} are flagged, "
-        f"and {promised:.1%} was promised."
-    )
-    if slides >= MIN_SLIDES and measured.low > promised:
-        return True, f"{found} Calibrate this site again."
-    if slides < MIN_SLIDES or measured.high > 3 * promised:
-        return False, f"{found} There are too few labels, or too few patients, to tell."
-    return False, f"{found} That is consistent with the promise."
 
 
 def _rate(outcomes: Flags, units: Units) -> Rate | None:

@@ -68,17 +68,13 @@ class Label(BaseModel, extra="forbid", allow_inf_nan=False):
 
 
 class Count(NamedTuple):
-    """How many patches or slides are alike in all of these.
-
-    Attributes:
-        unit: A patch's patient, or else its slide. None where each stands alone.
-    """
+    """How many patches or slides are alike in all of these."""
 
     site: str
     revision: str
     sampling: Sampling
     promised_rate: float | None
-    unit: str | None
+    unit: str | None  # A patch's patient, or else its slide. None where each stands alone.
     label: bool
     is_anomaly: bool
     number: int

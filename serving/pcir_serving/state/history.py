@@ -1,22 +1,17 @@
-"""The past: the revisions served, each site's drift, and the slides that have left its window."""
+"""The past: the revisions that were served, and each site's drift."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
 from datetime import datetime
 from typing import Literal
 
 import sqlalchemy as sa
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field
 
-from pcir.drift.report import DriftReport, SlideReport, State
-from pcir.drift.window import SlideId
-from pcir_serving.state.schema import HISTORY, REVISIONS, SLIDES
+from pcir.drift.report import DriftReport, State
+from pcir_serving.state.schema import HISTORY, REVISIONS
 
 MAX_POINTS = 1440
-MAX_SLIDES = 10_000
 _POINT_SECONDS = 60
-_SLIDE_REPORT = TypeAdapter(SlideReport)
 
 Event = Literal["reset", "model_changed"]
 
@@ -80,37 +75,3 @@ def points(connection: sa.Connection, site: str) -> list[DriftPoint]:
     query = sa.select(HISTORY).where(HISTORY.c.site == site).order_by(HISTORY.c.number)
     rows = connection.execute(query).mappings()
     return [DriftPoint(**{**row, "signals": json.loads(row["signals"])}) for row in rows]
-
-
-def note_slides(
-    connection: sa.Connection, site: str, slides: Sequence[tuple[SlideId, SlideReport]]
-) -> None:
-    """Keep the checks of slides that are leaving a window. The caller holds the write lock."""
-    if not slides:
-        return
-    ours = SLIDES.c.site == site
-    last = connection.scalar(sa.select(sa.func.max(SLIDES.c.number)).where(ours)) or 0
-    rows = [
-        {
-            "site": site,
-            "number": number,
-            "slide_hash": slide.hash,
-            "patient_hash": slide.patient_hash,
-            "report": json.dumps(asdict(report)),
-        }
-        for number, (slide, report) in enumerate(slides, last + 1)
-    ]
-    connection.execute(sa.insert(SLIDES), rows)
-    oldest_kept = last + len(rows) - MAX_SLIDES
-    connection.execute(sa.delete(SLIDES).where(ours, SLIDES.c.number <= oldest_kept))
-
-
-def slides(connection: sa.Connection, site: str, wanted: SlideId, limit: int) -> list[SlideReport]:
-    """Return the newest checks of a site's slides that `wanted` matches."""
-    query = sa.select(SLIDES.c.report).where(SLIDES.c.site == site)
-    if wanted.hash:
-        query = query.where(SLIDES.c.slide_hash == wanted.hash)
-    if wanted.patient_hash:
-        query = query.where(SLIDES.c.patient_hash == wanted.patient_hash)
-    newest = connection.scalars(query.order_by(SLIDES.c.number.desc()).limit(limit))
-    return [_SLIDE_REPORT.validate_json(report) for report in newest]

@@ -1,13 +1,15 @@
 """One model's drift windows in the store, and the reports on them."""
 
+import json
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from pcir.drift import DriftReport, Monitor, RunningSum, SlideReport, Window
@@ -23,55 +25,42 @@ logger = logging.getLogger(__name__)
 SITE_LIMIT = "This site is scored but not monitored: the server is at its limit of sites."
 _DAMAGED = "This site's stored window cannot be used. Reset it."
 
+MAX_SLIDES = 10_000  # Of a site, kept once they have left its window.
+_SLIDE_REPORT = TypeAdapter(SlideReport)
 _HOUR = 3600
 IDLE_SECONDS = _HOUR  # At the limit, a site that has been silent this long gives up its place.
 EXPIRY_SECONDS = 30 * 24 * _HOUR  # Long enough for a rollback to find its windows.
 
+# One for each patch, with None for bare glass; or a whole slide's sum.
+Observations = Sequence[Floats | None] | RunningSum
+
 
 class Arrival(NamedTuple):
-    """What one request adds to its site's window.
-
-    Attributes:
-        observations: One for each patch, with None for bare glass; or a whole slide's sum.
-    """
+    """What one request adds to its site's window."""
 
     time: float
     slide: str | None
-    observations: Sequence[Floats | None] | RunningSum
+    observations: Observations
     patient: str | None = None
 
 
+@dataclass(eq=False)
 class Windows:
-    """Feeds and reads one model's windows. Each method blocks, and may run on any thread.
+    """Feeds and reads one model's windows. Each method blocks, and may run on any thread."""
 
-    `on_unusable` is given the site of each slide that a request's patches have just made unusable.
+    store: Store
+    monitor: Monitor
+    _max_sites: int  # How many are monitored besides the bundle's own.
+    _: KW_ONLY
+    revision: str = ""  # With its promised rate, for the history and for feedback.
+    promised_rate: float | None = None
+    slide_key: str | None = None  # Ids are hashed under it, or else under a secret in the store.
+    keep_ids: bool = False  # Whether ids are stored as given, beside their hashes.
 
-    Args:
-        max_sites: How many sites are monitored besides the bundle's own.
-        revision, promised_rate: What is being served, for the history and for feedback.
-        slide_key: The secret under which ids are hashed. The default is one kept in the store.
-        keep_ids: Whether slide and patient ids are stored as given, beside their hashes.
-    """
-
-    def __init__(
-        self,
-        store: Store,
-        monitor: Monitor,
-        max_sites: int,
-        *,
-        revision: str = "",
-        promised_rate: float | None = None,
-        slide_key: str | None = None,
-        keep_ids: bool = False,
-    ) -> None:
-        self.monitor = monitor
-        self.store = store
+    def __post_init__(self) -> None:
+        """`on_unusable` hears the site of each slide that a request has just made unusable."""
         self.on_unusable: Callable[[str], object] = lambda site: None
-        self._max_sites = max_sites
-        self._revision, self._promised_rate = revision, promised_rate
-        self._slide_key = slide_key
-        self._keep_ids = keep_ids
-        self._report = lru_cache(max_sites + len(monitor.sites))(self._judge)
+        self._report = lru_cache(self._max_sites + len(self.monitor.sites))(self._judge)
         self._damaged: set[str] = set()  # So that each is logged once, and not at every flush.
         self._expired_at = 0.0
 
@@ -82,7 +71,7 @@ class Windows:
             now = self.store.now(connection)
             if now - self._expired_at > _HOUR:
                 self._expire(connection, now)
-                history.note_revision(connection, self._revision, self._promised_rate)
+                history.note_revision(connection, self.revision, self.promised_rate)
             return [self._add(connection, site, arrivals[site], key, now) for site in arrivals]
 
     def reports(self, site: str | None = None) -> list[DriftReport]:
@@ -105,9 +94,13 @@ class Windows:
         """Return the checks of a site's slides, newest first: all, or those with these ids."""
         key = self._key()
         wanted = SlideId.of(slide, patient, key=key)
+        query = sa.select(SLIDES.c.report).where(SLIDES.c.site == site)
+        for column, given in ("slide_hash", wanted.hash), ("patient_hash", wanted.patient_hash):
+            query = query.where(SLIDES.c[column] == given) if given else query
         with self.store.transaction() as connection:
             stored = connection.scalar(sa.select(WINDOWS.c.sums).where(self._row(site)))
-            past = history.slides(connection, site, wanted, limit)
+            newest = connection.scalars(query.order_by(SLIDES.c.number.desc()).limit(limit))
+            past = list(map(_SLIDE_REPORT.validate_json, newest))
         present = [s for s in reversed(_slides_in(stored, key)) if wanted.matches(s.id)]
         return [*(self.monitor.report_slide(site, slide) for slide in present), *past][:limit]
 
@@ -122,7 +115,7 @@ class Windows:
             change = sa.update(WINDOWS).where(self._row(site))
             connection.execute(change.values(sums=None, emptied_at=time))
             now = self.store.now(connection)
-            history.note(connection, self._report(site, None, key), now, self._revision, "reset")
+            history.note(connection, self._report(site, None, key), now, self.revision, "reset")
         return True
 
     def _add(
@@ -154,7 +147,7 @@ class Windows:
         change = sa.update(WINDOWS).where(self._row(site))
         connection.execute(change.values(sums=stored, updated_at=now))
         self._note_slides(connection, site, departed)
-        history.note(connection, report, now, self._revision)
+        history.note(connection, report, now, self.revision)
         return report
 
     def _feed(
@@ -163,7 +156,7 @@ class Windows:
         """Returns the whole slides, whose quality their job has judged."""
         whole = set()
         for time, name, observations, patient in arrivals:
-            slide = SlideId.of(name, patient, key=key, keep=self._keep_ids)
+            slide = SlideId.of(name, patient, key=key, keep=self.keep_ids)
             if isinstance(observations, RunningSum):
                 whole.add(window.append(WindowSlide(slide, replace(observations), time, time)))
             else:
@@ -175,8 +168,16 @@ class Windows:
         self, connection: sa.Connection, site: str, slides: Iterable[WindowSlide]
     ) -> None:
         """Runs of patches without an id are left out: they are many, and nobody can name one."""
-        checks = [(s.id, self.monitor.report_slide(site, s)) for s in slides if s.id != ANONYMOUS]
-        history.note_slides(connection, site, checks)
+        if not (named := [slide for slide in slides if slide.id != ANONYMOUS]):
+            return
+        ours = SLIDES.c.site == site
+        last = connection.scalar(sa.select(sa.func.max(SLIDES.c.number)).where(ours)) or 0
+        for number, slide in enumerate(named, last + 1):
+            ids = {"slide_hash": slide.id.hash, "patient_hash": slide.id.patient_hash}
+            report = json.dumps(asdict(self.monitor.report_slide(site, slide)))
+            row = {"site": site, "number": number, "report": report, **ids}
+            connection.execute(sa.insert(SLIDES), row)
+        connection.execute(sa.delete(SLIDES).where(ours, SLIDES.c.number <= number - MAX_SLIDES))
 
     def _admit(self, connection: sa.Connection, site: str, now: float) -> bool:
         """Give a new site a row. At the limit, it may take the place of an emptied or idle one."""
@@ -223,8 +224,8 @@ class Windows:
 
     def _key(self) -> bytes:
         """The store's is read each time, since all workers must follow if the store is replaced."""
-        if self._slide_key:
-            return self._slide_key.encode()
+        if self.slide_key:
+            return self.slide_key.encode()
         query = sa.select(SECRETS.c.value).where(SECRETS.c.name == "slide_key")
         with self.store.transaction() as connection:
             key: bytes | None = connection.scalar(query)

@@ -25,7 +25,7 @@ Verdict = Literal["flagged", "not_flagged", "none", "unusable"]
 
 REVISION, ROW_ID = r"^[0-9a-f]{12}$", r"^[0-9a-f]{32}$"
 DAY = 86_400
-_ROW = WORKLIST.c
+_ROW, _UPDATE = WORKLIST.c, sa.update(WORKLIST)
 _ORDER = _ROW.revision_rank, _ROW.rank, _ROW.id
 _ORDERS: Any = {"rank": _ORDER, "reverse": [*map(sa.desc, _ORDER)], "random": [sa.func.random()]}
 _REVIEW = ("is_reviewed", "diagnosis", "reviewed_by", "reviewed_at", "note")
@@ -47,19 +47,14 @@ class Review(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class ListedSlide(WorklistEntry):
-    """A row of the worklist. An uploaded slide has the names that it came with.
-
-    Attributes:
-        slide_mpp, annotations: The slide's µm per pixel and its file of outlines, as it was read.
-        is_drawn: Whether a random draw has taken it.
-    """
+    """A row of the worklist. An uploaded slide has the names that it came with."""
 
     id: str = ""
     job: str
     is_upload: bool
-    slide_mpp: float | None = None
-    annotations: str | None = None
-    is_drawn: bool = False
+    slide_mpp: float | None = None  # As the slide was read.
+    annotations: str | None = None  # Its file of outlines.
+    is_drawn: bool = False  # Whether a random draw has taken it.
     review: Review | None = None
 
 
@@ -142,15 +137,16 @@ class WorklistTable:
             "verdict": "unusable" if score is None else _VERDICTS[slide.is_anomaly],
             "names": _searchable(f"{slide.patient or ''} {slide.slide} {slide.path}"),
             "entry": json.dumps(vars(slide)),
+            "owner": owner,  # The entry has the names that its latest sender gave.
         }
         with self._store.transaction(write=True) as connection:
             values["revision_rank"] = note_revision(connection, slide.revision)
-            if connection.execute(_update(_ROW.id == slide.id).values(values)).rowcount:
+            if connection.execute(_UPDATE.where(_ROW.id == slide.id).values(values)).rowcount:
                 return
             same = digest(slide.folder) if slide.folder else slide.id
             twin = sa.select(*(_ROW[name] for name in _REVIEW)).where(_ROW.slide_hash == same)
             review = connection.execute(twin).mappings().first() or {"is_reviewed": False}
-            values |= {**review, "id": slide.id, "slide_hash": same, "owner": owner}
+            values |= {**review, "id": slide.id, "slide_hash": same}
             values["scored_at"] = datetime.fromisoformat(str(slide.scored_at)).timestamp()
             connection.execute(sa.insert(WORKLIST).values(values))
 
@@ -197,7 +193,7 @@ class WorklistTable:
         with self._store.transaction(write=True) as connection:
             given = [diagnosis, by, self._store.now(connection), note] if diagnosis else [None] * 4
             values = dict(zip(_REVIEW, [bool(diagnosis), *given], strict=True))
-            connection.execute(_update(_ROW.slide_hash == same).values(values))
+            connection.execute(_UPDATE.where(_ROW.slide_hash == same).values(values))
 
     def draw(self, wanted: Selection, size: int) -> list[str]:
         """Draw slides at random, reviewed or not: those still waiting are the less suspicious."""
@@ -207,7 +203,7 @@ class WorklistTable:
             if connection.scalar(sa.select(unfinished)):
                 raise Conflict("The last draw has slides left to review. Finish it first.")
             ids = list(connection.scalars(query.order_by(sa.func.random()).limit(size)))
-            connection.execute(_update(_ROW.id.in_(ids)).values(draw=uuid.uuid4().hex))
+            connection.execute(_UPDATE.where(_ROW.id.in_(ids)).values(draw=uuid.uuid4().hex))
         return ids
 
     def expired(self, days: float) -> list[str]:
@@ -236,10 +232,6 @@ class WorklistTable:
 
 def _of(owner: str | None) -> Any:
     return owner is None or _ROW.owner == owner
-
-
-def _update(which: sa.ColumnElement[bool]) -> sa.Update:
-    return sa.update(WORKLIST).where(which)
 
 
 def _searchable(text: str) -> str:

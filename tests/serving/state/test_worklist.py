@@ -98,3 +98,9 @@ def test_only_reviewed_rows_expire_and_their_files_stay_known(table):
     assert (table.expired(1), table.expired(-10_000)) == ([], ["a" * 32])
     assert table.known_files(["x"], add=True) == set()
     assert table.known_files(["x", "y"]) == {"x"}
+
+
+def test_a_key_never_reads_the_names_that_another_sent_its_slide_under(table):
+    table.put(slide("a", 9.0), "another")
+    assert table.find("a" * 32, "scanner") is None
+    assert table.find("a" * 32, "another").slide == "a"
