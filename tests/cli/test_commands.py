@@ -47,7 +47,7 @@ def test_a_model_that_loses_to_the_baseline_is_called_out(toy_bundle, new_hospit
 def test_calibrating_adds_a_site_and_changes_nothing_else(toy_bundle, new_hospital, tmp_path):
     out = tmp_path / "calibrated"
     done = pcir("calibrate", toy_bundle, new_hospital, "--site", "Synthetic-C", "--out", out)
-    assert "200 normal rows (0 of them unlabelled); 50 anomalous rows are left out" in done.stderr
+    assert "left out anomalous (50)" in done.stderr
 
     before, after = load(toy_bundle), load(out)
     assert (out / "scorer.onnx").read_bytes() == (toy_bundle / "scorer.onnx").read_bytes()
@@ -70,7 +70,7 @@ def test_calibrating_takes_only_the_named_sites_rows(toy_bundle, synthetic_manif
     command = ["calibrate", toy_bundle, synthetic_manifest, "--out", tmp_path / "out", "--site"]
     assert "sites are: synthetic-a, synthetic-b" in pcir(*command, "other", status=2).stderr
     assert "at least 19" in pcir(*command, "synthetic-a", "--max-patches", 5, status=2).stderr
-    assert "--site is empty" in pcir(*command, "", status=2).stderr
+    assert "No site is named" in pcir(*command, "", status=2).stderr
     assert not (tmp_path / "out").exists()
 
 

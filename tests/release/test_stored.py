@@ -23,16 +23,18 @@ def read_json(path):
 
 
 def read_expected(stored, name):
-    """A bundle of format 1 is judged by today's drift tests, which have other thresholds."""
+    """Read a release's answers, with the two changes to drift that the changelog lists."""
 
-    def without_thresholds(record):
-        if isinstance(record.get("acquisition"), dict):
+    def corrected(record):
+        if is_format_1 and isinstance(record.get("acquisition"), dict):
             del record["acquisition"], record["features"]["threshold"]
+        if record.get("site_in_drift") and record["quality"] == "ok":
+            record["quality"] = "warning"
         return record
 
     is_format_1 = read_json(stored / "toy-fp32/bundle.json")["format_version"] == 1
     text = (stored / "expected" / name).read_bytes()
-    return json.loads(text, object_hook=without_thresholds if is_format_1 else None)
+    return json.loads(text, object_hook=corrected)
 
 
 @TOY_BUNDLES

@@ -30,7 +30,10 @@ def quantise(graph: bytes, tissue: NDArray[np.uint8]) -> bytes:
 
     model = onnx.load_from_string(graph)
     if not any(node.op_type == "Conv" for node in model.graph.node):
-        raise InputError("This model has no convolutions, which are all that INT8 speeds up.")
+        raise InputError(
+            "This model has no convolutions that take whole batches, which are all that INT8 "
+            "speeds up. An imported graph needs a dynamic batch size."
+        )
     _rewrite_convolutions(model.graph, side=tissue.shape[1])
     for number, node in enumerate(model.graph.node):
         node.name = f"{node.op_type}_{number}"  # The quantiser chooses by name.
@@ -83,11 +86,12 @@ def fold_stem(weights: Weights) -> Weights:
 
 def _rewrite_convolutions(graph: GraphProto, side: int) -> None:
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    nodes = []
+    nodes, replaced = [], set()
     for node in graph.node:
         if node.op_type == "Conv" and node.input[1] in stored:
             weights = numpy_helper.to_array(stored[node.input[1]])
             name = f"{node.output[0]}_weights"  # Its own, since two layers may share a tensor.
+            replaced.add(node.input[1])
             node.input[1] = name
             if _is_stem(node, weights) and side % 2 == 0:
                 blocks = f"{node.output[0]}_blocks"
@@ -99,8 +103,8 @@ def _rewrite_convolutions(graph: GraphProto, side: int) -> None:
                 weights = fold_stem(weights)
             graph.initializer.append(numpy_helper.from_array(round_in_balance(weights), name))
         nodes.append(node)
-    used = {name for node in nodes for name in node.input}
-    kept = [tensor for tensor in graph.initializer if tensor.name in used]
+    unused = replaced - {name for node in nodes for name in node.input}
+    kept = [tensor for tensor in graph.initializer if tensor.name not in unused]
     del graph.node[:], graph.initializer[:]
     graph.node.extend(nodes)
     graph.initializer.extend(kept)

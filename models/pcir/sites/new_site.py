@@ -38,7 +38,7 @@ class SiteThreshold:
     Attributes:
         patches, slides: The distinct normal patches that it rests on, and their slides, if known.
         flagged_before: The share of those patches above the previous threshold.
-        left_out: Rows that were not used, by reason. Anomalous ones are not counted.
+        left_out: Rows that were not used, by reason.
         whole_slides: The slides diagnosed as normal, on which verdicts by slide rest.
         set_aside: If its slides had no diagnoses, those that may hold tumour. Otherwise None.
     """
@@ -130,7 +130,8 @@ def _calibrate_site(
     random = [row for row in rows if force or not row.is_selected]
     unknown = [row for row in random if row.is_unknown]
     normal, set_aside = [row for row in random if row.label is False], None
-    left_out = +Counter({"chosen by score": len(rows) - len(random)})
+    anomalous = len(random) - len(normal) - len(unknown)
+    left_out = +Counter({"chosen by score": len(rows) - len(random), "anomalous": anomalous})
     if unknown and not normal and all(row.is_tile and row.slide for row in unknown):
         normal, set_aside = _screen(scorer, unknown, left_out, force)
     else:
