@@ -23,9 +23,9 @@ from pcir.data import open_data
 from pcir.storage import write_file
 from pcir_training import Backbone, Detector, Scores, Step
 from pcir_training.data.loaders import ImageBatches, as_images, read_pixels
-from pcir_training.data.splits import make_plan, with_shuffled_sites
 from pcir_training.data.stain import random_view
 from pcir_training.options import resolve_options
+from pcir_training.splits import make_plan, with_shuffled_sites
 from pcir_training.trainer.loop import run_loop
 
 SIDE, CPU = 96, torch.device("cpu")

@@ -6,9 +6,9 @@ import pytest
 from pcir.imaging.decode import read_image
 from pcir.imaging.stain import restain
 from pcir_training import selection
-from pcir_training.data.splits import groups, make_plan
 from pcir_training.options import WEIGHT_GRID
 from pcir_training.selection import magnify_centre, make_folds, select_weight
+from pcir_training.splits import groups, make_plan
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.guards import TrainingFailed
 from tests.training import tiny

@@ -23,10 +23,10 @@ from pcir.data import open_data
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
 from pcir_training import pipeline, train
-from pcir_training.data.splits import make_plan
 from pcir_training.detectors import DETECTORS
 from pcir_training.options import WEIGHT_GRID, resolve_options
 from pcir_training.pipeline import train_bundle
+from pcir_training.splits import make_plan
 from pcir_training.trainer.fit import fit_detector
 from tests.models.slides import pyramids
 from tests.release import inputs

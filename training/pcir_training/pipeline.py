@@ -24,9 +24,8 @@ from pcir.runtimes import Runtime
 from pcir.scorer import Scorer
 from pcir.sites.fit import fit_calibration, measure, warn_of_thin_calibration
 from pcir.slides import whole_slide_scores
-from pcir_training.data import splits
+from pcir_training import splits
 from pcir_training.data.loaders import read_pixels
-from pcir_training.data.splits import Plan, first_slides, groups, slide_of
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
 from pcir_training.detectors.base import Detector
 from pcir_training.detectors.dense import DenseDetector
@@ -35,6 +34,7 @@ from pcir_training.export.torch_runtime import runtime_on
 from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
 from pcir_training.selection import select_weight
+from pcir_training.splits import Plan, first_slides, groups, slide_of
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device, choose_precision
 from pcir_training.trainer.distributed import broadcast, count_processes, run_in_processes, silence

@@ -15,8 +15,8 @@ from pcir.errors import InputError
 from pcir.imaging.decode import read_image, resize
 from pcir.imaging.stain import restain
 from pcir.sites.fit import MIN_ANOMALIES
-from pcir_training.data.splits import MIN_FITTED, Plan, apart, split_rows
 from pcir_training.options import WEIGHT_GRID, Options
+from pcir_training.splits import MIN_FITTED, Plan, apart, split_rows
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device
 from pcir_training.trainer.distributed import broadcast, is_rank_zero

@@ -1,1 +1,1 @@
-"""Training data: splits, loaders and augmentations."""
+"""Training data: loaders and augmentations."""

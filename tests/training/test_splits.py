@@ -6,7 +6,7 @@ import pytest
 
 from pcir.data import Row
 from pcir.errors import InputError
-from pcir_training.data.splits import groups, make_plan
+from pcir_training.splits import groups, make_plan
 from tests.training.tiny import options
 
 RNG = np.random.default_rng(0)
