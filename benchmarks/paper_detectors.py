@@ -1,6 +1,6 @@
 """The paper's six detectors with their defaults, PCIR off and on: the table in docs/experiments.md.
 
-    python benchmarks/paper_detectors.py DATA runs            # about seven hours of one core
+    python benchmarks/paper_detectors.py DATA runs            # many hours of one core
     python benchmarks/paper_detectors.py DATA runs --no-run   # only print what has finished
 
 DATA holds pcam/ and colon/, as in docs/results.md. The same command resumes.
@@ -12,9 +12,9 @@ from itertools import product
 from pathlib import Path
 
 from pcir_training.experiments.folds import Source
+from pcir_training.experiments.report import aligned
 from pcir_training.experiments.results import RunResult, read_run
-from pcir_training.experiments.table import aligned
-from pcir_training.experiments.trials import Request, plan_trials
+from pcir_training.experiments.trials import plan_trials
 
 LEFT_OUT = {"pcam": None, "colon": "torino"}  # With one of pcam's two left out, PCIR is zero.
 TESTS = {"pcam": ["radboud", "utrecht"], "colon": ["torino"]}
@@ -37,8 +37,8 @@ def run_missing(data: Path, out: Path) -> None:
     for arm, name, detector in product((1, 0), LEFT_OUT, DETECTORS):
         manifests = (str(data / name / f"{part}.csv") for part in ("train", "valid"))
         source = Source(*manifests, left_out=LEFT_OUT[name])
-        given = {"detectors": [detector], "seeds": [0], "options": {"auroc_checks": 0}}
-        trial = plan_trials(Request(name="by-site", source=source, budget="cpu", **given))[arm]
+        given = {"detectors": [detector], "seeds": [0], "auroc_checks": 0}
+        trial = plan_trials("by-site", source, "cpu", **given)[arm]
         if not (out / name / trial.folder / RESULT).exists():
             run_trials([trial], out / name)
 

@@ -83,9 +83,8 @@ def import_model(
     own = UserGraph(Path(graph), scaling, output, class_index, embedding)
     declared = replace(Declared(**reading), split="all")  # Labels in any split count.
     dataset = open_patches(data, declared, mpp=mpp, tile_size=tile_size or own.side or 96)
-    dataset = select_split(
-        select_for_fitting(dataset, declared), reading.get("split"), default="rest"
-    )
+    dataset = select_for_fitting(dataset, declared)
+    dataset = select_split(dataset, reading.get("split"), default="rest")
     log.info("%s", dataset.description)
     # Rows that were chosen by their score would bias both the threshold and the check.
     rows = [row for row in dataset if not row.is_selected]

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import compose, helper, numpy_helper
 
-from pcir.errors import BundleError, InputError
+from pcir.errors import InputError
 from pcir.runtimes.onnx import CpuRuntime, open_session
 
 MAX_MAP_SIDE = 64  # A heat map travels in every result that asks for one.
@@ -23,11 +23,7 @@ _SHAPES = {"score": ["N"], "embedding": ["N", "D"], "heatmap": ["N", "H", "W"]}
 
 
 class UserGraph:
-    """A graph of one batch of square RGB images, and which of its outputs is the score.
-
-    Attributes:
-        batch, side: The sizes that it takes, or None if any will do.
-    """
+    """A graph of one batch of square RGB images. Its `batch` or `side` is None if any will do."""
 
     def __init__(
         self,
@@ -41,14 +37,10 @@ class UserGraph:
         try:
             self.model = onnx.load(path, "protobuf")  # It refuses files outside the graph's folder.
             self.session = open_session(self.model.SerializeToString(), 1, "CPUExecutionProvider")
-        except BundleError as error:
-            raise InputError(
-                f"ONNX Runtime cannot run {path}. Export it with no custom operators. "
-                f"{error.__cause__}"
-            ) from error
         except Exception as error:  # onnx, protobuf and the file system raise their own kinds.
             raise InputError(
-                f"{path} is not an ONNX graph under 2 GB with its weights in its folder: {error}"
+                f"{path} is not an ONNX graph under 2 GB, with its weights in its folder and no "
+                f"custom operators: {error.__cause__ or error}"
             ) from error
         inputs = {given.name: given.shape for given in self.session.get_inputs()}
         sizes = [n if isinstance(n, int) else None for shape in inputs.values() for n in shape]
@@ -80,7 +72,13 @@ class UserGraph:
         side = tissue.shape[1]
         noise = np.random.default_rng(0).choice(np.array([0, 255], np.uint8), (1, side, side, 3))
         probes = np.concatenate([tissue, noise, np.zeros_like(noise), np.full_like(noise, 255)])
-        shapes = self._output_shapes(side)
+        dtype = helper.tensor_dtype_to_np_dtype(self.dtype)
+        images = np.zeros((self.batch or 1, side, side, 3), dtype).transpose(self.axes)
+        try:
+            outputs = self.session.run(None, {self.input.name: images})
+        except Exception as error:  # ONNX Runtime's errors have no base of their own.
+            raise InputError(f"{self.path} cannot score patches of {side} px: {error}") from error
+        shapes = {name: np.shape(x)[1:] for name, x in zip(self.outputs, outputs, strict=True)}
         singly = self._build(side, shapes, scan=True)
         scores = CpuRuntime(singly).run(probes).score
         self._refuse_ties(scores)
@@ -91,15 +89,6 @@ class UserGraph:
                 if np.allclose(CpuRuntime(batched).run(probes).score, scores, rtol=1e-5, atol=1e-5):
                     return batched
         return singly
-
-    def _output_shapes(self, side: int) -> dict[str, tuple[int, ...]]:
-        dtype = helper.tensor_dtype_to_np_dtype(self.dtype)
-        images = np.zeros((self.batch or 1, side, side, 3), dtype).transpose(self.axes)
-        try:
-            outputs = self.session.run(None, {self.input.name: images})
-        except Exception as error:  # ONNX Runtime's errors have no base of their own.
-            raise InputError(f"{self.path} cannot score patches of {side} px: {error}") from error
-        return {name: np.shape(x)[1:] for name, x in zip(self.outputs, outputs, strict=True)}
 
     def _build(self, side: int, shapes: dict[str, tuple[int, ...]], *, scan: bool) -> bytes:
         """Put nodes before and after the user's. With `scan`, all run once for each patch."""

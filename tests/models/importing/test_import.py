@@ -16,6 +16,7 @@ from pcir.importing import import_model
 from pcir.runtimes.onnx import import_onnxruntime
 from tests import commands
 from tests.models.slides.pyramids import tissue, write_pyramid
+from tests.serving.calls import in_thread
 from tests.toy import SIDE
 
 HOSPITALS = ["synthetic-a", "synthetic-b"]
@@ -32,6 +33,7 @@ def write_graph(
 ):
     graph = parser.parse_graph(f"own ({given} image) => ({taken}) {{{nodes}}}")
     constants = {"weights": np.tile([[1, -1]], (3, 1)), "zero": 0, "one": 1}
+    constants |= {"kernel": np.eye(3)[..., None, None]} if "kernel" in nodes else {}
     for name, value in constants.items():
         graph.initializer.append(numpy_helper.from_array(np.float32(value), name))
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("lab", 1)]
@@ -94,6 +96,32 @@ def test_it_scores_slides_compares_and_finds_drift(
         for data, site in ((same, HOSPITALS[0]), (pale, HOSPITALS[0]))
     ]
     assert states == ["stable", "drift"]
+
+
+def test_it_serves_shadows_and_quantises(imported, synthetic_manifest, other_patches, tmp_path):
+    nodes = f"maps = Conv(image, kernel) {CLASSIFIER.replace('image', 'maps')}"
+    given = {"scaling": "0-1", "class_index": 1, "mpp": 1}
+    graph = write_graph(tmp_path / "batched.onnx", nodes=nodes)
+    batched = import_model(graph, synthetic_manifest, tmp_path / "batched", **given)
+    int8 = pcir.export(batched, synthetic_manifest, tmp_path / "int8")
+    assert int8.details["precision"] == "int8"
+    graph = write_graph(tmp_path / "single.onnx", "float[1, 3, H, W]", nodes=nodes)
+    single = import_model(graph, synthetic_manifest, tmp_path / "single", **given)
+    with pytest.raises(pcir.InputError, match="no convolutions"):
+        pcir.export(single, synthetic_manifest, tmp_path / "refused")
+
+    slide = write_pyramid(tmp_path / "slide.tiff", (400, 300), {(96, 48): tissue(4, 6)})
+    (local,) = pcir.score_slides(imported, slide, tmp_path / "results", site=HOSPITALS[0]).entries
+    pixels = list(other_patches[:4])
+    with (
+        in_thread(os.fspath(imported), shadow=os.fspath(int8)) as (server, _),
+        pcir.Client(server.url) as client,
+    ):
+        served = [result.score for result in client.score(pixels, site=HOSPITALS[0])]
+        assert served == pytest.approx(scores(imported, pixels))
+        job = client.wait_for_job(client.submit_job(slide, site=HOSPITALS[0]))
+        assert client.job_slides(job)[0]["slide_score"] == pytest.approx(local.slide_score, 1e-3)
+        assert client.switch_to_shadow()["revision"] == int8.revision
 
 
 def test_what_needs_an_embedding_says_so(imported, other_patches, synthetic_manifest, tmp_path):

@@ -3,7 +3,6 @@
 import colorsys
 import gzip
 from collections import Counter
-from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -15,20 +14,10 @@ from pcir.imaging.stain import UNMIX, optical_density
 from pcir_training.data.stain import DYE_SCALE
 from pcir_training.experiments import folds
 from pcir_training.experiments.folds import Restained, Source
-from pcir_training.experiments.glyphs import read_glyphs
+from pcir_training.experiments.glyphs import GREY, STYLES, TEXTURES, Drawing, read_glyphs
 from pcir_training.experiments.pretraining import irm_loss, lisa_partners
-from pcir_training.experiments.rendering import (
-    GREY,
-    HUES,
-    SCALES,
-    SHIFTED_FACTORS,
-    TRAINING_STYLES,
-    Drawing,
-    style_of,
-)
 from pcir_training.experiments.results import Arm
-from pcir_training.experiments.textures import TEXTURES, texture
-from pcir_training.experiments.trials import Request, plan_trials, slug
+from pcir_training.experiments.trials import plan_trials, slug
 from tests.training.experiments.test_layouts import write_camelyon17, write_idx, write_waterbirds
 
 BLOCK = np.full((28, 28), 255, np.uint8)
@@ -40,46 +29,46 @@ def glyphs(tmp_path_factory):
 
 
 def ink(canvas=64, seed=0, **factors):
-    pixels = Drawing(BLOCK, replace(TRAINING_STYLES["style-a"], **factors), canvas, seed).read()
+    pixels = Drawing(BLOCK, STYLES["style-a"][0]._replace(**factors), canvas, seed).read()
     inked = (pixels != GREY).any(axis=2)
     return pixels[inked], np.argwhere(inked)
 
 
-@pytest.mark.parametrize("hue", HUES)
+@pytest.mark.parametrize("hue", [0, 120, 180, 300])
 def test_a_glyph_has_its_hue(hue):
     for seed in range(5):
         found = 360 * colorsys.rgb_to_hls(*ink(seed=seed, hue=hue)[0].mean(axis=0) / 255)[0]
-        assert abs((found - HUES[hue] + 180) % 360 - 180) < 16
+        assert abs((found - hue + 180) % 360 - 180) < 16
 
 
 def test_lightness_scale_and_position_come_in_their_order():
-    lightness = [ink(lightness=name)[0].mean() for name in ("dark", "darker", "brighter", "bright")]
-    areas = [len(ink(scale=name)[1]) for name in SCALES]
-    places = [("upper", "left"), ("centre", "centre"), ("lower", "right")]
+    lightness = [ink(lightness=level)[0].mean() for level in (0, 2, 4, 6)]
+    areas = [len(ink(scale=scale)[1]) for scale in (1.2, 1.4)]
+    places = [(1, 1), (3, 3), (5, 5)]
     rows, columns = np.transpose([ink(position=place)[1].mean(axis=0) for place in places])
     for values in (lightness, areas, rows, columns):
         assert (np.diff(values) > 0).all()
 
 
 def test_a_small_canvas_keeps_the_whole_glyph():
-    factors = {"scale": "large", "position": ("lower", "right")}
+    factors = {"scale": 1.4, "position": (5, 5)}
     for seed in range(20):
         assert np.array_equal(ink(64, seed, **factors)[0], ink(256, seed, **factors)[0])
 
 
 def test_textures_are_distinct_and_not_flat():
-    fields = np.array([texture(name).ravel() for name in TEXTURES])
+    fields = np.array([texture.clip(0, 1).ravel() for texture in TEXTURES.values()])
     assert fields.std(axis=1).min() > 0.2
-    assert np.abs(np.corrcoef(fields) - np.eye(5)).max() < 0.3
+    assert np.abs(np.corrcoef(fields) - np.eye(4)).max() < 0.3
 
 
-@pytest.mark.parametrize("site", TRAINING_STYLES)
-def test_shifts_accumulate_and_take_values_that_training_never_has(site):
-    for shifts in range(5):
-        style, start = asdict(style_of(site, shifts)), asdict(TRAINING_STYLES[site])
-        changed = [factor for factor in style if style[factor] != start[factor]]
-        assert changed == list(SHIFTED_FACTORS[:shifts])
-        assert not any(style[f] == getattr(s, f) for f in changed for s in TRAINING_STYLES.values())
+def test_shifts_accumulate_and_take_values_that_training_never_has(glyphs):
+    (fold,) = folds.synthetic(Source(str(glyphs)), normal=4, anomalous=9)
+    trained = {row.image.style for row in fold.train}
+    for test in fold.tests:
+        for style in {row.image.style for row in test.rows}:
+            is_new = [all(style[i] != known[i] for known in trained) for i in range(5)]
+            assert is_new == [i < test.shifts for i in range(5)]
 
 
 def test_synthetic_tests_are_the_same_unseen_glyphs_under_each_shift(glyphs):
@@ -218,23 +207,16 @@ def test_one_site_can_be_left_out_and_rows_with_no_label_are_not_normal(tmp_path
 
 
 def test_arms_have_the_same_rows_and_options_but_for_the_weight(glyphs):
-    request = Request(
-        name="mnist",
-        source=Source(str(glyphs)),
-        detectors=["stfpm"],
-        seeds=[3],
-        control=True,
-        options={"max_patches": 30},
-    )
-    baseline, pcir, control = trials = plan_trials(request)
+    given = {"detectors": ["stfpm"], "seeds": [3], "control": True, "max_patches": 30}
+    baseline, pcir, control = trials = plan_trials("mnist", Source(str(glyphs)), **given)
     assert [t.arm for t in trials] == [Arm(), Arm(weight=1), Arm(weight=1, shuffled=True)]
     assert pcir.options == control.options == baseline.options.model_copy(update={"pcir_weight": 1})
     assert baseline.fold is pcir.fold is control.fold
 
 
 def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):
-    request = Request(name="mnist-weights", source=Source(str(glyphs)), budget="paper", seeds=[0])
-    trials = [t for t in plan_trials(request) if t.options.detector == "reverse-distillation"]
+    planned = plan_trials("mnist-weights", Source(str(glyphs)), "paper", seeds=[0])
+    trials = [t for t in planned if t.options.detector == "reverse-distillation"]
     assert [t.options.pcir_weight for t in trials] == [0, 0.001, 0.01, 0.1, 1, 10, 100]
     assert {(t.options.backbone, t.options.max_patches) for t in trials} == {
         ("wide_resnet50_2.tv_in1k", None)
@@ -248,9 +230,9 @@ def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):
         ({"name": "cifar"}, 'no experiment "cifar". Choose from: camelyon17-two'),
         ({"budget": "huge"}, 'no budget "huge"'),
         ({"detectors": ["padim"]}, 'no detector "padim"'),
-        ({"options": {"seed": 1}}, "sets each run's seed. Give"),
+        ({"seed": 1}, "sets each run's seed. Give"),
         ({"pcir_weights": [-1]}, "--pcir-weight is -1"),
-        ({"name": "mnist"}, "has no train-images-idx3-ubyte.gz"),
+        ({"name": "mnist"}, "train-labels-idx1-ubyte.gz is damaged or missing"),
         ({"name": "waterbirds"}, "Give a copy of Waterbirds"),
         ({"name": "camelyon17-three"}, "no training rows from centre-0"),
     ],
@@ -258,7 +240,7 @@ def test_the_paper_budget_is_table_7_and_the_ablation_its_grid(glyphs):
 def test_a_mistake_is_explained_before_any_run(synthetic_manifest, asked, message):
     usual = {"name": "stain-shift", "source": Source(str(synthetic_manifest))}
     with pytest.raises(InputError, match=message):
-        plan_trials(Request(**usual | asked))
+        plan_trials(**usual | asked)
 
 
 def test_any_sites_name_makes_a_folder_of_its_own():

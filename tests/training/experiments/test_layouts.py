@@ -13,10 +13,9 @@ from pcir.bundle import open_bundle
 from pcir.imaging.synthetic import synthetic_patch
 from pcir_cli.main import app
 from pcir_training.detectors import DETECTORS
-from pcir_training.experiments.catalogue import EXPERIMENTS
 from pcir_training.experiments.folds import Source
 from pcir_training.experiments.results import read_run
-from pcir_training.experiments.trials import Request, plan_trials
+from pcir_training.experiments.trials import EXPERIMENTS, plan_trials
 from tests.training import tiny
 
 
@@ -71,7 +70,7 @@ TINY = "--seeds 0 --epochs 1 --input-size 32 --max-patches 64 --device cpu"
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_has_runs_with_both_labels_to_test(name, tmp_path, synthetic_manifest):
     data = next((w(tmp_path) for kind, w in WRITERS.items() if kind in name), synthetic_manifest)
-    trials = plan_trials(Request(name=name, source=Source(str(data)), seeds=[0]))
+    trials = plan_trials(name, Source(str(data)), seeds=[0])
     assert {trial.options.detector for trial in trials} == DETECTORS.keys()
     assert {row.label for row in trials[0].fold.train} >= {False}
     assert all({row.label for row in test.rows} == {False, True} for test in trials[0].fold.tests)

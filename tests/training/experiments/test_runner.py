@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +13,10 @@ from pcir.errors import InputError
 from pcir.evaluation.metrics import auroc
 from pcir_training import pipeline
 from pcir_training.experiments.folds import Source
+from pcir_training.experiments.report import write_report
 from pcir_training.experiments.results import Arm, Measured, RunResult
-from pcir_training.experiments.runner import RESULT, run_trials, write_report
-from pcir_training.experiments.table import as_markdown
-from pcir_training.experiments.trials import Request, plan_trials
+from pcir_training.experiments.runner import RESULT, run_trials
+from pcir_training.experiments.trials import plan_trials
 from tests.training import tiny
 
 DIVERGING = 1e300  # Infinite in single precision.
@@ -27,26 +26,24 @@ DIVERGING = 1e300  # Infinite in single precision.
 def asked(synthetic_manifest):
     with pytest.MonkeyPatch.context() as patch:
         tiny.register(patch)
-        yield Request(
-            name="stain-shift",
-            source=Source(str(synthetic_manifest)),
-            detectors=["tiny"],
-            pcir_weights=[DIVERGING],
-            seeds=[0],
-            options={
-                "max_tested": 10,
-                "max_patches": 64,
-                "epochs": 1,
-                "input_size": 32,
-                "device": "cpu",
-            },
-        )
+        yield {
+            "name": "stain-shift",
+            "source": Source(str(synthetic_manifest)),
+            "detectors": ["tiny"],
+            "pcir_weights": [DIVERGING],
+            "seeds": [0],
+            "max_tested": 10,
+            "max_patches": 64,
+            "epochs": 1,
+            "input_size": 32,
+            "device": "cpu",
+        }
 
 
 @pytest.fixture(scope="module")
 def finished(asked, tmp_path_factory):
     """The diverging run goes first, so that the baseline must outlive its failure."""
-    out, trials = tmp_path_factory.mktemp("experiment"), plan_trials(asked)[::-1]
+    out, trials = tmp_path_factory.mktemp("experiment"), plan_trials(**asked)[::-1]
     return out, trials, run_trials(trials, out)
 
 
@@ -66,11 +63,11 @@ def test_the_figures_are_those_of_the_bundle_as_served(finished):
         assert (run.tests[test.name].normal, run.tests[test.name].anomalous) == (10, 6)
 
 
-def test_a_failed_run_is_reported_and_the_report_needs_no_bundle(asked, finished, results_only):
+def test_a_failed_run_is_reported_and_the_report_needs_no_bundle(finished, results_only):
     failed, baseline = runs = finished[2]
     assert failed.failure
     assert baseline.failure is None
-    write_report(asked, runs, results_only)
+    write_report("stain-shift", "small", runs, results_only)
     table = (results_only / "table.md").read_text()
     assert f"PCIR 1e+300, seed 0, fold all: {failed.failure}" in table
     plots = {path.stem: Image.open(path) for path in results_only.glob("plots/all/*.png")}
@@ -95,17 +92,15 @@ def test_a_failed_run_is_repeated_on_request(finished, results_only):
 
 
 def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
-    longer = replace(asked, options={**asked.options, "epochs": 2})
+    longer = asked | {"epochs": 2}
     with pytest.raises(InputError, match="its epochs is 1, and now 2"):
-        run_trials(plan_trials(longer), results_only)
-    trial = plan_trials(asked)[0]
+        run_trials(plan_trials(**longer), results_only)
+    trial = plan_trials(**asked)[0]
     del trial.settings["max_patches"]
     with pytest.raises(InputError, match="its max-patches is 64, and now the default"):
         run_trials([trial], results_only)
     with pytest.raises(InputError, match="its test data is 64 rows"):
-        run_trials(
-            plan_trials(replace(asked, options={**asked.options, "max_tested": 5})), results_only
-        )
+        run_trials(plan_trials(**asked | {"max_tested": 5}), results_only)
 
 
 @pytest.mark.parametrize(
@@ -117,16 +112,16 @@ def test_runs_of_other_settings_are_never_mixed_in(asked, results_only):
     ],
 )
 def test_a_later_detectors_objection_comes_before_any_run(asked, tmp_path, second, given, message):
-    request = replace(asked, detectors=["csi", second], options={**asked.options, **given})
+    request = asked | given | {"detectors": ["csi", second]}
     with pytest.raises(InputError, match=message):
-        run_trials(plan_trials(request), tmp_path / "out")
+        run_trials(plan_trials(**request), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 def test_the_control_fits_and_holds_out_the_same_patches(asked, monkeypatch, tmp_path):
     plans, fit = [], pipeline.fit_detector
     monkeypatch.setattr(pipeline, "fit_detector", lambda p, *a: plans.append(p) or fit(p, *a))
-    trials = plan_trials(replace(asked, pcir_weights=[1], control=True))[1:]
+    trials = plan_trials(**asked | {"pcir_weights": [1], "control": True})[1:]
     run_trials(trials, tmp_path)
 
     real, dealt = plans
@@ -139,10 +134,10 @@ def test_the_control_fits_and_holds_out_the_same_patches(asked, monkeypatch, tmp
     assert [options.get("shuffled_sites") for options in recorded] == [None, True]
 
 
-def test_a_sites_name_is_not_read_as_tex(asked, finished, tmp_path):
+def test_a_sites_name_is_not_read_as_tex(finished, tmp_path):
     run = finished[2][1]
     sample = [point.model_copy(update={"site": "lab$_$2"}) for point in run.sample]
-    write_report(asked, [run.model_copy(update={"sample": sample})], tmp_path)
+    write_report("stain-shift", "small", [run.model_copy(update={"sample": sample})], tmp_path)
     assert (tmp_path / "plots/all/tsne.png").exists()
 
 
@@ -181,9 +176,10 @@ def runs_of(arm, shifted, seen=0.8):
         ([0.52, 0.53, 0.51], [], ["0.520 ± 0.010 †", "-0.180 ± 0.110", ""]),
     ],
 )
-def test_the_table_claims_no_more_than_the_figures(shifted, control, cells):
+def test_the_table_claims_no_more_than_the_figures(shifted, control, cells, tmp_path):
     runs = runs_of(Arm(), [0.7, 0.6, 0.8]) + runs_of(Arm(weight=1), shifted)
     runs += runs_of(Arm(weight=1, shuffled=True), control)
-    table = as_markdown(Request(name="by-site", source=Source(".")), runs)
+    write_report("by-site", "cpu", runs, tmp_path)
+    table = (tmp_path / "table.md").read_text()
     (row,) = (line for line in table.splitlines() if "PCIR 1" in line)
     assert [cell.strip() for cell in row.split("|")][-len(cells) - 1 : -1] == cells

@@ -12,8 +12,7 @@ from pcir.errors import InputError
 from pcir_training.trainer import checkpoints, loop
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_precision
-from pcir_training.trainer.guards import PATIENCE, CollapseGuard, TrainingFailed
-from pcir_training.trainer.reporting import GPU_STEPS_AHEAD, TrainingLog
+from pcir_training.trainer.guards import GPU_STEPS_AHEAD, PATIENCE, Monitor, TrainingFailed
 from tests.training.tiny import ROWS, Tiny, fit, options, seeded, weights
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -55,9 +54,18 @@ def test_a_resumed_run_ends_as_the_unbroken_one(run, optimizer, after):
     assert torch.equal(weights(resumed), weights(fit(seeded(), optimizer=optimizer)))
 
 
-def test_a_run_begun_without_fp16_resumes_where_there_is_a_loss_scaler():
-    saved = {"done": 3, "guard": {}, "loss_scaler": {}}
-    assert loop._resume(saved, {"loss_scaler": torch.amp.GradScaler("cpu")}, 8)[0] == 3  # noqa: SLF001
+def test_a_part_with_no_saved_state_starts_afresh(run):
+    """As the loss scaler does, in a run that began without fp16."""
+    interrupt(run, 3)
+    run.save(run.load() | {"optimizer": {}})
+    assert fit(seeded(Scripted), run).steps == 5
+
+
+def test_a_resumed_run_remembers_how_wide_its_representation_was(run):
+    interrupt(run, 3)
+    run.save(run.load() | {"guard": {"widest": [1e9], "strikes": PATIENCE - 1}})
+    with pytest.raises(TrainingFailed, match="collapsed by step 4"):
+        fit(seeded(), run)
 
 
 def test_a_decaying_rate_resumes_where_it_was(run):
@@ -97,7 +105,7 @@ def test_no_step_reads_a_value_back_from_the_device():
 
 def test_a_gpus_metrics_are_read_some_steps_later():
     on_gpu = SimpleNamespace(is_cpu=False, tolist=lambda: [torch.nan, 0, 1])
-    with TrainingLog(0, 40, 1, CollapseGuard(), None) as history:
+    with Monitor(0, 1, 40, None) as history:
         for step in range(1, GPU_STEPS_AHEAD):
             history.record(step, on_gpu)
         with pytest.raises(TrainingFailed, match="at step 1:"):
@@ -185,7 +193,7 @@ def test_sigterm_is_left_to_the_caller():
 
 
 def test_a_run_that_diverges_stops_with_the_cause():
-    with pytest.raises(TrainingFailed, match=r"step \d: the loss is (inf|nan). Lower --learning"):
+    with pytest.raises(TrainingFailed, match=r"step \d: the loss is (inf|nan).*Lower --learning"):
         fit(seeded(), optimizer="sgd", learning_rate=1e12)
 
 
@@ -216,10 +224,11 @@ def test_a_collapse_stops_the_run_with_the_cause():
     ],
 )
 def test_only_a_deep_and_lasting_fall_is_a_collapse(spreads, stops):
-    guard, stopped = CollapseGuard(), False
+    stopped = False
     try:
-        for step, spread in enumerate(spreads):
-            guard.check(step, [0.5, spread])
+        with Monitor(0, 1, len(spreads), None) as monitor:
+            for step, spread in enumerate(spreads, 1):
+                monitor.record(step, torch.tensor([1, 1, 0.5, spread]))
     except TrainingFailed:
         stopped = True
     assert stopped == stops

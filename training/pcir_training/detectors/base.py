@@ -11,19 +11,13 @@ from pcir_training.nn.backbones import Backbone
 
 
 class Step(NamedTuple):
-    """A detector's loss on one training batch, and the representations that PCIR regularises.
+    """A detector's loss on one training batch, and the representations that PCIR regularises."""
 
-    Attributes:
-        loss: The detector's own loss, as a mean over the batch.
-        representations: Each has one row for each entry of `sites`.
-        sites: The number of each row's site.
-        penalty_scale: Converts the paper's weight where the paper's loss is a sum over the batch.
-            It is 1, or proportional to 1 / len(images): distributed runs rely on that.
-    """
-
-    loss: Tensor
-    representations: list[Tensor]
+    loss: Tensor  # A mean over the batch.
+    representations: list[Tensor]  # Each has one row for each entry of `sites`.
     sites: Tensor
+    # Converts the paper's weight where the paper's loss is a sum over the batch. It is 1, or
+    # proportional to 1 / len(images): distributed runs rely on that.
     penalty_scale: float = 1.0
 
 

@@ -42,7 +42,9 @@ class Csi(Detector):
         """Contrast two views of each shifted image, and classify the shift."""
         shifted = permute_tiles(in_turn(RandomHorizontalFlip())(torch.cat([images, images])))
         by_view = shifted.unflatten(0, (SHIFTS, 2, -1)).transpose(0, 1).flatten(0, 2)
-        features = self.pool(_view(by_view))  # (2 views × 4 shifts × N) × C
+        # Crops keep over half of each side, and so the seams that tell the shifts apart.
+        augment = in_turn(*colour_distortion(), crop(images.shape[-1], (0.54, 1)))
+        features = self.pool(augment(by_view))  # (2 views × 4 shifts × N) × C
         shifts = torch.arange(SHIFTS, device=sites.device).repeat_interleave(len(sites)).repeat(2)
         z = self.head(features)
         loss = nt_xent(z, TEMPERATURE) + cross_entropy(self.shift_head(features).float(), shifts)
@@ -60,8 +62,3 @@ class Csi(Detector):
         direction = normalize(z)
         cosine = 1 - self.normals(direction, 1)[:, 0] / 2  # Of the nearest unit vector.
         return Scores(-cosine * z.float().norm(dim=1), direction)
-
-
-def _view(images: Tensor) -> Tensor:
-    """Crops keep over half of each side, and so the seams that tell the shifts apart."""
-    return in_turn(*colour_distortion(), crop(images.shape[-1], (0.54, 1)))(images)

@@ -42,7 +42,10 @@ class MeanShift(Detector):
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
         """Contrast two views about the centre, and add the angular term."""
-        z = self.encode(_view(torch.cat([images, images]))).float()
+        side = images.shape[-1]
+        soften = blur((0.1 * side / 224, 2 * side / 224), probability=0.5)
+        view = in_turn(crop(side, (0.2, 1)), *colour_distortion(), soften, RandomHorizontalFlip())
+        z = self.encode(view(torch.cat([images, images]))).float()
         shifted = z - normalize(self.centre, dim=0)
         angular = shifted.square().sum() / len(images)  # Both views' terms are added.
         return Step(nt_xent(shifted, TEMPERATURE) + angular, [z], sites.repeat(2))
@@ -55,10 +58,3 @@ class MeanShift(Detector):
         """Score by the mean distance to the nearest normal features."""
         z = self.encode(images)
         return Scores(root(self.normals(z, NEIGHBOURS)).mean(dim=1), self.sketch(z))
-
-
-def _view(images: Tensor) -> Tensor:
-    side = images.shape[-1]
-    soften = blur((0.1 * side / 224, 2 * side / 224), probability=0.5)
-    augment = in_turn(crop(side, (0.2, 1)), *colour_distortion(), soften, RandomHorizontalFlip())
-    return augment(images)

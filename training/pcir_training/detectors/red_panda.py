@@ -44,8 +44,11 @@ class RedPanda(Detector):
 
     def step(self, images: Tensor, sites: Tensor) -> Step:
         """Contrast views within each site, and rebuild each image from its code."""
+        side = images.shape[-1]
+        jitters = ColorJitter(contrast=(0.6, 1.8)), ColorJitter(saturation=(0.6, 1.8))
+        changes = [blur((0.5 * side / SIDE, 1.5 * side / SIDE)), *jitters, crop(side, (0.5, 1))]
         # With negatives from its own site only, a code gains nothing by telling sites apart.
-        views = self.encode(torch.cat([images, _positive(images)]))
+        views = self.encode(torch.cat([images, one_of(changes)(images)]))
         contrastive = nt_xent(views, TEMPERATURE, groups=sites.repeat(2))
 
         # The generator is told the site, so the code need only carry the rest.
@@ -65,17 +68,6 @@ class RedPanda(Detector):
         """Score by the distance to the nearest normal code."""
         codes = self.encode(images)
         return Scores(root(self.normals(codes, 1))[:, 0], codes)
-
-
-def _positive(images: Tensor) -> Tensor:
-    side = images.shape[-1]
-    changes = [
-        blur((0.5 * side / SIDE, 1.5 * side / SIDE)),
-        ColorJitter(contrast=(0.6, 1.8)),
-        ColorJitter(saturation=(0.6, 1.8)),
-        crop(side, (0.5, 1)),
-    ]
-    return one_of(changes)(images)
 
 
 class _UpsamplingBlock(nn.Module):

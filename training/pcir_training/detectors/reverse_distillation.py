@@ -20,7 +20,7 @@ class ReverseDistillation(Detector):
 
     def __init__(self, backbone: Backbone, site_count: int) -> None:
         super().__init__(backbone, site_count)
-        architecture = backbone.architecture.partition(".")[0]
+        architecture = backbone.encoder.architecture.partition(".")[0]
         if architecture not in MIRRORED:
             raise InputError(
                 f"reverse-distillation has no decoder that mirrors the backbone {backbone.name}. "

@@ -35,25 +35,19 @@ def experiment(
         require(module, extra="train", purpose="An experiment")
 
     from pcir_training.experiments.folds import Source
-    from pcir_training.experiments.trials import Request, plan_trials
+    from pcir_training.experiments.trials import plan_trials
 
     reading = ("layout", "columns", "encoding", "normal")
     declared = Declared(**{option: options.pop(option, None) for option in reading})
     tested = os.fspath(validation) if validation else None
-    request = Request(
-        name=name,
-        source=Source(os.fspath(data), tested, declared, leave_out, force),
-        budget=budget,
-        detectors=detectors,
-        pcir_weights=pcir_weights,
-        seeds=seeds,
-        control=control,
-        options={option: value for option, value in options.items() if value is not None},
-    )
-    trials = plan_trials(request)  # Mistakes are reported before torch spends seconds on loading.
+    source = Source(os.fspath(data), tested, declared, leave_out, force)
+    options = {option: value for option, value in options.items() if value is not None}
+    # Mistakes are reported before torch spends seconds on loading.
+    trials = plan_trials(name, source, budget, detectors, pcir_weights, seeds, control, **options)
 
-    from pcir_training.experiments.runner import run_trials, write_report
+    from pcir_training.experiments.report import write_report
+    from pcir_training.experiments.runner import run_trials
 
     runs = run_trials(trials, Path(out), retry_failed=retry_failed)
-    write_report(request, runs, Path(out))
+    write_report(name, budget, runs, Path(out))
     return runs

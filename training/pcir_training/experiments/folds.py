@@ -3,8 +3,9 @@
 import logging
 import os
 import random
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +17,7 @@ from pcir.errors import InputError
 from pcir.imaging.decode import ImageSource, read_image
 from pcir.imaging.stain import restain
 from pcir_training.data.splits import groups, with_patients
-from pcir_training.experiments.glyphs import read_glyphs
-from pcir_training.experiments.rendering import SHIFTED_FACTORS, TRAINING_STYLES, Drawing, style_of
+from pcir_training.experiments.glyphs import STYLES, Drawing, Style, read_glyphs
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,7 @@ class Source(NamedTuple):
     canvas: int = 64
 
 
-@dataclass(frozen=True)
-class Environment:
+class Environment(NamedTuple):
     """A test set. `shifts` counts the ways in which it differs from training."""
 
     name: str
@@ -46,14 +45,13 @@ class Environment:
     shifts: int
 
 
-@dataclass(frozen=True)
-class Fold:
+class Fold(NamedTuple):
     """A training set and its tests. `content` has rows and their classes, for pretraining."""
 
     name: str
     train: list[Row]
     tests: list[Environment]
-    content: list[tuple[Row, int]] = field(default_factory=list)
+    content: Sequence[tuple[Row, int]] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,18 +67,15 @@ class Restained:
 
 def camelyon17(source: Source, centres: tuple[int, ...]) -> list[Fold]:
     """Train on these centres of Camelyon17-WILDS, and test on each centre."""
+    sites = [f"centre-{centre}" for centre in centres]
     # The benchmark's in-distribution test is of other patches from its training slides.
-    train, tested = _train_and_test(source._replace(force=True))
-    sites = {f"centre-{centre}" for centre in centres}
-    _require_sites(source, train, sites, "a copy of Camelyon17-WILDS")
-    train = [row for row in train if row.site in sites]
-    return [Fold("all", train, _by_site(tested, train))]
+    train, tested = _train_and_test(source._replace(force=True), "Camelyon17-WILDS", *sites)
+    return [_fold("all", [row for row in train if row.site in sites], tested)]
 
 
 def waterbirds(source: Source) -> list[Fold]:
     """Train on birds that are mostly on their usual backgrounds, and test with those swapped."""
-    train, tested = _train_and_test(source)
-    _require_sites(source, train, {"land", "water"}, "a copy of Waterbirds")
+    train, tested = _train_and_test(source, "a copy of Waterbirds", "land", "water")
     usual = [row for row in tested if row.label == (row.site == "water")]
     swapped = [row for row in tested if row.label != (row.site == "water")]
     tests = [Environment("usual backgrounds", usual, 0), Environment("swapped", swapped, 1)]
@@ -89,25 +84,18 @@ def waterbirds(source: Source) -> list[Fold]:
 
 def stain_shift(source: Source) -> list[Fold]:
     """Test on each site as it is, and restained."""
-    train, tested = _train_and_test(source)
-    clean = _by_site(tested, train)
-    restained = [
-        Environment(
-            f"{test.name} restained",
-            [replace(row, image=Restained(row.image)) for row in test.rows],
-            test.shifts + 1,
-        )
-        for test in clean
-    ]
-    return [Fold("all", train, clean + restained)]
+    fold = _fold("all", *_train_and_test(source))
+    for name, rows, shifts in list(fold.tests):
+        restained = [replace(row, image=Restained(row.image)) for row in rows]
+        fold.tests.append(Environment(f"{name} restained", restained, shifts + 1))
+    return [fold]
 
 
 def by_site(source: Source) -> list[Fold]:
     """Train on every site but `left_out`, if one is, and test on each."""
-    train, tested = _train_and_test(source)
     if not source.left_out:
-        return [Fold("all", train, _by_site(tested, train))]
-    _require_sites(source, train, {source.left_out}, "one of its sites to --leave-out")
+        return [_fold("all", *_train_and_test(source))]
+    train, tested = _train_and_test(source, "one of its sites to --leave-out", source.left_out)
     return [_without(source.left_out, train, tested)]
 
 
@@ -115,7 +103,7 @@ def leave_one_site_out(source: Source) -> list[Fold]:
     """Make a fold without each site in turn. One that cannot be tested only trains the others."""
     train, tested = _train_and_test(source)
     sites = {row.site for row in train if not row.label}
-    testable = {test.name for test in _by_site(tested, train)}
+    testable = {test.name for test in _fold("all", train, tested).tests}
     if len(sites) < 2 or sites.isdisjoint(testable):
         raise InputError(
             "Leaving a site out needs normal patches from two sites, and test rows of both labels "
@@ -127,42 +115,33 @@ def leave_one_site_out(source: Source) -> list[Fold]:
 
 
 def _without(site: str, train: list[Row], tested: list[Row]) -> Fold:
-    rest = [row for row in train if row.site != site]
-    return Fold(f"without {site}", rest, _by_site(tested, rest))
+    return _fold(f"without {site}", [row for row in train if row.site != site], tested)
 
 
 def synthetic(source: Source, normal: int, anomalous: int) -> list[Fold]:
     """Draw glyphs in two styles. Every test has the same unseen ones, and one more shift."""
-    folder = Path(source.data).expanduser()
-    parts = {"train": read_glyphs(folder, "train"), "t10k": read_glyphs(folder, "t10k")}
-    sites = list(TRAINING_STYLES)
+    parts = {part: read_glyphs(Path(source.data).expanduser(), part) for part in ("train", "t10k")}
 
     def drawn(part: str, kind: int, shifts: int = 0) -> list[Row]:
-        glyphs, classes = parts[part]
-        rows = []
-        for turn, index in enumerate(np.flatnonzero(classes == kind).tolist()):
-            site = sites[turn % len(sites)]
-            seed = 2 * index + (part == "train")
-            drawing = Drawing(glyphs[index], style_of(site, shifts), source.canvas, seed)
+        (glyphs, classes), rows = parts[part], []
+        for index, site in zip(np.flatnonzero(classes == kind).tolist(), cycle(STYLES)):
+            usual, shifted = STYLES[site]
+            style = Style._make(shifted[:shifts] + usual[shifts:])
+            drawing = Drawing(glyphs[index], style, source.canvas, 2 * index + (part == "train"))
             rows.append(Row(f"{part}/{index}", drawing, site, kind == anomalous))
         return rows
 
     tests = [
-        Environment(
-            f"+ {factor}" if shifts else "no shift",
-            drawn("t10k", normal, shifts) + drawn("t10k", anomalous, shifts),
-            shifts,
-        )
-        for shifts, factor in enumerate(["", *SHIFTED_FACTORS])
+        Environment(name, drawn("t10k", normal, shifts) + drawn("t10k", anomalous, shifts), shifts)
+        for shifts, name in enumerate(["no shift", *(f"+ {f}" for f in Style._fields[:-1])])
     ]
-    content = [
-        (row, kind) for kind in range(10) if kind != anomalous for row in drawn("train", kind)
-    ]
+    content = [(row, k) for k in range(10) if k != anomalous for row in drawn("train", k)]
     train = drawn("train", normal) + drawn("train", anomalous)  # Anomalies only check the bundle.
     return [Fold("all", train, _measurable(tests), content)]
 
 
-def _train_and_test(source: Source) -> tuple[list[Row], list[Row]]:
+def _train_and_test(source: Source, what: str = "", *sites: str) -> tuple[list[Row], list[Row]]:
+    """Read the training and test rows. If training lacks one of `sites`, ask for `what`."""
     train, tested = _read(source.data, source.declared)
     if not train:
         if splits := sorted({row.split for row in tested if row.split}):
@@ -176,6 +155,8 @@ def _train_and_test(source: Source) -> tuple[list[Row], list[Row]]:
         tested = its_rest or its_training
     elif not tested:
         train, tested = _set_tests_aside(train)
+    if missing := set(sites) - {row.site for row in train}:
+        raise InputError(f"{source.data} has no training rows from {min(missing)}. Give {what}.")
     _check_apart([row for row in train if not row.label], tested, force=source.force)
     return train, tested
 
@@ -209,32 +190,22 @@ def _set_tests_aside(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     log.info("DATA has no test split, so %.0f%% of each site is set aside.", 100 * TESTED_SHARE)
     if not all(row.group for row in rows):
         log.warning("Without slide ids, tested patches may share a slide with trained ones.")
-
-    def unit(row: Row) -> str:
-        return row.group or row.path
-
     aside: set[str] = set()
     for site in grouped(rows, lambda row: row.site):
-        units = sorted(set(map(unit, site)))
+        units = sorted({row.group or row.path for row in site})
         if len(units) == 1:
             log.warning('"%s" has one patient or slide, so it is not tested.', site[0].site)
             continue
         aside.update(random.Random(0).sample(units, max(round(TESTED_SHARE * len(units)), 1)))
-    return [r for r in rows if unit(r) not in aside], [r for r in rows if unit(r) in aside]
+    train = [row for row in rows if (row.group or row.path) not in aside]
+    return train, [row for row in rows if (row.group or row.path) in aside]
 
 
-def _require_sites(source: Source, train: list[Row], sites: set[str], what: str) -> None:
-    if missing := sites - {row.site for row in train}:
-        raise InputError(f"{source.data} has no training rows from {min(missing)}. Give {what}.")
-
-
-def _by_site(tested: list[Row], train: list[Row]) -> list[Environment]:
-    seen = {row.site for row in train if not row.label}
-    tests = (
-        Environment(rows[0].site, rows, int(rows[0].site not in seen))
-        for rows in grouped(tested, lambda row: row.site)
-    )
-    return _measurable(sorted(tests, key=lambda test: (test.shifts, test.name)))
+def _fold(name: str, train: list[Row], tested: list[Row]) -> Fold:
+    """Make a test of each site, with those that training has seen first."""
+    seen, sites = {row.site for row in train if not row.label}, grouped(tested, lambda r: r.site)
+    tests = (Environment(rows[0].site, rows, int(rows[0].site not in seen)) for rows in sites)
+    return Fold(name, train, _measurable(sorted(tests, key=lambda t: (t.shifts, t.name))))
 
 
 def _measurable(tests: Iterable[Environment]) -> list[Environment]:

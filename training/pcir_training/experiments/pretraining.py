@@ -13,15 +13,17 @@ from torch.nn.functional import cross_entropy
 from pcir.data import Row
 from pcir.errors import PcirError
 from pcir.progress import track
-from pcir.storage import write_file
+from pcir.storage import inputs_key, write_file
 from pcir_training.data.loaders import as_images, read_pixels
+from pcir_training.experiments.trials import Trial
 from pcir_training.nn.backbones import Backbone
+from pcir_training.trainer.devices import choose_device
 
 BATCH_SIZE = 32
 LEARNING_RATE = 1e-4
 IRM_WEIGHT = 10.0
 
-SiteAndClass = tuple[str, int]  # A site and a class.
+SiteAndClass = tuple[str, int]
 
 
 def irm_loss(logits: Tensor, classes: Tensor, sites: Tensor, weight: float) -> Tensor:
@@ -47,21 +49,18 @@ def lisa_partners(
     return partners
 
 
-def pretrain(
-    method: str,
-    content: Sequence[tuple[Row, int]],
-    backbone: Backbone,
-    out: Path,
-    *,
-    steps: int,
-    seed: int,
-    device: torch.device,
-) -> None:
-    """Fine-tune the backbone to tell `content`'s classes apart, and write its weights."""
-    torch.manual_seed(seed)
-    rng = np.random.default_rng(seed)
+def pretrained_encoder(trial: Trial, out: Path) -> Path:
+    """Fine-tune the backbone to tell the fold's classes apart, once for all who can share it."""
+    options, method, steps = trial.options, trial.arm.encoder, trial.settings["pretraining_steps"]
+    facts = ("backbone", "weights", "input_size", "pretraining_steps", "training data")
+    key = inputs_key({name: trial.settings.get(name) for name in facts})
+    if (path := out / "encoders" / f"{method}-seed-{options.seed}-{key}.safetensors").exists():
+        return path
+    backbone = Backbone(options.backbone, trial.settings["input_size"], options.weights)
+    rng, device = np.random.default_rng(options.seed), choose_device(options.device)
+    torch.manual_seed(options.seed)
     members: dict[SiteAndClass, list[Row]] = defaultdict(list)
-    for row, kind in content:
+    for row, kind in trial.fold.content:
         members[row.site, kind].append(row)
     cells = sorted(members)
     trunk = backbone.trunk([4]).to(device).train()
@@ -77,7 +76,7 @@ def pretrain(
         logits: Tensor = head(trunk(images)[0].mean(dim=(2, 3)))
         return logits
 
-    for step in track(range(steps), f"Pretraining with {method.upper()}"):
+    for step in track(range(steps), f"Pretraining the {trial.arm.name}"):
         batch = [cells[index] for index in rng.integers(len(cells), size=BATCH_SIZE)]
         images, classes = draw(batch)
         if method == "irm":
@@ -92,13 +91,13 @@ def pretrain(
             loss = share * cross_entropy(logits, classes)
             loss = loss + (1 - share) * cross_entropy(logits, their_classes)
         if not loss.isfinite():
-            raise PcirError(f"The {method.upper()} loss is {loss.item()} at step {step}.")
+            raise PcirError(f"The {trial.arm.name}'s loss is {loss.item()} at step {step}.")
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
 
-    state = {
-        name.removeprefix("model."): value.cpu().contiguous()  # timm wraps some architectures.
-        for name, value in trunk.network.state_dict().items()
-    }
-    write_file(out, safetensors.torch.save(state))
+    # timm wraps some architectures, which prefixes their weights' names.
+    state = trunk.network.cpu().state_dict()
+    state = {name.removeprefix("model."): value.contiguous() for name, value in state.items()}
+    write_file(path, safetensors.torch.save(state))
+    return path

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from pcir.errors import InputError
 from pcir.storage import read_record
@@ -11,11 +11,7 @@ from pcir.storage import read_record
 FORMAT_VERSION = 2
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Arm(_Record):
+class Arm(BaseModel, frozen=True):
     """One way of training a detector. `shuffled` deals the site labels out at random."""
 
     weight: float = 0
@@ -32,10 +28,7 @@ class Arm(_Record):
         return f"{'shuffled' if self.shuffled else 'PCIR'} {self.weight:g}"
 
 
-BASELINE = Arm()
-
-
-class Measured(_Record):
+class Measured(BaseModel):
     """One test environment. `interval` is AUROC's 95%, and `trivial` the baseline's AUROC."""
 
     shifts: int
@@ -46,7 +39,7 @@ class Measured(_Record):
     trivial: float
 
 
-class Point(_Record):
+class Point(BaseModel):
     """A normal test patch, in the leading principal components of the model's embedding."""
 
     site: str
@@ -54,7 +47,7 @@ class Point(_Record):
     position: list[float]
 
 
-class RunResult(_Record):
+class RunResult(BaseModel):
     """One run's outcome, and the `settings` that decided it. A failed run has no `tests`."""
 
     format_version: int = FORMAT_VERSION

@@ -18,17 +18,13 @@ from pcir.progress import track
 from pcir.runtimes import open_runtime
 from pcir.scorer import Scorer
 from pcir.sites.fit import Measurements, measure
-from pcir.storage import changed_inputs, inputs_key, write_file
+from pcir.storage import changed_inputs, write_file
 from pcir_training.experiments.folds import Environment
-from pcir_training.experiments.plots import write_plots
-from pcir_training.experiments.pretraining import pretrain
+from pcir_training.experiments.pretraining import pretrained_encoder
 from pcir_training.experiments.results import Measured, Point, RunResult, read_run
-from pcir_training.experiments.series import by_fold
-from pcir_training.experiments.table import as_markdown
-from pcir_training.experiments.trials import Request, Trial, slug
+from pcir_training.experiments.trials import Trial
 from pcir_training.export.restore import restore_detector
 from pcir_training.export.torch_runtime import runtime_on
-from pcir_training.nn.backbones import Backbone
 from pcir_training.pipeline import train_bundle
 from pcir_training.trainer.devices import choose_device
 from pcir_training.trainer.fit import check_buildable
@@ -43,14 +39,12 @@ COMPONENTS = 16
 
 def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) -> list[RunResult]:
     """Run each trial, or take its result from `out` if it was finished before."""
-    found = [_finished(trial, out) for trial in trials]  # Any conflict shows before any work.
-    if retry_failed:
-        found = [None if run and run.failure else run for run in found]
+    stored = [_finished(trial, out) for trial in trials]  # Any conflict shows before any work.
+    found = [None if retry_failed and run and run.failure else run for run in stored]
     # One detector's objection to the options must not wait until the others have run for hours.
     due = [trial.options for trial, run in zip(trials, found, strict=True) if run is None]
     for options in {options.detector: options for options in due}.values():
         check_buildable(options)
-    out.mkdir(parents=True, exist_ok=True)
     runs = []
     for number, (trial, run) in enumerate(zip(trials, found, strict=True), 1):
         if run is None:
@@ -59,13 +53,6 @@ def run_trials(trials: list[Trial], out: Path, *, retry_failed: bool = False) ->
             write_file(out / trial.folder / RESULT, run.model_dump_json().encode())
         runs.append(run)
     return runs
-
-
-def write_report(request: Request, runs: list[RunResult], out: Path) -> None:
-    """Write the table and plots of these runs alone."""
-    write_file(out / "table.md", as_markdown(request, runs).encode())
-    for name, fold in by_fold(runs).items():
-        write_plots(fold, out / "plots" / slug(name))
 
 
 def _finished(trial: Trial, out: Path) -> RunResult | None:
@@ -90,7 +77,7 @@ def _attempt(trial: Trial, out: Path) -> RunResult:
     try:
         options, rows = trial.options, trial.fold.train
         if trial.arm.encoder:
-            options = options.model_copy(update={"weights": _encoder(trial, out)})
+            options = options.model_copy(update={"weights": pretrained_encoder(trial, out)})
         data = Dataset(f"{len(rows):,} training rows", lambda: iter(rows))
         path = out / trial.folder / "bundle"
         bundle = train_bundle(data, path, options, shuffle_sites=trial.arm.shuffled)
@@ -124,22 +111,6 @@ def _scorer_on(device: torch.device, bundle: Bundle, rows: list[Row]) -> Scorer:
         return Scorer(bundle, open_runtime(bundle, "cpu"))
     tissue = torch.tensor(pixels_of(rows[:16], bundle.metadata.input_size))
     return Scorer(bundle, runtime_on(device, restore_detector(bundle), bundle.read(GRAPH), tissue))
-
-
-def _encoder(trial: Trial, out: Path) -> Path:
-    """The weights of the trial's encoder, made once for all detectors that can share them."""
-    options, method, steps = trial.options, trial.arm.encoder, trial.settings["pretraining_steps"]
-    assert method
-    assert options.input_size
-    facts = ("backbone", "weights", "input_size", "pretraining_steps", "training data")
-    key = inputs_key({name: trial.settings.get(name) for name in facts})
-    path = out / "encoders" / f"{method}-seed-{options.seed}-{key}.safetensors"
-    if not path.exists():
-        log.info("Pretraining %s with %s.", options.backbone, method.upper())
-        backbone = Backbone(options.backbone, options.input_size, options.weights)
-        device, content = choose_device(options.device), trial.fold.content
-        pretrain(method, content, backbone, path, steps=steps, seed=options.seed, device=device)
-    return path
 
 
 def _measure(scorer: Scorer, test: Environment) -> Measured:

@@ -1,11 +1,11 @@
 """From a request to the runs that it needs, each with everything that decides its outcome."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from pcir import __version__
@@ -13,28 +13,37 @@ from pcir.data import UNDECLARED, Row, balanced_order
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
 from pcir_training.detectors import DETECTORS
-from pcir_training.experiments.catalogue import BUDGETS, EXPERIMENTS, named
-from pcir_training.experiments.folds import Fold, Source
-from pcir_training.experiments.results import BASELINE, Arm
-from pcir_training.options import PRESETS, Options, resolve_options
+from pcir_training.experiments import folds
+from pcir_training.experiments.folds import Environment, Fold, Source
+from pcir_training.experiments.results import Arm
+from pcir_training.options import PRESETS, WEIGHT_GRID, Options, resolve_options
+
+_GLYPHS = {"mnist": (4, 9), "fashion-mnist": (4, 6)}  # Normal and anomalous: coats and shirts.
+EXPERIMENTS: dict[str, Callable[[Source], list[Fold]]] = {
+    "camelyon17-two": partial(folds.camelyon17, centres=(0, 3)),
+    "camelyon17-three": partial(folds.camelyon17, centres=(0, 3, 4)),
+    "waterbirds": folds.waterbirds,
+    **{
+        name + arms: partial(folds.synthetic, normal=normal, anomalous=anomalous)
+        for name, (normal, anomalous) in _GLYPHS.items()
+        for arms in ("", "-weights", "-encoders")
+    },
+    "by-site": folds.by_site,
+    "leave-one-site-out": folds.leave_one_site_out,
+    "stain-shift": folds.stain_shift,
+}
+# What every arm may spend: options of training, the side of synthetic images (`canvas`), and how
+# many patches of each label a test has. All but "cpu" start from the paper's presets.
+BUDGETS: dict[str, dict[str, Any]] = {
+    "paper": {"canvas": 256, "max_tested": None, "pretraining_steps": 5000},
+    "cpu": {"canvas": 128, "max_tested": 500, "pretraining_steps": 500, "max_patches": 2000},
+    "small": {"canvas": 64, "max_tested": 200, "pretraining_steps": 150, "max_patches": 640}
+    | {"backbone": "resnet18", "input_size": 64, "batch_size": 32, "epochs": 3}
+    | {"schedule": "constant", "auroc_checks": 0},
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What `pcir experiment` was asked. `options` override the budget's."""
-
-    name: str
-    source: Source
-    budget: str = "small"
-    detectors: Sequence[str] | None = None
-    pcir_weights: Sequence[float] | None = None
-    seeds: Sequence[int] = (0, 1, 2)
-    control: bool = False
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """A run that is yet to be made, or to be found finished."""
 
     fold: Fold
@@ -54,45 +63,52 @@ def slug(name: str) -> str:
     return quote(name.lower(), safe=" ").replace("_", "%5F").replace(" ", "_")
 
 
-def plan_trials(request: Request) -> list[Trial]:
+def plan_trials(
+    name: str,
+    source: Source,
+    budget: str = "small",
+    detectors: Sequence[str] | None = None,
+    pcir_weights: Sequence[float] | None = None,
+    seeds: Sequence[int] = (0, 1, 2),
+    control: bool = False,
+    **overrides: Any,
+) -> list[Trial]:
     """List the runs seed by seed, so that a stopped experiment has whole comparisons."""
-    experiment = named(EXPERIMENTS, request.name, "experiment")
-    spent = named(BUDGETS, request.budget, "budget") | dict(request.options)
-    canvas, max_tested, steps = map(spent.pop, ("canvas", "max_tested", "pretraining_steps"))
-    is_synthetic = experiment.presets != "camelyon17"
-    if own := spent.keys() & {"detector", "pcir_weight", "preset", "seed"}:
-        raise InputError(
-            f"An experiment sets each run's {min(own)}. Give detectors, pcir_weights or seeds."
-        )
-    if is_synthetic and (request.source.validation or request.source.declared != UNDECLARED):
-        raise InputError(f"{request.name} draws its own images, so it takes only their folder.")
-    if request.source.left_out and request.name != "by-site":
+    for kind, chosen, choices in (("experiment", name, EXPERIMENTS), ("budget", budget, BUDGETS)):
+        if chosen not in choices:
+            raise InputError(f'There is no {kind} "{chosen}". Choose from: {", ".join(choices)}.')
+    if own := overrides.keys() & {"detector", "pcir_weight", "preset", "seed"}:
+        raise InputError(f"An experiment sets each run's {min(own)}. Give it a list instead.")
+    glyphs = next(filter(name.startswith, _GLYPHS), None)
+    if glyphs and (source.validation or source.declared != UNDECLARED):
+        raise InputError(f"{name} draws its own images, so it takes only their folder.")
+    if source.left_out and name != "by-site":
         raise InputError("--leave-out is for the by-site experiment.")
+    spent = BUDGETS[budget] | overrides
+    canvas, max_tested, steps = map(spent.pop, ("canvas", "max_tested", "pretraining_steps"))
 
     grid = []
-    for seed, detector in product(
-        *map(dict.fromkeys, (request.seeds, request.detectors or DETECTORS))
-    ):
+    for seed, detector in dict.fromkeys(product(seeds, detectors or DETECTORS)):
         # The paper's detectors see normal patches alone, so the others do too.
-        given = {"known_anomalies": 0, "input_size": canvas if is_synthetic else None}
-        if request.budget != "cpu":
-            given |= PRESETS.get(f"{experiment.presets}-{detector}", {})
+        given = {"known_anomalies": 0, "input_size": glyphs and canvas}
+        if budget != "cpu":
+            given |= PRESETS.get(f"{glyphs or 'camelyon17'}-{detector}", {})
         given |= spent | {"detector": detector, "seed": seed}
-        if (request.budget, detector) == ("small", "csi"):  # It sees eight views of each image.
-            given["input_size"] = request.options.get("input_size", 32)
-        usual = [float(resolve_options(given).pcir_weight)]
-        weights = sorted(set(request.pcir_weights or experiment.weights or usual) - {0})
-        arms = [BASELINE, *(Arm(weight=weight) for weight in weights)]
-        arms += [Arm(weight=weight, shuffled=True) for weight in weights if request.control]
-        # CSI trains from scratch, so no pretrained encoder would reach it.
-        arms += [Arm(encoder=name) for name in experiment.encoders if detector != "csi"]
+        if (budget, detector) == ("small", "csi"):  # It sees eight views of each image.
+            given["input_size"] = overrides.get("input_size", 32)
+        usual = WEIGHT_GRID if "-weights" in name else [float(resolve_options(given).pcir_weight)]
+        weights = sorted(set(pcir_weights or usual) - {0})
+        arms = [Arm(weight=weight) for weight in (0, *weights)]
+        arms += [Arm(weight=weight, shuffled=True) for weight in weights if control]
+        if "-encoders" in name and detector != "csi":  # CSI trains from scratch.
+            arms += [Arm(encoder="irm"), Arm(encoder="lisa")]
         grid += [(arm, resolve_options(given | {"pcir_weight": arm.weight})) for arm in arms]
 
     trials = []
-    for whole in experiment.folds(request.source._replace(canvas=canvas)):
-        fold = _with_capped_tests(whole, max_tested)
+    for whole in EXPERIMENTS[name](source._replace(canvas=canvas)):
+        fold = whole._replace(tests=[_capped(test, max_tested) for test in whole.tests])
         shared = {
-            "experiment": request.name,
+            "experiment": name,
             "pcir": __version__,
             "training data": _fingerprint(fold.train),
             "test data": _fingerprint([row for test in fold.tests for row in test.rows]),
@@ -103,21 +119,15 @@ def plan_trials(request: Request) -> list[Trial]:
     return trials
 
 
-def _with_capped_tests(fold: Fold, limit: int | None) -> Fold:
-    def capped(rows: list[Row]) -> list[Row]:
-        kinds = (
-            balanced_order(row for row in rows if row.label is label) for label in (False, True)
-        )
-        return [row for kind in kinds for row in kind[:limit]]
-
-    return replace(fold, tests=[replace(test, rows=capped(test.rows)) for test in fold.tests])
+def _capped(test: Environment, limit: int | None) -> Environment:
+    kinds = (balanced_order(r for r in test.rows if r.label is label) for label in (False, True))
+    return test._replace(rows=[row for kind in kinds for row in kind[:limit]])
 
 
 def _decisive(options: Options) -> dict[str, Any]:
     incidental = {"auroc_checks", "device", "precision"}
+    incidental |= set() if options.known_anomalies else {"known_anomalies"}
     settings = options.model_dump(mode="json", exclude=incidental, exclude_defaults=True)
-    if not options.known_anomalies:
-        settings.pop("known_anomalies", None)
     if digest := options.weights_digest():
         settings["weights"] = digest[:16]
     return settings

@@ -20,7 +20,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from pcir.bundle import GRAPH, Bundle, check_destination, refuse_lost_sites, write_bundle
 from pcir.bundle.metadata import Engine, Parity
 from pcir.data import Dataset, Row
-from pcir.errors import InputError, PcirError, require
+from pcir.errors import InputError, PcirError
 from pcir.imaging.synthetic import HOSPITALS, synthetic_patch
 from pcir.precision.parity import draw_tissue, enforce_parity, flagged, run_both
 from pcir.runtimes import Outputs, Runtime
@@ -52,7 +52,6 @@ def export_tensorrt(
     if not force:
         refuse_lost_sites(out, bundle.calibration.sites)
     import_onnxruntime()  # For the comparison, which comes only after minutes of building.
-    require("torch_tensorrt", extra="tensorrt", purpose="Building an engine")
     gpu, tensorrt = find_target()
     rows = None if data is None else draw_tissue(data, bundle)
 
@@ -78,7 +77,11 @@ def half_program(detector: Detector, side: int, max_batch: int) -> ExportedProgr
     device = next(detector.parameters()).device
     example = torch.zeros(2, side, side, 3, dtype=torch.uint8, device=device)
     _fold_batch_norms(detector)
-    networks = set(_networks(detector, _called_modules(scorer, example)))
+    called: set[nn.Module] = set()
+    hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
+    with hook, torch.no_grad():
+        scorer(example)
+    networks = set(_networks(detector, called))
     # A layer can have two parents, as in anomalib's STFPM, and must be cast only by the outer one.
     inner = {part for network in networks for part in network.modules() if part is not network}
     for network in networks - inner:
@@ -118,14 +121,6 @@ def _pad_for_ceil_mode(program: ExportedProgram) -> None:
             maps.meta = node.meta | {"val": padded}
         node.args = (maps, kernel, stride, padding)
     program.graph_module.recompile()
-
-
-def _called_modules(scorer: WholeScorer, example: Tensor) -> set[nn.Module]:
-    called: set[nn.Module] = set()
-    hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
-    with hook, torch.no_grad():
-        scorer(example)
-    return called
 
 
 def _networks(parent: nn.Module, called: set[nn.Module]) -> Iterator[nn.Module]:

@@ -77,20 +77,13 @@ class Trunk(nn.Module):
 
 @dataclass(frozen=True)
 class Backbone:
-    """A pretrained network that detectors take their trunks from.
+    """A pretrained network that detectors take their trunks from."""
 
-    Attributes:
-        name: A timm architecture, a repository on the Hugging Face hub, or a copy of one.
-        weights: A file or folder to use instead of the weights that `name` stands for.
-        restoring: Load no weights, because a bundle's are about to replace them.
-        recorded: What that bundle says of the network. Those of format 1 say nothing.
-    """
-
-    name: str
+    name: str  # A timm architecture, a repository on the Hugging Face hub, or a copy of one.
     side: int
-    weights: Path | None = None
-    restoring: bool = False
-    recorded: Encoder | None = None
+    weights: Path | None = None  # A file or folder, in place of the weights that `name` stands for.
+    restoring: bool = False  # Load no weights, because a bundle's are about to replace them.
+    recorded: Encoder | None = None  # What that bundle says of the network, from format 2 on.
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -109,18 +102,13 @@ class Backbone:
         return encoder
 
     @property
-    def architecture(self) -> str:
-        """The network's name in timm's registry."""
-        return self.encoder.architecture
-
-    @property
     def wants_colour(self) -> bool:
         """Whether it should see colour. Pathology encoders have never seen grey tissue."""
         return self.encoder.colour
 
     def trunk(self, stages: Sequence[int], *, pretrained: bool = True) -> Trunk:
         """Build the network up to these stages: strides 4 to 32, or a transformer's quarters."""
-        config: Any = timm.models.get_pretrained_cfg(self.architecture)
+        config: Any = timm.models.get_pretrained_cfg(self.encoder.architecture)
         arguments, side = self._arguments(stages, config.fixed_input_size)
         size = sum(weight.nbytes for weight in _outline(self.encoder, **arguments).parameters())
         if size > MAX_BYTES:
@@ -129,7 +117,11 @@ class Backbone:
                 "and a graph holds 2 GB. Use the default detector, or a smaller --backbone."
             )
         if pretrained and not self.restoring:
-            network = self._load(arguments)
+            with self._blaming_the_file():
+                _check_names(_outline(self.encoder), self._state)
+                source = {"state_dict": dict(self._state), "custom_load": False}
+                loading = {"pretrained": True, "pretrained_cfg_overlay": source, "num_classes": 0}
+                network = _create(self.encoder, **loading, **arguments)
         else:
             network = _create(self.encoder, **arguments)
         mean, std = self.encoder.mean or config.mean, self.encoder.std or config.std
@@ -161,36 +153,22 @@ class Backbone:
     def _state(self) -> StateDict:
         return encoders.read_weights(self._file)
 
-    def _arguments(
-        self, stages: Sequence[int], fixed_size: bool
-    ) -> tuple[dict[str, Any], int | None]:
+    def _arguments(self, stages: Sequence[int], fixed: bool) -> tuple[dict[str, Any], int | None]:
         features = getattr(_outline(self.encoder), "feature_info", [])
         if not (strides := [stage["reduction"] for stage in features]):
             raise InputError(f"The backbone {self.name} has no feature maps. Choose another.")
         if len(set(strides)) > 1:
             nearest = [min(strides, key=lambda s: abs(s - 2 ** (stage + 1))) for stage in stages]
             indices = [len(strides) - 1 - strides[::-1].index(stride) for stride in nearest]
-            cell = max(strides) if fixed_size else None
+            cell = max(strides) if fixed else None
         else:
             indices = [max(min(len(strides), MAX_BLOCKS) * stage // 4 - 1, 0) for stage in stages]
             cell = strides[0]
         arguments: dict[str, Any] = {"features_only": True, "out_indices": indices}
         side = cell and -(-self.side // cell) * cell  # Transformers take whole cells only.
-        if fixed_size:
+        if fixed:
             arguments["img_size"] = side
         return arguments, side
-
-    def _load(self, arguments: dict[str, Any]) -> nn.Module:
-        with self._blaming_the_file():
-            _check_names(_outline(self.encoder), self._state)
-            source = {"state_dict": dict(self._state), "custom_load": False}
-            return _create(
-                self.encoder,
-                pretrained=True,
-                pretrained_cfg_overlay=source,
-                num_classes=0,
-                **arguments,
-            )
 
     @contextmanager
     def _blaming_the_file(self) -> Iterator[None]:

@@ -27,21 +27,14 @@ StateDict = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Encoder:
-    """All that is needed to build a network again without its files. A bundle records it.
+    """All that is needed to build a network again without its files. A bundle records it."""
 
-    Attributes:
-        architecture: A name in timm's registry, which `arguments` adjust.
-        swiglu: Whether a vision transformer's feed-forward layers are packed SwiGLU.
-        mean: Of the images that it was pretrained on, as is `std`. None is the architecture's.
-        colour: Whether detectors that usually discard colour should keep it.
-    """
-
-    architecture: str
+    architecture: str  # A name in timm's registry, which `arguments` adjust.
     arguments: dict[str, Any] = field(default_factory=dict)
-    swiglu: bool = False
-    mean: tuple[float, ...] | None = None
+    swiglu: bool = False  # A vision transformer's feed-forward layers are packed SwiGLU.
+    mean: tuple[float, ...] | None = None  # Of its pretraining images. None is the architecture's.
     std: tuple[float, ...] | None = None
-    colour: bool = False
+    colour: bool = False  # Detectors that usually discard colour should keep it.
 
 
 _IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -227,16 +220,13 @@ def _download(repository: str, companions: tuple[str, ...]) -> Path:
             if name in WEIGHT_FILES:
                 return file
     except Exception as error:  # The hub's client raises several unrelated kinds when offline.
-        url = f"https://huggingface.co/{repository}"
-        hint = (
-            f"accept any terms at {url}, run `hf download {repository} --local-dir FOLDER`, bring "
-            "it here, and add --weights FOLDER"
-            if companions
-            else f"fetch {url}/resolve/main/{WEIGHT_FILES[0]}, bring it here, and add --weights "
-            f"{WEIGHT_FILES[0]}"
+        url, first = f"https://huggingface.co/{repository}", WEIGHT_FILES[0]
+        whole = f"accept any terms at {url}, run `hf download {repository} --local-dir FOLDER`"
+        how, what = (
+            (whole, "FOLDER") if companions else (f"fetch {url}/resolve/main/{first}", first)
         )
         raise PcirError(
             f"The weights of {repository} could not be downloaded ({type(error).__name__}). On a "
-            f"connected machine, {hint}."
+            f"connected machine, {how}, bring it here, and add --weights {what}."
         ) from error
     raise InputError(f"{repository} has no {' or '.join(WEIGHT_FILES)}. Give --weights FILE.")

@@ -32,15 +32,11 @@ _KEY_VERSION = "0.1.0"
 
 @dataclass(frozen=True)
 class RunFolder:
-    """A run's files, named after all that decides its model so that no other run finds them.
-
-    Attributes:
-        part: Which of the run's fits this is. A sweep of weights has several.
-    """
+    """A run's files, named after all that decides its model so that no other run finds them."""
 
     folder: Path
     key: str
-    part: str = "model"
+    part: str = "model"  # Which of the run's fits this is. A sweep of weights has several.
 
     @classmethod
     def beside(cls, out: Path, options: Options, data_digest: str) -> Self:

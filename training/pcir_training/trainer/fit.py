@@ -51,10 +51,7 @@ def fit_detector(plan: Plan, options: Options, run: RunFolder | None = None) -> 
 
 
 def check_buildable(options: Options) -> Encoder:
-    """Refuse a device, input size, backbone or weights that the detector cannot use.
-
-    Returns how the backbone is built, for the bundle to record.
-    """
+    """Refuse options that the detector cannot use, and return how its backbone is built."""
     choose_device(options.device)
     backbone = Backbone(options.backbone, input_side(64, options), options.weights)
     registered(options.detector).load()(backbone, 1)

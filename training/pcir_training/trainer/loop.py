@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -26,8 +25,7 @@ from pcir_training.penalty import pcir_penalty
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_precision
 from pcir_training.trainer.distributed import broadcast, gather, is_rank_zero, rank_and_size
-from pcir_training.trainer.guards import CollapseGuard, check_weights, total_variance
-from pcir_training.trainer.reporting import TrainingLog
+from pcir_training.trainer.guards import DIVERGED, Monitor, TrainingFailed
 
 log = logging.getLogger(__name__)
 
@@ -63,19 +61,28 @@ def run_loop(
     stateful = {"detector": detector, "optimizer": optimizer}
     if choose_precision(options.precision, device) == "fp16":
         stateful["loss_scaler"] = fabric.strategy.precision
-    start, guard = _resume(broadcast(run.load) if run else None, stateful, steps)
-    run = run if is_rank_zero() else None
+    saved = (broadcast(run.load) if run else None) or {}
+    if start := saved.get("done", 0):
+        log.info("Resuming after step %d of %d.", start, steps)
+    for name, part in stateful.items():
+        if saved.get(name):  # A run that began without fp16 has no loss scale.
+            part.load_state_dict(saved.pop(name))
+    run, curves = (run, run.tensorboard) if run and is_rank_zero() else (None, None)
     saved_at, has_saved = time.monotonic(), start > 0
     patches = Patches(rows, side)
     sampler = SiteBalancedBatches(patches.sites.tolist(), options.batch_size, options.seed)
+    gpus = torch.cuda.device_count() * (device.type == "cuda")
+    # On a CPU, workers would take their cores from the network.
+    workers = gpus and min(available_cores() // gpus, MAX_WORKERS)
     batches = DataLoader(
         patches,
         batch_sampler=ResumableBatches(sampler, epochs, start, *rank_and_size()),
-        num_workers=_count_workers(options, device),
+        num_workers=workers if options.workers is None else options.workers,
         pin_memory=device.type == "cuda",
     )
 
-    with _explained(device), TrainingLog(start, epoch_steps, epochs, guard, run) as history:
+    with _explained(device), Monitor(start, epochs, epoch_steps, curves) as monitor:
+        vars(monitor).update(saved.get("guard", {}))
         for step, batch in enumerate(batches, start + 1):
             # A seed for each step lets a run resume at any, and all processes simulate one site.
             torch.manual_seed(np.random.default_rng([options.seed, step - 1, 1]).integers(2**32))
@@ -87,18 +94,21 @@ def run_loop(
             optimizer.step()
             optimizer.zero_grad()
 
-            history.record(step, metrics)
-            if validate and step in validated and is_rank_zero():
-                history.record_auroc(step, validate())
             # Saving goes by the clock, so that a short run writes nothing.
             is_due = time.monotonic() - saved_at >= 60 * options.checkpoint_minutes
+            # The metrics are read first, so that a run that has diverged is not saved.
+            monitor.record(step, metrics, now=is_due or step == steps or step in validated)
+            if validate and step in validated and is_rank_zero():
+                monitor.plot(step, auroc=(auroc := validate()))
+                log.info("Step %d of %d: validation AUROC %.3f.", step, steps, auroc)
             if run and (is_due or (has_saved and step == steps)):
-                history.flush()  # So that a run that has diverged is not saved.
                 state = {name: part.state_dict() for name, part in stateful.items()}
-                run.save(state | {"done": step, "guard": asdict(guard)})
+                guard = {"widest": monitor.widest, "strikes": monitor.strikes}
+                run.save(state | {"done": step, "guard": guard})
                 saved_at, has_saved = time.monotonic(), True
-        history.flush()
-    check_weights(detector)
+    for name, weights in detector.named_parameters():  # No loss shows what the last step did.
+        if not weights.isfinite().all():
+            raise TrainingFailed(DIVERGED.format(f"at its end: {name} is not finite"))
 
 
 def run_length(patches: int, options: Options) -> tuple[int, int]:
@@ -134,29 +144,19 @@ def rate_factor(schedule: str, step: int, steps: int) -> float:
 
 
 def _objective(step: Step, weight: float) -> tuple[Tensor, Tensor]:
-    """Return what is minimised, and the metrics in `TrainingLog`'s order."""
+    """Return what is minimised, and the metrics in `Monitor`'s order."""
     sites = gather(step.sites)
     representations = [gather(z.float()) for z in step.representations]
     with torch.set_grad_enabled(weight > 0):  # The baseline only logs it.
         penalty = torch.stack([pcir_penalty(z, sites) for z in representations]).sum()
     loss = gather(step.loss.detach().float().view(1)).mean()
-    metrics = torch.stack([loss, penalty.detach(), *map(total_variance, representations)])
+    units = (nn.functional.normalize(z.detach().flatten(1)) for z in representations)
+    variances = ((z - z.mean(dim=0)).square().sum(dim=1).mean() for z in units)
+    metrics = torch.stack([loss, penalty.detach(), *variances])
     # DDP averages gradients, and each process has only its own rows' part of the penalty's. A
     # detector's scale is over its own share of the batch, which makes up for that already.
     scale = rank_and_size()[1] if step.penalty_scale == 1 else step.penalty_scale
     return step.loss + weight * scale * penalty, metrics
-
-
-def _resume(
-    saved: dict[str, Any] | None, stateful: dict[str, Any], steps: int
-) -> tuple[int, CollapseGuard]:
-    if not saved:
-        return 0, CollapseGuard()
-    log.info("Resuming after step %d of %d.", saved["done"], steps)
-    for name, part in stateful.items():
-        if saved.get(name):  # A run that began without fp16 has no loss scale.
-            part.load_state_dict(saved[name])
-    return saved["done"], CollapseGuard(**saved["guard"])
 
 
 class _TrainingStep(nn.Module):
@@ -173,9 +173,7 @@ class _TrainingStep(nn.Module):
 class _RunningProcesses(LightningEnvironment):
     """Tells Fabric to start nothing, and to count each process as a node with one device."""
 
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
+    creates_processes_externally = True
 
     def local_rank(self) -> int:
         return 0
@@ -198,14 +196,6 @@ def _launch(options: Options, device: torch.device) -> Fabric:
     )
     fabric.launch()
     return fabric
-
-
-def _count_workers(options: Options, device: torch.device) -> int:
-    if options.workers is not None:
-        return options.workers
-    if device.type == "cpu":
-        return 0  # They would take their cores from the network.
-    return min(available_cores() // torch.cuda.device_count(), MAX_WORKERS)
 
 
 @contextmanager
