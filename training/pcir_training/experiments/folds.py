@@ -16,8 +16,8 @@ from pcir.data import TRAIN, UNDECLARED, Declared, Row, grouped, open_data, sele
 from pcir.errors import InputError
 from pcir.imaging.decode import ImageSource, read_image
 from pcir.imaging.stain import restain
-from pcir_training.data.splits import groups, with_patients
 from pcir_training.experiments.glyphs import STYLES, Drawing, Style, read_glyphs
+from pcir_training.splits import groups, with_patients
 
 log = logging.getLogger(__name__)
 

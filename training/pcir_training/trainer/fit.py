@@ -11,13 +11,13 @@ from pcir.data import Row
 from pcir.errors import InputError
 from pcir.evaluation.metrics import auroc
 from pcir_training.data.loaders import ImageBatches
-from pcir_training.data.splits import MAX_NATIVE_SIDE, Plan
 from pcir_training.detectors import registered
 from pcir_training.detectors.base import Detector
 from pcir_training.detectors.dense import DenseDetector
 from pcir_training.nn.backbones import Backbone
 from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
+from pcir_training.splits import MAX_NATIVE_SIDE, Plan
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device
 from pcir_training.trainer.guards import TrainingFailed
