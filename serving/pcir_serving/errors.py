@@ -109,10 +109,11 @@ class InvalidParameter(Problem, status=422, code="invalid_parameter"):
     def of(cls, fault: Mapping[str, Any]) -> Self:
         """Word one of pydantic's validation errors."""
         message = fault["msg"].removeprefix("Value error, ")
-        cause = {
-            "extra_forbidden": "this route takes no such parameter there",
-            "string_pattern_mismatch": "it holds a control character",
-        }.get(fault["type"], message[0].lower() + message[1:])
+        cause = message[0].lower() + message[1:]
+        if fault["type"] == "extra_forbidden":
+            cause = "this route takes no such parameter there"
+        elif fault["type"] == "string_pattern_mismatch" and not fault["input"].isprintable():
+            cause = "it holds a control character"
         place = ".".join(map(str, fault["loc"]))[:50] or "body"
         return cls(f'"{place}" is refused: {cause.removesuffix(".")}.')
 

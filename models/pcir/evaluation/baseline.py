@@ -60,7 +60,7 @@ def check_against_baseline(
     """Check a new model on tissue that it was not fitted on: by patch, or failing that by slide.
 
     `diagnosed` is the unlabelled tiles of anomalous slides, which are scored by `calibration`.
-    `apart` is whether the `anomalies` come from slides that training did not use.
+    `apart` is whether all the patches come from slides that training did not use.
     """
     normal, anomalous = normals.by_slide(), diagnosed.by_slide() if diagnosed else []
     unit: Literal["patches", "slides"] = "patches" if len(anomalies) >= MIN_ANOMALIES else "slides"
@@ -69,7 +69,7 @@ def check_against_baseline(
         scores, colours, labels = both.scores, both.colours, np.arange(len(both)) >= len(normals)
         remarks, slide = _losses_by_site(both, labels), both.slide_numbers()
         if not apart:
-            remarks += " The anomalous ones are from slides that it learnt from, which flatters it."
+            remarks += " Some are from slides that it learnt from, which flatters it."
         # A handful of slides would put even a perfect model's interval across chance.
         alone = (slide < 0) | (len(np.unique(slide[slide >= 0])) < MIN_SLIDES)
         units = np.where(alone, -1 - np.arange(len(both)), slide)
