@@ -101,9 +101,9 @@ class SlideTest:
             return changes.GREYSCALE
         if self._has_all and (distance := self._mahalanobis(statistics, patches)) > 3:
             swapped_back = self._mahalanobis(_swap_red_and_blue(statistics), patches)
-            # One laboratory's colours can be roughly another's swapped, but never this closely.
-            if swapped_back < min(0.5 * distance, ACQUISITION_LIMIT * self._allowance):
-                return changes.SWAPPED
+            if swapped_back < min(0.75 * distance, ACQUISITION_LIMIT * self._allowance):
+                # One laboratory's colours can be roughly another's swapped, but not closely.
+                return changes.SWAPPED if swapped_back < distance / 2 else changes.OTHER_COLOURS
         return None
 
     def _distances(self, slide: RunningSum) -> dict[str, float]:
@@ -119,7 +119,8 @@ class SlideTest:
             error = math.sqrt(self._covariance[BLACK_LEVEL, BLACK_LEVEL] / slide.count)
             acquisition = max(acquisition, rise / (BLACK_LEVEL_LIMIT * self._leniency + error))
         # The allowance for other laboratories would hide swapped channels.
-        if self.strict.colour_fault(now, slide.count):
+        fault = self.strict.colour_fault(now, slide.count)
+        if fault and (self.strict is self or fault != changes.OTHER_COLOURS):
             acquisition = max(acquisition, 1.5)
         gap: Floats = mean[FOURIER] - self._reference.mean[FOURIER]
         gap, _ = without_anomalies(gap, self._lesion_features, self._fourier_precision)
