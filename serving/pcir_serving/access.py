@@ -149,7 +149,7 @@ def _read_key(place: str, line: str) -> tuple[bytes, Caller]:
     if not (has_key and is_known and 0 < len(name) <= 100 and name.isprintable()):
         raise InputError(
             f"{place} is not KEY [role={'|'.join(get_args(Role))}] [name=NAME]. A key has no "
-            'spaces, and a name with spaces needs quotes: name="Dr Vos".'
+            'spaces, and a name with spaces needs quotes: name="Breast team".'
         )
     return _digest(key), Caller(name, role)
 

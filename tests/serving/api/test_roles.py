@@ -15,7 +15,7 @@ from tests.serving.calls import answer, encode, eventually, in_thread, npy, post
 
 KEYS = """\ufeff# Who may do what\r
 k-score role=score name=scanner\r
-k-review\tNAME="Dr Vos"  Role=Review  # Since March.
+k-review\tNAME="Breast team"  Role=Review  # Since March.
 
 k-monitor role=monitor
 k-admin
@@ -81,7 +81,7 @@ def test_a_caller_is_told_who_it_is(client):
     def whoami(role):
         return answer(client.get("/v1/whoami", headers=as_(role)))
 
-    assert whoami("review") == {"name": "Dr Vos", "role": "review", "has_key": True}
+    assert whoami("review") == {"name": "Breast team", "role": "review", "has_key": True}
     assert re.fullmatch("key-[0-9a-f]{8}", whoami("admin")["name"])
     assert "scanner" in problem(client.get("/metrics", headers=as_("score")), 403, "forbidden")
 
@@ -120,7 +120,7 @@ def test_a_score_key_is_told_of_drift_but_not_of_others_patients(toy_bundle, fol
         "hunter2 role=scorer",
         "hunter2 role=",
         "hunter2 role=score role=admin",
-        "hunter2 name=Dr Vos",
+        "hunter2 name=Breast team",
         "hunter2 name=O'Brien",
         "hunter2,role=score",
         "role=score name=hunter2",
