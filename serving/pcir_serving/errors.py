@@ -112,7 +112,7 @@ class InvalidParameter(Problem, status=422, code="invalid_parameter"):
         cause = message[0].lower() + message[1:]
         if fault["type"] == "extra_forbidden":
             cause = "this route takes no such parameter there"
-        elif fault["type"] == "string_pattern_mismatch" and not fault["input"].isprintable():
+        elif fault["type"] == "string_pattern_mismatch" and "[^" in fault["ctx"]["pattern"]:
             cause = "it holds a control character"
         place = ".".join(map(str, fault["loc"]))[:50] or "body"
         return cls(f'"{place}" is refused: {cause.removesuffix(".")}.')

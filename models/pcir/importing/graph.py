@@ -19,6 +19,7 @@ SCALINGS = {"0-1": "0/1", "0-255": f"0/{1 / 255}", "imagenet": ".485,.456,.406/.
 
 _USER = "user/"  # Keeps the names in the user's graph apart from those around it.
 _FLOAT, _UINT8 = onnx.TensorProto.FLOAT, onnx.TensorProto.UINT8
+_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Where")
 _SHAPES = {"score": ["N"], "embedding": ["N", "D"], "heatmap": ["N", "H", "W"]}
 
 
@@ -144,10 +145,19 @@ class UserGraph:
 
     def _refuse_ties(self, scores: NDArray[np.float32]) -> None:
         """Refuse verdicts and clamped scores. A probability that rounds to 0 or 1 is neither."""
+        makers = {name: node for node in self.model.graph.node for name in node.output}
+
+        def ends_in_clamp(name: str) -> bool:
+            """No probe may reach the bounds, so the graph's last operators are read too."""
+            if (node := makers.get(name)) and node.op_type in _KEEP_VALUES:
+                return any(map(ends_in_clamp, node.input[node.op_type == "Where" :]))
+            return node is not None and node.op_type in ("Clip", "Min")
+
         bounding = ("Clip", "Min", "Max", "Softmax", "Sigmoid")
         kinds = [node.op_type for node in self.model.graph.node if node.op_type in bounding]
-        is_bounded = 0 <= scores.min() <= scores.max() <= 1 and np.isin(scores, (0, 1)).any()
-        if (is_bounded and kinds and kinds[-1] in bounding[:3]) or len(set(scores)) <= 2:
+        hits_bound = np.isin(scores, (0, 1)).any() and kinds and kinds[-1] in bounding[:3]
+        is_bounded = 0 <= scores.min() <= scores.max() <= 1
+        if (is_bounded and (hits_bound or ends_in_clamp(self.output))) or len(set(scores)) <= 2:
             raise InputError(
                 f"{self.path} clamps its scores to 0–1, or gives only a verdict, so unlike patches "
                 "tie. Export the raw score. In anomalib, make the model with post_processor=False, "

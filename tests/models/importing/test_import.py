@@ -299,7 +299,7 @@ def test_anomalibs_export_needs_no_option(
 def test_anomalibs_normalised_export_is_refused(fitted_on, synthetic_manifest, tmp_path):
     model = anomalib_model("Padim", fitted_on)
     model.post_processor.image_min.fill_(0)
-    model.post_processor.image_max.fill_(200)
+    model.post_processor.image_max.fill_(10_000)  # So that no patch reaches the clamp.
     with pytest.raises(pcir.InputError, match="clamps its scores"):
         import_model(model.to_onnx(tmp_path), synthetic_manifest, tmp_path / "out")
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
 from sklearn.metrics import roc_auc_score
 
@@ -221,8 +222,12 @@ def test_mean_shift_trains_its_weights_but_not_its_batch_statistics():
 
 
 def test_csi_loads_no_weights_and_says_so(tmp_path, caplog):
+    given = timm.create_model("resnet18").state_dict()
+    given["conv1.weight"].fill_(7)
+    safetensors.torch.save_file(given, tmp_path / "given.safetensors")
     with caplog.at_level(logging.WARNING):
-        DETECTORS["csi"].load()(Backbone("resnet18", SIDE, tmp_path / "absent.safetensors"), 2)
+        csi = DETECTORS["csi"].load()(Backbone("resnet18", SIDE, tmp_path / "given.safetensors"), 2)
+    assert csi.trunk.network.conv1.weight.max() < 1
     assert "trains from scratch" in caplog.text
 
 
