@@ -1,6 +1,7 @@
 """Graphs that pcir did not train: small ones built by hand, anomalib's exports and a timm model."""
 
 import os
+import random
 import sys
 
 import numpy as np
@@ -262,6 +263,8 @@ def anomalib_model(name, manifest, **given):
     import torch
     from anomalib import models
 
+    random.seed(0)
+    torch.manual_seed(0)  # These models draw their features, coresets and students at random.
     kind = getattr(models, name)
     small = {"backbone": "resnet18", "pre_processor": kind.configure_pre_processor((64, 64))}
     model = kind(**small, **given)
