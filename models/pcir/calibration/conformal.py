@@ -17,7 +17,7 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 
 from pcir.drift.features import Floats, FourierFeatures
-from pcir.drift.monitor import Monitor, SiteBaseline
+from pcir.drift.monitor import Monitor
 from pcir.drift.reference import AnomalyShift, Reference
 from pcir.errors import InputError
 
@@ -123,19 +123,7 @@ class Calibration:
 
     def monitor(self, model: str, false_alarm_rate: float) -> Monitor:
         """Hand these references to a drift monitor."""
-
-        def baseline(site: SiteCalibration) -> SiteBaseline:
-            flags = (site.scores > site.threshold(false_alarm_rate)).astype(float)
-            return SiteBaseline(site.reference, flags, site.slides, site.digest)
-
-        return Monitor(
-            model,
-            false_alarm_rate,
-            sites={name: baseline(site) for name, site in self.sites.items()},
-            pooled=baseline(self.pooled),
-            training=list(self.training.values()),
-            anomalies=self.anomalies,
-        )
+        return Monitor(self, model, false_alarm_rate)
 
     def at_rate(self, false_alarm_rate: float) -> Self:
         """Return the calibration without the sites whose few scores cannot give this rate."""

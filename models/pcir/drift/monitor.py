@@ -1,21 +1,18 @@
 """Judges slides and windows against a bundle's references."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from itertools import compress
 from operator import itemgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pcir.drift import messages
 from pcir.drift.changes import OTHER_TISSUE
-from pcir.drift.features import Floats
-from pcir.drift.reference import AnomalyShift, Reference
 from pcir.drift.report import CAUSES, Change, DriftReport, Signal, SlideCheck, SlideReport, State
 from pcir.drift.signals import WindowTest
 from pcir.drift.slide_check import MIN_PATCHES, SlideTest
@@ -26,53 +23,26 @@ T = TypeVar("T")
 _SHIFTED_SHARE = 0.6  # A slide carries a window's shift if it has moved by this much of it.
 
 
-@dataclass(frozen=True)
-class SiteBaseline:
-    """What one site's traffic is compared with.
-
-    `flags` and `slides` are each calibration patch's verdict and the number of its slide.
-    `digest` changes whenever the site's calibration does.
-    """
-
-    reference: Reference
-    flags: Floats
-    slides: NDArray[np.int32]
-    digest: str
-
-
 class Monitor:
     """Runs the immediate check of each slide and the slow check of a window. It keeps no traffic.
 
-    `model` is the graph's hash. A site that is not among the calibrated `sites` is judged by the
-    one that it is most like, of the `training` sites and of all those `pooled`.
+    `model` is the graph's hash. A site that is not calibrated is judged by the reference that it is
+    most like, of each training site and of them all pooled.
     """
 
-    def __init__(
-        self,
-        model: str,
-        false_alarm_rate: float,
-        *,
-        sites: Mapping[str, SiteBaseline],
-        pooled: SiteBaseline,
-        training: Sequence[Reference],
-        anomalies: AnomalyShift,
-    ) -> None:
-        self.sites, self._pooled, self._known = sites, pooled, [pooled.reference, *training]
-        self._model, self._rate, self._anomalies = model, false_alarm_rate, anomalies
-        self._own_tests = {name: SlideTest(own.reference, anomalies) for name, own in sites.items()}
-        self._other_tests = [SlideTest(known, anomalies, other_site=True) for known in self._known]
+    def __init__(self, calibration: Any, model: str, false_alarm_rate: float) -> None:
+        self._calibration, self._model, self._rate = calibration, model, false_alarm_rate
+        self._known = [calibration.pooled.reference, *calibration.training.values()]
+        self.sites, test = calibration.sites, partial(SlideTest, anomalies=calibration.anomalies)
+        self._own_tests = {name: test(own.reference) for name, own in self.sites.items()}
+        self._other_tests = [test(known, other_site=True) for known in self._known]
         # A live window is judged at every flush, and most of its slides are as they were.
-        self._nearest = _remembered(self._measure)
-        self._check = _remembered(self._judge)
+        self.check_slide, self._nearest = _remembered(self._check), _remembered(self._measure)
 
     def key(self, site: str) -> str:
         """Name all that a site's window depends on, so that adding a hospital resets no other."""
-        parts = f"{self._model} {self.sites.get(site, self._pooled).digest} {self._rate}"
+        parts = f"{self._model} {self._calibration.of(site).digest} {self._rate}"
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
-
-    def check_slide(self, site: str, slide: RunningSum) -> SlideCheck:
-        """Give one slide's quality verdict, with its cause."""
-        return self._check(site, slide)
 
     def report_slide(self, site: str, slide: WindowSlide) -> SlideReport:
         """Check one of a window's slides, and say which it is."""
@@ -166,7 +136,7 @@ class Monitor:
         is_clear = nearest != site and distances[nearest] < min(distances.get(site, 1), 1) / 2
         return nearest if is_clear else None
 
-    def _judge(self, site: str, slide: RunningSum) -> SlideCheck:
+    def _check(self, site: str, slide: RunningSum) -> SlideCheck:
         if not slide.count and not slide.background:
             found = [Change("background", 1.0, "no tissue")]
             return SlideCheck(
@@ -201,10 +171,10 @@ class Monitor:
         report = DriftReport(site=site, state="warming_up")
         if not slides:
             return report, []
-        sums, baseline = [slide.sums for slide in slides], self.sites.get(site, self._pooled)
+        sums, own = [slide.sums for slide in slides], self._calibration.of(site)
         has_ids = all(slide.id != ANONYMOUS for slide in slides)
-        against = partial(WindowTest, sums, self._anomalies, self._rate, has_ids)
-        tests = list(map(against, [baseline.reference] if site in self.sites else self._known))
+        against = partial(WindowTest, sums, self._calibration.anomalies, self._rate, has_ids)
+        tests = list(map(against, [own.reference] if site in self.sites else self._known))
         majority = (1 + self._rate) / 2  # No window with more flags is normal, however small.
         is_mostly_flagged = tests[0].flagged > majority
         if is_mostly_flagged and site not in self.sites:
@@ -212,7 +182,7 @@ class Monitor:
             # must not excuse the very shift that caused them.
             tests = [against(known, allows_lesions=False) for known in self._known]
         test = min(tests, key=lambda t: max(s.value / s.threshold for s in t.signals.values()))
-        flags = test.anomaly_rate(baseline.flags, baseline.slides)
+        flags = test.anomaly_rate((own.scores > own.threshold(self._rate)).astype(float), own.slides)
         if is_slide_sized := sum(slide.count for slide in sums) >= RUN_PATCHES:
             flags = replace(flags, threshold=min(flags.threshold, majority))
         signals = test.signals | {"anomaly_rate": flags}
