@@ -1,5 +1,7 @@
 """Arguments and options that mean the same in several commands."""
 
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,11 +21,11 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Site = Annotated[str | None, Option(help="The site of every row, whatever DATA says.")]
 Force = Annotated[bool, Option("--force", help="Go past a refusal that is there to protect you.")]
 
-DATA_PANEL = "Reading DATA"
+_DATA_PANEL = "Reading DATA"
 
 
 def _data(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel=DATA_PANEL)
+    return Option(metavar=metavar, help=text, rich_help_panel=_DATA_PANEL)
 
 
 Layout = Annotated[
@@ -40,7 +42,7 @@ Normal = Annotated[
     str | None, _data("CLASS[,CLASS]", "DATA's normal classes or folders. The rest are anomalous.")
 ]
 AllNormal = Annotated[
-    bool, Option("--all-normal", help="All of DATA is normal tissue.", rich_help_panel=DATA_PANEL)
+    bool, Option("--all-normal", help="All of DATA is normal tissue.", rich_help_panel=_DATA_PANEL)
 ]
 Split = Annotated[str | None, _data("NAME[,NAME]", "Which splits of DATA to take: names, or all.")]
 SlideFolder = Annotated[
@@ -49,3 +51,19 @@ SlideFolder = Annotated[
 Annotations = Annotated[
     Path | None, _data("FOLDER", "Where annotations are found by name. Default: beside each slide.")
 ]
+_ModelMpp = Annotated[
+    float | None, _data("MPP", "For slides: µm per pixel of a model that does not record it.")
+]
+
+
+def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the options for labelled DATA, which the command's last parameter collects."""
+    kinds = {"layout": Layout, "columns": Columns, "encoding": Encoding, "normal": Normal}
+    kinds |= {"all_normal": AllNormal, "split": Split, "slide_folder": SlideFolder}
+    kinds |= {"annotations": Annotations, "model_mpp": _ModelMpp}
+    *parameters, _ = signature(command).parameters.values()
+    for name, kind in kinds.items():
+        default = False if kind is AllNormal else None
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return command

@@ -14,7 +14,6 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
 
 from pcir.errors import ImageError, PcirError
 from pcir.imaging import formats
-from pcir.imaging.depth import significant_bits
 from pcir.imaging.formats import USE_SLIDE_SCORING, Decoded, ImageTooLarge, open_header
 
 MAX_SIDE = 4096
@@ -224,7 +223,7 @@ def _grey_in_8_bits(image: Image.Image) -> Image.Image:
     samples = np.asarray(image)
     if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:  # Zero is white.
         samples = 2**stored - 1 - samples
-    grey = (samples >> (significant_bits(stored, int(samples.max())) - 8)).astype(np.uint8)
+    grey = (samples >> (formats.significant_bits(stored, int(samples.max())) - 8)).astype(np.uint8)
     if (transparent := image.info.get("transparency")) is not None:
         grey[samples == transparent] = 255
     result = Image.fromarray(grey)

@@ -20,7 +20,6 @@ from PIL.TiffImagePlugin import PREFIXES as TIFF_PREFIXES
 from PIL.TiffImagePlugin import TiffImageFile
 
 from pcir.errors import ImageError
-from pcir.imaging.depth import significant_bits
 
 FORMAT_NAMES = "PNG, JPEG, TIFF, WebP, BMP or JPEG 2000"
 USE_SLIDE_SCORING = "Score a slide or a region with `pcir slide`, or cut it with `pcir tile`"
@@ -33,6 +32,8 @@ MAX_READS = 200_000  # Of markers, chunks, tags and strips, which Pillow parses 
 _MAX_PAGES = 32
 _SEVERAL = "the file holds several pages or frames. Save one picture a file"
 _IMAGE_DEPTH = 32997  # The TIFF tag of a volume.
+# No brightfield image is darker than this everywhere, but 14 bits or fewer in 16 always are.
+_DARKEST_PEAK = 2**14
 
 # One search serves for both, as a plain JPEG has one scan and no EXIF or XMP.
 _JPEG_SCAN_OR_NOTE = re.compile(rb"\xff[\xda\xe1]")
@@ -74,6 +75,23 @@ def check_file_size(length: int) -> None:
     """Refuse a file of more bytes than any patch has."""
     if length > 256 * 2**20:
         raise ImageError(f"the file is over the limit of 256 MiB. {USE_SLIDE_SCORING}")
+
+
+def significant_bits(recorded: int | None, peak: int) -> int:
+    """Return the depth by which 16-bit samples are scaled, or refuse them if it is not known.
+
+    `recorded` is the depth that the file states, and samples that exceed it were stretched to 16
+    bits afterwards. `peak` never sets the scale, which would then differ from patch to patch.
+    """
+    if recorded and 8 <= recorded < 16 and peak < 2**recorded:
+        return recorded
+    if peak < _DARKEST_PEAK:
+        raise ImageError(
+            "its 16-bit samples use 14 bits or fewer, and the file does not record how many, so "
+            "their scale would be a guess. Save it with 8 bits a channel, or as OME-TIFF with "
+            "SignificantBits"
+        )
+    return 16
 
 
 class _Metered(io.BytesIO):

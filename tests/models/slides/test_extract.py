@@ -13,8 +13,7 @@ from pcir.data import Declared, open_data, select_for_fitting
 from pcir.imaging.decode import read_image
 from pcir.slides import open_patches
 from pcir.slides.tiling.grid import spread_order
-from pcir_cli.commands import tile as command
-from pcir_cli.commands.slide import slide as score_slides
+from pcir_cli.commands import slide as command
 from tests.commands import pcir
 from tests.models.slides.outputs import read_csv
 from tests.models.slides.pyramids import damage, tissue, write_pyramid
@@ -138,7 +137,7 @@ def test_every_beginning_of_the_order_is_even(cap):
 
 def test_a_slides_results_are_not_taken_for_a_damaged_cut(tile, make_slide, manifest, toy_bundle):
     slide = make_slide()
-    score_slides(toy_bundle, [slide], manifest.parent)
+    command.slide(toy_bundle, [slide], manifest.parent)
     with pytest.raises(InputError, match="results of `pcir slide`, choose another --out"):
         tile(slide)
 

@@ -18,7 +18,7 @@ from pcir.slides.sources import detection
 from pcir.slides.sources.detection import PICTURE_SUFFIXES, SLIDE_SUFFIXES, Slides, files_in
 from pcir.slides.sources.source import CheckPath, SlideSource
 
-__all__ = ["SLIDE_SUFFIXES", "SlideSource", "Slides"]
+__all__ = ["SLIDE_SUFFIXES", "CheckPath", "SlideSource", "Slides"]
 
 MAX_SLIDES = 250_000
 _TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
