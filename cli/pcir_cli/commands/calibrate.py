@@ -2,8 +2,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from pcir_cli.arguments import Bundle, Data, Force, OutBundle, Runtime
-from pcir_cli.reading import reads_data
+from pcir_cli.arguments import Bundle, Data, Force, OutBundle, Runtime, reads_data
 from pcir_cli.tables import echo
 
 
