@@ -60,8 +60,10 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer the options for labelled DATA, which the command's last parameter collects."""
     kinds = {"layout": Layout, "columns": Columns, "encoding": Encoding, "normal": Normal}
     kinds |= {"all_normal": AllNormal, "split": Split, "slide_folder": SlideFolder}
-    kinds |= {"annotations": Annotations, "model_mpp": _ModelMpp}
+    kinds |= {"annotations": Annotations}
     *parameters, _ = signature(command).parameters.values()
+    if all(one.name != "mpp" for one in parameters):  # With --mpp, a command makes a new model.
+        kinds["model_mpp"] = _ModelMpp
     for name, kind in kinds.items():
         default = False if kind is AllNormal else None
         parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))

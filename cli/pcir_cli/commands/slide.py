@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from pcir_cli import arguments
-from pcir_cli.tables import echo, echo_table
+from pcir_cli.tables import echo
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +100,12 @@ def tile(
     given = dict(locals())  # The Python call has the same arguments.
     import pcir
     from pcir.data import MANIFEST
+    from pcir.display import text_table
 
     tiled = pcir.tile(**given)
     rows = [[s.folder, f"{s.tiles:,}", "now" if s.is_new else "before"] for s in tiled if s.folder]
     if rows:
-        echo_table([["slide", "tiles", "cut"], *rows])
+        echo(text_table([["slide", "tiles", "cut"], *rows]))
     if rows and (out / MANIFEST).exists():
         policy = "" if icc == "ignore" else f" --icc {icc}"
         command = f"pcir train {shlex.quote(str(out / MANIFEST))}{policy} --out BUNDLE"

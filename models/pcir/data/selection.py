@@ -5,11 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pcir.data.conventions import TRAIN, Declared, split_name
 from pcir.data.dataset import Dataset, Row
 from pcir.errors import InputError
+
+T = TypeVar("T")
 
 _OR_ALL_NORMAL = "If all of DATA is normal tissue, say so with --all-normal."
 
@@ -80,11 +82,11 @@ def select_split(
     )
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
-    """Group rows by `key`, in the order in which each group first appears."""
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Group items by `key`, in the order in which each group first appears."""
     groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
+    for item in items:
+        groups[key(item)].append(item)
     return list(groups.values())
 
 
