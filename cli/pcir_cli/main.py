@@ -20,8 +20,7 @@ from pcir_cli.commands.import_model import import_model
 from pcir_cli.commands.inspect import inspect
 from pcir_cli.commands.score import score
 from pcir_cli.commands.serve import ServeCommand, rollback, serve, store
-from pcir_cli.commands.slide import slide
-from pcir_cli.commands.tile import tile
+from pcir_cli.commands.slide import slide, tile
 from pcir_cli.commands.train import train
 from pcir_cli.tables import echo
 

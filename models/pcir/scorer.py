@@ -76,7 +76,7 @@ class Scorer:
     @cached_property
     def monitor(self) -> Monitor:
         """The drift monitor of the bundle's sites."""
-        return self.bundle.calibration.monitor(self.bundle.model, self.false_alarm_rate)
+        return Monitor(self.bundle.calibration, self.bundle.model, self.false_alarm_rate)
 
     def score(
         self,

@@ -22,8 +22,7 @@ from pcir.slides.results import worklist
 from pcir.slides.results.records import Record, folder_name
 from pcir.slides.results.worklist import Worklist, WorklistEntry
 from pcir.slides.score import score_tiles
-from pcir.slides.sources import SlideList, Slides, list_slides
-from pcir.slides.sources.source import CheckPath, SlideSource
+from pcir.slides.sources import CheckPath, SlideList, Slides, SlideSource, list_slides
 from pcir.slides.tiling.tissue_mask import find_tissue
 from pcir.slides.workers import map_slides
 from pcir.storage import changed_inputs, recover_folder, refuse_overwrite, write_record, writer_lock

@@ -12,7 +12,7 @@ from pcir import InputError, Scorer, evaluate, score
 from pcir.batch import score_dataset
 from pcir.batch.ray import choose_runtime
 from pcir.data import Dataset, Row, open_data
-from pcir.drift import Window
+from pcir.drift.window import SlideId, Window
 from pcir.imaging.heatmaps import HeatScale, draw_heat
 from tests.models.batch.runs import command, read_record, read_rows, run, write_manifest
 
@@ -41,7 +41,7 @@ def test_every_input_gets_the_scorers_result_in_order(scorer, manifest, tmp_path
         window = Window(1000)
         ok = [(r, seen) for r, seen in streamed if r.site == name and r.status == "ok"]
         for result, observation in ok:
-            window.add(result.slide, observation)
+            window.extend(SlideId.of(result.slide), [observation])
         assert site.drift == scorer.monitor.report(name, window)
         assert (site.drift.slides, site.drift.patches) == (30, len(ok))
         assert (site.ok, site.ok + site.rejected) == (len(ok), 300)

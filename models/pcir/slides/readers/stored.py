@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pcir.errors import InputError
 from pcir.imaging.decode import read_image
-from pcir.imaging.depth import significant_bits
+from pcir.imaging.formats import significant_bits
 from pcir.slides.readers.pyramid import BAND, WHITE, Box, Pixels, Pyramid, Size, Unsupported, paste
 from pcir.slides.resolution import Mpp
 
