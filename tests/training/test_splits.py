@@ -60,6 +60,12 @@ def test_one_slide_is_split_with_a_warning(caplog):
     assert "too few slides" in caplog.text
 
 
+def test_the_anomalies_of_a_single_slide_are_learnt_from_and_checked_on():
+    plan = make_plan(slide("a", "only", 80, anomalous=60), options())
+    assert (len(plan.known), len(plan.unseen)) == (45, 15)
+    assert {row.path for row in plan.known}.isdisjoint(row.path for row in plan.unseen)
+
+
 def test_max_patches_is_spread_over_sites_and_slides_and_includes_calibration():
     rows = slide("a", "huge", 1000) + hospital("a", slides=9) + hospital("b", slides=10)
     plan = make_plan(rows, options(max_patches=100))

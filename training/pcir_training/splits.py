@@ -73,7 +73,12 @@ def make_plan(data: Iterable[Row], options: Options, *, use_diagnoses: bool = Fa
     fitted, held_out = _hold_out(reader.take(normal, options.max_patches), options, reader)
     if reader.repeats:
         log.warning("%d normal rows repeat another's pixels, and are left out.", reader.repeats)
-    taught, reserved = groups(fitted), groups(held_out)
+    taught = groups(fitted)
+    reserved, divided = groups(held_out) - taught, groups(held_out) & taught
+    # Where a slide's normal patches are on both sides, its anomalies may be too.
+    anomalous = [
+        replace(row, slide=None, patient=None) if row.group in divided else row for row in anomalous
+    ]
     sites = _comparable_sites(fitted, anomalous + tiles, options)
     known, unseen, tuning = _split_anomalies(anomalous, sites, taught, reserved, options, reader)
     taught, reserved = taught | groups(known), reserved | (groups(unseen) - taught)
