@@ -58,14 +58,14 @@ _ModelMpp = Annotated[
 
 def reads_data(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer the options for labelled DATA, which the command's last parameter collects."""
-    kinds = {"layout": Layout, "columns": Columns, "encoding": Encoding, "normal": Normal}
-    kinds |= {"all_normal": AllNormal, "split": Split, "slide_folder": SlideFolder}
-    kinds |= {"annotations": Annotations}
+    kinds: dict[str, Any] = {"layout": Layout, "columns": Columns, "encoding": Encoding}
+    kinds |= {"normal": Normal, "all_normal": AllNormal, "split": Split}
+    kinds |= {"slide_folder": SlideFolder, "annotations": Annotations}
     *parameters, _ = signature(command).parameters.values()
     if all(one.name != "mpp" for one in parameters):  # With --mpp, a command makes a new model.
         kinds["model_mpp"] = _ModelMpp
     for name, kind in kinds.items():
-        default = False if kind is AllNormal else None
+        default = False if name == "all_normal" else None
         parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
     command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return command

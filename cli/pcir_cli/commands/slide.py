@@ -78,6 +78,7 @@ def tile(
         int | None, Option(metavar="N", help="At most this many a slide and label, spread evenly.")
     ] = None,
     slide_mpp: SlideMpp = None,
+    force: arguments.Force = False,
     normal: arguments.Normal = None,
     all_normal: arguments.AllNormal = False,
     layout: arguments.Layout = None,

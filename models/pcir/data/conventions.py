@@ -94,7 +94,11 @@ class Declared:
 
     def __post_init__(self) -> None:
         self.headings()
-        self.codec()
+        try:
+            "a".encode(self.codec)  # Unlike a look-up, this refuses codecs that are not for text.
+        except (LookupError, ValueError):
+            name = quoted([self.encoding or ""])
+            raise InputError(f"--encoding {name} is no text encoding, such as cp1250.") from None
 
     def headings(self) -> dict[str, str]:
         """Return `columns` as a heading for each role."""
@@ -115,15 +119,10 @@ class Declared:
             headings[role] = heading.strip()
         return headings
 
+    @property
     def codec(self) -> str:
-        """Return the name of the codec that reads a text table. UTF-8 may begin with a mark."""
+        """The name of the codec that reads a text table. UTF-8 may begin with a mark."""
         name = self.encoding or "utf-8"
-        try:
-            "a".encode(name)  # Unlike a look-up, this refuses codecs that are not for text.
-        except (LookupError, ValueError):
-            raise InputError(
-                f'--encoding "{name[:80]}" is no text encoding. Use one such as cp1250 or utf-16.'
-            ) from None
         return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
@@ -135,11 +134,12 @@ def heading_key(heading: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading[:200]).casefold())
 
 
-def roles_named(cells: Sequence[str], declared: Mapping[str, str]) -> set[str]:
-    """Return the roles that these cells would name if they were the header."""
+def header_score(cells: Sequence[str], declared: Mapping[str, str], needed: Iterable[str]) -> int:
+    """Count the roles that these cells would name as a header, if a `needed` one is among them."""
     keys = {heading_key(cell) for cell in cells if cell}
-    usual = {_ROLES[key] for key in keys & _ROLES.keys()}
-    return usual | {role for role, heading in declared.items() if heading_key(heading) in keys}
+    roles = {_ROLES[key] for key in keys & _ROLES.keys()}
+    roles |= {role for role, heading in declared.items() if heading_key(heading) in keys}
+    return 0 if roles.isdisjoint(needed) else len(roles)
 
 
 def find_column(header: Sequence[str], role: str, declared: Mapping[str, str]) -> int | None:

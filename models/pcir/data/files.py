@@ -4,11 +4,10 @@ import json
 import os
 import unicodedata
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, cast
 
@@ -17,6 +16,8 @@ from pcir.errors import InputError
 from pcir.imaging.decode import IMAGE_SUFFIXES, SLIDE_SUFFIXES
 
 Parts = tuple[str, ...]
+# A folder's sorted names, under "folders", "images" (TIFF too), "arrays", "slides" and "others".
+Listing = defaultdict[str, list[str]]
 
 MIB = 2**20
 MAX_CELL_CHARACTERS = 4096
@@ -30,18 +31,13 @@ _SYSTEM_NAMES = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$r
 
 @dataclass(frozen=True)
 class Limits:
-    """How much DATA may hold, where it may be, and when to stop reading it.
+    """How much DATA may hold, where it may be, and when to stop reading it."""
 
-    Attributes:
-        max_rows: The most lines in a table, entries in a tree of folders, or patches in arrays.
-        allows: Whether a local path may be opened or listed. None allows all, and URLs too.
-            The images that rows name are not checked, as they are read later.
-        check_cancelled: Called often while DATA is read. It may wait, or raise.
-    """
-
-    max_rows: int = 20_000_000
+    max_rows: int = 20_000_000  # Of lines in a table, files in folders, or patches in arrays.
+    # Whether a local path may be opened or listed. None allows all, and URLs too. The images that
+    # rows name are not checked, as they are read later.
     allows: Callable[[str], bool] | None = None
-    check_cancelled: Callable[[], None] = lambda: None
+    check_cancelled: Callable[[], None] = lambda: None  # Called often. It may wait, or raise.
 
     def is_allowed(self, path: str | Location) -> bool:
         """Tell whether `path` may be opened."""
@@ -55,9 +51,7 @@ class Limits:
     def check_path(self, path: Location) -> None:
         """Refuse a path that may not be opened."""
         if not self.is_allowed(path):
-            raise InputError(
-                f"{path} is outside the folders that this job may read, or is a link out of them."
-            )
+            raise InputError(f"{path} is or leads outside the folders that this job may read.")
 
     def check_count(self, count: int, what: str, data: object) -> None:
         """Refuse `data` if it has more of `what` than the limit, and stop if cancelled."""
@@ -105,21 +99,10 @@ def open_zip(file: IO[bytes], max_index_bytes: int = 4 * MIB) -> zipfile.ZipFile
     return archive
 
 
-@dataclass
-class Listing:
-    """The names in one folder, sorted, by their kind. TIFF files are among the images."""
-
-    folders: list[str]
-    images: list[str]
-    arrays: list[str]
-    slides: list[str]
-    others: list[str]
-
-
 def walk(root: Location, limits: Limits = DEFAULT_LIMITS) -> Iterator[tuple[Parts, Listing]]:
     """List every folder in sorted order, following links but not in a circle.
 
-    To stay out of a subfolder, remove it from the `folders` of the listing that was yielded.
+    To stay out of a subfolder, remove it from the "folders" of the listing that was yielded.
     """
     waiting: list[tuple[Parts, tuple[Location, ...]]] = [((), ())]
     visits, entries = Counter[Location](), 0
@@ -134,31 +117,28 @@ def walk(root: Location, limits: Limits = DEFAULT_LIMITS) -> Iterator[tuple[Part
                 f"to one folder by over {MAX_LINKS} ways. That was found at {real}."
             )
         listing = list_folder(root.joinpath(*parts), limits)
-        entries += sum(map(len, vars(listing).values()))
+        entries += sum(map(len, listing.values()))
         limits.check_count(entries // 2, "files", root)  # Each patch may have a mask or a folder.
         yield parts, listing
-        waiting += [((*parts, name), (*above, real)) for name in reversed(listing.folders)]
+        waiting += [((*parts, name), (*above, real)) for name in listing["folders"][::-1]]
 
 
 def list_folder(folder: Location, limits: Limits) -> Listing:
     """List one folder, without hidden files and the systems' own."""
     limits.check_path(folder)
-    listing = Listing([], [], [], [], [])
+    listing = Listing(list)
     with reading(folder):
-        entries = folder.entries() if isinstance(folder, Url) else _entries(folder, limits)
-        for name, is_folder in sorted(entries):
-            if not (name.startswith(".") or (folded := name.casefold()) in _SYSTEM_NAMES):
-                kind = _KIND_OF.get(folded[folded.rfind(".") :], "others")
-                getattr(listing, "folders" if is_folder else kind).append(name)
+        if isinstance(folder, Url):
+            entries = folder.entries()
+        else:
+            entries = [(one.name, one.is_dir(), one.is_symlink()) for one in os.scandir(folder)]
+    for name, is_folder, is_link in sorted(entries):
+        if not (name.startswith(".") or (folded := name.casefold()) in _SYSTEM_NAMES):
+            if is_link and limits.allows:
+                limits.check_path(folder / name)
+            kind = _KIND_OF.get(folded[folded.rfind(".") :], "others")
+            listing["folders" if is_folder else kind].append(name)
     return listing
-
-
-def _entries(folder: Path, limits: Limits) -> Iterator[tuple[str, bool]]:
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if limits.allows and entry.is_symlink() and not entry.name.startswith("."):
-                limits.check_path(Path(entry.path))
-            yield entry.name, entry.is_dir()
 
 
 def image_in(folder: Location, path: str) -> str | Location:

@@ -1,5 +1,6 @@
 """The words in which people write labels, and the user's own choice of normal classes."""
 
+# ruff: noqa: SIM905 - Lists of words read best as text.
 import re
 import unicodedata
 from collections.abc import Collection
@@ -11,26 +12,21 @@ from pcir.errors import InputError
 _UNKNOWN = re.compile("|".join([*map(re.escape, MISSING), r"\?", "un[ _-]?(known|labell?ed)"]))
 _NO_CLASSES = "It has no labels. Say where they are with --columns label=HEADING, or --layout."
 
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # These can only be a diagnosis, whereas "yes" or "good" may answer any question.
-_HEALTHY = _words("normal normals benign healthy")
-_DISEASED = _words(
+_HEALTHY = {"normal", "normals", "benign", "healthy"}
+_DISEASED = set(
     "anomalous anomaly anomalies abnormal malignant malignancy tumor tumors tumour tumours "
     "tumoral cancer cancerous carcinoma adenocarcinoma metastasis metastases metastatic "
-    "neoplastic neoplasm lesion lesions lesional diseased pathological"
+    "neoplastic neoplasm lesion lesions lesional diseased pathological".split()
 )
-_NORMAL = _HEALTHY | _words("0 false no n negative neg good ok")
-_ANOMALOUS = _DISEASED | _words("1 true yes y positive pos bad ungood defect defective ko")
+_NORMAL = _HEALTHY | set("0 false no n negative neg good ok".split())
+_ANOMALOUS = _DISEASED | set("1 true yes y positive pos bad ungood defect defective ko".split())
 # Beside a label these change nothing, as in "normal_tissue" and "Primary Tumor".
-_QUALIFIERS = _words(
+_QUALIFIERS = set(
     "tissue tissues patch patches tile tiles slide slides image images region regions sample "
     "samples case cases cells class solid primary invasive mucosa epithelium colon lung breast "
     "prostate lymph node colonic colorectal gastric stomach liver kidney skin brain area areas "
-    "gland glands cell ductal lobular squamous adjacent in"
+    "gland glands cell ductal lobular squamous adjacent in".split()
 )
 
 

@@ -12,8 +12,8 @@ from pcir.data.dataset import Dataset, Row
 from pcir.data.files import ARRAY_SUFFIXES, DEFAULT_LIMITS, Limits, reading
 from pcir.data.labels import Labels
 from pcir.data.manifest import MANIFEST
-from pcir.data.scale import tile_scales
-from pcir.data.sources.folders import open_array_file, open_folder
+from pcir.data.scale import row_maker
+from pcir.data.sources.folders import open_files
 from pcir.data.sources.public import open_published
 from pcir.data.sources.table import open_patch_table
 from pcir.data.tables import DataFrame
@@ -53,7 +53,7 @@ def open_data(
         if declared.layout is not None:
             if not path.is_dir():
                 raise InputError(f"--layout describes a folder, and {path} is a file.")
-            return open_folder(path, declared.layout, reader, sites, limits)
+            return open_files(path, declared.layout, reader, sites, limits)
         # A published set's files name further files, which its reader does not check.
         is_free = limits.allows is None and not declared.columns
         if is_free and isinstance(path, Path) and (published := open_published(path, reader)):
@@ -65,19 +65,16 @@ def open_data(
             return open_patch_table(path, declared, reader, limits)
         if declared.columns:
             raise InputError(f"--columns describes a table, and {path} is none. Leave it out.")
-        if path.is_dir():
-            return open_folder(path, None, reader, sites, limits)
+        if path.is_dir() or suffix in ARRAY_SUFFIXES:
+            return open_files(path, None, reader, sites, limits)
         if not path.is_file():
             raise InputError(f"{path} is a pipe or a device. DATA is read twice, so save it.")
         if suffix in SLIDE_SUFFIXES:
             raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
-        if suffix in ARRAY_SUFFIXES:
-            return open_array_file(path, reader, limits)
     if reader:
         reader.check_found((), path)
     image = str(path.absolute()) if isinstance(path, Path) else path
-    mpp = tile_scales(limits)(image)
-    row = Row(str(path), image, mpp=mpp, is_tile=mpp is not None)
+    row = row_maker(limits)(str(path), image, {})
     return Dataset(f"{path}: a single image", lambda: iter([row]), root=Path.cwd())
 
 
@@ -97,9 +94,9 @@ def _image_rows(images: Iterable[ImageSource]) -> Iterator[Row]:
     is_one = len(shape) == 2 or (len(shape) == 3 and (shape[2] <= 4 or shape[0] in (3, 4)))
     if is_one or isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise InputError("score() takes a sequence of images. For one, use score([image]).")
-    scale_of = tile_scales()
+    make = row_maker()
     return (
-        Row(Path(image).name, image, mpp=scale_of(os.fspath(image)))
+        make(Path(image).name, os.fspath(image), {})
         if isinstance(image, str | os.PathLike)
         else Row(str(index), image)
         for index, image in enumerate(images)

@@ -1,4 +1,4 @@
-"""The scale of patches in µm per pixel: where it is recorded, and whether it suits a model."""
+"""What `pcir tile` recorded of patches, and whether their scale suits a model."""
 
 import os
 import re
@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 
-from pcir.data.dataset import Row
+from pcir.data.dataset import Facts, Row
 from pcir.data.files import DEFAULT_LIMITS, Limits, read_json
 from pcir.data.urls import Url, locate
 from pcir.errors import ImageError, InputError
-from pcir.imaging.decode import MAX_SIDE, read_image
+from pcir.imaging.decode import MAX_SIDE, ImageSource, read_image
 from pcir.imaging.patches import Patch, check_shape, read_patch
 
 TILES_RECORD = "slide.json"  # `pcir tile` writes one beside each slide's tiles.
@@ -19,22 +19,34 @@ TILES_RECORD = "slide.json"  # `pcir tile` writes one beside each slide's tiles.
 _TOLERANCE = 1.15
 
 
-def tile_scales(limits: Limits = DEFAULT_LIMITS) -> Callable[[object], float | None]:
-    """Return a function that gives the scale at which `pcir tile` cut an image, if it did."""
+def row_maker(limits: Limits = DEFAULT_LIMITS) -> Callable[[str, ImageSource, Facts], Row]:
+    """Return a function that makes a patch's row, from what DATA and a tile's record say of it."""
 
     @lru_cache(maxsize=4096)
-    def in_folder(folder: str | Url) -> float | None:
+    def record_in(folder: str | Url) -> Facts:
         record = read_json(locate(folder) / TILES_RECORD, limits)
-        mpp = record.get("mpp") if record.get("tile_size") else None
-        return float(mpp) if isinstance(mpp, int | float) and mpp > 0 else None
+        if not (record.get("tile_size") and isinstance(mpp := record.get("mpp"), int | float)):
+            return {}
+        return {"mpp": mpp} | {key: record.get(key) for key in ("diagnosis", "slide_label")}
 
-    def scale_of(image: object) -> float | None:
+    def make(path: str, image: ImageSource, said: Facts) -> Row:
+        record = record_in(image.rpartition(os.sep)[0]) if isinstance(image, str) else {}
         # In a store, looking costs a request, so it is done only for a tile's own name.
         if isinstance(image, Url) and re.search(r"/\d+_\d+\.png$", image.address):
-            return in_folder(image.parent)
-        return in_folder(image.rpartition(os.sep)[0]) if isinstance(image, str) else None
+            record = record_in(image.parent)
+        facts: Facts = said | {"slide": said.get("slide") or said.get("patient")}
+        if record.get("mpp", 0) > 0:
+            facts |= {"mpp": said.get("mpp") or record["mpp"], "is_tile": True}
+        if "slide_label" in said and not said.get("label"):
+            # Every patch of a normal slide is normal. Tiles that were labelled so for that reason
+            # alone lose the label when the diagnosis is corrected or withdrawn.
+            if (diagnosis := said["slide_label"]) is False:
+                facts["label"] = False
+            elif record.get("diagnosis" if diagnosis else "slide_label") is False:
+                facts["label"] = None
+        return Row(path, image, **facts)
 
-    return scale_of
+    return make
 
 
 def read_row(
@@ -64,18 +76,16 @@ def read_row(
 def check_scale(rows: Iterable[Row], side: int, mpp: float | None) -> None:
     """Refuse DATA whose recorded field of view is not that of a model of `side` px at `mpp`."""
     if mpp is not None:
-        for row_mpp, (row, pixels) in _examples(rows)[0].items():
-            _check_span(row_mpp, pixels, mpp, side, f"{row.path}: ")
+        for row, own, pixels in _examples(rows):
+            _check_span(own, pixels, mpp, side, f"{row.path}: ")
 
 
 def recorded_mpp(rows: Iterable[Row], given: float | None) -> float | None:
     """Return the scale to train at: DATA's own, which `given` must agree with, or else `given`."""
-    examples, counts = _examples(rows)
-    if not examples:
+    if not (examples := _examples(rows)):
         return given
-    usual = max(examples, key=counts.__getitem__)
-    first, side = examples[usual]
-    for mpp, (row, pixels) in examples.items():
+    first, usual, side = examples[0]
+    for row, mpp, pixels in examples:
         if _differ(mpp * pixels, usual * side):
             raise InputError(
                 f"DATA mixes scales: {first.path} is {side} px at {usual:g} µm per pixel, and "
@@ -89,10 +99,9 @@ def recorded_mpp(rows: Iterable[Row], given: float | None) -> float | None:
     return usual
 
 
-def _examples(rows: Iterable[Row]) -> tuple[dict[float, tuple[Row, int]], Counter[float]]:
-    """For each recorded scale, return a readable square patch with its side, and count the rows."""
-    examples: dict[float, tuple[Row, int]] = {}
-    counts: Counter[float] = Counter()
+def _examples(rows: Iterable[Row]) -> list[tuple[Row, float, int]]:
+    """Return a readable square patch, with its side, for each scale from the commonest."""
+    examples, counts = {}, Counter[float]()
     for row in rows:
         if row.mpp:
             counts[row.mpp] += 1
@@ -100,8 +109,8 @@ def _examples(rows: Iterable[Row]) -> tuple[dict[float, tuple[Row, int]], Counte
                 with suppress(ImageError):
                     height, width, _ = read_image(row.image).shape
                     check_shape(width, height, side=max(width, height))
-                    examples[row.mpp] = row, max(width, height)
-    return examples, counts
+                    examples[row.mpp] = row, row.mpp, max(width, height)
+    return [examples[mpp] for mpp, _ in counts.most_common() if mpp in examples]
 
 
 def _check_span(mpp: float, pixels: int, model_mpp: float, side: int, name: str = "") -> None:

@@ -79,15 +79,12 @@ class Url:
         """Tell whether a file is there."""
         return self._info().get("type") == "file"
 
-    def entries(self) -> list[tuple[str, bool]]:
-        """List each name in the folder, and whether it is a folder."""
+    def entries(self) -> list[tuple[str, bool, bool]]:
+        """List each name in the folder, whether it is a folder, and that it is no link."""
         with self.store() as (store, path):
-            found = store.ls(path, detail=True)
-        return [
-            (PurePosixPath(entry["name"]).name, entry["type"] == "directory")
-            for entry in found
-            if entry["name"].rstrip("/") != path.rstrip("/")  # Consoles mark a folder by an object.
-        ]
+            found = {one["name"].rstrip("/"): one["type"] for one in store.ls(path, detail=True)}
+        found.pop(path.rstrip("/"), None)  # Consoles mark a folder by an object.
+        return [(key.rpartition("/")[2], kind == "directory", False) for key, kind in found.items()]
 
     def write_bytes(self, data: bytes) -> None:
         """Upload a file."""

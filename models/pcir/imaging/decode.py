@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
 
 from pcir.errors import ImageError, PcirError
@@ -43,14 +43,7 @@ class Stored(Protocol):
         """Return the encoded file, or its pixels."""
 
 
-class Tensor(Protocol):
-    """A torch tensor of uint8."""
-
-    def cpu(self) -> Any:
-        """Return it in main memory."""
-
-
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8] | Tensor | Stored
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | Stored | ArrayLike  # Also a tensor.
 SizeCheck = Callable[[int, int], None]  # Raises an ImageError for a width and height.
 
 

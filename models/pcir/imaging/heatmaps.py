@@ -4,7 +4,7 @@ The scale is fixed for a site and a false-positive rate, so that pictures can be
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,17 +15,6 @@ from PIL import Image
 RAMP = ((255, 235, 0, 150), (255, 140, 0, 180), (225, 25, 0, 205))
 
 
-class NormalScores(Protocol):
-    """A site's calibration, as far as the heat scale needs it."""
-
-    @property
-    def scores(self) -> NDArray[np.float32]:
-        """The scores of normal patches."""
-
-    def threshold(self, false_alarm_rate: float) -> float:
-        """Return the score above which a patch is flagged."""
-
-
 @dataclass(frozen=True)
 class HeatScale:
     """Maps scores to colours: clear below `low`, then yellow, and red from `high` on."""
@@ -34,8 +23,8 @@ class HeatScale:
     high: float
 
     @classmethod
-    def of(cls, calibration: NormalScores, false_alarm_rate: float) -> Self:
-        """Return a site's scale. It starts at the threshold and is as wide as normal scores are."""
+    def of(cls, calibration: Any, false_alarm_rate: float) -> Self:
+        """Start at the threshold of a site's calibration, and be as wide as its normal scores."""
         low = calibration.threshold(false_alarm_rate)
         bottom, top = np.quantile(calibration.scores, [0.05, 0.95]).tolist()
         return cls(low, low + max(top - bottom, 1e-6))
@@ -74,9 +63,5 @@ def draw_heat(
     cells = np.asarray(heatmap, np.float32)
     enlarged = np.asarray(Image.fromarray(cells).resize(picture.size, Image.Resampling.BILINEAR))
     heat = enlarged - enlarged.mean(dtype=np.float64) + score
-    return tinted(picture, Image.fromarray(scale.colours(heat)))
-
-
-def tinted(picture: Image.Image, tint: Image.Image) -> Image.Image:
-    """Lay an RGBA image over an RGB picture of the same size."""
-    return Image.composite(tint.convert("RGB"), picture, tint)
+    picture.paste(tint := Image.fromarray(scale.colours(heat)), mask=tint)
+    return picture

@@ -35,7 +35,9 @@ _BLOCK = 4 * FINE_GRID**2
 
 def is_background(pixels: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """Say of each patch whether it is bare glass."""
-    return np.asarray(_is_tissue(_sample(pixels)).mean(axis=-1) < MIN_TISSUE_SHARE)
+    step = _step(pixels, FINE_GRID)
+    planes = np.ascontiguousarray(np.moveaxis(pixels[..., ::step, ::step, :], -1, 0))
+    return np.asarray((planes.min(axis=0) < GLASS_LEVEL).mean(axis=(-2, -1)) < MIN_TISSUE_SHARE)
 
 
 def stain_and_focus(pixels: NDArray[np.uint8], grid: int = COARSE_GRID) -> NDArray[np.float32]:
@@ -78,7 +80,7 @@ def _moments(block: NDArray[np.uint8], step: int) -> NDArray[np.float64]:
     """All that needs the pixels, as a row for each number and a column for each patch."""
     columns = np.ascontiguousarray(block[:, :, ::step].transpose(3, 0, 1, 2))
     sample = columns[:, :, ::step].reshape(3, len(block), -1)
-    weights = _is_tissue(sample).astype(np.float32)
+    weights = (sample.min(axis=0) < GLASS_LEVEL).astype(np.float32)
     count = weights.sum(axis=-1)
     divisor = np.maximum(count, 1)
 
@@ -93,26 +95,11 @@ def _moments(block: NDArray[np.uint8], step: int) -> NDArray[np.float64]:
     curvature = slope[:, :, 1:] - slope[:, :, :-1]
     changes = [np.abs(c, out=c).sum(axis=(2, 3), dtype=np.int32)[::-1] for c in (slope, curvature)]
 
-    moments = np.empty((15, len(block)))
-    moments[0] = count / sample.shape[-1]
-    moments[1] = sample.max(axis=-1).sum(axis=0)
-    moments[2] = sample[1].min(axis=-1)
-    moments[3:6] = mean
-    moments[6:9] = np.vecdot(density, density) / divisor
-    moments[9:11] = np.vecdot(density[::2], density[1]) / divisor
-    moments[11:] = np.concatenate(changes) / columns[0, 0].size
-    return moments
+    levels = [count / sample.shape[-1], sample.max(axis=-1).sum(axis=0), sample[1].min(axis=-1)]
+    products = np.concatenate([np.vecdot(density, density), np.vecdot(density[::2], density[1])])
+    sharpness = np.concatenate(changes) / columns[0, 0].size
+    return np.concatenate([np.array(levels, np.float64), mean, products / divisor, sharpness])
 
 
 def _step(pixels: NDArray[np.uint8], grid: int) -> int:
     return max(1, round(int(pixels.shape[-3]) / grid))
-
-
-def _sample(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:  # 3 × … × pixels
-    step = _step(pixels, FINE_GRID)
-    planes = np.ascontiguousarray(np.moveaxis(pixels[..., ::step, ::step, :], -1, 0))
-    return planes.reshape(*planes.shape[:-2], -1)
-
-
-def _is_tissue(sample: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    return np.asarray(sample.min(axis=0) < GLASS_LEVEL)

@@ -1,6 +1,6 @@
 """Extracting slides' tiles into a folder of patches to train on."""
 
-import logging
+import math
 import os
 import re
 from collections import Counter, defaultdict
@@ -28,11 +28,8 @@ from pcir.slides.results.records import ANY_SLIDE, Record, folder_name, write_ta
 from pcir.slides.sources import Slides, SlideSource, list_slides
 from pcir.storage import atomic_folder, changed_inputs, read_record, write_record, writer_lock
 
-log = logging.getLogger(__name__)
-
-MIN_TILE_SIZE = 16
 FORMAT_VERSION = 3
-LABELS = "labels.json"  # In a slide's folder, it has 0 or 1 for each labelled tile.
+LABELS = "labels.json"  # In a slide's folder, it has each tile's label as it was cut.
 EDITS = "edits.json"  # It has the cells that the user changed for each tile, or null for no row.
 _EDITABLE = ["site", "slide", "patient", "label", "slide_label", "split"]
 _COLUMNS = ["path", *_EDITABLE[:2], "x", "y", "mpp", *_EDITABLE[2:]]
@@ -67,6 +64,7 @@ def tile(
     max_tiles: int | None = None,
     slide_mpp: float | None = None,
     icc: IccPolicy = "ignore",
+    force: bool = False,
     **reading: Any,
 ) -> TiledSlides:
     """Cut slides into PNG tiles, and list all the tiles in `out` in its `manifest.csv`.
@@ -77,10 +75,8 @@ def tile(
     """
     check_mpp(mpp, "--mpp")
     check_mpp(slide_mpp, "--slide-mpp")
-    if not MIN_TILE_SIZE <= tile_size <= MAX_SIDE or (max_tiles is not None and max_tiles < 1):
-        raise InputError(
-            f"Give a --tile-size from {MIN_TILE_SIZE} to {MAX_SIDE}, and a --max-tiles from 1."
-        )
+    if not 16 <= tile_size <= MAX_SIDE or (max_tiles is not None and max_tiles < 1):
+        raise InputError(f"Give a --tile-size from 16 to {MAX_SIDE}, and a --max-tiles from 1.")
     out, declared = Path(out), data.Declared(**reading)
     labels = Labels(declared.normal, keeps_words=True)
     listed = list_slides(slides, declared, site=site, mpp=slide_mpp, labels=labels)
@@ -89,8 +85,11 @@ def tile(
     storage.refuse_overwrite(out / MANIFEST, listed.files)
     scale: Record = {"mpp": mpp, "tile_size": tile_size, "icc": icc}
     earlier, spellings = _write_manifest(out, scale), dict[str, str]()
-    if any(record.get("resampling") != RESAMPLING for record in earlier):
-        log.warning("%s has tiles that an earlier release resampled a little differently.", out)
+    if not force and any(map(_has_other_pixels, earlier)):
+        raise InputError(
+            f"An earlier release resampled the tiles in {out} differently, and a model could learn "
+            "that in place of the lesion. Cut all slides into another --out, or add --force."
+        )
     for name in [*(record["site"] for record in earlier), *(s.site for s in listed.slides)]:
         data.check_spelling(name, spellings)
         if (read := data.site_name(parse_name(name, "site"))) != name:
@@ -139,10 +138,9 @@ def _extract(source: SlideSource, inputs: Record, labels: Labels, out: Path) -> 
         with atomic_folder(folder, durable=False) as new, closing(tiles):
             for tile, label in tiles:
                 x, y, *_ = grid.box(tile.number)
-                if label is not None:
-                    known[f"{x}_{y}.png"] = int(label)
+                known[name := f"{x}_{y}.png"] = label
                 # It is lossless, so that a model trains on the very pixels that it will be shown.
-                Image.fromarray(tile.pixels).save(new / f"{x}_{y}.png", compress_level=1)
+                Image.fromarray(tile.pixels).save(new / name, compress_level=1)
             write_record(new / LABELS, known)
             record = {"format_version": FORMAT_VERSION, "slide": source.slide or folder.name}
             record |= {**slide.describe(), **inputs, **listing, "slide_label": diagnosis}
@@ -167,6 +165,13 @@ def _read_record(folder: Path, scale: Record) -> Record:
     return record
 
 
+def _has_other_pixels(record: Record) -> bool:
+    """Every release reads a tile alike if it spans its side times a power of two on the slide."""
+    side, mpp = record["tile_size"], record["mpp"]
+    octaves = [math.log2(round(side * mpp / own) / side) for own in record["slide_mpp"]]
+    return record.get("resampling") != RESAMPLING and any(n % 1 or n < 0 for n in octaves)
+
+
 def _write_manifest(out: Path, scale: Record) -> list[Record]:
     """List the tiles of every slide in the folder, and return those slides' records."""
     with writer_lock(manifest := out / MANIFEST):
@@ -188,9 +193,9 @@ def _record_edits(manifest: Path, records: dict[Path, Record], listed: list[str]
     """Move into the slides' folders what only the manifest says, so that no old label returns."""
     said: dict[str, dict[str, Record]] = defaultdict(dict)
     try:
-        for entry in data.Manifest(manifest, labels=Labels()):
-            path = PureWindowsPath(entry.path)  # It takes either slash, as the reader does.
-            said[path.parent.name][path.name] = {key: getattr(entry, key) for key in _EDITABLE}
+        for _, written, facts in data.Manifest(manifest, labels=Labels()):
+            path = PureWindowsPath(written)  # It takes either slash, as the reader does.
+            said[path.parent.name][path.name] = {key: facts.get(key) for key in _EDITABLE}
     except InputError as error:
         raise InputError(
             f"{manifest} was edited, and the edits cannot be kept. Save it in UTF-8 with the usual "

@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -33,6 +33,8 @@ from pcir.slides.tiling.tissue_mask import Tile, find_tissue
 
 log = logging.getLogger(__name__)
 
+Codes = NDArray[np.int8]  # The label of each tile of a grid.
+
 DEFAULT_MPP = 1.0
 SAMPLED_TILES = 1000  # Of each slide. More slides help a model more than more tiles of one.
 
@@ -53,10 +55,6 @@ class SlideTile:
             return slide.read_tile(self.box, self.side)
         except (InputError, OSError) as error:
             raise ReadFailure(str(error)) from error
-
-    def fingerprint(self) -> str:
-        """Return text that changes when the tile's pixels may have."""
-        return f"{self.source.file} {self.icc} {self.box} {self.side} {self.source.stamp()}"
 
 
 @lru_cache(maxsize=256)
@@ -95,7 +93,8 @@ def open_patches(
     listed = list_slides(slides, declared, labels=labels, sites=sites)
     for source in listed.unlisted:
         log.warning("%s", source.problem)
-    singles = {s: _single(s, tile_size, icc) for s in listed.slides if is_patch(s, tile_size)}
+    make, patches = data.row_maker(), (s for s in listed.slides if is_patch(s, tile_size))
+    singles = {source: make(source.path, *_single(source, tile_size, icc)) for source in patches}
     wholes = {s: s.whole_label(declared.all_normal) for s in listed.slides if s not in singles}
     # Unless a scale is given, slides are cut to the field of view of the patches beside them.
     fields = (r.mpp * len(read_image(r.image)) / tile_size for r in singles.values() if r.mpp)
@@ -115,15 +114,15 @@ def open_patches(
                 skipped["copies of a slide"] += 1
                 continue
             tiles, slide_label = annotations.label_tiles(grid, diagnosis, labels, skipped)
-            like = replace(_row(source, folder_name(grid.slide), mpp), slide_label=slide_label)
+            facts: data.Facts = source.facts() | {"slide": source.slide or folder_name(grid.slide)}
+            facts |= {"slide_label": slide_label, "mpp": mpp, "is_tile": True}
             # Files that share a slide id are laid one below the other, so that no tiles coincide.
             key = source.patient, source.slide or source
-            for number, label, unscored in _used_tiles(grid, tiles, skipped, whole=whole):
+            for number, (label, unscored) in _used_tiles(grid, tiles, skipped, whole).items():
                 box, (row, column) = grid.box(number), divmod(number, grid.shape[1])
                 path = f"{source.path}#xywh={','.join(map(str, box))}"
-                found = replace(like, path=path, image=SlideTile(source, icc, box, tile_size))
-                at = column, below[key] + row
-                rows.append(replace(found, label=label, position=at, unscored=unscored))
+                facts.update(label=label, position=(column, below[key] + row), unscored=unscored)
+                rows.append(Row(path, SlideTile(source, icc, box, tile_size), **facts))
             below[key] += grid.shape[0] + 3
     if not whole:  # A reviewer's label for one tile says more than its slide's diagnosis.
         reviewed = {source.path for source in singles}
@@ -157,24 +156,17 @@ def whole_slide_scores(scorer: Scorer, rows: Iterable[Row]) -> dict[str, NDArray
 
 
 def select_tiles(
-    grid: Grid,
-    labels: NDArray[np.int8],
-    skipped: Counter[str],
-    limit: int | None,
-    missed: dict[int, str] | None = None,
+    grid: Grid, labels: Codes, skipped: Counter[str], limit: int | None, whole: bool = False
 ) -> Generator[tuple[Tile, bool | None]]:
     """Yield up to `limit` sound tiles of each label, in an order whose every beginning is even.
 
     The rest of a slide whose lesions are outlined may hold no lesion, so it cannot stand for the
-    diagnosis in training. It is given only to evaluation, whose `missed` tiles are struck off as
-    they are found, or get their artefact as the cause.
+    diagnosis in training. It is given only for a `whole` slide, as are lesions under artefacts.
     """
 
-    def is_sound(tile: Tile) -> bool:
-        if missed and missed.pop(tile.number, None) and tile.artefact:
-            missed[tile.number] = "out of focus" if tile.artefact == "blur" else tile.artefact
+    def is_used(tile: Tile) -> bool:
         skipped["inked or blurred tiles"] += tile.artefact is not None
-        return tile.artefact is None
+        return tile.artefact is None or (whole and labels.item(tile.number) == ANOMALOUS)
 
     mask = find_tissue(grid)
     if (mask.missing & (labels != LEFT_OUT)).any():
@@ -182,12 +174,12 @@ def select_tiles(
     # The labels are sampled apart, so that a small lesion is not missed.
     for code, label in ((NORMAL, False), (ANOMALOUS, True), (UNKNOWN, None)):
         every = np.flatnonzero(group := mask.stained & (labels == code))
-        if label is None and ANOMALOUS in labels and missed is None:
+        if label is None and ANOMALOUS in labels and not whole:
             skipped["unannotated tiles of outlined slides"] += len(every)
             continue
         numbers = grid.reading_order(every) if limit is None else spread_order(group)
         with closing(mask.tiles(numbers)) as tiles:
-            sound = islice(filter(is_sound, tiles), limit)
+            sound = islice(filter(is_used, tiles), limit)
             for tile in track(sound, grid.slide.path.name, len(numbers[:limit])):
                 yield tile, label
     grid.slide.check_unchanged()
@@ -205,39 +197,27 @@ def check_icc(dataset: data.Dataset, icc: IccPolicy) -> None:
             )
 
 
-def _row(source: SlideSource, slide: str | None, mpp: float | None) -> Row:
-    label = False if source.label is None and source.slide_label is False else source.label
-    return Row(
-        *(source.path, str(source.file), source.site, label),
-        *(source.slide or slide or source.patient, source.patient, source.split, mpp),
-        slide_label=source.slide_label,
-        is_tile=slide is not None,
-        is_selected=source.is_selected,
-    )
-
-
 def _used_tiles(
-    grid: Grid, labels: NDArray[np.int8], skipped: Counter[str], *, whole: bool
-) -> list[tuple[int, bool | None, str | None]]:
-    """Each tile's number and label, and why `pcir slide` would not judge it, if it would not."""
+    grid: Grid, labels: Codes, skipped: Counter[str], whole: bool
+) -> dict[int, tuple[bool | None, str | None]]:
+    """Each tile's label by its number, and why `pcir slide` would not judge it, if it would not."""
+    found: dict[int, tuple[bool | None, str | None]] = {}
+    for tile, label in select_tiles(grid, labels, skipped, None if whole else SAMPLED_TILES, whole):
+        found[tile.number] = label, "out of focus" if tile.artefact == "blur" else tile.artefact
+    skipped["slides without usable tissue"] += all(cause for _, cause in found.values())
     # A lesion that is not judged is missed, and so is a slide of which nothing is.
-    missed = dict.fromkeys(np.flatnonzero((labels == ANOMALOUS) & whole).tolist(), "background")
-    limit = None if whole else SAMPLED_TILES
-    with closing(select_tiles(grid, labels, skipped, limit, missed if whole else None)) as tiles:
-        found = {tile.number: label for tile, label in tiles}
-    skipped["slides without usable tissue"] += not found
-    found |= dict.fromkeys(missed, True)
-    used = [(number, label, missed.get(number)) for number, label in found.items()]
-    return used if used or not whole else [(0, None, "background")]
+    for number in np.flatnonzero((labels == ANOMALOUS) & whole).tolist():
+        found.setdefault(number, (True, "background"))
+    return found if found or not whole else {0: (None, "background")}
 
 
-def _single(source: SlideSource, side: int, icc: IccPolicy) -> Row:
-    """The row of one patch, or of one tile of a slide."""
+def _single(source: SlideSource, side: int, icc: IccPolicy) -> tuple[str | SlideTile, data.Facts]:
+    """The image and the facts of one patch, or of one tile of a slide."""
     if (box := source.box) is None:
-        return _row(source, None, source.mpp)
+        return str(source.file), source.facts()
     with open_slide(source.file, source.mpp, icc) as slide:
         if box.x + box.width > slide.bounds.width or box.y + box.height > slide.bounds.height:
             raise InputError(f"{source.place}: {source.path} lies outside the slide.")
         mpp = round(box.width * slide.mpp[0] / side, 3)
-        row = _row(source, source.slide or folder_name(slide), mpp)
-    return replace(row, image=SlideTile(source, icc, box, side))
+        own = {"slide": source.slide or folder_name(slide), "mpp": mpp, "is_tile": True}
+    return SlideTile(source, icc, box, side), source.facts() | own

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from pcir.data import Declared, open_data
+from pcir.data import Declared, open_data, select_for_fitting
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
 
@@ -137,3 +137,10 @@ def test_pickled_labels_do_not_stop_scoring(tmp_path):
     assert np.array_equal(pixels(open_data(path, labels=False)), STACK)
     with pytest.raises(InputError, match=r"Save numbers, or `.astype\(str\)`"):
         open_data(path)
+
+
+def test_a_slides_tiles_are_not_assumed_normal_where_a_manifest_names_them(tmp_path):
+    write(tmp_path / "a.h5", imgs=STACK, coords=COORDS)
+    (tmp_path / "m.csv").write_text("path\na.h5#0\n")
+    with pytest.raises(InputError, match="never assumed to be normal"):
+        select_for_fitting(open_data(tmp_path / "m.csv"), Declared())

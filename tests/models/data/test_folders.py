@@ -107,6 +107,27 @@ def test_what_is_not_data_is_refused(tmp_path, name, layout, message):
         open_data(tree(tmp_path, "a.svs", "a.csv") / name, Declared(layout=layout))
 
 
+NAMES = [f"{first}{last}" for first in ("de ", "van ", "le ") for last in "abcdefg"]
+
+
+@pytest.mark.parametrize(("folders", "each"), [(6, 1), (8, 99), (21, 150)])
+def test_folders_too_many_or_too_small_for_hospitals_stop_training(tmp_path, folders, each):
+    tree(tmp_path, *(f"{name}/normal/{n}.png" for name in NAMES[:folders] for n in range(each)))
+    with pytest.raises(InputError, match=r'"de a".*--layout patient/label'):
+        open_data(tmp_path)
+    assert {row.site for row in open_data(tmp_path, labels=False)} == {"default"}
+    assert len({r.site for r in open_data(tmp_path, Declared(layout="site/label"))}) == folders
+
+
+@pytest.mark.parametrize(("folders", "each"), [(2, 1), (5, 1), (8, 100)])
+def test_other_words_are_sites_and_the_description_says_how_to_undo_that(tmp_path, folders, each):
+    tree(tmp_path, *(f"{name}/normal/{n}.png" for name in NAMES[:folders] for n in range(each)))
+    dataset = open_data(tmp_path)
+    assert {row.site for row in dataset} == set(NAMES[:folders])
+    assert dataset.description.endswith("are patients, give --layout patient/label)")
+    assert "patients" not in open_data(tmp_path, Declared(layout="site/label")).description
+
+
 def test_a_manifest_at_the_top_speaks_for_the_folder(tmp_path):
     tree(tmp_path, "slide-1/a.png")
     (tmp_path / "manifest.csv").write_text("path,site,slide\nslide-1/a.png,leeds,1\n")

@@ -243,7 +243,7 @@ def test_damaged_files_give_entries_or_an_input_error(tmp_path_factory, form, ed
     started, peak_kb = time.process_time(), getrusage(RUSAGE_SELF).ru_maxrss
     with suppress(InputError):
         entries = list(Manifest(path, labels=Labels(), of_slides=slides))
-        assert all(entry.site and (entry.path or entry.slide) for entry in entries)
+        assert all(facts["site"] and (path or facts["slide"]) for _, path, facts in entries)
     assert time.process_time() - started < 10
     assert getrusage(RUSAGE_SELF).ru_maxrss - peak_kb < 200_000
 
@@ -257,14 +257,14 @@ def test_any_names_come_back_as_they_were_written(tmp_path_factory, names, delim
     rows = [(f"p{name}.png", f"s{name}s") for name in names]
     with path.open("w", encoding="utf-8-sig" if has_mark else "utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("path", "slide"), *rows])
-    assert [(entry.path, entry.slide) for entry in Manifest(path)] == rows
+    assert [(written, facts["slide"]) for _, written, facts in Manifest(path)] == rows
 
 
 def test_a_table_of_slides_needs_no_path(tmp_path):
     (tmp_path / "m.csv").write_text("case_id,slide_id,label\n007,0042,grade II\nTotal,1,\n")
-    (entry,) = table = Manifest(tmp_path / "m.csv", of_slides=True)
-    assert (entry.path, entry.patient, entry.slide) == ("", "007", "0042")
-    assert (entry.diagnosis, table.skipped()) == ("grade II", {"totals": 1})
+    ((_, path, facts),) = table = Manifest(tmp_path / "m.csv", of_slides=True)
+    assert (path, facts["patient"], facts["slide"]) == ("", "007", "0042")
+    assert (facts["diagnosis"], table.skipped) == ("grade II", {3: "totals"})
     with pytest.raises(InputError, match=r'no column "path".*--slide-folder'):
         open_data(tmp_path / "m.csv")
 

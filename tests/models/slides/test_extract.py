@@ -15,8 +15,11 @@ from pcir.slides import open_patches
 from pcir.slides.tiling.grid import spread_order
 from pcir_cli.commands import slide as command
 from tests.commands import pcir
+from tests.models.slides.outlined import feature
 from tests.models.slides.outputs import read_csv
 from tests.models.slides.pyramids import damage, tissue, write_pyramid
+
+RELEASED = Path(__file__).parents[2] / "release/stored/0.2.0/tiles"
 
 
 @pytest.fixture
@@ -184,6 +187,38 @@ def test_corrections_outlast_later_runs(tile, make_slide, manifest, change, deli
     assert [kept.read_bytes() for kept in manifest.parent.glob("*.edited-*")] == [edited]
 
 
+@pytest.mark.parametrize(("typed", "diagnosis"), [("tumor", True), ("", None)])
+def test_tiles_are_normal_no_longer_than_their_slide(tile, make_slide, manifest, typed, diagnosis):
+    tile(*(slides := [make_slide("a.tiff"), make_slide("b.tiff", seed=1)]), all_normal=True)
+    edit(manifest, lambda rows: [row | {"slide_label": typed} for row in rows[:24]] + rows[24:])
+    for _ in range(2):
+        labels = [row[-2:] for row in fitted(manifest.parent)]
+        assert labels == [(None, diagnosis)] * 24 + [(False, False)] * 24
+        tile(*slides, all_normal=True)
+
+
+def test_outlined_normal_tiles_outlast_a_corrected_diagnosis(tile, make_slide, manifest):
+    (slide := make_slide()).with_suffix(".geojson").write_text(json.dumps(feature("Normal", 0, 0)))
+    tile(slide)
+    edit(manifest, lambda rows: [row | {"slide_label": "1"} for row in rows])
+    assert Counter(row[-2:] for row in fitted(manifest)) == {(False, True): 1, (None, True): 23}
+
+
+@pytest.mark.parametrize(("scanned_at", "is_alike"), [(1, True), (0.25, True), (0.243, False)])
+def test_tiles_that_were_resampled_otherwise_are_not_added_to(
+    tile, make_slide, manifest, scanned_at, is_alike
+):
+    shutil.copytree(RELEASED, manifest.parent)
+    [record] = manifest.parent.glob("*/slide.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"slide_mpp": [scanned_at] * 2}))
+    if not is_alike:
+        with pytest.raises(InputError, match=r"resampled.*another --out.*--force"):
+            tile(make_slide())
+        assert sites(manifest) == {"synthetic-a": 2}
+    tile(make_slide(), force=not is_alike)
+    assert sites(manifest) == {"synthetic-a": 2, "default": 24}
+
+
 def test_a_correction_can_be_taken_back(tile, make_slide, manifest):
     tile(slide := make_slide(), all_normal=True)
     first = manifest.read_bytes()
@@ -195,7 +230,7 @@ def test_a_correction_can_be_taken_back(tile, make_slide, manifest):
 
 
 def test_a_label_typed_into_an_earlier_releases_manifest_is_kept(tile, make_slide, manifest):
-    shutil.copytree(Path(__file__).parents[2] / "release/stored/0.2.0/tiles", manifest.parent)
+    shutil.copytree(RELEASED, manifest.parent)
     edit(manifest, lambda rows: [row | {"label": at} for at, row in enumerate(rows)])
     corrected = fitted(manifest.parent)
     tile(make_slide("second.tiff"), all_normal=True)

@@ -16,10 +16,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from pcir.data.dataset import Row
+from pcir.data.dataset import Facts, Row
 from pcir.data.files import MIB, Limits, as_utf8, open_zip
 from pcir.data.labels import Labels
-from pcir.data.layouts import FolderFacts
 from pcir.data.urls import Location
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import MAX_SIDE
@@ -61,12 +60,7 @@ class ArrayImage:
 
 
 class ArrayFile:
-    """The arrays of colour patches in one file. A file with none is refused, with what it holds.
-
-    Attributes:
-        classes: With `labels`, the patches' labels as text, for each array that has them.
-        unread: The other arrays that have a value for each patch, or are named as masks are.
-    """
+    """The arrays of colour patches in one file. One with none is refused, with what it holds."""
 
     def __init__(self, path: Location, limits: Limits, *, labels: bool = False) -> None:
         limits.check_path(path)
@@ -74,7 +68,8 @@ class ArrayFile:
             raise InputError(f"{path} is no local file, as an array file must be. Download it.")
         self.path = path.absolute()
         self._image = partial(ArrayImage, self.path, path.stat().st_mtime_ns)
-        self._shapes = shapes = _shapes(path)
+        shapes = _shapes(path)
+        self.is_slide = "coords" in shapes  # CLAM writes one for the tiles of a slide.
         # The number of patches in each array, or None for an array that is one patch.
         self._counts = counts = {
             name: shape[0] if len(shape) == 4 else None
@@ -92,27 +87,27 @@ class ArrayFile:
             raise InputError(f"{path} holds images over the limit of {MAX_SIDE:,} pixels a side.")
         places = ("x", "y") if len(shapes.get("x", ())) == 1 else ()  # Then y is no label.
         self._others = {name: shape for name, shape in shapes.items() if name not in places}
-        lengths = set(counts.values())
-        others = self._others.items()
+        others, lengths = self._others.items(), set(counts.values())
+        # Arrays that have a value for each patch, or are named as masks are, could be its labels.
         self.unread = [n for n, shape in others if math.prod(shape) in lengths or _MARKS.search(n)]
         self.classes = {n: self._classes(n, limits) for n in counts if labels and counts[n]}
 
     def __len__(self) -> int:
         return sum(1 if count is None else count for count in self._counts.values())
 
-    def rows(self, name: str, folder: FolderFacts, labels: Labels | None) -> Iterator[Row]:
+    def rows(self, name: str, folder: Facts, labels: Labels | None) -> Iterator[Row]:
         """Yield the patches as "name#index". The file's own labels come before its folder's."""
-        is_slide = "coords" in self._shapes
-        slide = folder.slide or (as_utf8(self.path.stem) if is_slide else folder.patient)
+        own = as_utf8(self.path.stem) if self.is_slide else folder.get("patient")
+        facts: Facts = folder | {"slide": folder.get("slide") or own, "is_tile": self.is_slide}
+        usual = facts.pop("label", None)
         for array, count in self._counts.items():
             whole, mark = (f"{name}#{array}", "/") if len(self._counts) > 1 else (name, "#")
-            split = folder.split or next(iter(_SPLIT.findall(array.casefold())), None)
+            facts["split"] = folder.get("split") or next(iter(_SPLIT.findall(array.lower())), None)
             classes = self.classes.get(array)
             for index in [None] if count is None else range(count):
-                label = labels.parse(classes[index or 0]) if labels and classes else folder.label
+                label = labels.parse(classes[index or 0]) if labels and classes else usual
                 path = whole if index is None else f"{whole}{mark}{index}"
-                facts = folder.site, label, slide, folder.patient, split
-                yield Row(path, self._image(array, index), *facts, is_tile=is_slide)
+                yield Row(path, self._image(array, index), label=label, **facts)
 
     def image(self, within: str) -> ArrayImage:
         """Find the patch that `rows` names by `within`, after the "#"."""
@@ -122,11 +117,11 @@ class ArrayFile:
         array, _, index = within.rpartition("/")
         if index.isdecimal() and int(index) < (self._counts.get(array or first) or 0):
             return self._image(array or first, int(index))
-        example = next(self.rows(self.path.name, FolderFacts(), None)).path
+        example = next(self.rows(self.path.name, {}, None)).path
         raise InputError(f'the path names no single patch of that file. Its first is "{example}".')
 
     def _classes(self, name: str, limits: Limits) -> list[str]:
-        """Read `labels` or `y` beside `imgs`, `train_labels` beside `train_images`, and so on."""
+        """Read as text `labels` or `y` beside `imgs`, `train_labels` beside `train_images`, etc."""
         for word in ("labels", "label", "targets", "target", "classes", "class", "diagnosis", "y"):
             file, shapes = self.path, self._others
             if not name:  # An .npy file holds one array, so images.npy has labels.npy beside it.
@@ -136,10 +131,7 @@ class ArrayFile:
                 if key in shapes and math.prod(shapes[key]) == self._counts[name]:
                     array = read_array(file, key)
                     with _damage_explained(file):
-                        values = np.ravel(array).tolist()
-                    return [
-                        v.decode(errors="replace") if type(v) is bytes else str(v) for v in values
-                    ]
+                        return list(np.ravel(array).astype(np.dtypes.StringDType()))
         return []
 
 
@@ -214,6 +206,5 @@ def _damage_explained(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}.") from None
     except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
         cause = f"is truncated, or is not the array file that its name says ({error})"
-        raise InputError(
-            f"{path} {_PICKLED if re.search('pickle|objects', cause) else cause}."
-        ) from error
+        cause = _PICKLED if re.search("pickle|objects", cause) else cause
+        raise InputError(f"{path} {cause}.") from error

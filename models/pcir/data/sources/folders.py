@@ -1,18 +1,17 @@
-"""A folder of images or array files, whose subfolders may name their site, label and so on."""
+"""An array file, or a folder of images or arrays, whose subfolders name sites and labels."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
 from pcir.data.conventions import quoted
 from pcir.data.dataset import Dataset, Row, describe_skipped
-from pcir.data.files import Limits, Parts, as_utf8, image_in, list_folder, walk
+from pcir.data.files import Limits, Listing, Parts, as_utf8, image_in, list_folder, walk
 from pcir.data.labels import Labels
-from pcir.data.layouts import FolderFacts, read_layout
-from pcir.data.scale import TILES_RECORD, tile_scales
+from pcir.data.layouts import read_layout
+from pcir.data.scale import TILES_RECORD, row_maker
 from pcir.data.sources.arrays import ArrayFile
 from pcir.data.sources.table import PROVENANCE
 from pcir.data.urls import Location
@@ -28,28 +27,30 @@ _MASK_ARRAYS = re.compile(r"(?i)(mask|label|\bgt|_gt)s?(\.\w+$|/)")
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
-def open_folder(
-    root: Location,
+def open_files(
+    given: Location,
     layout: str | None,
     labels: Labels | None,
     sites: Collection[str],
     limits: Limits,
 ) -> Dataset:
-    """Open a folder by `layout`, such as "site/slide/label", or else by its folders' names."""
-    absolute, scale_of = root.absolute(), tile_scales(limits)
+    """Open an array file, or a folder by `layout`, such as "site/label", or else by its names."""
+    root, listings = given, walk(given, limits)
+    if not given.is_dir():
+        root, listings = given.parent, iter([((), Listing(list, arrays=[given.name]))])
+    absolute, make = root.absolute(), row_maker(limits)
     # The patches' names are not kept, as there may be millions. Each of their folders' masks are.
     masks: dict[Parts, set[str]] = {}
-    count, skipped, unread, array_names = 0, Counter[str](), [], []
-    for parts, listing in walk(root, limits):
-        if len(listing.images) > len(own := _masks(absolute, parts, listing.images)):
-            masks[parts] = own
-            count += len(listing.images) - len(own)
-        array_names += [(parts, n, bool(listing.images or listing.folders)) for n in listing.arrays]
-        others = set(listing.others) - {TILES_RECORD}
+    counts, skipped, unread, array_names = Counter[Parts](), Counter[str](), [], []
+    for parts, listing in listings:
+        if len(images := listing["images"]) > len(own := _masks(absolute, parts, images)):
+            masks[parts], counts[parts] = own, len(images) - len(own)
+        array_names += [(parts, n, bool(images or listing["folders"])) for n in listing["arrays"]]
+        others = set(listing["others"]) - {TILES_RECORD}
         tables = (name for name in sorted(others) if name.casefold().endswith(_TABLES))
         unread += [name for name in tables if name + PROVENANCE not in others]
         unread += ["/".join([*parts, min(own)])] if own else []  # A mask may mark tumour.
-        passed = {"masks": own, "whole slides": listing.slides, "other files": others}
+        passed = {"masks": own, "whole slides": listing["slides"], "other files": others}
         skipped += {reason: len(names) for reason, names in passed.items()}
     arrays: dict[Parts, list[ArrayFile]] = defaultdict(list)
     cause = ""
@@ -58,69 +59,53 @@ def open_folder(
             if masks and has_company:  # It is more likely their features or a copy than patches.
                 raise InputError(f"{as_utf8(name)} is beside images")
             file = ArrayFile(root.joinpath(*parts, name), limits, labels=bool(labels))
+            if len(array_names) == 1 or not _MASK_ARRAYS.search("/".join([*parts, name])):
+                arrays[parts].append(file)
+                counts[parts] += len(file)
+                continue
+            skipped["masks"] += len(file)
         except InputError as error:
             cause = cause or str(error)
             skipped[f"array files ({cause.rstrip('.')})"] += 1
-            unread.append(name)
-            continue
-        if len(array_names) > 1 and _MASK_ARRAYS.search("/".join([*parts, name])):
-            skipped["masks"] += len(file)
-            unread.append(name)
-        else:
-            arrays[parts].append(file)
+        unread.append(name)
     files = [file for files in arrays.values() for file in files]
-    limits.check_count(count := count + sum(map(len, files)), "patches", root)
+    limits.check_count(count := counts.total(), "patches", root)
     if skipped["whole slides"] and not count:
         raise InputError(f"{root} holds whole slides, and no patches. {USE_SLIDE_SCORING}.")
     if not count:
         held = "only masks" if skipped["masks"] else f"no {FORMAT_NAMES} files"
         raise InputError(cause or f"{root} holds {held}. Give a folder of patches, or a table.")
-    found = read_layout(root, sorted({*masks, *arrays}), layout, labels, sites)
-    _check_classes(root, found.classes, files, labels or Labels())
-    if labels and found.unread:  # They may be patients, whom a split must keep whole.
-        raise InputError(found.unread)
+    found = read_layout(root, counts, layout, labels, sites)
+    if labels:
+        classes = {word: f.path for f in files for words in f.classes.values() for word in words}
+        labels.check_found([*found.classes, *classes], given)
+        for word, path in classes.items():
+            labels.parse(word, f"{path}: ")
+        if found.unread:  # They may be patients, whom a split must keep whole.
+            raise InputError(found.unread)
 
     def rows() -> Iterator[Row]:
         for parts, facts in found.facts.items():
             for file in arrays.get(parts, ()):
                 yield from file.rows(as_utf8("/".join((*parts, file.path.name))), facts, labels)
-            like = facts._replace(slide=facts.slide or facts.patient)
-            for name in list_folder(absolute.joinpath(*parts), limits).images:
-                if parts in masks and name not in masks[parts]:
-                    image = image_in(absolute, path := "/".join((*parts, name)))
-                    mpp = scale_of(image)
-                    yield Row(as_utf8(path), image, *like, mpp, is_tile=mpp is not None)
+            names = list_folder(absolute.joinpath(*parts), limits) if parts in masks else {}
+            for name in names.get("images", ()):
+                if name not in masks[parts]:
+                    path = "/".join((*parts, name))
+                    yield make(as_utf8(path), image_in(absolute, path), facts)
 
-    title = f"{root}: a folder of {count:,} image{'s' * (count != 1)}"
-    title += f", read as {'/'.join([*found.levels, 'image'])}"
+    title = f"{given}: an array file of {count:,} patches"
+    if given is root:
+        title = f"{root}: a folder of {count:,} image{'s' * (count != 1)}"
+        title += f", read as {'/'.join([*found.levels, 'image'])}"
     description = "; ".join([title, *found.notes, *describe_skipped(skipped)])
-    doubt = found.doubt or _doubt([*unread, *(n for file in files for n in file.unread)], root)
+    if unread := [*map(as_utf8, unread), *(name for file in files for name in file.unread)]:
+        found.doubt = found.doubt or (
+            f"{quoted(unread, 3)} in {given} was not read, and could hold them. Give a table of "
+            'paths and labels as DATA, or call an array of labels "labels".'
+        )
     sources = tuple(file.path for file in files)
-    return Dataset(description, rows, dict(skipped), absolute, sources, count, doubt)
-
-
-def open_array_file(path: Location, labels: Labels | None, limits: Limits) -> Dataset:
-    """Open one HDF5, .npy or .npz file of patches."""
-    file = ArrayFile(path, limits, labels=bool(labels))
-    _check_classes(path, [], [file], labels or Labels())
-    rows = partial(file.rows, as_utf8(path.name), FolderFacts(), labels)
-    with_labels = ", with labels" * any(file.classes.values())
-    description = f"{path}: an array file of {len(file):,} patches{with_labels}"
-    doubt = _doubt(file.unread, path)
-    return Dataset(description, rows, {}, file.path.parent, (file.path,), len(file), doubt)
-
-
-def _check_classes(data: object, given: list[str], files: list[ArrayFile], labels: Labels) -> None:
-    classes = {word: f.path for f in files for words in f.classes.values() for word in words}
-    labels.check_found([*given, *classes], data)
-    for word, path in classes.items():
-        labels.parse(word, f"{path}: ")
-
-
-def _doubt(unread: Sequence[str], data: Location) -> str | None:
-    names = quoted(map(as_utf8, unread), 3)
-    advice = 'Give a table of paths and labels as DATA, or call an array of labels "labels".'
-    return f"{names} in {data} was not read, and could hold them. {advice}" if unread else None
+    return Dataset(description, rows, dict(skipped), absolute, sources, count, found.doubt)
 
 
 def _masks(root: Location, parts: Parts, names: Sequence[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import chain, islice, product
@@ -11,8 +12,8 @@ from pcir.data.conventions import NO_LABELS, Declared, heading_key, is_missing, 
 from pcir.data.dataset import Dataset, Row, describe_skipped
 from pcir.data.files import ARRAY_SUFFIXES, Limits, image_in, read_json
 from pcir.data.labels import Labels
-from pcir.data.manifest import Entry, Manifest
-from pcir.data.scale import tile_scales
+from pcir.data.manifest import Manifest
+from pcir.data.scale import row_maker
 from pcir.data.sources.arrays import ArrayFile
 from pcir.data.tables import DataFrame
 from pcir.data.urls import Location, locate
@@ -30,7 +31,7 @@ def open_patch_table(
 ) -> Dataset:
     """Open a manifest and check every row, so that no run stops for a mistake near the end."""
     manifest = Manifest(source, declared, labels, limits)
-    header, notes, held = manifest.header, [manifest.table.note], []
+    header, notes, held = manifest.header, [], []
     if isinstance(source, DataFrame):  # Its column of paths may hold the images themselves.
         held = list(source[list(source.columns)[manifest.columns["path"]]])
     elif {"pvalue", "isanomaly", "status"} <= set(map(heading_key, header)):
@@ -47,7 +48,7 @@ def open_patch_table(
     )
     unused = [one for at, one in enumerate(header) if one and at not in manifest.columns.values()]
     title = f"{manifest.name}: a manifest of {count:,} row{'s' * (count != 1)} with {used}"
-    skipped = dict(manifest.skipped())
+    skipped = dict(Counter(manifest.skipped.values()))
     notes += [f"not used: {quoted(unused)}" * bool(unused), *describe_skipped(skipped)]
     files = () if isinstance(source, DataFrame) else (source,)
     description = "; ".join(filter(None, [title, *notes]))
@@ -56,40 +57,26 @@ def open_patch_table(
 
 
 def _rows(manifest: Manifest, held: list[ImageSource], limits: Limits) -> Iterator[Row]:
-    scale_of, arrays = tile_scales(limits), lru_cache(256)(partial(ArrayFile, limits=limits))
+    make, arrays = row_maker(limits), lru_cache(256)(partial(ArrayFile, limits=limits))
     diagnoses: dict[object, bool] = {}
-
-    def image_of(entry: Entry) -> tuple[str, ImageSource]:
-        if held and not isinstance(held[entry.number], str | os.PathLike):
-            return str(entry.number), held[entry.number]
-        match = not entry.path.endswith(_IMAGE_ENDINGS) and _IN_ARRAY_FILE.fullmatch(entry.path)
-        if match and limits.has_file(file := image_in(manifest.folder, match[1])):
-            return entry.path, arrays(locate(file)).image(match[2] or "")
-        return entry.path, image_in(manifest.folder, entry.path)
-
-    for entry in manifest:
-        slide, diagnosis = entry.slide or entry.patient, entry.slide_label
+    for number, path, facts in manifest:
+        match = not path.endswith(_IMAGE_ENDINGS) and _IN_ARRAY_FILE.fullmatch(path)
         try:
-            path, image = image_of(entry)
-            if diagnosis is not None:
-                if not slide:
+            if held and not isinstance(held[number], str | os.PathLike):
+                row = make(str(number), held[number], facts)
+            elif match and limits.has_file(name := image_in(manifest.folder, match[1])):
+                file = arrays(locate(name))
+                row = make(path, file.image(match[2] or ""), facts | {"is_tile": file.is_slide})
+            else:
+                row = make(path, image_in(manifest.folder, path), facts)
+            if (diagnosis := row.slide_label) is not None:
+                if not (slide := row.slide):
                     raise InputError("there is a slide_label, but no slide. Say which it is of.")
-                if diagnoses.setdefault((entry.site, entry.patient, slide), diagnosis) != diagnosis:
+                if diagnoses.setdefault((row.site, row.patient, slide), diagnosis) != diagnosis:
                     raise InputError(f'slide "{slide}" has another slide_label above. Give it one.')
         except InputError as error:
-            raise InputError(f"{manifest.place(entry.number)}: {error}") from None
-        # Every patch of a normal slide is normal.
-        label = False if entry.label is None and diagnosis is False else entry.label
-        cut_at = scale_of(image)
-        facts = entry.site, label, slide, entry.patient, entry.split, entry.mpp or cut_at
-        yield Row(
-            path,
-            image,
-            *facts,
-            slide_label=diagnosis,
-            is_tile=bool(cut_at),
-            is_selected=entry.is_selected,
-        )
+            raise InputError(f"{manifest.place(number)}: {error}") from None
+        yield row
 
 
 def _doubt(manifest: Manifest, unused: list[str], declared: Declared) -> str | None:
@@ -114,7 +101,7 @@ def _scored_folder(table: Location, manifest: Manifest, limits: Limits) -> Locat
     The run's provenance record names it. Labelling a table often renames or moves it, so next come
     the records beside it, its own folder, the current one, and the records near those.
     """
-    here, paths = manifest.folder, [entry.path.partition("#")[0] for entry in islice(manifest, 20)]
+    here, paths = manifest.folder, [path.partition("#")[0] for _, path, _ in islice(manifest, 20)]
     own, groups = here / f"{table.name}{PROVENANCE}", list[Iterable[Location]]()
     if limits.has_file(own):
         groups.append([own])

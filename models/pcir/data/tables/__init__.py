@@ -36,21 +36,13 @@ class DataFrame(Protocol):
 
 @dataclass(frozen=True)
 class Table:
-    """A table that can be iterated any number of times.
+    """A table that can be iterated any number of times."""
 
-    Attributes:
-        place: What goes before a record's number in a message, such as "train.csv line".
-        records: Starts a pass below the header, given the positions of the columns that matter.
-            Other columns may come back empty.
-        note: A choice made in reading that the user should hear of.
-        is_spreadsheet: Its cells may hold formulas, or text with a guard against being run as one.
-    """
-
-    place: str
+    place: str  # What goes before a record's number in a message, such as "train.csv line".
     header: Sequence[str]
+    # Starts a pass, given the positions of the columns that matter. Others may come back empty.
     records: Callable[[Sequence[int]], Iterator[Record]]
-    note: str | None = None
-    is_spreadsheet: bool = True
+    is_spreadsheet: bool = True  # A cell may be a formula, or have a guard against running as one.
 
 
 def open_table(
@@ -181,8 +173,6 @@ def _workbook_table(path: Location, score: HeaderScore, limits: Limits) -> Table
             f"{path} has {len(names)} sheets that could be the manifest ({', '.join(names)}). "
             "Save the one that you mean as a file of its own."
         )
-    name = names[0]
-    header_row, header = headers[name]
-    below = [record for record in sheets[name] if record[0] > header_row]
-    note = f'sheet "{name}"' if len(sheets) > 1 else None
-    return Table(f'{path} sheet "{name}" row', header, lambda _: iter(below), note)
+    top, header = headers[name := names[0]]
+    below = [record for record in sheets[name] if record[0] > top]
+    return Table(f'{path} sheet "{name}" row', header, lambda _: iter(below))

@@ -35,7 +35,7 @@ def records(
         for batch in file.iter_batches(batch_size, columns=names, use_threads=False):
             cells = [[""] * len(batch)] * len(header)
             for column, name in zip(columns, names, strict=True):
-                cells[column] = list(map(_as_text, batch[name].to_pylist()))
+                cells[column] = batch[name].cast(pa.string()).fill_null("").to_pylist()
             yield from enumerate(zip(*cells, strict=True), first)
             first += len(batch)
 
@@ -67,9 +67,7 @@ def _safe_batch_size(path: Location, names: list[str]) -> int:
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             if group.total_byte_size > most:
-                raise InputError(
-                    f"{path}: a row group is over the limit of {most >> 20} MiB unpacked."
-                )
+                raise InputError(f"{path}: a row group is over the limit of {most >> 20} MiB.")
             # Read first: on a column's damaged metadata that raises, where `group.column` aborts.
             if next(file.iter_batches(1, [number], names, use_threads=False), None) is None:
                 continue
@@ -98,7 +96,3 @@ def _open(path: Location, **options: Any) -> Iterator[pq.ParquetFile]:
             yield pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
         except (pa.ArrowException, OSError, UnicodeError, KeyError, OverflowError) as error:
             raise InputError(f"{path} is a truncated or damaged Parquet file ({error}).") from error
-
-
-def _as_text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)

@@ -3,12 +3,15 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 
 from pcir.batch.tables import Cell, csv_text
 from pcir.calibration.slide_score import slide_score
@@ -17,7 +20,6 @@ from pcir.imaging.heatmaps import HeatScale
 from pcir.scorer import Scorer
 from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
 from pcir.slides.readers import Box
-from pcir.slides.results.pictures import ARTEFACT_COLOUR, draw_pictures
 from pcir.slides.results.records import Record, keep_if_edited
 from pcir.slides.score import TileScores, TileState, quality_verdict
 from pcir.slides.tiling.tissue_mask import TissueMask
@@ -32,6 +34,8 @@ _EDITABLE = (TABLE, TILES, REGIONS)
 _COLUMNS = ("slide", "site", "status", "score", "p_value", "is_anomaly", "calibrated", "message")
 _TOP_TILES = 24
 _TILES_AT_ONCE = 2**14
+_ARTEFACT_COLOUR = (70, 110, 150)
+_LEGEND_WIDTH = 720  # At the smallest text. A narrower thumbnail gets a margin.
 # Each state's status, message and class in QuPath.
 _STATES: dict[int, tuple[str, str | None, str]] = {
     TileState.NOT_FLAGGED: ("ok", None, NOT_FLAGGED),
@@ -43,7 +47,7 @@ _STATES: dict[int, tuple[str, str | None, str]] = {
 _CLASSES = {
     FLAGGED: ((255, 140, 0), '"is_anomaly":1'),
     NOT_FLAGGED: ((160, 160, 160), '"is_anomaly":0'),
-    ARTEFACT: (ARTEFACT_COLOUR, '"is_anomaly":0,"is_artefact":1'),
+    ARTEFACT: (_ARTEFACT_COLOUR, '"is_anomaly":0,"is_artefact":1'),
 }
 
 
@@ -68,19 +72,19 @@ def write_results(
         "glass": mask.glass.tolist(),
         "heat_scale": scale.describe(),
     }
-    with atomic_folder(folder) as new:
+    with atomic_folder(folder) as new, ThreadPoolExecutor(1) as pool:
         if folder.exists():
             ours = {str(folder): FILES}
             shutil.copytree(folder, new, True, lambda at, _: ours.get(at, ()), dirs_exist_ok=True)
         for name in _EDITABLE:
             keep_if_edited(folder / name, [read_summary(folder).get("sha256", {}).get(name)], new)
+        # Little of the drawing needs Python's lock.
+        drawing = pool.submit(_save_pictures, new, mask, tiles, scale, summary)
         with (new / TABLE).open("w", encoding="utf-8", newline="") as table:
             _write_features(new / TILES, _each_tile(tiles, summary, table))
         _write_features(new / REGIONS, (feature for *_, feature in regions))
-        heatmap, overlay = draw_pictures(mask, tiles, scale, summary)
-        heatmap.save(new / HEATMAP, compress_level=1)
-        overlay.save(new / OVERLAY)
         summary["sha256"] = {name: file_digest(new / name) for name in _EDITABLE}
+        drawing.result()
         write_record(new / SUMMARY, summary)
     return summary
 
@@ -160,9 +164,13 @@ def _regions(tiles: TileScores) -> list[tuple[float, float, str]]:
     import shapely
 
     flagged, mm = tiles.numbers(TileState.FLAGGED), np.array(tiles.grid.slide.mpp) / 1000
-    boxes = shapely.box(*tiles.grid.edges(flagged))
+    boxes = shapely.box(*(edges := tiles.grid.edges(flagged)))
+    # Tiles on one lattice merge ten times as fast. The last row and column are off it, and overlap.
+    lattices = edges[0] % tiles.grid.width * tiles.grid.height + edges[1] % tiles.grid.height
+    merged = (shapely.coverage_union_all(boxes[lattices == one]) for one in np.unique(lattices))
+    parts = shapely.get_parts(reduce(shapely.union, merged, shapely.MultiPolygon()))
     centres, regions = shapely.STRtree(shapely.centroid(boxes)), []
-    for outline in shapely.get_parts(shapely.simplify(shapely.union_all(boxes), 0)):
+    for outline in shapely.simplify(parts, 0):
         scores = tiles.scores.flat[flagged[centres.query(outline, "contains")]].tolist()
         corners = shapely.get_coordinates(outline.convex_hull) * mm
         # Lesions are measured by the longest straight line across them.
@@ -182,3 +190,67 @@ def _feature(kind: str, outline: str, name: str, measurements: str) -> str:
         f'"classification":{{"name":"{name}","color":[{red},{green},{blue}]}},'
         f'"measurements":{{{measurements},{verdict}}}}}}}'
     )
+
+
+def _save_pictures(
+    folder: Path, mask: TissueMask, tiles: TileScores, scale: HeatScale, summary: Record
+) -> None:
+    """Save the heat map with its legend below it, and the overlay, with a pixel for each tile."""
+
+    def colours(heat: NDArray[np.float32]) -> NDArray[np.uint8]:
+        found = scale.colours(np.maximum(heat, scale.low))
+        found[np.isneginf(heat)] = (*_ARTEFACT_COLOUR, 170)
+        return found
+
+    grid, thumbnail = mask.grid, mask.thumbnail
+    heat = np.where(tiles.states == TileState.FLAGGED, tiles.scores, np.float32("nan"))
+    heat[np.isin(tiles.states, (TileState.INK, TileState.BLUR))] = -np.inf
+    Image.fromarray(colours(heat)).save(folder / OVERLAY)
+    repeats = []
+    # The highest shows where tiles share a pixel, so that one flagged tile stays visible.
+    for axis, tile in enumerate([grid.height, grid.width]):
+        pixels = thumbnail.size[1 - axis]
+        starts = (np.arange(grid.shape[axis]) * tile / mask.thumbnail_scale).astype(int)
+        starts, firsts = np.unique(starts.clip(max=pixels - 1), return_index=True)
+        heat = np.fmax.reduceat(heat, firsts, axis)
+        repeats.append(np.diff(starts, append=pixels))
+    tint = Image.fromarray(colours(heat).repeat(repeats[1], 1).repeat(repeats[0], 0))
+    width = max(thumbnail.width, _LEGEND_WIDTH)
+    legend = _legend(width, scale, grid.slide.mpp[0] * mask.thumbnail_scale, summary)
+    picture = Image.new("RGB", (width, thumbnail.height + legend.height), "white")
+    picture.paste(thumbnail)
+    picture.paste(tint, mask=tint)
+    picture.paste(legend, (0, thumbnail.height))
+    picture.save(folder / HEATMAP, compress_level=1)
+
+
+def _legend(width: int, scale: HeatScale, mpp: float, summary: Record) -> Image.Image:
+    unit = width // 60
+    legend = Image.new("RGB", (width, 7 * unit), "white")
+    draw, font = ImageDraw.Draw(legend), ImageFont.load_default(unit)
+    top, bottom, below = unit, 2 * unit + unit // 2, 3 * unit
+
+    def write(x: float, y: float, text: str, anchor: str = "la") -> None:
+        draw.text((x, y), text, "black", font, anchor)
+
+    draw.line((0, 0, width, 0), "black")
+    draw.rectangle((unit, top, 7 * unit, bottom), "white", "grey")
+    write(unit, below, "Not flagged")
+    ramp = scale.colours(np.linspace(scale.low, scale.high, 19 * unit))[None, :, :3]
+    legend.paste(Image.fromarray(ramp.repeat(bottom - top + 1, 0)), (9 * unit, top))
+    write(9 * unit, below, f"Flagged, score {scale.low:.3g}")
+    write(28 * unit, below, f"{scale.high:.3g} or more", "ra")
+    draw.rectangle((30 * unit, top, 39 * unit, bottom), _ARTEFACT_COLOUR)
+    write(30 * unit, below, "Ink or out of focus")
+
+    lengths = (step * 10**power for power in range(7) for step in (1, 2, 5))
+    microns = max(length for length in lengths if length <= 16 * unit * mpp)
+    right = width - unit
+    draw.rectangle((right - round(microns / mpp), bottom - unit // 2, right - 1, bottom), "black")
+    write(right, below, f"{microns / 1000:g} mm", "ra")
+    flagged = f"{summary['flagged']:,} of {summary['tiles']:,} tiles flagged"
+    usual = f"Normal tissue has about {100 * summary['false_alarm_rate']:g}%"
+    usual = usual if summary["calibrated"] else "The site is not calibrated"
+    causes = f" ({', '.join(summary['causes'])})" if summary["causes"] else ""
+    write(unit, 5 * unit, f"{flagged}. {usual}. Quality: {summary['quality']}{causes}.")
+    return legend

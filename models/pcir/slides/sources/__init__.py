@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PureWindowsPath
 
@@ -23,7 +23,6 @@ __all__ = ["SLIDE_SUFFIXES", "CheckPath", "SlideSource", "Slides"]
 MAX_SLIDES = 250_000
 _TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,4}),([1-9]\d{0,4})")
 _FEATURES = re.compile(r"(?i)\.(h5|pt)$")  # STAMP's tables name each slide's file of features.
-_SAID_BY_A_ROW = {one.name for one in fields(SlideSource)}.intersection(data.Entry._fields)
 
 
 @dataclass
@@ -121,27 +120,26 @@ class _Lister:
         manifest = data.Manifest(table, declared, self.labels, limits, of_slides=True)
         beside = Path(str(manifest.folder))
         folder = Path(declared.slide_folder or beside).absolute()
-        for entry in manifest:
-            tile = _TILE.fullmatch(path := entry.path or entry.slide or "")
-            name, box = (tile[1], Box(*map(int, tile.groups()[1:]))) if tile else (path, None)
-            said = {key: getattr(entry, key) for key in _SAID_BY_A_ROW}
-            said |= {"path": path, "box": box, "place": (place := manifest.place(entry.number))}
-            if clinical := diagnoses.get(entry.patient):
-                said |= {"label": clinical.label, "diagnosis": clinical.diagnosis}
-            outlines = "" if str(entry.annotations).casefold() == "none" else entry.annotations
+        for number, path, facts in manifest:
+            written, place = path or facts["slide"], manifest.place(number)
+            tile = _TILE.fullmatch(written)
+            name, box = (tile[1], Box(*map(int, tile.groups()[1:]))) if tile else (written, None)
+            said: data.Facts = facts | diagnoses.get(facts["patient"], {})
+            outlines = "" if facts["annotations"].casefold() == "none" else facts["annotations"]
             said["annotations"] = _local(beside, outlines, f"{place}: ") if outlines else None
-            source = SlideSource(file=_local(folder, name, f"{place}: "), **said)
+            file = _local(folder, name, f"{place}: ")
+            source = SlideSource(written, file, box=box, place=place, **said)
             is_name = "/" not in name.replace("\\", "/") or _FEATURES.search(name)
-            if is_name and (declared.slide_folder or not entry.path):
+            if is_name and (declared.slide_folder or not path):
                 source = self._by_name(source, name, folder)
             # A table that has a column of annotations says which slides have none.
             yield self._completed(source, looks_beside="annotations" not in manifest.columns)
         self.found.classes |= manifest.classes
-        self.found.skipped.update(manifest.skipped())
+        self.found.skipped.update(manifest.skipped.values())
 
-    def _clinical_table(self) -> tuple[data.Declared, dict[str | None, data.Entry]]:
+    def _clinical_table(self) -> tuple[data.Declared, dict[str, data.Facts]]:
         """Take `--columns label=TABLE#HEADING` out of what was declared, and read it by patient."""
-        named, found = self.declared.headings(), dict[str | None, data.Entry]()
+        named, found = self.declared.headings(), dict[str, data.Facts]()
         table, _, heading = named.get("label", "").partition("#")
         if not (heading and Path(table).suffix.casefold() in detection.TABLE_SUFFIXES):
             return self.declared, found
@@ -150,21 +148,22 @@ class _Lister:
         columns = {"slide": named.get("patient") or "PATIENT", "label": heading}
         declared = replace(self.declared, columns=dict.fromkeys(HEADINGS, "") | columns)
         rows = data.Manifest(path, declared, self.labels, self.limits, of_slides=True)
-        for row in rows:
-            if found.setdefault(row.slide, row).label != row.label:
-                raise InputError(f"{rows.place(row.number)}: {row.slide} has another label above.")
+        for number, _, facts in rows:
+            said = {"label": facts["label"], "diagnosis": facts["diagnosis"]}
+            if found.setdefault(patient := facts["slide"], said)["label"] != said["label"]:
+                raise InputError(f"{rows.place(number)}: {patient} has another label above.")
         self.found.classes |= rows.classes
         return replace(self.declared, columns=named | {"label": ""}), found
 
     def _from_folder(self, root: Path, files: Sequence[Path]) -> Iterator[SlideSource]:
         parts = {file: file.parent.relative_to(root).parts for file in files}
-        how = self.declared.layout, self.labels, self.sites
-        if (layout := data.read_layout(root, sorted(set(parts.values())), *how)).unread:
+        how, counts = (self.declared.layout, self.labels, self.sites), Counter(parts.values())
+        if (layout := data.read_layout(root, counts, *how)).unread:
             # The GDC and DICOM archives give each slide a folder, whose name says nothing more.
-            depth, counts = max(map(len, parts.values())), Counter(parts.values())
+            depth = max(map(len, counts))
             own = {p for p in counts if len(p) == depth and counts[p] == 1 and not _label(p[-1])}
             parts = {file: found[:-1] if found in own else found for file, found in parts.items()}
-            layout = data.read_layout(root, sorted(set(parts.values())), *how)
+            layout = data.read_layout(root, Counter(parts.values()), *how)
         if layout.unread and self.labels:
             raise InputError(layout.unread)
         classes = layout.classes if "label" in layout.levels else []
@@ -172,7 +171,7 @@ class _Lister:
         self.found.notes += layout.notes
         self.found.classes.update(classes or [top])
         for file, names in parts.items():
-            facts = layout.facts[names]._asdict()
+            facts = layout.facts[names].copy()
             facts["diagnosis"] = next(filter(classes.__contains__, names), top)
             facts |= {"label": self.labels.parse(top)} if top and self.labels else {}
             yield SlideSource(str(file), file.absolute(), **facts)

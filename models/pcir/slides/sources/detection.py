@@ -85,12 +85,11 @@ def manifest_at(path: Path, layout: str | None) -> Path | None:
 def files_in(folder: Path, limits: Limits) -> Iterator[Path]:
     """Yield the files in and below a folder, but for pcir's own results. A Zarr is one file."""
     for parts, listing in data.walk(folder, limits):
-        if "summary.json" in listing.others and "heatmap.png" in listing.images:
-            listing.folders.clear()
-            continue
-        stores = [name for name in listing.folders if name.casefold().endswith(".zarr")]
-        listing.folders = [name for name in listing.folders if name not in stores]
-        names = sorted([*stores, *listing.slides, *listing.images, *listing.others])
+        if "summary.json" in listing["others"] and "heatmap.png" in listing["images"]:
+            listing.clear()
+        stores = [name for name in listing["folders"] if name.casefold().endswith(".zarr")]
+        listing["folders"] = [name for name in listing["folders"] if name not in stores]
+        names = sorted([*stores, *listing["slides"], *listing["images"], *listing["others"]])
         yield from map(folder.joinpath(*parts).joinpath, names)
 
 
@@ -112,8 +111,8 @@ def _row_kinds(manifest: data.Manifest, tile_size: int, limits: Limits) -> Itera
         yield any(file.suffix.casefold() in SLIDE_SUFFIXES - PICTURE_SUFFIXES for file in files)
         return
     opened: Counter[str] = Counter()
-    for entry in manifest:
-        name, outlines = entry.path.casefold(), (entry.annotations or "").casefold()
+    for _, path, facts in manifest:
+        name, outlines = path.casefold(), facts["annotations"].casefold()
         opened[suffix := name[name.rfind(".") :].partition("#")[0]] += 1
         is_outlined = ".geojson" in outlines or (".xml" in outlines and suffix in TIFF_SUFFIXES)
         if is_outlined or "#xywh=" in name or name.endswith(_SCAN_ENDINGS):
@@ -121,8 +120,8 @@ def _row_kinds(manifest: data.Manifest, tile_size: int, limits: Limits) -> Itera
         elif opened[suffix] > _PEEKED_FILES or len(opened) > _PEEKED_FILES or "://" in name:
             yield False
         else:
-            file = Path(str(manifest.folder), entry.path.replace("\\", "/"))
-            yield _kind(file, tile_size, limits, entry.mpp) == "slide"
+            file = Path(str(manifest.folder), path.replace("\\", "/"))
+            yield _kind(file, tile_size, limits, facts["mpp"]) == "slide"
 
 
 def _kind(

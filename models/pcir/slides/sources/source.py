@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from pcir.data import DEFAULT_SITE
+from pcir.data import DEFAULT_SITE, Facts, Row
 from pcir.errors import InputError
 from pcir.slides.annotations import read_annotations
 from pcir.slides.annotations.outlines import Annotations
@@ -14,6 +14,8 @@ from pcir.slides.readers import Box, IccPolicy, dicom, open_slide
 from pcir.slides.tiling.grid import Grid
 
 CheckPath = Callable[[Path], None]
+
+_OF_A_ROW = {one.name for one in fields(Row)} - {"path"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class SlideSource:
     box: Box | None = None  # The one tile that a path of the form SLIDE#xywh=X,Y,W,H names.
     place: str = ""  # The manifest's line, for messages.
     problem: str | None = None  # Why it cannot be opened, where listing has found that out.
+
+    def facts(self) -> Facts:
+        """Return what was said of it that a patch's row also holds."""
+        return {k: v for k, v in vars(self).items() if k in _OF_A_ROW and v is not None}
 
     def whole_label(self, all_normal: bool) -> bool | None:
         """Return a whole slide's diagnosis, which either column of a manifest may give."""
