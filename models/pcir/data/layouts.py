@@ -1,7 +1,8 @@
 """What the levels of a tree of folders mean: site, label, slide, patient or split."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from pcir.data.conventions import TRAIN, quoted, site_name, split_name
@@ -11,6 +12,7 @@ from pcir.data.labels import Labels, is_label, meaning
 from pcir.data.urls import Location
 from pcir.errors import InputError
 
+Sites = Collection[str]  # Those of a bundle. A folder that is named as one is that site.
 Names = Sequence[Sequence[str]]  # For each folder, those that lead to it.
 
 _SKIP = "_"
@@ -29,6 +31,7 @@ _NAMES = {
 # Hospitals are few and large, and patients many and small. Past the first number, each site must
 # have so many files on average.
 _FEW_SITES, _MOST_SITES, _FILES_A_SITE = 5, 20, 100
+_LEVELS = "Join site, label, slide, patient and split with /, with _ for a level to skip."
 _SAY = (
     "Say what each level is with --layout, as in --layout site or --layout patient/label, with _ "
     "for a level that means nothing. If they are classes, name the normal ones with --normal."
@@ -48,16 +51,11 @@ class Layout:
 
 
 def read_layout(
-    root: Location,
-    folders: Mapping[Parts, int],
-    layout: str | None,
-    labels: Labels | None,
-    sites: Collection[str] = (),
+    root: Location, folders: Counter[Parts], layout: str | None, labels: Labels | None, sites: Sites
 ) -> Layout:
     """Read the names of a tree's folders, by `layout` or else by the conventions.
 
-    `folders` counts the files in each, by the names that lead to it from `root`. A folder that is
-    named as one of `sites`, which are a bundle's, is that site.
+    `folders` counts the files in each, by the names that lead to it from `root`.
     """
     names = {
         parts: [as_utf8(name) for name in parts if layout or not _CONTAINER.fullmatch(name)]
@@ -70,7 +68,7 @@ def read_layout(
         if below := {name for name in below if not _CONTAINER.fullmatch(name)}:
             found.doubt = f"--layout does not reach the folders {quoted(sorted(below), 6)}. {_SAY}"
     else:
-        most = min(max(_FEW_SITES, sum(folders.values()) // _FILES_A_SITE), _MOST_SITES)
+        most = min(max(_FEW_SITES, folders.total() // _FILES_A_SITE), _MOST_SITES)
         found, labels = _by_convention(root, list(names.values()), labels, sites, most)
     usual = {"site": top} if top.casefold() in sites else {}
     named = {parts: usual | dict(zip(found.levels, names[parts], strict=False)) for parts in names}
@@ -100,12 +98,8 @@ def read_layout(
 def _declared_levels(root: object, shallowest: Parts, layout: str) -> list[str]:
     words = [word.strip() for word in layout.casefold().replace("\\", "/").split("/") if word]
     levels = words[:-1] if words[-1:] == ["image"] else words
-    for level in levels:
-        if level not in _ROLES or (level != _SKIP and levels.count(level) > 1):
-            raise InputError(
-                f'--layout {layout}: "{level}" is unknown or repeated. Join site, label, slide, '
-                "patient and split with /, with _ for a level that means nothing."
-            )
+    if wrong := [r for r in levels if r not in _ROLES or (r != _SKIP and levels.count(r) > 1)]:
+        raise InputError(f'--layout: "{wrong[0]}" is unknown or repeated. {_LEVELS}')
     if len(shallowest) < len(levels):
         raise InputError(
             f"{'/'.join([str(root), *shallowest])} holds files at depth {len(shallowest)}, but "
@@ -115,7 +109,7 @@ def _declared_levels(root: object, shallowest: Parts, layout: str) -> list[str]:
 
 
 def _by_convention(
-    root: Location, folders: Names, labels: Labels | None, sites: Collection[str], most_sites: int
+    root: Location, folders: Names, labels: Labels | None, sites: Sites, most_sites: int
 ) -> tuple[Layout, Labels | None]:
     """Give each level the role that its names state. Also return the reader of its labels."""
     depths = range(max(map(len, folders)))
@@ -144,7 +138,7 @@ def _by_convention(
     return found, labels
 
 
-def _role(names: Sequence[str], labels: Labels | None, sites: Collection[str]) -> str | None:
+def _role(names: Sequence[str], labels: Labels | None, sites: Sites) -> str | None:
     is_label_level = all(map(is_label, names)) or (labels and any(map(labels.is_named, names)))
     if any(name.casefold() in sites for name in names) and not (labels and is_label_level):
         return "site"

@@ -48,8 +48,8 @@ def open_data(
     path = locate(data if isinstance(data, str) else Path(data))
     limits.check_path(path)
     with reading(path):
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Give a manifest, a folder or an image.")
+        if not (path.is_dir() or path.is_file()):  # DATA is read twice, which a pipe cannot be.
+            raise InputError(f"{path} does not exist, or is a pipe. Give a file or a folder.")
         if declared.layout is not None:
             if not path.is_dir():
                 raise InputError(f"--layout describes a folder, and {path} is a file.")
@@ -67,10 +67,8 @@ def open_data(
             raise InputError(f"--columns describes a table, and {path} is none. Leave it out.")
         if path.is_dir() or suffix in ARRAY_SUFFIXES:
             return open_files(path, None, reader, sites, limits)
-        if not path.is_file():
-            raise InputError(f"{path} is a pipe or a device. DATA is read twice, so save it.")
-        if suffix in SLIDE_SUFFIXES:
-            raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
+    if suffix in SLIDE_SUFFIXES:
+        raise InputError(f"{path} is a whole slide. Use `pcir slide`, or `pcir tile` first.")
     if reader:
         reader.check_found((), path)
     image = str(path.absolute()) if isinstance(path, Path) else path
@@ -80,27 +78,22 @@ def open_data(
 
 def rows_of(images: Images, site: OneOrEach = None, slide: OneOrEach = None) -> Iterator[Row]:
     """Turn what `Scorer.score` takes into rows, named by their file or else by their index."""
+    # One image would otherwise be scored row by row, or channel by channel.
+    shape, make = tuple(getattr(images, "shape", ())), row_maker()
+    is_one = len(shape) == 2 or (len(shape) == 3 and (shape[2] <= 4 or shape[0] in (3, 4)))
     if isinstance(images, DataFrame):
         is_empty = not any(len(images[heading]) for heading in images.columns)
         rows: Iterable[Row] = [] if is_empty else open_data(images, labels=False)
-    else:
-        rows = _image_rows(images)
-    return _with_names(_with_names(rows, "site", site), "slide", slide)
-
-
-def _image_rows(images: Iterable[ImageSource]) -> Iterator[Row]:
-    # One image would otherwise be scored row by row, or channel by channel.
-    shape = tuple(getattr(images, "shape", ()))
-    is_one = len(shape) == 2 or (len(shape) == 3 and (shape[2] <= 4 or shape[0] in (3, 4)))
-    if is_one or isinstance(images, str | bytes) or not isinstance(images, Iterable):
+    elif is_one or isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise InputError("score() takes a sequence of images. For one, use score([image]).")
-    make = row_maker()
-    return (
-        make(Path(image).name, os.fspath(image), {})
-        if isinstance(image, str | os.PathLike)
-        else Row(str(index), image)
-        for index, image in enumerate(images)
-    )
+    else:
+        rows = (
+            make(Path(image).name, os.fspath(image), {})
+            if isinstance(image, str | os.PathLike)
+            else Row(str(index), image)
+            for index, image in enumerate(images)
+        )
+    return _with_names(_with_names(rows, "site", site), "slide", slide)
 
 
 def _with_names(rows: Iterable[Row], role: str, given: Any) -> Iterator[Row]:

@@ -21,12 +21,15 @@ _TOLERANCE = 1.15
 
 def row_maker(limits: Limits = DEFAULT_LIMITS) -> Callable[[str, ImageSource, Facts], Row]:
     """Return a function that makes a patch's row, from what DATA and a tile's record say of it."""
+    first: Facts = {}
 
     @lru_cache(maxsize=4096)
     def record_in(folder: str | Url) -> Facts:
         record = read_json(locate(folder) / TILES_RECORD, limits)
         if not (record.get("tile_size") and isinstance(mpp := record.get("mpp"), int | float)):
             return {}
+        if first.setdefault("icc", icc := record.get("icc", "ignore")) != icc:
+            raise InputError(f"{folder} was cut with another --icc than the tiles before it.")
         return {"mpp": mpp} | {key: record.get(key) for key in ("diagnosis", "slide_label")}
 
     def make(path: str, image: ImageSource, said: Facts) -> Row:
@@ -102,14 +105,13 @@ def recorded_mpp(rows: Iterable[Row], given: float | None) -> float | None:
 def _examples(rows: Iterable[Row]) -> list[tuple[Row, float, int]]:
     """Return a readable square patch, with its side, for each scale from the commonest."""
     examples, counts = {}, Counter[float]()
-    for row in rows:
-        if row.mpp:
-            counts[row.mpp] += 1
-            if row.mpp not in examples:
-                with suppress(ImageError):
-                    height, width, _ = read_image(row.image).shape
-                    check_shape(width, height, side=max(width, height))
-                    examples[row.mpp] = row, row.mpp, max(width, height)
+    for row, mpp in ((row, row.mpp) for row in rows if row.mpp):
+        counts[mpp] += 1
+        if mpp not in examples:
+            with suppress(ImageError):
+                height, width, _ = read_image(row.image).shape
+                check_shape(width, height, side=max(width, height))
+                examples[mpp] = row, mpp, max(width, height)
     return [examples[mpp] for mpp, _ in counts.most_common() if mpp in examples]
 
 

@@ -151,8 +151,6 @@ def _read_file(path: str) -> bytes | NDArray[np.uint8]:
         raise ImageError("it is a folder, a pipe or a device, not an image file")
     if path[path.rfind(".") :].casefold() in SLIDE_SUFFIXES:
         raise ImageError(f"it is a whole slide, not a patch. {USE_SLIDE_SCORING}")
-    if path.endswith((".npz", ".h5", ".hdf5")):
-        raise ImageError("it is an array file, not one image. Give it as DATA")
     if path.endswith(".npy"):
         return np.asarray(np.load(path, mmap_mode="r"))
     formats.check_file_size(status.st_size)

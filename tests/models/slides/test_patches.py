@@ -183,6 +183,11 @@ def test_tiles_cut_under_another_icc_policy_are_refused(make_slide, tmp_path):
     assert len(rows_of(tmp_path / "tiles", icc="srgb")) == 24
     with pytest.raises(InputError, match="cut with --icc srgb"):
         rows_of(tmp_path / "tiles")
+    tile(make_slide(), tmp_path / "plain", mpp=1, tile_size=48)
+    paths = [row.image for name in ("plain", "tiles") for row in open_data(tmp_path / name)]
+    (tmp_path / "both.csv").write_text("\n".join(["path", *paths]))
+    with pytest.raises(InputError, match="another --icc than the tiles before it"):
+        rows_of(tmp_path / "both.csv")
 
 
 def test_normal_slides_are_scored_whole_as_pcir_slide_scores_them(make_slide, scorer, tmp_path):

@@ -105,7 +105,14 @@ def test_folders_name_sites_and_diagnoses_as_they_do_for_patches(tmp_path):
         assert {s.site for s in list_slides(tmp_path / "flat", sites=sites).slides} == expected
 
 
-@pytest.mark.parametrize("names", [["P12/a.svs", "P12/b.svs", "P13/c.svs"], ["good/tumor/a.svs"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["P12/a.svs", "P12/b.svs", "P13/c.svs"],
+        ["normal/P12/a.svs", "tumor/P12/b.svs"],
+        ["good/tumor/a.svs"],
+    ],
+)
 def test_folders_of_unknown_meaning_stop_training(tmp_path, names):
     touch(tmp_path, *names)
     with pytest.raises(InputError, match=r'folders "(P12|tumor)".*--layout'):

@@ -48,7 +48,7 @@ class ArrayImage:
         """Return the pixels, or the encoded image."""
         try:
             with _loading:
-                array = _cached_array(self.path, self.modified_ns, self.array, os.getpid())
+                array = _cached_array(self.path, self.array, self.modified_ns, os.getpid())
         except InputError as error:
             raise ImageError(str(error).rstrip(".")) from error
         image = array[() if self.index is None else self.index]
@@ -153,10 +153,8 @@ def read_array(path: Path, name: str) -> Any:
         return h5py.File(path, locking=False, rdcc_nbytes=32 * MIB)[name]
 
 
-@lru_cache(maxsize=3)
-def _cached_array(path: Path, modified_ns: int, name: str, process: int) -> Any:
-    # h5py takes turns between threads, but a forked process needs a handle of its own.
-    return read_array(path, name)
+# h5py takes turns between threads, but a forked process needs a handle of its own.
+_cached_array = lru_cache(3)(lambda path, name, modified_ns, process: read_array(path, name))
 
 
 def _shapes(path: Path) -> Shapes:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from pcir.data.conventions import quoted
 from pcir.data.dataset import Dataset, Row, describe_skipped
 from pcir.data.files import Limits, Listing, Parts, as_utf8, image_in, list_folder, walk
 from pcir.data.labels import Labels
-from pcir.data.layouts import read_layout
+from pcir.data.layouts import Sites, read_layout
 from pcir.data.scale import TILES_RECORD, row_maker
 from pcir.data.sources.arrays import ArrayFile
 from pcir.data.sources.table import PROVENANCE
@@ -28,11 +28,7 @@ _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 def open_files(
-    given: Location,
-    layout: str | None,
-    labels: Labels | None,
-    sites: Collection[str],
-    limits: Limits,
+    given: Location, layout: str | None, labels: Labels | None, sites: Sites, limits: Limits
 ) -> Dataset:
     """Open an array file, or a folder by `layout`, such as "site/label", or else by its names."""
     root, listings = given, walk(given, limits)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +23,6 @@ from pcir.data.labels import Labels
 from pcir.data.sources.arrays import ArrayImage, read_array
 from pcir.data.tables import open_table
 from pcir.errors import InputError
-
-T = TypeVar("T")
 
 # The official number of patches in each split.
 CAMELYON17 = {"train": 302_436, "id_val": 33_560, "val": 34_904, "test": 85_054}
@@ -51,17 +49,15 @@ def open_published(path: Path, labels: Labels | None) -> Dataset | None:
 
 
 def _with_metadata(path: Path) -> Dataset | None:
-    file = (path / "metadata.csv" if path.is_dir() else path).absolute()
-    sets: list[tuple[str, Sequence[str], Callable[..., Row], Mapping[str, int]]] = [
-        ("Camelyon17-WILDS", ("split", "tumor", *_PLACE), _camelyon17_row, CAMELYON17),
-        ("Waterbirds", ("img_filename", "y", "place", "split"), _bird_row, WATERBIRDS),
-    ]
-    header: Sequence[str] = ()
+    file, header = (path / "metadata.csv" if path.is_dir() else path).absolute(), set[str]()
     if file.suffix == ".csv" and file.is_file():
         with suppress(InputError):  # Anyone's folder of images may hold a file of that name.
-            header = open_table(file, {"split"}.issubset).header
-    for name, columns, parse, official in sets:
-        if set(columns) <= set(header) and "path" not in header:
+            header = set(open_table(file, {"split"}.issubset).header)
+    for name, columns, parse, official in (
+        ("Camelyon17-WILDS", ["split", "tumor", *_PLACE], _camelyon17_row, CAMELYON17),
+        ("Waterbirds", ["img_filename", "y", "place", "split"], _bird_row, WATERBIRDS),
+    ):
+        if header.issuperset(columns) and "path" not in header:
             rows = partial(_parsed, file, columns, partial(parse, file.parent))
             return _counted(f"{path}: {name}", rows, official, [file])
     return None
@@ -84,13 +80,12 @@ def _bird_row(root: Path, path: str, bird: str, place: str, split: str) -> Row:
 
 
 def _camelyon17_shards(path: Path) -> Dataset | None:
-    columns = ("label", *_PLACE)
     found = sorted([*path.glob("[!.]*-of-*.parquet"), *path.glob("data/[!.]*-of-*.parquet")])
     files = [file.absolute() for file in found or [path] if file.match("*.parquet")]
-    wanted = {"image", *columns}
+    wanted = {"image", "label", *_PLACE}
     shards = [f for f in files if f.is_file() and wanted <= set(open_table(f, len).header)]
 
-    def parse(split: str, tumor: str, _: str, patient: str, *place: str) -> Row:
+    def parse(split: str, tumor: str, patient: str, *place: str) -> Row:
         # Here `center` is a class code that differs by split. Each centre gave 20 patients in turn.
         return _camelyon17_row(path, split, tumor, str(int(patient) // 20), patient, *place)
 
@@ -103,7 +98,7 @@ def _camelyon17_shards(path: Path) -> Dataset | None:
             if split is None:
                 raise InputError(f"{file}: the name does not say which split it is. Keep its own.")
             image = partial(ArrayImage, file, file.stat().st_mtime_ns)
-            parsed = _parsed(file, columns, partial(parse, split))
+            parsed = _parsed(file, ["label", *_PLACE[1:]], partial(parse, split))
             for group, size in enumerate(parquet.group_sizes(file)):
                 for index, row in zip(range(size), parsed, strict=False):
                     yield replace(row, image=image(str(group), index))
@@ -145,7 +140,7 @@ def _patch_camelyon_rows(folder: Path, split: str) -> Iterator[Row]:
         yield Row(f"{x.name}#{index}", image(index), site, label, slide, None, split)
 
 
-def _parsed(file: Path, columns: Sequence[str], parse: Callable[..., T]) -> Iterator[T]:
+def _parsed(file: Path, columns: Sequence[str], parse: Callable[..., Any]) -> Iterator[Any]:
     """Call `parse` with each record's cells in the given columns."""
     table = open_table(file, set(columns).issubset)
     if not set(columns) <= set(table.header):

@@ -19,8 +19,8 @@ _MAX_RATIO = 100
 
 def column_names(path: Location, limits: Limits) -> list[str]:
     """Read the headings, and refuse a file of too many rows."""
-    limits.check_count(sum(group_sizes(path)), "rows", path)
     with _open(path) as file:
+        limits.check_count(sum(group_sizes(path)), "rows", path)
         return list(file.schema_arrow.names)
 
 

@@ -74,20 +74,17 @@ def _sheets(file: BinaryIO, limits: Limits) -> Iterator[tuple[str, Records]]:
         merged = [CellRange(match[1].decode()) for match in _MERGED.finditer(xml)]
         count(sum(area.size["rows"] * area.size["columns"] for area in merged))
         rows: dict[int, list[str]] = {}
-        saved = _rows(results()[sheet.title]) if re.search(rb"<(\w+:)?f[ >]", xml) else None
-        for number, row in enumerate(_rows(sheet), 1):
-            results_row = next(saved) if saved else row
-            count(len(row) or 4)  # So a row far below the last that Excel allows is refused too.
-            if row and any(texts := list(map(_shown, row, results_row))):
+        # Where it has formulas, a second pass reads their saved results.
+        passes = [sheet, results()[sheet.title]] if re.search(rb"<(\w+:)?f[ >]", xml) else [sheet]
+        for one in passes:
+            one.reset_dimensions()  # Writers often declare them wrongly.
+        for number, both in enumerate(zip(*(one.iter_rows() for one in passes), strict=True), 1):
+            count(len(both[0]) or 4)  # So a row far below Excel's last is refused too.
+            if any(texts := list(map(_shown, both[0], both[-1]))):
                 rows[number] = texts
                 limits.check_count(len(rows) - 1, "rows", "it")
         _fill_merged(rows, merged)
         yield sheet.title, list(rows.items())
-
-
-def _rows(sheet: Any) -> Iterator[Any]:
-    sheet.reset_dimensions()  # Writers often declare them wrongly.
-    yield from sheet.iter_rows()
 
 
 def _fill_merged(rows: dict[int, list[str]], merged: Sequence[CellRange]) -> None:

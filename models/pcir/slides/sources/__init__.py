@@ -160,8 +160,9 @@ class _Lister:
         how, counts = (self.declared.layout, self.labels, self.sites), Counter(parts.values())
         if (layout := data.read_layout(root, counts, *how)).unread:
             # The GDC and DICOM archives give each slide a folder, whose name says nothing more.
-            depth = max(map(len, counts))
-            own = {p for p in counts if len(p) == depth and counts[p] == 1 and not _label(p[-1])}
+            # A name that recurs, as in normal/P12 and tumor/P12, may be a patient's.
+            depth, uses = max(map(len, counts)), Counter(p[-1:] for p in parts.values())
+            own = {p for p in counts if len(p) == depth and uses[p[-1:]] == 1 and not _label(p[-1])}
             parts = {file: found[:-1] if found in own else found for file, found in parts.items()}
             layout = data.read_layout(root, Counter(parts.values()), *how)
         if layout.unread and self.labels:
