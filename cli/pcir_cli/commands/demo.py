@@ -10,7 +10,7 @@ def demo(
         Option("--data", metavar="DATA", help="Real, labelled tissue instead of synthetic."),
     ] = None,
     out: Annotated[
-        Path, Option(metavar="FOLDER", help="Where the bundle, a patch and the picture go.")
+        Path, Option(metavar="FOLDER", help="Where the bundle, a patch and the report go.")
     ] = Path("demo"),
 ) -> None:
     """Train, then calibrate and serve for an unseen hospital.
@@ -19,6 +19,9 @@ def demo(
     Example:
       pcir demo --data patches.csv
     """
+    from pcir.errors import require
+
+    require("lightning", extra="train", purpose="The demo")
     from pcir_cli.demo import run_demo
 
     run_demo(data, out)
