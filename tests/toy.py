@@ -4,8 +4,7 @@ import numpy as np
 from onnx import helper, numpy_helper, parser
 
 from pcir.bundle import GRAPH, write_bundle
-from pcir.bundle.check import Check
-from pcir.bundle.metadata import FORMAT_VERSION, DataCounts, Metadata, SiteCounts
+from pcir.bundle.metadata import FORMAT_VERSION, Check, DataCounts, Metadata, SiteCounts
 from pcir.data import open_data
 from pcir.imaging.decode import COLOUR_POLICY
 from pcir.runtimes.onnx import CpuRuntime

@@ -8,7 +8,7 @@ from PIL import Image
 
 import pcir
 from pcir.data import UNDECLARED, Dataset, Row, balanced_order, grouped, open_data
-from pcir.data.selection import select_for_fitting
+from pcir.data.dataset import select_for_fitting
 from pcir.display import number
 from pcir.imaging.decode import read_image
 from pcir.imaging.synthetic import HOSPITALS, write_synthetic

@@ -1,6 +1,4 @@
-"""Text and tables for the terminal, in which users' names can never act as escape codes."""
-
-from collections.abc import Sequence
+"""Text for the terminal, in which users' names can never act as escape codes."""
 
 import typer
 
@@ -10,10 +8,3 @@ def echo(text: str, *, err: bool = False) -> None:
     from pcir.display import printable
 
     typer.echo("\n".join(map(printable, text.split("\n"))), err=err)
-
-
-def echo_table(rows: Sequence[Sequence[str]]) -> None:
-    """Print a header and its rows, the same in a terminal and in a pipe."""
-    from pcir.display import text_table
-
-    typer.echo(text_table(rows))

@@ -3,15 +3,19 @@
 import html
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rich.cells import cell_len
 
 from pcir.errors import require
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
+# These are extras, which are imported only when a result is asked for in their form.
+Frame: TypeAlias = "DataFrame"
+Plot: TypeAlias = "Figure"
 TextTable = list[list[str]]  # A header, then rows.
 
 
@@ -45,7 +49,7 @@ def number(value: float | None, form: str = ".3f", interval: Sequence[float] | N
     return f"{value:{form}}{ends}"
 
 
-def data_frame(records: Iterable[Mapping[str, Any]], index: str | None = None) -> "DataFrame":
+def data_frame(records: Iterable[Mapping[str, Any]], index: str | None = None) -> Frame:
     """Make a DataFrame with a row for each record. A nested field becomes a dotted column."""
     require("pandas", extra="pandas", purpose="A DataFrame")
     import pandas
@@ -58,12 +62,10 @@ def text_table(table: Sequence[Sequence[str]]) -> str:
     """Lay out a header and its rows for a terminal, with all but the first column to the right."""
     rows = [[printable(cell) for cell in row] for row in table]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-    def line(row: Sequence[str]) -> str:
+    for row in rows:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])])
-
-    return "\n".join(map(line, rows))
+        row[:] = row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])
+    return "\n".join(map("  ".join, rows))
 
 
 def printable(text: str) -> str:

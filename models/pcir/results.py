@@ -1,12 +1,9 @@
 """What scoring says about patches, with the same names in Python, JSON and tables."""
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from pcir.display import as_html
-
-if TYPE_CHECKING:
-    import pandas as pd
+from pcir.display import Frame, as_html
 
 Status = Literal["ok", "background", "artefact", "rejected"]
 
@@ -50,7 +47,7 @@ _COLUMNS = [field.name for field in fields(Result) if field.name != "heatmap"]
 class Results(list[Result]):
     """A list of results that goes straight into pandas, and shows as a table in a notebook."""
 
-    def to_pandas(self) -> "pd.DataFrame":
+    def to_pandas(self) -> Frame:
         """Return a row for each result. A rejected patch's score and verdict are missing values."""
         import pandas as pd
 
@@ -60,14 +57,10 @@ class Results(list[Result]):
         return frame.astype({"score": float, "p_value": float, "is_anomaly": "boolean"})
 
     def _repr_html_(self) -> str:
-        rows = [
-            [_cell(getattr(result, name)) for name in _COLUMNS] for result in self[:_SHOWN_ROWS]
-        ]
-        flagged = sum(bool(result.is_anomaly) for result in self)
+        rows = [[_cell(getattr(one, name)) for name in _COLUMNS] for one in self[:_SHOWN_ROWS]]
+        said = f"{sum(bool(one.is_anomaly) for one in self):,} of {len(self):,} patches are flagged"
         shown = f"; the first {_SHOWN_ROWS} are shown" if len(self) > _SHOWN_ROWS else ""
-        return as_html(
-            f"{flagged:,} of {len(self):,} patches are flagged{shown}.", [_COLUMNS, *rows]
-        )
+        return as_html(f"{said}{shown}.", [_COLUMNS, *rows])
 
 
 def _cell(value: object) -> str:

@@ -8,22 +8,14 @@ from typing import Any
 
 import torch
 
-from pcir.bundle import FITTED, GRAPH, NEIGHBOURS, WEIGHTS, Bundle, refuse_lost_sites, write_bundle
-from pcir.bundle.check import Check
-from pcir.bundle.fingerprints import hash_rows
-from pcir.bundle.metadata import FORMAT_VERSION, Metadata
-from pcir.bundle.neighbours import pack_neighbours
-from pcir.calibration.conformal import Calibration, scores_needed
-from pcir.data import Dataset, balanced_order, grouped, recorded_mpp
+from pcir.bundle import FITTED, GRAPH, WEIGHTS, Bundle, refuse_lost_sites
+from pcir.data import Dataset, balanced_order, recorded_mpp
 from pcir.errors import InputError
 from pcir.evaluation.baseline import check_against_baseline
-from pcir.imaging.decode import COLOUR_POLICY
+from pcir.finishing import finish_bundle
 from pcir.progress import track
 from pcir.provenance import SCORING, library_versions
-from pcir.runtimes import Runtime
-from pcir.scorer import Scorer
-from pcir.sites.fit import fit_calibration, measure, warn_of_thin_calibration
-from pcir.slides import whole_slide_scores
+from pcir.sites.fit import fit_calibration, hash_rows, measure
 from pcir_training import splits
 from pcir_training.data.loaders import read_pixels
 from pcir_training.detectors import DEFAULT_DETECTOR, registered
@@ -34,7 +26,7 @@ from pcir_training.export.torch_runtime import runtime_on
 from pcir_training.nn.encoders import Encoder
 from pcir_training.options import Options
 from pcir_training.selection import select_weight
-from pcir_training.splits import Plan, first_slides, groups, slide_of
+from pcir_training.splits import Plan, groups, slide_of
 from pcir_training.trainer.checkpoints import RunFolder
 from pcir_training.trainer.devices import choose_device, choose_precision
 from pcir_training.trainer.distributed import broadcast, count_processes, run_in_processes, silence
@@ -44,6 +36,7 @@ log = logging.getLogger(__name__)
 
 MAX_REFERENCE = 4096  # Fitted patches that join the held-out ones in the drift references.
 _LIBRARIES = (*SCORING, "torch", "lightning", "timm", "anomalib", "kornia", "onnx")
+_INDEXED = {"detector", "name", "tissue", "intended_use", "icc", "false_alarm_rate", "seed"}
 
 
 def train_bundle(
@@ -71,45 +64,50 @@ def train_bundle(
     runtime = runtime_on(device, detector, graph, tissue)
     terms, left_out = {}, []
     if isinstance(detector, DenseDetector):
-        terms, left_out = detector.named_weights(), detector.unseen_scores
+        terms, left_out = detector.named_weights(), [own.numpy() for own in detector.unseen_scores]
         log.info("The score weighs %s.", ", ".join(f"{term} {w}" for term, w in terms.items()))
-    calibration, check = _calibrate_and_check(runtime, plan, options.false_alarm_rate, left_out)
+
+    # The rows whose AUROC was watched during training stay out of the AUROC that is reported.
+    watched, learnt = set(map(id, plan.validation)), plan.fitted + plan.known + plan.diagnosed
+    checked, validation, fitted, known, unseen, diagnosed = (
+        measure(runtime, track(rows, "Calibrating"), side, patch_size=plan.native_side)
+        for rows in (
+            [row for row in plan.held_out if id(row) not in watched],
+            [row for row in plan.held_out if id(row) in watched],
+            plan.fitted[:MAX_REFERENCE],
+            plan.known[: splits.MAX_CHECKED],
+            [row for row in plan.unseen if id(row) not in watched],
+            plan.unseen_diagnosed,
+        )
+    )
+    normals = checked + validation
+    calibration = fit_calibration(normals, fitted, known, options.false_alarm_rate, left_out)
+    apart = groups(learnt).isdisjoint(groups(plan.held_out + plan.unseen))
 
     # The bundle keeps no path of this machine.
     recorded = options.model_dump(mode="json") | {"input_size": side, "encoder": asdict(encoder)}
     recorded["weights"] = options.weights and options.weights.name
     if (folder := Path(options.backbone).expanduser()).is_dir():
         recorded["backbone"] = folder.resolve().name
-    metadata = Metadata(
-        format_version=FORMAT_VERSION,
-        detector=options.detector,
-        name=options.name,
-        tissue=options.tissue,
-        intended_use=options.intended_use,
+    bundle = finish_bundle(
+        out,
+        runtime,
+        calibration,
+        {GRAPH: graph, WEIGHTS: export_weights(detector), FITTED: hash_rows(learnt, side)},
+        # With too few patients, held-out patches come from fitted slides, which score too low.
+        held_out=splits.apart(plan.held_out, plan.fitted),
+        kept=balanced_order(plan.fitted)[: options.keep_patches],
+        force=options.force,
         terms=terms,
         learnt_from=_learnt_from(plan),
-        input_size=side,
         patch_size=plan.native_side,
-        icc=options.icc,
-        mpp=mpp and mpp * plan.native_side / side,  # Of the model's own input.
-        false_alarm_rate=options.false_alarm_rate,
-        has_heatmap=runtime.run(tissue[:1].numpy()).heatmap is not None,
-        colour_policy=COLOUR_POLICY,
-        seed=options.seed,
+        mpp=mpp,
         options=recorded | selected | ({"shuffled_sites": True} if shuffle_sites else {}),
         data=plan.counts,
-        check=check,
+        check=check_against_baseline(checked, unseen, diagnosed, calibration, apart=apart),
         versions=library_versions(_LIBRARIES),
+        **options.model_dump(include=_INDEXED),
     )
-    contents = {
-        GRAPH: graph,
-        WEIGHTS: export_weights(detector),
-        FITTED: hash_rows(plan.fitted + plan.known + plan.diagnosed, side),
-    }
-    if kept := balanced_order(plan.fitted)[: options.keep_patches]:
-        contents[NEIGHBOURS] = pack_neighbours(kept, side, lambda x: runtime.run(x).embedding)
-    calibration = _with_slide_scores(Scorer(Bundle(out, metadata, calibration), runtime), plan)
-    bundle = write_bundle(out, metadata, calibration, contents, force=options.force)
     run.remove_checkpoints()
     return bundle
 
@@ -160,7 +158,10 @@ def _learnt_from(plan: Plan) -> str:
         parts.append(f"{len(plan.known):,} labelled anomalies")
     if slides := len(set(map(slide_of, plan.diagnosed))):
         parts.append(f"{len(plan.diagnosed):,} tiles of {slides:,} slides diagnosed as anomalous")
-    return f"It learns from {' and '.join(parts)}{' alone' * (len(parts) == 1)}."
+    said = f"It learns from {' and '.join(parts)}{' alone' * (len(parts) == 1)}."
+    if not groups(plan.fitted).isdisjoint(groups(plan.held_out)):
+        said += " Its thresholds are from the same slides, and promise no rate on others."
+    return said
 
 
 def _fit(plan: Plan, run: RunFolder, options: Options) -> tuple[Detector, dict[str, Any]]:
@@ -175,43 +176,3 @@ def _fit(plan: Plan, run: RunFolder, options: Options) -> tuple[Detector, dict[s
         options = options.model_copy(update={"pcir_weight": sweep["weight"]})
         selected = {"pcir_weight": sweep["weight"], "weight_selection": sweep}
     return fit_detector(plan, options, run).cpu(), selected
-
-
-def _calibrate_and_check(
-    runtime: Runtime, plan: Plan, rate: float, left_out: list[torch.Tensor]
-) -> tuple[Calibration, Check]:
-    # The rows whose AUROC was watched during training stay out of the AUROC that is reported.
-    watched = set(map(id, plan.validation))
-    checked, validation, fitted, known, unseen, diagnosed = (
-        measure(runtime, track(rows, "Calibrating"), runtime.side, patch_size=plan.native_side)
-        for rows in (
-            [row for row in plan.held_out if id(row) not in watched],
-            [row for row in plan.held_out if id(row) in watched],
-            plan.fitted[:MAX_REFERENCE],
-            plan.known[: splits.MAX_CHECKED],
-            [row for row in plan.unseen if id(row) not in watched],
-            plan.unseen_diagnosed,
-        )
-    )
-    calibration = fit_calibration(
-        checked + validation, fitted, known, rate, map(torch.Tensor.numpy, left_out)
-    )
-    for site, own in calibration.sites.items():
-        warn_of_thin_calibration(site, own)
-    learnt = groups(plan.fitted + plan.known + plan.diagnosed)
-    apart = learnt.isdisjoint(groups(plan.held_out + plan.unseen))
-    check = check_against_baseline(checked, unseen, diagnosed, calibration, apart=apart)
-    log.log(logging.INFO if check.verdict == "beats_baseline" else logging.WARNING, check.message)
-    return calibration, check
-
-
-def _with_slide_scores(scorer: Scorer, plan: Plan) -> Calibration:
-    """Score held-out normal WSIs in full, so that later slides get a verdict by slide."""
-    most = 2 * scores_needed(scorer.false_alarm_rate) + 1  # Each takes as long as a new slide.
-    # With too few patients, held-out patches come from fitted slides, which would score too low.
-    held_out = splits.apart(plan.held_out, plan.fitted)
-    tiles = (row for row in held_out if row.position and row.slide_label is False)
-    rows = [row for own in grouped(tiles, lambda row: row.site) for row in first_slides(own, most)]
-    if rows:
-        log.info("Scoring %d held-out normal slides in full.", len(set(map(slide_of, rows))))
-    return scorer.bundle.calibration.with_slide_scores(whole_slide_scores(scorer, rows))

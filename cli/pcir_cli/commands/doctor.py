@@ -1,5 +1,3 @@
-"""`pcir doctor`."""
-
 import json
 from dataclasses import asdict
 from pathlib import Path

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from pcir_cli.arguments import AsJson, Bundle, Data, FalseAlarmRate, Force, Runtime, Site
-from pcir_cli.reading import reads_data
+from pcir_cli import arguments as shared
 from pcir_cli.tables import echo
 
 if TYPE_CHECKING:
@@ -16,16 +15,16 @@ Report = Annotated[
 ]
 
 
-@reads_data
+@shared.reads_data
 def evaluate(
-    bundle: Bundle,
-    data: Data,
-    as_json: AsJson = False,
+    bundle: shared.Bundle,
+    data: shared.Data,
+    as_json: shared.AsJson = False,
     report: Report = None,
-    site: Site = None,
-    false_alarm_rate: FalseAlarmRate = None,
-    runtime: Runtime = "auto",
-    force: Force = False,
+    site: shared.Site = None,
+    false_alarm_rate: shared.FalseAlarmRate = None,
+    runtime: shared.Runtime = "auto",
+    force: shared.Force = False,
     **options: Any,
 ) -> None:
     """Measure a model on labelled patches or diagnosed slides.
@@ -42,17 +41,17 @@ def evaluate(
     _echo_figures(pcir.evaluate(bundle, data, report=report, **options), as_json=as_json)
 
 
-@reads_data
+@shared.reads_data
 def compare(
     a: Annotated[Path, Argument(metavar="A", help="The bundle in service.")],
     b: Annotated[Path, Argument(metavar="B", help="The candidate bundle.")],
-    data: Data,
-    as_json: AsJson = False,
+    data: shared.Data,
+    as_json: shared.AsJson = False,
     report: Report = None,
-    site: Site = None,
-    false_alarm_rate: FalseAlarmRate = None,
-    runtime: Runtime = "auto",
-    force: Force = False,
+    site: shared.Site = None,
+    false_alarm_rate: shared.FalseAlarmRate = None,
+    runtime: shared.Runtime = "auto",
+    force: shared.Force = False,
     **options: Any,
 ) -> None:
     """Compare two models on the same patches or slides.

@@ -2,8 +2,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from pcir_cli.arguments import Bundle, Force, OutBundle
-from pcir_cli.reading import reads_data
+from pcir_cli.arguments import Bundle, Force, OutBundle, reads_data
 from pcir_cli.tables import echo
 
 

@@ -1,7 +1,5 @@
-"""`pcir import`."""
-
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,6 +11,7 @@ def _of_graph(text: str, *names: str) -> object:
     return Option(*names, help=text, rich_help_panel="The graph, unless it is anomalib's")
 
 
+@shared.reads_data
 def import_model(
     graph: Annotated[Path, Argument(metavar="GRAPH.onnx", help="It scores anomalies higher.")],
     data: shared.Data,
@@ -21,9 +20,7 @@ def import_model(
     tissue: Annotated[str | None, Option(help="What it is for, for the model card.")] = None,
     intended_use: Annotated[str | None, Option(help="For the model card.")] = None,
     mpp: Annotated[float | None, Option(help="µm per pixel of the patches or tiles.")] = None,
-    tile_size: Annotated[
-        int | None, Option(help="For slides. Default: the graph's, or 96.")
-    ] = None,
+    tile_size: Annotated[int | None, Option(help="For slides. Default: its own, or 96.")] = None,
     false_alarm_rate: Annotated[float, Option(help="The share of normal patches to flag.")] = 0.05,
     max_patches: Annotated[int, Option(help="The most normal patches at each site.")] = 2000,
     keep_patches: Annotated[int, Option(min=0, help="Keep N normals, to show the nearest.")] = 0,
@@ -34,14 +31,7 @@ def import_model(
     output: Annotated[str | None, _of_graph("The output that holds the score.")] = None,
     class_index: Annotated[int | None, _of_graph("The anomalous class, from 0.", "--class")] = None,
     embedding: Annotated[str | None, _of_graph("An output for drift and nearest normals.")] = None,
-    layout: shared.Layout = None,
-    columns: shared.Columns = None,
-    encoding: shared.Encoding = None,
-    normal: shared.Normal = None,
-    all_normal: shared.AllNormal = False,
-    split: shared.Split = None,
-    slide_folder: shared.SlideFolder = None,
-    annotations: shared.Annotations = None,
+    **reading: Any,
 ) -> None:
     """Make a bundle of your own ONNX model, from DATA that it was not trained on.
 
@@ -51,7 +41,7 @@ def import_model(
     """
     given = dict(locals())  # The Python call has the same arguments.
 
-    from pcir.importing import import_model
+    import pcir
 
-    bundle = import_model(**given)
-    echo(f"{bundle.details['check']['message']}\nWrote {out}: revision {bundle.revision}.")
+    bundle = pcir.import_model(**given.pop("reading"), **given)
+    echo(f"Wrote {out}: revision {bundle.revision}.")

@@ -13,7 +13,6 @@ from typing import Any, Self, TypeVar
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from pcir.bundle.fingerprints import HASH_SIZE
 from pcir.bundle.metadata import FORMAT_VERSION, Metadata
 from pcir.bundle.model_card import model_card
 from pcir.bundle.store import is_tag, locate
@@ -32,6 +31,7 @@ CALIBRATION = "calibration.safetensors"
 FITTED = "fitted.hashes"
 NEIGHBOURS = "neighbours.safetensors"
 CARD = "MODEL_CARD.md"
+HASH_SIZE = 8  # Bytes, in FITTED. Two sets of a million patches meet by chance once in 18 million.
 
 _REOPENINGS = 20
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -87,6 +87,7 @@ class Bundle:
                 "slides": own.slide_count,
                 "whole_slides": len(own.slide_scores),
                 "threshold": own.threshold(rate),
+                "highest_rate": min(rate + own.excess_rate, 1) if own.slide_count else None,
             }
             for name, own in self.calibration.sites.items()
         }
@@ -120,7 +121,7 @@ def _open(folder: Path) -> Bundle:
     stored = _read_checked(folder, CALIBRATION, metadata)
     try:
         calibration = Calibration.from_bytes(stored)
-    except (SafetensorError, KeyError, ValueError) as error:
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BundleError(f"{folder / CALIBRATION} is not a calibration. {_HINT}") from error
     return Bundle(folder, metadata, calibration)
 

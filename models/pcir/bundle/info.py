@@ -3,13 +3,10 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pcir.bundle import CARD, Bundle
-from pcir.display import data_frame
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from pcir.display import Frame, data_frame
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +46,7 @@ class BundleInfo:
             **more,
         )
 
-    def to_pandas(self) -> "DataFrame":
+    def to_pandas(self) -> Frame:
         """Return a row for each calibrated site, with its patches, slides and threshold."""
         sites = ({"site": site} | own for site, own in self.details["sites"].items())
         return data_frame(sites, "site").filter(["patches", "slides", "threshold"])

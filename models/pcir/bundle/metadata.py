@@ -1,19 +1,66 @@
-"""What `bundle.json` holds."""
+"""What `bundle.json` holds, with the check: its validation on held-out slides."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
-
-from pcir.bundle.check import Check
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, computed_field
 
 FORMAT_VERSION = 3
+Z_95 = 1.959964
+# Formats 1 and 2 give the size of their check only in its message.
+_COUNTS = re.compile(r"(\d{1,9}) normal and (\d{1,9}) anomalous patches")
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=100)]
 
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Check(_Frozen):
+    """How the model did on tissue that it was not fitted on, against chance and the baseline.
+
+    Attributes:
+        unit: What was ranked: labelled patches, or diagnosed slides.
+        baseline: The colour statistic. In format 1 it is the share of dark pixels, and unnamed.
+    """
+
+    verdict: Literal["beats_baseline", "fails_baseline", "unchecked"]
+    message: str
+    auroc: float | None = None
+    auroc_interval: tuple[float, float] | None = None
+    unit: Literal["patches", "slides"] = "patches"
+    baseline: str | None = None
+    baseline_auroc: float | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def at_chance(self) -> bool:
+        """Whether the check could not show that the model ranks better than chance."""
+        lowest = self.auroc_interval[0] if self.auroc_interval else self.auroc
+        return lowest is not None and lowest <= 0.5
+
+    def model_post_init(self, _: object) -> None:
+        """Derive the interval that formats 1 and 2 lack."""
+        counts = _COUNTS.search(self.message)
+        if self.auroc_interval is None and self.auroc is not None and counts:
+            interval = auroc_score_interval(self.auroc, *map(int, counts.groups()))
+            object.__setattr__(self, "auroc_interval", interval)
+
+
+def auroc_score_interval(auroc: float, normal: float, anomalous: float) -> tuple[float, float]:
+    """Return a 95% interval of an AUROC on so many independent cases. It is never a point.
+
+    It holds each true value that could have given `auroc`, by Hanley and McNeil's variance at that
+    value with the two counts averaged, as Wilson's interval does for a proportion.
+    """
+    true = np.linspace(0, 1, 10_001)
+    others = (normal + anomalous) / 2 - 1
+    spread = true * (1 - true) * (1 + others * ((1 - true) / (2 - true) + true / (1 + true)))
+    fits = true[(true - auroc) ** 2 * normal * anomalous <= Z_95**2 * spread]
+    return float(fits.min(initial=auroc)), float(fits.max(initial=auroc))
 
 
 class SiteCounts(_Frozen):
@@ -36,7 +83,7 @@ class DataCounts(_Frozen):
     """
 
     normal: int
-    unlabelled: int
+    unlabelled: int = 0
     anomalous: int
     unknown: int = 0
     known_anomalies: int = 0
@@ -99,7 +146,7 @@ class Metadata(_Frozen):
     has_embedding: bool = True
     colour_policy: str
     icc: Literal["ignore", "srgb"] = "ignore"
-    seed: int
+    seed: int = 0
     options: dict[str, Any]
     data: DataCounts
     check: Check

@@ -4,6 +4,7 @@ from typing import Any
 
 from pcir.bundle.metadata import Metadata
 from pcir.calibration.conformal import scores_needed
+from pcir.display import number
 
 _USE = "To rank patches and slides for review, by how unlike normal tissue they are."
 _HOLDS_PIXELS = (
@@ -14,22 +15,13 @@ _HOLDS_PIXELS = (
 
 def model_card(metadata: Metadata, described: dict[str, Any], holds_pixels: bool) -> str:
     """Describe a model in Markdown: what it is for, what it learnt from, and whether it works."""
-    data, rate, side = metadata.data, metadata.false_alarm_rate, metadata.input_size
+    rate, side = metadata.false_alarm_rate, metadata.input_size
     resolution = f"{metadata.mpp:g} µm per pixel" if metadata.mpp else "an unrecorded resolution"
     icc = "ignored" if metadata.icc == "ignore" else "converted to sRGB"
-    training = "\n".join(
-        f"| {_cell(site)} | {counts.fitted} | {counts.held_out} | {counts.slides or 'unknown'} |"
-        for site, counts in data.sites.items()
-    )
-    thresholds = "\n".join(
-        f"| {_cell(site)} | {own['patches']} | {own['slides'] or 'unknown'} "
-        f"| {own['threshold']:.5g} | {own['whole_slides']} |"
+    thresholds = "".join(
+        f"| {_cell(site)} | {own['patches']} | {own['slides'] or 'unknown'} | "
+        f"{own['threshold']:.5g} | {number(own['highest_rate'], '.0%')} | {own['whole_slides']} |\n"
         for site, own in described["sites"].items()
-    )
-    options = "\n".join(
-        f"| {_cell(name)} | {_cell(str(value))} |"
-        for name, value in metadata.options.items()
-        if isinstance(value, str | int | float)
     )
     return f"""\
 # {_cell(metadata.name or metadata.detector)}
@@ -57,27 +49,16 @@ flagged has not been found normal. Scores of another organ, stain or scale mean 
 
 {_data(metadata)}{_HOLDS_PIXELS * holds_pixels}
 
-| Site | Patches fitted | Patches held out | Slides |
-|---|---|---|---|
-{training}
-
 ## Thresholds
 
-They flag {rate:.1%} of normal patches on average over slides like the calibration ones, not on \
-each slide. A threshold set at one site gives a different false-positive rate at another, so run \
-`pcir calibrate` for each new site. A verdict by slide, at the same rate, needs \
-{scores_needed(rate)} whole normal slides of the site.
+They flag {rate:.1%} of the calibration patches. On new slides like those, the mean false-positive \
+rate is nearer to that the more slides there were, and is at most the highest rate below. It is \
+different at another site, so run `pcir calibrate` for each new one. A verdict by slide, at \
+{rate:.1%}, needs {scores_needed(rate)} whole normal slides of the site.
 
-| Site | Calibration patches | Slides | Threshold | Whole normal slides |
-|---|---|---|---|---|
-{thresholds}
-| any other | | | {described["threshold"]:.5g} | 0 |
-
-## Options
-
-| Option | Value |
-|---|---|
-{options}
+| Site | Calibration patches | Slides | Threshold | Highest rate | Whole normal slides |
+|---|---|---|---|---|---|
+{thresholds}| any other | | | {described["threshold"]:.5g} | | 0 |
 """
 
 
@@ -93,9 +74,14 @@ def _data(metadata: Metadata) -> str:
         "Unlabelled tiles of those that were fitted on": data.diagnosed_tiles,
         "Patches left out as unknown": data.unknown,
     }
-    lines = [f"- {what}: {count:,}" for what, count in counts.items() if count]
-    if terms := ", ".join(f"{name} {weight:.2g}" for name, weight in metadata.terms.items()):
-        lines.append(f"- Weights of the score's terms: {terms}")
+    facts = {what: f"{count:,}" for what, count in counts.items() if count}
+    for site, own in data.sites.items():
+        slides = f", from {own.slides:,} slides" if own.slides else ""
+        facts[f"At {site}"] = f"{own.fitted:,} normal fitted and {own.held_out:,} held out{slides}"
+    options = ((n, v) for n, v in metadata.options.items() if isinstance(v, str | int | float))
+    facts["Options"] = ", ".join(f"{name} {value}" for name, value in options)
+    facts["Weights of the terms"] = ", ".join(f"{n} {w:.2g}" for n, w in metadata.terms.items())
+    lines = (_cell(f"- {what}: {fact}") for what, fact in facts.items() if fact)
     return "\n".join([_cell(metadata.learnt_from or ""), "", *lines]).strip()
 
 

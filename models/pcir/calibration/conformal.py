@@ -8,7 +8,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,15 +16,13 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 
-from pcir.drift.features import Floats, FourierFeatures
-from pcir.drift.monitor import Monitor
-from pcir.drift.reference import AnomalyShift, Reference
+from pcir.calibration.reference import AnomalyShift, Floats, FourierFeatures, Reference
 from pcir.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# A field is stored under its own name, unless format 1 had another for it.
-_STORED_NAMES = {"covariance_slides": "spread_slides"}
+# A field is stored under its own name, but for this one, which has its name from format 1.
+_RENAMED = "covariance_slides", "spread_slides"
 
 
 def scores_needed(false_alarm_rate: float) -> int:
@@ -36,7 +34,7 @@ def scores_needed(false_alarm_rate: float) -> int:
     return math.ceil(1 / false_alarm_rate - 1 - 1e-9)
 
 
-def conformal_p_values(normal: NDArray[np.float32], scores: Floats) -> NDArray[np.float64]:
+def p_values(normal: NDArray[np.float32], scores: Floats) -> NDArray[np.float64]:
     """Return (1 + the `normal` scores at least as high) / (n + 1). `normal` is ascending."""
     return (1 + len(normal) - normal.searchsorted(scores.astype(np.float32))) / (len(normal) + 1)
 
@@ -58,7 +56,7 @@ class SiteCalibration:
 
     def p_values(self, scores: Floats) -> NDArray[np.float64]:
         """Return each score's split conformal p-value."""
-        return conformal_p_values(self.scores, scores)
+        return p_values(self.scores, scores)
 
     def threshold(self, false_alarm_rate: float) -> float:
         """Return the score above which a patch is flagged."""
@@ -69,6 +67,15 @@ class SiteCalibration:
     def slide_count(self) -> int:
         """How many slides the scores are known to come from."""
         return len(np.unique(self.slides[self.slides >= 0]))
+
+    @property
+    def excess_rate(self) -> float:
+        """The most by which the false-positive rate on new slides exceeds the stated one.
+
+        That is on average. Slides are exchangeable, and patches are not: a new slide is one of
+        n + 1 of like size, and at worst it holds all the highest scores.
+        """
+        return 1 / (self.slide_count + 1)
 
     @cached_property
     def digest(self) -> str:
@@ -121,10 +128,6 @@ class Calibration:
         }
         return replace(self, sites={**self.sites, **sites})
 
-    def monitor(self, model: str, false_alarm_rate: float) -> Monitor:
-        """Hand these references to a drift monitor."""
-        return Monitor(self, model, false_alarm_rate)
-
     def at_rate(self, false_alarm_rate: float) -> Self:
         """Return the calibration without the sites whose few scores cannot give this rate."""
         needed = scores_needed(false_alarm_rate)
@@ -138,15 +141,22 @@ class Calibration:
         for name in sorted(self.sites.keys() - sites.keys()):
             found = f"{name} has {len(self.sites[name].scores)} calibration patches"
             log.warning("%s, and this rate needs %d. It counts as not calibrated.", found, needed)
+        for name, own in sites.items():
+            if own.threshold(false_alarm_rate) == own.scores[-1] == 1:
+                raise InputError(
+                    f"So many normal patches of {name} score exactly 1 that nothing could be "
+                    "flagged there. Import a graph that gives the raw score, such as a logit."
+                )
         return replace(self, sites=sites)
 
     def to_bytes(self) -> bytes:
         """Serialise the calibration as safetensors."""
-        groups = {"training": self.training, "sites": self.sites}
-        names = json.dumps({group: list(members) for group, members in groups.items()})
-        parts = {"lens": self.fourier, "pooled": self.pooled, "anomalies": self.anomalies, **groups}
-        tensors = dict(pair for key, part in parts.items() for pair in _flatten(key, part))
-        return safetensors.numpy.save(tensors | {"names": np.frombuffer(names.encode(), np.uint8)})
+        parts = asdict(self)
+        names = json.dumps({group: list(parts[group]) for group in ("training", "sites")}).encode()
+        for group in ("training", "sites"):  # A site's name need not be a valid key.
+            parts[group] = dict(enumerate(parts[group].values()))
+        parts |= {"lens": parts.pop("fourier"), "names": np.frombuffer(names, np.uint8)}
+        return safetensors.numpy.save(dict(_flatten(parts)))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -154,42 +164,23 @@ class Calibration:
         tensors = safetensors.numpy.load(data)
         names = json.loads(tensors["names"].tobytes())
 
-        def each(group: str, kind: type) -> dict[str, Any]:
-            return {
-                name: _restore(f"{group}.{number}", kind, tensors)
-                for number, name in enumerate(names[group])
-            }
+        def restore(kind: type, prefix: str) -> Any:
+            keys = {one.name: f"{prefix}.{one.name}".replace(*_RENAMED) for one in fields(kind)}
+            found = {name: tensors[key] for name, key in keys.items() if key in tensors}
+            inner = {"reference": restore(Reference, key)} if (key := keys.get("reference")) else {}
+            return kind(**inner, **{name: x if x.ndim else x.item() for name, x in found.items()})
 
-        return cls(
-            fourier=_restore("lens", FourierFeatures, tensors),
-            anomalies=_restore("anomalies", AnomalyShift, tensors),
-            pooled=_restore("pooled", SiteCalibration, tensors),
-            training=each("training", Reference),
-            sites=each("sites", SiteCalibration),
+        training, sites = (
+            {name: restore(kind, f"{group}.{number}") for number, name in enumerate(names[group])}
+            for group, kind in (("training", Reference), ("sites", SiteCalibration))
         )
+        fourier, anomalies = restore(FourierFeatures, "lens"), restore(AnomalyShift, "anomalies")
+        return cls(fourier, anomalies, restore(SiteCalibration, "pooled"), training, sites)
 
 
-def _flatten(key: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:
-    if isinstance(value, Mapping):  # A site's name need not be a valid key, so sites are numbered.
-        for number, member in enumerate(value.values()):
-            yield from _flatten(f"{key}.{number}", member)
-    elif is_dataclass(value):
-        for member in fields(value):
-            yield from _flatten(_key(key, member.name), getattr(value, member.name))
-    else:
-        yield key, np.array(value, order="C")
-
-
-def _restore(prefix: str, kind: type, tensors: Mapping[str, Floats]) -> Any:
-    values = {}
-    for member in fields(kind):
-        key = _key(prefix, member.name)
-        if member.type is Reference:
-            values[member.name] = _restore(key, Reference, tensors)
-        elif key in tensors or member.default is member.default_factory is MISSING:
-            values[member.name] = tensors[key] if tensors[key].ndim else tensors[key].item()
-    return kind(**values)
-
-
-def _key(prefix: str, name: str) -> str:
-    return f"{prefix}.{_STORED_NAMES.get(name, name)}"
+def _flatten(parts: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, NDArray[Any]]]:
+    for name, part in parts.items():
+        if isinstance(part, dict):
+            yield from _flatten(part, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}".replace(*_RENAMED), np.array(part, order="C")

@@ -1,4 +1,4 @@
-"""One score for a slide from its tiles' scores, in which a cluster outweighs scattered tiles.
+"""A slide's score, in which a cluster of tiles outweighs scattered ones, and its verdict by that.
 
 It is a scan statistic. Tile scores become standard normal deviates z by the site's calibration.
 If a lesion shifts z by m, a window of tiles has the log likelihood ratio Σ m (z − m/2). The
@@ -6,11 +6,12 @@ ratio is averaged over all 2×2 and 3×3 windows.
 """
 
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pcir.calibration.conformal import SiteCalibration
+from pcir.calibration.conformal import Calibration, SiteCalibration, p_values, scores_needed
 
 # The shift m for each window's side. A smaller lesion can only be found if it is more striking.
 _SHIFTS = {2: 2.5, 3: 2.0}
@@ -18,6 +19,39 @@ _MAX_DEVIATE = 4.0  # So that no single tile makes a slide suspicious.
 _TAIL = 0.95
 _MAX_OFFSET = 0.5
 _OFFSET_TILES = 400  # On a slide with fewer, a small lesion would pass for an offset.
+
+
+class SlideVerdict(NamedTuple):
+    """A slide's score among those of its site's normal slides.
+
+    Attributes:
+        p_value: The split conformal p-value. None if the site has no normal slide.
+        is_anomaly: Whether the p-value is at most the rate. None if the normal slides are too few
+            for any p-value to be that low.
+        normal_slides: How many the slide was ranked among.
+        message: Why there is no verdict, and how to get one. It is the same for all of a site.
+    """
+
+    p_value: float | None
+    is_anomaly: bool | None
+    normal_slides: int
+    message: str | None
+
+
+def slide_verdict(
+    score: float, calibration: Calibration, site: str, false_alarm_rate: float
+) -> SlideVerdict:
+    """Judge a `slide_score`. Only the site's own normal slides can promise a rate there."""
+    normal = calibration.of(site).slide_scores  # The pooled calibration has none.
+    p_value = float(p_values(normal, np.array(score)))
+    if len(normal) >= (needed := scores_needed(false_alarm_rate)):
+        return SlideVerdict(p_value, p_value <= false_alarm_rate, len(normal), None)
+    message = (
+        f"{site} has no verdict by slide: a false-positive rate of {100 * false_alarm_rate:g}% by "
+        f"slide needs {needed} of its normal slides, and the model is calibrated on "
+        f"{len(normal)}. Run `pcir calibrate` on whole slides that are diagnosed as normal."
+    )
+    return SlideVerdict(p_value if len(normal) else None, None, len(normal), message)
 
 
 def slide_score(

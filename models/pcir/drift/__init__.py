@@ -4,8 +4,8 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
+from pcir.calibration.reference import Floats
 from pcir.drift.batch import BatchDrift
-from pcir.drift.features import Floats
 from pcir.drift.monitor import Monitor
 from pcir.drift.report import Change, DriftReport, Signal, SlideCheck, SlideReport
 from pcir.drift.window import RunningSum, Window

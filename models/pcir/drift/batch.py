@@ -2,7 +2,7 @@
 
 from functools import lru_cache, partial
 
-from pcir.drift.features import Floats
+from pcir.calibration.reference import Floats
 from pcir.drift.monitor import Monitor
 from pcir.drift.report import DriftReport
 from pcir.drift.window import RunningSum, SlideId, Window, WindowSlide

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from pcir.drift.features import Floats
+from pcir.calibration.reference import Floats
 from pcir.drift.report import Change
 from pcir.imaging.stain import MIX, UNMIX
 from pcir.imaging.tissue import BLUE_CONTRAST, DENSITY_OFFSET, LOG_DENSITY, SHARPNESS, WHITE_LEVEL

@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from functools import lru_cache, partial
 from itertools import compress
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from pcir.calibration.conformal import Calibration
 from pcir.drift import messages
 from pcir.drift.changes import OTHER_TISSUE
 from pcir.drift.report import CAUSES, Change, DriftReport, Signal, SlideCheck, SlideReport, State
@@ -30,12 +31,12 @@ class Monitor:
     most like, of each training site and of them all pooled.
     """
 
-    def __init__(self, calibration: Any, model: str, false_alarm_rate: float) -> None:
+    def __init__(self, calibration: Calibration, model: str, false_alarm_rate: float) -> None:
         self._calibration, self._model, self._rate = calibration, model, false_alarm_rate
         self._known = [calibration.pooled.reference, *calibration.training.values()]
         self.sites, test = calibration.sites, partial(SlideTest, anomalies=calibration.anomalies)
-        self._own_tests = {name: test(own.reference) for name, own in self.sites.items()}
-        self._other_tests = [test(known, other_site=True) for known in self._known]
+        self._tests = {name: [test(own.reference)] for name, own in self.sites.items()}
+        self._others = [test(known, other_site=True) for known in self._known]
         # A live window is judged at every flush, and most of its slides are as they were.
         self.check_slide, self._nearest = _remembered(self._check), _remembered(self._measure)
 
@@ -68,7 +69,7 @@ class Monitor:
 
     def is_rescan(self, site: str, earlier: RunningSum, latest: RunningSum) -> bool:
         """Say whether patches under one id are a sound scan and a broken one, in either order."""
-        if not self._tests(site)[0].differ(earlier, latest):
+        if not self._tests.get(site, self._others)[0].differ(earlier, latest):
             return False
         was_unusable = self.is_unusable(site, earlier)
         is_judged = was_unusable or earlier.count >= MIN_PATCHES
@@ -131,7 +132,7 @@ class Monitor:
         together = sum(slides, RunningSum())
         if together.count < MIN_PATCHES:
             return None
-        distances = {name: test.distance(together) for name, test in self._own_tests.items()}
+        distances = {name: test.distance(together) for name, (test,) in self._tests.items()}
         nearest = min(distances, key=distances.__getitem__, default=site)
         is_clear = nearest != site and distances[nearest] < min(distances.get(site, 1), 1) / 2
         return nearest if is_clear else None
@@ -147,16 +148,14 @@ class Monitor:
             return SlideCheck(message=f"Not checked: it has under {MIN_PATCHES} tissue patches.")
         if distance > 1 or site in self.sites:
             return test.check(slide, is_unusable=distance > 1)
-        nearest = min((test.strict for test in self._other_tests), key=lambda t: t.distance(slide))
+        nearest = min((test.strict for test in self._others), key=lambda t: t.distance(slide))
         check = nearest.check(slide, is_unusable=False)
         message = check.message and f"{check.message} {messages.NOT_CALIBRATED}"
         return replace(check, distance=distance, message=message)
 
-    def _tests(self, site: str) -> Sequence[SlideTest]:
-        return [self._own_tests[site]] if site in self.sites else self._other_tests
-
     def _measure(self, site: str, slide: RunningSum) -> tuple[SlideTest, float]:
-        return min(((test, test.distance(slide)) for test in self._tests(site)), key=itemgetter(1))
+        tests = self._tests.get(site, self._others)
+        return min(((test, test.distance(slide)) for test in tests), key=itemgetter(1))
 
     def _without_rescanned(self, site: str, window: Window) -> dict[WindowSlide, float]:
         """Measure each slide, but for an unusable one whose id has come again with a sound scan."""
@@ -182,7 +181,7 @@ class Monitor:
             # must not excuse the very shift that caused them.
             tests = [against(known, allows_lesions=False) for known in self._known]
         test = min(tests, key=lambda t: max(s.value / s.threshold for s in t.signals.values()))
-        flags = test.anomaly_rate((own.scores > own.threshold(self._rate)).astype(float), own.slides)
+        flags = test.anomaly_rate(own)
         if is_slide_sized := sum(slide.count for slide in sums) >= RUN_PATCHES:
             flags = replace(flags, threshold=min(flags.threshold, majority))
         signals = test.signals | {"anomaly_rate": flags}

@@ -7,9 +7,9 @@ import numpy as np
 import scipy  # Loads `special` on first use, which keeps `import pcir` quick.
 from numpy.typing import NDArray
 
+from pcir.calibration.conformal import SiteCalibration
+from pcir.calibration.reference import FOURIER, AnomalyShift, Floats, Reference, statistics_in
 from pcir.drift.changes import describe, without_anomalies
-from pcir.drift.features import FOURIER, Floats, statistics_in
-from pcir.drift.reference import BETWEEN_SLIDES, MIN_OWN_SLIDES, AnomalyShift, Reference
 from pcir.drift.report import Basis, Change, Signal
 from pcir.drift.slide_check import NEGLIGIBLE
 from pcir.drift.window import RunningSum
@@ -39,6 +39,25 @@ DENSER_SHARE = 0.7  # The share of lesions that a window one such deviation dens
 TISSUE_MIX = 0.15  # How much of the covariance within slides is added to Hotelling's metric.
 
 _RIDGE = 1e-6  # Grey or generated images leave some statistics constant.
+
+# The main ways in which the stain and focus statistics vary between the 120 training patients of
+# the IDC data (Cruz-Roa et al. 2014), a standard deviation each, in thousandths. The small ones
+# matter too: patches of one slide hardly vary in those directions, so a slide stands out there.
+_MODES = np.array(
+    [
+        [244, 146, 115, 302, 253, -1, -12, 6, -103, -121, -60],
+        [-41, 36, 74, -31, 120, 2, -9, -17, 226, 20, -14],
+        [14, 79, 58, -16, -24, -2, 6, -11, -29, 114, -3],
+        [-34, -29, -43, 36, 47, 7, -4, -6, -14, 57, -7],
+        [34, -3, -20, -17, 8, -1, -5, 9, 6, 10, 7],
+        [-13, 24, -14, -14, 13, -2, 5, 5, -9, -9, -2],
+        [-1, -1, 3, 2, 2, 5, 9, 8, 0, 1, 10],
+        [2, -1, -2, 0, -1, 1, 10, -1, 2, 0, -8],
+        [0, 3, -3, 3, -3, 4, -2, 3, 2, 0, -1],
+        [0, -1, 2, -1, 1, 0, -1, 4, -1, 0, -2],
+    ]
+)
+BETWEEN_SLIDES = _MODES.T @ _MODES / 1000**2  # For traffic with no slide ids to show it.
 
 
 class WindowTest:
@@ -86,8 +105,9 @@ class WindowTest:
         self._directions: dict[str, tuple[Columns, Floats]] = {}  # In which each signal has moved.
         self.signals = {"acquisition": self._acquisition(), "features": self._features()}
 
-    def anomaly_rate(self, flags: Floats, slides: NDArray[np.int32]) -> Signal:
-        """Test the flagged share against a beta distribution, by the calibration's `flags`."""
+    def anomaly_rate(self, site: SiteCalibration) -> Signal:
+        """Test the flagged share against a beta distribution, by the calibration's own flags."""
+        flags, slides = (site.scores > site.threshold(self._rate)).astype(float), site.slides
         variance, floor, level = self._per_patch + 1 / len(flags), RATE_FLOOR, LEVEL
         if self.basis == "slides":
             alike = _intraclass_correlation(flags, slides)
@@ -123,7 +143,7 @@ class WindowTest:
             floor = ACQUISITION_FLOOR * self._few_slides + LESION_ALLOWANCE * self.lesions
             chance = scipy.special.chdtri(len(gap), LEVEL) * self._without_ids(share)
             threshold = (floor + math.sqrt(chance)) ** 2
-        elif slides < MIN_OWN_SLIDES:  # These are too few to give a metric of their own.
+        elif slides < Reference.MIN_SLIDES:  # These are too few to give a metric of their own.
             threshold = _null_quantile(np.linalg.solve(metric, noise), slides)
         else:
             # Hotelling's T has long tails, from slides with an unusual mix of tissue. Those lie in

@@ -5,10 +5,9 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from pcir.calibration.reference import FOURIER, AnomalyShift, Floats, Reference, statistics_in
 from pcir.drift import changes
 from pcir.drift.changes import without_anomalies
-from pcir.drift.features import FOURIER, Floats, statistics_in
-from pcir.drift.reference import AnomalyShift, Reference
 from pcir.drift.report import Change, SlideCheck
 from pcir.drift.window import RunningSum
 from pcir.imaging.stain import MIX

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from pcir.drift.features import Floats
+from pcir.calibration.reference import Floats
 from pcir.errors import PcirError
 from pcir.provenance import check_format_version
 
@@ -143,10 +143,6 @@ class Window:
         self.drift_since: float | None = None
         self.on_leaving: Callable[[WindowSlide], object] = lambda slide: None
         self._newest: dict[SlideId, WindowSlide] = {}
-
-    def add(self, slide: str | None, observation: Floats | None) -> None:
-        """Add a tissue patch's observation, or None for a patch of bare glass."""
-        self.extend(SlideId.of(slide), [observation])
 
     def extend(
         self,

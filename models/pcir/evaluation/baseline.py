@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.bundle.check import Check
+from pcir.bundle.metadata import Check
 from pcir.calibration.conformal import Calibration
 from pcir.calibration.slide_score import slide_score
 from pcir.evaluation.metrics import MIN_SLIDES, Flags, Values, auroc, auroc_interval
@@ -91,7 +91,7 @@ def check_against_baseline(
     if interval[0] <= 0.5:
         remarks += " That is no better than chance, so it is refused without --force."
     if not passed:
-        remarks += " Try more labels or diagnosed slides, or a pathology encoder as --backbone."
+        remarks += " Train it on more labels or diagnosed slides, or with a pathology encoder."
     return Check(
         verdict="beats_baseline" if passed else "fails_baseline",
         message=f"This model {baseline_verdict(model, baseline.auroc, baseline.name)}, on "

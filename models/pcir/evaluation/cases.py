@@ -1,16 +1,17 @@
 """From scored patches to slides and patients, which are what a laboratory diagnoses."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pcir.calibration.slide_score import slide_score
-from pcir.calibration.slide_verdict import slide_verdict
+from pcir.calibration.slide_score import slide_score, slide_verdict
+from pcir.data import grouped
 from pcir.evaluation.metrics import Item
 from pcir.evaluation.outcomes import Outcome
 from pcir.scorer import Scorer
+
+_NOT_WHOLE = "Slides given as patches are ranked, and have no verdict. That needs the whole slides."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,19 +40,12 @@ class Case:
 
 def slide_cases(outcomes: Iterable[Outcome], scorer: Scorer) -> list[Case]:
     """Judge each slide that has an id and a patch that could be read."""
-    slides = defaultdict(list)
-    for outcome in outcomes:
-        if (row := outcome.row).slide and outcome.result.status != "rejected":
-            slides[row.site, row.patient, row.slide].append(outcome)
-    return [_slide_case(own, scorer) for own in slides.values()]
+    named = (o for o in outcomes if o.row.slide and o.result.status != "rejected")
+    return [_slide_case(own, scorer) for own in grouped(named, lambda outcome: outcome.slide)]
 
 
 def patient_cases(slides: Iterable[Case]) -> list[Case]:
     """Join the slides of each patient who has an id."""
-    patients = defaultdict(list)
-    for slide in slides:
-        if slide.patient:
-            patients[slide.site, slide.patient].append(slide)
     return [
         replace(
             max(own, key=_rank),
@@ -61,7 +55,7 @@ def patient_cases(slides: Iterable[Case]) -> list[Case]:
             patches=sum(slide.patches for slide in own),
             flagged=sum(slide.flagged for slide in own),
         )
-        for own in patients.values()
+        for own in grouped((s for s in slides if s.patient), lambda s: (s.site, s.patient))
     ]
 
 
@@ -95,7 +89,7 @@ def _slide_case(outcomes: Sequence[Outcome], scorer: Scorer) -> Case:
         label=_any(diagnoses or (outcome.row.label for outcome in outcomes)),
         score=score if tissue else None,
         is_anomaly=verdict.is_anomaly if on_grid else None,
-        no_verdict=verdict.message if on_grid else "Slides given as patches have no verdict.",
+        no_verdict=verdict.message or (None if on_grid else _NOT_WHOLE),
         patches=len(tissue),
         flagged=sum(bool(outcome.result.is_anomaly) for outcome in tissue),
     )

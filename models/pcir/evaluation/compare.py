@@ -2,22 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pcir.data import Row
-from pcir.display import Tabular, TextTable, data_frame, number
+from pcir.display import Frame, Plot, Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
 from pcir.evaluation import metrics, plots
 from pcir.evaluation.cases import case_items
-from pcir.evaluation.evaluate import ALL_SITES, Evaluation, Metrics, figure_table, summarise
+from pcir.evaluation.evaluate import ALL_SITES, Evaluation, Metrics, figure_tables, summarise
 from pcir.evaluation.metrics import Interval, Item, columns
 from pcir.evaluation.outcomes import Outcome, patch_items, score_rows, without_biased_labels
 from pcir.progress import track
 from pcir.scorer import Scorer
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
 
 FORMAT_VERSION = 2
 MATCHED_RATES = (0.01, 0.05, 0.10)
@@ -92,7 +88,7 @@ class Comparison(Tabular):
             "notes": self.notes(),
         }
 
-    def to_pandas(self, by: Literal["site", "disagreement"] = "site") -> "DataFrame":
+    def to_pandas(self, by: Literal["site", "disagreement"] = "site") -> Frame:
         """Return a row for each site, or for each patch on which the models disagree."""
         if by == "site":
             return data_frame(({"site": s} | asdict(m) for s, m in self.sites.items()), "site")
@@ -100,26 +96,22 @@ class Comparison(Tabular):
             return data_frame(self.disagreements)
         raise InputError(f'by is "{by}". Use "site" or "disagreement".')
 
-    def plot(self) -> "Figure":
-        """Draw both ROC curves, and each patch's p-value under both models. Needs matplotlib."""
-        rates = [own.promised_false_alarm_rate for own in (self.a, self.b)]
-        return plots.two_models(self.a.outcomes, self.b.outcomes, rates)
+    def plot(self) -> Plot:
+        """Draw each site's two ROC curves, and both models' histograms. Needs matplotlib."""
+        a, b = ((own.outcomes, own.thresholds) for own in (self.a, self.b))
+        return plots.roc_and_scores({"A": a, "B": b})
 
     def tables(self) -> dict[str, TextTable]:
         """Return the figures by site."""
         sites = (self.sites | ({ALL_SITES: self.overall} if len(self.sites) > 1 else {})).items()
-        patches = {site: [own.a, own.b] for site, own in sites}
-        slides = {site: [own.a.slides, own.b.slides] for site, own in sites}
+        rows = {f"{site}, {x}": m for site, own in sites for x, m in (("A", own.a), ("B", own.b))}
         models = (
             [letter, own.name, own.model[:12], own.revision, f"{own.promised_false_alarm_rate:.1%}"]
             for letter, own in (("A", self.a), ("B", self.b))
         )
         tables = {
             "Models": [["", "Name", "Model", "Revision", "Promised rate"], *models],
-            "Patches, A → B": figure_table(patches, ["auroc", "false_alarm_rate", "sensitivity"]),
-            "Slides, A → B": figure_table(
-                slides, ["auroc", "sensitivity", "specificity", "set_aside_at_95"]
-            ),
+            **figure_tables(rows, "each model's share"),
             "Sensitivity at matched false-positive rates, A → B": [
                 ["Site", *(f"At {rate:.0%}" for rate in MATCHED_RATES)],
                 *(

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from pcir.display import Tabular, TextTable, data_frame, number
+from pcir.display import Frame, Plot, Tabular, TextTable, data_frame, number
 from pcir.errors import InputError
 from pcir.evaluation import plots
 from pcir.evaluation.baseline import baseline_verdict, beats_baseline, best_baseline
@@ -15,10 +15,6 @@ from pcir.evaluation.cases import Case, case_items, patient_cases, slide_cases
 from pcir.evaluation.metrics import MIN_SLIDES, Figures, columns, figures_of, units_of_rarer
 from pcir.evaluation.outcomes import Outcome, by_site, calibrated_on, labelled, patch_items
 from pcir.scorer import Scorer
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
 
 FORMAT_VERSION = 3
 ALL_SITES = "all sites"
@@ -34,6 +30,14 @@ _HEADINGS = {
     "sensitivity": ("Sensitivity", ".1%"),
     "specificity": ("Specificity", ".1%"),
 }
+_TABLES = [
+    ("patches", "Ranking of {}", [*_RANKING, "average_precision", "baseline_auroc"]),
+    ("patches", "Flagged {}, with {} of normal ones promised", ["false_alarm_rate", "sensitivity"]),
+    ("slides", "Ranking of {}", [*_RANKING, "set_aside_at_95"]),
+    ("slides", "Flagged {}, with {} of normal ones promised", ["sensitivity", "specificity"]),
+    ("patients", "Ranking of {}", [*_RANKING, "set_aside_at_95"]),
+    ("patients", "Flagged {}, with {} of normal slides promised", ["sensitivity", "specificity"]),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +105,7 @@ class Evaluation(Tabular):
         del fields["outcomes"]
         return {"format_version": FORMAT_VERSION, **fields, "notes": self.notes()}
 
-    def to_pandas(self, by: Literal["site", "patient", "slide", "patch"] = "site") -> "DataFrame":
+    def to_pandas(self, by: Literal["site", "patient", "slide", "patch"] = "site") -> Frame:
         """Return a row for each site, or for each patient, slide or patch with its label."""
         if by == "site":
             return data_frame(({"site": s} | asdict(m) for s, m in self.sites.items()), "site")
@@ -111,28 +115,14 @@ class Evaluation(Tabular):
             return data_frame(map(_patch_record, self.outcomes))
         raise InputError(f'by is "{by}". Use "site", "patient", "slide" or "patch".')
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Plot:
         """Draw each site's ROC curve and score histogram. Needs matplotlib."""
-        return plots.roc_and_scores(self.outcomes, self.thresholds)
+        return plots.roc_and_scores({"model": (self.outcomes, self.thresholds)})
 
     def tables(self) -> dict[str, TextTable]:
         """Return the figures of patches, slides and patients, with 95% intervals in brackets."""
         sites = self.sites | ({ALL_SITES: self.overall} if len(self.sites) > 1 else {})
-        promised, own = f"{self.promised_false_alarm_rate:.1%}", {s: [m] for s, m in sites.items()}
-        tables = {
-            "Ranking of patches": figure_table(
-                own, [*_RANKING, "average_precision", "baseline_auroc"]
-            ),
-            f"Flagged patches, with {promised} of normal ones promised": figure_table(
-                own, ["false_alarm_rate", "sensitivity"]
-            ),
-        }
-        for unit in ("slides", "patients"):
-            own = {site: [getattr(each, unit)] for site, each in sites.items()}
-            tables[f"Ranking of {unit}"] = figure_table(own, [*_RANKING, "set_aside_at_95"])
-            title = f"Flagged {unit}, with {promised} of normal slides promised"
-            tables[title] = figure_table(own, ["sensitivity", "specificity"])
-        return {title: table for title, table in tables.items() if len(table) > 1}
+        return figure_tables(sites, f"{self.promised_false_alarm_rate:.1%}")
 
     def verdicts(self) -> list[str]:
         """Say for each site how the model stands to the baseline, and to the promised rate."""
@@ -199,7 +189,7 @@ def summarise(
     """Measure what `score_rows` gave."""
     bundle, sites, slides = scorer.bundle, by_site(outcomes), slide_cases(outcomes, scorer)
     measured = {s: _measure(own, [c for c in slides if c.site == s]) for s, own in sites.items()}
-    trained_at = {} if bundle.fitted_hashes() else bundle.metadata.data.sites
+    trained_at = [site for site, counts in bundle.metadata.data.sites.items() if counts.fitted]
     return Evaluation(
         name=bundle.metadata.name or bundle.path.resolve().name,
         model=bundle.model,
@@ -210,7 +200,7 @@ def summarise(
         overall=measured[min(sites)] if len(sites) == 1 else _measure(outcomes, slides),
         thresholds={s: bundle.calibration.of(s).threshold(scorer.false_alarm_rate) for s in sites},
         skipped=dict(skipped or {}),
-        may_be_fitted=[site for site in sites if site in trained_at],
+        may_be_fitted=[site for site in sites if site in trained_at and not bundle.fitted_hashes()],
         calibrated_on=calibrated_on(outcomes, bundle.calibration),
         slides=slides,
         patients=patient_cases(slides),
@@ -218,22 +208,18 @@ def summarise(
     )
 
 
-def figure_table(sites: Mapping[str, Sequence[Figures | None]], names: Sequence[str]) -> TextTable:
-    """Lay out the named figures: of one model with their intervals, or of two as A → B.
-
-    A site with none of them has no row.
-    """
-    table = [["Site", "Normal", "Anomalous", *(_HEADINGS[name][0] for name in names)]]
-    for site, models in sites.items():
-        if models[0] and any(getattr(own, name) is not None for own in models for name in names):
-            counts = f"{models[0].normal:,}", f"{models[0].anomalous:,}"
-            table.append([site, *counts, *(_cell(models, name) for name in names)])
-    return table
-
-
-def _cell(models: Sequence[Figures | None], name: str) -> str:
-    interval = getattr(models[0], f"{name}_interval", None) if len(models) == 1 else None
-    return " → ".join(number(getattr(own, name), _HEADINGS[name][1], interval) for own in models)
+def figure_tables(rows: Mapping[str, Metrics], promised: str) -> dict[str, TextTable]:
+    """Lay out the figures of patches, slides and patients, leaving out the rows that have none."""
+    tables: dict[str, TextTable] = {}
+    for unit, title, names in _TABLES:
+        header = ["Site", "Normal", "Anomalous", *(_HEADINGS[name][0] for name in names)]
+        for row, metrics in rows.items():
+            figures = metrics if unit == "patches" else getattr(metrics, unit)
+            if figures and any((own := vars(figures))[name] is not None for name in names):
+                cells = (number(own[n], _HEADINGS[n][1], own.get(f"{n}_interval")) for n in names)
+                table = tables.setdefault(title.format(unit, promised), [header])
+                table.append([row, f"{own['normal']:,}", f"{own['anomalous']:,}", *cells])
+    return tables
 
 
 def _measure(outcomes: Sequence[Outcome], slides: Sequence[Case]) -> Metrics:

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # Loads `special` on first use, which keeps `import pcir` quick.
 from numpy.typing import NDArray
 
-from pcir.bundle.check import Z_95, auroc_score_interval
+from pcir.bundle.metadata import Z_95, auroc_score_interval
 
 Values = NDArray[np.floating]
 Flags = NDArray[np.bool_]
@@ -121,13 +122,14 @@ def auroc_interval(scores: Values, labels: Flags, units: Units) -> Interval:
 
 def auroc_difference_interval(a: Values, b: Values, labels: Flags, units: Units) -> Interval:
     """Return a 95% interval of b's AUROC minus a's, with both measured on each resample."""
-    if np.array_equal(_ranks(a), _ranks(b)):
+    if np.array_equal(a, b):
         return 0, 0
     of_a, of_b = (_resampled_aurocs(scores, labels, units) for scores in (a, b))
-    low, high = _central(of_b - of_a, units_of_rarer(labels, units))
-    if np.ptp(of_a) and np.ptp(of_b):
-        return low, high
-    # Resamples say nothing of a model that makes no mistake, so the two intervals are combined.
+    count = units_of_rarer(labels, units)
+    if count >= MIN_SLIDES and all(map(np.ptp, (of_a, of_b, of_b - of_a))):
+        return _central(of_b - of_a, count)
+    # Resamples of so few units say nothing, nor do those in which the models make no mistake or
+    # the same ones. So the two intervals are combined.
     areas = auroc(a, labels), auroc(b, labels)
     (a_down, a_up), (b_down, b_up) = (
         np.subtract(auroc_interval(scores, labels, units), area)
@@ -173,12 +175,11 @@ def set_aside_at(scores: Values, labels: Flags, sensitivity: float) -> tuple[flo
     Its 95% interval allows for the threshold too, which lies between two order statistics of the
     anomalous scores. On few of them it may lie under all, and the interval then starts at 0.
     """
-    from scipy.special import bdtr
-
     anomalous = np.sort(scores[labels])
     count = len(anomalous)
     missed = count - math.ceil(sensitivity * count - 1e-9)
-    fewest, most = bdtr(np.arange(count + 1), count, 1 - sensitivity).searchsorted([0.025, 0.975])
+    chances = scipy.special.bdtr(np.arange(count + 1), count, 1 - sensitivity)
+    fewest, most = chances.searchsorted([0.025, 0.975])
     low = rate_interval(scores < anomalous[fewest - 1])[0] if fewest else 0.0
     high = rate_interval(scores < anomalous[min(most, count - 1)])[1]
     return float(np.mean(scores < anomalous[missed])), (low, high)
@@ -232,9 +233,8 @@ def _resampled_aurocs(scores: Values, labels: Flags, units: Units) -> Values:
 
 def _central(values: Values, count: int) -> Interval:
     """Take the percentiles that are as far out as a 95% t interval on `count` units would be."""
-    from scipy.special import ndtr, stdtrit
-
-    tail = ndtr(math.sqrt(count / (count - 1)) * stdtrit(count - 1, 0.025)) if count > 1 else 0
+    t = scipy.special.stdtrit(count - 1, 0.025)
+    tail = scipy.special.ndtr(math.sqrt(count / (count - 1)) * t) if count > 1 else 0
     low, high = np.quantile(values, [tail, 1 - tail]).tolist()
     return low, high
 

@@ -3,21 +3,19 @@
 import logging
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
-from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.bundle.fingerprints import pixel_hash
 from pcir.calibration.conformal import Calibration
-from pcir.data import TRAIN, Row
+from pcir.data import TRAIN, Row, grouped
 from pcir.errors import InputError
 from pcir.evaluation.metrics import Item
 from pcir.imaging.colour import colour_statistics
 from pcir.imaging.patches import Patch
 from pcir.results import Result, Status
 from pcir.scorer import Scorer
+from pcir.sites.fit import pixel_hash
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +38,12 @@ class Outcome:
     fitted: bool = False
     repeated: bool = False
     withheld: str | None = None
+
+    @property
+    def slide(self) -> Hashable:
+        """What tells its slide from all others. A patch with no slide's id stands alone."""
+        row = self.row
+        return (row.site, row.patient, row.slide) if row.slide else id(row)
 
 
 def score_rows(scorer: Scorer, rows: Iterable[Row]) -> list[Outcome]:
@@ -66,15 +70,11 @@ def without_biased_labels(*models: Sequence[Outcome]) -> list[list[Outcome]]:
 
     Those are the labels chosen by score, and those of any slide that a model was fitted on.
     """
-
-    def slide_of(row: Row) -> Hashable:
-        return (row.site, row.patient, row.slide) if row.slide else id(row)
-
-    fitted = {slide_of(outcome.row) for own in models for outcome in own if outcome.fitted}
+    fitted = {outcome.slide for own in models for outcome in own if outcome.fitted}
 
     def judged(outcome: Outcome) -> Outcome:
         row = outcome.row
-        is_biased = row.is_selected or slide_of(row) in fitted
+        is_biased = row.is_selected or outcome.slide in fitted
         if row.is_unknown or outcome.result.score is None or not is_biased:
             return outcome
         reason = "chosen by score" if row.is_selected else "from slides of the training data"
@@ -111,8 +111,7 @@ def calibrated_on(outcomes: Iterable[Outcome], calibration: Calibration) -> dict
 
 def by_site(outcomes: Iterable[Outcome]) -> dict[str, list[Outcome]]:
     """Gather outcomes by site, in alphabetical order."""
-    site = attrgetter("row.site")
-    return {name: list(own) for name, own in groupby(sorted(outcomes, key=site), site)}
+    return dict(sorted((own[0].row.site, own) for own in grouped(outcomes, lambda o: o.row.site)))
 
 
 def labelled(outcomes: Iterable[Outcome]) -> list[Outcome]:

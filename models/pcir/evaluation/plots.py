@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.display import printable
+from pcir.data import balanced_order, grouped
+from pcir.display import Plot, printable
 from pcir.errors import require
 from pcir.evaluation.baseline import best_baseline
 from pcir.evaluation.metrics import auroc, columns, roc_curve
 from pcir.evaluation.outcomes import Outcome, by_site, labelled, patch_items
+from pcir.scorer import Scorer
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 MAX_SITES = 10  # The largest ones. The tables have them all.
+EMBEDDED = 400  # Patches of each label in the t-SNE.
 _GUIDE = "#777777"
 _LABELS = {
     False: ("labelled normal", "#2b7bba"),
@@ -27,41 +29,28 @@ _LABELS = {
 }
 
 
-def roc_and_scores(outcomes: Sequence[Outcome], thresholds: Mapping[str, float]) -> "Figure":
-    """Draw each site's ROC curve beside the histogram of its scores."""
-    sites = _largest_sites([outcome for outcome in outcomes if outcome.result.score is not None])
+def roc_and_scores(models: Mapping[str, tuple[Sequence[Outcome], Mapping[str, float]]]) -> Plot:
+    """Draw each site's ROC curves, and a histogram of each model's scores with its threshold."""
+    scored = {
+        name: _largest_sites([outcome for outcome in outcomes if outcome.result.score is not None])
+        for name, (outcomes, _) in models.items()
+    }
+    sites = next(iter(scored.values()))
     figure = _figure(3.3 * len(sites))
-    rows = figure.subplots(len(sites), 2, squeeze=False, width_ratios=(2, 3))
-    for (site, own), (roc, axes) in zip(sites.items(), rows, strict=True):
-        _draw_roc(roc, site, {"model": own})
-        scores = np.array([outcome.result.score for outcome in own])
-        for chosen, style in _by_label(own):
-            axes.hist(scores[chosen], np.histogram_bin_edges(scores, 40), alpha=0.6, **style)
-        axes.axvline(thresholds[site], color="black", label="threshold")
-        axes.set(title=_plain(site), xlabel="score", ylabel="patches")
-        axes.legend()
+    rows = figure.subplots(len(sites), 1 + len(models), squeeze=False)
+    for site, (roc, *histograms) in zip(sites, rows, strict=True):
+        _draw_roc(roc, site, {name: own[site] for name, own in scored.items()})
+        for (name, (_, thresholds)), axes in zip(models.items(), histograms, strict=True):
+            scores = np.array([outcome.result.score for outcome in scored[name][site]])
+            for chosen, style in _by_label(scored[name][site]):
+                axes.hist(scores[chosen], np.histogram_bin_edges(scores, 40), alpha=0.6, **style)
+            axes.axvline(thresholds[site], color="black", label="threshold")
+            axes.set(title=_plain(site), xlabel=f"{name}'s score", ylabel="patches")
+            axes.legend(fontsize="small")
     return figure
 
 
-def two_models(a: Sequence[Outcome], b: Sequence[Outcome], rates: list[float]) -> "Figure":
-    """Draw each site's two ROC curves beside its patches' p-values, with both cut-offs."""
-    sites, sites_of_b = _largest_sites(a), by_site(b)
-    figure = _figure(3.8 * len(sites))
-    rows = figure.subplots(len(sites), 2, squeeze=False)
-    for (site, own), (roc, scatter) in zip(sites.items(), rows, strict=True):
-        _draw_roc(roc, site, {"A": own, "B": sites_of_b[site]})
-        points = np.array([[o.result.p_value for o in each] for each in (own, sites_of_b[site])])
-        for chosen, style in _by_label(own):
-            scatter.scatter(*points[:, chosen], s=8, alpha=0.5, **style)
-        scatter.axvline(rates[0], color="black", linewidth=1, label="flagged at or below")
-        scatter.axhline(rates[1], color="black", linewidth=1)
-        scatter.set(title=_plain(site), xlabel="p-value in A", ylabel="p-value in B")
-        scatter.set(xscale="log", yscale="log")
-        scatter.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
-
-
-def false_positives(outcomes: Sequence[Outcome], promised: float) -> "Figure | None":
+def false_positives(outcomes: Sequence[Outcome], promised: float) -> "Plot | None":
     """Draw the share of normal patches that each rate would flag. All must be `ok`."""
     if not (sites := _largest_sites([o for o in outcomes if o.row.label is False])):
         return None
@@ -79,18 +68,20 @@ def false_positives(outcomes: Sequence[Outcome], promised: float) -> "Figure | N
     return figure
 
 
-def embeddings(outcomes: Sequence[Outcome], vectors: NDArray[np.floating]) -> "Figure":
-    """Draw a t-SNE of the outcomes' embeddings, coloured by site and by label."""
-    points = tsne(vectors)
-    figure = _figure(4.6)
-    left, right = figure.subplots(1, 2, subplot_kw={"xticks": [], "yticks": []})
-    for site in _largest_sites(outcomes):
-        left.scatter(*points[[o.row.site == site for o in outcomes]].T, s=8, label=_plain(site))
-    for chosen, style in _by_label(outcomes):
-        right.scatter(*points[chosen].T, s=8, **style)
-    for axes, title in ((left, "t-SNE by site: mixed is invariant"), (right, "The same, by label")):
-        axes.set_title(title)
-        axes.legend()
+def embeddings(outcomes: Sequence[Outcome], scorer: Scorer) -> "Plot | None":
+    """Draw a t-SNE of some patches of each label, coloured by site."""
+    kinds = grouped((outcome.row for outcome in outcomes), lambda row: row.label)
+    rows = [row for kind in kinds for row in balanced_order(kind)[:EMBEDDED]]
+    if len(rows) < 10 or not scorer.bundle.metadata.has_embedding:
+        return None
+    points, figure = tsne(scorer.embed_rows(rows)), _figure(5.5)
+    axes = figure.subplots(subplot_kw={"xticks": [], "yticks": []})
+    for number, site in enumerate(_largest_sites(outcomes)):
+        for label, marker, name in ((False, ".", _plain(site)), (True, "x", None)):
+            x, y = points[[(row.site, row.label) == (site, label) for row in rows]].T
+            axes.scatter(x, y, s=16, c=f"C{number}", marker=marker, label=name)
+    axes.set_title("t-SNE: mixed sites are invariant. Crosses are labelled anomalous.")
+    axes.legend()
     return figure
 
 
@@ -103,13 +94,13 @@ def tsne(vectors: NDArray[np.floating]) -> NDArray[np.floating]:
     return np.asarray(embedder.fit_transform(vectors))
 
 
-def as_png(figure: "Figure") -> bytes:
+def as_png(figure: Plot) -> bytes:
     """Render a figure."""
     figure.savefig(file := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
     return file.getvalue()
 
 
-def _figure(height: float) -> "Figure":
+def _figure(height: float) -> Plot:
     require("matplotlib", extra="report", purpose="A plot")
     from matplotlib.figure import Figure
 

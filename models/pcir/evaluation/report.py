@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pcir.bundle import NEIGHBOURS
 from pcir.bundle.neighbours import Neighbours
-from pcir.data import Dataset, Row, balanced_order, grouped
+from pcir.data import Dataset, Row
 from pcir.errors import InputError, PcirError, require
 from pcir.evaluation import plots
 from pcir.evaluation.compare import Comparison, flagged_only_by
@@ -20,14 +20,10 @@ from pcir.imaging.heatmaps import RAMP
 from pcir.scorer import Scorer
 from pcir.storage import refuse_overwrite, write_file
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 log = logging.getLogger(__name__)
 
 _HTML = {".html", ".htm"}
 GALLERY = 10
-EMBEDDED = 400  # Patches of each label in the t-SNE.
 
 
 def check_report(report: Path, dataset: Dataset) -> None:
@@ -58,7 +54,7 @@ def report_evaluation(report: Path, evaluation: Evaluation, scorer: Scorer, data
         figures={
             "ROC and scores, by site": evaluation.plot(),
             "False positives against the promised rate": rates,
-            "Embeddings, by site": _embeddings(scorer, labelled(ranked)),
+            "Embeddings, by site": plots.embeddings(labelled(ranked), scorer),
         },
         galleries={
             "Most anomalous": ranked,
@@ -81,7 +77,7 @@ def report_comparison(report: Path, found: Comparison, a: Scorer, b: Scorer, dat
         title=f"{found.a.name} (A) and {found.b.name} (B)",
         subtitle=f"Compared on {data}.",
         tone="bad" if any(high < 0 for _, high in intervals) else "good" if is_good else "unclear",
-        figures={"ROC and p-values, by site": found.plot()},
+        figures={"ROC and scores, by site": found.plot()},
         galleries={
             "Flagged by A only": _most_anomalous_first(flagged_only_by(of_a, of_b)),
             "Flagged by B only": _most_anomalous_first(flagged_only_by(of_b, of_a)),
@@ -111,15 +107,6 @@ def _write(report: Path, *, scorers: Mapping[str, Scorer], **page: Any) -> None:
 def _most_anomalous_first(outcomes: Iterable[Outcome]) -> list[Outcome]:
     """Sort by p-value first, since the raw scores of two sites are not on one scale."""
     return sorted(outcomes, key=lambda o: (o.result.p_value, -(o.result.score or 0)))
-
-
-def _embeddings(scorer: Scorer, outcomes: Sequence[Outcome]) -> "Figure | None":
-    outcome_of = {id(outcome.row): outcome for outcome in outcomes}
-    kinds = grouped((outcome.row for outcome in outcomes), lambda row: row.label)
-    rows = [row for kind in kinds for row in balanced_order(kind)[:EMBEDDED]]
-    if len(rows) < 10 or not scorer.bundle.metadata.has_embedding:
-        return None
-    return plots.embeddings([outcome_of[id(row)] for row in rows], scorer.embed_rows(rows))
 
 
 def _cards(scorers: Mapping[str, Scorer], rows: Sequence[Row]) -> Iterator[dict[str, Any]]:

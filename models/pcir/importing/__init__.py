@@ -11,35 +11,21 @@ from typing import Unpack
 import numpy as np
 
 from pcir.api import Reading, StrPath
-from pcir.bundle import (
-    GRAPH,
-    NEIGHBOURS,
-    Bundle,
-    check_destination,
-    refuse_lost_sites,
-    write_bundle,
-)
+from pcir.bundle import GRAPH, check_destination, refuse_lost_sites
 from pcir.bundle.info import BundleInfo
-from pcir.bundle.metadata import FORMAT_VERSION, DataCounts, Metadata, SiteCounts
-from pcir.bundle.neighbours import pack_neighbours
-from pcir.data import (
-    Declared,
-    Row,
-    balanced_order,
-    grouped,
-    recorded_mpp,
-    select_for_fitting,
-    select_split,
-)
+from pcir.bundle.metadata import DataCounts, SiteCounts
+from pcir.calibration.conformal import scores_needed
+from pcir.data import Declared, Row, balanced_order, grouped, recorded_mpp, select_split
+from pcir.data.dataset import select_for_fitting
 from pcir.errors import ImageError, InputError, require
 from pcir.evaluation.baseline import check_against_baseline
-from pcir.imaging.decode import COLOUR_POLICY, read_image
+from pcir.finishing import finish_bundle
+from pcir.imaging.decode import read_image
 from pcir.progress import track
 from pcir.provenance import SCORING, library_versions
 from pcir.runtimes.onnx import CpuRuntime
-from pcir.scorer import Scorer
-from pcir.sites.fit import fit_calibration, measure, read_tissue, warn_of_thin_calibration
-from pcir.slides import open_patches, whole_slide_scores
+from pcir.sites.fit import fit_calibration, measure, read_tissue, slide_of
+from pcir.slides import open_patches
 from pcir.slides.sources import Slides
 
 log = logging.getLogger(__name__)
@@ -73,8 +59,7 @@ def import_model(
     require("onnx", extra="int8", purpose="Importing a graph")
     from pcir.importing.graph import UserGraph
 
-    if not 0 < false_alarm_rate < 1:
-        raise InputError(f"--false-alarm-rate is {false_alarm_rate}. Use one between 0 and 1.")
+    scores_needed(false_alarm_rate)  # It refuses what is no rate.
     if not all(size > 0 for size in (mpp, tile_size, max_patches) if size is not None):
         raise InputError("--mpp, --tile-size and --max-patches must be above 0.")
     if keep_patches and not embedding:
@@ -94,9 +79,13 @@ def import_model(
     if not force:
         refuse_lost_sites(out, {row.site for row in normals})
 
-    patch_size, mpp = _usual_side(normals), recorded_mpp(dataset, mpp)
+    sides: list[int] = []
+    for row in balanced_order(normals)[:32]:
+        with suppress(ImageError):
+            sides.append(min(read_image(row.image).shape[:2]))
+    patch_size, mpp = mode(sides or [96]), recorded_mpp(dataset, mpp)
     side = own.side or patch_size
-    sample = [patch.pixels for _, patch in islice(read_tissue(anomalies[:8] + normals, side), 24)]
+    sample = [read[1].pixels for read in islice(read_tissue(anomalies[:8] + normals, side), 24)]
     if not (sample and normals):
         raise InputError("DATA has no normal patches of tissue, which the threshold needs.")
     runtime = CpuRuntime(wrapped := own.wrap(np.stack(sample)))
@@ -105,57 +94,37 @@ def import_model(
         for chosen in (normals, anomalies, diagnosed)
     )
     calibration = fit_calibration(held_out, held_out[:0], unusual, false_alarm_rate)
-    for site, each in calibration.sites.items():
-        warn_of_thin_calibration(site, each)
-    sites = {
-        own_rows[0].site: SiteCounts(
-            fitted=0, held_out=len(own_rows), slides=len({r.slide for r in own_rows} - {None})
-        )
-        for own_rows in grouped(normals, lambda row: row.site)
-    }
-    metadata = Metadata(
-        format_version=FORMAT_VERSION,
+    sites = {}
+    for at in grouped(normals, lambda row: row.site):
+        slides = {slide_of(row) for row in at if row.slide}
+        sites[at[0].site] = SiteCounts(fitted=0, held_out=len(at), slides=len(slides))
+    unknown = sum(row.is_unknown for row in rows)
+    counts = DataCounts(normal=len(normals), anomalous=len(anomalies), unknown=unknown, sites=sites)
+    bundle = finish_bundle(
+        Path(out),
+        runtime,
+        calibration,
+        {GRAPH: wrapped},
+        held_out=normals,
+        kept=balanced_order(normals)[:keep_patches],
+        force=force,
         detector="imported",
         name=name,
         tissue=tissue,
         intended_use=intended_use,
-        learnt_from=f"It was trained outside pcir, and imported from {Path(graph).name}.",
-        input_size=side,
+        learnt_from=f"Not known: it was imported from {Path(graph).name}. These only calibrate it.",
         patch_size=patch_size,
-        mpp=mpp and mpp * patch_size / side,  # Of the graph's own input.
+        mpp=mpp,
         false_alarm_rate=false_alarm_rate,
-        has_heatmap=runtime.run(sample[0][None]).heatmap is not None,
         has_embedding=embedding is not None,
-        colour_policy=COLOUR_POLICY,
-        seed=0,
         options=own.settings,
-        data=DataCounts(
-            normal=len(normals),
-            unlabelled=0,
-            anomalous=len(anomalies),
-            unknown=sum(row.is_unknown for row in rows),
-            sites=sites,
-        ),
+        data=counts,
         check=check_against_baseline(held_out, unusual, by_slide, calibration, apart=True),
         versions=library_versions((*SCORING, "onnx")),
     )
-    contents = {GRAPH: wrapped}
-    if kept := balanced_order(normals)[:keep_patches]:
-        contents[NEIGHBOURS] = pack_neighbours(kept, side, lambda x: runtime.run(x).embedding)
-    scorer = Scorer(Bundle(Path(out), metadata, calibration), runtime)
-    calibration = calibration.with_slide_scores(whole_slide_scores(scorer, normals))
-    return BundleInfo.of(write_bundle(out, metadata, calibration, contents, force=force))
+    return BundleInfo.of(bundle)
 
 
 def _draw(rows: list[Row], limit: int) -> list[Row]:
     """Take up to `limit` rows of each site, spread over its slides."""
-    sites = grouped(rows, lambda row: row.site)
-    return [row for site in sites for row in balanced_order(site)[:limit]]
-
-
-def _usual_side(rows: list[Row]) -> int:
-    sides: list[int] = []
-    for row in balanced_order(rows)[:32]:
-        with suppress(ImageError):
-            sides.append(min(read_image(row.image).shape[:2]))
-    return mode(sides or [96])
+    return [row for own in grouped(rows, lambda r: r.site) for row in balanced_order(own)[:limit]]

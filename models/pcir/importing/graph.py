@@ -19,7 +19,9 @@ SCALINGS = {"0-1": "0/1", "0-255": f"0/{1 / 255}", "imagenet": ".485,.456,.406/.
 
 _USER = "user/"  # Keeps the names in the user's graph apart from those around it.
 _FLOAT, _UINT8 = onnx.TensorProto.FLOAT, onnx.TensorProto.UINT8
-_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Where")
+# Operators through which a clamp's ties reach the score.
+_RESHAPING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose")
+_KEEP_TIES = (*_RESHAPING, "Where", "Gather", "Slice", "Concat", "Max", "ReduceMax", "Relu", "Sub")
 _SHAPES = {"score": ["N"], "embedding": ["N", "D"], "heatmap": ["N", "H", "W"]}
 
 
@@ -79,10 +81,17 @@ class UserGraph:
             outputs = self.session.run(None, {self.input.name: images})
         except Exception as error:  # ONNX Runtime's errors have no base of their own.
             raise InputError(f"{self.path} cannot score patches of {side} px: {error}") from error
-        shapes = {name: np.shape(x)[1:] for name, x in zip(self.outputs, outputs, strict=True)}
+        shapes = dict(zip(self.outputs, map(np.shape, outputs), strict=True))
         singly = self._build(side, shapes, scan=True)
         scores = CpuRuntime(singly).run(probes).score
-        self._refuse_ties(scores)
+        # A probability that rounds to 0 or 1 is not clamped, and no probe need reach a clamp.
+        is_clamped = 0 <= scores.min() <= scores.max() <= 1 and self._ends_in_clamp(self.output)
+        if is_clamped or len(set(scores)) <= 2:
+            raise InputError(
+                f"{self.path} clamps its scores to 0–1, or gives only a verdict, so unlike patches "
+                "tie. Export the raw score. In anomalib, make the model with post_processor=False, "
+                "or set model.post_processor = None before exporting."
+            )
         # A graph that was traced on one image may fail on several, or mix them.
         with suppress(Exception):
             if self.batch is None:
@@ -93,7 +102,9 @@ class UserGraph:
 
     def _build(self, side: int, shapes: dict[str, tuple[int, ...]], *, scan: bool) -> bytes:
         """Put nodes before and after the user's. With `scan`, all run once for each patch."""
-        width = math.prod(shapes[self.output])
+        # An output for one image may have no axis for the batch.
+        widths = {name: math.prod(shape) // (self.batch or 1) for name, shape in shapes.items()}
+        width = widths[self.output]
         if (self.column is None and width > 1) or not 0 <= (self.column or 0) < width:
             raise InputError(
                 f"{self.output} has {width} values for each image. Name the anomalous class with "
@@ -119,7 +130,7 @@ class UserGraph:
         graph.node.extend(self.renamed.node)
         found = {"score": node("Gather", read(self.output, width), self.column or 0, axis=1)}
         if self.embedding:
-            found["embedding"] = read(self.embedding, math.prod(shapes[self.embedding]))
+            found["embedding"] = read(self.embedding, widths[self.embedding])
         else:
             column = node("Reshape", found["score"], [-1, 1])
             found["embedding"] = node("Mul", column, np.float32(0))
@@ -143,26 +154,11 @@ class UserGraph:
         model = helper.make_model(graph, ir_version=max(self.model.ir_version, 4), **kept)
         return bytes(model.SerializeToString())
 
-    def _refuse_ties(self, scores: NDArray[np.float32]) -> None:
-        """Refuse verdicts and clamped scores. A probability that rounds to 0 or 1 is neither."""
-        makers = {name: node for node in self.model.graph.node for name in node.output}
-
-        def ends_in_clamp(name: str) -> bool:
-            """No probe may reach the bounds, so the graph's last operators are read too."""
-            if (node := makers.get(name)) and node.op_type in _KEEP_VALUES:
-                return any(map(ends_in_clamp, node.input[node.op_type == "Where" :]))
-            return node is not None and node.op_type in ("Clip", "Min")
-
-        bounding = ("Clip", "Min", "Max", "Softmax", "Sigmoid")
-        kinds = [node.op_type for node in self.model.graph.node if node.op_type in bounding]
-        hits_bound = np.isin(scores, (0, 1)).any() and kinds and kinds[-1] in bounding[:3]
-        is_bounded = 0 <= scores.min() <= scores.max() <= 1
-        if (is_bounded and (hits_bound or ends_in_clamp(self.output))) or len(set(scores)) <= 2:
-            raise InputError(
-                f"{self.path} clamps its scores to 0–1, or gives only a verdict, so unlike patches "
-                "tie. Export the raw score. In anomalib, make the model with post_processor=False, "
-                "or set model.post_processor = None before exporting."
-            )
+    def _ends_in_clamp(self, name: str) -> bool:
+        node = next((node for node in self.model.graph.node if name in node.output), None)
+        if node and node.op_type in _KEEP_TIES:
+            return any(map(self._ends_in_clamp, node.input[node.op_type == "Where" :]))
+        return node is not None and node.op_type in ("Clip", "Min", "HardSigmoid")
 
 
 def _in_bytes(scaling: str) -> NDArray[np.float32]:

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from pcir.bundle import GRAPH, Bundle, check_destination, refuse_lost_sites, write_bundle
 from pcir.calibration.conformal import Calibration, SiteCalibration
+from pcir.calibration.reference import Floats, Reference
 from pcir.data import Dataset
-from pcir.drift.features import Floats
-from pcir.drift.reference import Reference
 from pcir.errors import InputError, require
 from pcir.evaluation.metrics import Flags, auroc
 from pcir.precision import parity
@@ -71,9 +70,7 @@ def export_int8(bundle: Bundle, data: Dataset, out: Path, *, force: bool = False
 def refit(calibration: Calibration, paired: Paired) -> Calibration:
     """Move the calibration. A site with too few patches in `paired` moves as all of them do."""
     before, after, is_normal = paired.before, paired.after, ~paired.anomalous
-    features = calibration.fourier.drift_features
-    moves = features(after.stain_and_focus, after.embeddings)
-    moves = moves - features(before.stain_and_focus, before.embeddings)
+    moves = after.features(calibration.fourier) - before.features(calibration.fourier)
 
     def covers(chosen: Flags, known: SiteCalibration) -> bool:
         """Thresholds lie in the upper half of the scores, so there the map must be known."""

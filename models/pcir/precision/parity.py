@@ -56,7 +56,7 @@ def draw_tissue(data: Dataset, bundle: Bundle) -> list[Row]:
     def first(count: int, among: Iterable[Row]) -> list[Row]:
         tissue = read_tissue(among, model.input_size, mpp=model.mpp, patch_size=model.patch_size)
         # Their shapes have been checked against the model now, and need not be again.
-        return [replace(row, any_shape=True) for row, _ in islice(tissue, count)]
+        return [replace(row, any_shape=True) for row, _, _ in islice(tissue, count)]
 
     known = {*bundle.calibration.sites, *bundle.calibration.training}
     # Without labels, any tissue shows what an export changes.

@@ -31,8 +31,8 @@ def quantise(graph: bytes, tissue: NDArray[np.uint8]) -> bytes:
     model = onnx.load_from_string(graph)
     if not any(node.op_type == "Conv" for node in model.graph.node):
         raise InputError(
-            "This model has no convolutions that take whole batches, which are all that INT8 "
-            "speeds up. An imported graph needs a dynamic batch size."
+            "INT8 speeds up only convolutions that take whole batches, and this model has none. If "
+            "it was imported with a fixed batch size, export it with a dynamic one."
         )
     _rewrite_convolutions(model.graph, side=tissue.shape[1])
     for number, node in enumerate(model.graph.node):
@@ -85,29 +85,18 @@ def fold_stem(weights: Weights) -> Weights:
 
 
 def _rewrite_convolutions(graph: GraphProto, side: int) -> None:
+    """Give each convolution new weights. The quantiser drops the old, unless others use them."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    nodes, replaced = [], set()
-    for node in graph.node:
+    for at, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "Conv" and node.input[1] in stored:
             weights = numpy_helper.to_array(stored[node.input[1]])
-            name = f"{node.output[0]}_weights"  # Its own, since two layers may share a tensor.
-            replaced.add(node.input[1])
-            node.input[1] = name
+            node.input[1] = name = f"{node.output[0]}_weights"
             if _is_stem(node, weights) and side % 2 == 0:
-                blocks = f"{node.output[0]}_blocks"
-                nodes.append(
-                    helper.make_node("SpaceToDepth", node.input[:1], [blocks], blocksize=2)
-                )
-                inputs = [blocks, *node.input[1:]]
-                node = helper.make_node("Conv", inputs, node.output, pads=[2, 2, 1, 1])
-                weights = fold_stem(weights)
+                blocks = helper.make_node("SpaceToDepth", node.input[:1], [f"{name}_"], blocksize=2)
+                inputs, weights = [*blocks.output, *node.input[1:]], fold_stem(weights)
+                node.CopyFrom(helper.make_node("Conv", inputs, node.output, pads=[2, 2, 1, 1]))
+                graph.node.insert(at, blocks)
             graph.initializer.append(numpy_helper.from_array(round_in_balance(weights), name))
-        nodes.append(node)
-    unused = replaced - {name for node in nodes for name in node.input}
-    kept = [tensor for tensor in graph.initializer if tensor.name not in unused]
-    del graph.node[:], graph.initializer[:]
-    graph.node.extend(nodes)
-    graph.initializer.extend(kept)
 
 
 def _is_stem(node: NodeProto, weights: Weights) -> bool:

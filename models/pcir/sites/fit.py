@@ -1,5 +1,6 @@
 """Runs rows through a graph, and makes a calibration of what comes out."""
 
+import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
@@ -8,15 +9,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.bundle.fingerprints import pixel_hash
+from pcir.bundle import HASH_SIZE
 from pcir.calibration.conformal import Calibration, SiteCalibration, scores_needed
+from pcir.calibration.reference import AnomalyShift, Floats, FourierFeatures, Reference
 from pcir.data import Row, read_row
-from pcir.drift.features import Floats, FourierFeatures
-from pcir.drift.reference import AnomalyShift, Reference
 from pcir.errors import InputError, PcirError
 from pcir.imaging.colour import colour_statistics
-from pcir.imaging.patches import Patch
-from pcir.imaging.tissue import FINE_GRID, is_background, stain_and_focus
+from pcir.imaging.patches import Patch, read_patch
+from pcir.imaging.tissue import COARSE_GRID, is_background, stain_and_focus
 from pcir.parallel import batched
 from pcir.runtimes import Runtime
 
@@ -37,7 +37,6 @@ class Measurements:
 
     Attributes:
         slides: Names that tell a site's slides apart, or empty where unknown.
-        fine_stain_and_focus: The statistics as a bundle of format 1 has them.
         colours: The statistics from which the colour baseline is chosen.
         digests: Hashes of the pixels, by which repeats are found.
         background: How many patches of bare glass were passed over just before this one.
@@ -48,7 +47,6 @@ class Measurements:
     scores: NDArray[np.float32]
     embeddings: NDArray[np.float32]
     stain_and_focus: NDArray[np.float32]
-    fine_stain_and_focus: NDArray[np.float32]
     colours: NDArray[np.floating]
     digests: NDArray[np.str_]
     background: NDArray[np.int64]
@@ -64,6 +62,10 @@ class Measurements:
             return self or other
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         return type(self)(*map(np.concatenate, pairs))
+
+    def features(self, fourier: FourierFeatures) -> Floats:
+        """Return each patch's drift features."""
+        return fourier.drift_features(self.stain_and_focus, self.embeddings)
 
     def distinct(self) -> Self:
         """Count each patch once, since a repeat would pass for more evidence than there is."""
@@ -83,22 +85,26 @@ class Measurements:
 
 def read_tissue(
     rows: Iterable[Row], side: int, *, mpp: float | None = None, patch_size: int | None = None
-) -> Iterator[tuple[Row, Patch]]:
-    """Read the rows that hold tissue. What `read_row` refuses is reported and skipped."""
-    return ((row, patch) for row, patch, _ in _tissue_after_glass(rows, side, mpp, patch_size))
+) -> Iterator[tuple[Row, Patch, int]]:
+    """Yield each row of tissue, its patch, and how many of bare glass came since the one before."""
+    glass = 0
+    for row in rows:
+        patch = read_row(row, side, mpp=mpp, patch_size=patch_size)
+        if not isinstance(patch, Patch):
+            log.warning("Skipped %s: %s", row.path, patch)
+        elif is_background(patch.pixels):
+            glass += 1
+        else:
+            yield row, patch, glass
+            glass = 0
 
 
 def measure(
-    runtime: Runtime,
-    rows: Iterable[Row],
-    side: int,
-    *,
-    mpp: float | None = None,
-    patch_size: int | None = None,
+    runtime: Runtime, rows: Iterable[Row], side: int, *, grid: int = COARSE_GRID, **scale: Any
 ) -> Measurements:
-    """Run the rows that `read_tissue` keeps through the graph."""
+    """Run the rows that `read_tissue` keeps through the graph. `grid` is the bundle's."""
     batches = []
-    for batch in batched(_tissue_after_glass(rows, side, mpp, patch_size), runtime.max_batch):
+    for batch in batched(read_tissue(rows, side, **scale), runtime.max_batch):
         kept, patches, background = zip(*batch, strict=True)
         pixels = np.stack([patch.pixels for patch in patches])
         scores, embeddings, _ = runtime.run(pixels)
@@ -106,9 +112,8 @@ def measure(
             raise PcirError(f"The model gave a score that is not finite near {kept[0].path}.")
         sites, slides = [row.site for row in kept], [slide_of(row) for row in kept]
         digests = [pixel_hash(patch).hex() for patch in pixels]
-        stain = stain_and_focus(pixels), stain_and_focus(pixels, FINE_GRID)
-        colours = colour_statistics(pixels)
-        batches.append((sites, slides, scores, embeddings, *stain, colours, digests, background))
+        stain, colours = stain_and_focus(pixels, grid), colour_statistics(pixels)
+        batches.append((sites, slides, scores, embeddings, stain, colours, digests, background))
     if not batches:
         return Measurements(*(np.array(()) for _ in fields(Measurements)))
     return Measurements(*map(np.concatenate, zip(*batches, strict=True)))
@@ -128,17 +133,17 @@ def fit_calibration(
     given, held_out = len(held_out), held_out.distinct()
     if repeats := given - len(held_out):
         log.warning("%d patches repeat another's pixels, and count once in a threshold.", repeats)
-    require_patches(len(held_out), false_alarm_rate, "The training data")
+    require_patches(len(held_out), false_alarm_rate, "DATA")
     normals = held_out + fitted
     fourier = FourierFeatures.fit(normals.embeddings)
-    features = _drift_features(fourier, normals)
+    features = normals.features(fourier)
     names = np.unique(normals.sites).tolist()
     means = {site: features[normals.sites == site].mean(axis=0) for site in names}
     overall = features.mean(axis=0)
 
     def from_own_site(patches: Measurements) -> Floats:
         centres = [means.get(site, overall) for site in patches.sites.tolist()]
-        return np.asarray(_drift_features(fourier, patches) - centres)
+        return np.asarray(patches.features(fourier) - centres)
 
     # The pooled prior holds how the slides of one site differ, not how sites do.
     prior = Reference.fit(from_own_site(normals) + overall, normals.slide_numbers(), len(names))
@@ -152,6 +157,8 @@ def fit_calibration(
         for site, reference in training.items()
         if len(own := held_out[held_out.sites == site]) >= scores_needed(false_alarm_rate)
     }
+    for site, own_calibration in sites.items():
+        warn_of_thin_calibration(site, own_calibration)
     # A few held-out slides can miss how much slides vary. Fitted patches score too low if anything,
     # so here they can only add caution.
     each_site = [*(normals.scores[normals.sites == site] for site in names), *left_out]
@@ -171,19 +178,30 @@ def require_patches(found: int, false_alarm_rate: float, source: str, advice: st
     if found < (needed := scores_needed(false_alarm_rate)):
         raise CannotCalibrate(
             f"{source} leaves {found} normal tissue patches for calibration, and a false-positive "
-            f"rate of {false_alarm_rate:g} needs at least {needed}. Add patches, or train with a "
-            f"higher --false-alarm-rate.{advice}"
+            f"rate of {false_alarm_rate:g} needs at least {needed}. Add patches, or make the model "
+            f"with a higher --false-alarm-rate.{advice}"
         )
 
 
 def warn_of_thin_calibration(site: str, calibration: SiteCalibration) -> None:
-    """Warn if a site's threshold rests on few slides."""
-    if 0 < calibration.slide_count < FEW_SLIDES:
+    """Say what a threshold that rests on few slides can promise."""
+    if 0 < (slides := calibration.slide_count) < FEW_SLIDES:
         log.warning(
-            "%s: the threshold rests on only %d slide%s. On others, the false-positive rate may "
-            "be far from the promised one.",
-            *(site, calibration.slide_count, "s" * (calibration.slide_count > 1)),
+            "%s: the threshold rests on only %d slide%s, so its false-positive rate on other "
+            "slides may be up to %.0f points above the stated one.",
+            *(site, slides, "s" * (slides > 1), 100 * calibration.excess_rate),
         )
+
+
+def pixel_hash(pixels: NDArray[np.uint8]) -> bytes:
+    """Hash a patch at the model's input size, by which it is known under any name."""
+    return hashlib.sha256(pixels.tobytes()).digest()[:HASH_SIZE]
+
+
+def hash_rows(rows: Iterable[Row], side: int) -> bytes:
+    """Return the contents of a bundle's `FITTED` file for these rows, whatever their shape."""
+    patches = (read_patch(row.image, side) for row in rows)
+    return b"".join(sorted({pixel_hash(p.pixels) for p in patches if isinstance(p, Patch)}))
 
 
 def slide_of(row: Row) -> str:
@@ -191,30 +209,8 @@ def slide_of(row: Row) -> str:
     return f"{row.patient or ''}\n{row.slide}" if row.slide else ""
 
 
-def _tissue_after_glass(
-    rows: Iterable[Row], side: int, mpp: float | None, patch_size: int | None
-) -> Iterator[tuple[Row, Patch, int]]:
-    """Each tissue patch, and how many of bare glass have come since the one before."""
-    glass = 0
-    for row in rows:
-        patch = read_row(row, side, mpp=mpp, patch_size=patch_size)
-        if not isinstance(patch, Patch):
-            log.warning("Skipped %s: %s", row.path, patch)
-        elif is_background(patch.pixels):
-            glass += 1
-        else:
-            yield row, patch, glass
-            glass = 0
-
-
-def _drift_features(fourier: FourierFeatures, patches: Measurements) -> Floats:
-    is_fine = fourier.grid == FINE_GRID
-    statistics = patches.fine_stain_and_focus if is_fine else patches.stain_and_focus
-    return fourier.drift_features(statistics, patches.embeddings)
-
-
 def _reference(fourier: FourierFeatures, normals: Measurements, prior: Reference) -> Reference:
-    reference = Reference.fit(_drift_features(fourier, normals), normals.slide_numbers())
+    reference = Reference.fit(normals.features(fourier), normals.slide_numbers())
     glass = int(normals.background.sum())
     return replace(reference, background=glass / (glass + len(normals))).with_prior(prior)
 

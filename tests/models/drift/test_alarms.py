@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter
 
 import pcir
 from pcir.data import Row
-from pcir.drift import BatchDrift, RunningSum, Window, batch
+from pcir.drift import BatchDrift, Monitor, RunningSum, Window, batch
 from pcir.drift.messages import report_lines
 from pcir.drift.window import SlideId
 from pcir.imaging.stain import restain
@@ -114,7 +114,7 @@ def test_so_is_a_run_of_patches_without_ids(send, change):
 def test_slides_of_one_patch_are_checked_together(scorer, observe, change, state):
     window = Window()
     for slide, observation in enumerate(observe(0, change)):
-        window.add(str(slide), observation)
+        window.extend(SlideId.of(str(slide)), [observation])
     assert scorer.monitor.report(SITE, window).state == state
 
 
@@ -211,7 +211,7 @@ def test_a_site_that_is_calibrated_with_its_glass_may_send_it(scorer, slides, ob
         image for slide in slides for patch in slide for image in (white(patch),) * 5 + (patch,)
     ]
     normals = measure(scorer.runtime, [Row("", patch) for patch in patches], SIDE)
-    monitor = with_site(scorer.bundle.calibration, "unmasked", normals).monitor("model", 0.05)
+    monitor = Monitor(with_site(scorer.bundle.calibration, "unmasked", normals), "model", 0.05)
     sums = RunningSum.of(observe(0))
     assert monitor.is_unusable(SITE, replace(sums, background=50))
     assert not monitor.is_unusable("unmasked", replace(sums, background=50))

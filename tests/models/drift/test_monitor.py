@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from pcir.calibration.conformal import Calibration, SiteCalibration
-from pcir.drift import Window
-from pcir.drift.features import FourierFeatures
-from pcir.drift.reference import AnomalyShift, Reference
+from pcir.calibration.reference import AnomalyShift, FourierFeatures, Reference
+from pcir.drift import Monitor, Window
 from pcir.drift.slide_check import SlideTest
+from pcir.drift.window import SlideId
 from pcir.imaging.stain import restain
 from pcir.imaging.synthetic import synthetic_patch
 from pcir.imaging.tissue import stain_and_focus
@@ -29,14 +29,16 @@ def gaussian_monitor(rng, slides):
     scores = np.arange(len(features), dtype=np.float32)
     site = SiteCalibration(scores, rng.permutation(numbers), Reference.fit(features, numbers))
     fourier = FourierFeatures(np.zeros(0))
-    return Calibration(fourier, AnomalyShift(TUMOUR, 32), site, {}, {"a": site}).monitor("m", 0.05)
+    return Monitor(Calibration(fourier, AnomalyShift(TUMOUR, 32), site, {}, {"a": site}), "m", 0.05)
 
 
 def gaussian_window(rng, shift=0.0, flagged=0.05):
     window = Window()
     for slide in range(8):
         for features in slide_features(rng, rng.integers(5, 30)):
-            window.add(str(slide), np.append(features + shift, rng.random() < flagged))
+            window.extend(
+                SlideId.of(str(slide)), [np.append(features + shift, rng.random() < flagged)]
+            )
     return window
 
 
@@ -73,16 +75,15 @@ def blind_monitor():
     reference = Reference.fit(np.concatenate([stained(rng) for _ in range(40)]), numbers)
     site = SiteCalibration(np.arange(320, dtype=np.float32), numbers, reference)
     guess = AnomalyShift(np.zeros_like(reference.mean), 32, is_guess=True)
-    return Calibration(FourierFeatures(np.zeros(0)), guess, site, {}, {"a": site}).monitor(
-        "m", 0.05
-    )
+    calibration = Calibration(FourierFeatures(np.zeros(0)), guess, site, {}, {"a": site})
+    return Monitor(calibration, "m", 0.05)
 
 
 def stained_window(ids, haematoxylin=1.0, flagged=0.0):
     rng, window = np.random.default_rng(1), Window()
     for slide in ids:
         for features in stained(rng, haematoxylin):
-            window.add(slide, np.append(features, rng.random() < flagged))
+            window.extend(SlideId.of(slide), [np.append(features, rng.random() < flagged)])
     return window
 
 
@@ -115,7 +116,7 @@ def test_only_a_slide_that_has_changed_is_measured_again(blind_monitor, monkeypa
     blind_monitor.report("a", window)
     monkeypatch.setattr(SlideTest, "distance", lambda *a: measured.append(a[1]) or distance(*a))
     window = Window.from_bytes(window.to_bytes())
-    window.add("c", None)
+    window.extend(SlideId.of("c"), [None])
     blind_monitor.report("a", window)
     assert [(slide.count, slide.background) for slide in measured] == [(8, 1)]
 
@@ -138,7 +139,7 @@ def test_a_huge_slide_counts_as_one_and_takes_no_more_room():
     monitor, window = gaussian_monitor(rng, 100), gaussian_window(rng)
     size = len(window.to_bytes())
     for features in np.tile(slide_features(rng, 500), (100, 1)):
-        window.add("huge", np.append(features, 0))
+        window.extend(SlideId.of("huge"), [np.append(features, 0)])
     report = monitor.report("a", window)
     assert (report.state, report.slides) == ("stable", 8)
     assert report.patches > 50_000
@@ -150,8 +151,7 @@ def measurements(rng, sites, slides, digests=None):
     scores = rng.random(len(sites), np.float32)
     digests = np.arange(len(sites)).astype(str) if digests is None else digests
     none = np.zeros(len(sites), int)
-    statistics = [features[:, :11]] * 2
-    return Measurements(sites, slides, scores, features, *statistics, none, digests, none)
+    return Measurements(sites, slides, scores, features, features[:, :11], none, digests, none)
 
 
 def test_one_slide_a_site_says_nothing_of_how_slides_differ():

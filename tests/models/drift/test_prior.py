@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
+from pcir.calibration.reference import AnomalyShift, FourierFeatures, Reference, statistics_in
 from pcir.data import open_data
 from pcir.drift import RunningSum
 from pcir.drift.changes import SWAPPED
-from pcir.drift.features import FourierFeatures, statistics_in
-from pcir.drift.reference import BETWEEN_SLIDES, AnomalyShift, Reference
-from pcir.drift.signals import WindowTest
+from pcir.drift.signals import BETWEEN_SLIDES, WindowTest
 from pcir.drift.slide_check import SlideTest
 from pcir.imaging.stain import restain
 from pcir.imaging.tissue import STATISTICS, stain_and_focus
@@ -18,7 +17,7 @@ from pcir.sites.fit import read_tissue
 def normals(manifest, site=None):
     """The pixels of the normal patches, and the number of each one's slide."""
     rows = [row for row in open_data(manifest) if not row.label and site in (None, row.site)]
-    kept, patches = zip(*read_tissue(rows, 96), strict=True)
+    kept, patches, _ = zip(*read_tissue(rows, 96), strict=True)
     slides = np.unique([row.slide or "" for row in kept], return_inverse=True)[1]
     return np.stack([patch.pixels for patch in patches]), slides
 

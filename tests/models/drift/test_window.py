@@ -18,7 +18,7 @@ def counts(window):
 def test_the_window_is_the_last_eight_slides_and_an_id_that_returns_counts_again():
     window = Window()
     for slide in [*range(10), 0, 5, 9]:
-        window.add(f"case-{slide}", np.array([float(slide)]))
+        window.extend(SlideId.of(f"case-{slide}"), [np.array([float(slide)])])
         window = Window.from_bytes(window.to_bytes())
     assert [slide.sums.mean[0] for slide in window.slides] == [3, 4, 5, 6, 7, 8, 9, 0]
     assert [slide.sums.count for slide in window.slides] == [1, 1, 2, 1, 1, 1, 2, 1]
@@ -42,7 +42,7 @@ def test_the_patient_is_part_of_a_slides_identity():
 def test_patches_without_an_id_make_runs_of_32_and_a_run_of_glass_is_one():
     window = Window()
     for observation in [ONE] * 64 + [None] * 100 + [ONE] * 6:
-        window.add(None, observation)
+        window.extend(SlideId.of(None), [observation])
     assert counts(Window.from_bytes(window.to_bytes())) == [(32, 0), (32, 0), (0, 100), (6, 0)]
 
 
@@ -58,7 +58,7 @@ def test_format_1_opens_with_its_hashes_keyed():
     }
     window = Window.from_bytes(safetensors.numpy.save(stored), b"secret")
     window.extend(SlideId.of("S-17", key=b"secret"), [ONE], time=1e9)
-    window.add(None, ONE)
+    window.extend(SlideId.of(None), [ONE])
     assert counts(window) == [(4, 0), (3, 0)]
     assert SlideId.of("S-17", key=b"secret") != SlideId.of("S-17", key=b"another")
     with pytest.raises(PcirError, match="Upgrade pcir"):

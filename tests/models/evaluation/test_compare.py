@@ -30,6 +30,16 @@ def test_it_agrees_with_two_evaluations_and_lists_the_disagreements(scorer, othe
     assert comparison.to_pandas().loc["synthetic-a", "b.auroc"] == b.overall.auroc
 
 
+def test_both_models_figures_by_slide_have_intervals(scorer, other_bundle, frame):
+    is_tumour = frame.groupby("slide").ngroup() < 4
+    diagnosed = frame[is_tumour | (frame.label == 0)]
+    comparison = pcir.compare(scorer, other_bundle, diagnosed)
+    _, a, b = comparison.tables()["Ranking of slides"]
+    assert (a[:3], b[0]) == (["synthetic-c, A", "4", "4"], "synthetic-c, B")
+    assert all(" to " in row[column] for row in (a, b) for column in (3, -1))
+    assert "needs 19 of its normal slides" in str(comparison)
+
+
 def test_a_candidate_that_ranks_worse_is_called_so(scorer, frame):
     class Backwards:
         name, max_batch, side = "cpu", 16, scorer.runtime.side

@@ -9,10 +9,11 @@ from sklearn.metrics import roc_auc_score
 
 import pcir
 from pcir.bundle import FITTED, open_bundle, write_bundle
-from pcir.bundle.fingerprints import hash_rows
+from pcir.bundle.metadata import DataCounts, SiteCounts
 from pcir.data import Row, open_data
 from pcir.evaluation.evaluate import summarise
 from pcir.evaluation.outcomes import score_rows
+from pcir.sites.fit import hash_rows
 from tests.toy import SIDE
 
 
@@ -121,7 +122,10 @@ def test_a_bundle_with_no_record_of_its_patches_warns_by_split_or_site(scorer, f
     assert "flatters the model: 72." in str(
         pcir.evaluate(scorer, frame.assign(split="train"), split="all", force=True)
     )
-    assert "trained at: synthetic-a" in str(pcir.evaluate(scorer, frame, site="synthetic-a"))
+    sites = {"synthetic-a": SiteCounts(fitted=9, held_out=9, slides=0)}
+    bundle = scorer.bundle.with_metadata(data=DataCounts(normal=18, anomalous=0, sites=sites))
+    evaluation = pcir.evaluate(pcir.Scorer(bundle, scorer.runtime), frame, site="synthetic-a")
+    assert "trained at: synthetic-a" in str(evaluation)
 
 
 def test_resized_repeated_and_unreadable_rows_are_counted(scorer, frame, tmp_path):

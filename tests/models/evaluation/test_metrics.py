@@ -105,6 +105,14 @@ def test_a_few_slides_without_a_mistake_give_no_certainty():
     assert low < -0.2 < 0.2 < high
 
 
+@pytest.mark.parametrize("normal", [[0, 1, 3], [0, 1, 1.2, 1.4, 1.6, 3]])
+def test_two_models_that_rank_a_few_slides_alike_are_not_shown_to_be_equal(normal):
+    scores = np.append(normal, np.add(normal, 2.5))
+    labels, slides = np.arange(len(scores)) >= len(normal), np.arange(len(scores))
+    low, high = auroc_difference_interval(scores, 2 * scores, labels, slides)
+    assert low < -0.2 < 0.2 < high
+
+
 def test_few_anomalous_slides_cannot_promise_that_any_may_be_set_aside():
     rng = np.random.default_rng(0)
     labels = np.arange(4000) % 2 == 0

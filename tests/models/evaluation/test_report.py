@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import pcir
-from pcir.bundle.check import Check
+from pcir.bundle.metadata import Check
 from pcir.data import open_data
 from pcir.evaluation.evaluate import summarise
 from pcir.evaluation.outcomes import score_rows

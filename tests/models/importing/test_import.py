@@ -79,6 +79,30 @@ def test_the_bundle_is_calibrated_by_site_and_checked(imported, other_patches):
     assert 0.02 <= np.mean([result.is_anomaly for result in results]) <= 0.09
 
 
+def test_evaluation_does_not_take_its_sites_for_training_sites(imported, synthetic_manifest):
+    assert not pcir.evaluate(imported, synthetic_manifest).may_be_fitted
+
+
+def test_a_threshold_from_few_slides_states_the_rate_that_it_can_promise(tmp_path, caplog):
+    few = write_synthetic(tmp_path / "few.csv", HOSPITALS[:1], slides=3, normal=10, side=SIDE)
+    graph = write_graph(tmp_path / "own.onnx")
+    bundle = import_model(graph, few, tmp_path / "out", scaling="0-1", class_index=1)
+    assert bundle.details["sites"][HOSPITALS[0]]["highest_rate"] == pytest.approx(0.05 + 1 / 4)
+    assert "| 30% |" in bundle.card
+    assert "up to 25 points above" in caplog.text
+    assert "This model is unchecked" in caplog.text
+
+
+def test_only_enough_slides_diagnosed_as_normal_are_scored_in_full(tmp_path):
+    (slides := tmp_path / "slides").mkdir()
+    for number in range(5):
+        write_pyramid(slides / f"{number}.tiff", (400, 300 + number), {(96, 48): tissue(4, 6)})
+    given = {"scaling": "0-1", "class_index": 1, "mpp": 1, "tile_size": SIDE, "all_normal": True}
+    graph = write_graph(tmp_path / "own.onnx")
+    bundle = import_model(graph, slides, tmp_path / "out", false_alarm_rate=0.5, **given)
+    assert bundle.details["sites"]["default"]["whole_slides"] == 3
+
+
 def test_it_scores_slides_compares_and_finds_drift(
     imported, toy_bundle, synthetic_manifest, tmp_path
 ):
@@ -108,7 +132,7 @@ def test_it_serves_shadows_and_quantises(imported, synthetic_manifest, other_pat
     assert int8.details["precision"] == "int8"
     graph = write_graph(tmp_path / "single.onnx", "float[1, 3, H, W]", nodes=nodes)
     single = import_model(graph, synthetic_manifest, tmp_path / "single", **given)
-    with pytest.raises(pcir.InputError, match="no convolutions"):
+    with pytest.raises(pcir.InputError, match="imported with a fixed batch size"):
         pcir.export(single, synthetic_manifest, tmp_path / "refused")
 
     slide = write_pyramid(tmp_path / "slide.tiff", (400, 300), {(96, 48): tissue(4, 6)})
@@ -181,6 +205,9 @@ def test_scores_are_the_graphs_own(
 
 VERDICT = f"{CLASSIFIER.replace('score', 'raw')}\n score = Sign(raw)"
 CLAMPED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Clip(raw, zero, one)"
+FLIPPED = f"{CLAMPED.replace('score', 'normality')}\n score = Sub(one, normality)"
+PROBABILITY = f"{CLASSIFIER.replace('score', 'raw')}\n score = Softmax(raw)"
+SQUEEZED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Squeeze(raw)"
 
 
 @pytest.mark.parametrize(
@@ -194,6 +221,13 @@ CLAMPED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Clip(raw, zero, one)"
         ({"taken": "float[N, 2] score, float[N, 3] pooled"}, {}, "are score, pooled. Name"),
         ({"given": "float[N, 3, 32, 64]"}, {}, "square RGB images"),
         ({"nodes": CLAMPED}, {"class_index": 0}, "clamps its scores.*post_processor=False"),
+        ({"nodes": FLIPPED}, {"class_index": 0, "scaling": "0/3"}, "clamps its scores"),
+        ({"nodes": PROBABILITY}, {"scaling": "0.9/0.05"}, "score exactly 1.*raw score"),
+        (
+            {"given": "float[1, 3, H, W]", "taken": "float[2] score", "nodes": SQUEEZED},
+            {"class_index": None},
+            "2 values for each image",
+        ),
         ({"nodes": "score = lab.Magic(image)"}, {}, "no custom operators"),
         ({"nodes": VERDICT}, {}, "gives only a verdict"),
         ({}, {"mpp": -1}, "must be above 0"),
@@ -208,11 +242,9 @@ def test_what_cannot_work_is_refused(graph, given, message, synthetic_manifest, 
 
 
 def test_a_probability_that_saturates_is_not_taken_for_clamped(synthetic_manifest, tmp_path):
-    nodes = f"{CLASSIFIER.replace('score', 'raw')}\n score = Softmax(raw)"
     given = {"scaling": "0.7/0.02", "class_index": 1, "max_patches": 20}
-    import_model(
-        write_graph(tmp_path / "g.onnx", nodes=nodes), synthetic_manifest, tmp_path / "o", **given
-    )
+    graph = write_graph(tmp_path / "g.onnx", nodes=PROBABILITY)
+    import_model(graph, synthetic_manifest, tmp_path / "o", **given)
     assert scores(tmp_path / "o", np.zeros((1, SIDE, SIDE, 3), np.uint8)) == [1]
 
 
@@ -254,7 +286,7 @@ def test_the_command_needs_no_torch(synthetic_manifest, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     flags = ["--out", tmp_path / "out", "--scaling", "0-1", "--class", 1, "--max-patches", 40]
     done = commands.pcir("import", write_graph(tmp_path / "own.onnx"), synthetic_manifest, *flags)
-    assert "AUROC" in done.stdout
+    assert "AUROC" in done.stderr
     assert pcir.inspect(tmp_path / "out").details["detector"] == "imported"
 
 

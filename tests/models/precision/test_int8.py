@@ -87,6 +87,19 @@ def test_the_trunk_is_quantised_with_weights_that_cannot_saturate(side):
     assert ((8, 12, 4, 4) in [w.shape for w in weights]) == (side == 16)
 
 
+def test_weights_that_a_branch_shares_with_a_convolution_are_kept():
+    model = onnx.load_from_string(stem_graph(16))
+    branch = parser.parse_graph("b () => (float[8, 8, 3, 3] copy) { copy = Identity(second) }")
+    model.graph.initializer.append(numpy_helper.from_array(np.array(True), "always"))
+    branches = {"then_branch": branch, "else_branch": branch}
+    model.graph.node.append(helper.make_node("If", ["always"], ["heatmap"], **branches))
+    model.graph.output.append(helper.make_tensor_value_info("heatmap", 1, [8, 8, 3, 3]))
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    graph = quantising.quantise(model.SerializeToString(), pixels)
+    wanted = numpy_helper.to_array(model.graph.initializer[1])
+    np.testing.assert_array_equal(CpuRuntime(graph).run(pixels).heatmap, wanted)
+
+
 def test_rounding_errors_cancel_within_each_kernel():
     weights = np.random.default_rng(0).standard_normal((16, 8, 3, 3), np.float32)
     step = np.abs(weights).max(axis=(1, 2, 3), keepdims=True) / 64

@@ -1,4 +1,8 @@
-"""What a site's normal tissue looks like, and how much its slides differ."""
+"""What a site's normal tissue looks like, and how much its slides differ, for drift to judge by.
+
+A patch's *drift features* are its stain and focus statistics, and random Fourier features of its
+embedding. A tissue patch's *observation* is those, and then whether it was flagged.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -6,29 +10,56 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.drift.features import FOURIER, Floats, statistics_in
+from pcir.imaging.tissue import COARSE_GRID, FINE_GRID, STATISTICS
 
-MIN_OWN_SLIDES = 20  # With fewer, a site takes the pooled prior's covariance between slides.
+Floats = NDArray[np.floating]
+
+_FREQUENCIES = 64
+_FIRST_STATISTICS = 8
+
+# Stored windows and references of format 1 end with the Fourier features, so the statistics that
+# came later follow those.
+FOURIER = slice(_FIRST_STATISTICS, _FIRST_STATISTICS + 2 * _FREQUENCIES)
+
 _MIN_OWN_PATCHES = 100
 
-# The main ways in which the stain and focus statistics vary between the 120 training patients of
-# the IDC data (Cruz-Roa et al. 2014), a standard deviation each, in thousandths. The small ones
-# matter too: patches of one slide hardly vary in those directions, so a slide stands out there.
-_MODES = np.array(
-    [
-        [244, 146, 115, 302, 253, -1, -12, 6, -103, -121, -60],
-        [-41, 36, 74, -31, 120, 2, -9, -17, 226, 20, -14],
-        [14, 79, 58, -16, -24, -2, 6, -11, -29, 114, -3],
-        [-34, -29, -43, 36, 47, 7, -4, -6, -14, 57, -7],
-        [34, -3, -20, -17, 8, -1, -5, 9, 6, 10, 7],
-        [-13, 24, -14, -14, 13, -2, 5, 5, -9, -9, -2],
-        [-1, -1, 3, 2, 2, 5, 9, 8, 0, 1, 10],
-        [2, -1, -2, 0, -1, 1, 10, -1, 2, 0, -8],
-        [0, 3, -3, 3, -3, 4, -2, 3, 2, 0, -1],
-        [0, -1, 2, -1, 1, 0, -1, 4, -1, 0, -2],
-    ]
-)
-BETWEEN_SLIDES = _MODES.T @ _MODES / 1000**2  # For traffic with no slide ids to show it.
+
+def statistics_in(width: int) -> NDArray[np.intp]:
+    """Return the positions of the stain and focus statistics among `width` drift features."""
+    return np.concatenate([np.arange(FOURIER.start), np.arange(FOURIER.stop, width)])
+
+
+@dataclass(frozen=True)
+class FourierFeatures:
+    """Random Fourier features of a Gaussian kernel (Rahimi and Recht, 2007).
+
+    The squared distance between two means of them is the MMD², so sums are all that is stored.
+    `frequencies` is D × F, and `statistics` how many of stain and focus the bundle was made with.
+    """
+
+    frequencies: Floats
+    statistics: int = _FIRST_STATISTICS
+
+    @classmethod
+    def fit(cls, embeddings: Floats) -> Self:
+        """Draw frequencies for a kernel as wide as the typical distance between embeddings."""
+        typical_distance = max(float(np.sqrt(2 * embeddings.var(axis=0).sum())), 1e-6)
+        draws = np.random.default_rng(0).standard_normal((embeddings.shape[1], _FREQUENCIES))
+        return cls((draws / typical_distance).astype(np.float32), STATISTICS)
+
+    @property
+    def grid(self) -> int:
+        """The grid on which the bundle's stain and focus statistics are sampled."""
+        return COARSE_GRID if self.statistics == STATISTICS else FINE_GRID
+
+    def drift_features(self, statistics: Floats, embeddings: Floats) -> Floats:
+        """Join each patch's stain and focus statistics with its embedding's Fourier features."""
+        # Unlike a matrix product, einsum starts no BLAS threads to spin beside the runtime's.
+        phases = np.einsum("nd,df->nf", embeddings, self.frequencies)
+        scale = _FREQUENCIES**-0.5
+        first = statistics[:, :_FIRST_STATISTICS]
+        later = statistics[:, _FIRST_STATISTICS : self.statistics]
+        return np.concatenate([first, scale * np.cos(phases), scale * np.sin(phases), later], 1)
 
 
 @dataclass(frozen=True)
@@ -63,6 +94,8 @@ class Reference:
     covariance_slides: int = 0
     background: float = 0.0
 
+    MIN_SLIDES = 20  # With fewer, a site takes the pooled prior's covariance between slides.
+
     @classmethod
     def fit(cls, features: Floats, slides: NDArray[np.integer], sites: int = 1) -> Self:
         """Estimate the model from each patch's drift features and slide number (-1 if unknown).
@@ -91,7 +124,7 @@ class Reference:
     def with_prior(self, pooled: Self) -> Self:
         """Keep this mean, and take the pooled covariances where there is too little data."""
         result = self
-        if 0 < self.slides < min(MIN_OWN_SLIDES, pooled.covariance_slides):
+        if 0 < self.slides < min(self.MIN_SLIDES, pooled.covariance_slides):
             slides = pooled.covariance_slides
             result = replace(result, between=pooled.between, covariance_slides=slides)
         if self.patches < min(_MIN_OWN_PATCHES, pooled.patches):
