@@ -4,6 +4,7 @@ import atexit
 import errno
 import gc
 import logging
+import os
 import sys
 from functools import partial
 from typing import Annotated
@@ -83,7 +84,11 @@ class _StandardError(logging.Handler):
 
 def main() -> None:
     """Run the `pcir` command."""
-    atexit.register(gc.freeze)  # Collecting garbage at the exit would take a tenth of a second.
+    # Each of these saves a tenth of a second: collecting garbage while modules load and at the
+    # exit, and OpenBLAS's threads spinning when they have no work.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     for package in ("pcir", "pcir_training", "pcir_cli"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_StandardError()], False

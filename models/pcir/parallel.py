@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -22,6 +24,9 @@ def available_cores() -> int:
 
 def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Generator[U]:
     """Map over threads, in order. Unlike `Executor.map`, it reads only a few items ahead."""
+    # glibc keeps freed memory up to twice the largest block that it has seen freed (mallopt(3)).
+    # Otherwise each batch's arrays are faulted in again, which is a sixth of a fast model's run.
+    np.empty(16 * 2**20, np.uint8)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="pcir-batch")
     started: deque[Future[U]] = deque()
     try:

@@ -4,16 +4,15 @@ import hashlib
 import io
 import os
 import stat
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, partial
 from itertools import chain
 from operator import attrgetter
-from threading import Lock, Semaphore
+from threading import Semaphore
 from typing import NamedTuple
-
-import numpy as np
 
 from pcir.batch.work import COLUMNS, Entry, pack
 from pcir.data import Dataset, Row
@@ -34,7 +33,7 @@ REMOTE_THREADS = 16
 _FACTS = attrgetter("path", "site", "slide", "patient", "mpp")  # All that a result takes of a row.
 _CELLS = attrgetter("name", *COLUMNS[1:])
 _PIXELS_AT_ONCE = 64 * 96**2  # With fewer, numpy's cost for each call is a twentieth of a fast run.
-_TURN_SECONDS = 0.01  # A batch of small patches is decoded in less than this.
+_TURN_SECONDS = 0.02  # A batch of small patches is decoded in less than this.
 
 
 class Chunk(NamedTuple):
@@ -88,19 +87,23 @@ def score_chunks(
     remaining = iter(chunks)
     if (first := next(remaining, None)) is None:
         return
-    # glibc keeps freed memory up to twice the largest block that it has seen freed (mallopt(3)).
-    # Otherwise each batch's arrays are faulted in again, which is a sixth of a fast model's run.
-    np.empty(16 * 2**20, np.uint8)
     step = scorer.runtime.max_batch
     # A stand-in for `assess` shares the runtime, and takes one of its batches at a time.
     size = step * max(1, 0 if assess else _PIXELS_AT_ONCE // (step * scorer.runtime.side**2))
     begun: deque[Chunk] = deque()
-    decoding, inference = Lock(), Semaphore(threads)
+    inference = Semaphore(threads)
 
-    def batches() -> Iterator[list[tuple[Row, str]]]:
+    def batches() -> Iterator[Iterable[Prepared]]:
         for chunk in chain([first], remaining):
             begun.append(chunk)
-            yield from batched(zip(chunk.rows, chunk.fingerprints, strict=True), size)
+            for batch in batched(zip(chunk.rows, chunk.fingerprints, strict=True), size):
+                rest = (_checked(scorer.prepare(r, heatmap=heatmaps), seen) for r, seen in batch)
+                # Threads that decode small patches together mostly pass Python's lock back and
+                # forth, so this one does. Large and remote images outlast its turn.
+                ready, until = [], time.monotonic() + (0 if assess else _TURN_SECONDS)
+                while time.monotonic() < until and (item := next(rest, None)):
+                    ready.append(item)
+                yield chain(ready, rest)
 
     @cache
     def scale(site: str) -> HeatScale:
@@ -113,16 +116,9 @@ def score_chunks(
         draw_heat(patch.pixels, *heat).save(png := io.BytesIO(), "PNG", compress_level=1)
         return png.getvalue()
 
-    def score(batch: Sequence[tuple[Row, str]]) -> list[Entry]:
+    def score(batch: Iterable[Prepared]) -> list[Entry]:
         check_cancelled()
-        # Threads that decode small patches together mostly pass the interpreter's lock back and
-        # forth. Large and remote images outlast this wait, and so are still read in parallel.
-        has_turn = decoding.acquire(timeout=_TURN_SECONDS)
-        try:
-            prepared = [_checked(scorer.prepare(r, heatmap=heatmaps), seen) for r, seen in batch]
-        finally:
-            if has_turn:
-                decoding.release()
+        prepared = list(batch)
         # A score's last digit depends on its neighbours, which a rejected patch must not shift.
         is_whole = all(isinstance(item.patch, Patch) for item in prepared)
         with inference:
