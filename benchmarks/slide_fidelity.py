@@ -1,11 +1,11 @@
 """Whether pcir's quick way of cutting tiles finds what the careful way does, on real tissue.
 
-    python -m benchmarks.slide_fidelity BUNDLE MANIFEST [--patches 3000]
+    python -m benchmarks.slide_fidelity BUNDLE MANIFEST [--patches 3000] [--scans MPP ...]
 
-MANIFEST's labelled patches are laid side by side, and stored as an Aperio scanner would at 40× and
-at 20×. The careful way is OpenSlide at full resolution and Pillow's Hamming filter. Each site's
-threshold is set on its carefully cut normal tiles, so the last column is what a site that was
-calibrated that way would get.
+MANIFEST's labelled patches are laid side by side, and stored as Aperio pyramids at the µm per pixel
+of common scanners. The careful way is OpenSlide at full resolution and Pillow's Hamming filter.
+Each site's threshold is set on its carefully cut normal tiles, so the last column is what a site
+that was calibrated that way would get.
 """
 
 import argparse
@@ -18,7 +18,6 @@ import openslide
 from sklearn.metrics import roc_auc_score
 
 import pcir
-from benchmarks.slide_speed import SCANS
 from pcir.data import open_data
 from pcir.imaging.decode import read_image, resize
 from pcir.parallel import batched
@@ -44,6 +43,7 @@ def main():
     parser.add_argument("bundle")
     parser.add_argument("manifest")
     parser.add_argument("--patches", type=int, default=3000)
+    parser.add_argument("--scans", type=float, nargs="+", default=[0.2265, 0.2525, 0.263, 0.499])
     options = parser.parse_args()
 
     scorer = pcir.load(options.bundle, threads=1)
@@ -52,7 +52,7 @@ def main():
     rows = random.Random(0).sample(rows, min(options.patches, len(rows)) // ACROSS * ACROSS)
     labels, sites = np.array([row.label for row in rows]), np.array([row.site for row in rows])
     print("| Scan | Site | AUROC, careful | Quick | False positives, careful | Quick |")
-    for scan, scan_mpp in SCANS.items():
+    for scan_mpp in options.scans:
         scores = [], []
         with tempfile.TemporaryDirectory() as folder:
             for part in batched(rows, ACROSS**2):
@@ -65,7 +65,7 @@ def main():
             threshold = np.quantile(own[0, ~is_tumour], 1 - scorer.false_alarm_rate)
             aurocs = [f"{roc_auc_score(is_tumour, way):.4f}" for way in own]
             rates = [f"{(way[~is_tumour] > threshold).mean():.1%}" for way in own]
-            print("|", " | ".join([scan, site, *aurocs, *rates]), "|", flush=True)
+            print("|", " | ".join([str(scan_mpp), site, *aurocs, *rates]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def score_slides(
     Args:
         progress: Called with the slides that are done, and the total.
         cancel: Set it from any thread, and the run raises `Cancelled` within a few batches.
-        assess: Takes the place of `Scorer.assess`. Called from one thread, a batch at a time.
+        assess: Takes the place of `Scorer.assess`. It is called for one batch at a time.
         check_path: Called with each path before it is opened. It refuses one by an `InputError`.
         on_slide: Called as each slide ends, with what it adds to drift, or None if it failed.
     """

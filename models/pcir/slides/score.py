@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import chain
+from threading import Semaphore
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -18,7 +20,8 @@ from pcir.parallel import INFERENCE_THREADS, available_cores, batched, map_ahead
 from pcir.progress import track
 from pcir.scorer import Assess, Prepared, Scored, Scorer
 from pcir.slides.tiling.grid import Grid, Numbers
-from pcir.slides.tiling.tissue_mask import Tile, TissueMask
+from pcir.slides.tiling.quality import Artefact
+from pcir.slides.tiling.tissue_mask import TissueMask, readers
 
 Quality = Literal["ok", "warning", "unusable", "failed"]  # From the best to the worst.
 
@@ -43,7 +46,7 @@ _LIMITS = {
     TileState.REJECTED: ("rejected", "rejected", 0.01, 0.5),
     TileState.MISSING: ("missing", "missing or zeroed in the file", 1e-9, 0.1),
 }
-_CPU_BATCH = 64  # The graph takes them in slices, and the statistics are cheaper for so many.
+_PIXELS_AT_ONCE = 128 * 96**2  # With fewer, threads more often decode the same stored tile.
 _MISSING = "its pixels are missing or zeroed in the file"
 
 
@@ -106,27 +109,29 @@ def score_tiles(
     messages: dict[int, str | None] = dict.fromkeys(np.flatnonzero(missing).tolist(), _MISSING)
     scores, p_values = np.zeros(grid.shape, np.float32), np.zeros(grid.shape)
     found = TileScores(grid, states, scores, p_values, messages)
+    step = scorer.runtime.max_batch
+    size = step * max(1, _PIXELS_AT_ONCE // (step * grid.side**2))
+    # The CPU's runtime slices a batch itself, and the statistics are cheaper for a large one.
+    is_on_cpu = scorer.runtime.name == "cpu" and not assess
+    # Each thread reads its own batch. One to spare covers another's wait for Python's lock.
+    threads = 1 + (available_cores() if is_on_cpu else readers())
+    inference = Semaphore(threads if is_on_cpu else 1 if assess else INFERENCE_THREADS)
 
-    def predict(batch: list[Tile]) -> list[tuple[Tile, Scored]]:
+    def predict(numbers: list[int]) -> list[tuple[int, Artefact | None, Scored]]:
         check_cancelled()
-        prepared = [
-            Prepared(Row(name, tile.pixels, site, slide=slide), Patch(tile.pixels))
-            for tile in batch
-        ]
-        return list(zip(batch, (assess or scorer.assess)(prepared), strict=True))
+        tiles, scored = mask.read(numbers), list[Scored]()
+        for part in batched((tile.pixels for tile in tiles), size if is_on_cpu else step):
+            prepared = [Prepared(Row(name, one, site, slide=slide), Patch(one)) for one in part]
+            with inference:
+                check_cancelled()
+                scored += (assess or scorer.assess)(prepared)
+        return [(tile.number, tile.artefact, one) for tile, one in zip(tiles, scored, strict=True)]
 
-    numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed))
-    threads, size = 1 if assess else INFERENCE_THREADS, scorer.runtime.max_batch
-    if scorer.runtime.name == "cpu" and not assess:
-        # A batch on each core takes a fifth less time than all cores on each batch.
-        threads, size = available_cores(), _CPU_BATCH
-    with (
-        closing(mask.tiles(track(numbers, name, len(numbers)), check_cancelled)) as tiles,
-        closing(map_ahead(predict, batched(tiles, size), threads)) as batches,
-    ):
-        for batch in batches:
-            for tile, scored in batch:
-                _record(found, tile, scored)
+    numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed)).tolist()
+    batches = batched(track(numbers, name, len(numbers)), size)
+    with closing(map_ahead(predict, batches, threads)) as outcomes:
+        for outcome in chain.from_iterable(outcomes):
+            _record(found, *outcome)
     return found
 
 
@@ -152,23 +157,23 @@ def quality_verdict(counts: Counter[TileState], check: SlideCheck) -> Verdict:
     return Verdict(worst, causes, " ".join(sentences) or None)
 
 
-def _record(found: TileScores, tile: Tile, scored: Scored) -> None:
+def _record(found: TileScores, number: int, artefact: Artefact | None, scored: Scored) -> None:
     result = scored.result
     if result.score is None:
-        found.states.flat[tile.number] = TileState.REJECTED
-        found.messages[tile.number] = result.message
+        found.states.flat[number] = TileState.REJECTED
+        found.messages[number] = result.message
         return
     if result.status == "background":
         return
-    found.scores.flat[tile.number] = result.score
-    found.p_values.flat[tile.number] = result.p_value
-    if tile.artefact == "ink":
+    found.scores.flat[number] = result.score
+    found.p_values.flat[number] = result.p_value
+    if artefact == "ink":
         # It counts by its share. In the drift check, a pen ring would pass for a change of stain.
-        found.states.flat[tile.number] = TileState.INK
+        found.states.flat[number] = TileState.INK
         return
-    if tile.artefact == "blur":
+    if artefact == "blur":
         state, scored = TileState.BLUR, scored.as_artefact("out of focus")
     else:
         state = TileState.FLAGGED if result.is_anomaly else TileState.NOT_FLAGGED
-    found.states.flat[tile.number] = state
+    found.states.flat[number] = state
     found.sums.add(scored.observation)

@@ -52,15 +52,15 @@ def focus(tiles: NDArray[np.uint8]) -> NDArray[np.float64]:
     That is 0.25 for a smooth ramp and 1 for noise. As a ratio it does not depend on the stain.
     """
     green = tiles[..., 1]
-    lines = np.concatenate([green[:, ::4], green[:, :, ::4].swapaxes(1, 2)], axis=1)
-    values = lines.astype(np.float32)
+    # Every fourth row and column, each running down, so that the slices below are contiguous.
+    lines = np.concatenate([green[:, ::4].swapaxes(1, 2), green[:, :, ::4]], axis=2, dtype="f4")
 
     def energy(differences: NDArray[np.float32]) -> NDArray[np.float64]:
-        mean = np.einsum("nlp,nlp->n", differences, differences) / differences[0].size
+        mean = np.einsum("npl,npl->n", differences, differences) / differences[0].size
         return np.asarray(mean - _NOISE_VARIANCE, np.float64).clip(min=0)
 
-    near = energy(values[..., 2:-2] - values[..., 1:-3])  # At the middle of each far pair.
-    far = energy(values[..., 4:] - values[..., :-4])
+    near = energy(lines[:, 2:-2] - lines[:, 1:-3])  # At the middle of each far pair.
+    far = energy(lines[:, 4:] - lines[:, :-4])
     return np.asarray(np.sqrt(near / (far + 1e-3)))
 
 
@@ -85,6 +85,6 @@ def has_ink(tiles: NDArray[np.uint8], glass_level: NDArray[np.uint8]) -> Flags:
     black = share((brightest < 100) & (brightest - planes.min(axis=0) < 12)) >= 0.2
     # Light passes between the darkest nuclei, but not through black ink on tissue.
     side = _SAMPLES // _WINDOWS
-    windows = brightest.reshape(-1, _WINDOWS, side, _WINDOWS, side).max(axis=(2, 4))
+    windows = brightest.reshape(-1, _WINDOWS, side, _WINDOWS, side).max(axis=2).max(axis=3)
     opaque = (windows < 80).mean(axis=(1, 2)) >= 0.25
     return np.asarray(green_or_blue | thin_blue | deep_red | black | opaque)

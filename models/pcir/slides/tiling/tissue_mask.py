@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -52,16 +52,13 @@ class TissueMask:
     thumbnail: Image.Image
     thumbnail_scale: float  # Full-resolution pixels to one of the thumbnail's.
 
-    def tiles(
-        self, numbers: Iterable[int], check_cancelled: Callable[[], None] = lambda: None
-    ) -> Generator[Tile]:
-        """Read these tiles in order, leaving out bare glass. Close it before the slide."""
-        with closing(map_ahead(self._read, batched(numbers, _READ_BATCH), _readers())) as batches:
-            for batch in batches:
-                check_cancelled()
-                yield from batch
+    def tiles(self, numbers: Iterable[int]) -> Generator[Tile]:
+        """Yield what `read` returns, reading ahead on threads. Close it before the slide."""
+        with closing(map_ahead(self.read, batched(numbers, _READ_BATCH), readers())) as batches:
+            yield from chain.from_iterable(batches)
 
-    def _read(self, numbers: list[int]) -> list[Tile]:
+    def read(self, numbers: list[int]) -> list[Tile]:
+        """Read these tiles in order, leaving out bare glass."""
         grid = self.grid
         level = np.minimum(self.glass * (GLASS_LEVEL / _CLEAR_GLASS), GLASS_LEVEL).astype(np.uint8)
         pixels = grid.read(np.array(numbers))
@@ -97,7 +94,7 @@ def find_tissue(grid: Grid, check_cancelled: Callable[[], None] = lambda: None) 
         lowest[place], highest[place] = low, high
 
     blocks = _blocks(grid, slide.downsamples[level])
-    with closing(map_ahead(survey, blocks, _readers())) as surveyed:
+    with closing(map_ahead(survey, blocks, readers())) as surveyed:
         for _ in surveyed:
             check_cancelled()
 
@@ -121,8 +118,9 @@ def _find_missing(grid: Grid, is_tissue: NDArray[np.bool_]) -> NDArray[np.bool_]
     return np.asarray(lost)
 
 
-def _readers() -> int:
-    return min(8, available_cores())  # More threads would only wait for Python's lock.
+def readers() -> int:
+    """Count the threads that read a slide. More would only wait for Python's lock."""
+    return min(8, available_cores())
 
 
 def _scaled(box: Box, scale: float) -> Box:
