@@ -107,7 +107,8 @@ def tile(
     rows = [[s.folder, f"{s.tiles:,}", "now" if s.is_new else "before"] for s in tiled if s.folder]
     if rows:
         echo(text_table([["slide", "tiles", "cut"], *rows]))
-    if rows and (out / MANIFEST).exists():
+    # A slide that was left out may still have tiles there, under a diagnosis that was corrected.
+    if len(rows) == len(tiled) and (out / MANIFEST).exists():
         policy = "" if icc == "ignore" else f" --icc {icc}"
         command = f"pcir train {shlex.quote(str(out / MANIFEST))}{policy} --out BUNDLE"
         echo(f"Train on the tiles with: {command}")

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from pcir.batch.tables import Cell, csv_text
-from pcir.calibration.slide_score import slide_score
-from pcir.calibration.slide_verdict import slide_verdict
+from pcir.calibration.slide_score import slide_score, slide_verdict
 from pcir.imaging.heatmaps import HeatScale
 from pcir.scorer import Scorer
 from pcir.slides.annotations.outlines import ARTEFACT, FLAGGED, NOT_FLAGGED
