@@ -4,8 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pcir.bundle import open_bundle
-from pcir.bundle.check import Check
-from pcir.bundle.metadata import DataCounts, Metadata
+from pcir.bundle.metadata import Check, DataCounts, Metadata
 
 
 class TrainedBundle(type(Path())):  # type: ignore[misc]  # Path itself is final before 3.12.

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from pcir_cli import arguments as shared
-from pcir_cli.reading import reads_data
 
 _TYPES = {"N": int, "PX": int, "X": float, "FILE": Path, "PATH": Path}
 _OWN = "Default: the detector's."
@@ -95,5 +94,7 @@ _OWN_PARAMETERS = (
     Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
     for name, kind in _OPTIONS.items()
 )
-_SHARED = [p for p in signature(reads_data(train)).parameters.values() if p.name != "model_mpp"]
+_SHARED = [
+    p for p in signature(shared.reads_data(train)).parameters.values() if p.name != "model_mpp"
+]
 vars(train)["__signature__"] = Signature([*_SHARED, *_OWN_PARAMETERS])

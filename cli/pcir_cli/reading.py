@@ -1,5 +1,0 @@
-"""Moved."""
-
-from pcir_cli.arguments import reads_data
-
-__all__ = ["reads_data"]
