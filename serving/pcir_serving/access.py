@@ -2,17 +2,16 @@
 
 import hashlib
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from pcir.errors import InputError
 from pcir_serving.errors import Forbidden, Unauthorized
 from pcir_serving.settings import Settings
 
-F = TypeVar("F", bound=Callable[..., Any])
 Role = Literal["score", "review", "monitor", "admin"]
 
 _HINT = (
@@ -34,16 +33,6 @@ class Caller(NamedTuple):
 
 
 ANONYMOUS = Caller("anonymous", "admin")
-
-
-def needs(*roles: Role) -> Callable[[F], F]:
-    """Open a route to any of these roles. A route that names none is for `admin` alone."""
-
-    def mark(endpoint: F) -> F:
-        vars(endpoint)["roles"] = roles
-        return endpoint
-
-    return mark
 
 
 class Access:

@@ -12,7 +12,7 @@ from contextlib import closing
 
 from pcir.errors import InputError, PcirError
 from pcir_serving.access import Access
-from pcir_serving.inference.models import load_scorer
+from pcir_serving.inference.deployments import load_scorer
 from pcir_serving.inference.revisions import first_bundle
 from pcir_serving.monitoring.audit import AuditLog
 from pcir_serving.settings import Settings
@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 
 def check(settings: Settings) -> Settings:
     """Try the keys, files, models and state, and return the settings that workers are to have."""
-    has_keys = bool(Access(settings).keys)
+    Access(settings)
     AuditLog(settings.audit_log)
     _check_tls(settings)
-    settings = with_own_state(settings, has_keys=has_keys)
+    settings = with_own_state(settings)
     _check_jobs(settings)
     # In another process, so that the supervisor never holds a model or a GPU's memory.
     ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN
@@ -35,7 +35,7 @@ def check(settings: Settings) -> Settings:
             pool.submit(_try_models, settings).result()
         except BrokenExecutor:
             raise PcirError("Loading the model ran out of memory, or crashed.") from None
-    store = Store(settings.state, has_keys=has_keys)
+    store = Store(settings.state, has_keys=settings.has_keys)
     try:
         with closing(store), store.transaction():
             logger.info("The state is in %s.", store)

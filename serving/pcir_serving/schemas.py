@@ -20,8 +20,6 @@ SlideName = Annotated[str, Field(max_length=256, pattern=_PRINTABLE)]
 _Switch = Annotated[bool, BeforeValidator(lambda given: given or False)]  # Forms send it empty.
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 
-BINARY = {"type": "string", "format": "binary"}
-
 
 class ScoreQuery(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
     """What a caller says and asks for. A misspelt `site` is refused, and not passed over."""

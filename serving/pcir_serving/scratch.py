@@ -1,6 +1,5 @@
 """The temporary folder that one server's workers share, with the files that hold their metrics."""
 
-import fcntl
 import os
 import shutil
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from pcir_serving.settings import Settings
+from pcir.storage import Busy, writer_lock
 
 VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # `bentoml serve` sets it too.
 # A folder with such a name is deleted, so it must be one that no user would choose.
@@ -20,19 +19,17 @@ _METRIC_BYTES = {"counter": 2**20, "histogram": 2**20, "gauge_livesum": 2**16}  
 
 
 @contextmanager
-def scratch_folder(settings: Settings) -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
     """Give the supervisor's folder. With none, make one, and clear what killed servers left."""
     if given := os.environ.get(VARIABLE):
         yield Path(given)
         return
-    # With no state folder it also holds bundles, for which a container's /dev/shm is too small.
-    in_memory = "://" not in settings.state and os.access("/dev/shm", os.W_OK)
-    parent = Path("/dev/shm" if in_memory else tempfile.gettempdir())
+    parent = Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
     for stale in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
-        with suppress(OSError), _lock(stale):  # A folder in use is locked.
+        with suppress(OSError, Busy), writer_lock(stale / "in-use", wait=False):
             shutil.rmtree(stale)
-    # It gets its suffix only once it is locked. The lock also keeps systemd from ageing it out.
-    with _lock(made := Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))):
+    made = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    with writer_lock(made / "in-use"):  # It gets its suffix only once it is locked.
         folder = made.rename(f"{made}{_SUFFIX}")
         try:
             yield folder
@@ -72,13 +69,3 @@ def is_running(pid: int) -> bool:
 
 def _of_dead_workers(folder: Path, pattern: str) -> list[Path]:
     return [f for f in folder.glob(pattern) if not is_running(int(f.stem.rpartition("_")[2]))]
-
-
-@contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)

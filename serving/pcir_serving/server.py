@@ -35,7 +35,7 @@ def serve(settings: Settings) -> None:
     address = preflight.free_address(settings)
     settings = preflight.check(settings)
     os.environ.pop(scratch.VARIABLE, None)
-    with scratch.scratch_folder(settings) as folder:
+    with scratch.scratch_folder() as folder:
         os.environ.update(_MALLOC | os.environ | settings.environment())
         os.environ[scratch.VARIABLE] = str(folder)
         home = Path(os.environ.get("BENTOML_HOME", "~/bentoml")).expanduser()

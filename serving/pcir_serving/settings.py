@@ -139,9 +139,9 @@ class Settings(BaseSettings):
         return int(self.max_request_mib * MIB)
 
     @property
-    def max_job_bytes(self) -> int:
-        """`max_job_mib` in bytes."""
-        return int(self.max_job_mib * MIB)
+    def has_keys(self) -> bool:
+        """Whether keys are given. A source that holds none stops the start."""
+        return self.api_keys is not None or self.api_key_file is not None
 
     @property
     def worker_count(self) -> int:

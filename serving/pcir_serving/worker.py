@@ -14,8 +14,7 @@ from starlette.requests import HTTPConnection
 
 from pcir_serving.access import Access, Caller
 from pcir_serving.inference.admission import Capacity
-from pcir_serving.inference.models import load_scorer
-from pcir_serving.inference.reload import Reloader
+from pcir_serving.inference.deployments import Deployments, load_scorer
 from pcir_serving.inference.shadow import Shadow
 from pcir_serving.jobs.queue import JobQueue
 from pcir_serving.monitoring import metrics
@@ -33,22 +32,19 @@ class Worker:
 
     def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
         self.access, self.audit = Access(settings), AuditLog(settings.audit_log)
-        has_keys = bool(self.access.keys)
-        self.settings = settings = with_own_state(settings, has_keys=has_keys)
-        self.store = stack.enter_context(closing(Store(settings.state, has_keys=has_keys)))
-        scratch = stack.enter_context(scratch_folder(settings))
-        self.reloader = Reloader(settings, scratch, self.store)
-        self.deployments = live = self.reloader.deployments
+        self.settings = settings = with_own_state(settings)
+        self.store = stack.enter_context(closing(Store(settings.state, has_keys=settings.has_keys)))
+        scratch = stack.enter_context(scratch_folder())
+        self.deployments = live = Deployments(settings, scratch, self.store)
         stack.push_async_callback(live.close)
         self.shadow: Shadow | None = None
-        if copy := self.reloader.in_service.shadow:
+        if copy := live.in_service.shadow:
             self.shadow = Shadow(load_scorer(settings, copy.folder, threads=1), live, settings)
             stack.push_async_callback(self.shadow.close)
         self.jobs = JobQueue(self.store, live, settings, self.audit)
         stack.push_async_callback(self.jobs.close)
         self.capacity = Capacity(settings, live.current.scorer.runtime.name)
         self.site_labels = metrics.SiteLabels(settings.max_sites)
-        stack.callback(asyncio.create_task(self.reloader.follow()).cancel)
         stack.enter_context(metrics.WORKERS.track_inprogress())
         logger.info("Worker %d is ready: %s.", os.getpid(), live.current)
 

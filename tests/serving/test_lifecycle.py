@@ -1,5 +1,6 @@
 """Starting, stopping, several workers, and a store that fails."""
 
+import os
 import shutil
 import socket
 import sqlite3
@@ -112,15 +113,16 @@ def test_sigterm_answers_what_it_accepted_and_drift_survives(toy_bundle, normals
         server.process.kill()
         eventually(lambda: not is_listening(client))
 
-    with scratch_folder(Settings()) as first, scratch_folder(Settings()):  # As two starts do.
+    with scratch_folder() as first, scratch_folder():  # As two starts do.
         assert not Path(environment[VARIABLE]).exists()
         assert first.exists()
 
 
 def test_a_start_leaves_a_users_folder_of_a_like_name_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(os, "access", lambda *_: False)  # As where there is no /dev/shm.
     (state := tmp_path / "pcir-server-state").mkdir()
-    with scratch_folder(Settings(state="postgresql://127.0.0.1/pcir")) as folder:
+    with scratch_folder() as folder:
         assert folder.parent == tmp_path
     assert list(tmp_path.iterdir()) == [state]
 

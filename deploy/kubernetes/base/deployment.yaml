@@ -42,7 +42,7 @@ spec:
                 secretKeyRef: {name: pcir, key: state-url}
             - {name: PCIR_JOB_FOLDER, value: /jobs}
           resources:
-            # The storage is for /tmp, which holds up to three bundles in a reload.
+            # The storage is for /tmp and the home folder. Copies of bundles go in /jobs.
             requests: {cpu: "2", memory: 1Gi, ephemeral-storage: 2Gi}
             limits: {cpu: "2", memory: 2Gi}  # The server sizes its threads by the CPU limit.
           startupProbe:

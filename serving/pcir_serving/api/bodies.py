@@ -7,7 +7,7 @@ import base64
 import codecs
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -75,8 +75,13 @@ def parse_json(data: bytes, model: type[M]) -> M:
         raise errors.MalformedBody(f"The body is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
         raise errors.MalformedBody(f"Send a JSON object with {', '.join(model.model_fields)}.")
+    return validated(parsed, model)
+
+
+def validated(given: Mapping[str, Any], model: type[M]) -> M:
+    """Validate a body or a query, naming the first fault."""
     try:
-        return model.model_validate(parsed)
+        return model.model_validate(given)
     except ValidationError as error:
         raise errors.InvalidParameter.of(error.errors(include_input=False)[0]) from None
 

@@ -3,14 +3,12 @@
 import asyncio
 from typing import Annotated, Any, Literal, get_args
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from pcir.data import site_name
 from pcir_serving import errors
-from pcir_serving.access import needs
-from pcir_serving.api.uploads import json_body, read_json
-from pcir_serving.errors import documented
+from pcir_serving.api.app import route
+from pcir_serving.api.uploads import read_json
 from pcir_serving.jobs.export import export
 from pcir_serving.monitoring.feedback import SiteFeedback, summarise
 from pcir_serving.schemas import SlideName
@@ -21,8 +19,6 @@ from pcir_serving.worker import caller_of, worker_of
 MAX_LABELS = 10_000
 _MAX_BYTES = 8 * 2**20
 _EXPORT_SECONDS = 120
-
-router = APIRouter(prefix="/v1/feedback", responses=documented(errors.StateUnavailable))
 
 
 class Feedback(BaseModel, extra="forbid"):
@@ -59,37 +55,18 @@ class FeedbackAnswer(BaseModel):
     slides: list[SiteFeedback] = Field(description="From the reviews of slides with a verdict.")
 
 
-@router.post("", openapi_extra=json_body(Feedback))
-@needs("review")
+@route("POST /v1/feedback", "review", body=Feedback)
 async def add_feedback(request: Request) -> FeedbackReceipt:
     """Store patches' labels, all or none. A second label for a patch replaces the first."""
     worker, labels = worker_of(request), (await read_json(request, Feedback, _MAX_BYTES)).labels
     scorer, store = worker.deployments.current.scorer, worker.store
-    bundle = scorer.bundle
-    served = await store.ask(
-        stored.served_revisions, store, bundle.revision, scorer.false_alarm_rate
-    )
-    if served > 1 and not all(label.revision for label in labels):
-        raise errors.InvalidParameter(
-            f"{served} revisions have been served, so each label needs the `revision` that "
-            "gave its verdict. It is in the answer that held the verdict."
-        )
-    for label in labels:
-        label.site, label.revision = site_name(label.site), label.revision or bundle.revision
-        label.slide, label.patient = label.slide or None, label.patient or None
-        if "#xywh=" not in label.path and label.revision == bundle.revision:
-            label.mpp = label.mpp or bundle.metadata.mpp
-    limits = bundle.calibration.sites, worker.settings.max_sites
-    replaced = await store.ask(stored.add_labels, store, labels, *limits)
+    replaced = await store.ask(stored.add_labels, store, labels, scorer, worker.settings.max_sites)
     await worker.audit.log("label", caller_of(request).name, map(_audited, labels))
     return FeedbackReceipt(received=len(labels), replaced=replaced, ids=[one.id for one in labels])
 
 
-@router.get("", response_model=FeedbackAnswer, responses={200: {"content": {"text/csv": {}}}})
-@needs("review")
-async def feedback(
-    request: Request, query: Annotated[FeedbackQuery, Query()]
-) -> FeedbackAnswer | Response:
+@route("GET /v1/feedback", "review", response_model=FeedbackAnswer, gives=["text/csv"])
+async def feedback(request: Request, query: Annotated[FeedbackQuery, Query()]) -> Any:
     """Give measured error rates, or all diagnoses and labels as a manifest."""
     worker, store = worker_of(request), worker_of(request).store
     kinds = [query.sampling] if query.sampling else [*get_args(stored.Sampling)]
@@ -106,8 +83,7 @@ async def feedback(
     return FeedbackAnswer(sites=measured[0], slides=measured[1])
 
 
-@router.get("/labels")
-@needs("review")
+@route("GET /v1/feedback/labels", "review")
 async def labels(request: Request, query: Annotated[LabelsQuery, Query()]) -> list[dict[str, Any]]:
     """List patches' labels, oldest first, each with its `id`."""
     store = worker_of(request).store
@@ -115,8 +91,7 @@ async def labels(request: Request, query: Annotated[LabelsQuery, Query()]) -> li
     return [{"id": label.id, **dict(label)} for label in found]
 
 
-@router.delete("/{id}", status_code=204)
-@needs("review")
+@route("DELETE /v1/feedback/{id}", "review", status_code=204)
 async def withdraw_label(
     request: Request, id: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]
 ) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import cast
 
 import bentoml
@@ -15,7 +15,7 @@ from pcir_serving.api import scoring
 from pcir_serving.api.app import ROUTES, Route, refusal
 from pcir_serving.api.bodies import parse_images
 from pcir_serving.api.uploads import read_body, run_parser
-from pcir_serving.errors import MethodNotAllowed, NotFound, Problem
+from pcir_serving.errors import InvalidParameter, MethodNotAllowed, NotFound, Problem
 from pcir_serving.inference.admission import Claim
 from pcir_serving.monitoring import logs, metrics
 from pcir_serving.schemas import BentoScoreRequest
@@ -113,8 +113,11 @@ class Guard:
             raise NotFound("No such route. See /docs.")
         if route.roles:
             request.scope["pcir.caller"] = access.authorise(request.headers, route.roles)
+        if route.parameters and (unknown := request.query_params.keys() - route.parameters):
+            raise InvalidParameter.of({"type": "extra_forbidden", "loc": [min(unknown)]})
 
 
+@lru_cache(maxsize=64)
 def _find(method: str, path: str) -> Route | None:
     if "\n" in path:  # BentoML would not pass it to the mounted app.
         return None

@@ -7,17 +7,16 @@ import uuid
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from pcir.errors import InputError
 from pcir.slides.sources import SLIDE_SUFFIXES
 from pcir_serving import errors
-from pcir_serving.access import needs
-from pcir_serving.api.slides import add_slide_routes, file_answer, only_own
-from pcir_serving.api.uploads import arriving, json_body, read_json
-from pcir_serving.errors import documented
+from pcir_serving.api.app import OCTETS, route
+from pcir_serving.api.slides import add_slide_routes, only_own
+from pcir_serving.api.uploads import arriving, read_json
 from pcir_serving.jobs.archives import is_archive
 from pcir_serving.jobs.confinement import AllowedRoots
 from pcir_serving.jobs.files import JOB_ID, JobFiles
@@ -26,12 +25,12 @@ from pcir_serving.jobs.slides import ScoredSlide, job_rows
 from pcir_serving.settings import MIB, Settings
 from pcir_serving.worker import caller_of, worker_of
 
-router = APIRouter(prefix="/v1/jobs", responses=documented(errors.StateUnavailable))
-
+_Format = Literal["csv", "parquet"]
 _TABLE_TYPES = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
 _MAX_UPLOADS = 4  # At once, to one worker. They are not yet jobs, so nothing else bounds them.
 _MAX_JSON_BYTES = MIB // 16
 _START_BYTES = 512
+_FULL, _NOT_DONE = (errors.TooManyJobs, errors.NoRoom), (errors.Conflict, errors.NoRoom)
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _BODIES = (
     'Send a zip, tar or tar.gz, or one slide, as the whole body, or {"path": ...} as '
@@ -50,25 +49,7 @@ class JobPath(BaseModel, extra="forbid"):
     )
 
 
-class CancelQuery(BaseModel, extra="forbid"):
-    """The query of `DELETE /v1/jobs/{id}`."""
-
-    purge: bool = False
-
-
-class ResultsQuery(BaseModel, extra="forbid"):
-    """The query for a job's table."""
-
-    format: Literal["csv", "parquet"] = "csv"
-
-
-@router.post(
-    "",
-    status_code=202,
-    openapi_extra=json_body(JobPath, or_binary=True),
-    responses=documented(errors.TooManyJobs, errors.NoRoom),
-)
-@needs("score")
+@route("POST /v1/jobs", "score", status_code=202, body=JobPath, takes=OCTETS, raises=_FULL)
 async def submit_job(
     request: Request, response: Response, options: Annotated[JobOptions, Query()]
 ) -> Job:
@@ -106,8 +87,7 @@ async def submit_job(
         raise
 
 
-@router.get("")
-@needs("score")
+@route("GET /v1/jobs", "score")
 async def jobs(request: Request) -> JobList:
     """List the jobs that are kept, newest first. A `score` key sees only its own."""
     worker, owner = worker_of(request), only_own(request)
@@ -118,8 +98,7 @@ async def jobs(request: Request) -> JobList:
     )
 
 
-@router.get("/{id}")
-@needs("score")
+@route("GET /v1/jobs/{id}", "score")
 async def job(request: Request, id: str) -> Job:
     """Give one job's progress and, once it is done, its summary."""
     worker = worker_of(request)
@@ -129,44 +108,33 @@ async def job(request: Request, id: str) -> Job:
     return _explained(request, found)
 
 
-@router.delete("/{id}")
-@needs("score")
-async def cancel_job(request: Request, id: str, query: Annotated[CancelQuery, Query()]) -> Job:
+@route("DELETE /v1/jobs/{id}", "score")
+async def cancel_job(request: Request, id: str, purge: bool = False) -> Job:
     """Cancel one's own job. With `purge`, an admin deletes a job and all but its worklist rows."""
     worker, caller, found = worker_of(request), caller_of(request), await job(request, id)
-    if (query.purge or found.owner != caller.name) and not caller.may("admin"):
+    if (purge or found.owner != caller.name) and not caller.may("admin"):
         raise errors.Forbidden("Only an admin may delete a job, or cancel someone else's.")
-    ended = await worker.jobs.cancel(found.id, purge=query.purge)
-    await worker.audit.log("purge" if query.purge else "cancel", caller.name, job=found.id)
+    ended = await worker.jobs.cancel(found.id, purge=purge)
+    await worker.audit.log("purge" if purge else "cancel", caller.name, job=found.id)
     return ended or found
 
 
-@router.get(
-    "/{id}/results",
-    response_class=FileResponse,
-    responses=file_answer(*_TABLE_TYPES.values()) | documented(errors.Conflict, errors.NoRoom),
-)
-@needs("score")
-async def job_results(
-    request: Request, id: str, query: Annotated[ResultsQuery, Query()]
-) -> FileResponse:
+@route("GET /v1/jobs/{id}/results", "score", gives=[*_TABLE_TYPES.values()], raises=_NOT_DONE)
+async def job_results(request: Request, id: str, format: _Format = "csv") -> FileResponse:
     """Give a row for each patch, as `pcir score` writes them, or the worklist of the slides."""
     done, files = await _done(request, id)
-    table = files.results(query.format)
-    if query.format == "parquet":
+    table = files.results(format)
+    if format == "parquet":
         if done.kind == "slides":
             raise errors.InvalidParameter("A worklist comes as CSV, or as JSON from ../slides.")
         try:
             await asyncio.to_thread(files.make_parquet)
         except OSError as error:
             raise errors.NoRoom(f"No Parquet file can be written: {error.strerror}.") from None
-    return FileResponse(
-        table, media_type=_TABLE_TYPES[query.format], filename=f"{id}{table.suffix}"
-    )
+    return FileResponse(table, media_type=_TABLE_TYPES[format], filename=f"{id}.{format}")
 
 
-@router.get("/{id}/slides", responses=documented(errors.Conflict))
-@needs("score")
+@route("GET /v1/jobs/{id}/slides", "score", raises=[errors.Conflict])
 async def job_worklist(request: Request, id: str) -> dict[Literal["slides"], list[dict[str, Any]]]:
     """List the rows of a job's worklist.csv, each with its `index`."""
     _, files = await _done(request, id)
@@ -184,7 +152,7 @@ async def job_slide(request: Request, id: str, index: NonNegativeInt) -> ScoredS
     return await asyncio.to_thread(ScoredSlide, row, folder, done, files, roots)
 
 
-add_slide_routes(router, "/{id}/slides/{index}", job_slide)
+add_slide_routes("/v1/jobs/{id}/slides/{index}", job_slide)
 
 
 async def _done(request: Request, id: str) -> tuple[Job, JobFiles]:
@@ -225,7 +193,7 @@ async def _receive(request: Request, options: JobOptions, target: Path) -> str |
     try:
         start = b""
         with await asyncio.to_thread(target.open, "xb") as file:
-            async for chunk in arriving(request, settings.max_job_bytes, settings):
+            async for chunk in arriving(request, int(settings.max_job_mib * MIB), settings):
                 if len(start) < _START_BYTES:
                     start += chunk[: _START_BYTES - len(start)]
                     if len(start) == _START_BYTES:

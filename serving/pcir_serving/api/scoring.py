@@ -1,44 +1,32 @@
 """`POST /v1/score`, and the one road from patches to an answer that every protocol takes."""
 
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
 
 from bentoml import Context
-from fastapi import APIRouter, Query, Request, Response
-from pydantic import ValidationError
+from fastapi import Query, Request, Response
 from starlette.datastructures import QueryParams
 
 from pcir.data import Row, site_name
 from pcir_serving import errors
-from pcir_serving.access import needs
-from pcir_serving.api.bodies import FIELD, SentPatch, base64_items, patches_in
+from pcir_serving.api.app import BINARY, OCTETS, refusal, route
+from pcir_serving.api.bodies import FIELD, SentPatch, base64_items, patches_in, validated
 from pcir_serving.api.uploads import read_body, run_parser
 from pcir_serving.inference.admission import Claim
 from pcir_serving.inference.batcher import Task
 from pcir_serving.monitoring import audit, metrics
-from pcir_serving.schemas import BINARY, EncodedImages, ScoreAnswer, ScoreQuery
+from pcir_serving.monitoring.drift import without_ids
+from pcir_serving.schemas import EncodedImages, ScoreAnswer, ScoreQuery
 from pcir_serving.state.windows import SITE_LIMIT
 from pcir_serving.worker import caller_of, worker_of
 
 PATH = "/v1/score"
-_FORM = {
-    "type": "object",
-    "properties": {FIELD: {"type": "array", "items": BINARY, "minItems": 1}},
-    "required": [FIELD],
-    "additionalProperties": False,
-}
-_BODY = {
-    "required": True,
-    "description": "A form, JSON, one image file, or a uint8 N×H×W×3 `.npy`. It may be gzipped.",
-    "content": {
-        "multipart/form-data": {"schema": _FORM},
-        "application/json": {"schema": EncodedImages.model_json_schema()},
-        "application/octet-stream": {"schema": BINARY},
-    },
-}
+ERRORS = errors.TooManyPatches, errors.TooManyPixels, errors.Overloaded, errors.UnreadableImage
+_FILES = {"type": "array", "items": BINARY["schema"], "minItems": 1}
+_FORM = {"type": "object", "properties": {FIELD: _FILES}, "required": [FIELD]}
+_BODIES: Any = {"body": EncodedImages, "takes": {"multipart/form-data": {"schema": _FORM}} | OCTETS}
 
 
 async def score_upload(
@@ -70,9 +58,8 @@ async def score_upload(
             site, slide, scored, patient=patient, monitor=query.monitor
         )
     caller = caller_of(request)
-    if drift.bad_slides and worker.settings.keep_slide_ids and not caller.may("review"):
-        # The report would name other callers' slides and patients.
-        drift = replace(drift, bad_slides=[], message="A reviewer's key is told which slides.")
+    if drift.bad_slides and query.monitor and not caller.may("review"):
+        drift = without_ids(drift)
     model, revision = deployment.scorer.bundle.model, deployment.revision
     lines = map(audit.verdict, results, (item.image for item in items))
     facts = {"model": model, "revision": revision, "patient": patient}
@@ -96,29 +83,18 @@ def _is_cancelled(request: Request) -> bool:
     return False
 
 
-def parse_query(parameters: Mapping[str, Any]) -> ScoreQuery:
-    """Validate the options of a scoring request."""
-    try:
-        return ScoreQuery.model_validate(parameters)
-    except ValidationError as error:
-        raise errors.InvalidParameter.of(error.errors()[0]) from None
-
-
 @lru_cache(maxsize=64)  # A slide's requests repeat it.
 def query_of(query_string: bytes) -> ScoreQuery:
-    """Do the same for a query string."""
-    return parse_query(dict(QueryParams(query_string)))
+    """Read the options of a scoring request."""
+    return validated(dict(QueryParams(query_string)), ScoreQuery)
 
 
-_LIMITS = errors.TooManyBytes, errors.TooManyPatches, errors.TooManyPixels, errors.Overloaded
-ERRORS = errors.documented(*_LIMITS, errors.InvalidParameter, errors.UnreadableImage)
-router = APIRouter(responses=ERRORS)
-
-
-@router.post(PATH, response_model=ScoreAnswer, openapi_extra={"requestBody": _BODY})
-@needs("score")
+@route(f"POST {PATH}", "score", raises=ERRORS, response_model=ScoreAnswer, **_BODIES)
 async def score(request: Request, query: Annotated[ScoreQuery, Query()]) -> Response:
-    """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result."""
+    """Score patches. In a form or JSON, an image that cannot be read is a `rejected` result.
+
+    The body may also be one image file, or a uint8 N×H×W×3 `.npy`, and may be gzipped.
+    """
     worker = worker_of(request)
     with Claim(worker.capacity) as claim:
         body, kind = await read_body(request, claim), request.headers.get("content-type", "")
@@ -136,7 +112,6 @@ async def score_base64(context: Context, images: list[str], query: ScoreQuery) -
             items = await run_parser(sum(map(len, images)), base64_items, images, worker.settings)
             answer = await score_upload(request, claim, items, query)
     except errors.Problem as problem:
-        metrics.REJECTIONS.labels(problem.code).inc()
         context.response.status_code = problem.status
-        return problem.response()
+        return await refusal(request, problem)
     return Response(answer.model_dump_json(), media_type="application/json")

@@ -7,26 +7,19 @@ import zlib
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
-from pydantic import BaseModel
 from starlette.requests import Request
 
-from pcir_serving.api.bodies import json_values, parse_json
+from pcir_serving.api.bodies import M, json_values, parse_json
 from pcir_serving.errors import MalformedBody, SlowUpload, TooManyBytes, UnsupportedEncoding
 from pcir_serving.inference.admission import Claim
 from pcir_serving.monitoring import metrics
-from pcir_serving.schemas import BINARY
 from pcir_serving.settings import MIB, Settings
 from pcir_serving.worker import worker_of
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-M = TypeVar("M", bound=BaseModel)
-
-# FastAPI lists a model in the schema only if it reads the body itself, so the app adds these.
-BODY_MODELS: list[type[BaseModel]] = []
-BODY_ERRORS = [MalformedBody, SlowUpload, TooManyBytes, UnsupportedEncoding]
 
 # A body this small is parsed in less time than it takes to hand it to a thread.
 _INLINE_BYTES = 128 * 1024
@@ -99,15 +92,6 @@ async def read_body(request: Request, claim: Claim) -> bytes:
         body.write(chunk)
     metrics.READ_SECONDS.observe(time.perf_counter() - started)
     return body.getvalue()
-
-
-def json_body(model: type[BaseModel], *, or_binary: bool = False) -> dict[str, Any]:
-    """Give the `openapi_extra` of a route that reads this model with `read_json`."""
-    BODY_MODELS.append(model)
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}
-    if or_binary:
-        content["application/octet-stream"] = {"schema": BINARY}
-    return {"requestBody": {"required": True, "content": content}}
 
 
 async def read_json(request: Request, model: type[M], max_bytes: int) -> M:

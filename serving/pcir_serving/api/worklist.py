@@ -3,19 +3,16 @@
 import asyncio
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Path, Query, Request
+from fastapi import Path, Query, Request
 from pydantic import BaseModel, Field
 
 from pcir_serving import errors
-from pcir_serving.access import needs
+from pcir_serving.api.app import route
 from pcir_serving.api.slides import add_slide_routes, only_own
-from pcir_serving.api.uploads import json_body, read_json
-from pcir_serving.errors import documented
+from pcir_serving.api.uploads import read_json
 from pcir_serving.jobs.slides import ScoredSlide, kept_results, remove_slides
 from pcir_serving.state import worklist as stored
 from pcir_serving.worker import caller_of, worker_of
-
-router = APIRouter(prefix="/v1/worklist", responses=documented(errors.StateUnavailable))
 
 RowId = Annotated[str, Path(pattern=stored.ROW_ID)]
 
@@ -33,24 +30,21 @@ class NewReview(BaseModel, extra="forbid"):
     note: str = Field(default="", max_length=2000)
 
 
-@router.get("", responses=documented(errors.NotFound))
-@needs("score")
+@route("GET /v1/worklist", "score", raises=[errors.NotFound])
 async def worklist(request: Request, query: Annotated[stored.PageQuery, Query()]) -> stored.Page:
     """List the slides that have been scored, with their reviews. A `score` key sees its own."""
     worker = worker_of(request)
     return await worker.store.ask(worker.jobs.worklist.page, query, only_own(request))
 
 
-@router.get("/backlog")
-@needs("score")
+@route("GET /v1/worklist/backlog", "score")
 async def backlog(request: Request) -> dict[Literal["waiting"], list[stored.Backlog]]:
     """Count the unreviewed slides, by site and verdict."""
     worker = worker_of(request)
     return {"waiting": await worker.store.ask(worker.jobs.worklist.backlog, only_own(request))}
 
 
-@router.post("/draw", responses=documented(errors.Conflict))
-@needs("review")
+@route("POST /v1/worklist/draw", "review", raises=[errors.Conflict])
 async def draw(request: Request, query: Annotated[DrawQuery, Query()]) -> dict[str, list[str]]:
     """Draw slides at random, and give their `ids`. Once all are reviewed, they are unbiased."""
     worker = worker_of(request)
@@ -59,22 +53,20 @@ async def draw(request: Request, query: Annotated[DrawQuery, Query()]) -> dict[s
     return {"ids": ids}
 
 
-@router.post("/{id}/review", openapi_extra=json_body(NewReview))
-@needs("review")
+@route("POST /v1/worklist/{id}/review", "review", body=NewReview)
 async def review(request: Request, id: RowId) -> stored.ListedSlide:
     """Record a slide's diagnosis, in place of any earlier one."""
     given = await read_json(request, NewReview, 2**16)
     return await _reviewed(request, id, given.diagnosis, given.note)
 
 
-@router.delete("/{id}/review")
-@needs("review")
+@route("DELETE /v1/worklist/{id}/review", "review")
 async def withdraw_review(request: Request, id: RowId) -> stored.ListedSlide:
     """Withdraw a review, so that the slide waits again."""
     return await _reviewed(request, id, None, "")
 
 
-@router.delete("/{id}", status_code=204, responses=documented(errors.Conflict))
+@route("DELETE /v1/worklist/{id}", "admin", status_code=204, raises=[errors.Conflict])
 async def delete_slide(request: Request, id: RowId, force: bool = False) -> None:
     """Delete a slide's row and results. An unreviewed one needs `force`."""
     worker, row = worker_of(request), await _row(request, id)
@@ -94,7 +86,7 @@ async def worklist_slide(request: Request, id: RowId) -> ScoredSlide:
     )
 
 
-add_slide_routes(router, "/{id}", worklist_slide)
+add_slide_routes("/v1/worklist/{id}", worklist_slide)
 
 
 async def _row(request: Request, id: str) -> stored.ListedSlide:

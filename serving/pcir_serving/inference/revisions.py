@@ -1,13 +1,16 @@
 """Copies of bundles: those in the model store, and the server's own, with a record of their use.
 
 Workers load from the server's copies, so one that is restarted gets the model in service, whatever
-is at the served path by then. They are in the state folder, so a rollback outlasts a restart.
+is at the served path by then. The copies outlast a restart, and replicas share them.
 """
 
 import logging
 import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+from platformdirs import user_state_dir
 from pydantic import BaseModel
 
 from pcir import storage
@@ -30,11 +33,11 @@ class Copy(BaseModel):
 
 
 class InService(BaseModel):
-    """What a server serves. `source` is the revision that it last read at its path or tag."""
+    """What a server serves. It has `left` some revisions by choice, since it last reloaded."""
 
     format_version: int = FORMAT_VERSION
     live: Copy
-    source: str
+    left: set[str]
     previous: Copy | None = None
     shadow: Copy | None = None
 
@@ -43,47 +46,59 @@ class InService(BaseModel):
         return {copy.folder for copy in (self.live, self.previous, self.shadow) if copy}
 
 
-def first_bundle(settings: Settings) -> tuple[Bundle, str]:
-    """Open the bundle that a server starts with, and give the revision at its path or tag.
+def first_bundle(settings: Settings) -> tuple[Bundle, set[str]]:
+    """Open the bundle that a server starts with, and give the revisions that it has left.
 
-    They differ after a rollback or a switch, until another bundle is put at that path.
+    It is the one at the path, unless a rollback or a switch left that. The server's own record
+    speaks first, and then the newest other one, since it may have had another port.
     """
-    live = named = open_bundle(settings.bundle)
-    last = _read(folder) if (folder := _lasting_folder(settings)) else None
-    if last and last.source == named.revision != last.live.revision:
-        live = open_bundle(last.live.folder)
+    named, own = open_bundle(settings.bundle), _copies_folder(settings)
+    others = sorted(own.parent.glob("served-*"), key=lambda folder: -folder.stat().st_mtime)
+    records = filter(None, map(_read, [own, *others]))
+    last = next((r for r in records if named.revision in {r.live.revision, *r.left}), None)
+    live, left = named, set[str]()
+    if last and named.revision in last.left:
+        live, left = open_bundle(last.live.folder), last.left
     if not settings.force:
-        refuse_chance(live, settings.bundle if live is named else None)
-    return live, named.revision
+        refuse_chance(live, None if left else settings.bundle)
+    return live, left
 
 
 class Revisions:
-    """Keeps the copies, and the record that all of one server's workers follow. It blocks."""
+    """Keeps the copies, and the record that workers and replicas follow. It blocks."""
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
-        self._settings, self._scratch = settings, scratch
-        self._copies = _lasting_folder(settings) or scratch / "bundles"
+        self._settings, self._scratch, self._copies = settings, scratch, _copies_folder(settings)
+        is_shared = "://" in settings.state and settings.job_folder
+        self._followed = self._copies if is_shared else scratch
 
     def read(self) -> InService | None:
-        """Give what the server is to serve now."""
-        return _read(self._scratch)
+        """Give what is to be served now."""
+        return _read(self._followed)
+
+    def lock(self, *, wait: bool) -> AbstractContextManager[None]:
+        """Give the lock for changing that."""
+        return storage.writer_lock(self._followed / "change", wait=wait)
 
     def start(self) -> InService:
-        """Give the same, and decide it if this is the server's first worker."""
-        with storage.writer_lock(self._scratch / _RECORD):
-            if found := self.read():
-                return found
-            live, source = first_bundle(self._settings)
-            shadow = open_bundle(self._settings.shadow) if self._settings.shadow else None
-            if live.revision != source:
-                logger.warning("Revision %s was chosen, and stays until a reload.", live.revision)
-            try:
-                last, kept = _read(self._copies), self.copy(shadow) if shadow else None
-                return self.publish(last, self.copy(live), source, kept)
-            except OSError as error:
-                logger.warning("No copy of the bundle can be kept: %s.", error.strerror)
-                kept = _copy_of(shadow, shadow.path) if shadow else None
-                return InService(live=_copy_of(live, live.path), source=source, shadow=kept)
+        """Give what is to be served, and decide it if this is the server's first worker."""
+        try:
+            self._copies.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self.lock(wait=True):
+                if _read(self._scratch) and (found := self.read()):
+                    return found
+                return self.publish(_read(self._copies), *self._first(self.copy))
+        except OSError as error:
+            logger.warning("No copy of the bundle can be kept: %s.", error.strerror)
+        self._followed = self._scratch  # The shared record is not this start's.
+        live, left, shadow = self._first(lambda bundle: _copy_of(bundle, bundle.path))
+        return InService(live=live, left=left, shadow=shadow)
+
+    def _first(self, keep: Callable[[Bundle], Copy]) -> tuple[Copy, set[str], Copy | None]:
+        (live, left), shadow = first_bundle(self._settings), self._settings.shadow
+        if left:
+            logger.warning("Revision %s was chosen, and stays until a reload.", live.revision)
+        return keep(live), left, keep(open_bundle(shadow)) if shadow else None
 
     def copy(self, bundle: Bundle) -> Copy:
         """Keep a copy of a bundle."""
@@ -94,13 +109,13 @@ class Revisions:
         return _copy_of(bundle, folder)
 
     def publish(
-        self, old: InService | None, live: Copy, source: str, shadow: Copy | None
+        self, old: InService | None, live: Copy, left: set[str], shadow: Copy | None
     ) -> InService:
         """Put a copy in service, and keep the revision that it replaces for a rollback."""
         previous = old and old.previous
         if old and old.live.revision != live.revision and old.live.folder.parent == self._copies:
             previous = old.live
-        new = InService(live=live, source=source, previous=previous, shadow=shadow)
+        new = InService(live=live, left=left, previous=previous, shadow=shadow)
         for folder in (self._copies, self._scratch):
             storage.write_record(folder / _RECORD, new.model_dump(mode="json"))
         self.discard(old.folders() if old else set())
@@ -150,9 +165,13 @@ def _copy_files(bundle: Bundle, folder: Path) -> None:
     (folder / INDEX).write_bytes(bundle.metadata.model_dump_json().encode())
 
 
-def _lasting_folder(settings: Settings) -> Path | None:
-    """Servers on one machine may share a state folder, and are told apart by their ports."""
-    return None if "://" in settings.state else Path(settings.state, f"served-{settings.port}")
+def _copies_folder(settings: Settings) -> Path:
+    """Replicas have one path and are alike in keys. Other servers are told apart by their ports."""
+    if "://" in settings.state and settings.job_folder:
+        key = storage.inputs_key({"bundle": settings.bundle, "has_keys": settings.has_keys})
+        return settings.job_folder / f"served-{key}"
+    state = user_state_dir("pcir") if "://" in settings.state else settings.state
+    return Path(state, f"served-{settings.port}")
 
 
 def _read(folder: Path) -> InService | None:

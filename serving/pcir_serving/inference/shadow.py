@@ -19,7 +19,7 @@ import pcir
 from pcir.bundle import Bundle
 from pcir.data import Row
 from pcir_serving.inference.batcher import Task
-from pcir_serving.inference.models import Deployments
+from pcir_serving.inference.deployments import Deployments
 from pcir_serving.monitoring import metrics
 from pcir_serving.settings import Settings
 

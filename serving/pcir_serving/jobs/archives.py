@@ -76,7 +76,7 @@ class _Limits:
     def __init__(self, archive: Path, settings: Settings) -> None:
         self.max_members, self._mib = settings.max_job_files, settings.max_job_mib
         by_ratio = max(_ALWAYS_ALLOWED, MAX_RATIO * archive.stat().st_size)
-        self._max_bytes = min(settings.max_job_bytes, by_ratio)
+        self._max_bytes = min(self._mib * MIB, by_ratio)
 
     def check(self, size: int, members: int = 0) -> None:
         if size > self._max_bytes:

@@ -66,7 +66,8 @@ class ConfinedImage:
         """Return the file's contents."""
         if (real := self.roots.real_path(self.source)) is None:
             raise ImageError("it is outside the folders that this job may read")
-        with open(real, "rb", opener=_without_waiting) as file:
+        # Opening a pipe would otherwise wait for ever.
+        with open(real, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
             opened = os.fstat(file.fileno())
             if self.roots.real_path(real) != real or not os.path.samestat(opened, os.lstat(real)):
                 raise ImageError("it was moved while it was being opened")
@@ -117,8 +118,3 @@ def _named_in(index: Path) -> Iterator[str]:
     for value in set(re.findall(r"=[ \t\r\f]*([^\n\0]+)", text)):
         name = re.sub(r"\\([stnr\\])", lambda escape: _ESCAPES.get(escape[1], "\\"), value)
         yield from (f"{index.parent}/{spelling}" for spelling in {value, name, name.strip()})
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    """Opening a pipe would wait for ever."""
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))

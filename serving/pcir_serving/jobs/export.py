@@ -27,10 +27,9 @@ def export(
     for slide, how in read_diagnoses(store, wanted):
         label = int(slide.review is not None and slide.review.diagnosis == "anomalous")
         row = _source(slide, job_folder) | {"label": label, "slide_label": label, "sampling": how}
+        row["annotations"] = _locate(slide, slide.annotations, job_folder)
         if slide.folder not in rows or how != "selected":
-            rows[slide.folder] = row | {
-                "annotations": _locate(slide, slide.annotations, job_folder)
-            }
+            rows[slide.folder] = row
 
     find, newest = cache(WorklistTable(store).find), dict[object, Label]()
     for given in read_labels(store, wanted):

@@ -5,14 +5,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from threading import Event
 
 from pcir.errors import PcirError
 from pcir_serving.errors import Forbidden, StateUnavailable
-from pcir_serving.inference.models import Deployment, Deployments
+from pcir_serving.inference.deployments import Deployment, Deployments
 from pcir_serving.jobs.files import JobFiles, sweep
 from pcir_serving.jobs.run import Attempt
 from pcir_serving.jobs.schemas import Job, JobRequest
@@ -30,19 +29,13 @@ _RENEW_SECONDS = 0.5  # Also how soon progress shows, and a cancellation is noti
 _CLEAN_SECONDS = 10.0
 
 
-@dataclass
 class JobQueue:
     """Queues jobs and runs them. It is for the event loop only."""
 
-    _store: Store
-    _deployments: Deployments
-    _settings: Settings
-    _audit: AuditLog
-    uploads: int = 0  # How many are arriving now.
-
-    def __post_init__(self) -> None:
-        self.table = JobTable(self._store, self._settings)
-        self.worklist = WorklistTable(self._store)
+    def __init__(self, store: Store, live: Deployments, settings: Settings, audit: AuditLog):
+        self._store, self._deployments, self._settings, self._audit = store, live, settings, audit
+        self.uploads = 0  # How many are arriving now.
+        self.table, self.worklist = JobTable(store, settings), WorklistTable(store)
         # These are few, so that panning over a slide cannot take every core.
         self.viewer_threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
         self._job_thread = ThreadPoolExecutor(1, thread_name_prefix="job")

@@ -21,7 +21,7 @@ from pcir.slides import WorklistEntry, is_slides, score_slides
 from pcir.slides.sources import list_slides
 from pcir.storage import Busy, atomic_file
 from pcir_serving.inference.batcher import Batcher
-from pcir_serving.inference.models import Deployment
+from pcir_serving.inference.deployments import Deployment
 from pcir_serving.jobs import archives
 from pcir_serving.jobs.confinement import AllowedRoots, ConfinedImage
 from pcir_serving.jobs.files import JobFiles

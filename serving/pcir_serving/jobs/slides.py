@@ -4,6 +4,7 @@ import io
 import shutil
 import weakref
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from pcir.slides import Box, WorklistEntry, open_slide
 from pcir.slides.results.folder import HEATMAP, read_summary
 from pcir.slides.results.worklist import read_worklist
 from pcir.storage import atomic_folder
+from pcir_serving.errors import InvalidParameter, NotFound, UnreadableImage
 from pcir_serving.jobs.confinement import AllowedRoots
 from pcir_serving.jobs.files import JobFiles
 from pcir_serving.jobs.schemas import Job, in_job_terms
@@ -40,6 +42,8 @@ def list_slide(table: WorklistTable, job: Job, files: JobFiles, entry: WorklistE
     earlier = table.find(id)
     # An upload is soon deleted, so it does not take the place of a file that stays in view.
     if earlier and (earlier.job == job.id or (job.is_upload and not earlier.is_upload)):
+        if entry.patient not in (None, earlier.patient):
+            table.put(replace(earlier, patient=entry.patient), job.owner)
         return False
     facts = vars(entry) | {"id": id, "job": job.id, "is_upload": job.is_upload}
     if entry.folder and (summary := read_summary(results := files.slides / entry.folder)):
@@ -49,7 +53,6 @@ def list_slide(table: WorklistTable, job: Job, files: JobFiles, entry: WorklistE
         facts |= vars(WorklistEntry.from_json(summary))
         facts |= {"slide_mpp": summary["slide_mpp"][0], "annotations": summary.get("annotations")}
     facts["scored_at"] = facts["scored_at"] or job.created.isoformat()
-    facts["patient"] = facts["patient"] or (earlier and earlier.patient)
     table.put(ListedSlide(**as_uploaded(facts, files)), job.owner)
     if entry.folder and (failure := table.find(_failure_id(entry))) and not failure.review:
         table.delete([failure.id])
@@ -126,15 +129,20 @@ class ScoredSlide:
 
     def region(self, box: Box, size: int) -> bytes:
         """Return a box as a JPEG whose longer side is `size` pixels."""
+        if reason := self.why_no_pixels():
+            raise NotFound(reason)
         scale, summary = size / max(box.width, box.height), self.summary
+        width, height = summary["bounds"]["width"], summary["bounds"]["height"]
+        if box.x + box.width > width or box.y + box.height > height:
+            raise InvalidParameter(f"The box leaves the slide, which is {width}×{height}.")
         shape = max(1, round(box.width * scale)), max(1, round(box.height * scale))
         source = summary["file"], summary["slide_mpp"][0], summary["icc"]
-        opened = open_slides(source, summary["modified_ns"])
         try:
+            opened = open_slides(source, summary["modified_ns"])
             picture = opened.slide.read_scaled(box, shape)
-        except Exception:
+        except InputError as error:
             open_slides.cache_clear()  # After one error, OpenSlide fails every read.
-            raise
+            raise UnreadableImage(self.files.as_uploaded(str(error))) from None
         picture.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
         return file.getvalue()
 

@@ -56,8 +56,10 @@ class JobTable:
 
     def check_room(self) -> None:
         """Raise `TooManyJobs` if the queue is full."""
-        with self._store.transaction() as connection:
-            self._check_room(connection)
+        if (count := len(self.oldest_first(_IS_UNFINISHED))) >= self._settings.max_jobs:
+            raise TooManyJobs(
+                f"{count} jobs are queued or running, which is the limit. Wait, or cancel one."
+            )
 
     def add(
         self, job: str, owner: str, request: JobRequest, bundle: Bundle, withdrawn: Event
@@ -66,7 +68,7 @@ class JobTable:
         with self._store.transaction(write=True) as connection:
             if withdrawn.is_set():
                 raise TimeoutError
-            self._check_room(connection)
+            self.check_room()
             added = sa.insert(JOBS).values(
                 id=job,
                 state="queued",
@@ -206,12 +208,6 @@ class JobTable:
         change = sa.update(JOBS).where(which).values(ended=now, held_until=now, **values)
         if connection.execute(change).rowcount and values["state"] == "failed":
             metrics.FAILED_JOBS.inc()
-
-    def _check_room(self, connection: sa.Connection) -> None:
-        if (count := len(_rows(connection, _IS_UNFINISHED))) >= self._settings.max_jobs:
-            raise TooManyJobs(
-                f"{count} jobs are queued or running, which is the limit. Wait, or cancel one."
-            )
 
 
 def _rows(

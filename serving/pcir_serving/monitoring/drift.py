@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar, TypeVarTuple
 
 import scipy.special  # noqa: F401 - The first report would load it, within its time limit.
 
 from pcir.drift import DriftReport, RunningSum, Window
+from pcir.drift.messages import explain
 from pcir.drift.slide_check import MIN_PATCHES
 from pcir.drift.window import RUN_PATCHES, WINDOW_SLIDES, SlideId
 from pcir.errors import PcirError
@@ -91,7 +93,7 @@ class DriftTracker:
         return self._recent[site][1]
 
     async def ask(self, work: Callable[[Windows, *Args], T], *args: *Args) -> T:
-        """Run a method of the windows, once all that this worker holds has been stored."""
+        """Run a method of the stored windows, once they have all that this worker holds."""
         if self._buffer:
             await self._flush_now()
         if not self._is_down:
@@ -101,10 +103,6 @@ class DriftTracker:
             except StateUnavailable as error:
                 self._mark_down(error)
         raise StateUnavailable(_STORE_DOWN)
-
-    async def reports(self, site: str | None = None) -> list[DriftReport]:
-        """Read reports from the store, so that every worker gives the same answer."""
-        return await self.ask(Windows.reports, site)
 
     async def empty(self, site: str) -> bool:
         """Empty a site's window, and say whether it had one."""
@@ -195,6 +193,15 @@ class DriftTracker:
                 exc_info=not isinstance(error, PcirError | StateUnavailable | TimeoutError),
             )
         self._is_down = True
+
+
+def without_ids(report: DriftReport) -> DriftReport:
+    """Name a report's slides only by their hashes, as a server that keeps no ids does."""
+    if not any(slide.slide or slide.patient for slide in report.bad_slides):
+        return report
+    unnamed = [replace(slide, slide=None, patient=None) for slide in report.bad_slides]
+    report = replace(report, bad_slides=unnamed)
+    return replace(report, message=explain(report, finished=False))
 
 
 def _weight(arrival: Arrival) -> int:

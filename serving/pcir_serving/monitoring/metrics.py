@@ -9,10 +9,9 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
@@ -147,15 +146,9 @@ def count_results(site_label: str, results: Sequence[pcir.Result]) -> None:
             series(_P_VALUES, site_label).observe(result.p_value)
 
 
-def exposition(scraped: Iterable[Metric]) -> bytes:
-    """Write the text of /metrics: what the workers have recorded, and these. It reads files."""
-    families = [*collected(), *scraped]
-    return generate_latest(SimpleNamespace(collect=lambda: families))
-
-
 def collected() -> Iterable[Metric]:
     """Collect from all workers' files or, in a lone process with none, from memory."""
     if not (folder := os.environ.get(scratch.VARIABLE)):
-        return REGISTRY.collect()
+        return list(REGISTRY.collect())
     scratch.forget_dead_gauges(Path(folder))
     return list(MultiProcessCollector(None, folder).collect())

@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field, field_validator
 
-from pcir.data import meaning
+from pcir.data import meaning, site_name
 from pcir.parallel import batched
+from pcir.scorer import Scorer
 from pcir_serving.errors import InvalidParameter
 from pcir_serving.schemas import SiteName, SlideName
 from pcir_serving.state import worklist
@@ -80,26 +81,30 @@ class Count(NamedTuple):
     number: int
 
 
-def served_revisions(store: Store, current: str, rate: float) -> int:
-    """Count the revisions that have been served, the current one included."""
-    with store.transaction(write=True) as connection:
-        note_revision(connection, current, rate)
-        return len(_promised_rates(connection))
+def add_labels(store: Store, labels: Sequence[Label], scorer: Scorer, limit: int) -> int:
+    """Fill in the labels' defaults, store all or none, and return how many replaced another.
 
-
-def add_labels(store: Store, labels: Sequence[Label], sites: Collection[str], limit: int) -> int:
-    """Store all the labels or none, and return how many replaced an earlier one.
-
-    Beyond `sites`, at most `limit` may have labels, since each is a series of the metrics.
+    Beyond the bundle's sites, at most `limit` may have labels, since each is a series of metrics.
     """
-    replaced = 0
+    replaced, bundle, sites = 0, scorer.bundle, scorer.bundle.calibration.sites
     with store.transaction(write=True) as connection:
+        note_revision(connection, bundle.revision, scorer.false_alarm_rate)
+        now, rates = store.now(connection), _promised_rates(connection)
+        if len(rates) > 1 and not all(label.revision for label in labels):
+            raise InvalidParameter(
+                f"{len(rates)} revisions have been served, so each label needs the `revision` that "
+                "gave its verdict. It is in the answer that held the verdict."
+            )
+        for label in labels:
+            label.site, label.revision = site_name(label.site), label.revision or bundle.revision
+            label.slide, label.patient = label.slide or None, label.patient or None
+            if "#xywh=" not in label.path and label.revision == bundle.revision:
+                label.mpp = label.mpp or bundle.metadata.mpp
         known = {*connection.scalars(sa.select(FEEDBACK.c.site).distinct()), *sites}
         if (new := {label.site for label in labels} - known) and (
             len((known | new).difference(sites)) > limit
         ):
             raise InvalidParameter(f"That would make over {limit} sites with labels, the limit.")
-        now, rates = store.now(connection), _promised_rates(connection)
         for batch in batched({label.id: label for label in labels}.values(), 500):
             same = FEEDBACK.c.id.in_([label.id for label in batch])
             earlier = {label.id: label for label in _labels(connection, same)}
@@ -173,7 +178,7 @@ def _diagnosed(connection: sa.Connection, wanted: Selection) -> sa.Select[Any]:
     ]
     open_draws = connection.scalars(sa.select(row.draw).where(IS_WAITING).distinct())
     sampling = sa.case(
-        (~sa.or_(sa.false(), *unfinished), "complete"),
+        (worklist.OF_WHOLE_DAY & ~sa.or_(sa.false(), *unfinished), "complete"),
         (row.draw.is_not(None) & row.draw.not_in(list(filter(None, open_draws))), "random"),
         else_="selected",
     )

@@ -68,10 +68,3 @@ def note(
     identity = {"site": report.site, "number": number}
     connection.execute(sa.insert(HISTORY), {**identity, **point, "time": now, "event": event})
     connection.execute(sa.delete(HISTORY).where(ours, HISTORY.c.number <= number - MAX_POINTS))
-
-
-def points(connection: sa.Connection, site: str) -> list[DriftPoint]:
-    """Return a site's points, oldest first."""
-    query = sa.select(HISTORY).where(HISTORY.c.site == site).order_by(HISTORY.c.number)
-    rows = connection.execute(query).mappings()
-    return [DriftPoint(**{**row, "signals": json.loads(row["signals"])}) for row in rows]

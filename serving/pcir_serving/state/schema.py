@@ -124,7 +124,7 @@ WORKLIST = sa.Table(
     sa.Column("id", PortableText, primary_key=True),
     sa.Column("slide_hash", PortableText, nullable=False, index=True),  # Under any revision.
     sa.Column("job", PortableText, nullable=False, index=True),
-    sa.Column("owner", PortableText),
+    sa.Column("owner", PortableText),  # The name of its slide's key, if only one has sent it.
     sa.Column("site", PortableText, nullable=False),
     sa.Column("revision", PortableText, nullable=False),
     sa.Column("revision_rank", sa.Integer, nullable=False),
@@ -139,6 +139,7 @@ WORKLIST = sa.Table(
     sa.Column("reviewed_at", sa.Double),
     sa.Column("note", PortableText),
     sa.Column("draw", PortableText),  # The random draw that took it.
+    sa.Column("is_remnant", sa.Boolean),  # Whether its site's day has lost a row.
     sa.Index("pcir_worklist_order", "revision_rank", "rank", "id"),
     sa.Index("pcir_worklist_state", "is_reviewed", "revision_rank", "rank", "id"),
     sa.Index("pcir_worklist_site", "site", "revision_rank", "rank", "id"),

@@ -136,9 +136,9 @@ class Store:
             raise StateStoreError(cause.partition("\n")[0]) from None
 
 
-def with_own_state(settings: Settings, *, has_keys: bool) -> Settings:
+def with_own_state(settings: Settings) -> Settings:
     """Move a keyless server out of a keyed server's folders, which it may share by default."""
-    if has_keys or "://" in settings.state:
+    if settings.has_keys or "://" in settings.state:
         return settings
     with closing(Store(settings.state)) as store, suppress(StateStoreError):
         try:

@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
-from pcir.drift import DriftReport, Monitor, RunningSum, SlideReport, Window
-from pcir.drift.features import Floats
+from pcir.drift import DriftReport, Floats, RunningSum, SlideReport, Window
 from pcir.drift.window import ANONYMOUS, SlideId, WindowSlide
 from pcir.errors import PcirError
+from pcir.scorer import Scorer
+from pcir_serving.settings import Settings
 from pcir_serving.state import history
 from pcir_serving.state.schema import HISTORY, SECRETS, SLIDES, WINDOWS
 from pcir_serving.state.store import Store
@@ -44,23 +45,15 @@ class Arrival(NamedTuple):
     patient: str | None = None
 
 
-@dataclass(eq=False)
 class Windows:
     """Feeds and reads one model's windows. Each method blocks, and may run on any thread."""
 
-    store: Store
-    monitor: Monitor
-    _max_sites: int  # How many are monitored besides the bundle's own.
-    _: KW_ONLY
-    revision: str = ""  # With its promised rate, for the history and for feedback.
-    promised_rate: float | None = None
-    slide_key: str | None = None  # Ids are hashed under it, or else under a secret in the store.
-    keep_ids: bool = False  # Whether ids are stored as given, beside their hashes.
-
-    def __post_init__(self) -> None:
-        """`on_unusable` hears the site of each slide that a request has just made unusable."""
+    def __init__(self, store: Store, scorer: Scorer, settings: Settings) -> None:
+        self.store, self.monitor, self._settings = store, scorer.monitor, settings
+        self.revision, self._rate = scorer.bundle.revision, scorer.false_alarm_rate
+        # It hears the site of each slide that a request has just made unusable.
         self.on_unusable: Callable[[str], object] = lambda site: None
-        self._report = lru_cache(self._max_sites + len(self.monitor.sites))(self._judge)
+        self._report = lru_cache(settings.max_sites + len(self.monitor.sites))(self._judge)
         self._damaged: set[str] = set()  # So that each is logged once, and not at every flush.
         self._expired_at = 0.0
 
@@ -71,7 +64,7 @@ class Windows:
             now = self.store.now(connection)
             if now - self._expired_at > _HOUR:
                 self._expire(connection, now)
-                history.note_revision(connection, self.revision, self.promised_rate)
+                history.note_revision(connection, self.revision, self._rate)
             return [self._add(connection, site, arrivals[site], key, now) for site in arrivals]
 
     def reports(self, site: str | None = None) -> list[DriftReport]:
@@ -84,8 +77,10 @@ class Windows:
 
     def points(self, site: str) -> list[history.DriftPoint] | None:
         """Return the site's history, under earlier models too. None if the site is unknown."""
+        query = sa.select(HISTORY).where(HISTORY.c.site == site).order_by(HISTORY.c.number)
         with self.store.transaction() as connection:
-            points = history.points(connection, site)
+            rows = connection.execute(query).mappings().all()
+        points = [history.DriftPoint(**{**r, "signals": json.loads(r["signals"])}) for r in rows]
         return points if points or self.reports(site) else None
 
     def slides(
@@ -156,7 +151,7 @@ class Windows:
         """Returns the whole slides, whose quality their job has judged."""
         whole = set()
         for time, name, observations, patient in arrivals:
-            slide = SlideId.of(name, patient, key=key, keep=self.keep_ids)
+            slide = SlideId.of(name, patient, key=key, keep=self._settings.keep_slide_ids)
             if isinstance(observations, RunningSum):
                 whole.add(window.append(WindowSlide(slide, replace(observations), time, time)))
             else:
@@ -186,7 +181,7 @@ class Windows:
             query = sa.select(WINDOWS.c.site, WINDOWS.c.monitor_key, last_used.label("last_used"))
             rows = self._ours(connection, query.order_by("last_used"))
             others = [row for row in rows if row.site not in self.monitor.sites]
-            if len(others) >= self._max_sites:
+            if len(others) >= self._settings.max_sites:
                 if not others or now - (others[0].last_used or 0) < IDLE_SECONDS:
                     return False
                 self._delete(connection, others[0])
@@ -224,8 +219,8 @@ class Windows:
 
     def _key(self) -> bytes:
         """The store's is read each time, since all workers must follow if the store is replaced."""
-        if self.slide_key:
-            return self.slide_key.encode()
+        if self._settings.slide_key:
+            return self._settings.slide_key.encode()
         query = sa.select(SECRETS.c.value).where(SECRETS.c.name == "slide_key")
         with self.store.transaction() as connection:
             key: bytes | None = connection.scalar(query)

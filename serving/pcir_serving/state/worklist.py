@@ -4,7 +4,7 @@ import hashlib
 import json
 import uuid
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ _UNSCORED_RANKS = {"unusable": 1e30, "failed": 2e30}
 IS_WAITING = _ROW.is_reviewed == sa.false()
 _IS_DRAWN = _ROW.draw.is_not(None)
 IS_JUDGED = _ROW.verdict != "unusable"
+OF_WHOLE_DAY = _ROW.is_remnant.is_(None)
 
 
 class Review(BaseModel):
@@ -54,7 +55,7 @@ class ListedSlide(WorklistEntry):
     is_upload: bool
     slide_mpp: float | None = None  # As the slide was read.
     annotations: str | None = None  # Its file of outlines.
-    is_drawn: bool = False  # Whether a random draw has taken it.
+    earlier_patients: list[str] = field(default_factory=list)  # Other ids that it was sent under.
     review: Review | None = None
 
 
@@ -118,8 +119,7 @@ def listed(row: Any) -> ListedSlide:
         diagnosis=row.diagnosis, by=row.reviewed_by, time=row.reviewed_at, note=row.note
     )
     scored_at = datetime.fromtimestamp(row.scored_at, UTC).isoformat(timespec="seconds")
-    live = {"scored_at": scored_at, "is_drawn": row.draw is not None, "review": review}
-    return ListedSlide(**json.loads(row.entry) | live)
+    return ListedSlide(**json.loads(row.entry) | {"scored_at": scored_at, "review": review})
 
 
 class WorklistTable:
@@ -129,24 +129,31 @@ class WorklistTable:
         self._store = store
 
     def put(self, slide: ListedSlide, owner: str | None) -> None:
-        """Add a row with any review that its slide has, or renew all but a row's review and age."""
-        score = slide.slide_score
-        values = {
-            **{name: getattr(slide, name) for name in ("job", "site", "revision")},
-            "rank": _UNSCORED_RANKS[slide.quality] if score is None else -score,
-            "verdict": "unusable" if score is None else _VERDICTS[slide.is_anomaly],
-            "names": _searchable(f"{slide.patient or ''} {slide.slide} {slide.path}"),
-            "entry": json.dumps(vars(slide)),
-            "owner": owner,  # The entry has the names that its latest sender gave.
-        }
+        """Add a row, or renew all but its age. It keeps its slide's review and patient ids.
+
+        Those may have come with another key, so a slide that two keys have sent is neither's own.
+        """
+        same, score = digest(slide.folder) if slide.folder else slide.id, slide.slide_score
+        of_slide = sa.select(WORKLIST).where(_ROW.slide_hash == same)
         with self._store.transaction(write=True) as connection:
-            values["revision_rank"] = note_revision(connection, slide.revision)
+            twins = connection.execute(of_slide.order_by(_ROW.revision_rank.desc())).all()
+            ids = [id for row in [*map(listed, twins), slide] for id in _patients(row)]
+            patient = ids[-1] if ids else None
+            earlier = sorted({id for id in ids if id != patient})
+            slide = replace(slide, patient=patient, earlier_patients=earlier, review=None)
+            values = {
+                **{name: getattr(slide, name) for name in ("job", "site", "revision")},
+                "revision_rank": note_revision(connection, slide.revision),
+                "rank": _UNSCORED_RANKS[slide.quality] if score is None else -score,
+                "verdict": "unusable" if score is None else _VERDICTS[slide.is_anomaly],
+                "names": _searchable(" ".join([*_patients(slide), slide.slide, slide.path])),
+                "entry": json.dumps(vars(slide)),
+                "owner": owner if all(twin.owner == owner for twin in twins) else None,
+            }
             if connection.execute(_UPDATE.where(_ROW.id == slide.id).values(values)).rowcount:
                 return
-            same = digest(slide.folder) if slide.folder else slide.id
-            twin = sa.select(*(_ROW[name] for name in _REVIEW)).where(_ROW.slide_hash == same)
-            review = connection.execute(twin).mappings().first() or {"is_reviewed": False}
-            values |= {**review, "id": slide.id, "slide_hash": same}
+            values |= {"id": slide.id, "slide_hash": same, "is_reviewed": False}
+            values |= {name: getattr(twin, name) for twin in twins for name in _REVIEW}
             values["scored_at"] = datetime.fromisoformat(str(slide.scored_at)).timestamp()
             connection.execute(sa.insert(WORKLIST).values(values))
 
@@ -164,6 +171,7 @@ class WorklistTable:
             not asked.job or _ROW.job == asked.job,
             not asked.state or _ROW.is_reviewed == (asked.state == "reviewed"),
             asked.state != "drawn" or _IS_DRAWN,
+            asked.order != "random" or OF_WHOLE_DAY,
             not asked.find or _ROW.names.contains(_searchable(asked.find), autoescape=True),
         ]
         with self._store.transaction() as connection:
@@ -198,7 +206,7 @@ class WorklistTable:
     def draw(self, wanted: Selection, size: int) -> list[str]:
         """Draw slides at random, reviewed or not: those still waiting are the less suspicious."""
         unfinished = sa.exists().where(*Selection(site=wanted.site).where(), IS_WAITING, _IS_DRAWN)
-        query = sa.select(_ROW.id).where(*wanted.where(), IS_JUDGED, ~_IS_DRAWN)
+        query = sa.select(_ROW.id).where(*wanted.where(), IS_JUDGED, OF_WHOLE_DAY, ~_IS_DRAWN)
         with self._store.transaction(write=True) as connection:
             if connection.scalar(sa.select(unfinished)):
                 raise Conflict("The last draw has slides left to review. Finish it first.")
@@ -214,8 +222,18 @@ class WorklistTable:
             return list(connection.scalars(query.limit(500)))
 
     def delete(self, ids: Collection[str]) -> None:
-        """Delete rows."""
+        """Delete rows. What is left of their days and draws is no fair sample any more.
+
+        The highest scores are reviewed first, and so are the first to expire.
+        """
+        lost = sa.select(_ROW.site, _ROW.scored_at, _ROW.draw).where(_ROW.id.in_(ids), IS_JUDGED)
         with self._store.transaction(write=True) as connection:
+            rows = connection.execute(lost).all()
+            for site, day in {(row.site, row.scored_at // DAY * DAY) for row in rows}:
+                of_day = _ROW.site == site, _ROW.scored_at >= day, _ROW.scored_at < day + DAY
+                connection.execute(_UPDATE.where(*of_day).values(is_remnant=True))
+            if draws := {row.draw for row in rows if row.draw}:
+                connection.execute(_UPDATE.where(_ROW.draw.in_(draws)).values(draw=None))
             connection.execute(sa.delete(WORKLIST).where(_ROW.id.in_(ids)))
 
     def known_files(self, stamps: Iterable[str], *, add: bool = False) -> set[str]:
@@ -228,6 +246,10 @@ class WorklistTable:
                 if add and (new := [{"stamp": stamp} for stamp in batch if stamp not in known]):
                     connection.execute(sa.insert(SCORED_FILES), new)
         return known
+
+
+def _patients(slide: ListedSlide) -> list[str]:
+    return [*slide.earlier_patients, *filter(None, [slide.patient])]
 
 
 def _of(owner: str | None) -> Any:

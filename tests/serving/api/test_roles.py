@@ -11,7 +11,7 @@ from pcir.imaging.stain import restain
 from pcir_serving.access import Access
 from pcir_serving.api.app import ROUTES
 from pcir_serving.settings import Settings
-from tests.serving.calls import answer, encode, eventually, in_thread, npy, post, problem
+from tests.serving.calls import answer, encode, in_thread, npy, post, problem
 
 KEYS = """\ufeff# Who may do what\r
 k-score role=score name=scanner\r
@@ -99,17 +99,26 @@ def test_the_audit_log_names_the_key_and_the_slide(client, folder, normals):
     assert "k-" not in text
 
 
-def test_a_score_key_is_told_of_drift_but_not_of_others_patients(toy_bundle, folder, normals):
+def test_only_reviewers_are_told_the_ids_in_drift(toy_bundle, folder, normals, tmp_path):
     faded = npy(np.stack([restain(patch, 0.5, 1.5) for patch in normals[:8]] * 32))
-    with in_thread(toy_bundle, api_key_file=folder / "keys", keep_slide_ids=True) as (_, client):
+    keyed, site = {"api_key_file": folder / "keys", "state": tmp_path}, "synthetic-a"
+    paths = "drift", f"drift/{site}", f"slides?site={site}", f"slides?site={site}&patient=Vos"
 
-        def score(role):
-            return post(client, encode(normals[0]), as_(role), site="synthetic-a", slide="own")
+    def check(client):
+        for role in ("monitor", "review"):
+            for path in paths:
+                text = client.get(f"/v1/{path}", headers=as_(role)).text
+                assert "unusable" in text
+                assert ("Vos" in text, "HE.tif" in text) == (role == "review",) * 2
+        reply = post(client, encode(normals[0]), as_("score"), site=site, slide="own")
+        assert answer(reply)["drift"]["state"] == "drift"
+        assert not re.search("Vos|HE.tif", reply.text)
 
-        answer(post(client, faded, as_("admin"), site="synthetic-a", slide="1", patient="Vos"))
-        eventually(lambda: "Vos" in score("review").text)
-        assert answer(reply := score("score"))["drift"]["state"] == "drift"
-        assert "Vos" not in reply.text
+    with in_thread(toy_bundle, keep_slide_ids=True, **keyed) as (_, client):
+        answer(post(client, faded, as_("admin"), site=site, slide="HE.tif", patient="Vos"))
+        check(client)
+    with in_thread(toy_bundle, **keyed) as (_, client):  # The ids are still in the state.
+        check(client)
 
 
 @pytest.mark.parametrize(

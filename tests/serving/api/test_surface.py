@@ -10,7 +10,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from pcir.imaging.decode import MAX_SIDE
 from pcir_cli.main import app
 from pcir_serving.api.app import ROUTES
-from pcir_serving.api.model import ModelDescription
 from pcir_serving.errors import Problem
 from pcir_serving.monitoring.metrics import CATALOGUE
 from pcir_serving.settings import Settings
@@ -19,7 +18,6 @@ from tests.serving.calls import answer, encode, post, problem, samples
 
 def test_the_model_is_what_inspect_prints(client, scorer):
     body = answer(client.get("/v1/model"))
-    ModelDescription.model_validate(body)
     for scope in (body, *body["sites"].values()):
         assert scope.pop("heat_scale")["low"] == pytest.approx(scope["threshold"])
     assert body.pop("previous") is None

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from pcir.bundle import NEIGHBOURS, open_bundle, write_bundle
-from pcir.bundle.check import Check
+from pcir.bundle.metadata import Check
 from pcir.bundle.neighbours import pack_neighbours
 from pcir.data import open_data
 from tests.serving.calls import PATIENCE, in_thread

@@ -9,7 +9,7 @@ import pytest
 
 import pcir
 from pcir.bundle import open_bundle, write_bundle
-from pcir.bundle.check import Check
+from pcir.bundle.metadata import Check
 from pcir_serving import preflight
 from pcir_serving.settings import Settings
 from tests import commands
@@ -29,6 +29,7 @@ from tests.serving.calls import (
     submit,
     under_load,
 )
+from tests.serving.postgres import running_postgres
 from tests.toy import write_toy_bundle
 
 
@@ -176,6 +177,55 @@ def test_a_rollback_outlasts_a_restart_until_the_path_has_another_bundle(old, ne
     line = json.loads((tmp_path / "audit").read_text().splitlines()[-1])
     facts = line["event"], line["key"], line["previous"], line["revision"]
     assert facts == ("rollback", "anonymous", new.revision, old.revision)
+
+
+def test_a_restart_on_any_port_does_not_bring_back_what_was_rolled_back(old, new, tmp_path):
+    def started(bundle, **settings):
+        return in_thread(bundle, state=tmp_path / "state", **settings)
+
+    with started(old.path, shadow=str(new.path)) as (_, client):
+        answer(client.post("/v1/shadow/switch"))
+        put(new, old.path)  # To make the switch last, with no reload.
+        answer(client.post("/v1/model/rollback"))
+    for bundle, port in [(old.path, 3000), (old.path, 3001), (new.path, 3002)]:
+        with started(bundle, port=port) as (_, client):
+            assert revision(client) == old.revision
+    with started(old.path) as (_, client):
+        assert answer(client.post("/v1/model/reload"))["revision"] == new.revision
+    with started(old.path) as (_, client):
+        assert revision(client) == new.revision
+
+
+@pytest.mark.system
+def test_a_change_reaches_every_replica_and_outlasts_them(old, new, tmp_path, monkeypatch):
+    def replica(bundle=old.path, port=3000):
+        return in_thread(bundle, state=postgres.url, job_folder=tmp_path / "jobs", port=port)
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with running_postgres() as postgres:
+        with replica() as (_, first), replica(port=3001) as (_, second):
+            put(new, old.path)
+            answer(first.post("/v1/model/reload"))
+            eventually(lambda: revision(second) == new.revision)
+            answer(second.post("/v1/model/rollback"))
+            eventually(lambda: revision(first) == old.revision)
+            third = put(new, tmp_path / "another", sites=["synthetic-a"])
+            with replica(third.path) as (_, other):
+                assert (revision(other), revision(first)) == (third.revision, old.revision)
+        with replica(port=3002) as (_, client):
+            assert revision(client) == old.revision
+            assert answer(client.get("/v1/model"))["previous"]["revision"] == new.revision
+
+        with in_thread(third.path, state=postgres.url, shadow=str(new.path)) as (_, alone):
+            assert "--job-folder" in problem(alone.post("/v1/shadow/switch"), 409, "conflict")
+            answer(alone.post("/v1/shadow/switch?force=true"))
+        with in_thread(third.path, state=postgres.url) as (_, alone):
+            assert revision(alone) == new.revision
+
+
+def test_a_misspelt_option_is_refused(client):
+    refused = client.post("/v1/model/reload?keepsites=1")
+    assert "keepsites" in problem(refused, 422, "invalid_parameter")
 
 
 def test_the_shadow_shows_its_check_and_is_switched_to_in_one_step(old, new, tmp_path):

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pcir
 from pcir.bundle import open_bundle, write_bundle
 from pcir.data import Row
 from pcir_serving.inference.batcher import Task
-from pcir_serving.inference.models import Deployments
+from pcir_serving.inference.deployments import Deployment
 from pcir_serving.inference.shadow import Shadow
 from pcir_serving.settings import Settings
 from pcir_serving.state.store import Store
@@ -70,10 +71,10 @@ def test_while_live_work_is_in_flight_the_shadow_scores_nothing_and_sheds(
     scorer, candidate, normals, tmp_path
 ):
     async def scenario(store):
-        live = Deployments(scorer, store, Settings())
+        # Samples from before a reload wait for the new model's work.
+        live = SimpleNamespace(current=Deployment(candidate, store, Settings()))
         shadow = Shadow(candidate, live, Settings(shadow_share=0.5))
-        revision = live.current.revision
-        live.switch(candidate)  # Samples from before a reload wait for the new model's work.
+        revision = scorer.bundle.revision
         live.current.batcher.idle.clear()
         [result] = scorer.score(normals[:1])
         glass = dataclasses.replace(result, status="background")
@@ -83,7 +84,7 @@ def test_while_live_work_is_in_flight_the_shadow_scores_nothing_and_sheds(
         live.current.batcher.idle.set()
         await asyncio.to_thread(eventually, lambda: shadow.report(scorer.bundle)["sites"])
         await shadow.close()
-        await live.close()
+        await live.current.close()
         return busy
 
     with closing(Store(str(tmp_path))) as store:

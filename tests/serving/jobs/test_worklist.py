@@ -22,6 +22,7 @@ from tests.serving.calls import (
     metric,
     problem,
     submit,
+    zipped,
 )
 from tests.serving.lab import SITE, review, scan, with_verdicts, worklist
 from tests.toy import SIDE
@@ -186,6 +187,51 @@ def test_retention_takes_no_unreviewed_row_and_brings_none_back(start, tmp_path)
         problem(lab.delete(f"/v1/worklist/{waiting['id']}"), 409, "conflict")
         assert lab.delete(f"/v1/worklist/{waiting['id']}?force=true").status_code == 204
         assert worklist(lab) == []
+
+
+def test_expiry_leaves_no_day_that_counts_as_reviewed_in_full(start, tmp_path):
+    with start() as (_, lab):
+        score(lab)
+        flagged, plain = worklist(lab)
+        review(lab, flagged, "normal")  # The day's one false positive.
+    age(tmp_path, 31)
+    with start(keep_reviewed_days=30) as (_, lab):
+        eventually(lambda: cases(lab) == ["case-1"])
+        assert answer(lab.post("/v1/worklist/draw"))["ids"] == []
+        review(lab, plain, "normal")
+        assert [row["sampling"] for row in exported(lab)] == ["selected"]
+        assert [each["sampling"] for each in answer(lab.get("/v1/feedback"))["slides"]] == [
+            "selected"
+        ]
+
+
+@pytest.mark.parametrize("again", ["by path", "as an upload", "to another revision"])
+def test_sending_anothers_slide_shows_neither_its_patient_nor_its_review(start, root, again):
+    (root / "named.csv").write_text("path,slide,patient\ncase-2/HE.tif,S2,Vos\n")
+    (root / "bare.csv").write_text("path,slide\ncase-2/HE.tif,S2\n")
+    with start(api_keys=KEYS) as (_, lab):
+        lab.headers["Authorization"] = "Bearer s"
+        score(lab, "named.csv")
+        [row] = worklist(lab)
+        lab.headers["Authorization"] = "Bearer r"
+        review(lab, row, "anomalous", "a private note")
+    rate = 0.1 if again == "to another revision" else None
+    with start(api_keys=KEYS, false_alarm_rate=rate) as (_, lab):
+        lab.headers["Authorization"] = "Bearer o"
+        files = {"HE.tif": (root / "case-2/HE.tif").read_bytes()}
+        archive = zipped(files | {"manifest.csv": "path,slide,patient\nHE.tif,S2,Vos2\n"})
+        is_upload = again == "as an upload"
+        id = ended(lab, submit(lab, archive, site=SITE))["id"] if is_upload else None
+        id = id or score(lab, "bare.csv")["id"]
+        own = answer(lab.get(f"/v1/jobs/{id}/slides/0"))
+        assert (own["is_anomaly"], own["patient"]) == (True, "Vos2" if is_upload else None)
+        assert worklist(lab) == worklist(lab, find="vos") == worklist(lab, state="reviewed") == []
+        lab.headers["Authorization"] = "Bearer r"
+        rows = worklist(lab, find="vos")
+        assert len(rows) == 1 + bool(rate)
+        for row in rows:
+            assert "Vos" in (row["patient"], *row["earlier_patients"])
+            assert row["review"]["note"] == "a private note"
 
 
 def test_each_role_does_its_part_and_the_audit_log_names_the_key(start, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from pcir.data import Row, open_data
 from pcir.drift import Window
+from pcir.drift.window import ANONYMOUS
 from pcir.imaging.decode import read_image
 from pcir.imaging.stain import restain
 from pcir.imaging.synthetic import write_synthetic
@@ -82,7 +83,7 @@ def test_unseen_slides_of_a_training_site_stay_quiet(client, tmp_path):
 def test_any_chunking_gives_the_librarys_report(client, scorer, shuffled, chunk):
     window = Window()
     for _, scored in scorer.stream(Row("", patch, SITE) for patch in shuffled):
-        window.add(None, scored.observation)
+        window.extend(ANONYMOUS, [scored.observation])
     expected = scorer.monitor.report(SITE, window)
 
     send(client, shuffled, chunk, site=SITE)

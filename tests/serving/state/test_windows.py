@@ -12,6 +12,7 @@ import pcir
 from pcir.data import Row
 from pcir.drift import DriftReport, RunningSum
 from pcir_serving.monitoring import drift
+from pcir_serving.settings import Settings
 from pcir_serving.state import history
 from pcir_serving.state.store import FILE, Store
 from pcir_serving.state.windows import EXPIRY_SECONDS, IDLE_SECONDS, SITE_LIMIT, Arrival, Windows
@@ -22,11 +23,9 @@ def open_windows(scorer, tmp_path):
     """Each call stands for another worker."""
     stores = []
 
-    def open_windows(scorer=scorer, max_sites=256, **options):
+    def open_windows(scorer=scorer, **settings):
         stores.append(Store(str(tmp_path)))
-        return Windows(
-            stores[-1], scorer.monitor, max_sites, revision=scorer.bundle.revision, **options
-        )
+        return Windows(stores[-1], scorer, Settings(**settings))
 
     yield open_windows
     for store in stores:
@@ -109,12 +108,12 @@ def test_the_buffer_is_bounded_while_the_store_is_down(open_windows, observation
     assert patches(windows) == {"a": 8192}
 
 
-def test_the_history_keeps_a_point_a_minute_and_only_so_many(tmp_path, monkeypatch):
+def test_the_history_keeps_a_point_a_minute_and_only_so_many(open_windows, tmp_path, monkeypatch):
     monkeypatch.setattr(history, "MAX_POINTS", 3)
     with closing(Store(str(tmp_path))) as store, store.transaction(write=True) as connection:
         for second in range(0, 300, 20):
             history.note(connection, DriftReport(site="a", state="stable"), second, "r")
-        points = history.points(connection, "a")
+    points = open_windows().points("a")
     assert [point.time.timestamp() for point in points] == [160, 220, 280]
 
 
@@ -124,14 +123,14 @@ def test_ids_are_hashed_under_a_key_that_workers_share(open_windows, scorer, one
         return windows.slides("a", "patient-17", None, 1)[0].hash
 
     with closing(Store(str(tmp_path / "another"))) as store:
-        elsewhere = stored_hash(Windows(store, scorer.monitor, 1))
+        elsewhere = stored_hash(Windows(store, scorer, Settings()))
     ours = stored_hash(open_windows())
     assert stored_hash(open_windows()) == ours
     assert len({ours, elsewhere, stored_hash(open_windows(slide_key="our own"))}) == 3
 
 
 def test_an_operator_may_keep_the_ids(open_windows, one):
-    windows = open_windows(keep_ids=True)
+    windows = open_windows(keep_slide_ids=True)
     windows.add({"a": one})
     windows.empty("a", 0)
     assert [slide.slide for slide in windows.slides("a", None, None, 10)] == ["patient-17"]

@@ -1,6 +1,7 @@
 """The worklist's queries, on real SQLite and PostgreSQL databases."""
 
 from contextlib import closing
+from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -100,7 +101,24 @@ def test_only_reviewed_rows_expire_and_their_files_stay_known(table):
     assert table.known_files(["x", "y"]) == {"x"}
 
 
-def test_a_key_never_reads_the_names_that_another_sent_its_slide_under(table):
-    table.put(slide("a", 9.0), "another")
-    assert table.find("a" * 32, "scanner") is None
-    assert table.find("a" * 32, "another").slide == "a"
+def test_a_slide_that_two_keys_sent_is_neither_ones_and_keeps_every_patient_id(table):
+    table.put(replace(slide("a", 9.0), patient="Łucja"), "another")
+    table.put(replace(slide("a", 9.0), patient=None), "another")
+    assert table.find("a" * 32, "scanner") is table.find("a" * 32, "another") is None
+    row = table.find("a" * 32)
+    assert (row.patient, row.earlier_patients) == ("Łucja", ["Żaneta 100%a"])
+    assert ids(table, find="100%a") == ids(table, find="łucja") == "a"
+    table.put(slide("b", 2.0), "scanner")
+    assert ids(table, "scanner") == "0bcdef"
+
+
+def test_a_day_or_a_draw_that_has_lost_a_slide_is_no_fair_sample(store, table):
+    table.put(slide("1", 7.0, day=2), None)
+    table.draw(Selection(since=date(2026, 3, 2), until=date(2026, 3, 2), site="łódź"), 2)
+    for id in "01abcd":
+        table.review(id * 32, "normal", "ann")
+    table.delete(["1" * 32, "f" * 32])  # A slide without a score is in no sample.
+    samplings = {row.slide: how for row, how in read_diagnoses(store, ALL)}
+    assert samplings == dict.fromkeys("0abc", "complete") | {"d": "selected"}
+    assert "d" not in ids(table, order="random")
+    assert "d" * 32 not in table.draw(ALL, 10)

@@ -6,19 +6,20 @@ from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, StrictInt, model_validator
 from pydantic_core import to_json
 
 import pcir
 from pcir_serving import errors
-from pcir_serving.access import F, needs
-from pcir_serving.api.bodies import array_items, json_values, parse_json, stack_of
-from pcir_serving.api.scoring import ERRORS, parse_query, score_upload
-from pcir_serving.api.uploads import json_body, read_body, run_parser
+from pcir_serving.access import Role
+from pcir_serving.api.app import ANYONE, OCTETS, F, route
+from pcir_serving.api.bodies import array_items, json_values, parse_json, stack_of, validated
+from pcir_serving.api.scoring import ERRORS, score_upload
+from pcir_serving.api.uploads import read_body, run_parser
 from pcir_serving.inference.admission import Claim
-from pcir_serving.schemas import ScoreAnswer
+from pcir_serving.schemas import ScoreAnswer, ScoreQuery
 from pcir_serving.worker import worker_of
 
 MODEL = "pcir"
@@ -70,41 +71,34 @@ class InferenceRequest(_Part):
     outputs: Annotated[list[RequestOutput], Field(max_length=len(_OUTPUTS))] | None = None
 
 
-_BODY = json_body(InferenceRequest, or_binary=True)
-probes = APIRouter(tags=["Open Inference Protocol"])
-router = APIRouter(tags=probes.tags)
-
-
-def _of_model(method: str, path: str, **schema: Any) -> Callable[[F], F]:
+def _of_model(method: str, path: str, *roles: Role, **schema: Any) -> Callable[[F], F]:
     """Route a path under the model's name, which `/versions/REVISION` may follow."""
 
     def add(endpoint: F) -> F:
-        router.add_api_route(f"/v2/models/{MODEL}{path}", endpoint, methods=[method], **schema)
+        route(f"{method} /v2/models/{MODEL}{path}", *roles, **schema)(endpoint)
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-            router.add_api_route(model + path, endpoint, methods=[method], include_in_schema=False)
+            route(f"{method} {model}{path}", *roles, include_in_schema=False)(endpoint)
         return endpoint
 
     return add
 
 
-@probes.get("/v2/health/live", name="server_live")
-@probes.get("/v2/health/ready", name="server_ready")
+@route("GET /v2/health/live", ANYONE, name="server_live")
+@route("GET /v2/health/ready", ANYONE, name="server_ready")
 async def server_health(request: Request) -> dict[str, bool]:
     """Answer once the model is warm, since a worker takes no connection before that."""
     return {request.scope["path"].rpartition("/")[2]: True}
 
 
-@router.get("/v2")
-@router.get("/v2/", include_in_schema=False)
-@needs("score", "monitor")
+@route("GET /v2", "score", "monitor")
+@route("GET /v2/", "score", "monitor", include_in_schema=False)
 async def server_metadata() -> dict[str, Any]:
     """Describe the server, and the extensions of the protocol that it has."""
     extensions = ["binary_tensor_data", "model_configuration"]
     return {"name": "pcir", "version": pcir.__version__, "extensions": extensions}
 
 
-@_of_model("GET", "")
-@needs("score", "monitor")
+@_of_model("GET", "", "score", "monitor")
 async def model_metadata(request: Request) -> dict[str, Any]:
     """Describe the model's tensors. Its one version is the revision in service."""
     return {
@@ -116,8 +110,7 @@ async def model_metadata(request: Request) -> dict[str, Any]:
     }
 
 
-@_of_model("GET", "/config")
-@needs("score", "monitor")
+@_of_model("GET", "/config", "score", "monitor")
 async def model_config(request: Request) -> dict[str, Any]:
     """Describe the same as a Triton model configuration, which `perf_analyzer` asks for."""
     model = await model_metadata(request)
@@ -129,16 +122,14 @@ async def model_config(request: Request) -> dict[str, Any]:
     return {"name": MODEL, "platform": "pcir", "backend": "pcir", "max_batch_size": 0, **tensors}
 
 
-@_of_model("GET", "/ready")
-@needs("score", "monitor")
+@_of_model("GET", "/ready", "score", "monitor")
 async def model_ready(request: Request) -> dict[str, str | bool]:
     """Answer if the model is being served."""
     _check_model(request)
     return {"name": MODEL, "ready": True}
 
 
-@_of_model("POST", "/infer", responses=ERRORS, openapi_extra=_BODY)
-@needs("score")
+@_of_model("POST", "/infer", "score", body=InferenceRequest, takes=OCTETS, raises=ERRORS)
 async def infer(request: Request) -> Response:
     """Score a tensor of patches."""
     worker = worker_of(request)
@@ -149,7 +140,7 @@ async def infer(request: Request) -> Response:
         asked, pixels = await run_parser(length, _parse, body, length)
         given = (asked.parameters or {}).items()
         options = {name: it for name, it in given if name not in _CLIENT_PARAMETERS}
-        query = parse_query({**request.query_params, **options})
+        query = validated({**request.query_params, **options}, ScoreQuery)
         if query.heatmap:
             raise errors.InvalidParameter("No output holds a heat map. Ask POST /v1/score for one.")
         items = [item._replace(is_required=True) for item in array_items(pixels, worker.settings)]
