@@ -42,6 +42,12 @@ def test_the_page_has_a_strict_policy_and_only_its_own_files(client):
         assert client.get(f"/console/{path}").status_code == 404
 
 
+def test_the_api_docs_ask_for_the_key_and_list_the_routes(locked):
+    locked.goto(f"{locked.url}docs")
+    enter_key(locked, KEY)
+    expect(locked.get_by_text("/v1/worklist/backlog")).to_be_visible()
+
+
 def test_the_key_is_asked_for_and_kept_for_the_tab_only(locked):
     enter_key(locked, "wrong")
     expect(locked.get_by_text("The server refused that key.")).to_be_visible()
@@ -210,8 +216,12 @@ def test_errors_say_why_in_view_and_then_go(page):
     page.get_by_label("zip or tar").set_input_files([upload(f"{n}.dcm", b"") for n in range(2)])
     expect(page.get_by_role("alert")).to_contain_text("0.dcm is part of a slide")
     page.get_by_label("zip or tar").set_input_files(upload("notes.txt", b"no archive"))
+    page.get_by_label("Site for the job").fill("first")
     page.get_by_role("button", name="Start job").click()
     expect(page.locator("#upload-faults")).to_contain_text("notes.txt: It is no slide or archive")
+    expect(page.get_by_label("Site for the job")).to_have_value("first")  # For another try.
+    page.get_by_label("zip or tar").set_input_files(upload("other.tif", b""))
+    expect(page.get_by_label("Site for the job")).to_have_value("")
     page.get_by_label("a path on the server").fill("/")
     page.get_by_role("button", name="Start job").click()
     expect(page.get_by_role("alert")).to_contain_text("outside the folders that this server may")

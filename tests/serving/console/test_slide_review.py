@@ -11,7 +11,7 @@ from pcir.slides import open_patches
 from tests.models.slides.pyramids import tissue, write_pyramid
 from tests.serving.calls import answer, drift, ended, submit
 from tests.serving.console.steps import HOSTILE, drop, enter_key, pixels_of, saved, upload, visit
-from tests.serving.lab import SITE, scan, worklist
+from tests.serving.lab import SITE, review, scan, worklist
 from tests.toy import SIDE
 
 pytestmark = pytest.mark.system
@@ -119,6 +119,28 @@ def test_a_reviewer_works_down_by_keyboard_and_carries_on_next_day(locked, clien
     expect(diagnoses).to_have_text(["Normal", "Normal", "Can't tell", "Anomalous"])
     expect(page.get_by_role("row", name=order[0])).to_contain_text(re.compile("ann, .*an unusual"))
     assert "HE.tif" not in str(page.context.storage_state())
+
+
+def test_no_reviewer_overrules_another_unawares_or_is_stuck_at_lost_results(page, client, root):
+    for number in range(2):
+        scan(root / f"pair/{number}.tif", 50 + number)
+    ended(client, submit(client, path="pair", site="pair"))
+    first, second = worklist(client, site="pair")
+    page.route(f"**/{second['id']}/files/*", lambda route: route.fulfill(status=404))
+    go(page, f"slide/{first['id']}?site=pair")
+    expect(page.locator("#top-tiles")).to_be_visible()
+    review(client, first, "anomalous", "seen by another")
+    page.keyboard.press("n")
+    expect(page.get_by_role("dialog")).to_contain_text("Meanwhile this was diagnosed as Anomalous")
+    page.keyboard.press("Enter")  # Cancel has the focus.
+    expect(page.get_by_label("Note")).to_have_value("seen by another")
+    page.keyboard.press("j")
+    expect(page.get_by_role("alert")).to_contain_text("findings cannot be shown")
+    expect(page.locator("#slide-title")).to_contain_text(second["path"][-5:])
+    page.keyboard.press("n")
+    expect(page.locator("#backlog")).to_contain_text("0 slides")
+    diagnoses = [row["review"]["diagnosis"] for row in worklist(client, site="pair")]
+    assert diagnoses == ["anomalous", "normal"]
 
 
 def test_an_unusable_slide_casts_no_doubt_on_its_neighbours(page, client, root):

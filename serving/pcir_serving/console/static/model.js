@@ -3,6 +3,7 @@
 import { get, post } from "./api.js";
 import { button, byId, confirmed, count, counted, facts, figure, given, html } from "./dom.js";
 import { moment, notice, percent, quiet, redraw, table, tone, words } from "./dom.js";
+import { plain } from "./messages.js";
 import { may } from "./session.js";
 
 const VERDICTS = {
@@ -89,8 +90,8 @@ function card(model) {
     checkOf(check, { id: "verdict" }),
     facts({
       Name: model.name && given(model.name),
-      Tissue: model.tissue && given(model.tissue),
-      "Intended use": model.intended_use && given(model.intended_use),
+      Tissue: given(model.tissue ?? "not stated"),
+      "Intended use": given(model.intended_use ?? "not stated"),
       "Learnt from": model.learnt_from,
       Created: model.created ? moment(model.created) : "not recorded",
       Revision: model.revision,
@@ -158,10 +159,10 @@ function comparison({ shadow, share, shed, failed, sites, check, refusal, is_liv
       may() && button("Switch to it", act, { id: "switch" }),
     ),
     checkOf(check),
-    refusal && notice("warn", refusal),
+    refusal && notice("warn", plain(refusal)),
     sites.length
       ? table("Shadow", headings, rows)
-      : html("p", { class: "empty" }, "It has scored nothing yet."),
+      : html("p", { class: "empty" }, "It has scored nothing yet, and sees no slides or other jobs."),
     quiet(
       `It scores ${percent(share)} of live patches, and changes no answer. ${count(shed)} were shed ` +
         `under load, and ${count(failed)} failed. Agreement does not say which model is right: ` +

@@ -1,7 +1,7 @@
 // What reviews show of the model: its measured error rates, random draws, and the export.
 
 import { call, get, post, query } from "./api.js";
-import { byId, count, given, html, notice, offer, percent, quiet } from "./dom.js";
+import { byId, count, counted, given, html, notice, offer, percent, quiet } from "./dom.js";
 import { redraw, reporting, save, table } from "./dom.js";
 import { served } from "./model.js";
 import { drawPatches, drawTiles, restoreSample } from "./sample.js";
@@ -24,7 +24,10 @@ export async function refreshReview() {
 }
 
 function rates({ slides, sites: patches }) {
-  const all = [...slides.map((s) => ["Slides", s]), ...patches.map((s) => ["Patches", s])];
+  const all = [
+    ...slides.map((site) => [counted(site.labels, "slide"), site]),
+    ...patches.map((site) => [counted(site.labels, "patch", "patches"), site]),
+  ];
   if (!all.length) return html("p", { class: "empty" }, "Nothing has been measured yet.");
   const interval = (rate, kind) =>
     rate
@@ -33,12 +36,12 @@ function rates({ slides, sites: patches }) {
           quiet(`${percent(rate.low)} to ${percent(rate.high)}, of ${count(rate.count)}`),
         ]
       : "–";
-  const rows = all.map(([unit, site]) => {
+  const rows = all.map(([reviewed, site]) => {
     const bias = site.sampling === "selected" ? "biased" : "";
     return [
       given(site.site),
       site.revision === served.revision ? "in service" : site.revision,
-      `${count(site.labels)} ${unit.toLowerCase()}`,
+      reviewed,
       CHOSEN[site.sampling],
       percent(site.promised_rate),
       interval(site.false_positive_rate, site.promise_broken ? "over" : bias),

@@ -47,7 +47,7 @@ export async function drawPatches(patches) {
   await show(draw(patches).map((patch) => ({ patch: forFeedback(patch), jpeg: jpeg(patch) })));
 }
 
-const unlabelled = () => sample.filter((item) => !item.labelId && !item.isGone).length;
+const unlabelled = () => (sample ?? []).filter((item) => !item.labelId && !item.isGone).length;
 
 const mayReplace = () =>
   !unlabelled() || confirmed("The present sample is not finished. Give it up?", "Give it up");

@@ -2,7 +2,7 @@
 
 import { call, get, jsonBody, post } from "./api.js";
 import { button, byId, count, fill, given, html, notice, quiet, redraw } from "./dom.js";
-import { reporting, tone } from "./dom.js";
+import { confirmed, reporting, showError, tone } from "./dom.js";
 import { closeFindings, readFindings, showFindings } from "./findings.js";
 import { hint, onKeys } from "./keys.js";
 import { plain } from "./messages.js";
@@ -31,6 +31,8 @@ export async function refreshSlide(id) {
         html("strong", {}, `Scan: ${slide.quality}. `),
         plain(slide.message),
       ),
+    slide.earlier_patients.length > 0 &&
+      notice("warn", "It was also sent as case ", given(slide.earlier_patients.join(", ")), "."),
     slide.calibrated === false && uncalibrated(slide.site),
     slide.folder && [
       inDrift(slide.site, alarms),
@@ -54,7 +56,7 @@ async function open(id) {
   byId("to-worklist").href = worklistLink(filters());
   try {
     const slide = await get(slideUrl(mine));
-    const findings = slide.bounds && (await readFindings(slide));
+    const findings = slide.bounds && (await readFindings(slide).catch(withoutFindings));
     if (opened !== mine) return;
     mine.slide = slide;
     place.set({ id, filters: { ...filters(), find: "" } });
@@ -71,6 +73,12 @@ async function open(id) {
     }
     redraw(byId("slide-warnings"), error.message, (text) => notice("bad", text));
   }
+}
+
+/** A slide whose results are damaged must not hold up the slides after it. */
+function withoutFindings(error) {
+  if (![404, 422].includes(error.status)) throw error;
+  showError(`The model's findings cannot be shown. ${error.message}`);
 }
 
 function showRemaining() {
@@ -122,9 +130,20 @@ async function withSlide(step) {
 const neighbour = async (slide, options) =>
   (await page({ ...filters(), after: slide.id, limit: 1, ...options })).slides[0];
 
+/** Two reviewers of one list both start at its top, and neither may overrule the other unawares. */
+async function mayReplace(slide) {
+  const [seen, { review }] = [slide.review, await get(slideUrl(slide))];
+  showReview((slide.review = review));
+  if (!review || review.time === seen?.time) return true;
+  const news = ["Meanwhile this was diagnosed as ", diagnosis(review), " by ", signature(review)];
+  if (await confirmed([news, ". Replace that with yours?"], "Replace")) return true;
+  byId("note").value = review.note;
+  return false;
+}
+
 const decide = (name) =>
   withSlide(async (slide) => {
-    if (!may("review")) return null;
+    if (!may("review") || !(await mayReplace(slide))) return null;
     const { review } = await send(slide, { diagnosis: name, note: byId("note").value });
     lastReviewed = { ...slide, filters: filters() };
     showReview((slide.review = review));
@@ -162,10 +181,15 @@ async function undo() {
   if (!slide || opened?.isBusy) return;
   await (slide.review ? send(slide, slide.review) : call("DELETE", `${slideUrl(slide)}/review`));
   if (trail.at(-1) === slide.id) trail.pop();
-  lastReviewed = null;
-  byId("undo-bar").hidden = true;
+  forgetUndo();
   close();
   location.hash = slideLink(slide, slide.filters);
+  await open(slide.id); // The address may be the same as before.
+}
+
+function forgetUndo() {
+  lastReviewed = null;
+  byId("undo-bar").hidden = true;
 }
 
 const ACTIONS = { next: forward, previous: back, undo };
@@ -192,5 +216,5 @@ onKeys("worklist", { z: undo });
 addEventListener("hashchange", () => {
   if (address().subject !== opened?.id) close();
   if (address().view !== "slide") trail.length = 0;
-  if (!["slide", "worklist"].includes(address().view)) byId("undo-bar").hidden = true;
+  if (!["slide", "worklist"].includes(address().view)) forgetUndo();
 });

@@ -13,13 +13,16 @@ const RETRY_MS = 1500;
 
 let chosen = []; // The files that are still to be sent.
 let upload = null;
+let tried = null; // The options with which those files were refused.
 
 function choose(files, passedOver) {
   if (upload) throw new Error("Files are still being sent. Wait for them, or cancel.");
   if (files.length > MAX_FILES) throw new Error(`That is over ${MAX_FILES} files. Send a zip.`);
   const part = files.length > 1 && files.find(([name]) => PART_OF_A_SLIDE.test(name));
   if (part) throw new Error(`${part[0]} is part of a slide. Send the slide's files as one zip.`);
-  chosen = files;
+  // Options that were left for another try belong to the files that they were tried with.
+  if (JSON.stringify(chosenOptions()) === tried) byId("job-form").reset();
+  [chosen, tried] = [files, null];
   fill(byId("upload-faults"));
   say(
     files.length === 1 ? given(files[0][0]) : counted(files.length, "file"),
@@ -30,21 +33,27 @@ function choose(files, passedOver) {
 
 const say = (...words) => fill(byId("upload-status"), words);
 
+const chosenOptions = () =>
+  Object.fromEntries(OPTIONS.map((name) => [name, byId(`job-${name}`).value]));
+
 async function start() {
   const path = byId("job-path").value.trim();
   if (!chosen.length === !path) throw new Error("Choose files, or else give a path on the server.");
-  const options = Object.fromEntries(OPTIONS.map((name) => [name, byId(`job-${name}`).value]));
+  const options = chosenOptions();
+  tried = JSON.stringify(options);
   showUploading(new AbortController());
   try {
     if (path) {
       const parameters = query({ ...options, only_new: byId("job-only-new").checked });
-      await post(`v1/jobs?${parameters}`, jsonBody({ path }), upload);
+      await post(`v1/jobs?${parameters}`, jsonBody({ path }), { signal: upload.signal });
     } else await sendAll(options);
   } finally {
     showUploading(null);
   }
   // The next slides may be another site's or scanner's, so no setting carries over to them.
-  if (!chosen.length) byId("job-form").reset();
+  if (chosen.length) return;
+  byId("job-form").reset();
+  tried = null;
 }
 
 /** A file that is refused stops no other, and only such files are sent by another try. */
