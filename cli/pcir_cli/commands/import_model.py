@@ -20,7 +20,7 @@ def import_model(
     tissue: Annotated[str | None, Option(help="What it is for, for the model card.")] = None,
     intended_use: Annotated[str | None, Option(help="For the model card.")] = None,
     mpp: Annotated[float | None, Option(help="µm per pixel of the patches or tiles.")] = None,
-    tile_size: Annotated[int | None, Option(help="For slides. Default: its own, or 96.")] = None,
+    tile_size: Annotated[int | None, Option(help="Default: the graph's input, or 96.")] = None,
     false_alarm_rate: Annotated[float, Option(help="The share of normal patches to flag.")] = 0.05,
     max_patches: Annotated[int, Option(help="The most normal patches at each site.")] = 2000,
     keep_patches: Annotated[int, Option(min=0, help="Keep N normals, to show the nearest.")] = 0,

@@ -9,6 +9,7 @@ from statistics import mode
 from typing import Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pcir.api import Reading, StrPath
 from pcir.bundle import GRAPH, check_destination, refuse_lost_sites
@@ -76,8 +77,9 @@ def import_model(
     normals = _draw([row for row in rows if row.label is False], max_patches)
     anomalies = _draw([row for row in rows if row.label], max_patches // 4)
     diagnosed = _draw([row for row in rows if row.label is None and row.slide_label], max_patches)
+    by_site = grouped(normals, lambda row: row.site)
     if not force:
-        refuse_lost_sites(out, {row.site for row in normals})
+        refuse_lost_sites(out, (at[0].site for at in by_site))
 
     sides: list[int] = []
     for row in balanced_order(normals)[:32]:
@@ -85,17 +87,19 @@ def import_model(
             sides.append(min(read_image(row.image).shape[:2]))
     patch_size, mpp = mode(sides or [96]), recorded_mpp(dataset, mpp)
     side = own.side or patch_size
-    sample = [read[1].pixels for read in islice(read_tissue(anomalies[:8] + normals, side), 24)]
-    if not (sample and normals):
+    sample = _pixels(anomalies[:8] + normals, side, 24)
+    if not (len(sample) and normals):
         raise InputError("DATA has no normal patches of tissue, which the threshold needs.")
-    runtime = CpuRuntime(wrapped := own.wrap(np.stack(sample)))
+    runtime = CpuRuntime(wrapped := own.wrap(sample))
+    for at in () if force else by_site:
+        _refuse_training_data(runtime, at)
     held_out, unusual, by_slide = (
         measure(runtime, track(chosen, "Calibrating"), side, patch_size=patch_size)
         for chosen in (normals, anomalies, diagnosed)
     )
     calibration = fit_calibration(held_out, held_out[:0], unusual, false_alarm_rate)
     sites = {}
-    for at in grouped(normals, lambda row: row.site):
+    for at in by_site:
         slides = {slide_of(row) for row in at if row.slide}
         sites[at[0].site] = SiteCounts(fitted=0, held_out=len(at), slides=len(slides))
     unknown = sum(row.is_unknown for row in rows)
@@ -128,3 +132,20 @@ def import_model(
 def _draw(rows: list[Row], limit: int) -> list[Row]:
     """Take up to `limit` rows of each site, spread over its slides."""
     return [row for own in grouped(rows, lambda r: r.site) for row in balanced_order(own)[:limit]]
+
+
+def _pixels(rows: list[Row], side: int, count: int) -> NDArray[np.uint8]:
+    return np.array([patch.pixels for _, patch, _ in islice(read_tissue(rows, side), count)])
+
+
+def _refuse_training_data(runtime: CpuRuntime, normals: list[Row]) -> None:
+    """Tissue has no upright, so only a graph that knows a patch scores it higher upside down."""
+    if len(pixels := _pixels(normals, runtime.side, 64)):
+        own, turned = (runtime.run(x).score for x in (pixels, pixels[:, ::-1, ::-1].copy()))
+        higher = int((turned > own + own.std() / 10).sum())
+        if higher > len(own) / 2 + 2 * len(own) ** 0.5:  # Four standard errors, by the sign test.
+            raise InputError(
+                f"The graph seems to have been trained on the patches of {normals[0].site}: "
+                f"{higher} of {len(own)} score higher upside down. Their threshold would flag far "
+                "too much. Give other slides, or add --force if these images have an upright."
+            )

@@ -281,6 +281,26 @@ def test_the_training_split_sets_no_threshold_unless_it_is_named(synthetic_manif
     assert import_model(graph, manifest, tmp_path / "out", split="train", **given).details["sites"]
 
 
+def test_patches_that_the_graph_has_memorised_are_refused(synthetic_manifest, tmp_path):
+    rows = [row for row in open_data(synthetic_manifest) if row.site == HOSPITALS[1]]
+    bank = planes([read_image(row.image) for row in rows])
+    bank = (bank - bank.mean(axis=(2, 3), keepdims=True)).reshape(len(rows), -1)
+    nodes = """flat = Flatten(image)
+        likeness = MatMul(flat, bank)
+        nearest = ReduceMax<axes = [1]>(likeness)
+        score = Neg(nearest)"""
+    model = onnx.load(
+        path := write_graph(tmp_path / "own.onnx", taken="float[N, 1] score", nodes=nodes)
+    )
+    model.graph.initializer.append(
+        numpy_helper.from_array(bank.T / np.linalg.norm(bank, axis=1), "bank")
+    )
+    onnx.save(model, path)
+    with pytest.raises(pcir.InputError, match=r"trained on the patches of synthetic-b.*--force"):
+        import_model(path, synthetic_manifest, tmp_path / "out", scaling="0-1")
+    assert import_model(path, synthetic_manifest, tmp_path / "out", scaling="0-1", force=True).model
+
+
 def test_the_command_needs_no_torch(synthetic_manifest, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
@@ -311,7 +331,9 @@ def anomalib_model(name, manifest, **given):
 @pytest.fixture(scope="module")
 def fitted_on(tmp_path_factory):
     manifest = tmp_path_factory.mktemp("fitted") / "fitted.csv"
-    return write_synthetic(manifest, HOSPITALS, slides=6, normal=2, anomalous=0, side=SIDE, seed=3)
+    return write_synthetic(
+        manifest, HOSPITALS[:1], slides=12, normal=2, anomalous=0, side=SIDE, seed=3
+    )
 
 
 @pytest.mark.system
@@ -327,6 +349,9 @@ def test_anomalibs_export_needs_no_option(
     expected = own_scores(graph, planes(other_patches[:20]) / 255, "pred_score").ravel()
     assert [result.score for result in results][:20] == pytest.approx(expected, rel=1e-5, abs=1e-5)
     assert np.shape(results[0].heatmap) == (64, 64)
+    if name != "Stfpm":
+        with pytest.raises(pcir.InputError, match="seems to have been trained on"):
+            import_model(graph, fitted_on, tmp_path / "refused")
     assert 0.02 <= np.mean([result.is_anomaly for result in results]) <= 0.09
 
 
