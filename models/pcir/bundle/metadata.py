@@ -72,24 +72,16 @@ class SiteCounts(_Frozen):
 
 
 class DataCounts(_Frozen):
-    """Counts of the training rows.
+    """Counts of the training rows. The model card lists those that have a title."""
 
-    Attributes:
-        unlabelled: Rows with no label that were taken as normal. They are among `normal`.
-        unknown: Rows with neither a label nor a diagnosis, which were left out.
-        known_anomalies: The labelled anomalies that were fitted on.
-        normal_slides, anomalous_slides: Slides with a diagnosis.
-        diagnosed_tiles: The unlabelled tiles of anomalous slides that were fitted on.
-    """
-
-    normal: int
-    unlabelled: int = 0
-    anomalous: int
-    unknown: int = 0
-    known_anomalies: int = 0
-    normal_slides: int = 0
-    anomalous_slides: int = 0
-    diagnosed_tiles: int = 0
+    normal: int = Field(title="Normal patches")
+    unlabelled: int = Field(default=0, title="Of those, taken as normal with no label")
+    anomalous: int = Field(title="Anomalous patches")
+    known_anomalies: int = Field(default=0, title="Of those, fitted on")
+    normal_slides: int = Field(default=0, title="Slides diagnosed as normal")
+    anomalous_slides: int = Field(default=0, title="Slides diagnosed as anomalous")
+    diagnosed_tiles: int = Field(default=0, title="Unlabelled tiles of those that were fitted on")
+    unknown: int = Field(default=0, title="Patches left out, with neither label nor diagnosis")
     unreadable: int = 0
     sites: dict[str, SiteCounts]
 

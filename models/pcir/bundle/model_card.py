@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pcir.bundle.metadata import Metadata
+from pcir.bundle.metadata import DataCounts, Metadata
 from pcir.calibration.conformal import scores_needed
 from pcir.display import number
 
@@ -63,18 +63,8 @@ different at another site, so run `pcir calibrate` for each new one. A verdict b
 
 
 def _data(metadata: Metadata) -> str:
-    data = metadata.data
-    counts = {
-        "Normal patches": data.normal,
-        "Of those, taken as normal with no label": data.unlabelled,
-        "Anomalous patches": data.anomalous,
-        "Of those, fitted on": data.known_anomalies,
-        "Slides diagnosed as normal": data.normal_slides,
-        "Slides diagnosed as anomalous": data.anomalous_slides,
-        "Unlabelled tiles of those that were fitted on": data.diagnosed_tiles,
-        "Patches left out as unknown": data.unknown,
-    }
-    facts = {what: f"{count:,}" for what, count in counts.items() if count}
+    data, known = metadata.data, DataCounts.model_fields
+    facts = {title: f"{count:,}" for name, count in data if (title := known[name].title) and count}
     for site, own in data.sites.items():
         slides = f", from {own.slides:,} slides" if own.slides else ""
         facts[f"At {site}"] = f"{own.fitted:,} normal fitted and {own.held_out:,} held out{slides}"
