@@ -5,8 +5,8 @@ import torch
 
 from pcir.data import Row
 from pcir_training.detectors.dense_terms import (
-    USUAL,
     Examples,
+    Weights,
     choose_weights,
     describe_rows,
     fit_head,
@@ -46,7 +46,7 @@ def alignment(direction):
 def test_the_head_finds_the_lesion_and_outweighs_a_useless_novelty(labelled):
     found = examples(*slides(labelled, count=24), head=4)
     assert alignment(fit_head(found)) > 0.9
-    assert choose_weights(found)[0].head >= 2
+    assert choose_weights(found)[0].head >= (2 if labelled else 1.5)
 
 
 def test_a_head_that_has_learnt_nothing_gives_way_to_novelty():
@@ -58,6 +58,14 @@ def test_a_head_that_has_learnt_nothing_gives_way_to_novelty():
 def test_colour_counts_where_it_alone_separates():
     weights, _ = choose_weights(examples(*slides(labelled=True), colour=3))
     assert (weights.statistic, weights.colour >= 3) == (1, True)
+
+
+def test_a_few_diagnoses_choose_no_colour_statistic():
+    assert not choose_weights(examples(*slides(), colour=3))[0].colour
+
+
+def test_a_head_that_diagnoses_have_taught_nothing_gives_way_to_a_clear_novelty():
+    assert choose_weights(examples(*slides(count=48), novelty=2))[0].head <= 0.5
 
 
 def test_colour_that_separates_at_only_one_site_is_left_out():
@@ -93,4 +101,4 @@ def test_one_anomalous_slide_is_learnt_from_though_it_cannot_be_validated(labell
     rows += slides(count=3)[0][TILES : 3 * TILES]
     found = examples(rows, torch.cat([truth, torch.zeros(2 * TILES, dtype=bool)]), head=4)
     assert alignment(fit_head(found)) > 0.7
-    assert choose_weights(found)[0] == USUAL
+    assert choose_weights(found)[0] == Weights(2 if labelled else 1.5)

@@ -20,7 +20,6 @@ NORMAL, ANOMALOUS, DIAGNOSED = range(3)  # The last is an unlabelled tile of an 
 
 RIDGE = 0.7  # Of standardised features. Less learns the training slides, and not the lesion.
 LESION_SHARES = (1 / 2, 1 / 3, 1 / 5, 1 / 5)  # Of a diagnosed slide's tiles, round by round.
-NOVELTY_IN_RANKING = 0.75  # Beside the head's 1, when a diagnosed slide's lesion is sought.
 NOVELTY_ALLOWANCE = 1.5  # How many standard deviations the other terms may take off novelty.
 FOLDS = 5
 MARGIN = 0.25  # Over the root of the number of cases: an AUROC's gain that chance would not give.
@@ -71,10 +70,9 @@ class Weights(NamedTuple):
         return total.maximum(terms[..., 0] - NOVELTY_ALLOWANCE)
 
 
-USUAL = Weights(head=2)
-# Each with the share of `MARGIN` that it must win by.
-CANDIDATES = {
-    USUAL: 0,
+# The usual weights come first. Each of the others has the share of `MARGIN` that it must win by.
+FOR_LABELS = {
+    Weights(2): 0,
     **{Weights(head): 1 / 3 for head in (1, 3, 0.5, 0)},
     **{
         Weights(head, colour, statistic): 1
@@ -82,6 +80,8 @@ CANDIDATES = {
         for head, colour in ((0, 1), (1, 1), (2, 1), (1, 3), (1, 10))
     },
 }
+# Diagnoses give a few dozen noisy cases, on which one of many colour statistics wins by chance.
+FOR_DIAGNOSES = {Weights(1.5): 0, **{Weights(head): 2 for head in (3, 0.5, 0)}}
 
 
 def describe_rows(rows: Sequence[Row]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -128,13 +128,16 @@ def fit_head(examples: Examples) -> Tensor:
         for tiles, direction in zip(slides, directions, strict=True):
             evidence = features @ direction
             scores = evidence / evidence[normal].std().clamp(min=MIN_DEVIATION)
-            lesions.append(_highest(tiles, scores + NOVELTY_IN_RANKING * novelty, share))
+            lesions.append(_highest(tiles, scores + novelty, share))
     direction = whiten @ sum((features[tiles].sum(dim=0) for tiles in lesions), labelled)
     return normalize(direction, dim=0) / deviation
 
 
 def choose_weights(examples: Examples) -> tuple[Weights, list[Tensor]]:
     """Choose by cross-validated AUROC. Also return each site's normal patches' scores under it."""
+    labelled = (examples.kinds == ANOMALOUS).sum() > len(_slides(examples, DIAGNOSED))
+    candidates = FOR_LABELS if labelled else FOR_DIAGNOSES
+    usual = next(iter(candidates))
     head = torch.full_like(examples.novelty, math.nan)
     for fold in examples.folds.unique():
         own = examples.folds == fold
@@ -145,18 +148,18 @@ def choose_weights(examples: Examples) -> tuple[Weights, list[Tensor]]:
     tested = head[:, 0].isfinite()
     examples, terms = examples[tested], terms[tested]
     if not examples.can_teach:
-        return USUAL, []
+        return usual, []
 
     def gain(weights: Weights, chosen: Tensor) -> float:
-        (area, cases), (usual, _) = (
-            _auroc(w.mix(terms[chosen]), examples[chosen]) for w in (weights, USUAL)
+        (area, cases), (usual_area, _) = (
+            _auroc(w.mix(terms[chosen]), examples[chosen]) for w in (weights, usual)
         )
-        return area - usual - CANDIDATES[weights] * MARGIN / math.sqrt(cases)
+        return area - usual_area - candidates[weights] * MARGIN / math.sqrt(cases)
 
     # Colour travels worst, so it must gain at every site, and not only on the whole.
     whole = [torch.ones(len(terms), dtype=torch.bool)]
     each = [own for n in examples.sites.unique() if examples[own := examples.sites == n].can_teach]
-    best = max(CANDIDATES, key=lambda w: min(gain(w, x) for x in (w.colour and each) or whole))
+    best = max(candidates, key=lambda w: min(gain(w, x) for x in (w.colour and each) or whole))
     scores, sites = (x[examples.kinds == NORMAL] for x in (best.mix(terms), examples.sites))
     return best, [scores[sites == site] for site in sites.unique()]
 
