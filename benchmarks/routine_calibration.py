@@ -18,7 +18,11 @@ from pcir.data import open_data
 
 SLIDES, TILES = 24, 36
 # The share of slides with tumour, and of such a slide's tiles.
-CASES = [(0, 0), (1 / 3, 2 / 36), (1 / 3, 6 / 36), (1 / 3, 14 / 36), (1 / 3, 1), (1, 14 / 36)]
+CASES = [
+    (0, 0),
+    *((1 / 3, tiles / 36) for tiles in (2, 6, 14, 36)),
+    *((share, 14 / 36) for share in (2 / 3, 1)),
+]
 
 
 def mosaics(rng, normal, _):
@@ -33,7 +37,7 @@ def bags(rng, _, slides):
 
 
 def draw(rng, deal, scores, case, known, rate):
-    """Whether it stopped, then the false-positive rate and sensitivity of each threshold."""
+    """Whether it stopped, the share set aside, and each threshold's two rates."""
     normal, slides, anomalous = scores
     dealt, other_normal = deal(rng, normal, slides)
     lesions, other_anomalous = np.array_split(rng.permutation(anomalous), 2)
@@ -44,7 +48,7 @@ def draw(rng, deal, scores, case, known, rate):
         slide[:size] = rng.choice(lesions, size)
     is_normal, doubt = screen_slides(dealt, known)
     screened = [slide for slide, kept in zip(dealt, is_normal, strict=True) if kept]
-    figures = [bool(doubt)]
+    figures = [bool(doubt), 1 - is_normal.mean()]
     for chosen in (clean[with_tumour:] or clean, dealt, screened):
         pooled = np.sort(np.concatenate(chosen))
         threshold = pooled[-int(rate * (len(pooled) + 1))]
@@ -54,7 +58,7 @@ def draw(rng, deal, scores, case, known, rate):
 
 def report(case, draws):
     name = f"{case[0]:4.0%} of slides, {case[1]:4.0%} of tiles"
-    stopped, kept = draws[:, 0].mean(), draws[draws[:, 0] == 0, 1:]
+    stopped, kept = draws[:, 0].mean(), draws[draws[:, 0] == 0, 2:]
     if not len(kept):
         print(f"  {name}   every draw stopped")
         return
@@ -65,6 +69,7 @@ def report(case, draws):
         told, every, screened = kept[:, ::2].T
         within = [np.mean((rates >= 0.03) & (rates <= 0.09)) for rates in (screened, told)]
         met = f"3-9% in {within[0]:.0%} (told: {within[1]:.0%})"
+        met += f"; set aside {draws[:, 1].mean():.0%} of slides"
     figures = f"told {told.mean():.1%}, all {every.mean():.1%}, screened {screened.mean():.1%}"
     print(f"  {name}   {figures}; {met}; stopped {stopped:.0%}", flush=True)
 
@@ -85,7 +90,7 @@ def main():
     each = (values[~labels & (names == name)] for name in np.unique(names) if name)
     scores = values[~labels], [slide for slide in each if len(slide) >= 12], values[labels]
 
-    known, rate = scorer.bundle.calibration.trained_at(), scorer.false_alarm_rate
+    known, rate = scorer.bundle.calibration, scorer.false_alarm_rate
     print("With no tumour the figures are false-positive rates, and otherwise sensitivities.")
     for deal in (mosaics, bags) if len(scores[1]) >= 18 else (mosaics,):
         print(deal.__name__)

@@ -1,103 +1,99 @@
 """Finds the normal slides among a site's undiagnosed ones, of which up to a third hold tumour.
 
-A slide is summed up by the mean normal deviate of its highest quarter of tiles. Among normal slides
-that is about Gaussian, and tumour only raises it. So the Gaussian is fitted to the lower half of
-the slides, those far above it are set aside, and the deviates are taken again from the rest.
+A slide is summed up by the mean normal deviate of its highest tiles, which tumour only raises.
+Sigma clipping, from the lower half of the slides upwards, sets aside those that stand out.
 """
 
 from collections.abc import Sequence
 from itertools import compress
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pcir.calibration.conformal import SiteCalibration
+from pcir.calibration.conformal import Calibration
 from pcir.calibration.slide_score import normal_deviates
 
 MIN_SLIDES = 8
 MIN_TILES = 8
-_CUT = 2.0  # Standard deviations. Keeping a tumour slide costs more than losing a normal one.
-_ROUNDS = 4
-# The variance of the mean of n Gaussian values' highest quarter, and of their lower half, times n.
-_HIGH_VARIANCE, _LOW_VARIANCE = 1.9, 1.36
-_MAX_STRETCH = 1.4
+_HIGHEST = 0.3  # The share of a slide's tiles that sums it up.
+_HIGHEST_VARIANCE = 1.75  # The variance of their mean, in units of that of all the tiles' mean.
+_ROUNDS = 6
+# These are standard deviations. Keeping a tumour slide costs more than losing a normal one.
+_CUT, _FAR, _CERTAIN = 1.9, 2.8, 8.0
+_OVERDISPERSION = 1.5  # Slides differ if their means vary this much more than by sampling.
+_RATE = 0.05  # The constants were chosen at this rate, so slides are screened at it in any model.
+_MAX_FLAGGED = 0.15  # The most that normal tissue should have flagged at an unseen site.
 
 Scores = NDArray[np.floating]
-# Whether each slide looks normal, and why that cannot be trusted, if it cannot.
-Screening = tuple[NDArray[np.bool_], str | None]
+Flags = NDArray[np.bool_]
 
 
-def screen_slides(slides: Sequence[Scores], known: Sequence[SiteCalibration]) -> Screening:
-    """Screen slides, each with `MIN_TILES` scores or more, beside sites that are `known` normal."""
+def screen_slides(slides: Sequence[Scores], known: Calibration) -> tuple[Flags, str | None]:
+    """Return whether each slide looks normal, and why that cannot be trusted, if it cannot.
+
+    Each slide has `MIN_TILES` scores or more.
+    """
     if len(slides) < MIN_SLIDES:
         doubt = f"that takes {MIN_SLIDES} slides with tissue, and there are {len(slides)}"
         return np.ones(len(slides), bool), doubt
-    is_normal = _fit(slides, _usual_variance(known))
-    if is_normal.mean() < 0.5:
-        return is_normal, "more than half of them may hold tumour"
-    if min(_stretch(_pool(slides, is_normal), site.scores) for site in known) > _MAX_STRETCH:
-        return is_normal, "their high scores spread as if each of them held tumour"
-    # A normal slide whose stain raises all its tiles alike gets more room than one with a lesion.
-    high, low, _ = _summaries(slides, _pool(slides, is_normal))
-    return is_normal | (_within(high - low, is_normal, 1) & _within(high, is_normal, 3)), None
+    excess, slides_differ = _clip(slides, start=1 / 2, cut=_CUT)
+    is_normal = excess <= _CUT
+    if slides_differ:
+        is_normal |= _borderline(slides, excess, known)
+    # A majority with tumour would pass for normal above, so look again from fewer slides.
+    if np.mean(_clip(slides, start=1 / 3, cut=_FAR)[0] <= _FAR) < 0.4:
+        return is_normal, "most of them score far above the rest, so most may hold tumour"
+    # Tumour on every slide leaves none to stand out. Stain can raise all the scores too, but it
+    # raises the lowest with them, which a slide's normal tissue shows.
+    scores, threshold = _pool(slides, is_normal), known.pooled.threshold(_RATE)
+    raised = max(0, np.quantile(scores, 0.1) - np.quantile(known.pooled.scores, 0.1))
+    flagged = np.mean(scores > threshold)
+    if flagged > 1 / 3 or np.mean(scores > threshold + raised) > _MAX_FLAGGED:
+        return is_normal, f"even the lowest have {flagged:.0%} of tiles flagged, as tumour would"
+    return is_normal, None
 
 
-def _within(values: Scores, among: NDArray[np.bool_], deviations: float) -> NDArray[np.bool_]:
-    return np.asarray(values <= np.median(values[among]) + deviations * values[among].std())
+def _clip(slides: Sequence[Scores], start: float, cut: float) -> tuple[Scores, bool]:
+    """Clip from the lowest `start` of the slides, taking the deviates afresh from those kept.
 
-
-def _fit(slides: Sequence[Scores], usual: float) -> NDArray[np.bool_]:
-    sizes, half = np.array([len(slide) for slide in slides]), len(slides) // 2
+    Return how many standard deviations each slide lies above those, and whether they differ.
+    """
+    sizes = np.array([len(slide) for slide in slides])
     high = _summaries(slides, np.concatenate(slides))[0]
-    is_normal: NDArray[np.bool_] = high <= np.median(high)
+    kept = high <= np.sort(high)[round(start * len(slides)) - 1]
     for _ in range(_ROUNDS):
-        high, low, variances = _summaries(slides, _pool(slides, is_normal))
-        noise = variances[is_normal].mean() / sizes
-        # A Q-Q line through the lowest slides, at Blom's positions among all the normal ones.
-        levels = (np.arange(half) + 0.625) / (max(is_normal.sum(), len(slides) * 2 / 3) + 0.25)
-        expected = np.array([NormalDist().inv_cdf(level) for level in levels])
-        highs, lows = np.sort([high, low])[:, :half]
-        seen = np.polyfit(expected, highs, 1)[0] ** 2 - _HIGH_VARIANCE * noise.mean()
-        # Small lesions pass for variation between slides. So that variation is bounded by what
-        # known normal slides show, or else by the tiles' lower half, which lesions do not reach.
-        bound = usual or np.polyfit(expected, lows, 1)[0] ** 2 - _LOW_VARIANCE * noise.mean()
-        spread = np.sqrt(max(0, min(2 * seen, bound)) + _HIGH_VARIANCE * noise)
-        is_normal = high <= np.mean(highs - spread.mean() * expected) + _CUT * spread
-    return is_normal
+        high, means, variances = _summaries(slides, _pool(slides, kept))
+        noise = variances[kept].mean() / sizes + 1e-9
+        # The lowest few slides can be alike by chance, so the spread is at least that of sampling.
+        spread = np.sqrt(np.maximum(high[kept].var(ddof=1), _HIGHEST_VARIANCE * noise))
+        excess = (high - high[kept].mean()) / spread
+        kept = excess <= cut
+    return excess, bool(means[kept].var() > _OVERDISPERSION * noise[kept].mean())
 
 
-def _usual_variance(known: Sequence[SiteCalibration]) -> float:
-    """Return the variance between known normal slides, less sampling noise, or 0 if unknown."""
-    found = []
-    for site in known:
-        each = (site.scores[site.slides == n] for n in np.unique(site.slides[site.slides >= 0]))
-        if len(slides := [slide for slide in each if len(slide) >= MIN_TILES]) >= MIN_SLIDES:
-            high, _, variances = _summaries(slides, site.scores)
-            noise = np.mean(variances / [len(slide) for slide in slides])
-            found.append(max(0.0, high.var(ddof=1) - _HIGH_VARIANCE * noise))
-    return float(np.mean(found)) if found else 0
+def _borderline(slides: Sequence[Scores], excess: Scores, known: Calibration) -> Flags:
+    """Keep slides, lowest first, while the threshold stays within what the training sites predict.
+
+    Where normal slides differ, the highest look like small lesions, and they hold most of the false
+    positives. Only tissue that is known to be normal can say how many such slides to expect.
+    """
+    # The 96th percentile leaves room, since few held-out slides tend to miss the highest ones.
+    levels = [np.quantile(site.scores, [0.5, 0.96]) for site in known.trained_at()]
+    median, threshold = np.mean(levels, axis=0)
+    threshold += max(0, np.median(_pool(slides, excess <= _CUT)) - median)
+    order = np.argsort(excess)
+    flagged = np.cumsum([np.mean(slides[index] > threshold) for index in order])
+    count = np.sum(flagged <= _RATE * np.arange(1, len(slides) + 1))
+    return np.isin(np.arange(len(slides)), order[:count]) & (excess <= _CERTAIN)
 
 
 def _summaries(slides: Sequence[Scores], normal: Scores) -> Scores:
-    """Return three rows: the slides' highest quarters, lower halves and variances, as deviates."""
+    """Return three rows: the slides' highest tiles' means, means and variances, as deviates."""
     ends = np.cumsum([len(slide) for slide in slides])[:-1]
     each = map(np.sort, np.split(normal_deviates(np.concatenate(slides), normal), ends))
-    return np.transpose(
-        [(z[-round(len(z) / 4) :].mean(), z[: len(z) // 2].mean(), z.var(ddof=1)) for z in each]
-    )
+    rows = [(z[-round(_HIGHEST * len(z)) :].mean(), z.mean(), z.var(ddof=1)) for z in each]
+    return np.array(rows, float).T
 
 
-def _pool(slides: Sequence[Scores], chosen: NDArray[np.bool_]) -> Scores:
+def _pool(slides: Sequence[Scores], chosen: Flags) -> Scores:
     return np.concatenate(list(compress(slides, chosen)))
-
-
-def _stretch(scores: Scores, normal: Scores) -> float:
-    """Return how much wider the upper scores are than `normal`'s, beyond what the lower ones are.
-
-    Tumour on every slide leaves none to stand out, but it stretches the upper scores alone. Another
-    site's stain may widen them all.
-    """
-    own, usual = (np.diff(np.quantile(each, [0.03, 0.3, 0.8])) for each in (scores, normal))
-    lower, upper = own / usual.clip(min=1e-12)
-    return float(upper / max(1, lower))

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import compress
@@ -12,7 +12,7 @@ import numpy as np
 
 from pcir.bundle import refuse_chance
 from pcir.bundle.info import BundleInfo
-from pcir.calibration.conformal import Calibration
+from pcir.calibration.conformal import Calibration, scores_needed
 from pcir.calibration.screening import MIN_TILES, screen_slides
 from pcir.calibration.slide_verdict import slide_verdict
 from pcir.data import DEFAULT_SITE, Dataset, Row, balanced_order, grouped, site_name
@@ -85,41 +85,52 @@ class CalibratedBundle(Tabular, BundleInfo):
         return [*notes, f"Wrote {self.path}: revision {self.revision}, from {self.parent}."]
 
 
-def select_sites(dataset: Dataset, site: str | None) -> list[list[Row]]:
-    """Return the rows that calibrate `site`, under that name, or else those of each named site."""
+def select_sites(dataset: Dataset, site: str | None) -> dict[str, list[Row]]:
+    """Return the rows that calibrate `site`, or else those of each named site."""
     found = {rows[0].site: rows for rows in grouped(dataset, lambda row: row.site)}
     if site is None or not site.strip():
         if site is not None or found.keys() == {DEFAULT_SITE}:
             raise InputError("No site is named. Give --site NAME, or add a `site` column.")
         if found.pop(DEFAULT_SITE, None):
             log.warning("The rows that name no site are left out.")
-        return [found[name] for name in sorted(found)]
+        return dict(sorted(found.items()))
     name = site_name(site)
-    if not (rows := found.get(name) or found.get(DEFAULT_SITE)):
-        if len(found) > 1:
-            raise InputError(
-                f'DATA has no rows of site "{name}". Its sites are: {", ".join(sorted(found))}. '
-                "Name one of them, or, if those are slide folders, add --layout slide."
-            )
-        log.warning('DATA calls its site "%s". It is calibrated as "%s".', *found, name)
-    return [[replace(row, site=name) for row in rows or dataset]]
+    if not (rows := found.get(name) or found.get(DEFAULT_SITE)) and len(found) > 1:
+        raise InputError(
+            f'DATA has no rows of site "{name}". Its sites are: {", ".join(sorted(found))}. '
+            "Name one of them, or, if those are slide folders, add --layout slide."
+        )
+    return {name: rows or list(dataset)}
 
 
 def calibrate_sites(
-    scorer: Scorer, sites: Iterable[list[Row]], max_patches: int, force: bool
+    scorer: Scorer, sites: Mapping[str, list[Row]], max_patches: int, force: bool
 ) -> tuple[Calibration, dict[str, SiteThreshold], dict[str, str]]:
     """Return the calibration with at least one of these sites, their figures, and any failures."""
     done, failed = {}, {}
-    for rows in sites:
+    for site, given in sites.items():
+        rows = _as_site(given, site, scorer.bundle.calibration, force)
         try:
-            scorer, done[rows[0].site] = _calibrate_site(scorer, rows, max_patches, force)
+            scorer, done[site] = _calibrate_site(scorer, rows, max_patches, force)
         except fit.CannotCalibrate as error:
-            failed[rows[0].site] = str(error)
+            failed[site] = str(error)
     if not done:
         raise InputError("\n".join(failed.values()))
     for site, why in failed.items():
         log.warning("%s was NOT calibrated. %s", site, why)
     return scorer.bundle.calibration, done, failed
+
+
+def _as_site(rows: list[Row], site: str, known: Calibration, force: bool) -> list[Row]:
+    """Rename the rows' site, unless the bundle knows either name as a site in its own right."""
+    if (named := rows[0].site) not in (site, DEFAULT_SITE):
+        if not force and {named, site} & {*known.sites, *known.training}:
+            raise InputError(
+                f'DATA is from site "{named}", so "{site}" would get another site\'s threshold. '
+                f'Give --site "{named}", or correct DATA, or add --force if they are one site.'
+            )
+        log.warning('DATA calls its site "%s". It is calibrated as "%s".', named, site)
+    return [replace(row, site=site) for row in rows]
 
 
 def _calibrate_site(
@@ -148,9 +159,15 @@ def _calibrate_site(
     whole = [r for r in normal if r.slide_label is False and fit.slide_of(r) not in fitted_slides]
     calibration = calibration.with_slide_scores(whole_slide_scores(scorer, whole))
     own, previous = calibration.of(site), before.of(site).threshold(rate)
+    message = slide_verdict(0, calibration, site, rate).message
+    if message and not force and not slide_verdict(0, before, site, rate).message:
+        raise fit.CannotCalibrate(
+            f"{site} would lose its verdicts by slide, which need {scores_needed(rate)} whole "
+            f"slides that are diagnosed as normal. DATA has {len(own.slide_scores)}. Give more, or "
+            "add --force."
+        )
     fit.warn_of_thin_calibration(site, own)
-    wants_verdicts = any(row.is_tile for row in rows) or len(before.of(site).slide_scores)
-    if wants_verdicts and (message := slide_verdict(0, calibration, site, rate).message):
+    if message and (any(row.is_tile for row in rows) or len(before.of(site).slide_scores)):
         log.warning("%s", message)
     return Scorer(replace(scorer.bundle, calibration=calibration), scorer.runtime), SiteThreshold(
         patches=len(patches),
@@ -203,7 +220,7 @@ def _screen(
             continue
         slides.append(own)
         scores.append(np.array(tissue))
-    is_normal, doubt = screen_slides(scores, scorer.bundle.calibration.trained_at())
+    is_normal, doubt = screen_slides(scores, scorer.bundle.calibration)
     if doubt and not force:
         raise fit.CannotCalibrate(
             f"The normal slides of {rows[0].site} cannot be told from the others: {doubt}. Give "

@@ -45,6 +45,20 @@ def test_data_that_names_no_site_needs_one(model, normals):
         pcir.calibrate(model, normals, model)
 
 
+@pytest.mark.parametrize(("named", "site"), [("delft", "synthetic-a"), ("synthetic-a", "delft")])
+def test_a_site_is_not_calibrated_on_another_sites_tissue(model, normals, named, site):
+    data, revision = normals.assign(site=named), pcir.inspect(model).revision
+    with pytest.raises(pcir.InputError, match=rf'from site "{named}", so "{site}".*--force'):
+        pcir.calibrate(model, data, model, site=site)
+    assert pcir.inspect(model).revision == revision
+    assert list(pcir.calibrate(model, data, model, site=site, force=True).sites) == [site]
+
+
+def test_a_new_site_may_take_another_name_than_its_datas(model, normals):
+    done = pcir.calibrate(model, normals.assign(site="lumc"), model, site="leiden")
+    assert list(done.sites) == ["leiden"]
+
+
 def test_repeats_count_once_under_any_name(model, normals, tmp_path):
     copies = [str(shutil.copy(normals.path[0], tmp_path / f"{n}.png")) for n in range(100)]
     with pytest.raises(pcir.InputError, match=r"leaves 1 normal.*repeats \(99\)"):

@@ -1,11 +1,11 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import norm
 
 import pcir
+from pcir.bundle import open_bundle, write_bundle
+from pcir.calibration.conformal import Calibration, SiteCalibration
 from pcir.calibration.screening import screen_slides
 from tests import commands
 from tests.models.slides.pyramids import tissue, write_pyramid
@@ -22,10 +22,11 @@ def scores(rng, tumour_slides, lesion=14, between=0.0, slides=24):
 
 
 def screen(rng, slides, between=0.0):
-    """The new site's scores are shifted and wider than the known site's."""
-    known = scores(rng, 0, between=between)
-    site = SimpleNamespace(scores=known.ravel(), slides=np.arange(known.size) // 36)
-    return screen_slides(list(1.7 * slides + 5), [site])
+    """The new site's scores are higher and a little wider than the training site's."""
+    known = np.sort(scores(rng, 0, between=between, slides=40).ravel())
+    site = SiteCalibration(known, slides=None, reference=None)
+    calibration = Calibration(None, None, pooled=site, training={}, sites={})
+    return screen_slides([1.1 * slide + 0.3 for slide in slides], calibration)
 
 
 @pytest.mark.parametrize("between", [0, 0.4])
@@ -37,24 +38,50 @@ def test_screening_gives_the_threshold_that_diagnoses_would(tumour_slides, lesio
         is_normal, doubt = screen(rng, slides, between)
         assert doubt is None
         found.append(np.mean(slides[tumour_slides:] > np.quantile(slides[is_normal], 0.95)))
-    assert 0.03 < np.mean(found) < 0.07
+    assert 0.03 < np.mean(found) < 0.09
 
 
-def test_a_slide_that_is_a_little_higher_throughout_is_kept_and_a_lesion_is_not():
+@pytest.mark.parametrize(("known_between", "is_kept"), [(0, False), (1, True)])
+def test_a_borderline_slide_is_kept_if_the_training_site_had_such_slides(known_between, is_kept):
+    offsets = [0, 1.5, *0.4 * norm.ppf((np.arange(22) + 0.5) / 22)]
+    slides = norm.ppf((np.arange(36) + 0.5) / 36) + np.c_[offsets]
+    slides[0, -14:] += 4
+    is_normal, _ = screen(np.random.default_rng(0), slides, known_between)
+    assert is_normal.tolist() == [False] * 2 + [True] * 20 + [is_kept] * 2
+
+
+def test_slides_of_any_size_are_screened_together():
     rng = np.random.default_rng(0)
-    slides = norm.ppf((np.arange(36) + 0.5) / 36) + np.linspace(-0.6, 0.6, 24)[:, None]
-    slides[0] = 0.9 * slides[0] + 1.4
-    slides[1, -9:] += 1.3
-    assert screen(rng, slides, between=0.2)[0][:2].tolist() == [True, False]
+    slides = [rng.normal(size=size) for size in [8, 20, 60, 200] * 6]
+    for slide in slides[:8]:
+        slide[: len(slide) // 2] += 3
+    is_normal, doubt = screen(rng, slides)
+    assert (is_normal[:8].any(), is_normal[8:].sum() >= 15, doubt) == (False, True, None)
+
+
+def test_a_stain_that_raises_every_score_is_not_taken_for_tumour():
+    rng = np.random.default_rng(0)
+    is_normal, doubt = screen(rng, scores(rng, 8) + 0.6)  # A quarter of normal tiles are flagged.
+    assert (is_normal[:8].any(), doubt) == (False, None)
+
+
+def test_slides_that_all_score_the_same_are_kept():
+    is_normal, doubt = screen(np.random.default_rng(0), np.zeros((9, 30)))
+    assert (is_normal.all(), doubt) == (True, None)
 
 
 @pytest.mark.parametrize(
-    ("tumour_slides", "slides", "doubt"),
-    [(0, 5, "takes 8 slides"), (14, 24, "more than half"), (24, 24, "each of them")],
+    ("tumour_slides", "lesion", "slides", "doubt"),
+    [
+        (0, 0, 5, "takes 8 slides"),
+        (16, 14, 24, "most may hold tumour"),
+        (24, 10, 24, "even the lowest"),
+        (24, 36, 24, "even the lowest"),
+    ],
 )
-def test_screening_says_when_it_cannot_tell(tumour_slides, slides, doubt):
+def test_screening_says_when_it_cannot_tell(tumour_slides, lesion, slides, doubt):
     rng = np.random.default_rng(0)
-    assert doubt in screen(rng, scores(rng, tumour_slides, slides=slides))[1]
+    assert doubt in screen(rng, scores(rng, tumour_slides, lesion, slides=slides))[1]
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +112,17 @@ def test_a_few_undiagnosed_slides_must_be_declared_normal(toy_bundle, week, tmp_
         pcir.calibrate(toy_bundle, few, tmp_path / "model")
     done = pcir.calibrate(toy_bundle, few, tmp_path / "model", all_normal=True)
     assert done.sites["delft"].whole_slides == 3
+
+
+def test_a_sites_verdicts_by_slide_are_not_lost_by_mistake(toy_bundle, week, tmp_path):
+    bundle, model = open_bundle(toy_bundle), tmp_path / "model"
+    calibration = bundle.calibration.with_slide_scores({"synthetic-a": np.arange(19)})
+    write_bundle(model, bundle.metadata, calibration, bundle.contents())
+    few = week[-3:].assign(site="synthetic-a")
+    with pytest.raises(pcir.InputError, match=r"lose its verdicts.*need 19.*has 3.*--force"):
+        pcir.calibrate(model, few, model)
+    assert len(open_bundle(model).calibration.of("synthetic-a").slide_scores) == 19
+    assert pcir.calibrate(model, few, model, force=True).sites["synthetic-a"].whole_slides == 3
 
 
 def test_a_model_at_chance_does_not_screen(synthetic_manifest, week, tmp_path):
