@@ -46,7 +46,7 @@ def screen_slides(slides: Sequence[Scores], known: Calibration) -> tuple[Flags, 
     # Tumour on every slide leaves none to stand out. Stain can raise all the scores too, but it
     # raises the lowest with them, which a slide's normal tissue shows.
     scores, threshold = _pool(slides, is_normal), known.pooled.threshold(_RATE)
-    raised = max(0, np.quantile(scores, 0.1) - np.quantile(known.pooled.scores, 0.1))
+    raised = np.maximum(0, np.quantile(scores, 0.1) - np.quantile(known.pooled.scores, 0.1))
     flagged = np.mean(scores > threshold)
     if flagged > 1 / 3 or np.mean(scores > threshold + raised) > _MAX_FLAGGED:
         return is_normal, f"even the lowest have {flagged:.0%} of tiles flagged, as tumour would"

@@ -14,7 +14,7 @@ from pcir.bundle import refuse_chance
 from pcir.bundle.info import BundleInfo
 from pcir.calibration.conformal import Calibration, scores_needed
 from pcir.calibration.screening import MIN_TILES, screen_slides
-from pcir.calibration.slide_verdict import slide_verdict
+from pcir.calibration.slide_score import slide_verdict
 from pcir.data import DEFAULT_SITE, Dataset, Row, balanced_order, grouped, site_name
 from pcir.display import Tabular, TextTable, data_frame
 from pcir.errors import InputError
@@ -186,7 +186,8 @@ def _measure(
 ) -> tuple[fit.Measurements, set[str]]:
     """Score up to `size` distinct patches, and name the slides left out as training data."""
     model, hashes = scorer.bundle.metadata, [own.hex() for own in scorer.bundle.fitted_hashes()]
-    read = partial(fit.measure, scorer.runtime, mpp=model.mpp, patch_size=model.patch_size)
+    grid, mpp = scorer.bundle.calibration.fourier.grid, model.mpp
+    read = partial(fit.measure, scorer.runtime, grid=grid, mpp=mpp, patch_size=model.patch_size)
     found, taken, order = read([], model.input_size), 0, balanced_order(rows)
     while True:
         is_fitted = np.isin(found.digests, hashes)

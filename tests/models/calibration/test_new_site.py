@@ -8,8 +8,8 @@ import pytest
 
 import pcir
 from pcir.bundle import FITTED, open_bundle, write_bundle
-from pcir.bundle.fingerprints import hash_rows
 from pcir.data import open_data
+from pcir.sites.fit import hash_rows
 from tests.toy import SIDE, write_toy_bundle
 
 
