@@ -122,9 +122,9 @@ def calibrate_sites(
 
 
 def _as_site(rows: list[Row], site: str, known: Calibration, force: bool) -> list[Row]:
-    """Rename the rows' site, unless the bundle knows either name as a site in its own right."""
+    """Rename the rows' site, unless that gives one of the bundle's sites another's tissue."""
     if (named := rows[0].site) not in (site, DEFAULT_SITE):
-        if not force and {named, site} & {*known.sites, *known.training}:
+        if not force and site in {*known.sites, *known.training}:
             raise InputError(
                 f'DATA is from site "{named}", so "{site}" would get another site\'s threshold. '
                 f'Give --site "{named}", or correct DATA, or add --force if they are one site.'

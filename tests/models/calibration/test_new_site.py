@@ -45,8 +45,9 @@ def test_data_that_names_no_site_needs_one(model, normals):
         pcir.calibrate(model, normals, model)
 
 
-@pytest.mark.parametrize(("named", "site"), [("delft", "synthetic-a"), ("synthetic-a", "delft")])
-def test_a_site_is_not_calibrated_on_another_sites_tissue(model, normals, named, site):
+@pytest.mark.parametrize("named", ["delft", "synthetic-b"])
+def test_a_site_is_not_recalibrated_on_another_sites_tissue(model, normals, named):
+    site = "synthetic-a"
     data, revision = normals.assign(site=named), pcir.inspect(model).revision
     with pytest.raises(pcir.InputError, match=rf'from site "{named}", so "{site}".*--force'):
         pcir.calibrate(model, data, model, site=site)
