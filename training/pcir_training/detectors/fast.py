@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, interpolate, mse_loss
+from torch.nn.functional import avg_pool2d, interpolate, mse_loss, pad
 
 from pcir_training.data.loaders import ImageBatches, as_images, read_pixels
 from pcir_training.data.stain import random_view
@@ -71,7 +71,9 @@ class Fast(DenseDetector):
 
     def evidence(self, images: Tensor, features: Tensor) -> Tensor:
         """Predict the teacher's standardised head."""
-        coarse = avg_pool2d(images, 4, padding=images.shape[-1] % 4 // 2) - 0.7
+        # The mean of each 4×4 pixels. ONNX Runtime's AveragePool takes four times as long.
+        padded = pad(images, [images.shape[-1] % 4 // 2] * 4)
+        coarse = padded.unflatten(3, (-1, 4)).unflatten(2, (-1, 4)).mean(dim=(3, 5)) - 0.7
         colours = self.tint(torch.cat([coarse, coarse[:, 2:] - coarse[:, :1]], dim=1))
         inputs = torch.cat([features / FEATURE_SCALE, colours.permute(0, 2, 3, 1)], dim=-1)
         predicted: Tensor = self.classifier(inputs)
