@@ -145,7 +145,7 @@ class Calibration:
             if own.threshold(false_alarm_rate) == own.scores[-1] == 1:
                 raise InputError(
                     f"So many normal patches of {name} score exactly 1 that nothing could be "
-                    "flagged there. Import a graph that gives the raw score, such as a logit."
+                    "flagged there. Import the anomalous --class, as a raw score such as log-odds."
                 )
         return replace(self, sites=sites)
 

@@ -111,7 +111,7 @@ class Comparison(Tabular):
         )
         tables = {
             "Models": [["", "Name", "Model", "Revision", "Promised rate"], *models],
-            **figure_tables(rows, "each model's share"),
+            **figure_tables(rows, "the above share"),
             "Sensitivity at matched false-positive rates, A → B": [
                 ["Site", *(f"At {rate:.0%}" for rate in MATCHED_RATES)],
                 *(

@@ -33,9 +33,9 @@ _HEADINGS = {
 _TABLES = [
     ("patches", "Ranking of {}", [*_RANKING, "average_precision", "baseline_auroc"]),
     ("patches", "Flagged {}, with {} of normal ones promised", ["false_alarm_rate", "sensitivity"]),
-    ("slides", "Ranking of {}", [*_RANKING, "set_aside_at_95"]),
+    ("slides", "Ranking of {}", ["auroc", "set_aside_at_95"]),
     ("slides", "Flagged {}, with {} of normal ones promised", ["sensitivity", "specificity"]),
-    ("patients", "Ranking of {}", [*_RANKING, "set_aside_at_95"]),
+    ("patients", "Ranking of {}", ["auroc", "set_aside_at_95"]),
     ("patients", "Flagged {}, with {} of normal slides promised", ["sensitivity", "specificity"]),
 ]
 

@@ -21,7 +21,7 @@ _USER = "user/"  # Keeps the names in the user's graph apart from those around i
 _FLOAT, _UINT8 = onnx.TensorProto.FLOAT, onnx.TensorProto.UINT8
 # Operators through which a clamp's ties reach the score.
 _RESHAPING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose")
-_KEEP_TIES = (*_RESHAPING, "Where", "Gather", "Slice", "Concat", "Max", "ReduceMax", "Relu", "Sub")
+_KEEP_TIES = (*_RESHAPING, "Where", "Gather", "Slice", "Concat", "Max", "ReduceMax", "Relu")
 _SHAPES = {"score": ["N"], "embedding": ["N", "D"], "heatmap": ["N", "H", "W"]}
 
 
@@ -158,7 +158,9 @@ class UserGraph:
         node = next((node for node in self.model.graph.node if name in node.output), None)
         if node and node.op_type in _KEEP_TIES:
             return any(map(self._ends_in_clamp, node.input[node.op_type == "Where" :]))
-        return node is not None and node.op_type in ("Clip", "Min", "HardSigmoid")
+        if node and node.op_type == "Clip":  # A floor alone, as under a distance, is no clamp.
+            return any(node.input[2:]) or bool(node.attribute)
+        return node is not None and node.op_type in ("Min", "HardSigmoid")
 
 
 def _in_bytes(scaling: str) -> NDArray[np.float32]:

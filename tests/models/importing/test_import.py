@@ -205,7 +205,7 @@ def test_scores_are_the_graphs_own(
 
 VERDICT = f"{CLASSIFIER.replace('score', 'raw')}\n score = Sign(raw)"
 CLAMPED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Clip(raw, zero, one)"
-FLIPPED = f"{CLAMPED.replace('score', 'normality')}\n score = Sub(one, normality)"
+PICKED = f"{CLAMPED.replace('score', 'each')}\n score = ReduceMax<axes = [1]>(each)"
 PROBABILITY = f"{CLASSIFIER.replace('score', 'raw')}\n score = Softmax(raw)"
 SQUEEZED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Squeeze(raw)"
 
@@ -221,7 +221,7 @@ SQUEEZED = f"{CLASSIFIER.replace('score', 'raw')}\n score = Squeeze(raw)"
         ({"taken": "float[N, 2] score, float[N, 3] pooled"}, {}, "are score, pooled. Name"),
         ({"given": "float[N, 3, 32, 64]"}, {}, "square RGB images"),
         ({"nodes": CLAMPED}, {"class_index": 0}, "clamps its scores.*post_processor=False"),
-        ({"nodes": FLIPPED}, {"class_index": 0, "scaling": "0/3"}, "clamps its scores"),
+        ({"nodes": PICKED}, {"class_index": 0, "scaling": "0/4"}, "clamps its scores"),
         ({"nodes": PROBABILITY}, {"scaling": "0.9/0.05"}, "score exactly 1.*raw score"),
         (
             {"given": "float[1, 3, H, W]", "taken": "float[2] score", "nodes": SQUEEZED},
@@ -239,6 +239,11 @@ def test_what_cannot_work_is_refused(graph, given, message, synthetic_manifest, 
     with pytest.raises(pcir.InputError, match=message):
         import_model(path, synthetic_manifest, tmp_path / "out", **usual | given)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_floor_under_a_small_distance_is_no_clamp(synthetic_manifest, tmp_path):
+    graph = write_graph(tmp_path / "g.onnx", nodes=PICKED.replace("zero, one", "zero"))
+    assert import_model(graph, synthetic_manifest, tmp_path / "o", scaling="0/4", max_patches=20)
 
 
 def test_a_probability_that_saturates_is_not_taken_for_clamped(synthetic_manifest, tmp_path):
