@@ -1,3 +1,0 @@
-from pcir.bundle.metadata import Check
-
-__all__ = ["Check"]

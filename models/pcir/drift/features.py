@@ -1,3 +1,0 @@
-from pcir.calibration.reference import Floats
-
-__all__ = ["Floats"]
