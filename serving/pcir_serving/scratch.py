@@ -14,7 +14,7 @@ from pcir.storage import Busy, writer_lock
 
 VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # `bentoml serve` sets it too.
 # A folder with such a name is deleted, so it must be one that no user would choose.
-_PREFIX, _SUFFIX = "pcir-server-", ".pcir-scratch"
+_PREFIX, _SUFFIX = "pcir-workers-", ".pcir-scratch"
 _METRIC_BYTES = {"counter": 2**20, "histogram": 2**20, "gauge_livesum": 2**16}  # For 400 sites.
 
 

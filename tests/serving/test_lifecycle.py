@@ -121,7 +121,7 @@ def test_sigterm_answers_what_it_accepted_and_drift_survives(toy_bundle, normals
 def test_a_start_leaves_a_users_folder_of_a_like_name_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(os, "access", lambda *_: False)  # As where there is no /dev/shm.
-    (state := tmp_path / "pcir-server-state").mkdir()
+    (state := tmp_path / "pcir-workers-state").mkdir()
     with scratch_folder() as folder:
         assert folder.parent == tmp_path
     assert list(tmp_path.iterdir()) == [state]

@@ -82,17 +82,20 @@ class Revisions:
 
     def start(self) -> InService:
         """Give what is to be served, and decide it if this is the server's first worker."""
+        if found := self._decided():  # That takes no lock, which a full disk might refuse.
+            return found
         try:
             self._copies.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self.lock(wait=True):
-                if _read(self._scratch) and (found := self.read()):
-                    return found
-                return self.publish(_read(self._copies), *self._first(self.copy))
+                return self._decided() or self.publish(_read(self._copies), *self._first(self.copy))
         except OSError as error:
             logger.warning("No copy of the bundle can be kept: %s.", error.strerror)
         self._followed = self._scratch  # The shared record is not this start's.
         live, left, shadow = self._first(lambda bundle: _copy_of(bundle, bundle.path))
         return InService(live=live, left=left, shadow=shadow)
+
+    def _decided(self) -> InService | None:
+        return _read(self._scratch) and self.read()
 
     def _first(self, keep: Callable[[Bundle], Copy]) -> tuple[Copy, set[str], Copy | None]:
         (live, left), shadow = first_bundle(self._settings), self._settings.shadow
