@@ -24,6 +24,8 @@ from pcir.runtimes import Runtime, open_runtime
 
 log = logging.getLogger(__name__)
 
+_PIXELS_AT_ONCE = 128 * 96**2  # With fewer, each call's own cost is a twentieth of a fast run.
+
 
 class Prepared(NamedTuple):
     """A decoded patch, or why there is none, with what its caller said and asked."""
@@ -72,6 +74,9 @@ class Scorer:
         self.bundle = replace(bundle, calibration=bundle.calibration.at_rate(false_alarm_rate))
         self.runtime = runtime
         self.false_alarm_rate = false_alarm_rate
+        # How many patches a thread of a long run takes at once: whole batches of the runtime's.
+        step = runtime.max_batch
+        self.bulk_size = step * max(1, _PIXELS_AT_ONCE // (step * runtime.side**2))
 
     @cached_property
     def monitor(self) -> Monitor:

@@ -32,8 +32,7 @@ REMOTE_THREADS = 16
 
 _FACTS = attrgetter("path", "site", "slide", "patient", "mpp")  # All that a result takes of a row.
 _CELLS = attrgetter("name", *COLUMNS[1:])
-_PIXELS_AT_ONCE = 64 * 96**2  # With fewer, numpy's cost for each call is a twentieth of a fast run.
-_TURN_SECONDS = 0.02  # A batch of small patches is decoded in less than this.
+_TURN_SECONDS = 0.03  # A batch of small patches is decoded in less than this.
 
 
 class Chunk(NamedTuple):
@@ -89,7 +88,7 @@ def score_chunks(
         return
     step = scorer.runtime.max_batch
     # A stand-in for `assess` shares the runtime, and takes one of its batches at a time.
-    size = step * max(1, 0 if assess else _PIXELS_AT_ONCE // (step * scorer.runtime.side**2))
+    size = step if assess else scorer.bulk_size
     begun: deque[Chunk] = deque()
     inference = Semaphore(threads)
 

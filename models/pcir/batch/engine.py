@@ -78,8 +78,7 @@ def score_dataset(
         if cluster:
             shards = cluster.map(scorer, partial(score_chunk, heatmaps=has_maps), unscored)
         else:
-            # One to spare keeps the cores busy while another waits for the interpreter.
-            threads = 1 if assess else available_cores() + 1
+            threads = 1 if assess else available_cores()
             shards = score_chunks(scorer, unscored, has_maps, threads, assess, run.check_cancelled)
         with closing(shards), output.atomic_output(target, saved.folder) as table:
             columns = [*COLUMNS, "heatmap"] if has_maps else COLUMNS

@@ -46,7 +46,6 @@ _LIMITS = {
     TileState.REJECTED: ("rejected", "rejected", 0.01, 0.5),
     TileState.MISSING: ("missing", "missing or zeroed in the file", 1e-9, 0.1),
 }
-_PIXELS_AT_ONCE = 128 * 96**2  # With fewer, threads more often decode the same stored tile.
 _MISSING = "its pixels are missing or zeroed in the file"
 
 
@@ -109,10 +108,9 @@ def score_tiles(
     messages: dict[int, str | None] = dict.fromkeys(np.flatnonzero(missing).tolist(), _MISSING)
     scores, p_values = np.zeros(grid.shape, np.float32), np.zeros(grid.shape)
     found = TileScores(grid, states, scores, p_values, messages)
-    step = scorer.runtime.max_batch
-    size = step * max(1, _PIXELS_AT_ONCE // (step * grid.side**2))
     # The CPU's runtime slices a batch itself, and the statistics are cheaper for a large one.
     is_on_cpu = scorer.runtime.name == "cpu" and not assess
+    step = scorer.bulk_size if is_on_cpu else scorer.runtime.max_batch
     # Each thread reads its own batch. One to spare covers another's wait for Python's lock.
     threads = 1 + (available_cores() if is_on_cpu else readers())
     inference = Semaphore(threads if is_on_cpu else 1 if assess else INFERENCE_THREADS)
@@ -120,7 +118,7 @@ def score_tiles(
     def predict(numbers: list[int]) -> list[tuple[int, Artefact | None, Scored]]:
         check_cancelled()
         tiles, scored = mask.read(numbers), list[Scored]()
-        for part in batched((tile.pixels for tile in tiles), size if is_on_cpu else step):
+        for part in batched((tile.pixels for tile in tiles), step):
             prepared = [Prepared(Row(name, one, site, slide=slide), Patch(one)) for one in part]
             with inference:
                 check_cancelled()
@@ -128,7 +126,7 @@ def score_tiles(
         return [(tile.number, tile.artefact, one) for tile, one in zip(tiles, scored, strict=True)]
 
     numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed)).tolist()
-    batches = batched(track(numbers, name, len(numbers)), size)
+    batches = batched(track(numbers, name, len(numbers)), scorer.bulk_size)
     with closing(map_ahead(predict, batches, threads)) as outcomes:
         for outcome in chain.from_iterable(outcomes):
             _record(found, *outcome)
