@@ -17,9 +17,9 @@ Pixels = NDArray[np.uint8]
 WHITE = 255
 BAND = 2048  # Rows of a level that are read together, from left to right.
 
-# A 40× scan's second level is a few percent coarser than a model at 1 µm, and has a sixteenth of
-# the first one's pixels. benchmarks/slide_fidelity.py shows that it finds the same.
-_LEVEL_TOLERANCE = 1.1
+# A 40× scan's second level has a sixteenth of the first one's pixels. In slide_fidelity.py, one that
+# is 4% coarser than the model finds the same, and one that is 8% coarser loses 0.008 of AUROC.
+_MOST_COARSER, _MOST_FINER = 1.06, 1.1
 
 
 class Unsupported(NotImplementedError):
@@ -57,7 +57,7 @@ class Pyramid(ABC):
 
     def level_for(self, downsample: float) -> int:
         """Return the smallest level that still has the detail."""
-        finer = sum(scale <= downsample * _LEVEL_TOLERANCE for scale in self.downsamples)
+        finer = sum(scale <= downsample * _MOST_COARSER for scale in self.downsamples)
         return max(0, finer - 1)
 
 
@@ -95,7 +95,7 @@ def resample(
 ) -> None:
     """Fill `tiles` from boxes of one `extent`, which lie one below the other in `pixels`."""
     side = tiles.shape[1]
-    if extent.max() > _LEVEL_TOLERANCE * side:
+    if extent.max() > _MOST_FINER * side:
         # Hamming's filter is about as sharp as a pyramid's own levels. Bilinear is softer, so
         # scores would depend on which levels a slide happens to have.
         for tile, (x, y) in zip(tiles, corners, strict=True):
