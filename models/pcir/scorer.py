@@ -41,13 +41,6 @@ class Scored(NamedTuple):
     result: Result
     observation: NDArray[np.floating] | None = None
 
-    def as_artefact(self, message: str) -> "Scored":
-        """Mark a slide's tile as an artefact, which is never flagged and still counts in drift."""
-        result = replace(self.result, status="artefact", is_anomaly=False, message=message)
-        if self.observation is None:
-            return Scored(result)
-        return Scored(result, np.append(self.observation[:-1], np.float32(0)))
-
 
 # `Scorer.assess`, or a stand-in with which the server lets live requests go first.
 Assess = Callable[[Sequence[Prepared]], Sequence[Scored]]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import chain
 from threading import Semaphore
 from typing import Literal, NamedTuple, get_args
 
@@ -20,8 +19,7 @@ from pcir.parallel import INFERENCE_THREADS, available_cores, batched, map_ahead
 from pcir.progress import track
 from pcir.scorer import Assess, Prepared, Scored, Scorer
 from pcir.slides.tiling.grid import Grid, Numbers
-from pcir.slides.tiling.quality import Artefact
-from pcir.slides.tiling.tissue_mask import TissueMask, readers
+from pcir.slides.tiling.tissue_mask import Tile, TissueMask, readers
 
 Quality = Literal["ok", "warning", "unusable", "failed"]  # From the best to the worst.
 
@@ -95,7 +93,7 @@ def score_tiles(
     assess: Assess | None = None,
     check_cancelled: Callable[[], None] = lambda: None,
 ) -> TileScores:
-    """Score the allowed tiles of tissue, reading ahead of the model. `slide` is their id."""
+    """Score the allowed tiles of tissue, a batch on each thread. `slide` is their id."""
     grid = mask.grid
     name = grid.slide.path.name
     if mask.stained.any() and not allowed.any():
@@ -108,14 +106,15 @@ def score_tiles(
     messages: dict[int, str | None] = dict.fromkeys(np.flatnonzero(missing).tolist(), _MISSING)
     scores, p_values = np.zeros(grid.shape, np.float32), np.zeros(grid.shape)
     found = TileScores(grid, states, scores, p_values, messages)
+
     # The CPU's runtime slices a batch itself, and the statistics are cheaper for a large one.
     is_on_cpu = scorer.runtime.name == "cpu" and not assess
     step = scorer.bulk_size if is_on_cpu else scorer.runtime.max_batch
-    # Each thread reads its own batch. One to spare covers another's wait for Python's lock.
+    # One thread to spare keeps the cores busy while another waits for Python's lock.
     threads = 1 + (available_cores() if is_on_cpu else readers())
     inference = Semaphore(threads if is_on_cpu else 1 if assess else INFERENCE_THREADS)
 
-    def predict(numbers: list[int]) -> list[tuple[int, Artefact | None, Scored]]:
+    def predict(numbers: list[int]) -> RunningSum:
         check_cancelled()
         tiles, scored = mask.read(numbers), list[Scored]()
         for part in batched((tile.pixels for tile in tiles), step):
@@ -123,13 +122,13 @@ def score_tiles(
             with inference:
                 check_cancelled()
                 scored += (assess or scorer.assess)(prepared)
-        return [(tile.number, tile.artefact, one) for tile, one in zip(tiles, scored, strict=True)]
+        observations = (_record(found, *pair) for pair in zip(tiles, scored, strict=True))
+        return RunningSum.of([one for one in observations if one is not None])
 
     numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed)).tolist()
     batches = batched(track(numbers, name, len(numbers)), scorer.bulk_size)
-    with closing(map_ahead(predict, batches, threads)) as outcomes:
-        for outcome in chain.from_iterable(outcomes):
-            _record(found, *outcome)
+    with closing(map_ahead(predict, batches, threads)) as sums:
+        found.sums = sum(sums, RunningSum())
     return found
 
 
@@ -155,23 +154,20 @@ def quality_verdict(counts: Counter[TileState], check: SlideCheck) -> Verdict:
     return Verdict(worst, causes, " ".join(sentences) or None)
 
 
-def _record(found: TileScores, number: int, artefact: Artefact | None, scored: Scored) -> None:
-    result = scored.result
+def _record(found: TileScores, tile: Tile, scored: Scored) -> NDArray[np.floating] | None:
+    """Enter a tile's result, and return what it adds to drift."""
+    (result, observation), number = scored, tile.number
     if result.score is None:
-        found.states.flat[number] = TileState.REJECTED
-        found.messages[number] = result.message
-        return
-    if result.status == "background":
-        return
-    found.scores.flat[number] = result.score
-    found.p_values.flat[number] = result.p_value
-    if artefact == "ink":
+        found.states.flat[number], found.messages[number] = TileState.REJECTED, result.message
+    if observation is None:  # It was rejected, or is bare glass.
+        return None
+    found.scores.flat[number], found.p_values.flat[number] = result.score, result.p_value
+    if tile.artefact == "ink":
         # It counts by its share. In the drift check, a pen ring would pass for a change of stain.
         found.states.flat[number] = TileState.INK
-        return
-    if artefact == "blur":
-        state, scored = TileState.BLUR, scored.as_artefact("out of focus")
-    else:
-        state = TileState.FLAGGED if result.is_anomaly else TileState.NOT_FLAGGED
-    found.states.flat[number] = state
-    found.sums.add(scored.observation)
+        return None
+    if tile.artefact == "blur":
+        found.states.flat[number] = TileState.BLUR
+        return np.append(observation[:-1], 0)  # The last number says whether it was flagged.
+    found.states.flat[number] = TileState.FLAGGED if result.is_anomaly else TileState.NOT_FLAGGED
+    return observation

@@ -426,9 +426,9 @@ def test_a_real_aperio_slide_has_openslides_pixels(real_data):
         assert slide.mpp == (0.499, 0.499)
 
 
-@pytest.mark.parametrize("mpp", [0.2525, 0.499, 0.35])
+@pytest.mark.parametrize(("mpp", "scale"), [(0.2525, 4), (0.263, 2), (0.499, 2), (0.35, 2)])
 @pytest.mark.parametrize("write", [write_aperio, write_dicom, partial(write_pyramid, jpeg=True)])
-def test_the_quick_path_gives_the_careful_paths_pixels(write, mpp, tmp_path):
+def test_the_quick_path_gives_the_careful_paths_pixels(write, mpp, scale, tmp_path):
     size = round(288 / mpp), round(192 / mpp)
     scan = np.asarray(Image.fromarray(SOFT[48:240, 96:384]).resize(size, Image.Resampling.LANCZOS))
     written = write(tmp_path / "a", size, {(0, 0): scan}, mpp=mpp, downsamples=(1, 4))
@@ -439,7 +439,7 @@ def test_the_quick_path_gives_the_careful_paths_pixels(write, mpp, tmp_path):
         together = grid.read(numbers)
         alone = [slide.read_tile(grid.box(number), 48) for number in numbers]
         careful = np.array([careful_tile(reference, grid.box(n), 48) for n in numbers], int)
-        assert slide.downsamples[grid.level] == (4 if mpp < 0.3 else 2)
+        assert slide.downsamples[grid.level] == scale
     assert (together == alone).all()  # Scoring reads the first way, and training the second.
     assert np.abs(together - careful).mean() <= 3
     assert np.abs((together - careful).mean(axis=(0, 1, 2))).max() <= 1

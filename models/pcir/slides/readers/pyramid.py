@@ -17,8 +17,8 @@ Pixels = NDArray[np.uint8]
 WHITE = 255
 BAND = 2048  # Rows of a level that are read together, from left to right.
 
-# A 40× scan's second level has a sixteenth of the first one's pixels. In slide_fidelity.py, one that
-# is 4% coarser than the model finds the same, and one that is 8% coarser loses 0.008 of AUROC.
+# A 40× scan's second level has a sixteenth of the first one's pixels. One that is 4% coarser than
+# the model finds the same, and at 8% some AUROC is lost (benchmarks/slide_fidelity.py).
 _MOST_COARSER, _MOST_FINER = 1.06, 1.1
 
 
