@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum
+from importlib import import_module
 from threading import Semaphore
 from typing import Literal, NamedTuple, get_args
 
@@ -110,8 +111,7 @@ def score_tiles(
     # The CPU's runtime slices a batch itself, and the statistics are cheaper for a large one.
     is_on_cpu = scorer.runtime.name == "cpu" and not assess
     step = scorer.bulk_size if is_on_cpu else scorer.runtime.max_batch
-    # One thread to spare keeps the cores busy while another waits for Python's lock.
-    threads = 1 + (available_cores() if is_on_cpu else readers())
+    threads = available_cores() if is_on_cpu else readers() + 1
     inference = Semaphore(threads if is_on_cpu else 1 if assess else INFERENCE_THREADS)
 
     def predict(numbers: list[int]) -> RunningSum:
@@ -128,7 +128,9 @@ def score_tiles(
     numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed)).tolist()
     batches = batched(track(numbers, name, len(numbers)), scorer.bulk_size)
     with closing(map_ahead(predict, batches, threads)) as sums:
-        found.sums = sum(sums, RunningSum())
+        first = next(sums, RunningSum())
+        import_module("scipy.special")  # The drift report needs it, and by then a core would idle.
+        found.sums = sum(sums, first)
     return found
 
 
