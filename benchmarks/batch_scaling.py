@@ -24,7 +24,7 @@ import pcir
 from pcir.data import open_data, rows_of
 from pcir.parallel import available_cores
 
-GRAPH_PATCHES = 4096
+GRAPH_PATCHES = 16_384  # In a shorter run, both callers may share a core for much of the time.
 
 
 def graph_seconds(scorer: pcir.Scorer, images: list[str]) -> np.ndarray:

@@ -52,6 +52,7 @@ def write_slide(path, images, tiles, step, mpp):
         shape = min(PERIOD, start + side - y), min(PERIOD, start + side - x)
         pieces[x, y] = parts.setdefault(shape, mosaic[: shape[0], : shape[1]])
     write_aperio(path, size, pieces, mpp=mpp, downsamples=(1, 4, 16), stored=256)
+    os.sync()  # Otherwise writing it out takes a core from whoever is being timed.
     return start, start, start + side, start + side
 
 
@@ -128,9 +129,8 @@ def main():
             works = contenders(options.bundle, slide, mpp, tissue, options.peer)
             works["bare graph"] = bare_graph(options.bundle, tiles)
             report(scan, "the bundle's", works, tiles, options.turns)
-            report(
-                scan, "costs nothing", contenders(free, slide, mpp, tissue), tiles, options.turns
-            )
+            works = contenders(free, slide, mpp, tissue)
+            report(scan, "costs nothing", works, tiles, options.turns)
 
 
 if __name__ == "__main__":
