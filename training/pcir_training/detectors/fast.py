@@ -72,7 +72,7 @@ class Fast(DenseDetector):
     def evidence(self, images: Tensor, features: Tensor) -> Tensor:
         """Predict the teacher's standardised head."""
         # The mean of each 4×4 pixels. ONNX Runtime's AveragePool takes four times as long.
-        padded = pad(images, [images.shape[-1] % 4 // 2] * 4)
+        padded = pad(images, [1, 1, 1, 1]) if images.shape[-1] % 4 else images
         coarse = padded.unflatten(3, (-1, 4)).unflatten(2, (-1, 4)).mean(dim=(3, 5)) - 0.7
         colours = self.tint(torch.cat([coarse, coarse[:, 2:] - coarse[:, :1]], dim=1))
         inputs = torch.cat([features / FEATURE_SCALE, colours.permute(0, 2, 3, 1)], dim=-1)
