@@ -1,9 +1,10 @@
 """What PCIR is worth where it has most to act on: a trunk fine-tuned on colour, with all labels.
 
-    python benchmarks/pcir_trial.py DATA WORK [--seeds ...] [--weight W] [--steps N]
+    python benchmarks/pcir_trial.py DATA WORK [--seeds ...] [--weight W] [--tune]
 
 Each of the four colon labs is left out in turn, with the penalty off, on, and on shuffled sites.
 The threshold is set for 5% at the training labs together. Finished runs are kept in WORK.
+--tune tests on the left-out lab's rows of train.csv, so that valid.csv chooses no weight.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from pcir_training.options import resolve_options
 from pcir_training.splits import make_plan, with_shuffled_sites
 from pcir_training.trainer.loop import run_loop
 
-SIDE, CPU = 96, torch.device("cpu")
+SIDE, STEPS, CPU = 64, 90, torch.device("cpu")
 ARMS = ("off", "on", "shuffled")
 
 
@@ -56,11 +57,12 @@ class FineTuned(Detector):
 
 def run(given, arm, lab, seed):
     """Return the AUROC and the false-positive rate at `lab`, of a model trained without it."""
-    train, _, tested = split_rows(given.data, lab)
-    recipe = {"learning_rate": 3e-4, "schedule": "cosine", "epochs": 1, "min_steps": given.steps}
+    train, own_rows, tested = split_rows(given.data, lab)
+    tested = own_rows if given.tune else tested
+    recipe = {"learning_rate": 3e-4, "schedule": "cosine", "epochs": 1, "min_steps": STEPS}
     weight = 0 if arm == "off" else given.weight
     options = resolve_options(
-        recipe | {"pcir_weight": weight, "max_patches": given.normals, "seed": seed}
+        recipe | {"pcir_weight": weight, "max_patches": NORMALS, "seed": seed}
     )
     plan = make_plan(open_data(train.drop(columns="kind")), options)
     fitted = (with_shuffled_sites(plan, seed) if arm == "shuffled" else plan).fitted
@@ -82,13 +84,13 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--labs", nargs="+", choices=ORGANS["Colon"], default=ORGANS["Colon"])
-    parser.add_argument("--weight", type=float, default=1)
-    parser.add_argument("--steps", type=int, default=180)
-    parser.add_argument("--normals", type=int, default=NORMALS)
+    parser.add_argument("--weight", type=float, default=3)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
+    parser.add_argument("--tune", action="store_true")
     given, runs = parser.parse_args(), []
     given.work.mkdir(parents=True, exist_ok=True)
-    for seed, lab, arm in product(given.seeds, given.labs, ARMS):
-        name = f"{arm}-{lab}-{seed}-{given.weight:g}-{given.steps}-{given.normals}"
+    for seed, lab, arm in product(given.seeds, given.labs, given.arms):
+        name = f"{arm}-{given.weight * (arm != 'off'):g}-{lab}-{seed}{'-tune' * given.tune}"
         if not (file := given.work / f"{name}.json").exists():
             write_file(file, json.dumps(run(given, arm, lab, seed)).encode())
         runs.append({"arm": arm, "lab": lab, **json.loads(file.read_text())})
