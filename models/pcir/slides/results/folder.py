@@ -1,6 +1,5 @@
 """A scored slide's folder: its tiles and regions, also for QuPath, its pictures and summary."""
 
-import json
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -168,16 +167,21 @@ def _regions(tiles: TileScores) -> list[tuple[float, float, str]]:
     lattices = edges[0] % tiles.grid.width * tiles.grid.height + edges[1] % tiles.grid.height
     merged = (shapely.coverage_union_all(boxes[lattices == one]) for one in np.unique(lattices))
     parts = shapely.get_parts(reduce(shapely.union, merged, shapely.MultiPolygon()))
-    centres, regions = shapely.STRtree(shapely.centroid(boxes)), []
-    for outline in shapely.simplify(parts, 0):
-        scores = tiles.scores.flat[flagged[centres.query(outline, "contains")]].tolist()
-        corners = shapely.get_coordinates(outline.convex_hull) * mm
+    outlines = shapely.simplify(parts, 0)
+    owners, members = shapely.STRtree(shapely.centroid(boxes)).query(outlines, "contains")
+    tops = np.full(len(outlines), -np.inf)
+    np.maximum.at(tops, owners, tiles.scores.flat[flagged[members]])
+    # Each of shapely's calls has a cost of its own, so they are made for all regions at once.
+    texts, hulls = shapely.to_geojson(outlines), shapely.convex_hull(outlines)
+    points = shapely.get_coordinates(hulls) @ (mm * [1, 1j])
+    corners = np.split(points, shapely.get_num_coordinates(hulls).cumsum())
+    areas, regions = (shapely.area(outlines) * mm.prod()).round(6), []
+    facts = (column.tolist() for column in (np.bincount(owners), areas, tops))
+    for text, own, count, area, top in zip(texts, corners, *facts, strict=False):
         # Lesions are measured by the longest straight line across them.
-        length = round(float(np.linalg.norm(corners[:, None] - corners, axis=2).max()), 4)
-        sizes = {"length_mm": length, "area_mm2": round(outline.area * mm.prod(), 6)}
-        measured = json.dumps({"tiles": len(scores), **sizes, "max_score": max(scores)}).strip("{}")
-        feature = _feature("annotation", shapely.to_geojson(outline), FLAGGED, measured)
-        regions.append((length, max(scores), feature))
+        length = round(float(np.abs(own[:, None] - own).max()), 4)
+        measured = f'"tiles":{count},"length_mm":{length},"area_mm2":{area},"max_score":{top}'
+        regions.append((length, top, _feature("annotation", text, FLAGGED, measured)))
     return sorted(regions, reverse=True)
 
 
