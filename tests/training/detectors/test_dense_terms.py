@@ -46,7 +46,7 @@ def alignment(direction):
 def test_the_head_finds_the_lesion_and_outweighs_a_useless_novelty(labelled):
     found = examples(*slides(labelled, count=24), head=4)
     assert alignment(fit_head(found)) > 0.9
-    assert choose_weights(found)[0].head >= (2 if labelled else 1.5)
+    assert choose_weights(found)[0].head >= 2
 
 
 def test_a_head_that_has_learnt_nothing_gives_way_to_novelty():
@@ -101,4 +101,4 @@ def test_one_anomalous_slide_is_learnt_from_though_it_cannot_be_validated(labell
     rows += slides(count=3)[0][TILES : 3 * TILES]
     found = examples(rows, torch.cat([truth, torch.zeros(2 * TILES, dtype=bool)]), head=4)
     assert alignment(fit_head(found)) > 0.7
-    assert choose_weights(found)[0] == Weights(2 if labelled else 1.5)
+    assert choose_weights(found)[0] == Weights(2 if labelled else 3)

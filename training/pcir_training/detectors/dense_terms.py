@@ -80,8 +80,9 @@ FOR_LABELS = {
         for head, colour in ((0, 1), (1, 1), (2, 1), (1, 3), (1, 10))
     },
 }
-# Diagnoses give a few dozen noisy cases, on which one of many colour statistics wins by chance.
-FOR_DIAGNOSES = {Weights(1.5): 0, **{Weights(head): 2 for head in (3, 0.5, 0)}}
+# Diagnoses give a few dozen noisy cases, on which a colour statistic, or novelty alone, would
+# win by chance.
+FOR_DIAGNOSES = {Weights(3): 0, Weights(1): 1, Weights(0.5): 1}
 
 
 def describe_rows(rows: Sequence[Row]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
