@@ -165,8 +165,11 @@ class Scorer:
             if not math.isfinite(score):
                 yield self._rejected(row, f"the model gave a score of {score}")
                 continue
-            result = self._result(
-                row,
+            result = Result(
+                name=row.path,
+                site=row.site,
+                slide=row.slide,
+                calibrated=row.site in calibration.sites,
                 status="background" if glass else "ok",
                 score=score,
                 p_value=p_value,
@@ -177,11 +180,9 @@ class Scorer:
             yield Scored(result, None if glass else observations[index])
 
     def _rejected(self, row: Row, why: object) -> Scored:
-        return Scored(self._result(row, status="rejected", message=str(why)))
-
-    def _result(self, row: Row, **found: Any) -> Result:
-        calibrated = row.site in self.bundle.calibration.sites
-        return Result(name=row.path, site=row.site, slide=row.slide, calibrated=calibrated, **found)
+        known: dict[str, Any] = {"name": row.path, "site": row.site, "slide": row.slide}
+        is_own = row.site in self.bundle.calibration.sites
+        return Scored(Result(**known, calibrated=is_own, status="rejected", message=str(why)))
 
 
 def as_scorer(

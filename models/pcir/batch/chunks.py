@@ -32,7 +32,7 @@ REMOTE_THREADS = 16
 
 _FACTS = attrgetter("path", "site", "slide", "patient", "mpp")  # All that a result takes of a row.
 _CELLS = attrgetter("name", *COLUMNS[1:])
-_TURN_SECONDS = 0.03  # A batch of small patches is decoded in less than this.
+_TURN_SECONDS = 0.0004  # For each patch. A small one takes less, even on a core that is shared.
 
 
 class Chunk(NamedTuple):
@@ -54,7 +54,7 @@ def chunks(dataset: Dataset) -> Iterator[Chunk]:
 
 def fingerprint(image: ImageSource) -> str:
     """Return text that changes when the image does. A container gives it by its own method."""
-    if isinstance(image, str | os.PathLike):
+    if isinstance(image, (str, os.PathLike)):
         try:
             found = os.stat(image)  # noqa: PTH116 - A Path costs more than the call.
         except (OSError, ValueError):
@@ -90,7 +90,8 @@ def score_chunks(
     # A stand-in for `assess` shares the runtime, and takes one of its batches at a time.
     size = step if assess else scorer.bulk_size
     begun: deque[Chunk] = deque()
-    inference = Semaphore(threads)
+    inference, calibration = Semaphore(threads), scorer.bundle.calibration
+    scale = cache(lambda site: HeatScale.of(calibration.of(site), scorer.false_alarm_rate))
 
     def batches() -> Iterator[Iterable[Prepared]]:
         for chunk in chain([first], remaining):
@@ -99,14 +100,10 @@ def score_chunks(
                 rest = (_checked(scorer.prepare(r, heatmap=heatmaps), seen) for r, seen in batch)
                 # Threads that decode small patches together mostly pass Python's lock back and
                 # forth, so this one does. Large and remote images outlast its turn.
-                ready, until = [], time.monotonic() + (0 if assess else _TURN_SECONDS)
+                ready, until = [], time.monotonic() + (0 if assess else size * _TURN_SECONDS)
                 while time.monotonic() < until and (item := next(rest, None)):
                     ready.append(item)
                 yield chain(ready, rest)
-
-    @cache
-    def scale(site: str) -> HeatScale:
-        return HeatScale.of(scorer.bundle.calibration.of(site), scorer.false_alarm_rate)
 
     def picture(patch: Patch | ImageError, result: Result) -> bytes | None:
         if result.heatmap is None or not isinstance(patch, Patch):

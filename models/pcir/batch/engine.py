@@ -4,6 +4,7 @@ import errno
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from itertools import chain, zip_longest
 from pathlib import Path
 from threading import Event
@@ -136,6 +137,7 @@ class _Run:
         """Save shards, which come in any order, and yield all the entries in DATA's order."""
         written = 0
         for name, shard in shards:
+            import_module("scipy.special")  # The drift report needs it, when a core would idle.
             self._saved.save(name, shard)
             self._advance(self._awaited.pop(name))
             while written < len(self.names) and self.names[written] not in self._awaited:

@@ -128,9 +128,9 @@ def score_tiles(
     numbers = grid.reading_order(np.flatnonzero(mask.stained & allowed)).tolist()
     batches = batched(track(numbers, name, len(numbers)), scorer.bulk_size)
     with closing(map_ahead(predict, batches, threads)) as sums:
-        first = next(sums, RunningSum())
-        import_module("scipy.special")  # The drift report needs it, and by then a core would idle.
-        found.sums = sum(sums, first)
+        for batch in sums:
+            import_module("scipy.special")  # The drift report needs it, when a core would idle.
+            found.sums += batch
     return found
 
 
