@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -123,6 +125,22 @@ def test_a_slide_that_changes_while_it_is_scored_fails_and_is_tried_again(scorer
     assert (entry.quality, "changed while it was read" in entry.message) == ("failed", True)
     assert score_slides(scorer, slide, out).resumed == 0
     assert rows(out, "tiles") == [("24",)]
+
+
+def test_a_stand_in_for_assess_gets_one_batch_at_a_time(scorer, make_slide, tmp_path, monkeypatch):
+    monkeypatch.setattr(scorer, "bulk_size", 4)  # So that several threads have tiles.
+    slide, busy = make_slide(), threading.Lock()
+
+    def assess(batch):
+        assert busy.acquire(blocking=False)
+        time.sleep(0.02)
+        busy.release()
+        return scorer.assess(batch)
+
+    for name, hook in (("hooked", assess), ("plain", None)):
+        score_slides(scorer, slide, tmp_path / name, assess=hook)
+    hooked, plain = (path.read_bytes() for path in tmp_path.glob("*/*/tiles.csv"))
+    assert hooked == plain
 
 
 def test_a_nightly_run_takes_what_is_new_and_whole(toy_bundle, make_slide, out, tmp_path):
