@@ -38,7 +38,7 @@ class Worker:
         self.deployments = live = Deployments(settings, scratch, self.store)
         stack.push_async_callback(live.close)
         self.shadow: Shadow | None = None
-        if copy := live.in_service.shadow:
+        if settings.shadow and (copy := live.in_service.shadow):
             self.shadow = Shadow(load_scorer(settings, copy.folder, threads=1), live, settings)
             stack.push_async_callback(self.shadow.close)
         self.jobs = JobQueue(self.store, live, settings, self.audit)

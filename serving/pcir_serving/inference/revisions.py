@@ -36,6 +36,7 @@ class InService(BaseModel):
     """What a server serves. It has `left` some revisions by choice, since it last reloaded."""
 
     format_version: int = FORMAT_VERSION
+    path: str  # Or the tag that the server was started with.
     live: Copy
     left: set[str]
     previous: Copy | None = None
@@ -50,11 +51,12 @@ def first_bundle(settings: Settings) -> tuple[Bundle, set[str]]:
     """Open the bundle that a server starts with, and give the revisions that it has left.
 
     It is the one at the path, unless a rollback or a switch left that. The server's own record
-    speaks first, and then the newest other one, since it may have had another port.
+    speaks first, and then the newest of a server that has stopped, as it may have had another port.
     """
     named, own = open_bundle(settings.bundle), _copies_folder(settings)
     others = sorted(own.parent.glob("served-*"), key=lambda folder: -folder.stat().st_mtime)
-    records = filter(None, map(_read, [own, *others]))
+    found = map(_read, [own, *filter(_has_stopped, others)])
+    records = (record for record in found if record and record.path == settings.bundle)
     last = next((r for r in records if named.revision in {r.live.revision, *r.left}), None)
     live, left = named, set[str]()
     if last and named.revision in last.left:
@@ -85,14 +87,15 @@ class Revisions:
         if found := self._decided():  # That takes no lock, which a full disk might refuse.
             return found
         try:
-            self._copies.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (self._copies.parent, self._copies):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self.lock(wait=True):
                 return self._decided() or self.publish(_read(self._copies), *self._first(self.copy))
         except OSError as error:
             logger.warning("No copy of the bundle can be kept: %s.", error.strerror)
         self._followed = self._scratch  # The shared record is not this start's.
         live, left, shadow = self._first(lambda bundle: _copy_of(bundle, bundle.path))
-        return InService(live=live, left=left, shadow=shadow)
+        return InService(path=self._settings.bundle, live=live, left=left, shadow=shadow)
 
     def _decided(self) -> InService | None:
         return _read(self._scratch) and self.read()
@@ -118,9 +121,13 @@ class Revisions:
         previous = old and old.previous
         if old and old.live.revision != live.revision and old.live.folder.parent == self._copies:
             previous = old.live
-        new = InService(live=live, left=left, previous=previous, shadow=shadow)
+        if old and self._followed == self._copies:
+            shadow = shadow or old.shadow  # Another replica may have it.
+        path = self._settings.bundle
+        new = InService(path=path, live=live, left=left, previous=previous, shadow=shadow)
+        record = new.model_dump(mode="json") | {"scratch": str(self._scratch)}
         for folder in (self._copies, self._scratch):
-            storage.write_record(folder / _RECORD, new.model_dump(mode="json"))
+            storage.write_record(folder / _RECORD, record)
         self.discard(old.folders() if old else set())
         return new
 
@@ -175,6 +182,11 @@ def _copies_folder(settings: Settings) -> Path:
         return settings.job_folder / f"served-{key}"
     state = user_state_dir("pcir") if "://" in settings.state else settings.state
     return Path(state, f"served-{settings.port}")
+
+
+def _has_stopped(folder: Path) -> bool:
+    scratch = storage.read_record(folder / _RECORD, FORMAT_VERSION).get("scratch")
+    return not (scratch and Path(scratch, _RECORD).exists())
 
 
 def _read(folder: Path) -> InService | None:

@@ -187,13 +187,39 @@ def test_a_restart_on_any_port_does_not_bring_back_what_was_rolled_back(old, new
         answer(client.post("/v1/shadow/switch"))
         put(new, old.path)  # To make the switch last, with no reload.
         answer(client.post("/v1/model/rollback"))
-    for bundle, port in [(old.path, 3000), (old.path, 3001), (new.path, 3002)]:
-        with started(bundle, port=port) as (_, client):
+    for port in (3000, 3001):
+        with started(old.path, port=port) as (_, client):
             assert revision(client) == old.revision
     with started(old.path) as (_, client):
         assert answer(client.post("/v1/model/reload"))["revision"] == new.revision
     with started(old.path) as (_, client):
         assert revision(client) == new.revision
+
+
+def test_another_server_serves_the_bundle_that_it_is_given(old, new, tmp_path):
+    def started(bundle, **settings):
+        return in_thread(bundle, state=tmp_path / "state", **settings)
+
+    with started(old.path, shadow=str(new.path)) as (_, client):
+        answer(client.post("/v1/shadow/switch"))
+        with started(old.path, port=3001) as (_, beside):
+            assert revision(beside) == old.revision
+        answer(client.post("/v1/model/rollback"))
+    with started(new.path) as (_, client):
+        assert revision(client) == new.revision
+
+
+@pytest.mark.system
+def test_a_replica_with_no_shadow_leaves_anothers_alone(old, new, tmp_path):
+    def replica(**settings):
+        return in_thread(old.path, state=postgres.url, job_folder=tmp_path / "jobs", **settings)
+
+    with running_postgres() as postgres, replica(shadow=str(new.path)) as (_, first):
+        with replica(port=3001) as (_, second):
+            assert second.get("/v1/shadow").status_code == 404
+            assert answer(first.post("/v1/shadow/switch"))["revision"] == new.revision
+        [copies] = (tmp_path / "jobs").glob("served-*")
+        assert copies.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.system
