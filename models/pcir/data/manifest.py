@@ -156,7 +156,9 @@ class Manifest:
         if "slide" in self._keys:
             facts["annotations"] = text["annotations"]
             facts["diagnosis"] = text["slide_label"] or text["label"]
-        return facts | {r: self._label(text[r], r) for r in _LABEL_ROLES[:2] if r in self.columns}
+        # A patch that was reviewed on its own has no diagnosis, and withdraws none.
+        roles = _LABEL_ROLES[: 1 if text["sampling"] and not text["slide_label"] else 2]
+        return facts | {r: self._label(text[r], r) for r in roles if r in self.columns}
 
     def _label(self, text: str, role: str) -> bool | None:
         if not (self._labels and text):

@@ -4,6 +4,7 @@ import os
 import time
 import tracemalloc
 import unicodedata
+import uuid
 import zipfile
 from contextlib import suppress
 from dataclasses import replace
@@ -306,6 +307,14 @@ def test_another_encoding_is_declared_or_refused(tmp_path, site, encoding, line,
     with pytest.raises(InputError, match=f"line {line} is not text in UTF-8.*--encoding"):
         manifest(tmp_path, content)
     assert list(manifest(tmp_path, content, encoding=encoding))[-1].site == site.casefold()
+
+
+def test_ids_that_parquet_holds_as_doubles_or_uuids_are_read_in_full(tmp_path):
+    slide = uuid.UUID(int=7)
+    ids = {"patient": [20240012345.0], "slide": pa.array([slide.bytes], pa.uuid())}
+    pq.write_table(pa.table({"path": ["a.png"], **ids}), tmp_path / "ids.parquet")
+    [row] = open_data(tmp_path / "ids.parquet")
+    assert (row.patient, row.slide) == ("20240012345", str(slide))
 
 
 def test_a_parquet_footer_with_a_wrong_column_type_is_refused(tmp_path):

@@ -197,6 +197,12 @@ def test_tiles_are_normal_no_longer_than_their_slide(tile, make_slide, manifest,
         tile(*slides, all_normal=True)
 
 
+def test_a_tile_that_was_reviewed_on_its_own_keeps_its_label(tile, make_slide, manifest):
+    tile(make_slide(), all_normal=True)
+    edit(manifest, lambda rows: [row | {"slide_label": "", "sampling": "random"} for row in rows])
+    assert [row[-2:] for row in fitted(manifest)] == [(False, None)] * 24
+
+
 def test_outlined_normal_tiles_outlast_a_corrected_diagnosis(tile, make_slide, manifest):
     (slide := make_slide()).with_suffix(".geojson").write_text(json.dumps(feature("Normal", 0, 0)))
     tile(slide)

@@ -35,7 +35,7 @@ def records(
         for batch in file.iter_batches(batch_size, columns=names, use_threads=False):
             cells = [[""] * len(batch)] * len(header)
             for column, name in zip(columns, names, strict=True):
-                cells[column] = batch[name].cast(pa.string()).fill_null("").to_pylist()
+                cells[column] = list(map(_as_text, batch[name].to_pylist()))
             yield from enumerate(zip(*cells, strict=True), first)
             first += len(batch)
 
@@ -96,3 +96,8 @@ def _open(path: Location, **options: Any) -> Iterator[pq.ParquetFile]:
             yield pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, **options)
         except (pa.ArrowException, OSError, UnicodeError, KeyError, OverflowError) as error:
             raise InputError(f"{path} is a truncated or damaged Parquet file ({error}).") from error
+
+
+def _as_text(value: object) -> str:
+    """Arrow's own cast would give long numbers an exponent, and refuse UUIDs."""
+    return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)
