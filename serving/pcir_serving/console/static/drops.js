@@ -13,7 +13,8 @@ export function onFiles(view, input, { pattern, limit }, take) {
     if (files.length) reporting(() => take(files, 0));
   });
   // The whole page takes the drop: on a near miss, the browser would leave it to open the file.
-  for (const type of ["dragover", "dragleave", "drop"]) {
+  // If the page shifts under the pointer, `dragenter` is the last event before the drop.
+  for (const type of ["dragenter", "dragover", "dragleave", "drop"]) {
     addEventListener(type, (event) => {
       if (byId(`${view}-view`).hidden || !event.dataTransfer.types.includes("Files")) return;
       event.preventDefault();
