@@ -18,11 +18,12 @@ import timm
 import torch
 
 import pcir
+from pcir import finishing
 from pcir.bundle import NEIGHBOURS, WEIGHTS, open_bundle
 from pcir.data import open_data
 from pcir.errors import InputError
 from pcir.imaging.decode import ReadFailure
-from pcir_training import pipeline, train
+from pcir_training import train
 from pcir_training.detectors import DETECTORS
 from pcir_training.options import WEIGHT_GRID, resolve_options
 from pcir_training.pipeline import train_bundle
@@ -358,7 +359,7 @@ def test_a_failing_store_stops_the_run_and_a_strip_is_only_skipped(monkeypatch, 
 def test_one_patients_slides_set_no_slide_threshold_and_flatter_the_check(monkeypatch, tmp_path):
     tiny.register(monkeypatch)
     scored = []
-    monkeypatch.setattr(pipeline, "whole_slide_scores", lambda _, rows: scored.extend(rows) or {})
+    monkeypatch.setattr(finishing, "whole_slide_scores", lambda _, rows: scored.extend(rows) or {})
     one = {"patient": "only", "position": (0, 0), "slide_label": False}
     rows = [replace(row, **one) for row in tiny.rows("a", slides=20)]
     rows += [replace(r, slide=f"t{r.slide}") for r in tiny.rows("a", normal=0, anomalous=4)]

@@ -51,7 +51,7 @@ class Limits:
     def check_path(self, path: Location) -> None:
         """Refuse a path that may not be opened."""
         if not self.is_allowed(path):
-            raise InputError(f"{path} is or leads outside the folders that this job may read.")
+            raise InputError(f"{path} is outside the folders that this job may read, or leads out.")
 
     def check_count(self, count: int, what: str, data: object) -> None:
         """Refuse `data` if it has more of `what` than the limit, and stop if cancelled."""
