@@ -71,8 +71,7 @@ class Revisions:
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self._settings, self._scratch, self._copies = settings, scratch, _copies_folder(settings)
-        is_shared = "://" in settings.state and settings.job_folder
-        self._followed = self._copies if is_shared else scratch
+        self._followed = self._copies if _shared_folder(settings) else scratch
 
     def read(self) -> InService | None:
         """Give what is to be served now."""
@@ -175,11 +174,16 @@ def _copy_files(bundle: Bundle, folder: Path) -> None:
     (folder / INDEX).write_bytes(bundle.metadata.model_dump_json().encode())
 
 
+def _shared_folder(settings: Settings) -> Path | None:
+    """Give the folder that replicas have in common, if the server is one."""
+    return settings.job_folder if "://" in settings.state else None
+
+
 def _copies_folder(settings: Settings) -> Path:
     """Replicas have one path and are alike in keys. Other servers are told apart by their ports."""
-    if "://" in settings.state and settings.job_folder:
+    if shared := _shared_folder(settings):
         key = storage.inputs_key({"bundle": settings.bundle, "has_keys": settings.has_keys})
-        return settings.job_folder / f"served-{key}"
+        return shared / f"served-{key}"
     state = user_state_dir("pcir") if "://" in settings.state else settings.state
     return Path(state, f"served-{settings.port}")
 
