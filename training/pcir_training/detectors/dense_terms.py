@@ -152,9 +152,8 @@ def choose_weights(examples: Examples) -> tuple[Weights, list[Tensor]]:
         return usual, []
 
     def gain(weights: Weights, chosen: Tensor) -> float:
-        (area, cases), (usual_area, _) = (
-            _auroc(w.mix(terms[chosen]), examples[chosen]) for w in (weights, usual)
-        )
+        own_terms, own = terms[chosen], examples[chosen]
+        (area, cases), (usual_area, _) = (_auroc(w.mix(own_terms), own) for w in (weights, usual))
         return area - usual_area - candidates[weights] * MARGIN / math.sqrt(cases)
 
     # Colour travels worst, so it must gain at every site, and not only on the whole.
