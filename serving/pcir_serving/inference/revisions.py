@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from platformdirs import user_state_dir
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from pcir import storage
 from pcir.bundle import CARD, INDEX, Bundle, open_bundle, refuse_chance
@@ -190,15 +190,20 @@ def _copies_folder(settings: Settings) -> Path:
 
 def _has_stopped(folder: Path) -> bool:
     scratch = storage.read_record(folder / _RECORD, FORMAT_VERSION).get("scratch")
-    return not (scratch and Path(scratch, _RECORD).exists())
+    return not (scratch and Path(str(scratch), _RECORD).exists())
 
 
 def _read(folder: Path) -> InService | None:
-    record = storage.read_record(folder / _RECORD, FORMAT_VERSION)
-    for copy in record.values():  # The state folder may have been moved, or restored elsewhere.
-        if isinstance(copy, dict) and (beside := folder / Path(copy["folder"]).name).exists():
-            copy["folder"] = beside
-    return InService.model_validate(record) if record else None
+    """Give a folder's record, unless it is missing or damaged."""
+    try:
+        record = InService.model_validate(storage.read_record(folder / _RECORD, FORMAT_VERSION))
+    except ValidationError:
+        return None
+    for copy in filter(None, (record.live, record.previous, record.shadow)):
+        # The state folder may have been moved, or restored elsewhere.
+        if (beside := folder / copy.folder.name).exists():
+            copy.folder = beside
+    return record
 
 
 def _copy_of(bundle: Bundle, folder: Path) -> Copy:

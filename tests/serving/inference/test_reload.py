@@ -209,6 +209,14 @@ def test_another_server_serves_the_bundle_that_it_is_given(old, new, tmp_path):
         assert revision(client) == new.revision
 
 
+@pytest.mark.parametrize("rest", [{}, {"live": {}}, {"live": {"folder": 1}, "scratch": 1}])
+def test_a_damaged_record_of_another_server_does_not_stop_a_start(old, tmp_path, rest):
+    (other := tmp_path / "state/served-3001").mkdir(parents=True)
+    (other / "in-service.json").write_text(json.dumps({"format_version": 1} | rest))
+    with in_thread(old.path, state=tmp_path / "state") as (_, client):
+        assert revision(client) == old.revision
+
+
 @pytest.mark.system
 def test_a_replica_with_no_shadow_leaves_anothers_alone(old, new, tmp_path):
     def replica(**settings):
@@ -223,11 +231,10 @@ def test_a_replica_with_no_shadow_leaves_anothers_alone(old, new, tmp_path):
 
 
 @pytest.mark.system
-def test_a_change_reaches_every_replica_and_outlasts_them(old, new, tmp_path, monkeypatch):
+def test_a_change_reaches_every_replica_and_outlasts_them(old, new, tmp_path):
     def replica(bundle=old.path, port=3000):
         return in_thread(bundle, state=postgres.url, job_folder=tmp_path / "jobs", port=port)
 
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     with running_postgres() as postgres:
         with replica() as (_, first), replica(port=3001) as (_, second):
             put(new, old.path)
