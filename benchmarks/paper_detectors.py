@@ -1,9 +1,9 @@
 """The paper's six detectors with their defaults, PCIR off and on: the table in docs/experiments.md.
 
-    python benchmarks/paper_detectors.py DATA runs            # many hours of one core
-    python benchmarks/paper_detectors.py DATA runs --no-run   # only print what has finished
+    python benchmarks/paper_detectors.py DATA WORK [--detectors ...] [--data-sets ...]
 
-DATA holds pcam/ and colon/, as in docs/results.md. The same command resumes.
+DATA holds pcam/ and colon/, as in docs/results.md. The same command resumes. The table shows all
+that WORK holds, and an empty --detectors runs none.
 """
 
 import argparse
@@ -30,11 +30,11 @@ PAPER = {
 DETECTORS = [*PAPER, "dense-knn"]
 
 
-def run_missing(data: Path, out: Path) -> None:
+def run_missing(data: Path, out: Path, names: list[str], detectors: list[str]) -> None:
     """Run each detector's own defaults first, and then its arm without PCIR."""
     from pcir_training.experiments.runner import RESULT, run_trials
 
-    for arm, name, detector in product((1, 0), LEFT_OUT, DETECTORS):
+    for arm, name, detector in product((1, 0), names, detectors):
         manifests = (str(data / name / f"{part}.csv") for part in ("train", "valid"))
         source = Source(*manifests, left_out=LEFT_OUT[name])
         given = {"detectors": [detector], "seeds": [0], "auroc_checks": 0}
@@ -74,10 +74,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--no-run", action="store_true")
+    parser.add_argument("--detectors", nargs="*", choices=DETECTORS, default=DETECTORS)
+    parser.add_argument("--data-sets", nargs="+", choices=TESTS, default=list(TESTS))
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pcir_training").setLevel(logging.INFO)
-    if not arguments.no_run:
-        run_missing(arguments.data, arguments.out)
+    run_missing(arguments.data, arguments.out, arguments.data_sets, arguments.detectors)
     print(table(arguments.out))

@@ -47,24 +47,23 @@ def _entry(location: str, *recipe: object, **more: object) -> Registration:
 
 _DENSE = {"max_patches": 10_000}  # More would only lengthen the run.
 _PAPER = {"schedule": "cosine", "auroc_checks": 2}
-# STFPM's student and Reverse Distillation's decoder learn only from enlarged patches.
-_STUDENT = _PAPER | {"input_size": 224}
+# Detectors that compare the early stages' maps tell tumour apart only in enlarged patches.
+_MAPS = _PAPER | {"input_size": 224}
 
 DEFAULT_DETECTOR = "dense-knn"
 DETECTORS = {  # The class, optimiser, rate, batch, epochs, least steps and PCIR weight.
     "dense-knn": _entry(".dense_knn:DenseKnn", "adam", 1e-3, 32, 1, 0, 0.1, **_DENSE),
     "fast": _entry(".fast:Fast", "adamw", 1e-2, 16, 1, 1200, 0.01, schedule="cosine", **_DENSE),
     "region-knn": _entry(".region_knn:RegionKnn", "adam", 1e-3, 32, 1, 0, 0.1, backbone="resnet18"),
-    "stfpm": _entry(".stfpm:Stfpm", "adamw", 3e-3, 8, 1, 4000, 1, norm_rate_factor=16, **_STUDENT),
+    "stfpm": _entry(".stfpm:Stfpm", "adamw", 3e-3, 4, 1, 700, 0.25, norm_rate_factor=16, **_MAPS),
     "reverse-distillation": _entry(
-        ".reverse_distillation:ReverseDistillation", "adam", 1e-2, 32, 1, 500, 10, **_STUDENT
+        ".reverse_distillation:ReverseDistillation", "adam", 5e-3, 8, 1, 400, 1, **_MAPS
     ),
-    "cfa": _entry(".cfa:Cfa", "adamw", 1e-4, 16, 2, 100, 100, **_PAPER),
-    "mean-shift": _entry(".mean_shift:MeanShift", "adam", 1e-4, 32, 2, 100, 10, **_PAPER),
-    "csi": _entry(".csi:Csi", "adam", 1e-3, 16, 5, 300, 1, **_PAPER),
-    "red-panda": _entry(
-        ".red_panda:RedPanda", "adam", 1e-4, 32, 3, 150, 1, input_size=64, **_PAPER
-    ),
+    "cfa": _entry(".cfa:Cfa", "adamw", 1e-4, 16, 1, 100, 100, **_MAPS),
+    "csi": _entry(".csi:Csi", "adam", 1e-3, 16, 2, 150, 1, input_size=48, **_PAPER),
+    # A higher rate or a longer run wears away the pretrained features that these two score by.
+    "mean-shift": _entry(".mean_shift:MeanShift", "adam", 1e-5, 32, 1, 40, 10, **_PAPER),
+    "red-panda": _entry(".red_panda:RedPanda", "adam", 1e-5, 32, 1, 40, 1, input_size=64, **_PAPER),
 }
 
 
