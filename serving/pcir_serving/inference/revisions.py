@@ -5,6 +5,7 @@ is at the served path by then. The copies outlast a restart, and replicas share 
 """
 
 import logging
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -54,6 +55,11 @@ def first_bundle(settings: Settings) -> tuple[Bundle, set[str]]:
     speaks first, and then the newest of a server that has stopped, as it may have had another port.
     """
     named, own = open_bundle(settings.bundle), _copies_folder(settings)
+    if os.access(own / _RECORD, os.R_OK) and not _read(own):
+        raise InputError(
+            f"{own / _RECORD} is damaged, so a rollback may be forgotten. Restore it, or delete it "
+            f"to serve {settings.bundle}."
+        )
     others = sorted(own.parent.glob("served-*"), key=lambda folder: -folder.stat().st_mtime)
     found = map(_read, [own, *filter(_has_stopped, others)])
     records = (record for record in found if record and record.path == settings.bundle)
@@ -132,7 +138,7 @@ class Revisions:
 
     def discard(self, folders: set[Path]) -> None:
         """Delete those of these copies that are no longer in use."""
-        for folder in folders - (record.folders() if (record := self.read()) else set()):
+        for folder in folders - (record.folders() if (record := self.read()) else folders):
             if folder.parent == self._copies:
                 shutil.rmtree(folder, ignore_errors=True)
 

@@ -11,6 +11,7 @@ import pcir
 from pcir.bundle import open_bundle, write_bundle
 from pcir.bundle.metadata import Check
 from pcir_serving import preflight
+from pcir_serving.inference.revisions import first_bundle
 from pcir_serving.settings import Settings
 from tests import commands
 from tests.serving.calls import (
@@ -215,6 +216,15 @@ def test_a_damaged_record_of_another_server_does_not_stop_a_start(old, tmp_path,
     (other / "in-service.json").write_text(json.dumps({"format_version": 1} | rest))
     with in_thread(old.path, state=tmp_path / "state") as (_, client):
         assert revision(client) == old.revision
+
+
+@pytest.mark.parametrize("text", ["", '{"format_version": 1}'])
+def test_a_server_whose_own_record_is_damaged_does_not_guess_its_model(old, tmp_path, text):
+    (own := tmp_path / "state/served-3000").mkdir(parents=True)
+    (own / "in-service.json").write_text(text)
+    settings = Settings.of(bundle=str(old.path), state=str(own.parent), port=3000)
+    with pytest.raises(pcir.InputError, match=r"in-service\.json is damaged"):
+        first_bundle(settings)
 
 
 @pytest.mark.system
