@@ -32,15 +32,14 @@ DETECTORS = [*PAPER, "dense-knn"]
 
 def run_missing(data: Path, out: Path, names: list[str], detectors: list[str]) -> None:
     """Run each detector's own defaults first, and then its arm without PCIR."""
-    from pcir_training.experiments.runner import RESULT, run_trials
+    from pcir_training.experiments.runner import run_trials
 
     for arm, name, detector in product((1, 0), names, detectors):
         manifests = (str(data / name / f"{part}.csv") for part in ("train", "valid"))
         source = Source(*manifests, left_out=LEFT_OUT[name])
         given = {"detectors": [detector], "seeds": [0], "auroc_checks": 0}
         trial = plan_trials("by-site", source, "cpu", **given)[arm]
-        if not (out / name / trial.folder / RESULT).exists():
-            run_trials([trial], out / name)
+        run_trials([trial], out / name)
 
 
 def cells(run: RunResult | None, tests: list[str]) -> list[str]:
