@@ -138,7 +138,9 @@ class Revisions:
 
     def discard(self, folders: set[Path]) -> None:
         """Delete those of these copies that are no longer in use."""
-        for folder in folders - (record.folders() if (record := self.read()) else folders):
+        if not (record := self.read()):  # Any of them may be in use.
+            return
+        for folder in folders - record.folders():
             if folder.parent == self._copies:
                 shutil.rmtree(folder, ignore_errors=True)
 
