@@ -61,7 +61,7 @@ DETECTORS = {  # The class, optimiser, rate, batch, epochs, least steps and PCIR
     ),
     "cfa": _entry(".cfa:Cfa", "adamw", 1e-4, 16, 1, 100, 100, **_MAPS),
     "csi": _entry(".csi:Csi", "adam", 1e-3, 16, 2, 150, 1, input_size=48, **_PAPER),
-    # A higher rate or a longer run wears away the pretrained features that these two score by.
+    # Fine-tuning wears away the pretrained features that these two score by.
     "mean-shift": _entry(".mean_shift:MeanShift", "adam", 1e-5, 32, 1, 40, 10, **_PAPER),
     "red-panda": _entry(".red_panda:RedPanda", "adam", 1e-5, 32, 1, 40, 1, input_size=64, **_PAPER),
 }
