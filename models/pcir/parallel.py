@@ -40,6 +40,14 @@ def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> G
         pool.shutdown(cancel_futures=True)
 
 
+def retry_npy(read: Callable[[], T]) -> T:
+    """Read an array or its header, once more if another thread made the read fail."""
+    try:
+        return read()
+    except SystemError:  # numpy parses headers with `ast`, which has a race before Python 3.11.8.
+        return read()
+
+
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Group items into lists of `size`; the last may be shorter."""
     remaining = iter(items)

@@ -20,6 +20,7 @@ from platformdirs import user_cache_path
 from pcir import storage
 from pcir.data.urls import Location
 from pcir.errors import InputError
+from pcir.parallel import retry_npy
 from pcir.results import Status
 
 log = logging.getLogger(__name__)
@@ -82,8 +83,8 @@ class Work:
 
     def load(self, chunk: str) -> list[Entry]:
         """Read a chunk's entries, in order."""
-        with self._shard(chunk).open("rb") as file:
-            arrays = dict(np.load(file))
+        with self._shard(chunk).open("rb") as file, np.load(file) as archive:
+            arrays = retry_npy(lambda: dict(archive))
         observed = iter(arrays.pop("observed"))
         files = {name: array.tobytes() for name, array in arrays.items()}
         return [

@@ -6,15 +6,17 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import ArrayLike, NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
 
 from pcir.errors import ImageError, PcirError
 from pcir.imaging import formats
 from pcir.imaging.formats import USE_SLIDE_SCORING, Decoded, ImageTooLarge, open_header
+from pcir.parallel import retry_npy
 
 MAX_SIDE = 4096
 NO_SUCH_FILE = "no such file"
@@ -143,6 +145,13 @@ def _header(source: ImageSource) -> formats.Header:
     )
 
 
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read an array's shape, whether it is in Fortran's order, and its type."""
+    file.seek(0)
+    is_first = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
+
+
 def _read_file(path: str) -> bytes | NDArray[np.uint8]:
     if "\0" in path:
         raise FileNotFoundError
@@ -152,7 +161,7 @@ def _read_file(path: str) -> bytes | NDArray[np.uint8]:
     if path[path.rfind(".") :].casefold() in SLIDE_SUFFIXES:
         raise ImageError(f"it is a whole slide, not a patch. {USE_SLIDE_SCORING}")
     if path.endswith(".npy"):
-        return np.asarray(np.load(path, mmap_mode="r"))
+        return np.asarray(retry_npy(lambda: np.load(path, mmap_mode="r")))
     formats.check_file_size(status.st_size)
     descriptor = os.open(path, os.O_RDONLY)  # `open` would make four more system calls.
     try:

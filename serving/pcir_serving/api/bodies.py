@@ -18,8 +18,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from pcir.errors import ImageError
-from pcir.imaging.decode import image_size
+from pcir.imaging.decode import image_size, npy_header
 from pcir.imaging.formats import USE_SLIDE_SCORING, ImageTooLarge
+from pcir.parallel import retry_npy
 from pcir_serving import errors
 from pcir_serving.schemas import EncodedImages
 from pcir_serving.settings import Settings
@@ -155,9 +156,7 @@ def _read_npy(data: bytes) -> NDArray[np.uint8]:
     """A view of the body. `np.load` would allocate whatever the header claims before reading."""
     file = io.BytesIO(data)
     try:
-        major, _ = npy.read_magic(file)
-        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
+        shape, is_fortran, dtype = retry_npy(lambda: npy_header(file))
     except Exception:  # noqa: BLE001 - The header is a Python literal, with many ways to be wrong.
         raise errors.MalformedBody("The .npy header is damaged. Use numpy.save.") from None
     if dtype != np.uint8:

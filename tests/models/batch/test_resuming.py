@@ -11,6 +11,7 @@ import pcir
 from pcir.batch.work import default_work
 from pcir.bundle import write_bundle
 from tests.models.batch.runs import command, interrupt, read_rows, run, write_manifest
+from tests.parser_race import raced
 from tests.toy import write_toy_bundle
 
 # Dies just before the Nth rename, which is how every file of a run takes its place.
@@ -95,6 +96,13 @@ def test_a_cancelled_run_keeps_the_old_output_and_scores_nothing_twice(scorer, m
     assert len(assessed) == 600 - 512
     assert steps == [(0, 600), (256, 600), (512, 600), (600, 600)]
     assert [file.name for file in work.iterdir()] == ["notes.txt"]
+
+
+def test_another_threads_parsing_spoils_no_shard(scorer, manifest, tmp_path):
+    out = tmp_path / "out.csv"
+    interrupt(scorer, manifest, out)
+    with raced():
+        assert run(scorer, manifest, out).resumed == 512
 
 
 @pytest.mark.parametrize("change", ["model", "calibration", "false alarm rate", "heatmaps"])

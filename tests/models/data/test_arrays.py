@@ -7,6 +7,7 @@ import pytest
 from pcir.data import Declared, open_data, select_for_fitting
 from pcir.errors import ImageError, InputError
 from pcir.imaging.decode import read_image
+from tests.parser_race import raced
 
 STACK = np.random.default_rng(0).integers(0, 256, (3, 16, 16, 3), dtype=np.uint8)
 COORDS = np.zeros((3, 2), int)
@@ -109,6 +110,21 @@ def test_a_cut_file_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(InputError, match="truncated"):
         open_data(path)
+
+
+@pytest.mark.parametrize("name", ["images.npy", "images.npz"])
+def test_another_threads_parsing_spoils_no_array_file(tmp_path, name):
+    path = write(tmp_path / name, images=STACK)
+    with raced():
+        rows = list(open_data(path))
+    with raced():
+        assert np.array_equal(pixels(rows), STACK)
+
+
+def test_another_threads_parsing_spoils_no_patch(tmp_path):
+    path = write(tmp_path / "patch.npy", image=STACK[0])
+    with raced():
+        assert np.array_equal(read_image(path), STACK[0])
 
 
 def test_labels_in_a_second_npy_file(tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from pcir_serving.settings import MIB
+from tests.parser_race import raced
 from tests.serving.calls import (
     answer,
     base64_of,
@@ -51,6 +52,13 @@ def test_base64_as_people_write_it_scores_as_the_file_does(client, scorer, norma
         response = post(client, start + body, headers)
         assert scores(response) == pytest.approx(scores(post(client, image)) * 4)
         assert response.json()["revision"] == scorer.bundle.revision
+
+
+def test_another_threads_parsing_spoils_no_array(client, normals):
+    body = npy(np.stack(normals[:2]))
+    expected = scores(post(client, body))
+    with raced():
+        assert scores(post(client, body)) == expected
 
 
 def test_in_json_a_bad_image_is_a_result(client, normals):

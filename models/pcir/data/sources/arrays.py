@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from pcir.data.dataset import Facts, Row
@@ -21,7 +20,8 @@ from pcir.data.files import MIB, Limits, as_utf8, open_zip
 from pcir.data.labels import Labels
 from pcir.data.urls import Location
 from pcir.errors import ImageError, InputError
-from pcir.imaging.decode import MAX_SIDE
+from pcir.imaging.decode import MAX_SIDE, npy_header
+from pcir.parallel import retry_npy
 
 MAX_UNPACKED_MIB = 256  # Of an .npz's array or an HDF5 chunk, which are read whole.
 MAX_ARRAYS = 50_000
@@ -143,10 +143,10 @@ def read_array(path: Path, name: str) -> Any:
         return parquet.images(path, int(name))
     with _damage_explained(path):
         if path.suffix.casefold() == ".npy":
-            return np.load(path, mmap_mode="r")
+            return retry_npy(lambda: np.load(path, mmap_mode="r"))
         if path.suffix.casefold() == ".npz":
             with np.load(path) as archive:
-                return archive[name]
+                return retry_npy(lambda: archive[name])
         import h5py  # Most DATA should not pay for the import.
 
         # The file closes with its last array. Locks would fail on many network file systems.
@@ -185,9 +185,7 @@ def _shapes(path: Path) -> Shapes:
         with path.open("rb") as file, open_zip(file) as archive:
             for member in archive.infolist():
                 with archive.open(member) as stream:
-                    is_first = npy.read_magic(stream) == (1, 0)
-                    read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-                    shape, _, dtype = read(stream)
+                    shape, _, dtype = retry_npy(lambda: npy_header(stream))
                 add(member.filename.removesuffix(".npy"), shape, math.prod(shape) * dtype.itemsize)
     return shapes
 
