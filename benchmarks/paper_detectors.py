@@ -2,8 +2,8 @@
 
     python benchmarks/paper_detectors.py DATA WORK [--detectors ...] [--data-sets ...]
 
-DATA holds pcam/ and colon/, as in docs/results.md. The same command resumes. The table shows all
-that WORK holds, and an empty --detectors runs none.
+DATA holds pcam/ and colon/, as in docs/results.md. The same command resumes. The table shows
+those of these runs that WORK holds, and an empty --detectors runs none.
 """
 
 import argparse
@@ -13,8 +13,9 @@ from pathlib import Path
 
 from pcir_training.experiments.folds import Source
 from pcir_training.experiments.report import aligned
-from pcir_training.experiments.results import RunResult, read_run
+from pcir_training.experiments.results import Arm, RunResult, read_run
 from pcir_training.experiments.trials import plan_trials
+from pcir_training.options import resolve_options
 
 LEFT_OUT = {"pcam": None, "colon": "torino"}  # With one of pcam's two left out, PCIR is zero.
 TESTS = {"pcam": ["radboud", "utrecht"], "colon": ["torino"]}
@@ -54,14 +55,16 @@ def cells(run: RunResult | None, tests: list[str]) -> list[str]:
 def table(out: Path) -> str:
     """Render the finished runs."""
     runs = {
-        (name, run.detector, run.arm.weight > 0): run
+        (name, run.detector, run.arm): run
         for name in TESTS
         for run in map(read_run, out.glob(f"{name}/runs/*/*/result.json"))
+        if run.seed == 0
     }
     headings = (heading for tests in TESTS.values() for heading in [*tests, "steps, min"])
     rows = [["Detector", "PCIR", *headings, "Paper"]]
     for detector, on in product(DETECTORS, (False, True)):
-        found = (cells(runs.get((name, detector, on)), tests) for name, tests in TESTS.items())
+        arm = Arm(weight=on * float(resolve_options({"detector": detector}).pcir_weight))
+        found = (cells(runs.get((name, detector, arm)), tests) for name, tests in TESTS.items())
         paper = f"{PAPER[detector][on]:.2f}" if detector in PAPER else ""
         rows.append([detector, "on" if on else "off", *(c for own in found for c in own), paper])
     colour = {site: f"{t.trivial:.2f}" for run in runs.values() for site, t in run.tests.items()}
