@@ -10,6 +10,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ class Work:
     def load(self, chunk: str) -> list[Entry]:
         """Read a chunk's entries, in order."""
         with self._shard(chunk).open("rb") as file, np.load(file) as archive:
-            arrays = retry_npy(lambda: dict(archive))
+            arrays = {name: retry_npy(partial(archive.get, name)) for name in archive}
         observed = iter(arrays.pop("observed"))
         files = {name: array.tobytes() for name, array in arrays.items()}
         return [
