@@ -1,4 +1,4 @@
-"""Python's race in `ast.parse` (CPython issue 106905), made to happen on demand."""
+"""The race that `ast.parse` has before Python 3.11.8, made to happen on demand."""
 
 import ast
 import gc
